@@ -1,0 +1,1 @@
+"""Train policies from demonstrations, rewards or logged decisions."""

@@ -1,0 +1,6 @@
+"""`python -m litpolicy`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

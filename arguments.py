@@ -1,0 +1,91 @@
+"""The command line's arguments and config files: where they are found, and what a mistake in them says."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser
+
+from .errors import UsageError, brief, listing, require
+from .formats import check_version
+
+SHIPPED = Path(__file__).parent / "configs"
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def prepare(arguments: list[str]) -> tuple[list[str], list[Path]]:
+    """The arguments with shipped configs looked up, and the config files among them."""
+    prepared, configs = [], []
+    for flag, value in _pairs(arguments):
+        if flag in ("--config", "-c") and value is not None:
+            configs.append(_find_config(value))
+            value = str(configs[-1])
+        elif flag in ("--model", "--data") and value is not None:
+            flag += ":keep"  # switching class keeps what both classes have, such as batch_size
+        prepared += [flag] if value is None else [flag, value]
+    return prepared, configs
+
+
+def _pairs(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, value = argument.partition("=")
+        if flag in ("--config", "-c", "--model", "--data"):
+            yield flag, value if equals else next(rest, None)
+        else:
+            yield argument, None
+
+
+def _find_config(name: str) -> Path:
+    candidates = [Path(name).expanduser(), SHIPPED / name]
+    file = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if file is None:
+        shipped = listing(sorted(config.name for config in SHIPPED.glob("*.yaml")))
+        raise UsageError(f"The config {name} does not exist. The shipped ones are: {shipped}.")
+    require(file.stat().st_size <= MAX_CONFIG_BYTES, f"{name} is over the limit of 1 MiB for a config.")
+    try:
+        content = yaml.safe_load(file.read_text("utf-8"))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid YAML: {brief(error)}") from error
+    require(isinstance(content, dict), f"{name} must hold keys such as model, data and trainer.")
+    check_version("config", content.get("format_version", 1), name)
+    return file
+
+
+class Parser(LightningArgumentParser):
+    """Turns the parser's pages of usage into the short error."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Name the key, and the nearest one that exists."""
+        unknown = re.search(
+            r"(?:Option|Key|key) '([^']+)' is not (?:accepted|expected)|not accept (?:option|nested key) '([^']+)'"
+            r"|[Uu]nrecognized arguments: -*([^\s=]+)",
+            message,
+        )
+        if unknown:
+            key = next(filter(None, unknown.groups())).replace("init_args.", "")
+            section = re.search(r"key \"(\w+)\"", message)
+            full = f"{section[1]}.{key}" if section and not key.startswith(section[1]) else key
+            nearest = difflib.get_close_matches(full, self._known_keys(), 1, 0.7)
+            hint = f"Did you mean {nearest[0]}?" if nearest and nearest[0] != full else "See --help for the keys."
+            raise UsageError(f"Unknown key {full}. {hint}")
+        raise UsageError(brief(re.sub(r"\s*Subtypes:.*?(?=Given value)|Errors:", " ", message, flags=re.DOTALL), 300))
+
+    def _known_keys(self) -> list[str]:
+        import inspect
+
+        from . import datamodules, lightning_modules
+
+        parsers: list[Any] = [self]
+        for action in self._actions:
+            parsers += action.choices.values() if isinstance(action.choices, dict) else []
+        keys = [action.dest for parser in parsers for action in parser._actions]
+        for section, package in (("model", lightning_modules), ("data", datamodules)):
+            for name in package.__all__:
+                keys += [f"{section}.{key}" for key in inspect.signature(getattr(package, name)).parameters]
+        return keys

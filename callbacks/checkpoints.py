@@ -1,0 +1,82 @@
+"""`last.ckpt` and `best.ckpt`."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from ..errors import UsageError, require
+from ..formats import replacing
+from ..lightning_modules.base import Algorithm
+from .run_folder import folder_of
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Load tensors and plain values only. The file is mapped, so what is not used is never read."""
+    require(path.is_file(), f"The checkpoint {path} does not exist.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        raise UsageError(f"{path} is damaged, or is not a litpolicy checkpoint.") from error
+    require(isinstance(checkpoint, dict) and "litpolicy" in checkpoint, f"{path} is not a litpolicy checkpoint.")
+    return cast(dict[str, Any], checkpoint)
+
+
+class _AtomicIO(TorchCheckpointIO):
+    """Lightning's own writer builds the file in memory and may move it across file systems."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with replacing(Path(path)) as scratch:
+            torch.save(checkpoint, scratch)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(Path(path))
+
+
+class Checkpoints(Checkpoint):
+    """Write `last.ckpt` after each validation, at the end and on SIGTERM, and keep the best one as `best.ckpt`."""
+
+    folder: Path
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Take over the writing, unless the user chose a checkpoint plugin."""
+        self.folder = folder_of(trainer) / "checkpoints"
+        self._saved_at: int | None = None
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = _AtomicIO()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning runs checkpoint callbacks last, so early stopping has already judged this validation."""
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save the last weights, before the best are restored."""
+        self._save(trainer, pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Lightning raises SIGTERM between batches. Any other exception may have struck half-way through a step."""
+        if isinstance(exception, SIGTERMException) and trainer.state.fn == "fit" and trainer.world_size == 1:
+            self._save(trainer, pl_module)
+
+    def _save(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.global_step == self._saved_at:
+            return
+        self._saved_at = trainer.global_step
+        last, best = self.folder / "last.ckpt", self.folder / "best.ckpt"
+        is_best = cast(Algorithm, module).record.best_update == trainer.global_step
+        # The best comes first: a last.ckpt must never speak of best weights that were not written.
+        trainer.save_checkpoint(best if is_best else last, weights_only=False)
+        if is_best and trainer.is_global_zero:
+            with replacing(last) as scratch:
+                try:
+                    os.link(best, scratch)
+                except OSError:  # a file system without hard links
+                    shutil.copyfile(best, scratch)

@@ -1,0 +1,130 @@
+"""Stop when validation stops improving, and end with the best weights."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from ..errors import listing, require
+from ..lightning_modules.base import Algorithm
+from ..notices import log
+from .checkpoints import Checkpoints, read_checkpoint
+
+LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
+
+
+class EarlyStopping(Callback):
+    """Select the best weights on validation, and stop once they no longer improve.
+
+    Args:
+        monitor: The validation metric that says what is best, such as val/sharpe. Unset: the algorithm's own.
+        patience: How many validations without a gain end the run. Unset: it never stops early.
+        mode: Whether lower or higher is better. Unset: lower for losses, perplexity, drawdown, fees and KL.
+        min_delta: The smallest change that counts as a gain.
+    """
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        patience: int | None = None,
+        mode: Literal["min", "max"] | None = None,
+        min_delta: float = 0.0,
+    ) -> None:
+        require(patience is None or patience >= 1, "early_stopping.patience must be at least 1, or null.")
+        require(min_delta >= 0, "early_stopping.min_delta must be at least 0.")
+        require(
+            monitor is None or not monitor.startswith(("test/", "train/")),
+            f"early_stopping.monitor={monitor} is not a validation metric. Weights are selected on val/ alone.",
+        )
+        self.monitor, self.patience, self.mode, self.min_delta = monitor, patience, mode, min_delta
+        self._waited, self._judged_at = 0, -1
+        self._weights: dict[str, Tensor] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best score itself is in the module's record."""
+        return {"waited": self._waited, "judged_at": self._judged_at}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """See `state_dict`."""
+        self._waited, self._judged_at = state_dict["waited"], state_dict["judged_at"]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run that had already stopped early stays stopped when it is launched again."""
+        trainer.should_stop = trainer.should_stop or self._out_of_patience()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Say so where the patience can never run out."""
+        if self.patience is not None and not trainer.fast_dev_run and _validations(trainer, pl_module) <= self.patience:
+            cast(Algorithm, pl_module).warnings.add(
+                f"early_stopping.patience={self.patience} cannot stop this run: it does not validate often enough."
+            )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Judge the weights that were just validated."""
+        if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.global_step == self._judged_at:
+            return
+        module, self._judged_at = cast(Algorithm, pl_module), trainer.global_step
+        record, (name, sign) = module.record, self._goal(module)
+        metrics = record.results["val"]
+        require(name in metrics, f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
+        best = sign * record.best_val[name] if name in record.best_val else -math.inf
+        if sign * metrics[name] > best + self.min_delta:
+            record.best_update, record.best_val, self._waited = trainer.global_step, dict(metrics), 0
+            if self._best_file(trainer) is None:
+                self._weights = {key: value.detach().cpu().clone() for key, value in module.state_dict().items()}
+        else:
+            self._waited += 1
+        if self._out_of_patience():
+            log.info(f"Stopping early: val/{name} has not improved in {self._waited} validations.")
+            trainer.should_stop = True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Restore the best weights. Only the main process need be able to read them."""
+        module = cast(Algorithm, pl_module)
+        if module.record.best_update in (None, trainer.global_step):
+            return
+        weights, file = self._weights, self._best_file(trainer)
+        if trainer.is_global_zero and file is not None and file.is_file():
+            weights = read_checkpoint(file)["state_dict"]
+        if not trainer.strategy.broadcast(weights is not None):
+            module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
+            module.record.best_update, module.record.best_val = None, {}
+            return
+        if weights is not None:
+            module.load_state_dict(weights)
+        if trainer.world_size > 1:
+            for tensor in module.state_dict().values():
+                shared = tensor.to(trainer.strategy.root_device)
+                dist.broadcast(shared, 0)
+                tensor.copy_(shared)
+
+    def _out_of_patience(self) -> bool:
+        return self.patience is not None and self._waited >= self.patience
+
+    def _goal(self, module: Algorithm) -> tuple[str, int]:
+        monitor, mode = module.default_monitor()
+        if self.monitor is not None:
+            monitor, mode = self.monitor, "min" if self.monitor.endswith(LOWER_IS_BETTER) else "max"
+        return monitor.removeprefix("val/"), 1 if (self.mode or mode) == "max" else -1
+
+    @staticmethod
+    def _best_file(trainer: Trainer) -> Path | None:
+        savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, Checkpoints)]
+        return savers[0].folder / "best.ckpt" if savers else None
+
+
+def _validations(trainer: Trainer, module: LightningModule) -> float:
+    """About how many validations the whole run has, the closing one included."""
+    if not trainer.enable_validation or not cast(Algorithm, module).data.size("val"):
+        return 0
+    epochs, steps = trainer.max_epochs or -1, trainer.max_steps
+    batches = min(
+        epochs * trainer.num_training_batches if epochs > 0 else math.inf,
+        steps * trainer.accumulate_grad_batches if steps > 0 else math.inf,
+    )
+    if not trainer.val_check_batch or batches == math.inf:
+        return math.inf
+    return math.ceil(batches / trainer.val_check_batch / (trainer.check_val_every_n_epoch or 1))

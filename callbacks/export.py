@@ -1,0 +1,73 @@
+"""`export/`, and its upload."""
+
+import shutil
+from pathlib import Path
+from typing import cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..lightning_modules.base import Algorithm
+from ..notices import log
+from . import hub
+from .model_card import model_card
+from .run_folder import folder_of, on_main_process
+
+REPORT = "train_report.json"
+
+
+class Export(Callback):
+    """Write the trained policy to export/ when training ends, and upload it if asked to.
+
+    Args:
+        merge_lora: Export merged weights, not the adapter.
+        repo_id: The Hub repository to upload the export to. Unset: nothing leaves the machine.
+        private: Whether that repository is private.
+    """
+
+    def __init__(self, merge_lora: bool = False, repo_id: str | None = None, private: bool = True) -> None:
+        self.merge_lora, self.repo_id, self.private = merge_lora, repo_id, private
+        self._upload_after_fit = True  # the command line uploads later, once the report has the test results
+        self._folder: Path | None = None
+        self._checked, self._written = False, False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Check the token and its access before any time is spent."""
+        if stage == "fit":
+            self._folder = folder_of(trainer) / "export"
+            self._check_access(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """By now the best weights are restored and the report is written, whatever the order of the callbacks."""
+        if self._folder is None or not trainer.is_global_zero or trainer.fast_dev_run:
+            return
+        module, folder = cast(Algorithm, pl_module), self._folder
+        if stage == "fit":
+            scratch = folder.with_name(".export.partial")
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            module.export(scratch, merge_lora=self.merge_lora)
+            shutil.rmtree(folder, ignore_errors=True)
+            scratch.rename(folder)
+            self._written = True
+        if self._written and (stage == "fit" or (stage == "test" and trainer.ckpt_path is None)):
+            (folder / "README.md").write_text(model_card(module), "utf-8")
+            if (folder.parent / REPORT).is_file():
+                shutil.copyfile(folder.parent / REPORT, folder / REPORT)
+        if stage == "fit" and self._upload_after_fit:
+            self._upload()
+
+    def _check_access(self, trainer: Trainer) -> None:
+        if (repo_id := self.repo_id) is not None and not self._checked and not trainer.fast_dev_run:
+            self.repo_id = on_main_process(trainer, lambda: hub.check_access(repo_id, private=self.private))
+            self._checked = True
+
+    def _upload(self) -> None:
+        if self.repo_id is None or self._folder is None or not self._written:
+            return
+        try:
+            hub.upload(self._folder, self.repo_id)
+        except Exception as error:  # nothing that goes wrong here may cost the run
+            retry = hub.retry_command(self._folder, self.repo_id, private=self.private)
+            log.warning(f"The upload failed ({hub.reason(error)}). The export is safe; to try again, run:\n  {retry}")
+        else:
+            log.info(f"Uploaded the export to {self.repo_id} on the Hub.")

@@ -1,0 +1,70 @@
+"""`train_report.json`."""
+
+import re
+import statistics
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..formats import VERSIONS, write_json
+from ..lightning_modules.base import Algorithm
+from .export import REPORT
+from .run_folder import folder_of
+
+_SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
+
+
+def without_secrets(config: Any) -> Any:
+    """A config in which keys such as a logger's `api_key` are null."""
+    if isinstance(config, dict):
+        return {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
+    return [without_secrets(item) for item in config] if isinstance(config, list | tuple) else config
+
+
+class Report(Callback):
+    """Write the report when training ends, and again when the trained weights have been tested.
+
+    Args:
+        config: The config to record. Unset: the arguments of the algorithm and its data.
+    """
+
+    def __init__(self, config: dict[str, Any] | None = None) -> None:
+        self.config = config
+        self._file: Path | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Find the run folder."""
+        self._file = folder_of(trainer) / REPORT
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write the report."""
+        if self._file is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+            write_json(self._file, self._report(trainer, cast(Algorithm, pl_module)))
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Add the test results, unless they are those of another checkpoint."""
+        if trainer.ckpt_path is None:
+            self.on_fit_end(trainer, pl_module)
+
+    def _report(self, trainer: Trainer, module: Algorithm) -> dict[str, Any]:
+        record, data, device = module.record, module.data, trainer.strategy.root_device
+        arguments = {"model": dict(module.hparams), "data": dict(data.hparams)}
+        seconds = list(module.update_seconds)[1:]
+        return {
+            "format_version": VERSIONS["report"],
+            "algorithm": type(module).__name__,
+            "config": without_secrets(self.config or arguments),
+            "dataset": data.describe(),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "processes": trainer.world_size,
+            "precision": trainer.precision,
+            "updates": trainer.global_step,
+            "best_update": record.best_update,
+            "skipped_updates": record.skipped_updates,
+            "seconds_per_update": statistics.median(seconds) if seconds else None,
+            "training_time_seconds": record.training_seconds,
+            "warnings": [*data.warnings, *module.warnings],
+            "results": record.final_results(),
+        }

@@ -1,0 +1,115 @@
+"""Run folders: `<root>/<name>/version_N`, each held by one job at a time."""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar, cast
+
+from filelock import BaseFileLock, FileLock, Timeout
+from lightning.pytorch import Trainer
+
+from ..errors import UsageError, brief, require
+from ..notices import log
+
+T = TypeVar("T")
+
+
+def folder_of(trainer: Trainer) -> Path:
+    """Where a Trainer's run leaves its files. Every process must call this together."""
+    return Path(trainer.log_dir or trainer.default_root_dir)
+
+
+def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
+    """Run something once, and give every process its result or its short error."""
+    result, problem = None, None
+    if trainer.is_global_zero:
+        try:
+            result = function()
+        except UsageError as error:
+            problem = str(error)
+    result, problem = trainer.strategy.broadcast((result, problem))
+    require(problem is None, str(problem))
+    return cast(T, result)
+
+
+class Runs:
+    """The runs of one name.
+
+    Args:
+        root: The folder that holds their versions.
+        configs: The config files given. A run's own `config.yaml` among them selects that run.
+    """
+
+    def __init__(self, root: Path, configs: list[Path]) -> None:
+        self.root = root
+        own = [config.parent for config in configs if config.name == "config.yaml"]
+        self.selected = next((run for run in own if (run / "checkpoints").is_dir() or (run / "export").is_dir()), None)
+        self._lock: BaseFileLock | None = None
+        self._made: Path | None = None
+
+    def weights(self, asked: str | None) -> Path | None:
+        """The checkpoint that `--ckpt_path` names, or else the selected run's best."""
+        if asked is not None and asked not in ("best", "last"):
+            require(Path(asked).expanduser().is_file(), f"ckpt_path: {asked} does not exist.")
+            return Path(asked).expanduser()
+        if asked is None and self.selected is None:
+            return None
+        run = self.selected or self._newest()
+        if run is None:
+            raise UsageError(f"ckpt_path={asked}: there is no run in {self.root}.")
+        files = [run / "checkpoints" / f"{name}.ckpt" for name in (asked or "best", "last")]
+        require(any(file.is_file() for file in files), f"{run} has no checkpoint. Train it, or use its export.")
+        return next(file for file in files if file.is_file())
+
+    def open(self, asked: str | None) -> tuple[Path, Path | None]:
+        """Lock the folder to train in. Returns it, and the checkpoint to continue from."""
+        checkpoint: Path | None
+        if asked == "last":
+            folder = self.selected or self._newest() or self._make()
+            checkpoint = folder / "checkpoints" / "last.ckpt"
+            checkpoint = checkpoint if checkpoint.is_file() else None
+        else:
+            checkpoint = self.weights(asked) if asked else None
+            # Going on from an older checkpoint must not overwrite what came after it.
+            in_place = checkpoint is not None and checkpoint.parts[-2:] == ("checkpoints", "last.ckpt")
+            folder = checkpoint.parent.parent if checkpoint and in_place else self._make()
+            if checkpoint and checkpoint.name == "best.ckpt":
+                (folder / "checkpoints").mkdir()
+                shutil.copyfile(checkpoint, folder / "checkpoints" / "best.ckpt")
+        self._lock = FileLock(folder / ".lock")
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout as error:
+            self._made = None
+            raise UsageError(f"{folder} is in use by another job. Wait for it, or use another --name.") from error
+        if checkpoint:
+            log.info(f"Continuing from {checkpoint}")
+        return folder, checkpoint
+
+    def release(self, *, discard: bool = False) -> None:
+        """Unlock the folder. `discard` removes it, if this job made it."""
+        if self._lock is not None:
+            self._lock.release()
+        if discard and self._made is not None:
+            shutil.rmtree(self._made, ignore_errors=True)
+
+    def _newest(self) -> Path | None:
+        found = [folder for folder in self.root.glob("version_*") if re.fullmatch(r"version_\d+", folder.name)]
+        return max(found, key=_number, default=None)
+
+    def _make(self) -> Path:
+        """The next free version. Of two jobs that race for a number, only one can make its folder."""
+        while self._made is None:
+            newest = self._newest()
+            folder = self.root / f"version_{_number(newest) + 1 if newest else 0}"
+            try:
+                folder.mkdir(parents=True)
+                self._made = folder
+            except OSError as error:
+                require(folder.exists(), f"Cannot make {folder} ({brief(error)}). Set trainer.default_root_dir.")
+        return self._made
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name.removeprefix("version_"))

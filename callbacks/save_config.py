@@ -1,0 +1,26 @@
+"""`config.yaml`."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..formats import replacing
+from ..lightning_modules.base import Algorithm
+from .tensorboard import RunLogger
+
+
+class SaveConfig(Callback):
+    """Record the resolved config in the run folder and in TensorBoard."""
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.folder, self.config = folder, config
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """By now any checkpoint has been accepted, so a refused change leaves no trace."""
+        if trainer.is_global_zero:
+            with replacing(self.folder / "config.yaml") as scratch:
+                scratch.write_text(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True), "utf-8")
+            if isinstance(trainer.logger, RunLogger):
+                trainer.logger.describe_run(self.config, cast(Algorithm, pl_module).default_monitor()[0])

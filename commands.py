@@ -1,0 +1,200 @@
+"""`fit`, `validate`, `test` and `predict`: LightningCLI in subclass mode, with a run folder."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from . import datamodules, lightning_modules  # noqa: F401  (short class names resolve only once imported)
+from .arguments import Parser, prepare
+from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
+from .callbacks.progress import Progress
+from .callbacks.report import without_secrets
+from .callbacks.run_folder import Runs, on_main_process
+from .callbacks.save_config import SaveConfig
+from .callbacks.summary import summary, where_to_look
+from .callbacks.tensorboard import RunLogger
+from .datamodules.base import Data
+from .errors import UsageError, brief, require
+from .formats import VERSIONS
+from .lightning_modules.base import Algorithm
+from .notices import log
+
+ABOUT = "Train a policy from demonstrations, rewards or logged decisions."
+EXAMPLES = """examples:
+  litpolicy fit --config iql.yaml                        train on a generated market
+  litpolicy fit --config iql.yaml --data.path bars.csv   train on your own table
+  litpolicy fit --config iql.yaml --ckpt_path last       continue the newest run, or start one
+  litpolicy predict --config RUN/config.yaml --data.path new.csv --output actions.csv
+  litpolicy fit --model.help IQL                         the keys of an algorithm
+  litpolicy fit --data.help MarketData                   the keys of a data set
+"""
+COMMANDS = {
+    "fit": "Train, keep the best weights, test them once and export them.",
+    "validate": "Score a run's best weights on the validation split.",
+    "test": "Score a run's best weights on the test split.",
+    "predict": "Write a run's answer for each row of data.path.",
+}
+TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
+
+
+class Commands(LightningCLI):
+    """Parses the arguments and runs the command."""
+
+    model: Algorithm
+    datamodule: Data
+
+    def __init__(self, arguments: list[str]) -> None:
+        arguments, self._configs = prepare(arguments or ["--help"])
+        super().__init__(
+            Algorithm,
+            Data,
+            args=arguments,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            parser_class=Parser,
+            parser_kwargs={"prog": "litpolicy", "description": ABOUT, "epilog": EXAMPLES},
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=42,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        """As Lightning's, but with our own help, and without the arguments that would do nothing or unpickle."""
+        self._subcommand_parsers = {}
+        subcommands = parser.add_subcommands()
+        for name, description in COMMANDS.items():
+            command = self.init_parser(description=description, epilog=EXAMPLES, usage=f"litpolicy {name} [options]")
+            self._add_arguments(command)
+            self._subcommand_parsers[name] = command
+            subcommands.add_subcommand(name, command, help=description)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """The keys beside `model`, `data` and `trainer`."""
+        add = parser.add_argument
+        add("--name", type=str | None, help="The run's name. Unset: the config file's.")
+        add(
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint file, or `last` or `best` of the newest run of this name.",
+        )
+        add("--output", type=str | None, help="Where predict writes: a .jsonl, .csv or .parquet file.")
+        add("--format_version", type=int, default=VERSIONS["config"], help="The version of the config's format.")
+        parser.add_lightning_class_args(EarlyStopping, "early_stopping")
+        parser.add_lightning_class_args(Export, "export")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's settings silently override the config and the flags."""
+
+    def instantiate_classes(self) -> None:
+        """Name the run, then make its objects."""
+        self.settings = self.config[self.subcommand]
+        model = self.settings.model.class_path.rpartition(".")[2].lower()
+        name = self.settings.name = self.settings.name or (self._configs[0].stem if self._configs else model)
+        require(not re.search(r"[/\\]|^\.+$", name), f"name: '{name}' must be a plain folder name.")
+        self._runs = Runs(Path(self.settings.trainer.default_root_dir or "runs").expanduser() / name, self._configs)
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            cause: BaseException = error
+            while not isinstance(cause, UsageError) and (deeper := cause.__cause__ or cause.__context__):
+                cause = deeper  # the parser wraps what a constructor raises
+            raise cause if isinstance(cause, UsageError) else error from None
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """A stock Trainer with the shared callbacks."""
+        config, callbacks = dict(self._get(self.config_init, "trainer")), []
+        given = config.pop("callbacks") or []
+        callbacks += given if isinstance(given, list) else [given]
+        if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(Progress())
+        if config["enable_checkpointing"] is not False:
+            callbacks.append(Checkpoints())
+        if config["logger"] in (None, True):
+            config["logger"] = False  # TensorBoard is added once the run folder is known
+        try:
+            if config["precision"] is None and not config["plugins"]:
+                hardware = {key: config[key] for key in ("accelerator", "devices")}
+                config["precision"] = self.model.preferred_precision(Trainer(barebones=True, **hardware))
+            return Trainer(callbacks=callbacks, **config)
+        except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+            raise UsageError(f"trainer: {brief(error, 300)}") from error
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        strategy = self.trainer.strategy
+        self.model.check(self.trainer, self.datamodule)
+        require(
+            getattr(strategy, "_start_method", "popen") == "popen",
+            "Set trainer.strategy to ddp, not a spawn or fork form.",
+        )
+        if strategy.launcher is not None:  # start the other processes now: they must agree on the run folder
+            strategy.launcher.launch(strategy.setup_environment, trainer=self.trainer)
+        try:
+            self._fit() if subcommand == "fit" else self._use(subcommand)
+        except UsageError:
+            self._runs.release(discard=self.trainer.global_step == 0)
+            raise
+        finally:
+            self._runs.release()
+
+    def _fit(self) -> None:
+        trainer, model, data = self.trainer, self.model, self.datamodule
+        export: Export = self._get(self.config_init, "export")
+        data.prepare_data()
+        data.setup("fit")
+        export._check_access(trainer)
+        export._upload_after_fit = False
+        folder, checkpoint = None, None
+        if trainer.fast_dev_run:
+            require(
+                self.settings.ckpt_path in (None, "last"), "trainer.fast_dev_run starts afresh: leave out --ckpt_path."
+            )
+        else:
+            folder, checkpoint = on_main_process(trainer, lambda: self._runs.open(self.settings.ckpt_path))
+        config = self._resolved_config()
+        self._add(self._get(self.config_init, "early_stopping"), Report(config), export)
+        if folder is not None:
+            trainer._default_root_dir = str(folder)
+            self._add(SaveConfig(folder, config))
+            if self.settings.trainer.logger is not False:
+                trainer.loggers = [RunLogger(folder), *trainer.loggers]
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        if data.size("test") and trainer.limit_test_batches:
+            trainer.test(model, datamodule=data, verbose=False)
+        best = model.record.best_update
+        log.info(f"\nTrained for {trainer.global_step:,} updates" + (f"; kept update {best:,}." if best else "."))
+        log.info(summary(model.record.final_results(), ("val", "test")))
+        if folder is not None:
+            log.info(where_to_look(folder))
+        export._upload()
+
+    def _use(self, command: str) -> None:
+        """Validate, test or predict. None of them changes the run's report or export."""
+        checkpoint = on_main_process(self.trainer, lambda: self._runs.weights(self.settings.ckpt_path))
+        arguments = {"model": self.model, "datamodule": self.datamodule, "ckpt_path": checkpoint, "weights_only": True}
+        if checkpoint is not None:
+            log.info(f"Weights: {checkpoint}")
+        if command == "predict":
+            run = checkpoint.parent.parent if checkpoint and checkpoint.parent.name == "checkpoints" else Path()
+            self._add(Predictions(self.settings.output or run / "predictions.jsonl"))
+            self.trainer.predict(return_predictions=False, **arguments)
+            return
+        split = "val" if command == "validate" else "test"
+        getattr(self.trainer, command)(verbose=False, **arguments)
+        require(self.model.record.results[split], f"There is no {split} split to score. Set data.{split}_fraction.")
+        log.info(summary(self.model.record.results, (split,)))
+
+    def _add(self, *callbacks: Callback) -> None:
+        self.trainer.callbacks[:0] = callbacks  # type: ignore[attr-defined]
+
+    def _resolved_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = yaml.safe_load(self._parser(self.subcommand).dump(self.settings, skip_none=False))
+        del config["ckpt_path"], config["output"]  # running the config again starts afresh
+        return dict(without_secrets({key: config[key] for key in ("format_version", "name", *config)}))

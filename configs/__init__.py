@@ -1,0 +1,1 @@
+"""The shipped recipes: `--config NAME.yaml` finds them here."""

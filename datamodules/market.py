@@ -1,0 +1,336 @@
+"""`MarketData`: a market table as an offline-RL problem."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..errors import listing, require
+from ..notices import log
+from ..seeds import derive_seed
+from ..tasks.market import backtest as bt
+from ..tasks.market import generator
+from ..tasks.market.market import ASSUMED_ASK, Array, Market
+from ..tasks.market.simulator import Rules, Trader, behaviour, simulate
+from ..tasks.market.splits import episodes
+from ..tasks.market.states import States
+from .base import SPLITS
+from .loader import Loader
+from .market_layout import choose_layout, refuse_leaks
+from .market_log import MarketLog
+from .market_source import Schema, split_market
+from .market_table import Reading, drop_payouts, find_features, find_roles, need_columns, read_market
+from .offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
+from .tables import Table, column_key, read_table
+
+MIN_DECISIONS = 10  # in each split
+
+
+@dataclass
+class _Loaded:
+    market: Market
+    schema: Schema
+    states: States
+    ready: Array
+    splits: dict[str, range]
+    true_probability: Array | None  # known for the generated market only
+    logs: dict[str, MarketLog] = field(default_factory=dict)
+
+
+class MarketData(OfflineData):
+    """Up/down markets or OHLCV bars, traded by a behaviour policy in a simulator with fees.
+
+    Args:
+        path: CSV, Parquet or Feather: a file, folder, glob, hf:// URL or Hub id. Unset: a generated market.
+        columns: The column for a role, where its name is not found by itself; null for none. The roles are time,
+            outcome, up_ask, down_ask, market, end, split, open, high, low, close and volume.
+        features: The feature columns. Unset: every other column of numbers.
+        known_at_decision: Features that may be seen before their market resolves.
+        trusted_columns: Columns to accept although they seem to give the outcome away.
+        level_columns: Features to turn into returns or changes. Unset: those that wander on the training rows.
+        time_format: A strptime format for the times. Unset: ISO, epoch, or the one format that fits.
+        history_length: Rows, and resolved markets, in a state.
+        max_gap: A pause longer than this many markets cuts histories and episodes.
+        stakes: The shares of equity that one decision can spend on Up or on Down, fee included.
+        max_exposure: The largest share of equity that open stakes may add up to.
+        fee_rate: The taker fee for a share at ask p is fee_rate * (p * (1 - p)) ** fee_exponent.
+        fee_exponent: See fee_rate.
+        risk_lambda: The reward's penalty on growth of the maximum drawdown.
+        soft_dd_penalty: The reward's penalty on losses beyond soft_dd_limit.
+        soft_dd_limit: The drawdown at which that penalty starts.
+        behavioral_temperature: The softmax temperature of the behaviour policy.
+        restart_drawdown: The drawdown at which the behaviour policy gets a fresh account.
+        episode_span_days: The length of an episode.
+        episode_stride_days: The time from one episode's start to the next one's.
+        val_fraction: The share of rows, just before the test rows, that selects the best policy.
+        test_fraction: The share of rows, at the end, that is scored once.
+        embargo: Markets left unused between splits. Unset: history_length.
+        generated_rows: The size of the generated market.
+        planted_edge: How far the generated market's true probability strays from its asks; 0 makes it fair.
+        batch_size: Transitions in one process's batch.
+        seed: Seeds the generated market, the behaviour policy and the order. Unset: the run's seed.
+    """
+
+    monitor = "val/log_return"
+
+    def __init__(
+        self,
+        path: str | None = None,
+        *,
+        columns: dict[str, str | None] | None = None,
+        features: list[str] | None = None,
+        known_at_decision: list[str] | None = None,
+        trusted_columns: list[str] | None = None,
+        level_columns: list[str] | None = None,
+        time_format: str | None = None,
+        history_length: int = 30,
+        max_gap: float = 3.0,
+        stakes: tuple[float, ...] = (0.005, 0.01, 0.02),
+        max_exposure: float = 0.2,
+        fee_rate: float = 0.07,
+        fee_exponent: float = 1.0,
+        risk_lambda: float = 1.0,
+        soft_dd_penalty: float = 0.5,
+        soft_dd_limit: float = 0.2,
+        behavioral_temperature: float = 1.0,
+        restart_drawdown: float = 0.3,
+        episode_span_days: float = 30.0,
+        episode_stride_days: float = 15.0,
+        val_fraction: float = 0.15,
+        test_fraction: float = 0.2,
+        embargo: int | None = None,
+        generated_rows: int = 40_000,
+        planted_edge: float = 0.25,
+        batch_size: int = 512,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        self.save_hyperparameters(logger=False)
+        positive = ("history_length", "behavioral_temperature", "restart_drawdown", "generated_rows")
+        for key in (*positive, "episode_span_days", "episode_stride_days"):
+            require(self.hparams[key] > 0, f"data.{key} must be above 0.")
+        for key in ("fee_rate", "fee_exponent", "risk_lambda", "soft_dd_penalty", "soft_dd_limit", "embargo"):
+            require((self.hparams[key] or 0) >= 0, f"data.{key} must be at least 0.")
+        require(max_gap >= 1, "data.max_gap must be at least 1.")
+        require(0 <= planted_edge <= 0.45, "data.planted_edge must lie between 0 and 0.45.")
+        require(
+            stakes and 0 < min(stakes) <= max(stakes) <= max_exposure < 1,
+            "data.stakes are shares of equity: above 0 and at most data.max_exposure, which is below 1.",
+        )
+        self.path = path
+        self.rules = Rules(
+            tuple(stakes), max_exposure, fee_rate, fee_exponent, risk_lambda, soft_dd_penalty, soft_dd_limit
+        )
+        self._schema: Schema | None = None
+
+    def size(self, split: str) -> int:
+        """Transitions in a split."""
+        return len(self._log(split))
+
+    def fetch(self, split: str, indices: Tensor) -> Transitions:
+        """A batch, gathered on the training device."""
+        loaded, transitions = self._loaded, self._log(split)
+        if transitions.row.device != self.device:
+            transitions = loaded.logs[split] = transitions.to(self.device)
+            loaded.states.to(self.device)
+        return transitions.gather(loaded.states, indices)
+
+    def predict_dataloader(self) -> Loader:
+        """One item: the account carries over from row to row, so the table cannot be cut up."""
+        return Loader(1, lambda indices: indices, 1, self.trainer, None)
+
+    def spaces(self) -> Spaces:
+        """The state's layout and the actions."""
+        actions = [f"{side}_{stake:g}" if stake else side for side, stake in self.rules.actions]
+        return Spaces((self._schema or self._loaded.schema).layout.names, actions)
+
+    def statistics(self) -> Statistics:
+        """Of the training rows."""
+        train = self._log("train")
+        mean, std = self._loaded.states.moments(self._loaded.splits["train"].stop, train.account)
+        reward = train.reward.cpu().numpy().astype(np.float64)
+        return Statistics(mean, std, float(reward.mean()), float(reward.std()), float(np.abs(reward).max()))
+
+    def evaluate(self, split: str, policy: Act, rivals: dict[str, Act], share: float = 1.0) -> Evaluation:
+        """Backtest a policy. On the test split, add the baselines and the verdict."""
+        data = self._loaded
+        rows = data.splits[split]
+        rows = rows[: max(2, round(len(rows) * share))]
+        traders = {name: _trader(data.states, act) for name, act in {"policy": policy, **rivals}.items()}
+        if split == "test":
+            traders |= bt.baselines(self.rules, self.hparams["behavioral_temperature"], derive_seed(self.seed, "rival"))
+            if data.true_probability is not None:
+                traders["planted_rule"] = generator.planted_rule(data.market, self.rules, data.true_probability)
+        results = {name: bt.backtest(data.market, self.rules, rows, data.ready, t) for name, t in traders.items()}
+        result = results["policy"]
+        if split != "test":
+            return Evaluation(result.metrics)
+        low, high = bt.bootstrap_interval(result.log_returns, derive_seed(self.seed, "bootstrap"))
+        verdict = bt.verdict(result, (low, high))
+        return Evaluation(
+            {**result.metrics, "log_return_low": low, "log_return_high": high},
+            {"verdict": verdict, "baselines": {name: r.metrics for name, r in results.items() if name != "policy"}},
+            {"equity": bt.equity_figure(results, f"Test period: {verdict}")},
+        )
+
+    def decide(self, policy: Act) -> pd.DataFrame:
+        """Run one account through the table. A row that cannot be acted on stays out, and says why."""
+        table, schema = self._table()[0], self._schema or self._loaded.schema
+        reading = schema.read(table, self.warnings, self.hparams["time_format"], to_act=True)
+        market, length = reading.market, schema.layout.history_length
+        ready = market.ready(length)
+        require(ready.any(), f"{table.name} is too short: a decision needs {length} resolved markets before it.")
+        trace = simulate(market, self.rules, range(len(market)), ready, _trader(States(market, schema.layout), policy))
+        count = len(table.frame)
+        action, stake, note = np.zeros(count, np.int64), np.zeros(count), np.full(count, "row left out", object)
+        action[reading.rows], stake[reading.rows] = trace.action, trace.outlay
+        note[reading.rows] = np.where(ready, "", "too little history")
+        return pd.DataFrame(
+            {
+                "row": np.arange(count),
+                "time": pd.to_datetime(reading.time.view("datetime64[ns]"), utc=True),
+                "action": action,
+                "side": np.array([side for side, _ in self.rules.actions])[action],
+                "stake": stake.round(6),
+                "note": note,
+            }
+        )
+
+    def setup(self, stage: str) -> None:
+        """Read the table and say what it holds."""
+        first = "_loaded" not in vars(self)
+        super().setup(stage)
+        if stage == "fit" and first:
+            facts = self.describe()
+            counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
+            shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
+            log.info(f"Data: {facts['source']}, {facts['rows']:,} rows in {facts['markets']:,} markets")
+            log.info(f"  transitions: {counts}; state size {facts['state_size']}")
+            log.info(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
+            log.info(f"  known once resolved: {listing(facts['known_once_resolved'])}")
+            log.info(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
+
+    def describe(self) -> dict[str, Any]:
+        """Counts, periods and columns."""
+        data, train, spaces = self._loaded, self._log("train"), self.spaces()
+        digest = hashlib.sha256()
+        for tensor in (train.row, train.action, train.reward, data.states.known, data.states.past):
+            digest.update(tensor.cpu().numpy().tobytes())
+        shares = torch.bincount(train.action, minlength=len(spaces.actions)) / len(train)
+        splits = {
+            split: {
+                "rows": len(rows),
+                "transitions": self.size(split),
+                "from": pd.Timestamp(data.market.time[rows[0]], tz="UTC").isoformat(),
+                "to": pd.Timestamp(data.market.time[rows[-1]], tz="UTC").isoformat(),
+            }
+            for split, rows in data.splits.items()
+        }
+        return {
+            "source": self.path or f"a generated market with a planted edge of {self.hparams['planted_edge']:g}",
+            "generated": self.path is None,
+            "fingerprint": digest.hexdigest()[:16],
+            "rows": len(data.market),
+            "markets": len(data.market.last_row),
+            "step_seconds": data.market.step / 1e9,
+            "assumed_ask": None if "up_ask" in data.schema.roles else ASSUMED_ASK,
+            "known_at_decision": list(data.schema.layout.known),
+            "known_once_resolved": list(data.schema.layout.past),
+            "state_size": len(spaces.observations),
+            "splits": splits,
+            "action_distribution": dict(zip(spaces.actions, shares.tolist(), strict=True)),
+            "positive_reward_share": float((train.reward > 0).float().mean()),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """How the table was read, so that a trained policy reads any later table the same way."""
+        return {"schema": (self._schema or self._loaded.schema).as_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """See `state_dict`."""
+        self._schema = Schema.from_dict(state_dict["schema"])
+        trained = self._schema.layout.history_length
+        require(
+            trained == self.hparams["history_length"], f"The checkpoint was trained with data.history_length={trained}."
+        )
+        if "_loaded" in vars(self) and self._loaded.schema != self._schema:
+            del self._loaded
+
+    def _table(self) -> tuple[Table, Array | None]:
+        if self.path is not None:
+            return read_table(self.path), None
+        self.warnings.add("data.path is not set, so the market is generated. Its results say nothing of real ones.")
+        frame, probability = generator.generate(self.hparams["generated_rows"], self.hparams["planted_edge"], self.seed)
+        return Table.of(frame, "The generated market"), probability
+
+    def _names(self, key: str) -> list[str] | None:
+        return None if self.hparams[key] is None else [column_key(name) for name in self.hparams[key]]
+
+    def _read(self, table: Table) -> tuple[Reading, list[str]]:
+        """A table that no policy has been trained on yet, and which of its features are known at the decision."""
+        for key in ("features", "known_at_decision", "trusted_columns", "level_columns"):
+            need_columns(table, self._names(key) or [], f"data.{key} names")
+        known, features = self._names("known_at_decision"), self._names("features")
+        if known is None:
+            known = [] if self.path else list(generator.KNOWN_AT_DECISION)
+        roles = find_roles(table, self.hparams["columns"] or {})
+        if features is None:
+            features = find_features(table, roles, self.warnings)
+        roles = drop_payouts(table, roles, self.warnings)
+        # Times and asks are known by nature. Any other listed column is a feature, and is checked as one.
+        given = [roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask")]
+        require(roles.get("outcome") not in known, f"'{roles.get('outcome')}' is the outcome: it is not known in time.")
+        features = [name for name in dict.fromkeys([*features, *known]) if name not in (*given, roles.get("outcome"))]
+        roles = {r: name for r, name in roles.items() if r not in ("high", "low", "volume") or name in features}
+        settings = {key: self.hparams[key] for key in ("time_format", "max_gap")}
+        return read_market(table, roles, features, self.warnings, **settings), known
+
+    @cached_property
+    def _loaded(self) -> _Loaded:
+        (table, probability), schema, length = self._table(), self._schema, self.hparams["history_length"]
+        if schema is None:
+            reading, known = self._read(table)
+        else:
+            reading, known = schema.read(table, self.warnings, self.hparams["time_format"], to_act=False), []
+        market, ready = reading.market, reading.market.ready(length)
+        if "up_ask" not in reading.roles:
+            self.warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
+        embargo = length if self.hparams["embargo"] is None else self.hparams["embargo"]
+        splits = split_market(table, reading, self.val_fraction, self.test_fraction, embargo)
+        for split, rows in splits.items():
+            usable = int(ready[rows.start : rows.stop].sum())
+            require(
+                usable >= MIN_DECISIONS,
+                f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
+                f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({length}), data.max_gap, "
+                "data.val_fraction or data.test_fraction.",
+            )
+        if schema is None:
+            require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
+            stop = splits["train"].stop
+            layout = choose_layout(reading, stop, length, known, self._names("level_columns"))
+            refuse_leaks(reading, layout, stop, self._names("trusted_columns") or [])
+            schema = Schema(reading.roles, layout, market.max_gap)
+        return _Loaded(market, schema, States(market, schema.layout), ready, splits, probability)
+
+    def _log(self, split: str) -> MarketLog:
+        data, keys = self._loaded, self.hparams
+        if split not in data.logs:
+            trader = behaviour(self.rules, keys["behavioral_temperature"], derive_seed(self.seed, SPLITS.index(split)))
+            rows = data.splits.get(split, range(0))
+            data.logs[split] = MarketLog.of(
+                (part, simulate(data.market, self.rules, part, data.ready, trader, keys["restart_drawdown"]))
+                for part in episodes(
+                    data.market, rows, data.ready, keys["episode_span_days"], keys["episode_stride_days"]
+                )
+            )
+        return data.logs[split]
+
+
+def _trader(states: States, policy: Act) -> Trader:
+    return lambda row, account: int(policy(states.at(row, account)))

@@ -1,0 +1,84 @@
+"""From `data.path` to local files: a file, a folder, a glob, an `hf://` URL or a Hub data set id."""
+
+import glob
+import re
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path, PurePath
+
+from ..errors import UsageError, brief, listing, require
+
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_HUB_URL = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/?(?P<inside>.*)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+def ending(path: PurePath) -> str:
+    """The ending that names a file's format, looking through compression: `.csv` for `a.CSV.gz`."""
+    return (PurePath(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
+    """The local files that a path stands for, each with the split that its name gives it, if any."""
+    local = Path(path).expanduser()
+    if local.is_file():
+        require(ending(local) in endings, f"{path} has an unknown file type. Use one of: {listing(endings)}.")
+        return {local: None}
+    if local.is_dir():
+        files = {str(file.relative_to(local)): file for file in local.rglob("*") if file.is_file()}
+    elif path.startswith("hf://") or (
+        _HUB_ID.fullmatch(path) and not local.parent.exists() and not _typed(path, endings)
+    ):
+        files = _download(path, endings)
+    else:
+        require("://" not in path, "data.path takes local paths, hf:// URLs and Hub ids. Download other URLs first.")
+        matches = [Path(name) for name in glob.glob(str(local), recursive=True) if Path(name).is_file()]
+        require(matches, f"data.path: {path} does not exist.")
+        fixed = len(Path(re.split(r"[*?\[]", str(local))[0] + "x").parts) - 1
+        files = {str(Path(*file.parts[fixed:])): file for file in matches}
+    names = sorted(name for name in files if _typed(name, endings))
+    require(names, f"data.path: {path} holds no data file. Looked for: {listing(endings)}.")
+    splits = {files[name]: _split_of(name) for name in names}
+    return splits if "train" in splits.values() else dict.fromkeys(splits)
+
+
+def _typed(name: str, endings: Collection[str]) -> bool:
+    path = PurePath(name)
+    hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
+    return ending(path) in endings and not hidden and path.name not in _NOT_DATA
+
+
+def _split_of(name: str) -> str | None:
+    words = re.split(r"[^a-z]+", name.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def _download(path: str, endings: Collection[str]) -> dict[str, Path]:
+    from huggingface_hub import HfApi
+
+    parts = _HUB_URL.fullmatch(path if path.startswith("hf://") else f"hf://datasets/{path}")
+    if parts is None:
+        raise UsageError(f"data.path: {path} should look like hf://datasets/OWNER/NAME/FILE.")
+    api, repo, revision, inside = HfApi(), parts["repo"], parts["revision"], parts["inside"].rstrip("/")
+    try:
+        if _typed(inside, endings) and not glob.has_magic(inside):
+            names = [inside]
+        else:
+            listed = api.list_repo_files(repo, repo_type="dataset", revision=revision)
+            names = [name for name in listed if not inside or fnmatch(name, inside) or fnmatch(name, f"{inside}/*")]
+        return {
+            name: Path(api.hf_hub_download(repo, name, repo_type="dataset", revision=revision))
+            for name in names
+            if _typed(name, endings)
+        }
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise UsageError(
+            f"data.path: {path} is not on this machine and could not be fetched from the Hub ({brief(error, 120)}). "
+            "Check the name; for private data, run `hf auth login`."
+        ) from error

@@ -1,0 +1,52 @@
+"""How stored files are written: versioned, strict and never half done."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import require
+
+# Raise one only together with a migration, and a test that opens a file of every earlier version.
+VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1}
+
+
+def check_version(kind: str, found: object, source: object) -> None:
+    """Refuse a file that litpolicy did not write, or that a later release wrote."""
+    require(isinstance(found, int) and found >= 1, f"{source} is not a litpolicy {kind}: it has no format version.")
+    require(
+        isinstance(found, int) and found <= VERSIONS[kind],
+        f"{source} has {kind} format {found}, and this release reads up to {VERSIONS[kind]}. Upgrade litpolicy.",
+    )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes its place only once fully written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.unlink(missing_ok=True)
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write strict JSON: a number that is not finite becomes null."""
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(_finite(content), indent=2, allow_nan=False, default=str) + "\n", "utf-8")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,24 @@
+"""Sums over the processes of a run. With one process they cost nothing."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
+
+
+def sum_in_place(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over all processes."""
+    bucket: list[Tensor] = []
+    size = 0
+    for index, tensor in enumerate(tensors):
+        bucket.append(tensor)
+        size += tensor.numel()
+        if size >= BUCKET or index == len(tensors) - 1:
+            flat = torch.cat([part.reshape(-1) for part in bucket])
+            dist.all_reduce(flat)
+            for part, total in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
+                part.copy_(total.view_as(part))
+            bucket, size = [], 0

@@ -1,0 +1,268 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine 2021, arXiv:2110.06169)."""
+
+import copy
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
+
+from ..datamodules.offline import OfflineData, Spaces, Statistics, Transitions
+from ..errors import require
+from ..seeds import derive_seed
+from .base import Algorithm
+from .cloning import clone_behaviour
+from .iql_networks import MLPs, Scaler
+from .iql_policy import USAGE, Policy, save_policy, snapshot
+from .schedules import lr_factor
+
+
+def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
+    """Equation 5: V moves to an upper expectile of Q over the logged actions."""
+    return (torch.where(advantage < 0, 1 - expectile, expectile) * advantage.square()).mean()
+
+
+def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, gamma: float) -> Tensor:
+    """A timeout is not terminal, so it keeps the value of its next state."""
+    return reward + gamma * (1 - terminal.float()) * next_value
+
+
+def q_loss(q: Tensor, target: Tensor) -> Tensor:
+    """Equation 6, summed over the twins. q: (2, batch); target: (batch,)."""
+    return (q - target).square().mean(1).sum()
+
+
+def policy_loss(log_prob: Tensor, advantage: Tensor, temperature: float, max_weight: float) -> Tensor:
+    """Equation 7: copy the logged actions, each weighted by how much better than usual it is."""
+    return -((temperature * advantage).exp().clamp(max=max_weight) * log_prob).mean()
+
+
+def taken(values: Tensor, action: Tensor) -> Tensor:
+    """Each network's output for the logged action: (networks, batch, actions) -> (networks, batch)."""
+    return values.gather(2, action.view(1, -1, 1).expand(len(values), -1, 1)).squeeze(2)
+
+
+class IQL(Algorithm):
+    """Learn a policy from logged decisions, without ever valuing an action that the log does not hold.
+
+    Args:
+        hidden_dim: The width of every network.
+        num_layers: Hidden layers in every network.
+        dropout: Dropout in the Q networks and the policy. Targets and advantages never use it.
+        expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action.
+        temperature: The β in the policy's weight exp(β * advantage); 0 is behaviour cloning.
+        max_weight: The cap on that weight.
+        gamma: The discount.
+        tau: How far the target networks move towards Q in each update.
+        policy_update_freq: The policy is trained in one update out of this many.
+        reward_scale: What rewards are multiplied by. Unset: one over their deviation on the training split.
+        lr: The peak learning rate, which decays to 0 along a cosine.
+        weight_decay: AdamW's weight decay.
+        max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
+    """
+
+    data_type = OfflineData
+    fixed_on_resume = ("hidden_dim", "num_layers")
+
+    def __init__(
+        self,
+        *,
+        hidden_dim: int = 256,
+        num_layers: int = 2,
+        dropout: float = 0.1,
+        expectile: float = 0.7,
+        temperature: float = 3.0,
+        max_weight: float = 100.0,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        policy_update_freq: int = 2,
+        reward_scale: float | None = None,
+        lr: float = 3e-4,
+        weight_decay: float = 1e-4,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            ["q_loss", "v_loss", "policy_loss", "advantage", "action_agreement", "value"], lr, max_grad_norm
+        )
+        self.save_hyperparameters(logger=False)
+        for key in ("hidden_dim", "num_layers", "policy_update_freq", "max_weight", "reward_scale"):
+            require(self.hparams[key] is None or self.hparams[key] > 0, f"model.{key} must be above 0.")
+        require(min(temperature, weight_decay) >= 0, "model.temperature and model.weight_decay must be at least 0.")
+        require(0 <= dropout < 1, "model.dropout must be at least 0 and below 1.")
+        require(0 < expectile < 1, "model.expectile must lie strictly between 0 and 1.")
+        require(0 <= gamma <= 1 and 0 < tau <= 1, "model.gamma and model.tau must lie between 0 and 1.")
+        self.spaces: Spaces | None = None
+
+    # The method
+
+    def losses(self, batch: Transitions, *, with_policy: bool = True) -> dict[str, Tensor]:
+        """The three losses, and what is logged beside them. Each loss reaches only its own network."""
+        keys = self.hparams
+        state, next_state = self.scaler(batch.observation), self.scaler(batch.next_observation)
+        with torch.no_grad():
+            target_q = taken(self.target_q(state), batch.action).amin(0)
+            reward = batch.reward.view(-1) * self.reward_scale
+            target = td_target(reward, batch.terminal.view(-1), self.value(next_state).view(-1), keys["gamma"])
+        value = self.value(state).view(-1)
+        advantage = target_q - value
+        results = {
+            "v_loss": expectile_loss(advantage, keys["expectile"]),
+            "q_loss": q_loss(taken(self.q(state), batch.action), target),
+            "advantage": advantage.detach().mean(),
+            "value": value.detach().mean(),
+        }
+        if with_policy:
+            logits = self.actor(state)
+            log_prob = taken(logits.log_softmax(2), batch.action)[0]
+            results["policy_loss"] = policy_loss(log_prob, advantage.detach(), keys["temperature"], keys["max_weight"])
+            results["action_agreement"] = (logits[0].argmax(1) == batch.action.view(-1)).float().mean()
+        return results
+
+    def update(self, batches: list[Transitions]) -> None:
+        """One backward pass and one optimiser step for all the networks, then the targets follow."""
+        with_policy = self.global_step % self.hparams["policy_update_freq"] == 0
+        total = self.global_count(sum(len(batch.action) for batch in batches))
+        for batch in batches:
+            if count := len(batch.action):
+                with self.autocast():
+                    results = self.losses(batch, with_policy=with_policy)
+                loss = results["v_loss"] + results["q_loss"] + results.get("policy_loss", 0.0)
+                torch.autograd.backward(loss * (count / total))
+                self.train_means.update(results, count)
+        q = list(self.q.parameters())
+        if self.apply_gradients([*q, *self.value.parameters(), *(self.actor.parameters() if with_policy else ())]):
+            with torch.no_grad():
+                torch._foreach_lerp_(list(self.target_q.parameters()), list(q), self.hparams["tau"])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """One AdamW. It passes over the policy, decay included, in updates that give it no gradient."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, self.lr, weight_decay=self.hparams["weight_decay"], fused=True)
+
+    def lr_factor(self, update: int) -> float:
+        """Cosine decay."""
+        return lr_factor(update, self.total_updates, "cosine")
+
+    # Networks
+
+    @property
+    def data(self) -> OfflineData:
+        """The logged decisions."""
+        return cast(OfflineData, super().data)
+
+    @property
+    def reward_scale(self) -> float:
+        """With tiny rewards every weight would be 1, and IQL would be behaviour cloning."""
+        scale: float = self.hparams["reward_scale"] or 1 / (self.rewards["std"] or self.rewards["max"] or 1.0)
+        return scale
+
+    def setup(self, stage: str) -> None:
+        """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
+        super().setup(stage)
+        if stage == "fit" and self.spaces is None:
+            self.build(self.data.spaces(), self.data.statistics())
+        require(
+            self.spaces or self.trainer.ckpt_path,
+            f"IQL has no trained weights to {stage.lower()} with. Pass --config RUN/config.yaml, or --ckpt_path.",
+        )
+
+    def build(self, spaces: Spaces, statistics: Statistics) -> None:
+        """Make the networks, from the run's seed."""
+        self.spaces, self.scaler = spaces, Scaler(statistics.mean, statistics.std)
+        self.rewards = {"mean": statistics.reward_mean, "std": statistics.reward_std, "max": statistics.reward_max}
+        self.sizes = [len(spaces.observations), *[self.hparams["hidden_dim"]] * self.hparams["num_layers"]]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
+            self.q = MLPs(2, [*self.sizes, len(spaces.actions)], self.hparams["dropout"])
+            self.value = MLPs(1, [*self.sizes, 1])
+            self.actor = MLPs(1, [*self.sizes, len(spaces.actions)], self.hparams["dropout"])
+        self.target_q = copy.deepcopy(self.q).requires_grad_(False)
+        self.target_q.dropout = 0.0
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Store what the networks were sized by."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["iql"] = {"spaces": list(self.spaces or ()), "rewards": self.rewards}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Make networks that fit the stored weights."""
+        super().on_load_checkpoint(checkpoint)
+        spaces, weights = Spaces(*checkpoint["iql"]["spaces"]), checkpoint["state_dict"]
+        if self.spaces != spaces:
+            rewards = (checkpoint["iql"]["rewards"][key] for key in ("mean", "std", "max"))
+            self.build(spaces, Statistics(weights["scaler.mean"], weights["scaler.std"], *rewards))
+        self.rewards = checkpoint["iql"]["rewards"]
+
+    # Evaluation and export
+
+    def policy(self, network: MLPs | None = None) -> Policy:
+        """The greedy policy as it is now."""
+        spaces = self.data.spaces()
+        require(spaces == self.spaces, "The data's states or actions are not those trained on. Restore its settings.")
+        return snapshot(network or self.actor, self.scaler, spaces)
+
+    def default_monitor(self) -> tuple[str, Literal["min", "max"]]:
+        """What the policy earns in the task; the losses say little about that."""
+        return self.data.monitor, "max"
+
+    def validation_step(self, batch: Transitions, batch_idx: int) -> None:
+        """The losses on held-out transitions."""
+        if len(batch.action):
+            self.eval_means.update(self.losses(batch), len(batch.action))
+
+    test_step = validation_step
+
+    def on_validation_start(self) -> None:
+        """Refuse data that does not fit, before any network sees it."""
+        self.policy()
+
+    on_test_start = on_validation_start
+
+    def on_validation_epoch_end(self) -> None:
+        """Run the policy in the task."""
+        batches = self.trainer.num_sanity_val_batches if self.trainer.sanity_checking else self.trainer.num_val_batches
+        self._evaluate("val", batches[0] / len(self.data.val_dataloader()), {})
+
+    def on_test_epoch_end(self) -> None:
+        """Run the policy in the task, beside behaviour cloning."""
+        rivals = {}
+        if self.trainer.is_global_zero and self.data.size("train"):
+            sizes = [*self.sizes, len(self.data.spaces().actions)]
+            clone = clone_behaviour(self.data, self.scaler, sizes, derive_seed(self.seed, "cloning"))
+            rivals["behaviour_cloning"] = self.policy(clone).act
+        self._evaluate("test", self.trainer.num_test_batches[0] / len(self.data.test_dataloader()), rivals)
+
+    def _evaluate(self, split: str, share: float, rivals: dict[str, Any]) -> None:
+        outcome = None
+        if self.trainer.is_global_zero:
+            evaluation = self.data.evaluate(split, self.policy().act, rivals, share)
+            outcome = evaluation.metrics, evaluation.findings
+            if isinstance(self.logger, TensorBoardLogger):
+                for name, figure in evaluation.figures.items():
+                    self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
+        metrics, findings = self.trainer.strategy.broadcast(outcome) or ({}, {})
+        self.record.results.update(findings)
+        self.publish(split, {**self.summarise(self.eval_means.take()), **metrics})
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """Warn when the values pass anything that the rewards could add up to."""
+        gamma, value = self.hparams["gamma"], abs(means.get("value", 0.0))
+        if value * (1 - gamma) > 2 * self.rewards["max"] * self.reward_scale and value > 1:
+            self.warnings.add(
+                f"The values are blowing up: they exceed what rewards scaled by {self.reward_scale:.3g} can add up to. "
+                "Lower model.lr, model.expectile or model.gamma."
+            )
+        return means
+
+    def predict_step(self, batch: Tensor, batch_idx: int) -> Any:
+        """A table with the action for each row of the data."""
+        return self.data.decide(self.policy().act) if len(batch) else None
+
+    def export(self, folder: Path, *, merge_lora: bool) -> None:
+        """The policy and its scaler."""
+        save_policy(self.policy(), folder, self.rewards["mean"], self.rewards["std"], self.data.state_dict())
+
+    def usage(self) -> str:
+        """For the model card."""
+        return USAGE

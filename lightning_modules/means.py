@@ -1,0 +1,37 @@
+"""Weighted means of several metrics, right across processes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class Means(Metric):
+    """One state for all the names: an update costs two additions, and a result one synchronisation."""
+
+    full_state_update = False
+    totals: Tensor  # (2, names): weighted sums, then weights
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(compute_with_cache=False)
+        self.names = list(names)
+        self.add_state("totals", torch.zeros(2, len(self.names)), dist_reduce_fx="sum")
+
+    def update(self, values: dict[str, Tensor], weight: float) -> None:
+        """Add means that were each taken over `weight` items. Any of the names may be absent."""
+        if weight and values:
+            means = torch.stack([value.detach().float() for value in values.values()])
+            index = torch.tensor([self.names.index(name) for name in values], device=means.device)
+            self.totals.index_add_(1, index, torch.stack([means, torch.ones_like(means)]), alpha=weight)
+
+    def compute(self) -> Tensor:
+        """The sums and weights of all processes."""
+        return self.totals.clone()
+
+    def take(self) -> dict[str, float]:
+        """The means since the last call. Every process must call this together."""
+        self.update({}, 0)  # a process may have had no work, which torchmetrics would warn about
+        sums, weights = self.compute().view(2, -1).tolist()
+        self.reset()
+        return {name: total / weight for name, total, weight in zip(self.names, sums, weights, strict=True) if weight}

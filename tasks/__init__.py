@@ -1,0 +1,1 @@
+"""What is being learned. Nothing here knows of Lightning or of an algorithm."""

@@ -1,0 +1,1 @@
+"""Up/down prediction markets: states, the simulator and the backtest."""

@@ -1,0 +1,104 @@
+"""Score a simulation, and judge whether its return is more than luck."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .market import YEAR, Array, Market
+from .simulator import Rules, Trader, behaviour, simulate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MIN_TRADES = 30  # a bootstrap of fewer trades cannot show the losses that did not happen to occur
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Backtest:
+    """One trader's result over one period."""
+
+    time: Array  # (periods,): one period for each moment at which a market resolves
+    log_returns: Array  # (periods,)
+    metrics: dict[str, float]
+
+
+def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Trader) -> Backtest:
+    """Run one account through the rows, with fees."""
+    span = slice(rows.start, rows.stop)
+    trace = simulate(market, rules, rows, ready, trader)
+    closes_period = np.append(np.diff(market.resolved[span]) > 0, True)
+    log_returns = trace.log_growth[closes_period]
+    returns, curve = np.expm1(log_returns), np.cumsum(log_returns)
+    annualise = math.sqrt(YEAR / market.step)
+
+    traded, is_up = trace.outlay > 0, trace.action <= len(rules.stakes)
+    ask = np.where(is_up, market.up_ask[span], market.down_ask[span])
+    won = market.outcome[span] == np.where(is_up, 1, -1)
+    metrics = {
+        "total_return": math.expm1(curve[-1]) if curve[-1] < 700 else math.inf,
+        "log_return": curve[-1],
+        "sharpe": _ratio(returns.mean(), returns.std(ddof=1) if len(returns) > 1 else 0.0) * annualise,
+        "sortino": _ratio(returns.mean(), math.sqrt(np.mean(np.minimum(returns, 0) ** 2))) * annualise,
+        "max_drawdown": abs(math.expm1((curve - np.maximum.accumulate(np.maximum(curve, 0))).min())),
+        "trades": traded.sum(),
+        "hit_rate": _ratio(won[traded].sum(), traded.sum()),
+        "fees": np.sum(trace.outlay * rules.fee(ask) / (ask + rules.fee(ask))),
+    }
+    return Backtest(market.time[span][closes_period], log_returns, {name: float(x) for name, x in metrics.items()})
+
+
+def _ratio(top: float, bottom: float) -> float:
+    return top / bottom if bottom > 0 else 0.0
+
+
+def baselines(rules: Rules, temperature: float, seed: int) -> dict[str, Trader]:
+    """The traders that need no training."""
+    draw, count = random.Random(seed).randrange, len(rules.actions)
+    smallest_up = 1 + rules.stakes.index(min(rules.stakes))
+    return {
+        "stay_out": lambda row, account: 0,
+        "always_up": lambda row, account: smallest_up,
+        "random": lambda row, account: draw(count),
+        "behaviour": behaviour(rules, temperature, seed + 1),
+    }
+
+
+def bootstrap_interval(log_returns: Array, seed: int) -> tuple[float, float]:
+    """A 95% interval of the total log return, by the circular block bootstrap with blocks of √n periods."""
+    count = len(log_returns)
+    length = max(1, round(math.sqrt(count)))
+    blocks = math.ceil(count / length)
+    running = np.concatenate([[0.0], np.cumsum(np.concatenate([log_returns, log_returns[:length]]))])
+    block_sums = running[length : length + count] - running[:count]
+    draws = np.random.default_rng(seed).integers(count, size=(RESAMPLES, blocks))
+    low, high = np.quantile(block_sums[draws].sum(axis=1) * count / (blocks * length), [0.025, 0.975])
+    return float(low), float(high)
+
+
+def verdict(result: Backtest, interval: tuple[float, float]) -> str:
+    """`edge` only when the whole interval lies above zero, on enough trades to trust it."""
+    return "edge" if interval[0] > 0 and result.metrics["trades"] >= MIN_TRADES else "no edge"
+
+
+def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
+    """Equity curves on a logarithmic scale, the first one stressed."""
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for rank, (name, result) in enumerate(results.items()):
+        every = max(1, len(result.time) // 2000)
+        equity = np.exp(np.cumsum(result.log_returns).clip(-200, 200))
+        time = result.time.astype("datetime64[ns]")
+        label = name.replace("_", " ")
+        axes.plot(time[::every], equity[::every], label=label, linewidth=1.0 if rank else 2.4, zorder=2 if rank else 3)
+    axes.set(yscale="log", ylabel="Equity after fees (start = 1)", title=title)
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure

@@ -1,0 +1,47 @@
+"""A generated market with a planted edge, and the trader who knows it."""
+
+import numpy as np
+import pandas as pd
+
+from .market import Array, Market
+from .simulator import Rules, Trader
+
+KNOWN_AT_DECISION = ("order_flow",)
+VOLATILITY = 0.001
+
+
+def generate(rows: int, edge: float, seed: int) -> tuple[pd.DataFrame, Array]:
+    """A table of five-minute markets, and each row's true probability of Up.
+
+    The asks are fair but for two things that they ignore: order flow, known at the decision, pushes the price on,
+    and the previous market's move tends to reverse. Together they shift the probability by up to `edge`.
+    """
+    rng = np.random.default_rng(seed)
+    mid = rng.uniform(0.46, 0.54, rows).round(2)
+    flow, size, draw = rng.normal(size=rows), np.abs(rng.normal(size=rows)), rng.random(rows)
+    probability, move, previous = np.empty(rows), np.empty(rows), 0.0
+    for row in range(rows):
+        probability[row] = mid[row] + edge * np.tanh(flow[row] - 0.5 * previous)
+        previous = move[row] = size[row] if draw[row] < probability[row] else -size[row]
+    table = pd.DataFrame(
+        {
+            "time": pd.date_range("2025-01-01", periods=rows, freq="5min", tz="UTC"),
+            "outcome": np.where(draw < probability, "up", "down"),
+            "up_ask": (mid + 0.01).round(2),
+            "down_ask": (1 - mid + 0.01).round(2),
+            "order_flow": flow,
+            "close_price": 50_000 * np.exp(VOLATILITY * np.cumsum(move)),
+        }
+    )
+    return table, probability
+
+
+def planted_rule(market: Market, rules: Rules, probability: Array) -> Trader:
+    """The trader who knows each true probability, and takes the action with the highest expected log return."""
+    expected = [np.zeros(len(market))]
+    for side, stake in rules.actions[1:]:
+        chance, ask = (probability, market.up_ask) if side == "up" else (1 - probability, market.down_ask)
+        gain = 1 / (ask + rules.fee(ask)) - 1
+        expected.append(chance * np.log1p(stake * gain) + (1 - chance) * np.log1p(-stake))
+    best: list[int] = np.argmax(expected, axis=0).tolist()
+    return lambda row, account: best[row]

@@ -1,0 +1,104 @@
+"""The state at a row: stationary feature history, without anything that is not known yet."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .market import Array, Market
+
+ACCOUNT = ("drawdown", "max_drawdown", "staked_up", "staked_down")
+OUTCOME = "(outcome)"  # brackets never survive in a column's name, so this cannot clash with one
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a state is made of. It is chosen on the training rows and stored with the weights.
+
+    Each map goes from a column to its form: `value`, `change`, `return` (of the logarithm),
+    `log_change` (of log(1 + x)) or `vs_open` (log ratio to the bar's open).
+    """
+
+    history_length: int
+    known: dict[str, str]  # seen for each of the latest rows, the current one included
+    past: dict[str, str]  # seen for each of the latest resolved markets, as of its last row
+    open_column: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each number in a state. `[0]` is the current row, `[-1]` the one before."""
+        length = self.history_length
+        known = [f"{name}:{form}[{lag}]" for lag in range(1 - length, 1) for name, form in self.known.items()]
+        past = [f"{name}:{form}[{lag}]" for lag in range(-length, 0) for name, form in self.past.items()]
+        return [*known, *past, *ACCOUNT]
+
+
+def wanders(values: Array) -> bool:
+    """Whether a series is a level, such as a price: most of its variance lies between distant periods."""
+    periods = min(20, len(values) // 10)
+    if periods < 2 or values.var() == 0:
+        return False
+    means = np.array([part.mean() for part in np.array_split(values, periods)])
+    return bool(means.var() > 0.5 * values.var())
+
+
+def stationary(market: Market, name: str, form: str, rows: Array | slice, open_column: str | None) -> Array:
+    """A column at the given rows in the given form. A difference is 0 where it would span a long gap."""
+    values: Array = (market.outcome if name == OUTCOME else market.columns[name])[rows].astype(np.float64)
+    with np.errstate(all="ignore"):
+        if form == "vs_open":
+            assert open_column is not None
+            values = np.log(values / market.columns[open_column][rows])
+        elif form != "value":
+            level = np.log(values) if form == "return" else np.log1p(values) if form == "log_change" else values
+            stretch = market.stretch_start[rows]
+            values = np.where(np.diff(stretch, prepend=-1) == 0, np.diff(level, prepend=level[:1]), 0.0)
+        return np.nan_to_num(values.astype(np.float32), nan=0.0, posinf=0.0, neginf=0.0)
+
+
+class States:
+    """Each feature is stored once; a state is two windows into that store, plus the account."""
+
+    def __init__(self, market: Market, layout: Layout) -> None:
+        def table(forms: dict[str, str], rows: Array | slice, count: int) -> Tensor:
+            values = np.empty((count, len(forms)), np.float32)
+            for index, (name, form) in enumerate(forms.items()):
+                values[:, index] = stationary(market, name, form, rows, layout.open_column)
+            return torch.from_numpy(values)
+
+        self.length = layout.history_length
+        self.known = table(layout.known, slice(None), len(market))  # (rows, known columns)
+        self.past = table(layout.past, market.last_row, len(market.last_row))  # (markets, past columns)
+        self.resolved = torch.from_numpy(market.resolved)
+        self._host = (self.known.numpy(), self.past.numpy(), market.resolved)
+
+    def to(self, device: torch.device) -> None:
+        """Keep the store on the device where batches are gathered."""
+        self.known, self.past, self.resolved = self.known.to(device), self.past.to(device), self.resolved.to(device)
+
+    def gather(self, rows: Tensor, accounts: Tensor) -> Tensor:
+        """States (batch, size) of ready rows (batch,) with their accounts (batch, 4)."""
+        known = self._windows(self.known).index_select(0, rows + 1 - self.length)
+        past = self._windows(self.past).index_select(0, self.resolved[rows] - self.length)
+        return torch.cat([known, past, accounts], dim=1)
+
+    def at(self, row: int, account: tuple[float, ...]) -> Array:
+        """The state (size,) of one ready row, for the simulator's row-by-row loop."""
+        known, past, resolved = self._host
+        windows = known[row + 1 - self.length : row + 1], past[resolved[row] - self.length : resolved[row]]
+        return np.concatenate([windows[0].ravel(), windows[1].ravel(), account], dtype=np.float32)
+
+    def moments(self, stop: int, accounts: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and deviation of each number in a state, from the rows before `stop` alone."""
+        known, past, resolved = self._host
+        blocks = [(known[:stop], self.length), (past[: resolved[stop - 1]], self.length), (accounts.cpu().numpy(), 1)]
+        # Column by column, so that the float64 copy stays small.
+        mean = [np.tile([column.mean(dtype=np.float64) for column in block.T], times) for block, times in blocks]
+        std = [np.tile([column.std(dtype=np.float64) for column in block.T], times) for block, times in blocks]
+        return torch.tensor(np.concatenate(mean)).float(), torch.tensor(np.concatenate(std)).float()
+
+    def _windows(self, table: Tensor) -> Tensor:
+        """A view whose row i holds the table's rows i to i + length, flattened. Nothing is copied."""
+        count, width = table.shape
+        return table.as_strided((count - self.length + 1, self.length * width), (width, 1))
