@@ -11,7 +11,7 @@ iql: .venv/product
 	$(BIN)/python cli.py fit --config iql.yaml $(ARGS)
 
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 # mypy and import-linter need the checkout to be called litpolicy, so they see it through a link.
 lint: .venv/dev

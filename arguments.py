@@ -1,6 +1,7 @@
 """The command line's arguments and config files: where they are found, and what a mistake in them says."""
 
 import difflib
+import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
+from . import datamodules, lightning_modules  # short class names resolve only once imported
 from .errors import UsageError, brief, listing, require
 from .formats import check_version
 
@@ -61,26 +63,29 @@ class Parser(LightningArgumentParser):
     """Turns the parser's pages of usage into the short error."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Name the key, and the nearest one that exists."""
+        """Name the key, and the nearest one that exists. An inner parser's message passes through here again."""
+        keys = re.findall(r'(?:[Kk]ey "|^ *- (?=[\w.]+: (?:Expected|Does not)))([\w.]+)', message, re.MULTILINE)
         unknown = re.search(
-            r"(?:Option|Key|key) '([^']+)' is not (?:accepted|expected)|not accept (?:option|nested key) '([^']+)'"
-            r"|[Uu]nrecognized arguments: -*([^\s=]+)",
+            r"(?:Option|option|Key|key) '([^']+)' is not|not accept [\w ]+ '([^']+)'|Unknown key (\S+)\.(?: |$)"
+            r"|nrecognized arguments: -*([^\s=]+)",
             message,
         )
         if unknown:
-            key = next(filter(None, unknown.groups())).replace("init_args.", "")
-            section = re.search(r"key \"(\w+)\"", message)
-            full = f"{section[1]}.{key}" if section and not key.startswith(section[1]) else key
-            nearest = difflib.get_close_matches(full, self._known_keys(), 1, 0.7)
-            hint = f"Did you mean {nearest[0]}?" if nearest and nearest[0] != full else "See --help for the keys."
-            raise UsageError(f"Unknown key {full}. {hint}")
-        raise UsageError(brief(re.sub(r"\s*Subtypes:.*?(?=Given value)|Errors:", " ", message, flags=re.DOTALL), 300))
+            key = ".".join([*keys, next(filter(None, unknown.groups()))]).replace("init_args.", "")
+            nearest = difflib.get_close_matches(key, self._known_keys(), 1, 0.7)
+            hint = f"Did you mean {nearest[0]}?" if nearest and nearest[0] != key else "See --help for the keys."
+            raise UsageError(f"Unknown key {key}. {hint}")
+        if name := re.search(r"Expected a dot import path string: (\S+)", message):
+            message = f"there is no class {name[1]}. See --help for the classes."
+        elif reasons := re.findall(
+            r"^ *- (?:[\w.]+: (?=Expected))?(?!Expected a <class 'NoneType'>)(.*)", message, re.MULTILINE
+        ):
+            given = re.search(r"Given value: (.{1,40})$", message)
+            message = " or ".join(reasons) + (f". Got value: {given[1]}" if given and "Got" not in message else "")
+        message = re.sub(r"<class '(\w+)'>", r"\1", re.sub(r'Parser key "[\w.]+":', "", message))
+        raise UsageError(brief(f"{'.'.join(keys)}: {message}" if keys else message, 300))
 
     def _known_keys(self) -> list[str]:
-        import inspect
-
-        from . import datamodules, lightning_modules
-
         parsers: list[Any] = [self]
         for action in self._actions:
             parsers += action.choices.values() if isinstance(action.choices, dict) else []

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from . import datamodules, lightning_modules  # noqa: F401  (short class names resolve only once imported)
 from .arguments import Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
 from .callbacks.progress import Progress
 from .callbacks.report import without_secrets
-from .callbacks.run_folder import Runs, on_main_process
+from .callbacks.run_folder import Runs, is_trial, on_main_process
 from .callbacks.save_config import SaveConfig
 from .callbacks.summary import summary, where_to_look
 from .callbacks.tensorboard import RunLogger
@@ -152,7 +151,7 @@ class Commands(LightningCLI):
         export._check_access(trainer)
         export._upload_after_fit = False
         folder, checkpoint = None, None
-        if trainer.fast_dev_run:
+        if is_trial(trainer):
             require(
                 self.settings.ckpt_path in (None, "last"), "trainer.fast_dev_run starts afresh: leave out --ckpt_path."
             )
@@ -161,7 +160,7 @@ class Commands(LightningCLI):
         config = self._resolved_config()
         self._add(self._get(self.config_init, "early_stopping"), Report(config), export)
         if folder is not None:
-            trainer._default_root_dir = str(folder)
+            vars(trainer)["_default_root_dir"] = str(folder)
             self._add(SaveConfig(folder, config))
             if self.settings.trainer.logger is not False:
                 trainer.loggers = [RunLogger(folder), *trainer.loggers]
@@ -178,7 +177,12 @@ class Commands(LightningCLI):
     def _use(self, command: str) -> None:
         """Validate, test or predict. None of them changes the run's report or export."""
         checkpoint = on_main_process(self.trainer, lambda: self._runs.weights(self.settings.ckpt_path))
-        arguments = {"model": self.model, "datamodule": self.datamodule, "ckpt_path": checkpoint, "weights_only": True}
+        arguments: dict[str, Any] = {
+            "model": self.model,
+            "datamodule": self.datamodule,
+            "ckpt_path": checkpoint,
+            "weights_only": True,
+        }
         if checkpoint is not None:
             log.info(f"Weights: {checkpoint}")
         if command == "predict":

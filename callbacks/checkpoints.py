@@ -3,6 +3,8 @@
 import os
 import pickle
 import shutil
+import signal
+import threading
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,12 +12,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ..errors import UsageError, require
 from ..formats import replacing
 from ..lightning_modules.base import Algorithm
-from .run_folder import folder_of
+from ..notices import log
+from .run_folder import folder_of, is_trial
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -52,6 +54,21 @@ class Checkpoints(Checkpoint):
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = _AtomicIO()
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Catch SIGTERM ourselves: Lightning would break off a validation that a resumed run then skips."""
+        self._terminated = False
+        if threading.current_thread() is threading.main_thread():  # Lightning restores the handler at the end
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        """After SIGTERM on any process, all save and stop before the next update."""
+        if batch_idx % trainer.accumulate_grad_batches == 0 and cast(Algorithm, pl_module).global_count(
+            self._terminated
+        ):
+            self._save(trainer, pl_module)
+            log.info(f"Stopped after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
+            raise SystemExit(128 + signal.SIGTERM)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning runs checkpoint callbacks last, so early stopping has already judged this validation."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -61,13 +78,8 @@ class Checkpoints(Checkpoint):
         """Save the last weights, before the best are restored."""
         self._save(trainer, pl_module)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Lightning raises SIGTERM between batches. Any other exception may have struck half-way through a step."""
-        if isinstance(exception, SIGTERMException) and trainer.state.fn == "fit" and trainer.world_size == 1:
-            self._save(trainer, pl_module)
-
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.global_step == self._saved_at:
+        if trainer.global_step == self._saved_at or is_trial(trainer):
             return
         self._saved_at = trainer.global_step
         last, best = self.folder / "last.ckpt", self.folder / "best.ckpt"

@@ -12,6 +12,7 @@ from ..errors import listing, require
 from ..lightning_modules.base import Algorithm
 from ..notices import log
 from .checkpoints import Checkpoints, read_checkpoint
+from .run_folder import is_trial
 
 LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
 
@@ -57,7 +58,7 @@ class EarlyStopping(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Say so where the patience can never run out."""
-        if self.patience is not None and not trainer.fast_dev_run and _validations(trainer, pl_module) <= self.patience:
+        if self.patience is not None and not is_trial(trainer) and _validations(trainer, pl_module) <= self.patience:
             cast(Algorithm, pl_module).warnings.add(
                 f"early_stopping.patience={self.patience} cannot stop this run: it does not validate often enough."
             )

@@ -10,7 +10,7 @@ from ..lightning_modules.base import Algorithm
 from ..notices import log
 from . import hub
 from .model_card import model_card
-from .run_folder import folder_of, on_main_process
+from .run_folder import folder_of, is_trial, on_main_process
 
 REPORT = "train_report.json"
 
@@ -38,7 +38,7 @@ class Export(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """By now the best weights are restored and the report is written, whatever the order of the callbacks."""
-        if self._folder is None or not trainer.is_global_zero or trainer.fast_dev_run:
+        if self._folder is None or not trainer.is_global_zero or is_trial(trainer):
             return
         module, folder = cast(Algorithm, pl_module), self._folder
         if stage == "fit":
@@ -57,7 +57,7 @@ class Export(Callback):
             self._upload()
 
     def _check_access(self, trainer: Trainer) -> None:
-        if (repo_id := self.repo_id) is not None and not self._checked and not trainer.fast_dev_run:
+        if (repo_id := self.repo_id) is not None and not self._checked and not is_trial(trainer):
             self.repo_id = on_main_process(trainer, lambda: hub.check_access(repo_id, private=self.private))
             self._checked = True
 

@@ -1,6 +1,7 @@
 """One progress bar over the whole run's updates."""
 
 import sys
+import time
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
@@ -18,6 +19,7 @@ class Progress(ProgressBar):
         self._enabled = True
         self._updates: Any = None
         self._batches: Any = None
+        self._began = 0.0
 
     def disable(self) -> None:
         """Lightning calls this on every process but the main one."""
@@ -50,15 +52,28 @@ class Progress(ProgressBar):
         self._close_batches(trainer, pl_module)
         self.on_train_end(trainer, pl_module)
 
-    def _next_batch(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def _begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._began = time.monotonic()
+
+    def _next_batch(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
         if self._batches is None:
+            if time.monotonic() - self._began < (1 if sys.stderr.isatty() else 30):
+                return  # a short phase needs no bar
             if trainer.predicting:
                 name, total = "Predicting", trainer.num_predict_batches
             elif trainer.testing:
                 name, total = "Testing", trainer.num_test_batches
             else:
                 name, total = "Validating", trainer.num_val_batches
-            self._batches = self._bar(name, int(sum(total)), "batch", leave=False, delay=2)
+            self._batches = self._bar(name, int(sum(total)), "batch", leave=False, initial=batch_idx)
         self._batches.update()
 
     def _close_batches(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -66,6 +81,7 @@ class Progress(ProgressBar):
             self._batches.close()
         self._batches = None
 
+    on_validation_start = on_test_start = on_predict_start = _begin
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _next_batch
     on_validation_end = on_test_end = on_predict_end = _close_batches
 

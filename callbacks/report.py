@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ..formats import VERSIONS, write_json
 from ..lightning_modules.base import Algorithm
 from .export import REPORT
-from .run_folder import folder_of
+from .run_folder import folder_of, is_trial
 
 _SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
 
@@ -40,7 +40,7 @@ class Report(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Write the report."""
-        if self._file is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+        if self._file is not None and trainer.is_global_zero and not is_trial(trainer):
             write_json(self._file, self._report(trainer, cast(Algorithm, pl_module)))
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -20,6 +20,11 @@ def folder_of(trainer: Trainer) -> Path:
     return Path(trainer.log_dir or trainer.default_root_dir)
 
 
+def is_trial(trainer: Trainer) -> bool:
+    """Whether this is a `fast_dev_run`, which leaves nothing behind."""
+    return bool(vars(trainer)["fast_dev_run"])
+
+
 def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
     """Run something once, and give every process its result or its short error."""
     result, problem = None, None

@@ -26,7 +26,7 @@ class RunLogger(TensorBoardLogger):
             settings[f"trainer.{key}"] = config["trainer"][key]
         plain = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
         metrics = dict.fromkeys([monitor, monitor.replace("val/", "test/")], 0.0)
-        for summary in hparams(plain, metrics):  # type: ignore[no-untyped-call]
+        for summary in hparams(plain, metrics):
             self.experiment._get_file_writer().add_summary(summary)
 
     @rank_zero_only

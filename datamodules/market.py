@@ -1,7 +1,6 @@
 """`MarketData`: a market table as an offline-RL problem."""
 
 import hashlib
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,31 +14,15 @@ from ..notices import log
 from ..seeds import derive_seed
 from ..tasks.market import backtest as bt
 from ..tasks.market import generator
-from ..tasks.market.market import ASSUMED_ASK, Array, Market
+from ..tasks.market.market import ASSUMED_ASK
 from ..tasks.market.simulator import Rules, Trader, behaviour, simulate
-from ..tasks.market.splits import episodes
 from ..tasks.market.states import States
 from .base import SPLITS
 from .loader import Loader
-from .market_layout import choose_layout, refuse_leaks
 from .market_log import MarketLog
-from .market_source import Schema, split_market
-from .market_table import Reading, drop_payouts, find_features, find_roles, need_columns, read_market
+from .market_schema import Schema
+from .market_source import Prepared, market_table, prepare
 from .offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
-from .tables import Table, column_key, read_table
-
-MIN_DECISIONS = 10  # in each split
-
-
-@dataclass
-class _Loaded:
-    market: Market
-    schema: Schema
-    states: States
-    ready: Array
-    splits: dict[str, range]
-    true_probability: Array | None  # known for the generated market only
-    logs: dict[str, MarketLog] = field(default_factory=dict)
 
 
 class MarketData(OfflineData):
@@ -127,16 +110,17 @@ class MarketData(OfflineData):
             tuple(stakes), max_exposure, fee_rate, fee_exponent, risk_lambda, soft_dd_penalty, soft_dd_limit
         )
         self._schema: Schema | None = None
+        self._logs: dict[str, MarketLog] = {}
 
     def size(self, split: str) -> int:
-        """Transitions in a split."""
-        return len(self._log(split))
+        """Transitions in a split. Counting them does not yet simulate them."""
+        return sum(len(episode) - 1 for episode in self._loaded.episodes.get(split, ()))
 
     def fetch(self, split: str, indices: Tensor) -> Transitions:
         """A batch, gathered on the training device."""
         loaded, transitions = self._loaded, self._log(split)
         if transitions.row.device != self.device:
-            transitions = loaded.logs[split] = transitions.to(self.device)
+            transitions = self._logs[split] = transitions.to(self.device)
             loaded.states.to(self.device)
         return transitions.gather(loaded.states, indices)
 
@@ -180,7 +164,7 @@ class MarketData(OfflineData):
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""
-        table, schema = self._table()[0], self._schema or self._loaded.schema
+        table, schema = market_table(self.hparams, self.seed, self.warnings)[0], self._schema or self._loaded.schema
         reading = schema.read(table, self.warnings, self.hparams["time_format"], to_act=True)
         market, length = reading.market, schema.layout.history_length
         ready = market.ready(length)
@@ -260,76 +244,21 @@ class MarketData(OfflineData):
         )
         if "_loaded" in vars(self) and self._loaded.schema != self._schema:
             del self._loaded
-
-    def _table(self) -> tuple[Table, Array | None]:
-        if self.path is not None:
-            return read_table(self.path), None
-        self.warnings.add("data.path is not set, so the market is generated. Its results say nothing of real ones.")
-        frame, probability = generator.generate(self.hparams["generated_rows"], self.hparams["planted_edge"], self.seed)
-        return Table.of(frame, "The generated market"), probability
-
-    def _names(self, key: str) -> list[str] | None:
-        return None if self.hparams[key] is None else [column_key(name) for name in self.hparams[key]]
-
-    def _read(self, table: Table) -> tuple[Reading, list[str]]:
-        """A table that no policy has been trained on yet, and which of its features are known at the decision."""
-        for key in ("features", "known_at_decision", "trusted_columns", "level_columns"):
-            need_columns(table, self._names(key) or [], f"data.{key} names")
-        known, features = self._names("known_at_decision"), self._names("features")
-        if known is None:
-            known = [] if self.path else list(generator.KNOWN_AT_DECISION)
-        roles = find_roles(table, self.hparams["columns"] or {})
-        if features is None:
-            features = find_features(table, roles, self.warnings)
-        roles = drop_payouts(table, roles, self.warnings)
-        # Times and asks are known by nature. Any other listed column is a feature, and is checked as one.
-        given = [roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask")]
-        require(roles.get("outcome") not in known, f"'{roles.get('outcome')}' is the outcome: it is not known in time.")
-        features = [name for name in dict.fromkeys([*features, *known]) if name not in (*given, roles.get("outcome"))]
-        roles = {r: name for r, name in roles.items() if r not in ("high", "low", "volume") or name in features}
-        settings = {key: self.hparams[key] for key in ("time_format", "max_gap")}
-        return read_market(table, roles, features, self.warnings, **settings), known
+            self._logs.clear()
 
     @cached_property
-    def _loaded(self) -> _Loaded:
-        (table, probability), schema, length = self._table(), self._schema, self.hparams["history_length"]
-        if schema is None:
-            reading, known = self._read(table)
-        else:
-            reading, known = schema.read(table, self.warnings, self.hparams["time_format"], to_act=False), []
-        market, ready = reading.market, reading.market.ready(length)
-        if "up_ask" not in reading.roles:
-            self.warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
-        embargo = length if self.hparams["embargo"] is None else self.hparams["embargo"]
-        splits = split_market(table, reading, self.val_fraction, self.test_fraction, embargo)
-        for split, rows in splits.items():
-            usable = int(ready[rows.start : rows.stop].sum())
-            require(
-                usable >= MIN_DECISIONS,
-                f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
-                f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({length}), data.max_gap, "
-                "data.val_fraction or data.test_fraction.",
-            )
-        if schema is None:
-            require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
-            stop = splits["train"].stop
-            layout = choose_layout(reading, stop, length, known, self._names("level_columns"))
-            refuse_leaks(reading, layout, stop, self._names("trusted_columns") or [])
-            schema = Schema(reading.roles, layout, market.max_gap)
-        return _Loaded(market, schema, States(market, schema.layout), ready, splits, probability)
+    def _loaded(self) -> Prepared:
+        return prepare(self.hparams, self.seed, self._schema, self.warnings)
 
     def _log(self, split: str) -> MarketLog:
         data, keys = self._loaded, self.hparams
-        if split not in data.logs:
+        if split not in self._logs:
             trader = behaviour(self.rules, keys["behavioral_temperature"], derive_seed(self.seed, SPLITS.index(split)))
-            rows = data.splits.get(split, range(0))
-            data.logs[split] = MarketLog.of(
+            self._logs[split] = MarketLog.of(
                 (part, simulate(data.market, self.rules, part, data.ready, trader, keys["restart_drawdown"]))
-                for part in episodes(
-                    data.market, rows, data.ready, keys["episode_span_days"], keys["episode_stride_days"]
-                )
+                for part in data.episodes.get(split, ())
             )
-        return data.logs[split]
+        return self._logs[split]
 
 
 def _trader(states: States, policy: Act) -> Trader:

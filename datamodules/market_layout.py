@@ -56,5 +56,5 @@ def refuse_leaks(reading: Reading, layout: Layout, stop: int, trusted: Collectio
     if outcome and outcome not in trusted and "market" not in roles and (share := outcome_runs(market, stop)):
         raise UsageError(
             f"{share:.0%} of the rows repeat the outcome before them, as if one market filled several rows. Name the "
-            f"market's id with data.columns.market or, if each row is a market, add '{outcome}' to data.trusted_columns."
+            f"market with data.columns.market or, if each row is a market, add '{outcome}' to data.trusted_columns."
         )

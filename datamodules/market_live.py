@@ -10,7 +10,7 @@ from ..formats import check_version
 from ..notices import Warnings
 from ..tasks.market.market import Array
 from ..tasks.market.states import States
-from .market_source import Schema
+from .market_schema import Schema
 from .tables import Table, read_table
 
 

@@ -1,6 +1,7 @@
-"""A market table, read and split, for training or as a trained policy saw it."""
+"""From the settings of `MarketData` to a market that is read, checked and split."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,46 +9,99 @@ import pandas as pd
 
 from ..errors import UsageError, brief, require
 from ..notices import Warnings
-from ..tasks.market.splits import split_rows
-from ..tasks.market.states import OUTCOME, Layout
+from ..tasks.market import generator
+from ..tasks.market.market import ASSUMED_ASK, Array, Market
+from ..tasks.market.splits import episodes, split_rows
+from ..tasks.market.states import States
 from .base import SPLITS
-from .market_table import Reading, need_columns, read_market
+from .market_layout import choose_layout, refuse_leaks
+from .market_schema import Schema
+from .market_table import Reading, drop_payouts, find_features, find_roles, need_columns, read_market
 from .sources import SPLIT_NAMES
-from .tables import Table
+from .tables import Table, column_key, first_row, read_table
+
+Keys = Mapping[str, Any]  # the arguments of `MarketData`
+MIN_DECISIONS = 10  # in each split
 
 
 @dataclass(frozen=True)
-class Schema:
-    """All that is needed to turn another table into the same states."""
+class Prepared:
+    """A market that is ready to simulate."""
 
-    roles: dict[str, str]
-    layout: Layout
-    max_gap: float
+    market: Market
+    schema: Schema
+    states: States
+    ready: Array
+    splits: dict[str, range]
+    episodes: dict[str, list[range]]
+    true_probability: Array | None  # known for the generated market only
 
-    def as_dict(self) -> dict[str, Any]:
-        """For a checkpoint or an export."""
-        return asdict(self)
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Schema":
-        """The reverse of `as_dict`."""
-        return cls(stored["roles"], Layout(**stored["layout"]), stored["max_gap"])
+def market_table(keys: Keys, seed: int, warnings: Warnings) -> tuple[Table, Array | None]:
+    """The user's table, or else a generated one with its true probabilities."""
+    if keys["path"] is not None:
+        return read_table(keys["path"]), None
+    warnings.add("data.path is not set, so the market is generated. Its results say nothing of real ones.")
+    frame, probability = generator.generate(keys["generated_rows"], keys["planted_edge"], seed)
+    return Table.of(frame, "The generated market"), probability
 
-    def read(self, table: Table, warnings: Warnings, time_format: str | None, *, to_act: bool) -> Reading:
-        """Read a table the way the training table was read."""
-        asks = (self.roles.get("up_ask"), self.roles.get("down_ask"))
-        features = [name for name in (*self.layout.known, *self.layout.past) if name not in (OUTCOME, *asks)]
-        roles = {role: name for role, name in self.roles.items() if role != "split" or name in table.frame.columns}
-        need_columns(table, list(dict.fromkeys([*roles.values(), *features])), "the policy was trained with")
-        needed_now = list(self.layout.known) if to_act else None
-        return read_market(
-            table, roles, features, warnings, time_format=time_format, max_gap=self.max_gap, needed_now=needed_now
+
+def _names(keys: Keys, key: str) -> list[str] | None:
+    return None if keys[key] is None else [column_key(name) for name in keys[key]]
+
+
+def _read(table: Table, keys: Keys, warnings: Warnings) -> tuple[Reading, list[str]]:
+    """A table that no policy has been trained on yet, and which of its features are known at the decision."""
+    for key in ("features", "known_at_decision", "trusted_columns", "level_columns"):
+        need_columns(table, _names(keys, key) or [], f"data.{key} names")
+    known, features = _names(keys, "known_at_decision"), _names(keys, "features")
+    if known is None:
+        known = [] if keys["path"] else list(generator.KNOWN_AT_DECISION)
+    roles = find_roles(table, keys["columns"] or {})
+    if features is None:
+        features = find_features(table, roles, warnings)
+    roles = drop_payouts(table, roles, warnings)
+    # Times and asks are known by nature. Any other listed column is a feature, and is checked as one.
+    given = [roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask")]
+    require(roles.get("outcome") not in known, f"'{roles.get('outcome')}' is the outcome: it is not known in time.")
+    features = [name for name in dict.fromkeys([*features, *known]) if name not in (*given, roles.get("outcome"))]
+    roles = {r: name for r, name in roles.items() if r not in ("high", "low", "volume") or name in features}
+    settings = {key: keys[key] for key in ("time_format", "max_gap")}
+    return read_market(table, roles, features, warnings, **settings), known
+
+
+def prepare(keys: Keys, seed: int, schema: Schema | None, warnings: Warnings) -> Prepared:
+    """Read, check and split the market. With a schema, read it as a trained policy saw its own."""
+    (table, probability), length = market_table(keys, seed, warnings), keys["history_length"]
+    if schema is None:
+        reading, known = _read(table, keys, warnings)
+    else:
+        reading, known = schema.read(table, warnings, keys["time_format"], to_act=False), []
+    market, ready = reading.market, reading.market.ready(length)
+    if "up_ask" not in reading.roles:
+        warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
+    embargo = length if keys["embargo"] is None else keys["embargo"]
+    splits = _split(table, reading, keys["val_fraction"], keys["test_fraction"], embargo)
+    for split, rows in splits.items():
+        usable = int(ready[rows.start : rows.stop].sum())
+        require(
+            usable >= MIN_DECISIONS,
+            f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
+            f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({length}), data.max_gap, "
+            "data.val_fraction or data.test_fraction.",
         )
+    if schema is None:
+        require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
+        stop = splits["train"].stop
+        layout = choose_layout(reading, stop, length, known, _names(keys, "level_columns"))
+        refuse_leaks(reading, layout, stop, _names(keys, "trusted_columns") or [])
+        schema = Schema(reading.roles, layout, market.max_gap)
+    days = keys["episode_span_days"], keys["episode_stride_days"]
+    parts = {split: list(episodes(market, rows, ready, *days)) for split, rows in splits.items()}
+    return Prepared(market, schema, States(market, schema.layout), ready, splits, parts, probability)
 
 
-def split_market(
-    table: Table, reading: Reading, val_fraction: float, test_fraction: float, embargo: int
-) -> dict[str, range]:
+def _split(table: Table, reading: Reading, val_fraction: float, test_fraction: float, embargo: int) -> dict[str, range]:
     """The rows of each split that was asked for: train first, then validation, then test."""
     count = len(reading.market)
     test_start = round(count * (1 - test_fraction))
@@ -64,7 +118,7 @@ def _stated_cuts(table: Table, reading: Reading) -> tuple[int, int]:
     cells = table.frame[reading.roles["split"]].iloc[reading.rows]
     names = cells.astype("string").str.strip().str.lower().map(SPLIT_NAMES)
     if (unknown := names.isna()).any():
-        row = int(unknown.idxmax())
+        row = first_row(unknown)
         raise UsageError(f"{table.where(row)}: unknown split '{brief(cells[row], 40)}'. Use train, val or test.")
     order = pd.Categorical(names, SPLITS).codes
     backwards = np.flatnonzero(np.diff(order) < 0)

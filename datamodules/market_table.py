@@ -1,5 +1,7 @@
 """From a user's table to a checked `Market`."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from ..errors import UsageError, brief, listing, require
 from ..notices import Warnings
 from ..tasks.market.leaks import are_payouts
 from ..tasks.market.market import ASSUMED_ASK, Array, Market
-from .tables import Table, column_key
+from .tables import Table, column_key, first_row
 from .times import MISSING, read_times
 
 # For each role, the names that are tried in turn.
@@ -33,6 +35,7 @@ ROLES = {
     "split": ("split",),
     **{name: (name,) for name in ("open", "high", "low", "close", "volume")},
 }
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([, ']\d{3})+(\.\d+)?")
 BAR = ("open", "high", "low", "close", "volume")
 OUTCOMES = {
     **dict.fromkeys(("up", "yes", "true", "1", "1.0", "+1"), 1),
@@ -136,7 +139,8 @@ def read_market(
     leave_out(time >= end, "the market had already ended")
     outcome = _market_outcomes(table, roles, outcome, ids, keep)
     if needed_now is None:
-        leave_out(outcome == 0, "no outcome")
+        source = f"'{roles['outcome']}' is empty" if "outcome" in roles else "open or close is not a number"
+        leave_out(outcome == 0, f"no outcome, since {source}")
     for name, values in asks.items():
         leave_out(~((values > 0) & (values < 1)), f"the ask in '{name}' is not a price strictly between 0 and 1")
     for name, values in columns.items():
@@ -162,10 +166,23 @@ def _numbers(cells: "pd.Series[Any]") -> Array:
     if pd.api.types.is_datetime64_any_dtype(cells) or pd.api.types.is_timedelta64_dtype(cells):
         return np.full(len(cells), np.nan)
     if not pd.api.types.is_numeric_dtype(cells):
-        text = cells.astype("string").str.strip().str.lower().replace({"true": "1", "false": "0"})
-        grouped = text.str.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?").fillna(False)
-        cells = pd.to_numeric(text.mask(grouped, text.str.replace(",", "")), errors="coerce")
+        codes, distinct = pd.factorize(cells.astype("string"))
+        numbers: Array = np.array([*map(_number, distinct), np.nan])[codes]
+        return numbers
     return cells.to_numpy(np.float64, na_value=np.nan)
+
+
+def _number(cell: str) -> float:
+    """A number as a spreadsheet may show it: `1,234.5`, `(0.3)`, `−0.3` or `TRUE`."""
+    text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
+    if text[:1] + text[-1:] == "()" or text.endswith("-"):
+        text = "-" + text.strip("()-")
+    if _GROUPED.fullmatch(text):
+        text = re.sub("[, ']", "", text)
+    try:
+        return float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return np.nan
 
 
 def _outcomes(table: Table, roles: dict[str, str]) -> Array:
@@ -195,7 +212,8 @@ def _ends(table: Table, roles: dict[str, str], time: Array, ids: Array, keep: Ar
     np.maximum.at(last, ids[keep], time[keep] + 1)
     if "end" in roles:
         np.maximum.at(stated, ids[keep], read_times(table, roles["end"], time_format)[keep])
-    return np.where(stated == MISSING, last, stated)[ids]
+    end: Array = np.where(stated == MISSING, last, stated)[ids]
+    return end
 
 
 def _repeats(table: Table, roles: dict[str, str], time: Array, ids: Array, keep: Array) -> Array:
@@ -206,7 +224,7 @@ def _repeats(table: Table, roles: dict[str, str], time: Array, ids: Array, keep:
     repeats[suspects] = table.frame.loc[suspects].astype(str).duplicated()
     clashes = keys.loc[suspects][~repeats[suspects]].duplicated()
     if clashes.any():
-        row = int(clashes.idxmax())
+        row = first_row(clashes)
         raise UsageError(
             f"{table.where(row)}: duplicate time {pd.Timestamp(time[row])} in column '{roles['time']}', with other "
             "values than its first row. Keep one, or name the right columns with data.columns.time and .market."

@@ -59,6 +59,11 @@ class Dialect:
     decimal: str
 
 
+def first_row(flags: "pd.Series[bool]") -> int:
+    """The table's number for the first flagged row."""
+    return int(flags.index[int(flags.argmax())])
+
+
 def column_key(name: object) -> str:
     """A column's name without regard to case, spaces or punctuation: `Up Ask` is `up_ask`."""
     return re.sub(r"\W+", "_", str(name).strip().lower()).strip("_")
@@ -107,7 +112,9 @@ def sniff(file: Path) -> Dialect:
             (start, cells) for start, cells in wide if sum(bool(cell.strip()) for cell in cells) >= max(2, width / 2)
         ]
         skip, header = (full or wide)[0] if width > 1 else rows[0]
-        commas = delimiter != "," and any(re.fullmatch(r"\s*-?[\d.]*\d,\d+(e-?\d+)?\s*", c) for _, r in rows for c in r)
+        commas = delimiter != "," and any(
+            re.fullmatch(r"\s*-?[\d.\s]*\d,\d+(e-?\d+)?\s*", c) for _, r in rows for c in r
+        )
         dotted = any(re.fullmatch(r"\s*-?\d*\.(\d{1,2}|\d{4,})\s*", cell) for _, cells in rows for cell in cells)
         score = agreeing if width > 1 and full else 0
         if best is None or score > best[0] or (score == best[0] == 0 and delimiter == ","):
@@ -120,7 +127,8 @@ def sniff(file: Path) -> Dialect:
 
 def read_table(path: str) -> Table:
     """Every file that a path stands for, as one table. Files named after splits fill a `split` column."""
-    frames, files, places = [], [], []
+    frames: list[pd.DataFrame] = []
+    files, places = [], []
     for file, split in find_files(path, TABLES).items():
         frame, unit = (_read_text(file), "line") if ending(file) in TEXT_TABLES else (_read_binary(file), "row")
         frame = _tidy(frame, str(file))
@@ -157,10 +165,14 @@ def _read_text(file: Path) -> pd.DataFrame:
     frame.columns = pd.Index(dialect.header[: frame.shape[1]])  # pandas would rename repeated names
     frame.index = pd.RangeIndex(dialect.skip + 2, dialect.skip + 2 + len(frame))
     if dialect.decimal == ",":
-        for position in np.flatnonzero([not pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]):
+        for position in [i for i, dtype in enumerate(frame.dtypes) if not pd.api.types.is_numeric_dtype(dtype)]:
             cells = frame.iloc[:, position].astype("string")
-            frame.isetitem(position, cells.str.replace(r"^(-?\d+),(\d+)$", r"\1.\2", regex=True))
+            frame.isetitem(position, cells.str.replace(r"^[^,]*\d,\d+\W*$", _decimal_point, regex=True).array)
     return frame
+
+
+def _decimal_point(number: re.Match[str]) -> str:
+    return number[0].replace(".", "").replace(",", ".")
 
 
 def _read_binary(file: Path) -> pd.DataFrame:

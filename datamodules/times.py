@@ -9,7 +9,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from ..errors import UsageError, brief
-from .tables import Table
+from .tables import Table, first_row
 
 MISSING = np.iinfo(np.int64).min
 
@@ -24,11 +24,11 @@ def read_times(table: Table, column: str, time_format: str | None) -> np.ndarray
     else:
         if pd.api.types.is_float_dtype(cells) and (cells.dropna() % 1 == 0).all():
             cells = cells.astype("Int64")
-        cells = cells.astype("string").str.strip().replace("", pd.NA)
+        cells = cells.astype("string").str.strip().replace({"": pd.NA})
         times = _parse(cells, time_format) if time_format else _from_text(cells, table, column)
     unread = cells.notna() & ~times.between(pd.Timestamp("1700", tz="UTC"), pd.Timestamp("2250", tz="UTC"))
     if unread.any():
-        row = int(unread.idxmax())
+        row = first_row(unread)
         raise UsageError(
             f"{table.where(row)}: '{brief(cells[row], 40)}' in column '{column}' is not a time like the others. "
             "Correct it, or set data.time_format (such as '%d/%m/%Y %H:%M')."

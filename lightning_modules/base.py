@@ -19,6 +19,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
+from .. import datamodules
 from ..datamodules.base import Data
 from ..errors import UsageError, require
 from ..formats import VERSIONS, check_version
@@ -99,7 +100,7 @@ class Algorithm(LightningModule):
         """A count, summed over all processes."""
         if self.trainer.world_size == 1:
             return count
-        return int(self.trainer.strategy.reduce(torch.tensor(count, device=self.device), reduce_op="sum"))
+        return int(self.trainer.strategy.reduce(torch.tensor(int(count), device=self.device), reduce_op="sum"))
 
     def apply_gradients(self, parameters: Sequence[Tensor]) -> bool:
         """Sum the gradients over the processes, clip them and step. Other parameters stay untouched.
@@ -196,7 +197,8 @@ class Algorithm(LightningModule):
         self._current_lr = self.lr * self.lr_factor(self.global_step)
         for group in trainer.optimizers[0].param_groups:
             group["lr"] = self._current_lr
-        torch.manual_seed(derive_seed(self.seed, "update", self.global_step, self.global_rank))
+        seed = derive_seed(self.seed, "update", self.global_step, self.global_rank)  # for dropout
+        (torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed)(seed)
         batches, self._batches = self._batches, []
         self.update(batches)
         done = self.position.batches + len(batches) * trainer.world_size
@@ -212,8 +214,14 @@ class Algorithm(LightningModule):
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
         if not self._batches:
             self.update_seconds.append(self._tick())
-            if trainer.should_stop or (trainer.log_every_n_steps and self.global_step % trainer.log_every_n_steps == 0):
+            period = vars(trainer)["log_every_n_steps"]
+            if trainer.should_stop or (period and self.global_step % period == 0):
                 self._log_training()
+
+    def on_validation_start(self) -> None:
+        """Bring the training metrics up to date, since a checkpoint follows."""
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._log_training()
 
     def on_validation_end(self) -> None:
         """Keep validation and checkpoints out of the time of an update."""
@@ -267,5 +275,4 @@ class Algorithm(LightningModule):
 
 
 def _public_subclasses(base: type) -> set[str]:
-    names = {name for child in base.__subclasses__() for name in _public_subclasses(child)}
-    return names | {child.__name__ for child in base.__subclasses__()}
+    return {name for name in datamodules.__all__ if base in getattr(getattr(datamodules, name), "__mro__", ())}

@@ -162,10 +162,6 @@ class IQL(Algorithm):
         super().setup(stage)
         if stage == "fit" and self.spaces is None:
             self.build(self.data.spaces(), self.data.statistics())
-        require(
-            self.spaces or self.trainer.ckpt_path,
-            f"IQL has no trained weights to {stage.lower()} with. Pass --config RUN/config.yaml, or --ckpt_path.",
-        )
 
     def build(self, spaces: Spaces, statistics: Statistics) -> None:
         """Make the networks, from the run's seed."""
@@ -198,6 +194,7 @@ class IQL(Algorithm):
 
     def policy(self, network: MLPs | None = None) -> Policy:
         """The greedy policy as it is now."""
+        require(self.spaces, "IQL has no trained weights yet. Pass --config RUN/config.yaml, or --ckpt_path.")
         spaces = self.data.spaces()
         require(spaces == self.spaces, "The data's states or actions are not those trained on. Restore its settings.")
         return snapshot(network or self.actor, self.scaler, spaces)
@@ -215,9 +212,12 @@ class IQL(Algorithm):
 
     def on_validation_start(self) -> None:
         """Refuse data that does not fit, before any network sees it."""
+        super().on_validation_start()
         self.policy()
 
-    on_test_start = on_validation_start
+    def on_test_start(self) -> None:
+        """As for validation."""
+        self.policy()
 
     def on_validation_epoch_end(self) -> None:
         """Run the policy in the task."""

@@ -22,7 +22,10 @@ def check_trainer(trainer: Trainer) -> None:
         trainer.gradient_clip_algorithm in (None, "norm"),
         "trainer.gradient_clip_algorithm must be norm. Set the norm with model.max_grad_norm.",
     )
-    require(not trainer.overfit_batches, "trainer.overfit_batches is not supported. Use trainer.limit_train_batches.")
+    require(
+        not vars(trainer)["overfit_batches"],
+        "trainer.overfit_batches is not supported. Use trainer.limit_train_batches.",
+    )
     require(trainer.accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
 
 

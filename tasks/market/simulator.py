@@ -62,46 +62,45 @@ def simulate(
     up_gain, down_gain = (gain.tolist() for gain in _gains(market, rules, span))
     paid_at = np.minimum(market.paid_at[span], rows.stop).tolist()
     choices = [(side == "up", stake) for side, stake in rules.actions]
-    seen, after, outlays, rewards, growths, actions = *(array("f") for _ in range(4)), array("d"), array("h")
+    limit, steps, growths = rules.max_exposure, array("f"), array("d")
 
+    # This loop runs millions of times, so it compares where `min` and `max` would read better.
     drawdown, worst, on_up, on_down = FLAT
-    held: dict[int, list[float]] = {}  # row at which they are paid -> [profit, staked on Up, staked on Down]
-    for index, (row, can_act) in enumerate(zip(rows, ready[span].tolist(), strict=True)):
+    held: dict[int, tuple[float, float, float]] = {}  # row at which they are paid -> profit, staked on Up, on Down
+    for row, can_act, paid, if_up, if_down in zip(rows, ready[span].tolist(), paid_at, up_gain, down_gain, strict=True):
         account = (drawdown, worst, on_up, on_down)
         action = trader(row, account) if can_act else 0
-        is_up, stake = choices[action]
-        outlay = min(stake, rules.max_exposure - on_up - on_down)
+        is_up, outlay = choices[action]
+        if outlay > limit - on_up - on_down:
+            outlay = limit - on_up - on_down
         reward = growth = 0.0
         if outlay > 1e-9:
             # The decision is credited with its own result. Only the learner sees rewards, so nothing leaks.
-            reward = outlay * (up_gain[index] if is_up else down_gain[index])
-            stakes = held.setdefault(paid_at[index], [0.0, 0.0, 0.0])
-            stakes[0] += reward
-            stakes[1 if is_up else 2] += outlay
-            on_up, on_down = (on_up + outlay, on_down) if is_up else (on_up, on_down + outlay)
+            reward, up, down = (outlay * if_up, outlay, 0.0) if is_up else (outlay * if_down, 0.0, outlay)
+            before = held.get(paid)
+            held[paid] = (before[0] + reward, before[1] + up, before[2] + down) if before else (reward, up, down)
+            on_up, on_down = on_up + up, on_down + down
         else:
             outlay = 0.0
         if due := held.pop(row + 1, None):
             factor = 1 + due[0]
-            growth = math.log(factor)
-            new = max(0.0, 1 - (1 - drawdown) * factor)
-            if new > drawdown:
-                beyond_limit = max(0.0, new - max(drawdown, rules.soft_dd_limit))
-                reward -= rules.risk_lambda * max(0.0, new - worst) + rules.soft_dd_penalty * beyond_limit
-            drawdown, worst, on_up, on_down = new, max(worst, new), 0.0, 0.0
-            for stakes in held.values():
-                stakes[:] = [amount / factor for amount in stakes]
-                on_up, on_down = on_up + stakes[1], on_down + stakes[2]
-        seen.extend(account)
-        after.extend((drawdown, worst, on_up, on_down))
-        actions.append(action)
-        outlays.append(outlay)
-        rewards.append(reward)
+            growth, new = math.log(factor), 1 - (1 - drawdown) * factor
+            if new > worst:
+                reward, worst = reward - rules.risk_lambda * (new - worst), new
+            if new > drawdown and new > rules.soft_dd_limit:
+                reward -= rules.soft_dd_penalty * (new - max(drawdown, rules.soft_dd_limit))
+            drawdown, on_up, on_down = new if new > 0 else 0.0, 0.0, 0.0
+            for later, (profit, up, down) in held.items():
+                held[later] = (profit / factor, up / factor, down / factor)
+                on_up, on_down = on_up + up / factor, on_down + down / factor
+        steps.fromlist([*account, drawdown, worst, on_up, on_down, action, outlay, reward])
         growths.append(growth)
         if drawdown >= restart_at:
             (drawdown, worst, on_up, on_down), held = FLAT, {}
-    accounts = (np.asarray(values).reshape(-1, 4) for values in (seen, after))
-    return Trace(*accounts, *(np.asarray(values) for values in (actions, outlays, rewards, growths)))
+    table = np.asarray(steps).reshape(-1, 11)
+    return Trace(
+        table[:, :4], table[:, 4:8], table[:, 8].astype(np.int64), table[:, 9], table[:, 10], np.asarray(growths)
+    )
 
 
 def _gains(market: Market, rules: Rules, span: slice) -> tuple[Array, Array]:
@@ -120,16 +119,14 @@ def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:
     It has no view on direction, so that whatever view a learner forms comes from the rewards.
     """
     draw = random.Random(seed).random
-    sizes = [stake / max(rules.stakes) / temperature for stake in rules.stakes]
+    sizes = [stake / max(rules.stakes) / temperature for _, stake in rules.actions]
+    count, per_exposure = len(sizes), 4 / rules.max_exposure
 
     def trader(row: int, account: Account) -> int:
-        caution = 0.1 + account[0] + 4 * (account[2] + account[3]) / rules.max_exposure
-        weights = [math.exp(-caution * size) for size in sizes]  # the same for Up and Down; staying out weighs 1
-        left = draw() * (1 + 2 * sum(weights))
-        for action, weight in enumerate(weights + weights, start=1):
-            left -= weight
-            if left < 0:
+        caution = 0.1 + account[0] + per_exposure * (account[2] + account[3])
+        while True:  # rejection sampling: no score is above 0, which is that of staying out
+            action = int(draw() * count)
+            if draw() < math.exp(-caution * sizes[action]):
                 return action
-        return 0
 
     return trader

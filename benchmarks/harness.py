@@ -1,0 +1,33 @@
+"""Run a command in a process of its own, and measure it."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def measure(*arguments):
+    """Run Python with the arguments. Returns its output, its seconds and its peak resident memory in GB."""
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        text = output.read()
+    if status:
+        raise SystemExit(f"{arguments} failed:\n{text[-3000:]}")
+    return text, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def fit(*arguments):
+    """Run `cli.py fit`. Returns its report, its seconds and its peak memory in GB."""
+    with tempfile.TemporaryDirectory() as root:
+        _, seconds, memory = measure(ROOT / "cli.py", "fit", *arguments, f"--trainer.default_root_dir={root}")
+        report = json.loads(next(Path(root).glob("*/version_0/train_report.json")).read_text())
+    return report, seconds, memory

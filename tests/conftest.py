@@ -1,0 +1,65 @@
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+runpy.run_path(str(Path(__file__).parent.parent / "cli.py"))  # makes this checkout the package `litpolicy`
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test gets its own working folder, and leaves no seed behind."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run the CLI, require the short error, and return it."""
+    from support.running import cli
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli(*arguments)
+        message = "Error: " + capsys.readouterr().err.rpartition("Error: ")[2].strip()
+        assert stop.value.code == 2
+        assert len(message.splitlines()) <= 2
+        assert len(message) < 700
+        return message
+
+    return run
+
+
+@pytest.fixture
+def real_data():
+    folder = Path(os.environ.get("LITPOLICY_TEST_DATA", "/nowhere"))
+    if not folder.is_dir():
+        pytest.skip("LITPOLICY_TEST_DATA names no folder")
+    return folder
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the Hub on loopback, which the real client talks to, here and in child processes."""
+    from huggingface_hub import constants
+
+    from support.hub import TOKEN, Hub
+
+    with Hub() as server:
+        settings = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        quiet = dict.fromkeys(("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"), "1")
+        for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", **quiet}.items():
+            monkeypatch.setenv(name, value)
+        yield server

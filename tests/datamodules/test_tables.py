@@ -1,0 +1,105 @@
+import gzip
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from litpolicy.errors import UsageError
+from support.markets import load, table
+
+FRAME = table(4000)  # long enough to reach the 13th of the month
+TIMES = pd.to_datetime(FRAME["time"], unit="s", utc=True)
+
+
+def csv(frame=FRAME, **options):
+    return frame.to_csv(**{"index": False, **options})
+
+
+def timed(times):
+    return csv(FRAME.assign(time=times)).encode()
+
+
+SAVED = {
+    "bom.csv": lambda: csv().encode("utf-8-sig"),
+    "utf16.tsv": lambda: csv(sep="\t").encode("utf-16"),
+    "crlf.CSV": lambda: csv(lineterminator="\r\n").encode(),
+    "european.csv": lambda: csv(sep=";", decimal=",").encode(),
+    "titled.csv": lambda: ("Export, März\n\n" + csv() + "\n,,,,,\n").encode("cp1252"),
+    "indexed.csv": lambda: csv(index=True).encode(),
+    "time_index.csv": lambda: csv(FRAME.drop(columns="time").set_index(TIMES.rename(None)), index=True).encode(),
+    "headers.csv": lambda: csv(FRAME.rename(columns=lambda name: f" {name.title().replace('_', ' ')}")).encode(),
+    "newest_first.csv": lambda: csv(FRAME[::-1]).encode(),
+    "accounting.csv": lambda: csv(
+        FRAME.assign(
+            price=FRAME["price"].map("{:,}".format), signal=[f"({-x})" if x < 0 else x for x in FRAME["signal"]]
+        )
+    ).encode(),
+    "grouped.csv": lambda: csv(
+        FRAME.assign(price=[f"{x:_}".replace(".", ",").replace("_", ".") for x in FRAME["price"]]), sep=";", decimal=","
+    ).encode(),
+    "flags.csv": lambda: csv(FRAME.assign(outcome=FRAME["outcome"] == "up")).encode(),
+    "packed.csv.gz": lambda: gzip.compress(csv().encode()),
+    "ms.csv": lambda: timed(FRAME["time"] * 1000),
+    "ns.csv": lambda: timed(FRAME["time"] * 10**9),
+    "zoned.csv": lambda: timed(TIMES.dt.tz_convert("Asia/Kolkata")),
+    "american.csv": lambda: timed(TIMES.dt.strftime("%m/%d/%Y %I:%M %p")),
+    "german.csv": lambda: timed(TIMES.dt.strftime("%d.%m.%Y %H:%M")),
+    "a.parquet": lambda: FRAME.assign(time=TIMES).set_index("time").to_parquet(),
+}
+
+
+def facts(path, **settings):
+    data = load(path, **settings)
+    return {**data.describe(), "source": None, "warnings": data.warnings}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
+    Path(name).write_bytes(SAVED[name]())
+    assert facts(name) == facts(FRAME)
+
+
+def test_folders_and_globs_join_their_files():
+    Path("parts").mkdir()
+    FRAME[:900].to_feather("parts/b.feather")
+    FRAME[900:].to_csv("parts/a.csv", index=False)
+    Path("parts/NOTES.txt").write_text("not data")
+    assert facts("parts") == facts("parts/*") == facts(FRAME)
+
+
+@pytest.mark.parametrize(
+    "path", ["hf://datasets/tester/btc/data/all.parquet", "hf://datasets/tester/btc/data", "tester/btc"]
+)
+def test_a_table_on_the_hub(hub, path):
+    hub.add("tester/btc", {"data/all.parquet": FRAME.to_parquet(), "README.md": b"text"})
+    assert facts(path) == facts(FRAME)
+    with pytest.raises(UsageError, match="could not be fetched"):
+        load(path.replace("btc", "eth"))
+
+
+def test_day_and_month_are_never_guessed():
+    short = FRAME[:900].assign(time=TIMES[:900].dt.strftime("%d/%m/%Y %H:%M"))
+    with pytest.raises(UsageError, match=r"data\.time_format"):
+        load(short)
+    assert facts(short, time_format="%d/%m/%Y %H:%M") == facts(FRAME[:900])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.csv", b"", "is empty"),
+        ("header.csv", b"time,outcome\n", "no rows"),
+        ("twice.csv", b"time,outcome,Time\n1,up,2\n", "more than one column named time"),
+        ("ragged.csv", b"time,outcome\n1,up\n2,up\n3,up,4,5\n", "line 4"),
+        ("long.csv", b"x" * 2_000_000, "limit of 1 MiB"),
+        ("wide.csv", b",".join([b"a"] * 3000) + b"\n", "limit of 2000 columns"),
+        ("cut.parquet", FRAME.to_parquet()[:5000], "cannot be read as .parquet"),
+        ("cut.csv.gz", gzip.compress(csv().encode())[:5000], "cannot be read"),
+        ("table.pkl", b"", "unknown file type"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        load(name)

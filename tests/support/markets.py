@@ -1,0 +1,43 @@
+"""Small market tables."""
+
+import numpy as np
+import pandas as pd
+
+from litpolicy.datamodules import MarketData
+
+START = 1_735_689_600  # 2025-01-01
+
+
+def table(markets=400, rows_each=1, seed=0):
+    rng, count = np.random.default_rng(seed), markets * rows_each
+    market = np.arange(count) // rows_each
+    frame = pd.DataFrame(
+        {
+            "time": START + 300 * market + 300 // rows_each * (np.arange(count) % rows_each),
+            "outcome": rng.choice(["up", "down"], markets)[market],
+            "up_ask": rng.uniform(0.4, 0.6, count).round(2),
+            "down_ask": rng.uniform(0.4, 0.6, count).round(2),
+            "signal": rng.normal(size=count).round(4),
+            "price": (2000 * np.exp(np.cumsum(rng.normal(0, 0.01, count)))).round(2),
+        }
+    )
+    return frame.assign(market_id=[f"m{m}" for m in market]) if rows_each > 1 else frame
+
+
+def bars(count=400, seed=0):
+    rng = np.random.default_rng(seed)
+    prices = 100 * np.exp(np.cumsum(rng.normal(0, 0.01, count + 1)))
+    frame = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=count, freq="5min", tz="UTC")})
+    frame = frame.assign(open=prices[:-1], close=prices[1:], volume=rng.uniform(0, 9, count))
+    ends = frame[["open", "close"]]
+    return frame.assign(high=ends.max(axis=1) * 1.001, low=ends.min(axis=1) * 0.999)
+
+
+def load(frame, **settings):
+    """`frame` is a table, or the path of one."""
+    if isinstance(frame, pd.DataFrame):
+        frame.to_csv("market.csv", index=False)
+        frame = "market.csv"
+    data = MarketData(str(frame), **{"history_length": 3, **settings})
+    data.setup("fit")
+    return data

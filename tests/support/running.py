@@ -1,0 +1,57 @@
+"""Run the real CLI, and read what it leaves."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from litpolicy.cli import main
+
+ROOT = Path(__file__).parent.parent.parent
+SMALL_IQL = (
+    *("--config", "iql.yaml", "--data.generated_rows=1500", "--data.history_length=3", "--data.batch_size=128"),
+    *("--model.hidden_dim=16", "--trainer.max_epochs=2", "--trainer.check_val_every_n_epoch=1"),
+    *("--early_stopping.patience=null", "--trainer.accelerator=cpu"),
+)
+
+
+def cli(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def command(*arguments):
+    return [sys.executable, str(ROOT / "cli.py"), *map(str, arguments)]
+
+
+def in_subprocess(*arguments):
+    result = subprocess.run(command(*arguments), capture_output=True, text=True, timeout=400, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def fit(*arguments, name="run"):
+    """Train, and return the newest run folder of that name."""
+    cli("fit", *arguments, "--name", name)
+    return max(Path("runs", name).glob("version_*"))
+
+
+def report(run):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads((run / "train_report.json").read_text(), parse_constant=refuse)
+
+
+def weights(run, name="last"):
+    return torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)["state_dict"]
+
+
+def events(run):
+    return EventAccumulator(str(run), size_guidance={"scalars": 0, "tensors": 0}).Reload()
+
+
+def scalars(run, tag):
+    return {event.step: event.value for event in events(run).Scalars(tag)}
