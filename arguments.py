@@ -55,6 +55,8 @@ def _find_config(name: str) -> Path:
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{name} is not valid YAML: {brief(error)}") from error
     require(isinstance(content, dict), f"{name} must hold keys such as model, data and trainer.")
+    empty = [key for key in ("model", "data", "trainer", "early_stopping", "export") if content.get(key, {}) is None]
+    require(not empty, f"{name}: {listing(empty)} has nothing under it. Remove that line, or indent its keys.")
     check_version("config", content.get("format_version", 1), name)
     return file
 
@@ -92,5 +94,6 @@ class Parser(LightningArgumentParser):
         keys = [action.dest for parser in parsers for action in parser._actions]
         for section, package in (("model", lightning_modules), ("data", datamodules)):
             for name in package.__all__:
-                keys += [f"{section}.{key}" for key in inspect.signature(getattr(package, name)).parameters]
+                for cls in getattr(getattr(package, name), "__mro__", ()):
+                    keys += [f"{section}.{key}" for key in inspect.signature(cls.__init__).parameters]
         return keys

@@ -16,6 +16,8 @@ NOISE = (
     r"The number of training batches .* is smaller than the logging interval",
     r"Changing class_path from",
     r"predict returned None",
+    r"Total length of `list` across ranks is zero",
+    r"Be aware that when using `ckpt_path`",
     r"Using `DistributedSampler` with the dataloaders",
 )
 

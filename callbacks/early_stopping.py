@@ -78,6 +78,9 @@ class EarlyStopping(Callback):
                 self._weights = {key: value.detach().cpu().clone() for key, value in module.state_dict().items()}
         else:
             self._waited += 1
+        if name in record.best_val:
+            for logger in trainer.loggers:  # what to compare runs by, since their last validation is not what they keep
+                logger.log_metrics({"val/best": record.best_val[name]}, step=trainer.global_step)
         if self._out_of_patience():
             log.info(f"Stopping early: val/{name} has not improved in {self._waited} validations.")
             trainer.should_stop = True

@@ -43,7 +43,13 @@ class Predictions(Callback):
             raise UsageError(f"output: cannot write {self.output} ({brief(error)}).") from error
 
     def on_predict_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         """Keep a batch's table, whose `row` column counts the data's rows from 0."""
         if outputs is not None and len(outputs):

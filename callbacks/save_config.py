@@ -1,13 +1,12 @@
 """`config.yaml`."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..formats import replacing
-from ..lightning_modules.base import Algorithm
 from .tensorboard import RunLogger
 
 
@@ -23,4 +22,4 @@ class SaveConfig(Callback):
             with replacing(self.folder / "config.yaml") as scratch:
                 scratch.write_text(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True), "utf-8")
             if isinstance(trainer.logger, RunLogger):
-                trainer.logger.describe_run(self.config, cast(Algorithm, pl_module).default_monitor()[0])
+                trainer.logger.describe_run(self.config)

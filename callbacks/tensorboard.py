@@ -14,7 +14,7 @@ class RunLogger(TensorBoardLogger):
         super().__init__(folder, name="", version="", default_hp_metric=False)
 
     @rank_zero_only
-    def describe_run(self, config: dict[str, Any], monitor: str) -> None:
+    def describe_run(self, config: dict[str, Any]) -> None:
         """Fill the HParams tab. Lightning's own way would plot a made-up first value for each metric."""
         from torch.utils.tensorboard.summary import hparams
 
@@ -25,8 +25,8 @@ class RunLogger(TensorBoardLogger):
         for key in ("max_epochs", "max_steps", "accumulate_grad_batches", "precision", "devices"):
             settings[f"trainer.{key}"] = config["trainer"][key]
         plain = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
-        metrics = dict.fromkeys([monitor, monitor.replace("val/", "test/")], 0.0)
-        for summary in hparams(plain, metrics):
+        plain = {key: value for key, value in plain.items() if settings[key] is not None}
+        for summary in hparams(plain, {"val/best": 0.0}):
             self.experiment._get_file_writer().add_summary(summary)
 
     @rank_zero_only

@@ -24,6 +24,11 @@ def ending(path: PurePath) -> str:
     return (PurePath(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
+def is_hub_id(path: str, endings: Collection[str]) -> bool:
+    """Whether a path is `owner/name`, and not the misspelt name of something on this machine."""
+    return bool(_HUB_ID.fullmatch(path)) and not Path(path).parent.exists() and not _typed(path, endings)
+
+
 def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
     """The local files that a path stands for, each with the split that its name gives it, if any."""
     local = Path(path).expanduser()
@@ -32,9 +37,7 @@ def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
         return {local: None}
     if local.is_dir():
         files = {str(file.relative_to(local)): file for file in local.rglob("*") if file.is_file()}
-    elif path.startswith("hf://") or (
-        _HUB_ID.fullmatch(path) and not local.parent.exists() and not _typed(path, endings)
-    ):
+    elif path.startswith("hf://") or is_hub_id(path, endings):
         files = _download(path, endings)
     else:
         require("://" not in path, "data.path takes local paths, hf:// URLs and Hub ids. Download other URLs first.")

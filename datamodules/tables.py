@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,8 +87,8 @@ def encoding_of(head: bytes) -> str:
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def sniff(file: Path) -> Dialect:
-    """Find the delimiter and the header: the first full line that is as wide as most lines are."""
+def sniff(file: Path, names: Collection[str] = ()) -> Dialect:
+    """Find the delimiter and the header: the first line with one of `names`, or else as wide as most lines are."""
     with opened(file) as stream:
         head = stream.read(HEAD_BYTES)
     encoding = encoding_of(head)
@@ -97,7 +97,7 @@ def sniff(file: Path) -> Dialect:
     require("\0" not in lines[0], f"{file} is not UTF-8 text. Save it as CSV in UTF-8.")
     require(len(lines) > 1 or len(head) < HEAD_BYTES, f"{file}: the first line is over the limit of 1 MiB.")
     csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
-    best: tuple[int, Dialect] | None = None
+    best: tuple[float, Dialect] | None = None
     for delimiter in "\t;|,":
         reader, rows, start = csv.reader(lines, delimiter=delimiter), [], 0
         for cells in reader:
@@ -116,7 +116,9 @@ def sniff(file: Path) -> Dialect:
             re.fullmatch(r"\s*-?[\d.\s]*\d,\d+(e-?\d+)?\s*", c) for _, r in rows for c in r
         )
         dotted = any(re.fullmatch(r"\s*-?\d*\.(\d{1,2}|\d{4,})\s*", cell) for _, cells in rows for cell in cells)
-        score = agreeing if width > 1 and full else 0
+        score: float = agreeing if width > 1 and full else 0
+        if named := [row for row in rows[:10] if any(column_key(cell) in map(column_key, names) for cell in row[1])]:
+            (skip, header), score = named[0], len(lines) + len(named[0][1]) + (delimiter == ",") / 2
         if best is None or score > best[0] or (score == best[0] == 0 and delimiter == ","):
             best = score, Dialect(encoding, delimiter, skip, header, "," if commas and not dotted else ".")
     if best is None:

@@ -35,17 +35,18 @@ MAX_SKIPS_IN_A_ROW = 10
 
 
 class Algorithm(LightningModule):
-    """A subclass supplies `update`, `lr_factor`, `export` and its evaluation steps."""
+    """A subclass supplies `prepare`, `update`, `lr_factor`, `export` and its evaluation steps."""
 
     data_type: ClassVar[type[Data]] = Data
+    metric_names: ClassVar[tuple[str, ...]] = ()  # what goes into `train_means` and `eval_means`
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()  # keys that the stored weights depend on
 
-    def __init__(self, metric_names: Sequence[str], lr: float, max_grad_norm: float | None) -> None:
+    def __init__(self, lr: float, max_grad_norm: float | None) -> None:
         super().__init__()
         require(0 <= lr < math.inf, f"model.lr must be at least 0, not {lr}.")
         require((max_grad_norm or 0) >= 0, "model.max_grad_norm must be at least 0; 0 or null turns clipping off.")
         self.lr, self.max_grad_norm, self.seed = lr, max_grad_norm, run_seed()
-        self.train_means, self.eval_means = Means([*metric_names, "grad_norm"]), Means(metric_names)
+        self.train_means, self.eval_means = Means([*self.metric_names, "grad_norm"]), Means(self.metric_names)
         self.record, self.warnings, self.position = Record(), Warnings(), Position()
         self.update_seconds: deque[float] = deque(maxlen=1000)
         self.total_updates: int | None = None
@@ -56,8 +57,16 @@ class Algorithm(LightningModule):
 
     # What a subclass supplies
 
+    def prepare(self, stage: str) -> None:
+        """Make the networks, once the Trainer and the data are known to fit."""
+        raise NotImplementedError
+
     def update(self, batches: list[Any]) -> None:
         """Learn from this process's part of one global batch, ending with `apply_gradients`."""
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """One optimiser. Its learning rate is set before each update."""
         raise NotImplementedError
 
     def lr_factor(self, update: int) -> float:
@@ -134,6 +143,14 @@ class Algorithm(LightningModule):
         optimizer.zero_grad()
         return finite
 
+    def evaluated_share(self, split: str) -> float:
+        """How much of `val` or `test` the Trainer's limits let it run."""
+        trainer = self.trainer
+        if split == "test":
+            return trainer.num_test_batches[0] / len(self.data.test_dataloader())
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        return batches[0] / len(self.data.val_dataloader())
+
     def publish(self, split: str, metrics: dict[str, float]) -> None:
         """Send metrics, the same on every process, to the loggers, the callbacks and the report."""
         if self.trainer.sanity_checking:
@@ -160,6 +177,7 @@ class Algorithm(LightningModule):
     def setup(self, stage: str) -> None:
         """Check the Trainer and the data."""
         self.check(self.trainer, getattr(self.trainer, "datamodule", None))
+        self.prepare(stage)
         if stage == "fit":
             check_validation_interval(self.trainer, len(self.data.train_dataloader()))
             batches = self.trainer.accumulate_grad_batches * self.trainer.world_size
@@ -259,6 +277,10 @@ class Algorithm(LightningModule):
         self.position = Position(**stored["position"]).moved(RunShape(**stored["shape"]), self._shape)
         self.position.write_into(checkpoint, self.trainer)
         self.record = Record(**stored["record"])
+        # The stored optimiser would bring back its old settings along with its state.
+        stored_groups = checkpoint["optimizer_states"][0]["param_groups"]
+        for old, new in zip(stored_groups, self.configure_optimizers().param_groups, strict=True):
+            old.update({key: value for key, value in new.items() if key != "params"})
         self.update_seconds.extend(stored["update_seconds"])
         self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
 

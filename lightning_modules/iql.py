@@ -63,6 +63,7 @@ class IQL(Algorithm):
     """
 
     data_type = OfflineData
+    metric_names = ("q_loss", "v_loss", "policy_loss", "advantage", "action_agreement", "value")
     fixed_on_resume = ("hidden_dim", "num_layers")
 
     def __init__(
@@ -82,9 +83,7 @@ class IQL(Algorithm):
         weight_decay: float = 1e-4,
         max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(
-            ["q_loss", "v_loss", "policy_loss", "advantage", "action_agreement", "value"], lr, max_grad_norm
-        )
+        super().__init__(lr, max_grad_norm)
         self.save_hyperparameters(logger=False)
         for key in ("hidden_dim", "num_layers", "policy_update_freq", "max_weight", "reward_scale"):
             require(self.hparams[key] is None or self.hparams[key] > 0, f"model.{key} must be above 0.")
@@ -157,9 +156,8 @@ class IQL(Algorithm):
         scale: float = self.hparams["reward_scale"] or 1 / (self.rewards["std"] or self.rewards["max"] or 1.0)
         return scale
 
-    def setup(self, stage: str) -> None:
+    def prepare(self, stage: str) -> None:
         """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
-        super().setup(stage)
         if stage == "fit" and self.spaces is None:
             self.build(self.data.spaces(), self.data.statistics())
 
@@ -221,8 +219,7 @@ class IQL(Algorithm):
 
     def on_validation_epoch_end(self) -> None:
         """Run the policy in the task."""
-        batches = self.trainer.num_sanity_val_batches if self.trainer.sanity_checking else self.trainer.num_val_batches
-        self._evaluate("val", batches[0] / len(self.data.val_dataloader()), {})
+        self._evaluate("val", {})
 
     def on_test_epoch_end(self) -> None:
         """Run the policy in the task, beside behaviour cloning."""
@@ -231,12 +228,12 @@ class IQL(Algorithm):
             sizes = [*self.sizes, len(self.data.spaces().actions)]
             clone = clone_behaviour(self.data, self.scaler, sizes, derive_seed(self.seed, "cloning"))
             rivals["behaviour_cloning"] = self.policy(clone).act
-        self._evaluate("test", self.trainer.num_test_batches[0] / len(self.data.test_dataloader()), rivals)
+        self._evaluate("test", rivals)
 
-    def _evaluate(self, split: str, share: float, rivals: dict[str, Any]) -> None:
+    def _evaluate(self, split: str, rivals: dict[str, Any]) -> None:
         outcome = None
         if self.trainer.is_global_zero:
-            evaluation = self.data.evaluate(split, self.policy().act, rivals, share)
+            evaluation = self.data.evaluate(split, self.policy().act, rivals, self.evaluated_share(split))
             outcome = evaluation.metrics, evaluation.findings
             if isinstance(self.logger, TensorBoardLogger):
                 for name, figure in evaluation.figures.items():

@@ -9,9 +9,14 @@ runpy.run_path(str(Path(__file__).parent.parent / "cli.py"))  # makes this check
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    """Each test gets its own working folder, and leaves no seed behind."""
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test gets its own working folder and row cache, and leaves no seed behind."""
+    import datasets
+
     monkeypatch.chdir(tmp_path)
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
@@ -46,6 +51,7 @@ def real_data():
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A stand-in for the Hub on loopback, which the real client talks to, here and in child processes."""
+    import datasets
     from huggingface_hub import constants
 
     from support.hub import TOKEN, Hub
@@ -59,6 +65,11 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        dataset_urls = datasets.config.HUB_DATASETS_URL.replace(datasets.config.HF_ENDPOINT, server.url)
+        monkeypatch.setattr(datasets.config, "HUB_DATASETS_URL", dataset_urls)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        for calls_another_host in ("USE_PARQUET_EXPORT", "HF_UPDATE_DOWNLOAD_COUNTS"):
+            monkeypatch.setattr(datasets.config, calls_another_host, False)
         quiet = dict.fromkeys(("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"), "1")
         for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", **quiet}.items():
             monkeypatch.setenv(name, value)

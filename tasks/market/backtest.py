@@ -89,16 +89,16 @@ def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
+    figure = Figure(figsize=(4.8, 4), dpi=80, layout="constrained")  # legible at the size of a TensorBoard card
     axes = figure.subplots()
     for rank, (name, result) in enumerate(results.items()):
         every = max(1, len(result.time) // 2000)
         equity = np.exp(np.cumsum(result.log_returns).clip(-200, 200))
         time = result.time.astype("datetime64[ns]")
         label = name.replace("_", " ")
-        axes.plot(time[::every], equity[::every], label=label, linewidth=1.0 if rank else 2.4, zorder=2 if rank else 3)
+        axes.plot(time[::every], equity[::every], label=label, linewidth=1.3 if rank else 2.8, zorder=2 if rank else 3)
     axes.set(yscale="log", ylabel="Equity after fees (start = 1)", title=title)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, columnspacing=1, handlelength=1.2)
     return figure

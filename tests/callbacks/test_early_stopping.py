@@ -18,6 +18,7 @@ def test_it_stops_after_its_patience_and_exports_the_best_weights():
     best = min(losses, key=losses.get)
     assert (facts["best_update"], facts["updates"]) == (best, best + 3 * 8)
     assert facts["results"]["val"]["q_loss"] == pytest.approx(losses[best])
+    assert scalars(run, "val/best")[facts["updates"]] == losses[best]
     assert torch.equal(exported(run), weights(run, "best")["actor.weights.0"][0].T)
     assert not torch.equal(exported(run), weights(run)["actor.weights.0"][0].T)
 

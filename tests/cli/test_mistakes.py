@@ -58,6 +58,7 @@ def test_a_bad_table(refused, frame, expected):
         ("--early_stopping.monitor=val/profit", "sharpe"),
         ("--ckpt_path=none.ckpt", "none.ckpt does not exist"),
         ("--config=iqll.yaml", "The shipped ones are: iql.yaml"),
+        ("--data=TraderData", "IQL cannot learn from TraderData. Use --data MarketData"),
         ("--name=../up", "plain folder name"),
     ],
 )
@@ -71,6 +72,7 @@ def test_a_bad_flag(refused, flag, expected):
         ("model:\n  init_args:\n    gama: 0.9", "Did you mean model.gamma?"),
         ("trainer:\n  max_epoch: 3", "Did you mean trainer.max_epochs?"),
         ("early_stoping:\n  patience: 3", "early_stopping"),
+        ("early_stopping:", "has nothing under it"),
         ("trainer: [", "not valid YAML"),
         ("just words", "must hold keys"),
     ],

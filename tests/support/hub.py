@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from posixpath import dirname
 from urllib.parse import unquote, urlsplit
 
 TOKEN, READ_TOKEN = "hf_writeTokenOfTheTests", "hf_readTokenOfTheTests"
@@ -89,8 +90,14 @@ class Handler(BaseHTTPRequestHandler):
             if content is None:
                 return self.reply({"error": "Entry not found"}, 404, **{"X-Error-Code": "EntryNotFound"})
             return self.reply(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"', **{"X-Repo-Commit": COMMIT})
+        entries = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
+        entries += [{"type": "directory", "path": name, "oid": COMMIT} for name in {dirname(n) for n in files} - {""}]
         if rest.startswith("/tree/"):
-            return self.reply([{"type": "file", "path": n, "size": len(c), "oid": COMMIT} for n, c in files.items()])
+            folder, deep = "".join(rest.split("/", 3)[3:]), "recursive=true" in self.path.lower()
+            inside = [entry for entry in entries if entry["path"].startswith(folder and f"{folder}/")]
+            return self.reply([entry for entry in inside if deep or dirname(entry["path"]) == folder])
+        if rest.startswith("/paths-info/"):
+            return self.reply([entry for entry in entries if entry["path"] in unquote(body.decode())])
         if rest.startswith("/preupload/"):
             names = [file["path"] for file in json.loads(body)["files"]]
             modes = {name: "lfs" if name.endswith((".safetensors", ".npz")) else "regular" for name in names}

@@ -1,0 +1,247 @@
+"""What every text DataModule shares: rows on disk, splits, and tokens once an algorithm brings a tokenizer."""
+
+import hashlib
+import inspect
+import json
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..errors import UsageError, brief, require
+from ..lm.generation import Answer
+from ..lm.packing import Array, Tokens
+from ..lm.tokenising import Example, Tokeniser
+from ..notices import log
+from ..seeds import derive_seed
+from . import text_tokens
+from .base import SPLITS, Data
+from .sources import SPLIT_NAMES
+from .store import column, digest, stored
+from .tables import column_key
+from .text_sources import RowSource
+from .text_splits import UNSTATED, assign_splits
+
+DEFAULT_MAX_LENGTH = 4096
+_SCHEMA = pa.schema(
+    {
+        "example": pa.large_string(),
+        "place": pa.string(),
+        "group": pa.int64(),
+        "split": pa.int8(),
+        "problem": pa.string(),
+    }
+)
+_NOT_IN_ROWS = ("batch_size", "val_fraction", "test_fraction", "max_length", "over_length", "max_rows", "seed")
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What a subclass makes of a raw row."""
+
+    example: Example | None  # None: there is not even a prompt to answer
+    group: str  # rows of one group are never in different splits
+    problem: str = ""  # why the row is not to be trained on or scored
+
+
+class TextRows(Data):
+    """A subclass supplies `source` and `convert`, and perhaps metrics and rewards for the model's answers."""
+
+    metric_names: ClassVar[tuple[str, ...]] = ()  # what `score` returns
+    rewards: ClassVar[tuple[Callable[..., list[float]], ...]] = ()  # in TRL's signature
+
+    def __init__(
+        self,
+        path: str | None,
+        *,
+        max_length: int | None,
+        cut: bool,
+        max_rows: int | None,
+        batch_size: int,
+        val_fraction: float,
+        test_fraction: float,
+        seed: int | None,
+    ) -> None:
+        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        require(max_length is None or max_length >= 2, "data.max_length must be at least 2.")
+        require(max_rows is None or max_rows >= 1, "data.max_rows must be at least 1.")
+        self.path, self.max_length, self.cut, self.max_rows = path, max_length, cut, max_rows
+        self._tokens: Any = None  # one row for each of `_chosen`
+        self._tokens_key: object = None
+
+    # What a subclass supplies
+
+    def source(self) -> RowSource:
+        """The raw rows."""
+        raise NotImplementedError
+
+    def convert(self, row: dict[str, Any]) -> Converted:
+        """One raw row as an example. A `UsageError` gets the row's place put before it."""
+        raise NotImplementedError
+
+    def score(self, example: Example, answer: Answer) -> dict[str, float]:
+        """The task's metrics for one answer."""
+        return {}
+
+    def prompt_format(self) -> Example:
+        """A prompt with placeholders, for the model card."""
+        raise NotImplementedError
+
+    # What an algorithm calls
+
+    def size(self, split: str) -> int:
+        """Rows in a split. Tokenising may drop some."""
+        return len(self._rows) if split == "predict" else len(self._members[split])
+
+    def examples(self, split: str, indices: list[int]) -> list[Example | None]:
+        """Rows of a split. Only `predict` has rows without a prompt."""
+        rows = indices if split == "predict" else self._chosen[self._members[split][indices]].tolist()
+        return [self._example(row) for row in rows]
+
+    def fetch(self, split: str, indices: Tensor) -> list[Tokens] | list[int]:
+        """The sequences to learn from, or for `predict` the rows' numbers."""
+        if split == "predict":
+            return indices.tolist()
+        rows = self._members[split][indices.numpy()].tolist()
+        return [tokens for row in rows for tokens in text_tokens.sequences_of(self._tokens[row])]
+
+    def tokenise(self, tokeniser: Tokeniser, max_positions: int | None) -> None:
+        """Make the demonstrations' tokens, drop the rows that have none, and show one."""
+        limit = self.max_length or min(max_positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+        require(
+            limit <= (max_positions or limit), f"data.max_length={limit} is over the model's limit of {max_positions}."
+        )
+        key = (self._key, digest(self._chosen.tobytes()), tokeniser.fingerprint, limit, self.cut)
+        if key == self._tokens_key:
+            return
+
+        def make() -> Iterator[dict[str, Any]]:
+            rows = (
+                self._rows[row] for row in tqdm(self._chosen.tolist(), "Tokenising", unit="row", delay=3, leave=False)
+            )
+            examples = ((row["place"], Example(**json.loads(row["example"]))) for row in rows)
+            return text_tokens.tokenised(examples, tokeniser, limit, cut=self.cut)
+
+        self._tokens, self._tokens_key = stored(key, text_tokens.SCHEMA, make), key
+        fate = column(self._tokens, "fate")
+        for code, reason in text_tokens.fate_reasons(limit).items():
+            self._count(self._chosen[fate == code], "cut" if code == text_tokens.CUT else "dropped", reason)
+        usable = fate <= text_tokens.CUT
+        self._require_rows(usable.any())
+        self._members = {name: np.flatnonzero((self._splits == index) & usable) for index, name in enumerate(SPLITS)}
+        facts = self.describe()
+        sizes = ", ".join(f"{split} {count:,}" for split, count in facts["splits"].items())
+        log.info(
+            f"Data: {facts['source']}: {facts['kept']:,} rows kept, {facts['cut']:,} cut, {facts['dropped']:,} dropped"
+        )
+        shown = text_tokens.marked(text_tokens.sequences_of(self._tokens[int(usable.argmax())])[-1], tokeniser)
+        log.info(
+            f"  {sizes}. One row, with what is trained between >>> and <<<:\n{textwrap.indent(shown, '  | ', bool)}"
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """Counts, once the rows are tokenised."""
+        fate = column(self._tokens, "fate")
+        kept, cut = int((fate == text_tokens.KEPT).sum()), int((fate == text_tokens.CUT).sum())
+        trained = column(self._tokens, "digest")[self._members["train"]]
+        return {
+            "source": self.path or "generated data",
+            "generated": self.path is None,
+            "fingerprint": hashlib.sha256(trained.tobytes()).hexdigest()[:16],
+            "rows": len(self._rows),
+            "kept": kept,
+            "cut": cut,
+            "dropped": len(self._rows) - kept - cut,
+            "splits": {split: self.size(split) for split in SPLITS},
+        }
+
+    # Reading and splitting
+
+    @cached_property
+    def _source(self) -> RowSource:
+        return self.source()
+
+    @cached_property
+    def _key(self) -> object:
+        settings = {key: value for key, value in self.hparams.items() if key not in _NOT_IN_ROWS}
+        own_code = inspect.getsourcefile(type(self).convert)
+        code = Path(own_code).read_bytes() if own_code and Path(own_code).is_file() else id(type(self))
+        return digest(repr((type(self).__qualname__, code, settings, self._source.key)))
+
+    @cached_property
+    def _rows(self) -> Any:
+        rows = stored(self._key, _SCHEMA, self._converted)
+        require(len(rows), f"{self.path} has no rows.")
+        return rows
+
+    def _converted(self) -> Iterator[dict[str, Any]]:
+        for place, row, split in tqdm(self._source.rows(), "Reading", unit="row", delay=3, leave=False):
+            try:
+                result = self.convert(row)
+                label = next((value for key, value in row.items() if column_key(key) == "split"), None)
+                if split is None and label not in (None, ""):
+                    split = SPLIT_NAMES.get(str(label).strip().lower())
+                    require(split, f"unknown split '{brief(label, 40)}'. Use train, val or test.")
+                example = json.dumps(result.example and vars(result.example), ensure_ascii=False, default=str)
+                example.encode()
+            except UnicodeEncodeError as error:
+                raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from error
+            yield {
+                "example": example,
+                "place": place,
+                "group": digest(result.group),
+                "split": SPLITS.index(split) if split else UNSTATED,
+                "problem": result.problem,
+            }
+
+    def _example(self, row: int) -> Example | None:
+        fields = json.loads(self._rows[row]["example"])
+        return None if fields is None else Example(**fields)
+
+    @cached_property
+    def _chosen(self) -> Array:
+        """The rows that pass the filter and the cap, in a seeded order."""
+        problems = self._rows.data.column("problem").combine_chunks().dictionary_encode()
+        codes, passes = problems.indices.to_numpy(), np.ones(len(self._rows), bool)
+        for code, problem in enumerate(problems.dictionary.to_pylist()):
+            if problem:
+                passes[codes == code] = False
+                self._count(np.flatnonzero(codes == code), "dropped", problem)
+        self._require_rows(passes.any())
+        rows = np.random.default_rng(derive_seed(self.seed, "rows")).permutation(np.flatnonzero(passes))
+        self._count(rows[self.max_rows or len(rows) :], "dropped", f"they are beyond data.max_rows={self.max_rows}")
+        return rows[: self.max_rows]
+
+    @cached_property
+    def _splits(self) -> Array:
+        groups, stated = (column(self._rows, name)[self._chosen] for name in ("group", "split"))
+        fractions = {"val": self.val_fraction, "test": self.test_fraction}
+        splits = assign_splits(groups, stated, fractions, derive_seed(self.seed, "splits"))
+        for name, fraction in fractions.items():
+            if fraction and SPLITS.index(name) not in splits:
+                self.warnings.add(f"There are too few distinct prompts or episodes to hold out a {name} split.")
+        if shared := int(np.isin(groups[splits > 0], groups[splits == 0]).sum()):
+            self.warnings.add(f"{shared:,} held-out rows share a prompt or an episode with training rows.")
+        return splits
+
+    @cached_property
+    def _members(self) -> dict[str, Array]:
+        """Each split's positions within `_chosen`."""
+        return {name: np.flatnonzero(self._splits == index) for index, name in enumerate(SPLITS)}
+
+    def _count(self, rows: Array, fate: str, reason: str) -> None:
+        if len(rows):
+            first = self._rows[int(rows.min())]["place"]
+            self.warnings.add(f"{len(rows):,} of {len(self._rows):,} rows are {fate}: {reason} (first at {first}).")
+
+    def _require_rows(self, any_left: object) -> None:
+        require(any_left, f"No row is left to use. {' '.join(w for w in self.warnings if 'dropped' in w)}")

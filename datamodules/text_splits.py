@@ -1,0 +1,31 @@
+"""Hold out whole groups of rows, so that nothing scored was also trained on."""
+
+import numpy as np
+
+from ..lm.packing import Array
+from .base import SPLITS
+
+UNSTATED = -1
+
+
+def assign_splits(groups: Array, stated: Array, fractions: dict[str, float], seed: int) -> Array:
+    """Each row's split, as an index into `SPLITS`.
+
+    Stated splits stand. A held-out split that no row states is cut from the rest, in whole groups, as near to its share
+    as they allow. It gets at least one group, unless that would leave none to train on.
+    """
+    splits = np.where(stated == UNSTATED, 0, stated)
+    free = np.flatnonzero(splits == 0)
+    names, group, sizes = np.unique(groups[free], return_inverse=True, return_counts=True)
+    order, taken = np.random.default_rng(seed).permutation(len(names)), 0
+    verdict = np.zeros(len(names), np.int64)
+    keep_for_training = int(sum(fractions.values()) < 1)
+    for name in ("test", "val"):
+        if fractions[name] and not (stated == SPLITS.index(name)).any():
+            candidates = order[taken : len(order) - keep_for_training]
+            if len(candidates):
+                count = 1 + int(np.abs(np.cumsum(sizes[candidates]) - fractions[name] * len(free)).argmin())
+                verdict[candidates[:count]] = SPLITS.index(name)
+                taken += count
+    splits[free] = verdict[group]
+    return splits

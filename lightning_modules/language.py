@@ -1,0 +1,302 @@
+"""What the language-model algorithms share: loading, the optimiser, checkpoints, answers and the export."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import pandas as pd
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
+
+from ..datamodules.text_base import TextRows
+from ..errors import listing, require
+from ..lm import saving
+from ..lm.engine import Engine
+from ..lm.generation import Answer, Stops, answer
+from ..lm.loading import load_model, lora_settings
+from ..lm.memory import available_bytes, explaining_out_of_memory, require_room
+from ..lm.packing import Pass, Tokens
+from ..lm.self_check import self_check
+from ..lm.source import Source, find_source
+from ..lm.tokenising import Example, Tokeniser
+from ..markup import block
+from ..notices import log
+from ..seeds import derive_seed
+from .base import Algorithm
+from .means import Means
+from .schedules import Decay, lr_factor
+
+SHOWN_ANSWERS = 4
+
+
+class LanguageAlgorithm(Algorithm):
+    """Trains a causal language model.
+
+    Args:
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers)
+            and any other setting of PEFT's LoraConfig.
+        lr: The peak learning rate.
+        warmup_steps: Updates over which the rate rises to its peak.
+        lr_decay: How it then falls to 0.
+        optimizer: adafactor keeps almost no state, which halves the memory of training all weights.
+        weight_decay: Applied to matrices, not to biases or norms.
+        max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
+        max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
+            its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU.
+        gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
+        use_dropout: Keep the model's own dropout, which makes the gradient depend on how an update is split.
+        router_loss_coef: The weight of a mixture of experts' balancing loss, which is taken over each pass.
+        max_new_tokens: The most tokens in an answer.
+        stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
+        stop_strings: Strings that end an answer.
+        chat_template: A Jinja file to use in place of the tokenizer's chat template.
+        trust_remote_code: Run the code that comes with a model.
+    """
+
+    data_type = TextRows
+    fixed_on_resume = ("model_name_or_path", "lora", "optimizer")
+    engine: Engine
+
+    def __init__(
+        self,
+        model_name_or_path: str,
+        *,
+        lora: dict[str, Any] | None = None,
+        lr: float = 2e-5,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "linear",
+        optimizer: Literal["adamw", "adafactor"] = "adamw",
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 1.0,
+        max_tokens_per_pass: int | None = None,
+        gradient_checkpointing: bool = False,
+        use_dropout: bool = False,
+        router_loss_coef: float = 0.0,
+        max_new_tokens: int = 256,
+        stop_token_ids: list[int] | None = None,
+        stop_strings: list[str] | None = None,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        super().__init__(lr, max_grad_norm)
+        self.save_hyperparameters(logger=False)
+        for key in ("warmup_steps", "weight_decay", "router_loss_coef"):
+            require(self.hparams[key] >= 0, f"model.{key} must be at least 0.")
+        for key in ("max_tokens_per_pass", "max_new_tokens"):
+            require(self.hparams[key] is None or self.hparams[key] >= 1, f"model.{key} must be at least 1.")
+        require(all(stop_strings or ()), "model.stop_strings must not hold an empty string.")
+        if lora is not None:
+            lora_settings(lora)
+        self.model: Any = None
+        self._checked_on: torch.device | None = None
+
+    # Loading
+
+    @property
+    def data(self) -> TextRows:
+        """The text rows."""
+        return cast(TextRows, super().data)
+
+    @cached_property
+    def source(self) -> Source:
+        """The model's config and tokenizer."""
+        options = {key: self.hparams[key] for key in ("trust_remote_code", "chat_template")}
+        source = find_source(self.hparams["model_name_or_path"], **options)
+        require(
+            not self.hparams["router_loss_coef"] or hasattr(source.config.get_text_config(), "output_router_logits"),
+            f"model.router_loss_coef is for mixtures of experts, and {source.base} is not one.",
+        )
+        return source
+
+    @cached_property
+    def tokeniser(self) -> Tokeniser:
+        """Text to tokens and back."""
+        return Tokeniser(self.source.tokenizer, self.source.stop_token_ids)
+
+    def preferred_precision(self, trainer: Trainer) -> str:
+        """bf16 on a GPU that has units for it."""
+        fast = isinstance(trainer.accelerator, CUDAAccelerator) and torch.cuda.get_device_capability()[0] >= 8
+        return "bf16-mixed" if fast else "32-true"
+
+    def prepare(self, stage: str) -> None:
+        """Check all that can be checked from the small files, and only then load the weights."""
+        if stage != "predict":
+            self.data.tokenise(self.tokeniser, self.source.max_positions)
+            self.data.setup(stage)
+        if self.model is None:
+            trainer, keys = self.trainer, self.hparams
+            dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
+            state = {"adamw": 16, "adafactor": 8}[keys["optimizer"]] if stage == "fit" else 4
+            device = trainer.strategy.root_device
+            room = available_bytes(device) // (trainer.num_devices if device.type == "cpu" else 1)
+            require_room(self.source, state if keys["lora"] is None else dtype.itemsize, room)
+            self._load(dtype)
+
+    def _load(self, frozen_dtype: torch.dtype) -> None:
+        options = {key: self.hparams[key] for key in ("lora", "gradient_checkpointing", "use_dropout")}
+        with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
+            torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
+            self.model = load_model(self.source, frozen_dtype=frozen_dtype, **options)
+        self.engine = Engine(self.model)
+        self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        total, trained = (sum(w.numel() for w in weights) for weights in (self.parameters(), self.trained_parameters()))
+        log.info(f"Model: {self.hparams['model_name_or_path']}, training {trained:,} of {total:,} weights")
+
+    def trained_parameters(self) -> list[Tensor]:
+        """All weights, or the adapter's."""
+        return list(self._trained.values())
+
+    def check_engine(self) -> None:
+        """Prove the fast paths, once the model is on its device."""
+        if self._checked_on != self.engine.device:
+            self._checked_on = self.engine.device
+            for note in self_check(self.engine):
+                self.warnings.add(note)
+
+    on_fit_start = on_test_start = on_predict_start = check_engine
+
+    def on_validation_start(self) -> None:
+        """See `check_engine`."""
+        super().on_validation_start()
+        self.check_engine()
+
+    # Training
+
+    @property
+    def budget(self) -> int:
+        """Tokens in one pass."""
+        return int(self.hparams["max_tokens_per_pass"] or (4096 if self.device.type == "cuda" else 1024))
+
+    def passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
+        """An update's sequences as forward passes."""
+        if any(len(tokens.ids) > self.engine.packs_up_to for tokens in sequences):
+            self.warnings.add(
+                f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
+            )
+        return self.engine.passes(sequences, self.budget)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """AdamW, or Adafactor with a learning rate that means the same as Adam's."""
+        weights = self.trained_parameters()
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": self.hparams["weight_decay"]},
+            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        if self.hparams["optimizer"] == "adamw":
+            return torch.optim.AdamW(groups, self.lr, fused=True)
+        from transformers.optimization import Adafactor
+
+        return Adafactor(groups, self.lr, scale_parameter=False, relative_step=False)
+
+    def lr_factor(self, update: int) -> float:
+        """Warm-up, then decay."""
+        return lr_factor(update, self.total_updates, self.hparams["lr_decay"], self.hparams["warmup_steps"])
+
+    # Checkpoints hold only what is trained
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The trained weights alone, so a LoRA run stores no base model."""
+        if args or kwargs:  # a wrapper is collecting its children
+            return super().state_dict(*args, **kwargs)
+        return {name: weight.detach() for name, weight in self._trained.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Every trained weight must be there, and nothing else."""
+        shapes = [{(name, tuple(weight.shape)) for name, weight in d.items()} for d in (state_dict, self._trained)]
+        odd = sorted({name for name, _ in shapes[0] ^ shapes[1]})
+        require(not odd, f"The checkpoint's weights do not fit this model: {listing(odd, 3)}.")
+        super().load_state_dict(state_dict, strict=False)
+        return torch.nn.modules.module._IncompatibleKeys([], [])
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """`load_from_checkpoint` comes here without a Trainer, and so without a model."""
+        super().on_load_checkpoint(checkpoint)
+        if self.model is None:
+            self._load(torch.float32)
+
+    # Answers
+
+    @cached_property
+    def stops(self) -> Stops:
+        """Where an answer ends."""
+        ids = self.hparams["stop_token_ids"]
+        ids = self.tokeniser.stop_token_ids if ids is None else ids
+        return Stops(self.hparams["max_new_tokens"], ids, self.hparams["stop_strings"] or [])
+
+    def answers(self, examples: Sequence[Example | None]) -> list[Answer | None]:
+        """Greedy answers. A row without a prompt, or whose prompt leaves no room, has none."""
+        limit = self.source.max_positions
+        prompts = {index: self.tokeniser.prompt(example) for index, example in enumerate(examples) if example}
+        prompts = {index: ids for index, ids in prompts.items() if 0 < len(ids) < (limit or len(ids) + 1)}
+        with explaining_out_of_memory(), self.autocast():
+            # Without activations to keep, a pass of this size takes less memory than one in training.
+            written = answer(self.engine, self.tokeniser, list(prompts.values()), self.stops, 8 * self.budget, limit)
+        by_index = dict(zip(prompts, written, strict=True))
+        return [by_index.get(index) for index in range(len(examples))]
+
+    def score_answers(self, split: str, count: int) -> dict[str, float]:
+        """Answer the first rows of a held-out split, show a few in TensorBoard, and return the task's metrics."""
+        count = min(count, self.data.size(split), count if self.data.metric_names else SHOWN_ANSWERS)
+        examples = self.data.examples(split, list(range(self.global_rank, count, self.trainer.world_size)))
+        examples = [example for example in examples if example and example.prompt is not None]
+        means, shown = Means(self.data.metric_names).to(self.device), []
+        for example, written in zip(examples, self.answers(examples), strict=True):
+            assert example is not None
+            written = written or Answer("", stopped=False)
+            means.update(
+                {
+                    name: torch.tensor(value, device=self.device)
+                    for name, value in self.data.score(example, written).items()
+                },
+                1,
+            )
+            shown.append(
+                f"Prompt\n\n{block(self.tokeniser.decode(self.tokeniser.prompt(example)))}\n\nAnswer\n\n{block(written.text)}"
+            )
+        if shown and isinstance(self.logger, TensorBoardLogger):
+            self.logger.experiment.add_text(
+                f"{split}/answers", "\n\n---\n\n".join(shown[:SHOWN_ANSWERS]), self.global_step
+            )
+        return means.take() if self.data.metric_names else {}
+
+    def predict_step(self, batch: list[int], batch_idx: int) -> pd.DataFrame:
+        """The answer to each row's prompt."""
+        examples, rows = self.data.examples("predict", batch), []
+        for row, example, written in zip(batch, examples, self.answers(examples), strict=True):
+            prompt = "" if example is None else example.completion if example.prompt is None else example.prompt
+            note = "" if written else "no usable prompt" if example is None else "prompt too long for the model"
+            if note:
+                self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
+            rows.append(
+                {
+                    "row": row,
+                    "prompt": prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
+                    "answer": written.text if written else "",
+                    "stopped": bool(written and written.stopped),
+                    "note": note,
+                }
+            )
+        return pd.DataFrame(rows)
+
+    # Export
+
+    def export(self, folder: Path, *, merge_lora: bool) -> None:
+        """A `save_pretrained` folder."""
+        self._exported_adapter = saving.is_adapter(self.model) and not merge_lora
+        name = type(self).__name__
+        saving.save_model(self.engine.plain(), self.source, self.stops, folder, algorithm=name, merge_lora=merge_lora)
+
+    def usage(self) -> str:
+        """For the model card."""
+        example = self.data.prompt_format()
+        chat = isinstance(example.prompt, list) and bool(self.source.tokenizer.chat_template)
+        prompt = self.tokeniser.decode(self.tokeniser.prompt(example))
+        return saving.usage(
+            self.source.base, self.stops, adapter=self._exported_adapter, chat=chat, prompt_format=prompt
+        )

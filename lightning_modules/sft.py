@@ -1,0 +1,87 @@
+"""Supervised fine-tuning: learn to write the demonstrated answers."""
+
+import math
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ..errors import require
+from ..lm.engine import Scores
+from ..lm.memory import explaining_out_of_memory
+from ..lm.packing import Tokens
+from .language import LanguageAlgorithm
+
+
+def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:
+    """One pass's part of the mean cross-entropy over the whole update, so that every token weighs the same."""
+    return -log_probs.sum() / total_targets
+
+
+def token_metrics(scores: Scores) -> dict[str, Tensor]:
+    """Means over one pass's targets."""
+    return {"loss": -scores.log_probs.mean(), "token_accuracy": scores.is_top.float().mean()}
+
+
+class SFT(LanguageAlgorithm):
+    """Fine-tune a causal language model on demonstrations.
+
+    Args:
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        val_answers: How many validation rows are answered, for the task's metrics and for TensorBoard.
+        test_answers: How many test rows are. Where the task has no metrics, only the four that are shown.
+    """
+
+    metric_names = ("loss", "token_accuracy", "router_loss")
+
+    def __init__(
+        self, model_name_or_path: str, *, val_answers: int = 8, test_answers: int = 256, **settings: Any
+    ) -> None:
+        super().__init__(model_name_or_path, **settings)
+        require(min(val_answers, test_answers) >= 0, "model.val_answers and model.test_answers must be at least 0.")
+        self.val_answers, self.test_answers = val_answers, test_answers
+
+    def update(self, batches: list[list[Tokens]]) -> None:
+        """Pack all the update's rows together, add up the passes' gradients, and step once."""
+        sequences = [tokens for batch in batches for tokens in batch]
+        total = self.global_count(sum(tokens.count for tokens in sequences))
+        router_weight = self.hparams["router_loss_coef"]
+        with explaining_out_of_memory():
+            for work in self.passes(sequences):
+                with self.autocast():
+                    scores = self.engine.score(work, router_loss=router_weight > 0)
+                loss, metrics = sft_loss(scores.log_probs, total), token_metrics(scores)
+                if scores.router_loss is not None:
+                    loss = loss + router_weight * scores.router_loss * len(work.target) / total
+                    metrics["router_loss"] = scores.router_loss
+                loss.backward()
+                self.train_means.update(metrics, len(work.target))
+            self.apply_gradients(self.trained_parameters())
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """Perplexity comes from the mean loss; a mean of perplexities would be another number."""
+        if "loss" not in means:
+            return means
+        return {**means, "perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
+
+    def default_monitor(self) -> tuple[str, Literal["min", "max"]]:
+        """The held-out loss."""
+        return "val/loss", "min"
+
+    def validation_step(self, batch: list[Tokens], batch_idx: int) -> None:
+        """The loss on held-out rows."""
+        for work in self.passes(batch):
+            self.eval_means.update(token_metrics(self.engine.score(work)), len(work.target))
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        """Publish the loss, and answer some of the rows."""
+        self._publish("val", 0 if self.trainer.sanity_checking else self.val_answers)
+
+    def on_test_epoch_end(self) -> None:
+        """As for validation."""
+        self._publish("test", self.test_answers)
+
+    def _publish(self, split: str, answers: int) -> None:
+        answers = min(answers, math.ceil(self.evaluated_share(split) * self.data.size(split)))
+        self.publish(split, {**self.summarise(self.eval_means.take()), **self.score_answers(split, answers)})

@@ -1,0 +1,1 @@
+"""What every language-model algorithm shares. Nothing here knows of Lightning."""

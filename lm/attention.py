@@ -1,0 +1,140 @@
+"""Attention over a packed prefix tree, at the cost of the tree and not of the row's length squared.
+
+Stock models call `tree_attention` through transformers' `AttentionInterface`, so no model is rewritten.
+"""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+NAME = "litpolicy_tree"
+QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
+FLEX_BLOCK = 128
+
+
+@dataclass
+class Tree:
+    """One pass's layout. Its masks are made once, and serve every layer."""
+
+    depth: Tensor
+    end: Tensor
+    flex: bool = False
+    windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
+    _masks: dict[tuple[bool, int | None], Any] = field(default_factory=dict)
+
+    def blocks(self, window: int | None) -> list[tuple[Tensor, Tensor]]:
+        """For each block of queries: the keys that any of them sees (keys,), and the mask (queries, keys)."""
+        if (False, window) not in self._masks:
+            index, blocks = torch.arange(len(self.end), device=self.end.device), []
+            for queries in index.split(QUERY_BLOCK):
+                # Outside the block itself, only the ancestors of its first token.
+                keys = index[(index <= queries[-1]) & (self.end > queries[0])]
+                visible = _visible(self.depth, self.end, window, queries[:, None], keys)
+                needed = visible.any(0)
+                blocks.append((keys[needed], visible[:, needed]))
+            self._masks[False, window] = blocks
+        masks: list[tuple[Tensor, Tensor]] = self._masks[False, window]
+        return masks
+
+    def block_mask(self, window: int | None) -> BlockMask:
+        """For FlexAttention, over the row padded to its bucket. Padding sees only itself."""
+        if (True, window) not in self._masks:
+            length, size = len(self.end), bucket(len(self.end))
+            depth = functional.pad(self.depth, (0, size - length))
+            end = torch.cat([self.end, torch.arange(length, size, device=self.end.device) + 1])
+            start = torch.arange(0, size, FLEX_BLOCK, device=end.device)
+            ends = end.view(-1, FLEX_BLOCK)
+            touched = (start <= start[:, None]) & (ends.amax(1) > start[:, None])  # (query blocks, key blocks)
+            whole = (start < start[:, None]) & (ends.amin(1) >= start[:, None] + FLEX_BLOCK) & (window is None)
+            self._masks[True, window] = BlockMask.from_kv_blocks(
+                *_listed(touched & ~whole),
+                *_listed(whole),
+                BLOCK_SIZE=FLEX_BLOCK,
+                mask_mod=lambda batch, head, query, key: _visible(depth, end, window, query, key),
+                seq_lengths=(size, size),
+            )
+        mask: BlockMask = self._masks[True, window]
+        return mask
+
+
+def bucket(length: int) -> int:
+    """The next power of two: few shapes to compile, and blocks of padding are skipped anyway."""
+    return max(4 * FLEX_BLOCK, 1 << (length - 1).bit_length())
+
+
+def _visible(depth: Tensor, end: Tensor, window: int | None, query: Tensor, key: Tensor) -> Tensor:
+    ancestor = (key <= query) & (query < end[key])
+    return ancestor if window is None else ancestor & (depth[query] - depth[key] < window)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    order = blocks.int().argsort(dim=1, descending=True, stable=True)
+    return blocks.sum(1).int()[None, None], order.int()[None, None]
+
+
+def tree_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree: Tree,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """(1, heads, length, size) -> (1, length, heads, size). Keys and values may have fewer heads."""
+    if attention_mask is not None or others.get("s_aux") is not None or others.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a bias of its own")
+    tree.windows_seen.append(sliding_window)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if torch.is_autocast_enabled(query.device.type):  # rotary embeddings leave queries and keys in fp32
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if tree.flex and not dropout:
+        return _flex(query, key, value, tree.block_mask(sliding_window), scale, softcap).transpose(
+            1, 2
+        ).contiguous(), None
+    outputs = []
+    for queries, (keys, mask) in zip(query.split(QUERY_BLOCK, 2), tree.blocks(sliding_window), strict=True):
+        block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), mask, scale, softcap, dropout)
+        outputs.append(block.transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+def _dense(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None, dropout: float
+) -> Tensor:
+    if cap is not None or query.device.type != "cpu":  # CUDA's masked kernels take no grouped heads
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    if cap is None:
+        grouped = key.shape[1] != query.shape[1]
+        return functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, scale=scale, enable_gqa=grouped
+        )
+    scores = (query @ key.mT * (scale / cap)).tanh() * cap
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return functional.dropout(weights, dropout) @ value
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: float | None) -> Tensor:
+    length, size = query.shape[2], mask.seq_lengths[0]
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    padded = [functional.pad(x, (0, 0, 0, size - length)).contiguous() for x in (query, key, value)]
+    capped = None if cap is None else lambda score, batch, head, i, j: (score / cap).tanh() * cap
+    # Each bucket compiles for training and for evaluation. Past the limit, torch would fall back to dense scores.
+    with torch._dynamo.config.patch(recompile_limit=64):
+        output: Tensor = _flex_kernel(query.device.type)(*padded, score_mod=capped, block_mask=mask, scale=scale)
+    return output[:, :, :length]
+
+
+@cache
+def _flex_kernel(device_type: str) -> Any:
+    return torch.compile(flex_attention, dynamic=False) if device_type == "cuda" else flex_attention

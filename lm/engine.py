@@ -1,0 +1,127 @@
+"""One way from token sequences to log-probabilities, for every algorithm and every causal LM."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import attention
+from .head import Head, score_targets
+from .packing import Pass, Tokens, padded_passes, tree_passes
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry for each target of a pass."""
+
+    log_probs: Tensor  # (targets,)
+    entropy: Tensor  # (targets,), without a gradient; 0 unless asked for
+    is_top: Tensor  # (targets,): whether the target is the likeliest token
+    hidden: Tensor  # (targets, width): the state that predicts each target
+    router_loss: Tensor | None  # a mixture of experts' balancing loss over the pass, if asked for
+
+
+class Engine:
+    """Runs a stock transformers model. It starts on the plain path; `self_check` opens the fast ones that it proves.
+
+    Attributes:
+        packs: Whether passes are prefix trees.
+        flex: Whether their attention is FlexAttention.
+        packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
+        head: The chunked head, or None where only the model's own full logits are right.
+    """
+
+    def __init__(self, model: Any) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(attention.NAME, attention.tree_attention)
+        self.model, self.config = model, model.config.get_text_config()
+        self.packs, self.flex, self.packs_up_to = False, False, math.inf
+        self.head: Head | None = None
+        self._own_attention = self.config._attn_implementation
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        device: torch.device = next(self.model.parameters()).device
+        return device
+
+    def passes(self, batch: Sequence[Tokens], budget: int) -> list[Pass]:
+        """Cut a batch into passes of at most `budget` tokens. A sequence without a target is in none."""
+        useful = {index: tokens for index, tokens in enumerate(batch) if tokens.count}
+        long = {index: tokens for index, tokens in useful.items() if len(tokens.ids) > self.packs_up_to}
+        short = {index: tokens for index, tokens in useful.items() if index not in long}
+        layout = tree_passes if self.packs else padded_passes
+        return [*layout(short, budget), *padded_passes(long, 1)]
+
+    def score(
+        self, work: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
+    ) -> Scores:
+        """Run one pass. With gradient checkpointing, call backward before running the model in any other way."""
+        extra: dict[str, Any] = (
+            {"output_router_logits": router_loss} if hasattr(self.config, "output_router_logits") else {}
+        )
+        head: Callable[[Tensor], Tensor]
+        if self.head is None:
+            output = self.forward(work, output_hidden_states=True, **extra)
+            head, states, hidden = Tensor.float, output.logits, output.hidden_states[-1]
+        else:
+            with self.intercepting_head(lambda hidden: hidden[..., :1, :]) as seen:
+                output = self.forward(work, **extra)
+            head, states, hidden = self.head, seen[0], seen[0]
+        predictor, target = work.predictor.to(states.device), work.target.to(states.device)
+        options: dict[str, Any] = {
+            "vocabulary": output.logits.shape[-1],
+            "temperature": temperature,
+            "entropy": entropy,
+        }
+        results = score_targets(head, states.flatten(0, -2), predictor, target, **options)
+        return Scores(*results, hidden.flatten(0, -2)[predictor], output.aux_loss if router_loss else None)
+
+    def forward(self, work: Pass, tree: attention.Tree | None = None, **options: Any) -> Any:
+        """The model's own forward on a pass."""
+        ids = work.ids.to(self.device)
+        if work.mask is not None:
+            return self.plain()(input_ids=ids, attention_mask=work.mask.to(ids.device), use_cache=False, **options)
+        tree = tree or self.tree(work)
+        self.config._attn_implementation = attention.NAME
+        return self.model(input_ids=ids, position_ids=tree.depth[None], tree=tree, use_cache=False, **options)
+
+    def tree(self, work: Pass) -> attention.Tree:
+        """A packed pass's layout, on the model's device."""
+        assert work.depth is not None
+        assert work.end is not None
+        return attention.Tree(work.depth.to(self.device), work.end.to(self.device), self.flex)
+
+    def plain(self) -> Any:
+        """The model with its own attention, to call or save as transformers would."""
+        self.config._attn_implementation = self._own_attention
+        return self.model
+
+    @contextmanager
+    def intercepting_head(self, replace: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
+        """Collect what the model hands to its output layer, and hand that layer something else."""
+        seen: list[Tensor] = []
+
+        def hook(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            seen.append(inputs[0])
+            return replace(inputs[0]), *inputs[1:]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(hook):
+            yield seen
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Afterwards every layer is as it was, so gradient checkpointing stays on."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

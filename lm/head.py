@@ -1,0 +1,72 @@
+"""The output head, run only where there is a target and in chunks, so that full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_LOGITS = 1 << 25  # numbers in one chunk's logits: 128 MB in fp32
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's own output layer, with whatever its forward does to the result."""
+
+    layer: nn.Module
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, layer: nn.Module, config: Any) -> "Head":
+        """Read the scale and the soft cap from a config. The self-check proves that nothing was missed."""
+
+        def setting(*names: str) -> Any:
+            return next((value for name in names if (value := getattr(config, name, None))), None)
+
+        scale = (setting("logit_scale", "lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
+        return cls(layer, scale, setting("final_logit_softcapping", "logits_soft_cap"))
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """(..., width) -> (..., vocabulary), in fp32."""
+        logits: Tensor = self.layer(hidden).float()
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
+
+def score_targets(
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    predictor: Tensor,
+    target: Tensor,
+    *,
+    vocabulary: int,
+    temperature: float,
+    entropy: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each target: its log-probability, the entropy there (0 unless asked for), and whether it is the likeliest.
+
+    states: (positions, width); predictor and target: (targets,). A branch point's state goes through the head once.
+    """
+
+    def score(hidden: Tensor, row: Tensor, token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = head(hidden)
+        log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        with torch.no_grad():
+            spread = torch.special.entr(log_probs.exp()).sum(-1) if entropy else log_probs.new_zeros(len(hidden))
+        return log_probs[row, token], spread[row], log_probs.argmax(-1)[row] == token
+
+    positions, row, uses = predictor.unique(return_inverse=True, return_counts=True)
+    order, size = row.argsort(stable=True), max(1, CHUNK_LOGITS // vocabulary)
+    members = order.split([int(part.sum()) for part in uses.cpu().split(size)])
+    chunks, results = states.index_select(0, positions).split(size), []
+    for number, (hidden, chosen) in enumerate(zip(chunks, members, strict=True)):
+        arguments = hidden, row[chosen] - number * size, target[chosen]
+        # Backward starts with the last chunk, so only the others need to forget their logits and compute them again.
+        recompute = torch.is_grad_enabled() and number < len(chunks) - 1
+        results.append(checkpoint(score, *arguments, use_reentrant=False) if recompute else score(*arguments))
+    back = order.argsort()
+    log_probs, entropies, is_top = (torch.cat(parts)[back] for parts in zip(*results, strict=True))
+    return log_probs, entropies, is_top

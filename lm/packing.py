@@ -1,0 +1,106 @@
+"""Lay token sequences out for a forward pass: as a prefix tree in one row, or as padded rows."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A sequence, and which of its tokens are to be predicted. The first never is: nothing comes before it."""
+
+    ids: Array
+    is_target: Array
+
+    @classmethod
+    def of(cls, prompt: Iterable[int], completion: Iterable[int]) -> "Tokens":
+        """A prompt followed by a completion that is all targets."""
+        given = list(prompt)
+        ids = np.array([*given, *completion], np.int64)
+        return cls(ids, np.arange(len(ids)) >= max(1, len(given)))
+
+    @property
+    def count(self) -> int:
+        """How many targets there are."""
+        return int(self.is_target.sum())
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The input of one forward pass. Its targets are listed sequence by sequence, each in order."""
+
+    sequences: list[int]  # which of the batch's sequences it holds
+    ids: Tensor  # (rows, length)
+    predictor: Tensor  # (targets,): where in the flattened rows each target is predicted
+    target: Tensor  # (targets,)
+    # A tree has one row, in which token i attends to j exactly when j <= i < end[j].
+    depth: Tensor | None = None  # (length,)
+    end: Tensor | None = None  # (length,)
+    # Padded rows have their padding on the right, where no causal model can see it.
+    mask: Tensor | None = None  # (rows, length)
+
+
+def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
+    """Pack sequences into trees of at most `budget` tokens. A longer sequence gets a pass of its own."""
+    # What follows the last target's predictor influences no target.
+    inputs = {index: tokens.ids[: np.flatnonzero(tokens.is_target)[-1]] for index, tokens in batch.items()}
+    members: list[int] = []
+    size = 0
+    for index in sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes()):
+        new = len(inputs[index]) - (_shared(inputs[members[-1]], inputs[index]) if members else 0)
+        if members and size + new > budget:
+            yield _tree(members, inputs, batch, size)
+            members, size, new = [], 0, len(inputs[index])
+        members.append(index)
+        size += new
+    if members:
+        yield _tree(members, inputs, batch, size)
+
+
+def _shared(first: Array, second: Array) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _tree(members: list[int], inputs: dict[int, Array], batch: dict[int, Tokens], size: int) -> Pass:
+    """Sorted sequences, laid out depth first: each adds what it does not share with the one before."""
+    ids, depth, end = np.empty((3, size), np.int64)
+    path, used, predictors, targets = np.empty(0, np.int64), 0, [], []
+    for index in members:
+        sequence, tokens = inputs[index], batch[index]
+        shared = _shared(ids[path], sequence)
+        fresh = np.arange(used, used + len(sequence) - shared)
+        path, used = np.concatenate([path[:shared], fresh]), used + len(fresh)
+        ids[fresh], depth[fresh], end[path] = sequence[shared:], np.arange(shared, len(sequence)), used
+        predictors.append(path[np.flatnonzero(tokens.is_target) - 1])
+        targets.append(tokens.ids[tokens.is_target])
+    layout = {"depth": torch.from_numpy(depth), "end": torch.from_numpy(end)}
+    return Pass(members, torch.from_numpy(ids)[None], _joined(predictors), _joined(targets), **layout)
+
+
+def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
+    """Stack sequences of like length into rows of at most `budget` tokens in all, padding included."""
+    waiting = sorted(batch, key=lambda index: -len(batch[index].ids))
+    while waiting:
+        length = len(batch[waiting[0]].ids)
+        rows = max(1, budget // length)
+        members, waiting = waiting[:rows], waiting[rows:]
+        ids, mask = np.zeros((2, len(members), length), np.int64)
+        predictors, targets = [], []
+        for row, tokens in enumerate(batch[index] for index in members):
+            ids[row, : len(tokens.ids)], mask[row, : len(tokens.ids)] = tokens.ids, 1
+            predictors.append(row * length + np.flatnonzero(tokens.is_target) - 1)
+            targets.append(tokens.ids[tokens.is_target])
+        yield Pass(members, torch.from_numpy(ids), _joined(predictors), _joined(targets), mask=torch.from_numpy(mask))
+
+
+def _joined(parts: list[Array]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts, dtype=np.int64))

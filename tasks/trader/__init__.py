@@ -1,0 +1,1 @@
+"""A trading policy that answers in text: its prompt, its answer, and generated trajectories."""

@@ -1,0 +1,177 @@
+import random
+
+import pytest
+import torch
+
+from litpolicy.lm.engine import Engine
+from litpolicy.lm.generation import Stops, answer
+from litpolicy.lm.loading import load_model
+from litpolicy.lm.packing import Tokens
+from litpolicy.lm.self_check import open_flex, self_check
+from litpolicy.lm.source import find_source
+from litpolicy.lm.tokenising import Tokeniser
+from support.models import FAST, PADDED, VOCABULARY, save_model
+
+
+def batch():
+    rng = random.Random(0)
+    stem, other, a, b, c = ([rng.randrange(4, VOCABULARY) for _ in range(n)] for n in (11, 5, 9, 4, 7))
+    pairs = [
+        (stem, a),
+        (stem, a[:3] + b),
+        (stem, a),
+        (stem[:6] + c, b),
+        (other, c),
+        (other[:1], stem + c),
+        (stem, a[:2]),
+    ]
+    return [Tokens.of(*pair) for pair in pairs]
+
+
+def engine_for(family, changes=None, **options):
+    model = load_model(find_source(save_model(family, **(changes or {}))), **options)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "lora_embedding_A" in name:  # a new adapter is zero, and would hide a fault
+            torch.nn.init.normal_(parameter, std=0.05)
+    engine = Engine(model)
+    return engine, self_check(engine)
+
+
+def gradients(model):
+    found = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    model.zero_grad()
+    return found
+
+
+def plain_loss(model, sequences):
+    """Stock transformers on one padded batch."""
+    ids = torch.zeros(len(sequences), max(len(tokens.ids) for tokens in sequences), dtype=torch.long)
+    mask, labels = torch.zeros_like(ids), torch.full_like(ids, -100)
+    for row, tokens in enumerate(sequences):
+        own = torch.from_numpy(tokens.ids)
+        ids[row, : len(own)], mask[row, : len(own)] = own, 1
+        labels[row, : len(own)] = torch.where(torch.from_numpy(tokens.is_target), own, -100)
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def assert_equals_plain(engine):
+    sequences, model = batch(), engine.plain()
+    total = sum(tokens.count for tokens in sequences)
+    loss = plain_loss(model, sequences)
+    loss.backward()
+    expected = gradients(model)
+    assert all(gradient is not None for gradient in expected.values())
+    for budget in (1, 30, 1000):
+        found = 0
+        for work in engine.passes(sequences, budget):
+            part = -engine.score(work).log_probs.sum() / total
+            part.backward()
+            found += part.item()
+        assert found == pytest.approx(loss.item(), abs=1e-5)
+        torch.testing.assert_close(gradients(model), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
+@pytest.mark.parametrize("family", [*FAST, *PADDED])
+def test_loss_and_gradients_equal_a_plain_padded_forward(family, lora):
+    engine, notes = engine_for(family, lora=lora)
+    assert engine.head is not None
+    assert engine.packs == (family in FAST)
+    assert len(engine.passes(batch(), 1000)) == 1
+    assert len(notes) == (family in PADDED)
+    assert all("padded rows" in note for note in notes)
+    assert_equals_plain(engine)
+
+
+def test_lora_on_the_head_and_the_embeddings():
+    engine, _ = engine_for("qwen2", lora={"r": 4, "target_modules": ["lm_head", "embed_tokens", "q_proj"]})
+    assert engine.head is not None
+    assert_equals_plain(engine)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
+def test_gradient_checkpointing_is_really_on_and_changes_nothing(lora):
+    engine, _ = engine_for("llama", lora=lora, gradient_checkpointing=True)
+    answer(engine, Tokeniser(find_source("model").tokenizer, [0]), [[5, 6]], Stops(2, [], []), 100, None)
+    assert all(module.training for module in engine.model.modules())
+    calls, mlp = [], next(module for name, module in engine.model.named_modules() if name.endswith("0.mlp"))
+    mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    engine.score(engine.passes(batch(), 1000)[0]).log_probs.sum().backward()
+    assert len(calls) == 2
+    engine.model.zero_grad()
+    assert_equals_plain(engine)
+
+
+def test_rows_past_a_length_dependent_rope_run_alone():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
+    engine, _ = engine_for("phi3", {"original_max_position_embeddings": 19, "rope_parameters": rope})
+    passes = engine.passes(batch(), 1000)
+    assert {work.mask is None for work in passes} == {True, False}
+    for work in passes:
+        log_probs = engine.score(work).log_probs.split([batch()[index].count for index in work.sequences])
+        for index, found in zip(work.sequences, log_probs, strict=True):
+            assert -found.mean().item() == pytest.approx(plain_loss(engine.plain(), [batch()[index]]).item(), abs=1e-5)
+
+
+def test_the_self_check_catches_a_layer_that_leaks_across_packed_rows():
+    model = load_model(find_source(save_model()))
+    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output + 0.01 * inputs[0].cumsum(1))
+    engine = Engine(model)
+    assert "does not give the logits of separate rows" in self_check(engine)[0]
+    assert_equals_plain(engine)
+
+
+def test_the_self_check_catches_an_unknown_head():
+    model = load_model(find_source(save_model()))
+
+    def cap(module, inputs, output):
+        output.logits = (output.logits / 100).tanh() * 100
+
+    model.register_forward_hook(cap)
+    engine = Engine(model)
+    assert "full logits" in self_check(engine)[0]
+    assert engine.packs
+    assert_equals_plain(engine)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_passes_its_self_check_uncompiled():
+    engine, _ = engine_for("gemma2")
+    with torch.no_grad():
+        assert open_flex(engine) is None
+
+
+def test_hidden_states_are_those_before_each_target():
+    engine, _ = engine_for("llama")
+    (work,) = engine.passes(batch(), 1000)
+    found = engine.score(work).hidden
+    rows = [batch()[index] for index in work.sequences]
+    states = [
+        engine.plain().model(torch.from_numpy(t.ids)[None]).last_hidden_state[0, :-1][t.is_target[1:]] for t in rows
+    ]
+    torch.testing.assert_close(found, torch.cat(states), rtol=0, atol=1e-5)
+
+
+def test_trained_weights_have_fp32_masters():
+    source = find_source(save_model(dtype=torch.bfloat16))
+    assert {p.dtype for p in load_model(source, frozen_dtype=torch.bfloat16).parameters()} == {torch.float32}
+    model = load_model(source, lora={"modules_to_save": ["lm_head"]}, frozen_dtype=torch.bfloat16)
+    assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba", "bloom"])
+def test_answers_are_greedy_whatever_the_batch_and_the_models_own_settings(family):
+    engine, _ = engine_for(family)
+    engine.model.generation_config.update(do_sample=True, repetition_penalty=9.0, no_repeat_ngram_size=1)
+    tokeniser, prompts, expected = Tokeniser(find_source("model").tokenizer, [0]), [[0, 9, 8], [7] * 12, [5, 6, 7]], []
+    for prompt in prompts:
+        ids = list(prompt)
+        for _ in range(8):
+            ids.append(engine.plain()(torch.tensor([ids])).logits[0, -1].argmax().item())
+        expected.append(ids[len(prompt) :])
+    found = answer(engine, tokeniser, prompts, Stops(8, [], []), 1000, None)
+    assert [(a.text, a.stopped) for a in found] == [(tokeniser.decode(ids), False) for ids in expected]
+    stop = expected[0][3]
+    first = answer(engine, tokeniser, prompts, Stops(8, [1, stop], []), 1000, None)[0]
+    assert (first.text, first.stopped) == (tokeniser.decode(expected[0][: expected[0].index(stop)]), True)
