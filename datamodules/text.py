@@ -69,11 +69,8 @@ class TextData(TextRows):
         """Rows with the same prompt stay in one split."""
         example = to_example(row, self.columns, self.system_prompt)
         asked = example.completion if example.prompt is None else example.prompt
-        said = (
-            [turn["content"] for turn in asked if turn["role"] != "system"]
-            if isinstance(asked, list)
-            else [asked or ""]
-        )
+        turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
+        said = [turn["content"] for turn in turns if turn["role"] != "system"]
         if not "".join(said).strip():
             return Converted(None, "", "they have no prompt or text")
         return Converted(example, json.dumps(asked, default=str))

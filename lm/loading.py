@@ -103,6 +103,10 @@ def _add_adapter(model: Any, lora: dict[str, Any]) -> Any:
             name.rpartition(".")[2] for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)
         }
         settings["target_modules"] = sorted(linear - {"out_proj", "dt_proj", "lm_head"})
+    if settings["target_modules"] == "all-linear":
+        # Some routers are linear layers by inheritance only: they return several tensors, which LoRA cannot add to.
+        routers = [name for name, layer in model.named_modules() if type(layer).__name__.endswith("Router")]
+        settings.setdefault("exclude_modules", routers or None)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # PEFT and `merged` handle them

@@ -52,6 +52,7 @@ def is_adapter(model: Any) -> bool:
 
 def usage(base: str, stops: Stops, *, adapter: bool, chat: bool, prompt_format: str) -> str:
     """The model card's section on loading and prompting. It shows no row of the data."""
+    base = Path(base).name if Path(base).is_absolute() else base  # the card may be uploaded
     loader = "AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM"
     imports = [
         "from transformers import AutoTokenizer, GenerationConfig",

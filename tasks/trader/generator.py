@@ -17,7 +17,7 @@ def trajectories(episodes: int, seed: int) -> Iterator[dict[str, Any]]:
     """
     rng = np.random.default_rng(seed)
     for episode in range(episodes):
-        returns = rng.normal(rng.normal(0, 0.15), 1, LOOKBACK + STEPS)  # in percent
+        returns = rng.normal(rng.normal(0, 0.15), 1, LOOKBACK + STEPS).round(1)  # in percent
         carelessness, limit = rng.choice([0.0, 0.8], p=[0.8, 0.2]), float(rng.choice([0.5, 1.0]))
         rows, followed, position = [], 0, 0.0
         for step in range(STEPS):

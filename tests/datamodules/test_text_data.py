@@ -96,8 +96,8 @@ SAVED = {
         "My rows\n\n" + pd.DataFrame(PAIRS).rename(columns=str.title).to_csv(index=False, sep=";")
     ).encode(),
     "tabs.tsv": lambda: pd.DataFrame(PAIRS).to_csv(index=False, sep="\t").encode("utf-16"),
-    "spaced.csv": lambda: (
-        "prompt, completion\n" + "".join(f"{quoted(r['prompt'])}, {quoted(r['completion'])}\n" for r in PAIRS)
+    "spaced.csv": lambda: "\n".join(
+        ", ".join(map(quoted, row)) for row in [PAIRS[0], *map(dict.values, PAIRS)]
     ).encode(),
     "rows.parquet": lambda: pd.DataFrame(PAIRS).to_parquet(),
 }

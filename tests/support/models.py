@@ -31,6 +31,7 @@ FAST = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "gpt_neox": _SHAPE,
     "mixtral": {**_GROUPED, "num_local_experts": 4, "router_jitter_noise": 0.1},
+    "phimoe": {**_GROUPED, "num_local_experts": 4},
     "cohere": {**_GROUPED, "logit_scale": 0.25},
     "granite": {**_GROUPED, "logits_scaling": 4.0},
 }
