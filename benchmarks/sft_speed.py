@@ -34,7 +34,7 @@ WORDS = [
     "group",
     "country",
 ]
-PEERS = {"TRL 1 x 8": 1, "TRL 4 x 2": 4, "TRL 8 x 1": 8}  # batch size; accumulation makes up the 8 rows
+PEERS = {"TRL 1 x 8": 1, "TRL 8 x 1": 8}  # batch size; accumulation makes up the 8 rows
 
 
 def workload(name, count):
@@ -85,9 +85,20 @@ def trl_loop(file, batch_size, updates):
     print("\nseconds", statistics.median(later - earlier for earlier, later in pairwise(ends)))
 
 
+def our_cli(name, file, updates, budget):
+    report, _, memory = fit(
+        *("--config=sft.yaml", "--data=TextData", f"--data.path={file}", f"--trainer.max_steps={updates}"),
+        *("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelerator=cpu"),
+        f"--model.max_tokens_per_pass={budget}",
+    )
+    seconds = report["seconds_per_update"]
+    print(f"sft-{name:7} {'litpolicy':10} {seconds:5.1f} s  {memory:.1f} GB  max_tokens_per_pass={budget}", flush=True)
+    return seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=4, help="of which the first is not counted")
+    parser.add_argument("--updates", type=int, default=3, help="of which the first is not counted")
     parser.add_argument("--workloads", nargs="*", default=["short", "schema"])
     parser.add_argument("--peers", nargs="*", default=list(PEERS))
     parser.add_argument("--trl", nargs=2, metavar=("FILE", "BATCH"), help="run only TRL, in this process")
@@ -99,17 +110,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "rows.json"
             file.write_text(json.dumps(workload(name, ROWS * arguments.updates)))
-            report, _, memory = fit(
-                *(
-                    "--config=sft.yaml",
-                    "--data=TextData",
-                    f"--data.path={file}",
-                    f"--trainer.max_steps={arguments.updates}",
-                ),
-                *("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelerator=cpu"),
-            )
-            ours = report["seconds_per_update"]
-            print(f"sft-{name:7} {'litpolicy':10} {ours:5.1f} s  {memory:.1f} GB", flush=True)
+            ours = our_cli(name, file, arguments.updates, "null")
+            if name == "short":  # with nothing to share, small passes repeat nothing
+                our_cli(name, file, arguments.updates, 256)
             for peer in arguments.peers:
                 output, _, memory = measure(__file__, "--trl", file, PEERS[peer], "--updates", arguments.updates)
                 seconds = float(output.rpartition("seconds ")[2].split()[0])
