@@ -121,8 +121,8 @@ class Commands(LightningCLI):
             config["logger"] = False  # TensorBoard is added once the run folder is known
         try:
             if config["precision"] is None and not config["plugins"]:
-                hardware = {key: config[key] for key in ("accelerator", "devices")}
-                config["precision"] = self.model.preferred_precision(Trainer(barebones=True, **hardware))
+                hardware = Trainer(barebones=True, accelerator=config["accelerator"], devices=1)
+                config["precision"] = self.model.preferred_precision(hardware)
             return Trainer(callbacks=callbacks, **config)
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             raise UsageError(f"trainer: {brief(error, 300)}") from error
@@ -141,6 +141,9 @@ class Commands(LightningCLI):
         except UsageError:
             self._runs.release(discard=self.trainer.global_step == 0)
             raise
+        except MisconfigurationException as error:
+            self._runs.release(discard=self.trainer.global_step == 0)
+            raise UsageError(f"trainer: {brief(error, 400)}") from error
         finally:
             self._runs.release()
 

@@ -16,7 +16,7 @@ from ..tasks.market.states import States
 from .base import SPLITS
 from .market_layout import choose_layout, refuse_leaks
 from .market_schema import Schema
-from .market_table import Reading, drop_payouts, find_features, find_roles, need_columns, read_market
+from .market_table import ROLES, Reading, drop_payouts, find_features, find_roles, need_columns, read_market
 from .sources import SPLIT_NAMES
 from .tables import Table, column_key, first_row, read_table
 
@@ -62,7 +62,7 @@ def _read(table: Table, keys: Keys, warnings: Warnings) -> tuple[Reading, list[s
         features = find_features(table, roles, warnings)
     roles = drop_payouts(table, roles, warnings)
     # Times and asks are known by nature. Any other listed column is a feature, and is checked as one.
-    given = [roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask")]
+    given = [*ROLES["time"], *(roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask"))]
     require(roles.get("outcome") not in known, f"'{roles.get('outcome')}' is the outcome: it is not known in time.")
     features = [name for name in dict.fromkeys([*features, *known]) if name not in (*given, roles.get("outcome"))]
     roles = {r: name for r, name in roles.items() if r not in ("high", "low", "volume") or name in features}

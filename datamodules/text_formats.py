@@ -46,11 +46,9 @@ def to_example(row: dict[str, Any], mapping: dict[str, str], system_prompt: str 
     for role, names in ROLES.items():
         if role not in ignored:
             found[role] = next((free[name] for name in names if free.get(name) is not None), None)
-    missing = [name for name in mapping.values() if column_key(name) not in cells]
-    require(
-        len(missing) < len(mapping) or not mapping,
-        f"data.columns names {listing(missing)}, but it has: {listing(row)}.",
-    )
+    # Only these must be there: a file to predict on has no completion, and a JSON row may leave out what is optional.
+    missing = [name for role, name in mapping.items() if role in shapes and column_key(name) not in cells]
+    require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(row)}.")
 
     tools = structured(found["tools"]) or None
     require(tools is None or isinstance(tools, list), "'tools' must be a list.")
@@ -62,9 +60,12 @@ def to_example(row: dict[str, Any], mapping: dict[str, str], system_prompt: str 
     elif found.get("prompt") is not None:
         example = _pair(found["prompt"], found["completion"])
     elif found.get("text") is not None:
+        require(not system_prompt, "data.system_prompt does not apply to plain text, which has no prompt.")
         return Example(None, _text(found["text"], "text"), columns=row)
     else:
-        known = {name for role in shapes for name in ROLES[role]} | set(map(column_key, mapping.values()))
+        known = {name for role in shapes for name in ROLES[role]} | {
+            column_key(mapping[role]) for role in shapes if role in mapping
+        }
         require(
             known & set(cells),
             f"no messages, prompt, instruction or text column. It has: {listing(row)}. Map them, as in "

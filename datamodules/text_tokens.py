@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..errors import UsageError
 from ..lm.packing import Tokens
-from ..lm.tokenising import Example, Tokeniser
+from ..lm.tokenising import Example, Tokeniser, is_demonstration
 from .store import digest
 
 SCHEMA = pa.schema(
@@ -26,7 +26,7 @@ def fate_reasons(max_length: int) -> dict[int, str]:
     """Why a row was not kept whole."""
     return {
         CUT: f"they are longer than data.max_length={max_length}, and lose their end with its stop token",
-        NO_ANSWER: "they have no answer to learn",
+        NO_ANSWER: "they have no answer to learn; data.columns.completion names its column",
         EMPTY_ANSWER: "an answer is empty",
         TOO_LONG: f"they are longer than data.max_length={max_length}",
         NO_TARGET_LEFT: f"their answer starts beyond data.max_length={max_length}",
@@ -53,7 +53,7 @@ def _fitted(example: Example, tokeniser: Tokeniser, max_length: int, cut: bool) 
         answers = [{"content": example.completion}]
     else:
         earlier = example.prompt[1:] if example.learn_prompt_turns and isinstance(example.prompt, list) else []
-        answers = [turn for turn in (*earlier, *(example.completion or ())) if turn["role"] == "assistant"]
+        answers = [turn for turn in (*earlier, *(example.completion or ())) if is_demonstration(turn)]
     if not answers:
         return NO_ANSWER, []
     if not all(turn["content"].strip() or turn.get("tool_calls") for turn in answers):

@@ -1,6 +1,5 @@
 """What the language-model algorithms share: loading, the optimiser, checkpoints, answers and the export."""
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -24,14 +23,12 @@ from ..lm.packing import Pass, Tokens
 from ..lm.self_check import self_check
 from ..lm.source import Source, find_source
 from ..lm.tokenising import Example, Tokeniser
-from ..markup import block
 from ..notices import log
 from ..seeds import derive_seed
+from .answers import SHOWN_ANSWERS, prediction_table, showcase
 from .base import Algorithm
 from .means import Means
 from .schedules import Decay, lr_factor
-
-SHOWN_ANSWERS = 4
 
 
 class LanguageAlgorithm(Algorithm):
@@ -244,45 +241,26 @@ class LanguageAlgorithm(Algorithm):
         """Answer the first rows of a held-out split, show a few in TensorBoard, and return the task's metrics."""
         count = min(count, self.data.size(split), count if self.data.metric_names else SHOWN_ANSWERS)
         examples = self.data.examples(split, list(range(self.global_rank, count, self.trainer.world_size)))
-        examples = [example for example in examples if example and example.prompt is not None]
-        means, shown = Means(self.data.metric_names).to(self.device), []
-        for example, written in zip(examples, self.answers(examples), strict=True):
-            assert example is not None
-            written = written or Answer("", stopped=False)
-            means.update(
-                {
-                    name: torch.tensor(value, device=self.device)
-                    for name, value in self.data.score(example, written).items()
-                },
-                1,
-            )
-            shown.append(
-                f"Prompt\n\n{block(self.tokeniser.decode(self.tokeniser.prompt(example)))}\n\nAnswer\n\n{block(written.text)}"
-            )
-        if shown and isinstance(self.logger, TensorBoardLogger):
+        asked = [example for example in examples if example and example.prompt is not None]
+        answers = [written or Answer("", stopped=False) for written in self.answers(asked)]
+        if asked and isinstance(self.logger, TensorBoardLogger):
             self.logger.experiment.add_text(
-                f"{split}/answers", "\n\n---\n\n".join(shown[:SHOWN_ANSWERS]), self.global_step
+                f"{split}/answers", showcase(asked, answers, self.tokeniser), self.global_step
             )
-        return means.take() if self.data.metric_names else {}
+        if not self.data.metric_names:
+            return {}
+        means = Means(self.data.metric_names).to(self.device)
+        for scores in map(self.data.score, asked, answers):
+            means.update({name: torch.tensor(value, device=self.device) for name, value in scores.items()}, 1)
+        return means.take()
 
     def predict_step(self, batch: list[int], batch_idx: int) -> pd.DataFrame:
         """The answer to each row's prompt."""
-        examples, rows = self.data.examples("predict", batch), []
-        for row, example, written in zip(batch, examples, self.answers(examples), strict=True):
-            prompt = "" if example is None else example.completion if example.prompt is None else example.prompt
-            note = "" if written else "no usable prompt" if example is None else "prompt too long for the model"
-            if note:
-                self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
-            rows.append(
-                {
-                    "row": row,
-                    "prompt": prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
-                    "answer": written.text if written else "",
-                    "stopped": bool(written and written.stopped),
-                    "note": note,
-                }
-            )
-        return pd.DataFrame(rows)
+        examples = self.data.examples("predict", batch)
+        table = prediction_table(batch, examples, self.answers(examples))
+        for note in filter(None, table["note"]):
+            self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
+        return table
 
     # Export
 

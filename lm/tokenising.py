@@ -25,6 +25,11 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)
 
 
+def is_demonstration(message: dict[str, Any]) -> bool:
+    """An assistant's turn, unless it has OpenAI's `weight` of 0."""
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
 class Tokeniser:
     """A tokenizer, its chat template and its stop tokens."""
 
@@ -67,7 +72,7 @@ class Tokeniser:
         assert not isinstance(completion, str)
         messages, sequences = prompt + (completion or []), list[Tokens]()
         for turn in range(1 if example.learn_prompt_turns else len(prompt), len(messages)):
-            if messages[turn]["role"] == "assistant":
+            if is_demonstration(messages[turn]):
                 # Each turn is learned in the context that the model would have had when writing it.
                 tokens = self._turn(messages[: turn + 1], example.tools)
                 earlier = sequences[-1].ids if sequences else None

@@ -53,6 +53,7 @@ def test_a_bad_table(refused, frame, expected):
         ("--trainer.strategy=ddp_spawn", "trainer.strategy"),
         ("--trainer.accelerator=abacus", "abacus"),
         ("--trainer.val_check_interval=500", "trainer.val_check_interval"),
+        ("--trainer.limit_val_batches=0.01", "limit_val_batches"),
         ("--trainer.overfit_batches=1", "limit_train_batches"),
         ("--early_stopping.monitor=test/sharpe", "not a validation metric"),
         ("--early_stopping.monitor=val/profit", "sharpe"),

@@ -99,6 +99,23 @@ def test_a_run_is_scored_again_and_an_untrained_model_too(capsys):
         assert (re.search(r"loss +(\S+)", capsys.readouterr().out)[1] == loss) == same
 
 
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("seed_tasks_alpaca.json", 175),
+        ("identity.json", 91),
+        ("dummy_conversation.json", 500),
+        ("seed_tasks.jsonl", 175),
+    ],
+)
+def test_the_real_chat_files_train_without_a_mapping(real_data, name, rows):
+    line = sft_line(save_model(max_position_embeddings=4096), real_data / "chat_sft" / name)
+    run = fit(*line, "--trainer.max_steps=6", "--trainer.val_check_interval=3")
+    assert report(run)["dataset"]["kept"] >= rows - 1
+    losses = scalars(run, "val/loss")
+    assert losses[6] < losses[3]
+
+
 def test_the_export_is_uploaded(hub):
     run = fit(*sft_line(save_model(), write_rows(chats())), "--export.repo_id=tester/chat")
     assert hub.files["tester/chat"] == {file.name: file.read_bytes() for file in (run / "export").iterdir()}

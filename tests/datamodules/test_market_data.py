@@ -187,6 +187,9 @@ def test_copied_rows_are_counted():
 def test_the_real_tables(real_data):
     markets = load(real_data / "polymarket_btc_5m", history_length=30)
     assert (markets.describe()["rows"], markets.describe()["known_at_decision"]) == (20_928, [])
+    honest = ["timestamp", "date", "hour_utc", "minute", "btc_open"]
+    known = load(real_data / "polymarket_btc_5m", known_at_decision=honest).describe()["known_at_decision"]
+    assert known == ["btc_open", "hour_utc", "minute"]
     for leak in ("btc_close", "btc_change_pct", "up_price"):
         with pytest.raises(UsageError, match=f"'{leak}' by itself"):
             load(real_data / "polymarket_btc_5m", known_at_decision=["btc_open", leak])

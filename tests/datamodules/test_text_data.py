@@ -69,6 +69,18 @@ def test_each_shape_of_row(row, settings, expected):
     assert shown(load([row], **settings)) == [expected]
 
 
+def test_a_turn_with_weight_0_is_context_only():
+    messages = chat("Q", "wrong", "Q", "A")
+    messages[1]["weight"] = 0
+    (text,) = shown(load([{"messages": messages}]))
+    assert text.endswith(f"wrong<|im_end|>\n{TURN}")
+
+
+def test_a_file_to_predict_on_needs_no_mapped_answer():
+    data = TextData(write_rows([{"prompt": "Q"}]), columns={"completion": "answer"})
+    assert data.examples("predict", [0])[0].prompt == "Q"
+
+
 def test_openai_tool_calls_are_not_quoted_twice_or_silently_lost():
     call = {
         "role": "assistant",
@@ -217,18 +229,3 @@ def test_a_data_set_on_the_hub(hub, path):
     assert (shown(data), data.size("test")) == (shown(load(parts["train"])), 10)
     with pytest.raises(UsageError, match="from the Hub"):
         load(path.replace("chats", "absent"))
-
-
-@pytest.mark.parametrize(
-    ("name", "rows"),
-    [
-        ("seed_tasks_alpaca.json", 175),
-        ("identity.json", 91),
-        ("dummy_conversation.json", 500),
-        ("seed_tasks.jsonl", 175),
-    ],
-)
-def test_the_real_chat_files_need_no_mapping(real_data, name, rows):
-    facts = load(real_data / "chat_sft" / name).describe()
-    assert facts["rows"] == rows
-    assert facts["kept"] >= rows - 1

@@ -119,6 +119,18 @@ def test_two_processes_train_as_one_even_when_one_has_no_rows():
         assert report(shared)["results"][split] == pytest.approx(report(alone)["results"][split], rel=1e-3)
 
 
+def test_the_model_is_in_training_mode_after_validating_and_answering():
+    class Modes(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            modes.append((module.model.is_gradient_checkpointing, all(m.training for m in module.model.modules())))
+
+    modes, module = [], SFT(save_model(), lora={"r": 2}, gradient_checkpointing=True, max_new_tokens=2)
+    Trainer(max_steps=3, val_check_interval=1, callbacks=[Modes()], **QUIET).fit(
+        module, datamodule=TextData(write_rows(chats()))
+    )
+    assert modes == [(True, True)] * 3
+
+
 def test_a_lora_checkpoint_holds_no_base_weights_and_loads_strictly():
     run = fit(*sft_line(save_model(), write_rows(chats())), "--model.lora.r=2")
     stored = weights(run)
