@@ -43,7 +43,7 @@ class _AtomicIO(TorchCheckpointIO):
 
 
 class Checkpoints(Checkpoint):
-    """Write `last.ckpt` after each validation, at the end and on SIGTERM, and keep the best one as `best.ckpt`."""
+    """Write `last.ckpt` after each validation, at the end and when stopped, and keep the best one as `best.ckpt`."""
 
     folder: Path
 
@@ -73,6 +73,12 @@ class Checkpoints(Checkpoint):
         """Lightning runs checkpoint callbacks last, so early stopping has already judged this validation."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._save(trainer, pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """A failing reward costs no work."""
+        if trainer.state.fn == "fit" and trainer.global_step and cast(Algorithm, pl_module).stopped_between_updates:
+            self._save(trainer, pl_module)
+            log.info(f"Saved a checkpoint after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save the last weights, before the best are restored."""

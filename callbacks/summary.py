@@ -7,10 +7,15 @@ from typing import Any
 COMPARED = ("total_return", "log_return", "sharpe", "sortino", "max_drawdown", "trades", "hit_rate", "fees")
 
 
+def held_out(results: dict[str, Any], splits: tuple[str, ...]) -> list[str]:
+    """The splits that have scores, each after its scores from before training where there are any."""
+    return [key for split in splits if results[split] for key in (f"{split}_before", split) if results.get(key)]
+
+
 def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
     """The held-out scores, beside the baselines where there are any."""
     lines, baselines = [], results.get("baselines") if "test" in splits else None
-    shown = [split for split in splits if results[split]]
+    shown = held_out(results, splits)
     if baselines:
         columns = [name for name in COMPARED if name in results["test"]]
         rows = {f"policy ({split})": results[split] for split in shown} | baselines

@@ -1,7 +1,8 @@
 """Rows kept on disk as a memory-mapped `datasets.Dataset`, and reused by later runs and other processes."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -14,14 +15,26 @@ from ..errors import UsageError, brief
 from ..formats import replacing
 
 
+@contextmanager
+def cache_folder() -> Iterator[Path]:
+    """Our folder in the `datasets` cache, to write in."""
+    import datasets
+
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "litpolicy"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder} ({brief(error)}). Set HF_DATASETS_CACHE.") from error
+
+
 def stored(key: object, schema: Any, rows: Callable[[], Iterable[dict[str, Any]]]) -> Any:
     """The rows for a key, which must cover everything that they depend on. They are made only if not yet stored."""
     import datasets
 
     name = hashlib.sha256(repr((key, _code_version())).encode()).hexdigest()[:32]
-    file = Path(datasets.config.HF_DATASETS_CACHE) / "litpolicy" / f"{name}.arrow"
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+    with cache_folder() as folder:
+        file = folder / f"{name}.arrow"
         with FileLock(file.with_suffix(".lock")):
             if not file.is_file():
                 source = iter(rows())
@@ -32,8 +45,6 @@ def stored(key: object, schema: Any, rows: Callable[[], Iterable[dict[str, Any]]
                 ):
                     while batch := list(islice(source, 256)):
                         writer.write_table(pa.Table.from_pylist(batch, schema))
-    except OSError as error:
-        raise UsageError(f"Cannot write to {file.parent} ({brief(error)}). Set HF_DATASETS_CACHE.") from error
     return datasets.Dataset.from_file(str(file))
 
 

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..errors import UsageError, brief, require
-from ..lm.generation import Answer
+from ..lm.answer import Answer
 from ..lm.packing import Array, Tokens
 from ..lm.tokenising import Example, Tokeniser
 from ..notices import log
 from ..seeds import derive_seed
+from ..tasks.rewards import Reward
 from . import text_tokens
 from .base import SPLITS, Data
 from .sources import SPLIT_NAMES
@@ -55,7 +56,6 @@ class TextRows(Data):
     """A subclass supplies `source` and `convert`, and perhaps metrics and rewards for the model's answers."""
 
     metric_names: ClassVar[tuple[str, ...]] = ()  # what `score` returns
-    rewards: ClassVar[tuple[Callable[..., list[float]], ...]] = ()  # in TRL's signature
 
     def __init__(
         self,
@@ -75,6 +75,7 @@ class TextRows(Data):
         self.path, self.max_length, self.cut, self.max_rows = path, max_length, cut, max_rows
         self._tokens: Any = None  # one row for each of `_chosen`
         self._tokens_key: object = None
+        self.split_seed, self._prompts_only = self.seed, False
 
     # What a subclass supplies
 
@@ -85,6 +86,10 @@ class TextRows(Data):
     def convert(self, row: dict[str, Any]) -> Converted:
         """One raw row as an example. A `UsageError` gets the row's place put before it."""
         raise NotImplementedError
+
+    def rewards(self) -> list[Reward]:
+        """The task's own rewards, in TRL's signature."""
+        return []
 
     def score(self, example: Example, answer: Answer) -> dict[str, float]:
         """The task's metrics for one answer."""
@@ -106,19 +111,32 @@ class TextRows(Data):
         return [self._example(row) for row in rows]
 
     def fetch(self, split: str, indices: Tensor) -> list[Tokens] | list[int]:
-        """The sequences to learn from, or for `predict` the rows' numbers."""
-        if split == "predict":
+        """The sequences to learn from, or where the model writes its own answers, the rows' numbers."""
+        if split == "predict" or self._prompts_only:
             return indices.tolist()
         rows = self._members[split][indices.numpy()].tolist()
         return [tokens for row in rows for tokens in text_tokens.sequences_of(self._tokens[row])]
 
-    def tokenise(self, tokeniser: Tokeniser, max_positions: int | None) -> None:
-        """Make the demonstrations' tokens, drop the rows that have none, and show one."""
+    def prompts(self, split: str, indices: list[int]) -> list[list[int]]:
+        """Some rows' prompt ids, once only prompts are tokenised."""
+        return [self._tokens[row]["ids"][0] for row in self._members[split][indices].tolist()]
+
+    def column_names(self, until: set[str]) -> list[str]:
+        """The columns that a reward can ask for. Rows may differ, so they are read until some names have all shown."""
+        names: dict[str, Any] = {}
+        for example in filter(None, map(self._example, self._chosen.tolist())):
+            if until <= (names := names | example.columns).keys():
+                break
+        return list(names)
+
+    def tokenise(self, tokeniser: Tokeniser, max_positions: int | None, new_tokens: int | None = None) -> None:
+        """Tokenise the demonstrations, or given `new_tokens` the prompts. Drop unusable rows, and show one."""
         limit = self.max_length or min(max_positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
         require(
             limit <= (max_positions or limit), f"data.max_length={limit} is over the model's limit of {max_positions}."
         )
-        key = (self._key, digest(self._chosen.tobytes()), tokeniser.fingerprint, limit, self.cut)
+        limits, self._prompts_only = text_tokens.Limits(limit, self.cut, max_positions, new_tokens), bool(new_tokens)
+        key = (self._key, digest(self._chosen.tobytes()), tokeniser.fingerprint, limits)
         if key == self._tokens_key:
             return
 
@@ -127,11 +145,11 @@ class TextRows(Data):
                 self._rows[row] for row in tqdm(self._chosen.tolist(), "Tokenising", unit="row", delay=3, leave=False)
             )
             examples = ((row["place"], Example(**json.loads(row["example"]))) for row in rows)
-            return text_tokens.tokenised(examples, tokeniser, limit, cut=self.cut)
+            return text_tokens.tokenised(examples, tokeniser, limits)
 
         self._tokens, self._tokens_key = stored(key, text_tokens.SCHEMA, make), key
         fate = column(self._tokens, "fate")
-        for code, reason in text_tokens.fate_reasons(limit).items():
+        for code, reason in text_tokens.fate_reasons(limits).items():
             self._count(self._chosen[fate == code], "cut" if code == text_tokens.CUT else "dropped", reason)
         usable = fate <= text_tokens.CUT
         self._require_rows(usable.any())
@@ -142,9 +160,8 @@ class TextRows(Data):
             f"Data: {facts['source']}: {facts['kept']:,} rows kept, {facts['cut']:,} cut, {facts['dropped']:,} dropped"
         )
         shown = text_tokens.marked(text_tokens.sequences_of(self._tokens[int(usable.argmax())])[-1], tokeniser)
-        log.info(
-            f"  {sizes}. One row, with what is trained between >>> and <<<:\n{textwrap.indent(shown, '  | ', bool)}"
-        )
+        title = "One prompt" if new_tokens else "One row, with what is trained between >>> and <<<"
+        log.info(f"  {sizes}. {title}:\n{textwrap.indent(shown, '  | ', bool)}")
 
     def describe(self) -> dict[str, Any]:
         """Counts, once the rows are tokenised."""
@@ -217,7 +234,7 @@ class TextRows(Data):
                 passes[codes == code] = False
                 self._count(np.flatnonzero(codes == code), "dropped", problem)
         self._require_rows(passes.any())
-        rows = np.random.default_rng(derive_seed(self.seed, "rows")).permutation(np.flatnonzero(passes))
+        rows = np.random.default_rng(derive_seed(self.split_seed, "rows")).permutation(np.flatnonzero(passes))
         self._count(rows[self.max_rows or len(rows) :], "dropped", f"they are beyond data.max_rows={self.max_rows}")
         return rows[: self.max_rows]
 
@@ -225,7 +242,7 @@ class TextRows(Data):
     def _splits(self) -> Array:
         groups, stated = (column(self._rows, name)[self._chosen] for name in ("group", "split"))
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        splits = assign_splits(groups, stated, fractions, derive_seed(self.seed, "splits"))
+        splits = assign_splits(groups, stated, fractions, derive_seed(self.split_seed, "splits"))
         for name, fraction in fractions.items():
             if fraction and SPLITS.index(name) not in splits:
                 self.warnings.add(f"There are too few distinct prompts or episodes to hold out a {name} split.")

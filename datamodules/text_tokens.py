@@ -1,6 +1,7 @@
-"""Tokenise demonstrations once, onto disk."""
+"""Tokenise demonstrations or prompts once, onto disk."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,26 @@ SCHEMA = pa.schema(
 KEPT, CUT, NO_ANSWER, EMPTY_ANSWER, TOO_LONG, NO_TARGET_LEFT, LOST_TOOL_CALL = range(7)
 
 
-def fate_reasons(max_length: int) -> dict[int, str]:
+@dataclass(frozen=True)
+class Limits:
+    """How long a row may be."""
+
+    max_length: int
+    cut: bool  # whether a longer demonstration loses its end, or is dropped
+    max_positions: int | None  # the model's own
+    new_tokens: int | None  # if set, only prompts are tokenised, and an answer may add this many
+
+
+def fate_reasons(limits: Limits) -> dict[int, str]:
     """Why a row was not kept whole."""
+    max_length = limits.max_length
+    if limits.new_tokens is not None:
+        return {
+            CUT: f"the prompt stays whole, but the model's limit of {limits.max_positions} tokens leaves its answer "
+            f"fewer than model.max_new_tokens={limits.new_tokens}",
+            TOO_LONG: f"their prompt alone fills data.max_length={max_length} tokens",
+            NO_ANSWER: "their prompt has no tokens",
+        }
     return {
         CUT: f"they are longer than data.max_length={max_length}, and lose their end with its stop token",
         NO_ANSWER: "they have no answer to learn; data.columns.completion names its column",
@@ -35,12 +54,12 @@ def fate_reasons(max_length: int) -> dict[int, str]:
 
 
 def tokenised(
-    examples: Iterable[tuple[str, Example]], tokeniser: Tokeniser, max_length: int, *, cut: bool
+    examples: Iterable[tuple[str, Example]], tokeniser: Tokeniser, limits: Limits
 ) -> Iterator[dict[str, Any]]:
     """One stored row for each example, those that are dropped included."""
     for place, example in examples:
         try:
-            fate, sequences = _fitted(example, tokeniser, max_length, cut)
+            fate, sequences = (_demonstration if limits.new_tokens is None else _prompt)(example, tokeniser, limits)
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from error
         content = b"".join(tokens.ids.tobytes() + tokens.is_target.tobytes() for tokens in sequences)
@@ -48,7 +67,16 @@ def tokenised(
         yield {"ids": ids, "is_target": is_target, "fate": fate, "digest": digest(content)}
 
 
-def _fitted(example: Example, tokeniser: Tokeniser, max_length: int, cut: bool) -> tuple[int, list[Tokens]]:
+def _prompt(example: Example, tokeniser: Tokeniser, limits: Limits) -> tuple[int, list[Tokens]]:
+    ids = tokeniser.prompt(example)
+    if not 0 < len(ids) < limits.max_length:
+        return TOO_LONG if ids else NO_ANSWER, []
+    cramped = limits.max_positions is not None and len(ids) + (limits.new_tokens or 0) > limits.max_positions
+    return CUT if cramped else KEPT, [Tokens.of(ids, [])]
+
+
+def _demonstration(example: Example, tokeniser: Tokeniser, limits: Limits) -> tuple[int, list[Tokens]]:
+    max_length = limits.max_length
     if isinstance(example.completion, str):
         answers = [{"content": example.completion}]
     else:
@@ -66,7 +94,7 @@ def _fitted(example: Example, tokeniser: Tokeniser, max_length: int, cut: bool) 
             return LOST_TOOL_CALL, []
     if all(len(tokens.ids) <= max_length for tokens in sequences):
         return KEPT, sequences
-    if not cut:
+    if not limits.cut:
         return TOO_LONG, []
     shortened = [Tokens(tokens.ids[:max_length], tokens.is_target[:max_length]) for tokens in sequences]
     shortened = [tokens for tokens in shortened if tokens.count]

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import listing, require
-from ..lm.generation import Answer
+from ..lm.answer import Answer
 from ..lm.tokenising import Example
+from ..tasks.rewards import Reward
 from ..tasks.trader import format as form
 from ..tasks.trader.generator import trajectories
 from .records import structured
@@ -36,7 +37,6 @@ class TraderData(TextRows):
     """
 
     metric_names = ("parse_rate", "stop_rate", "valid_rate", "direction_accuracy", "majority_accuracy")
-    rewards = (form.parses, form.right_direction)
 
     def __init__(
         self,
@@ -108,6 +108,10 @@ class TraderData(TextRows):
         return Converted(
             example, episode, "" if grade >= self.min_grade else f"final_grade is below data.min_grade={self.min_grade}"
         )
+
+    def rewards(self) -> list[Reward]:
+        """The two checks of `score`."""
+        return [form.parses, form.right_direction]
 
     def score(self, example: Example, answer: Answer) -> dict[str, float]:
         """An answer that does not parse has the wrong direction."""

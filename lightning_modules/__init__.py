@@ -1,7 +1,8 @@
 """The algorithms."""
 
+from .grpo import GRPO
 from .iql import IQL
 from .iql_policy import Policy, load_policy
 from .sft import SFT
 
-__all__ = ["IQL", "SFT", "Policy", "load_policy"]
+__all__ = ["GRPO", "IQL", "SFT", "Policy", "load_policy"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from ..lm.generation import Answer
+from ..lm.answer import Answer
 from ..lm.tokenising import Example, Tokeniser
 from ..markup import block
 

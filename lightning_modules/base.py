@@ -50,6 +50,7 @@ class Algorithm(LightningModule):
         self.record, self.warnings, self.position = Record(), Warnings(), Position()
         self.update_seconds: deque[float] = deque(maxlen=1000)
         self.total_updates: int | None = None
+        self.stopped_between_updates = False  # by an error on all processes at once, so a checkpoint is still sound
         self._batches: list[Any] = []
         self._shape: RunShape | None = None
         self._skips_in_a_row, self._clock, self._logged_at, self._current_lr = 0, 0.0, 0, lr
@@ -190,7 +191,7 @@ class Algorithm(LightningModule):
         limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * per_epoch) if limit > 0]
         self.total_updates = min(limits, default=None)
         self._validation_period, self._logged_at = trainer.check_val_every_n_epoch, self.global_step
-        self._batches, self._clock = [], time.perf_counter()
+        self._batches, self._clock, self.stopped_between_updates = [], time.perf_counter(), False
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Collect the batch. Lightning insists on a loss, which `backward` then ignores."""

@@ -1,12 +1,24 @@
-"""Sums over the processes of a run. With one process they cost nothing."""
+"""Sums and lists over the processes of a run. With one process they cost nothing."""
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+T = TypeVar("T")
 BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
+
+
+def gathered(value: T) -> list[T]:
+    """Every process's value, by rank."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    with torch.inference_mode(False):  # gloo writes to its buffers from another thread
+        dist.all_gather_object(values, value)
+    return values
 
 
 def sum_in_place(tensors: Sequence[Tensor]) -> None:

@@ -15,19 +15,20 @@ from torch import Tensor
 from ..datamodules.text_base import TextRows
 from ..errors import listing, require
 from ..lm import saving
+from ..lm.answer import Answer, Request, Stops
+from ..lm.draws import Sampling
 from ..lm.engine import Engine
-from ..lm.generation import Answer, Stops, answer
 from ..lm.loading import load_model, lora_settings
 from ..lm.memory import available_bytes, explaining_out_of_memory, require_room
 from ..lm.packing import Pass, Tokens
+from ..lm.sampler import Sampler
 from ..lm.self_check import self_check
 from ..lm.source import Source, find_source
 from ..lm.tokenising import Example, Tokeniser
 from ..notices import log
 from ..seeds import derive_seed
-from .answers import SHOWN_ANSWERS, prediction_table, showcase
+from .answers import prediction_table, showcase
 from .base import Algorithm
-from .means import Means
 from .schedules import Decay, lr_factor
 
 
@@ -47,8 +48,6 @@ class LanguageAlgorithm(Algorithm):
         max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
             its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
-        use_dropout: Keep the model's own dropout, which makes the gradient depend on how an update is split.
-        router_loss_coef: The weight of a mixture of experts' balancing loss, which is taken over each pass.
         max_new_tokens: The most tokens in an answer.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
         stop_strings: Strings that end an answer.
@@ -58,6 +57,7 @@ class LanguageAlgorithm(Algorithm):
 
     data_type = TextRows
     fixed_on_resume = ("model_name_or_path", "lora", "optimizer")
+    adapter_dropout, sampling = True, Sampling()
     engine: Engine
 
     def __init__(
@@ -73,8 +73,6 @@ class LanguageAlgorithm(Algorithm):
         max_grad_norm: float | None = 1.0,
         max_tokens_per_pass: int | None = None,
         gradient_checkpointing: bool = False,
-        use_dropout: bool = False,
-        router_loss_coef: float = 0.0,
         max_new_tokens: int = 256,
         stop_token_ids: list[int] | None = None,
         stop_strings: list[str] | None = None,
@@ -82,8 +80,8 @@ class LanguageAlgorithm(Algorithm):
         trust_remote_code: bool = False,
     ) -> None:
         super().__init__(lr, max_grad_norm)
-        self.save_hyperparameters(logger=False)
-        for key in ("warmup_steps", "weight_decay", "router_loss_coef"):
+        self.save_hyperparameters(logger=False, ignore="rewards")
+        for key in ("warmup_steps", "weight_decay"):
             require(self.hparams[key] >= 0, f"model.{key} must be at least 0.")
         for key in ("max_tokens_per_pass", "max_new_tokens"):
             require(self.hparams[key] is None or self.hparams[key] >= 1, f"model.{key} must be at least 1.")
@@ -104,12 +102,7 @@ class LanguageAlgorithm(Algorithm):
     def source(self) -> Source:
         """The model's config and tokenizer."""
         options = {key: self.hparams[key] for key in ("trust_remote_code", "chat_template")}
-        source = find_source(self.hparams["model_name_or_path"], **options)
-        require(
-            not self.hparams["router_loss_coef"] or hasattr(source.config.get_text_config(), "output_router_logits"),
-            f"model.router_loss_coef is for mixtures of experts, and {source.base} is not one.",
-        )
-        return source
+        return find_source(self.hparams["model_name_or_path"], **options)
 
     @cached_property
     def tokeniser(self) -> Tokeniser:
@@ -124,19 +117,28 @@ class LanguageAlgorithm(Algorithm):
     def prepare(self, stage: str) -> None:
         """Check all that can be checked from the small files, and only then load the weights."""
         if stage != "predict":
-            self.data.tokenise(self.tokeniser, self.source.max_positions)
+            self.prepare_rows()
             self.data.setup(stage)
         if self.model is None:
             trainer, keys = self.trainer, self.hparams
             dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
-            state = {"adamw": 16, "adafactor": 8}[keys["optimizer"]] if stage == "fit" else 4
+            state = self.bytes_per_trained_weight() if stage == "fit" else 4
             device = trainer.strategy.root_device
             room = available_bytes(device) // (trainer.num_devices if device.type == "cpu" else 1)
             require_room(self.source, state if keys["lora"] is None else dtype.itemsize, room)
             self._load(dtype)
 
+    def prepare_rows(self) -> None:
+        """Have the data tokenised, in the form that this algorithm learns from."""
+        raise NotImplementedError
+
+    def bytes_per_trained_weight(self) -> int:
+        """The weight, its gradient and the optimiser's state."""
+        return 16 if self.hparams["optimizer"] == "adamw" else 8
+
     def _load(self, frozen_dtype: torch.dtype) -> None:
-        options = {key: self.hparams[key] for key in ("lora", "gradient_checkpointing", "use_dropout")}
+        options = {key: self.hparams[key] for key in ("lora", "gradient_checkpointing")}
+        options |= {"use_dropout": self.hparams.get("use_dropout", False), "adapter_dropout": self.adapter_dropout}
         with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.model = load_model(self.source, frozen_dtype=frozen_dtype, **options)
@@ -231,28 +233,24 @@ class LanguageAlgorithm(Algorithm):
         limit = self.source.max_positions
         prompts = {index: self.tokeniser.prompt(example) for index, example in enumerate(examples) if example}
         prompts = {index: ids for index, ids in prompts.items() if 0 < len(ids) < (limit or len(ids) + 1)}
-        with explaining_out_of_memory(), self.autocast():
-            # Without activations to keep, a pass of this size takes less memory than one in training.
-            written = answer(self.engine, self.tokeniser, list(prompts.values()), self.stops, 8 * self.budget, limit)
-        by_index = dict(zip(prompts, written, strict=True))
+        by_index = dict(zip(prompts, self.sample([Request(ids) for ids in prompts.values()]), strict=True))
         return [by_index.get(index) for index in range(len(examples))]
 
-    def score_answers(self, split: str, count: int) -> dict[str, float]:
-        """Answer the first rows of a held-out split, show a few in TensorBoard, and return the task's metrics."""
-        count = min(count, self.data.size(split), count if self.data.metric_names else SHOWN_ANSWERS)
-        examples = self.data.examples(split, list(range(self.global_rank, count, self.trainer.world_size)))
-        asked = [example for example in examples if example and example.prompt is not None]
-        answers = [written or Answer("", stopped=False) for written in self.answers(asked)]
-        if asked and isinstance(self.logger, TensorBoardLogger):
-            self.logger.experiment.add_text(
-                f"{split}/answers", showcase(asked, answers, self.tokeniser), self.global_step
-            )
-        if not self.data.metric_names:
-            return {}
-        means = Means(self.data.metric_names).to(self.device)
-        for scores in map(self.data.score, asked, answers):
-            means.update({name: torch.tensor(value, device=self.device) for name, value in scores.items()}, 1)
-        return means.take()
+    def sample(self, requests: Sequence[Request]) -> list[Answer]:
+        """One answer for each request."""
+        limits = self.budget, self.source.max_positions
+        with explaining_out_of_memory(), self.autocast():
+            return Sampler(self.engine, self.tokeniser, self.stops, self.sampling, *limits)(requests)
+
+    def show_answers(self, split: str, examples: Sequence[Example], answers: Sequence[Answer]) -> None:
+        """Put the first few in TensorBoard."""
+        if examples:
+            self.show_text(f"{split}/answers", showcase(examples, answers, self.tokeniser))
+
+    def show_text(self, tag: str, markdown: str) -> None:
+        """Only TensorBoard takes text."""
+        if isinstance(self.logger, TensorBoardLogger):
+            self.logger.experiment.add_text(tag, markdown, self.global_step)
 
     def predict_step(self, batch: list[int], batch_idx: int) -> pd.DataFrame:
         """The answer to each row's prompt."""

@@ -1,10 +1,20 @@
 """Weighted means of several metrics, right across processes."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+
+def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean over the rows that have it."""
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            columns.setdefault(name, []).append(value)
+    return {name: statistics.fmean(values) for name, values in columns.items()}
 
 
 class Means(Metric):
@@ -18,10 +28,17 @@ class Means(Metric):
         self.names = list(names)
         self.add_state("totals", torch.zeros(2, len(self.names)), dist_reduce_fx="sum")
 
-    def update(self, values: dict[str, Tensor], weight: float) -> None:
+    def include(self, names: Iterable[str]) -> None:
+        """Make room for names that were not known at the start. Every process must add the same, in the same order."""
+        if new := [name for name in names if name not in self.names]:
+            totals, self.names = torch.nn.functional.pad(self.totals, (0, len(new))), self.names + new
+            self.add_state("totals", torch.zeros_like(totals), dist_reduce_fx="sum")
+            self.totals = totals
+
+    def update(self, values: Mapping[str, Tensor | float], weight: float) -> None:
         """Add means that were each taken over `weight` items. Any of the names may be absent."""
         if weight and values:
-            means = torch.stack([value.detach().float() for value in values.values()])
+            means = torch.stack([torch.as_tensor(value).detach().to(self.totals) for value in values.values()])
             index = torch.tensor([self.names.index(name) for name in values], device=means.device)
             self.totals.index_add_(1, index, torch.stack([means, torch.ones_like(means)]), alpha=weight)
 

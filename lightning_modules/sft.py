@@ -6,10 +6,14 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..errors import require
+from ..lm.answer import Answer
 from ..lm.engine import Scores
 from ..lm.memory import explaining_out_of_memory
 from ..lm.packing import Tokens
+from .answers import SHOWN_ANSWERS
+from .distributed import gathered
 from .language import LanguageAlgorithm
+from .means import mean_by_name
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:
@@ -27,6 +31,8 @@ class SFT(LanguageAlgorithm):
 
     Args:
         model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        use_dropout: Keep the model's own dropout, which makes the gradient depend on how an update is split.
+        router_loss_coef: The weight of a mixture of experts' balancing loss, which is taken over each pass.
         val_answers: How many validation rows are answered, for the task's metrics and for TensorBoard.
         test_answers: How many test rows are. Where the task has no metrics, only the four that are shown.
     """
@@ -34,11 +40,28 @@ class SFT(LanguageAlgorithm):
     metric_names = ("loss", "token_accuracy", "router_loss")
 
     def __init__(
-        self, model_name_or_path: str, *, val_answers: int = 8, test_answers: int = 256, **settings: Any
+        self,
+        model_name_or_path: str,
+        *,
+        use_dropout: bool = False,
+        router_loss_coef: float = 0.0,
+        val_answers: int = 8,
+        test_answers: int = 256,
+        **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
         require(min(val_answers, test_answers) >= 0, "model.val_answers and model.test_answers must be at least 0.")
+        require(router_loss_coef >= 0, "model.router_loss_coef must be at least 0.")
         self.val_answers, self.test_answers = val_answers, test_answers
+
+    def prepare_rows(self) -> None:
+        """Tokenise the demonstrations."""
+        require(
+            not self.hparams["router_loss_coef"]
+            or hasattr(self.source.config.get_text_config(), "output_router_logits"),
+            f"model.router_loss_coef is for mixtures of experts, and {self.source.base} is not one.",
+        )
+        self.data.tokenise(self.tokeniser, self.source.max_positions)
 
     def update(self, batches: list[list[Tokens]]) -> None:
         """Pack all the update's rows together, add up the passes' gradients, and step once."""
@@ -84,4 +107,15 @@ class SFT(LanguageAlgorithm):
 
     def _publish(self, split: str, answers: int) -> None:
         answers = min(answers, math.ceil(self.evaluated_share(split) * self.data.size(split)))
-        self.publish(split, {**self.summarise(self.eval_means.take()), **self.score_answers(split, answers)})
+        self.publish(split, {**self.summarise(self.eval_means.take()), **self._score_answers(split, answers)})
+
+    def _score_answers(self, split: str, count: int) -> dict[str, float]:
+        """Answer the first rows of a held-out split, show a few in TensorBoard, and return the task's metrics."""
+        count = count if self.data.metric_names else min(count, SHOWN_ANSWERS)
+        examples = self.data.examples(split, list(range(self.global_rank, count, self.trainer.world_size)))
+        asked = [example for example in examples if example and example.prompt is not None]
+        answers = [written or Answer("", "", stopped=False) for written in self.answers(asked)]
+        self.show_answers(split, asked, answers)
+        return mean_by_name(
+            scores for share in gathered(list(map(self.data.score, asked, answers))) for scores in share
+        )

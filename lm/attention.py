@@ -25,6 +25,7 @@ class Tree:
     end: Tensor
     flex: bool = False
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
+    kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
     _masks: dict[tuple[bool, int | None], Any] = field(default_factory=dict)
 
     def blocks(self, window: int | None) -> list[tuple[Tensor, Tensor]]:
@@ -98,10 +99,11 @@ def tree_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if torch.is_autocast_enabled(query.device.type):  # rotary embeddings leave queries and keys in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if tree.kept is not None:
+        tree.kept.append((key, value))
     if tree.flex and not dropout:
-        return _flex(query, key, value, tree.block_mask(sliding_window), scale, softcap).transpose(
-            1, 2
-        ).contiguous(), None
+        output = _flex(query, key, value, tree.block_mask(sliding_window), scale, softcap)
+        return output.transpose(1, 2).contiguous(), None
     outputs = []
     for queries, (keys, mask) in zip(query.split(QUERY_BLOCK, 2), tree.blocks(sliding_window), strict=True):
         block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), mask, scale, softcap, dropout)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention
+from . import attention, cache
 from .head import Head, score_targets
 from .packing import Pass, Tokens, padded_passes, tree_passes
 
@@ -33,14 +33,18 @@ class Engine:
         flex: Whether their attention is FlexAttention.
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
         head: The chunked head, or None where only the model's own full logits are right.
+        decodes: Whether answers are written with our own cache, not with `generate`.
+        static_decoding: Whether its steps have fixed shapes, which CUDA replays as graphs.
     """
 
     def __init__(self, model: Any) -> None:
         from transformers import AttentionInterface
 
         AttentionInterface.register(attention.NAME, attention.tree_attention)
+        AttentionInterface.register(cache.NAME, cache.decode_attention)
         self.model, self.config = model, model.config.get_text_config()
         self.packs, self.flex, self.packs_up_to = False, False, math.inf
+        self.decodes, self.static_decoding = False, False
         self.head: Head | None = None
         self._own_attention = self.config._attn_implementation
 
@@ -90,6 +94,13 @@ class Engine:
         tree = tree or self.tree(work)
         self.config._attn_implementation = attention.NAME
         return self.model(input_ids=ids, position_ids=tree.depth[None], tree=tree, use_cache=False, **options)
+
+    def decode(self, ids: Tensor, positions: Tensor, step: cache.Step) -> Tensor:
+        """The logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
+        self.config._attn_implementation = cache.NAME
+        output = self.model(input_ids=ids[:, None], position_ids=positions[:, None], step=step, use_cache=False)
+        logits: Tensor = output.logits[:, 0]
+        return logits
 
     def tree(self, work: Pass) -> attention.Tree:
         """A packed pass's layout, on the model's device."""

@@ -40,6 +40,7 @@ def load_model(
     frozen_dtype: torch.dtype = torch.float32,
     gradient_checkpointing: bool = False,
     use_dropout: bool = False,
+    adapter_dropout: bool = True,
 ) -> Any:
     """The model in training mode. What is trained is in fp32, where small updates are not rounded away."""
     from peft import PeftModel
@@ -65,6 +66,10 @@ def load_model(
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    if not adapter_dropout:
+        for name, layer in model.named_modules():
+            if "lora_dropout" in name and isinstance(layer, torch.nn.Dropout):
+                layer.p = 0.0
     if gradient_checkpointing:
         require(model.supports_gradient_checkpointing, f"{source.base} does not support model.gradient_checkpointing.")
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})

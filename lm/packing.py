@@ -1,6 +1,6 @@
 """Lay token sequences out for a forward pass: as a prefix tree in one row, or as padded rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
     members: list[int] = []
     size = 0
     for index in sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes()):
-        new = len(inputs[index]) - (_shared(inputs[members[-1]], inputs[index]) if members else 0)
+        new = len(inputs[index]) - (shared_length(inputs[members[-1]], inputs[index]) if members else 0)
         if members and size + new > budget:
             yield _tree(members, inputs, batch, size)
             members, size, new = [], 0, len(inputs[index])
@@ -64,9 +64,10 @@ def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
         yield _tree(members, inputs, batch, size)
 
 
-def _shared(first: Array, second: Array) -> int:
+def shared_length(first: Array | Sequence[int], second: Array | Sequence[int]) -> int:
+    """How many tokens two sequences start with in common."""
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length
 
 
@@ -76,7 +77,7 @@ def _tree(members: list[int], inputs: dict[int, Array], batch: dict[int, Tokens]
     path, used, predictors, targets = np.empty(0, np.int64), 0, [], []
     for index in members:
         sequence, tokens = inputs[index], batch[index]
-        shared = _shared(ids[path], sequence)
+        shared = shared_length(ids[path], sequence)
         fresh = np.arange(used, used + len(sequence) - shared)
         path, used = np.concatenate([path[:shared], fresh]), used + len(fresh)
         ids[fresh], depth[fresh], end[path] = sequence[shared:], np.arange(shared, len(sequence)), used

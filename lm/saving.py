@@ -9,7 +9,7 @@ import torch
 
 from ..formats import VERSIONS, write_json
 from ..markup import block, code
-from .generation import Stops
+from .answer import Stops
 from .loading import merged, noise_settings
 from .source import EXPORT_FILE, Source
 

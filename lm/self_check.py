@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from ..errors import brief
 from . import attention
+from .decoder import Decoder
+from .decoding_weights import decoding_weights
 from .engine import Engine, evaluating
 from .head import Head
 from .loading import is_recurrent
@@ -25,10 +28,15 @@ def self_check(engine: Engine) -> list[str]:
         if problem := _attempt(_open_head, engine):
             notes.append(f"This {name} model computes its full logits, which takes more memory: {problem}.")
         if problem := _attempt(_open_packing, engine):
-            notes.append(f"This {name} model trains on padded rows, without sharing prefixes: {problem}.")
+            notes.append(f"This {name} model runs on padded rows and `generate`, without sharing prefixes: {problem}.")
         elif engine.device.type == "cuda" and (problem := _attempt(open_flex, engine)):
             engine.flex = False
             notes.append(f"FlexAttention is not used, and attention runs block by block: {problem}.")
+        if engine.packs and (problem := _attempt(_open_decoding, engine)):
+            notes.append(f"This {name} model answers through `generate`, which is slower: {problem}.")
+        elif engine.decodes and engine.device.type == "cuda" and (problem := _attempt(open_static_decoding, engine)):
+            engine.static_decoding = False
+            notes.append(f"Decoding is not replayed as a CUDA graph: {problem}.")
     engine.packs_up_to = min(engine.packs_up_to, _length_dependent_beyond(engine.config))
     engine.plain()
     return notes
@@ -96,6 +104,32 @@ def _compare_packed(engine: Engine) -> tuple[str | None, list[int | None]]:
     if len(tree.windows_seen) < engine.config.num_hidden_layers or _differs(engine, found, expected):
         return "a packed row does not give the logits of separate rows", tree.windows_seen
     return None, tree.windows_seen
+
+
+def _open_decoding(engine: Engine) -> str | None:
+    """Decode three prompts, whose rows branch, change places and end."""
+    batch = _branching_batch(engine)
+    rows = sorted(tuple(batch[index].ids[:9].tolist()) for index in (0, 2, 3))
+    found, sequences = [], list(rows)
+    with closing(Decoder(engine, rows, [3] * 3, 3)) as decoder, decoding_weights(engine.model, engine.device):
+        found.append(decoder.prefill(10**6))
+        for parents in ([0, 0, 1, 2], [3, 3, 1, 0], [1, 2]):
+            tokens = batch[4].ids[: len(parents)].tolist()
+            rows = [(*rows[parent], token) for parent, token in zip(parents, tokens, strict=True)]
+            found.append(decoder.step(parents, tokens))
+            sequences += rows
+    (work,) = padded_passes({index: Tokens.of(ids, [0]) for index, ids in enumerate(sequences)}, 10**6)
+    expected = engine.forward(work).logits.flatten(0, 1)[work.predictor.to(engine.device)]
+    if _differs(engine, torch.cat(found)[work.sequences], expected):
+        return "decoding from shared keys and values does not give its own logits"
+    engine.decodes = True
+    return None
+
+
+def open_static_decoding(engine: Engine) -> str | None:
+    """The same comparison, with fixed shapes and on CUDA with graphs."""
+    engine.static_decoding = True
+    return _open_decoding(engine)
 
 
 def open_flex(engine: Engine) -> str | None:

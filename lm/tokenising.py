@@ -50,9 +50,10 @@ class Tokeniser:
             repr((rules, self.tokenizer.chat_template, self._own_stops, self._start)).encode()
         ).hexdigest()
 
-    def decode(self, ids: Any) -> str:
-        """The text of some tokens, special ones included."""
-        return str(self.tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False))
+    def decode(self, ids: Any, *, special: bool = True) -> str:
+        """The text of some tokens, with or without the special ones."""
+        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode([int(token) for token in ids], **options))
 
     def prompt(self, example: Example) -> list[int]:
         """The ids from which the model is to go on."""

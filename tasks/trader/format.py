@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any
 
+from ..rewards import completion_text
+
 INSTRUCTION = (
     "You are a trader. Read the market state and the signals, think briefly inside <thought> tags, then give one JSON "
     "action inside <action> tags: direction (0 hold, 1 buy, 2 sell), size, stop loss sl and take profit tp."
@@ -58,20 +60,16 @@ def parse_answer(text: str) -> dict[str, float] | None:
 
 def parses(completions: list[Any], **columns: Any) -> list[float]:
     """A reward: 1 for a well-formed answer."""
-    return [float(parse_answer(_text(completion)) is not None) for completion in completions]
+    return [float(parse_answer(completion_text(completion)) is not None) for completion in completions]
 
 
 def right_direction(completions: list[Any], direction: list[int], **columns: Any) -> list[float]:
     """A reward: 1 for a well-formed answer with the logged direction."""
-    actions = [parse_answer(_text(completion)) for completion in completions]
+    actions = [parse_answer(completion_text(completion)) for completion in completions]
     return [
         float(action is not None and action["direction"] == logged)
         for action, logged in zip(actions, direction, strict=True)
     ]
-
-
-def _text(completion: Any) -> str:
-    return str(completion if isinstance(completion, str) else completion[-1]["content"])
 
 
 def _rounded(number: float, decimals: int) -> float:

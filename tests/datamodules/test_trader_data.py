@@ -5,7 +5,7 @@ import pytest
 
 from litpolicy.datamodules import TraderData
 from litpolicy.errors import UsageError
-from litpolicy.lm.generation import Answer
+from litpolicy.lm.answer import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.tasks.trader.format import answer_text, parse_answer
 from litpolicy.tasks.trader.generator import trajectories
@@ -80,11 +80,11 @@ def test_scores_and_rewards():
     data = load([step(), step(), step(action={**ACTION, "direction": 1})])
     example = next(example for example in everything(data) if example.columns["direction"] == 1)
     right, wrong = example.completion[0]["content"], answer_text(None, ACTION)
-    assert list(data.score(example, Answer(right, stopped=True)).values()) == [1, 1, 1, 1, 0]
-    assert list(data.score(example, Answer(wrong, stopped=False)).values()) == [1, 0, 0, 0, 0]
-    assert list(data.score(example, Answer(right[:-3], stopped=True)).values()) == [0, 1, 0, 0, 0]
+    assert list(data.score(example, Answer(right, right, stopped=True)).values()) == [1, 1, 1, 1, 0]
+    assert list(data.score(example, Answer(wrong, wrong, stopped=False)).values()) == [1, 0, 0, 0, 0]
+    assert list(data.score(example, Answer(right[:-3], right[:-3], stopped=True)).values()) == [0, 1, 0, 0, 0]
     completions = [example.completion, wrong, "buy"]
-    assert [reward(completions=completions, direction=[1] * 3, prompts=None) for reward in data.rewards] == [
+    assert [reward(completions=completions, direction=[1] * 3, prompts=None) for reward in data.rewards()] == [
         [1, 1, 0],
         [1, 0, 0],
     ]

@@ -3,13 +3,13 @@ import random
 import pytest
 import torch
 
+from litpolicy.lm.answer import Request
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.generation import Stops, answer
 from litpolicy.lm.loading import load_model
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.self_check import open_flex, self_check
 from litpolicy.lm.source import find_source
-from litpolicy.lm.tokenising import Tokeniser
+from support.engines import engine_for, sampler_for
 from support.models import FAST, PADDED, VOCABULARY, save_model
 
 
@@ -26,15 +26,6 @@ def batch():
         (stem, a[:2]),
     ]
     return [Tokens.of(*pair) for pair in pairs]
-
-
-def engine_for(family, changes=None, **options):
-    model = load_model(find_source(save_model(family, **(changes or {}))), **options)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name or "lora_embedding_A" in name:  # a new adapter is zero, and would hide a fault
-            torch.nn.init.normal_(parameter, std=0.05)
-    engine = Engine(model)
-    return engine, self_check(engine)
 
 
 def gradients(model):
@@ -93,7 +84,7 @@ def test_lora_on_the_head_and_the_embeddings():
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
 def test_gradient_checkpointing_is_really_on_and_changes_nothing(lora):
     engine, _ = engine_for("llama", lora=lora, gradient_checkpointing=True)
-    answer(engine, Tokeniser(find_source("model").tokenizer, [0]), [[5, 6]], Stops(2, [], []), 100, None)
+    sampler_for(engine)([Request([5, 6])])
     assert all(module.training for module in engine.model.modules())
     calls, mlp = [], next(module for name, module in engine.model.named_modules() if name.endswith("0.mlp"))
     mlp.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -158,20 +149,3 @@ def test_trained_weights_have_fp32_masters():
     assert {p.dtype for p in load_model(source, frozen_dtype=torch.bfloat16).parameters()} == {torch.float32}
     model = load_model(source, lora={"modules_to_save": ["lm_head"]}, frozen_dtype=torch.bfloat16)
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba", "bloom"])
-def test_answers_are_greedy_whatever_the_batch_and_the_models_own_settings(family):
-    engine, _ = engine_for(family)
-    engine.model.generation_config.update(do_sample=True, repetition_penalty=9.0, no_repeat_ngram_size=1)
-    tokeniser, prompts, expected = Tokeniser(find_source("model").tokenizer, [0]), [[0, 9, 8], [7] * 12, [5, 6, 7]], []
-    for prompt in prompts:
-        ids = list(prompt)
-        for _ in range(8):
-            ids.append(engine.plain()(torch.tensor([ids])).logits[0, -1].argmax().item())
-        expected.append(ids[len(prompt) :])
-    found = answer(engine, tokeniser, prompts, Stops(8, [], []), 1000, None)
-    assert [(a.text, a.stopped) for a in found] == [(tokeniser.decode(ids), False) for ids in expected]
-    stop = expected[0][3]
-    first = answer(engine, tokeniser, prompts, Stops(8, [1, stop], []), 1000, None)[0]
-    assert (first.text, first.stopped) == (tokeniser.decode(expected[0][: expected[0].index(stop)]), True)

@@ -99,3 +99,17 @@ def sft_line(model="model", rows="rows.jsonl"):
         *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--early_stopping.patience=null"),
         *("--model.max_new_tokens=6", "--model.lr=1e-2", "--model.warmup_steps=0", "--trainer.accelerator=cpu"),
     )
+
+
+def grpo_line(model="model", rows="rows.jsonl", reward="support.rewards.even_share"):
+    return (
+        *("--config=grpo.yaml", f"--model.model_name_or_path={model}", "--data=TextData", f"--data.path={rows}"),
+        *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.log_every_n_steps=1"),
+        *("--model.max_new_tokens=6", "--model.lr=1e-2", "--model.num_generations=3", "--trainer.accelerator=cpu"),
+        *("--model.eval_generations=2", "--data.val_fraction=0.15", "--data.test_fraction=0.15"),
+        f"--model.rewards={reward}",
+    )
+
+
+def prompts(count=24):
+    return [{"prompt": chat(f"say {i}" + "!" * (i % 4), system="be brief"), "number": i} for i in range(count)]

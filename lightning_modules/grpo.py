@@ -1,0 +1,148 @@
+"""Group relative policy optimisation (Shao et al. 2024, arXiv:2402.03300).
+
+With the options of DAPO (arXiv:2503.14476), Dr. GRPO (arXiv:2503.20783) and GSPO (arXiv:2507.18071).
+"""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..errors import require
+from .rollout import RolloutAlgorithm
+from .samples import Piece, Rollout
+
+Scale = Literal["group", "batch", "none"]
+Aggregation = Literal["dapo", "grpo", "dr_grpo"]
+MAX_LOG_RATIO = 20.0  # so that no exponential overflows
+
+
+def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
+    """(groups, generations) -> the same. A NaN stays out of the statistics, and gets an advantage of 0."""
+    lowest = rewards.nan_to_num(math.inf).amin(1, keepdim=True)
+    shifted = rewards - lowest  # equal rewards become exactly 0, where subtracting their mean would leave a residue
+    advantages = (shifted - shifted.nanmean(1, keepdim=True)).nan_to_num(0.0)
+    if scale == "none":
+        return advantages
+    compared = rewards if scale == "group" else rewards.view(1, -1)
+    squares = (compared - compared.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
+    spread = (squares / ((~compared.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)).sqrt()
+    return advantages / (spread + 1e-4)
+
+
+def token_weights(lengths: Tensor, aggregation: Aggregation, max_new_tokens: int) -> Tensor:
+    """(sequences,): what each token of a sequence weighs in the loss of one optimiser step."""
+    divisors = {"dapo": lengths.sum(), "grpo": len(lengths) * lengths, "dr_grpo": len(lengths) * max_new_tokens}
+    return torch.ones_like(lengths) / divisors[aggregation]
+
+
+def k3(log_probs: Tensor, reference: Tensor) -> Tensor:
+    """Schulman's estimate of KL(π ‖ π_ref) from each sampled token."""
+    difference = (reference - log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return difference.expm1() - difference
+
+
+def sequence_means(values: Tensor, sequence: Tensor) -> Tensor:
+    """(tokens,): each value replaced by the mean of its sequence."""
+    _, index, lengths = sequence.unique(return_inverse=True, return_counts=True)
+    return (values.new_zeros(len(lengths)).index_add(0, index, values) / lengths)[index]
+
+
+def clipped_loss(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """Each token's −min(ρA, clip(ρ, 1 − low, 1 + high) A), and whether the clip was what counted."""
+    ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(plain, clipped), clipped < plain
+
+
+class GRPO(RolloutAlgorithm):
+    """Raise the probability of the answers that beat the others to the same prompt.
+
+    Args:
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        num_generations: Answers sampled for each prompt.
+        kl_coef: The weight β of the KL penalty against the starting policy. At 0 no reference is kept.
+        scale_rewards: Advantages are divided by the standard deviation of the group, of the batch, or by nothing.
+        loss_type: The loss is a mean over all tokens (dapo), over each sequence and then over sequences (grpo), or a
+            sum divided by sequences × max_new_tokens (dr_grpo).
+        epsilon: The ratio is clipped to 1 ± this.
+        epsilon_high: Another bound for the upper side, as in DAPO. Unset: epsilon.
+        ratio_level: `sequence` gives every token its sequence's geometric mean ratio, as in GSPO.
+        num_iterations: Passes over each rollout.
+        max_resamples: Dynamic sampling: how often a group with equal rewards is replaced by a new prompt's.
+        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. Unset: do not.
+    """
+
+    metric_names = ("reward", "kl", "entropy", "completion_length", "clipped", "sampler_gap")
+
+    def __init__(
+        self,
+        model_name_or_path: str,
+        *,
+        num_generations: int = 8,
+        kl_coef: float = 0.0,
+        scale_rewards: Scale = "group",
+        loss_type: Aggregation = "dapo",
+        epsilon: float = 0.2,
+        epsilon_high: float | None = None,
+        ratio_level: Literal["token", "sequence"] = "token",
+        num_iterations: int = 1,
+        max_resamples: int = 0,
+        importance_cap: float | None = None,
+        **settings: Any,
+    ) -> None:
+        require(num_generations >= 2, "model.num_generations must be at least 2: GRPO compares a prompt's answers.")
+        super().__init__(model_name_or_path, num_generations=num_generations, kl_coef=kl_coef, **settings)
+        self.clip = epsilon, epsilon if epsilon_high is None else epsilon_high
+        require(min(self.clip) >= 0, "model.epsilon and model.epsilon_high must be at least 0.")
+        require(num_iterations >= 1, "model.num_iterations must be at least 1.")
+        require(max_resamples >= 0, "model.max_resamples must be at least 0.")
+        require(importance_cap is None or importance_cap >= 1, "model.importance_cap must be at least 1, or null.")
+
+    def update(self, batches: list[list[int]]) -> None:
+        """Sample, score, compare within each group, and step."""
+        keys = self.hparams
+        rollout = self.roll_out(batches, keys["max_resamples"])
+        advantages = group_advantages(
+            rollout.rewards.view(-1, keys["num_generations"]), keys["scale_rewards"]
+        ).flatten()
+
+        # Without a KL penalty, an advantage of 0 gives no gradient: the sequence needs no pass, but still counts.
+        useful = (advantages != 0) | (self.reference is not None)
+        weights, steps = torch.zeros(len(advantages), device=self.device), []
+        for minibatch in self.minibatches(torch.arange(len(advantages))):
+            weights[minibatch] = token_weights(rollout.lengths[minibatch], keys["loss_type"], keys["max_new_tokens"])
+            steps.append(self.pieces(rollout, minibatch[useful[minibatch]]))
+
+        pieces = [piece for step in steps for piece in step]
+        old = self.log_probs(rollout, pieces) if len(steps) * keys["num_iterations"] > 1 else None
+        reference = self.reference and self.log_probs(rollout, pieces, self.reference)
+        advantages = advantages.to(weights)
+        for step in steps * keys["num_iterations"]:
+            for piece in step:
+                losses = self.token_losses(rollout, piece, advantages, old, reference)
+                (losses * weights[rollout.sequence[piece.places]]).sum().backward()
+            self.apply_gradients(self.trained_parameters())
+
+    def token_losses(
+        self, rollout: Rollout, piece: Piece, advantages: Tensor, old: Tensor | None, reference: Tensor | None
+    ) -> Tensor:
+        """The loss of each token in one pass. advantages: (sequences,); old and reference: the rollout's (tokens,)."""
+        keys, sequence = self.hparams, rollout.sequence[piece.places]
+        log_probs = self.score(piece).log_probs
+        old = log_probs.detach() if old is None else old[piece.places]  # before any step, π_old is π
+        log_ratio, gap = log_probs - old, old - rollout.sampled[piece.places]
+
+        compared = sequence_means(log_ratio, sequence) if keys["ratio_level"] == "sequence" else log_ratio
+        losses, clipped = clipped_loss(compared, advantages[sequence], *self.clip)
+        if keys["importance_cap"] is not None:
+            losses = losses * gap.exp().clamp(max=keys["importance_cap"])
+        metrics = {"clipped": clipped.float().mean(), "sampler_gap": gap.abs().mean()}
+        if reference is not None:
+            # The factor ρ is 1 in value at the first step, but makes this the gradient of the KL itself.
+            kl = k3(log_probs, reference[piece.places])
+            losses = losses + keys["kl_coef"] * kl * log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+            metrics["kl"] = kl.mean()
+        self.train_means.update(metrics, len(log_probs))
+        return losses

@@ -1,0 +1,96 @@
+"""Keys and values for decoding, each stored once, and the attention that reads them.
+
+A row attends to three parts under one softmax: the stem that all prompts share, the rest of its own prompt, and
+what it has written so far.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NAME = "litpolicy_decode"
+Pair = tuple[Tensor, Tensor]  # keys, in fp32 because bf16 scores are too coarse, and values
+
+
+@dataclass
+class Layer:
+    """One attention layer's memory."""
+
+    stem: Pair  # (heads, stem length, size)
+    rest: Pair  # (prompts, heads, longest rest, size)
+    own: Pair  # (rows, heads, new tokens, size)
+
+
+@dataclass
+class Step:
+    """One decoding step's layout. A prompt's rows meet its keys in a grid of (prompts, rows of the busiest one)."""
+
+    layers: list[Layer]
+    column: Tensor  # (1,): where in `own` this step writes
+    width: int  # how much of `own` is read
+    prompt_length: Tensor  # (rows,)
+    cell_of_row: Tensor  # (rows,)
+    row_of_cell: Tensor  # (prompts, cells); an unused cell names any row
+    calls: int = 0
+    _hidden: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def hidden(self, window: int | None) -> Tensor:
+        """(rows, 1, 1, keys): padding, what is not yet written, and what has left the window."""
+        if window not in self._hidden:
+            layer, length = self.layers[0], self.prompt_length[:, None]
+            given = torch.arange(layer.stem[0].shape[1] + layer.rest[0].shape[2], device=length.device)
+            written = torch.arange(self.width, device=length.device)
+            hidden = torch.cat([given >= length, (written > self.column).expand(len(length), -1)], 1)
+            if window is not None:
+                position = torch.cat([given.expand(len(length), -1), length + written], 1)
+                hidden |= length + self.column - position >= window
+            self._hidden[window] = hidden[:, None, None]
+        return self._hidden[window]
+
+
+def decode_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    step: Step,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """(rows, heads, 1, size) -> (rows, 1, heads, size). It stores the new keys and values."""
+    layer, (rows, heads, _, size) = step.layers[step.calls], key.shape
+    step.calls += 1
+    for store, new in zip(layer.own, (key, value), strict=True):
+        store[:rows].index_copy_(2, step.column, new.to(store.dtype))
+    with torch.autocast(query.device.type, enabled=False):
+        queries = query.float().reshape(rows, heads, -1, size) * (size**-0.5 if scaling is None else scaling)
+        keys, values = (store[:rows, :, : step.width] for store in layer.own)
+        parts = [_by_stem(queries, layer.stem[0].mT), _by_rest(queries, layer.rest[0].mT, step), queries @ keys.mT]
+        scores = torch.cat(parts, -1)  # (rows, key heads, query heads of each, keys)
+        if softcap is not None:
+            scores = (scores / softcap).tanh() * softcap
+        weights = scores.masked_fill_(step.hidden(sliding_window), -torch.inf).softmax(-1).to(values.dtype)
+        stem, rest, own = weights.split([part.shape[-1] for part in parts], -1)
+        output = own @ values + _by_stem(stem, layer.stem[1]) + _by_rest(rest, layer.rest[1], step)
+    return output.reshape(rows, 1, -1, output.shape[-1]), None
+
+
+def _by_stem(left: Tensor, right: Tensor) -> Tensor:
+    """(rows, heads, r, a) x (heads, a, b): one product for all rows."""
+    rows, heads, repeats, _ = left.shape
+    return (left.transpose(0, 1).flatten(1, 2) @ right).view(heads, rows, repeats, right.shape[-1]).transpose(0, 1)
+
+
+def _by_rest(left: Tensor, right: Tensor, step: Step) -> Tensor:
+    """(rows, heads, r, a) x (prompts, heads, a, b): one product for each prompt's rows."""
+    if right.numel() == 0:  # one prompt is all stem
+        return left.new_zeros(*left.shape[:-1], right.shape[-1])
+    grid = left[step.row_of_cell].transpose(1, 2)  # (prompts, heads, cells, r, a)
+    product = (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])
+    return product.transpose(1, 2).flatten(0, 1)[step.cell_of_row]

@@ -1,0 +1,26 @@
+"""The policy as it was at the start, for KL penalties."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+
+class Reference:
+    """A copy of the trained weights alone. Under LoRA that is the adapter, so one loaded from SFT is part of it."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights, self._others = weights, [weight.detach().clone() for weight in weights]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Within this, the model is the reference. Never enter it between a forward pass and its backward."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, weight in enumerate(self._weights):
+            weight.data, self._others[index] = self._others[index].to(weight.device), weight.data

@@ -1,0 +1,130 @@
+"""Write answers in this process, from the weights being trained."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .answer import Answer, Request, Stops
+from .decoder import Decoder
+from .decoding_weights import decoding_weights
+from .draws import Sampling
+from .engine import Engine, evaluating
+from .packing import shared_length
+from .tokenising import Tokeniser
+from .wave import Wave
+
+MAX_ROWS = 256  # bounds the logits
+CACHED_PER_TRAINED_TOKEN = 16  # a token's keys and values take at most a sixteenth of its activations in training
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Each answer is what its request would get alone, up to the rounding of the logits.
+
+    Attributes:
+        budget: The tokens of a training pass. The answers are written in waves that need no more memory than one.
+        max_positions: A prompt must be shorter than this, and an answer ends there.
+    """
+
+    engine: Engine
+    tokeniser: Tokeniser
+    stops: Stops
+    sampling: Sampling
+    budget: int
+    max_positions: int | None
+
+    def __call__(self, requests: Sequence[Request]) -> list[Answer]:
+        """One answer for each request."""
+        if not requests:
+            return []
+        engine, answers, kind = self.engine, dict[int, Answer](), self.engine.device.type
+        # Autocast's cache stays off: weights cast here have no gradient, and training would pick them up.
+        precision = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+        with evaluating(engine.model), torch.no_grad(), precision, decoding_weights(engine.model, engine.device):
+            for members in self._waves(requests):
+                asked, ends = [requests[i] for i in members], partial(self.stops.reached, tokeniser=self.tokeniser)
+                wave = Wave(asked, [self._limit(request) for request in asked], self.sampling, ends)
+                if self._is_fast(asked[0]):
+                    _decode(engine, wave, 4 * self.budget)
+                else:
+                    _generate(engine, wave)
+                answers |= {member: self._answer(wave, index) for index, member in enumerate(members)}
+        return [answers[index] for index in range(len(requests))]
+
+    def _limit(self, request: Request) -> int:
+        return min(self.stops.max_new_tokens, (self.max_positions or 1 << 62) - len(request.prompt))
+
+    def _is_fast(self, request: Request) -> bool:
+        return self.engine.decodes and len(request.prompt) + self._limit(request) <= self.engine.packs_up_to
+
+    def _waves(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """Requests that fit in memory together. Sorting puts those that share their opening side by side."""
+        # Only rows of one length go through `generate` together: not every model ignores padding.
+        kinds = [0 if self._is_fast(request) else len(request.prompt) for request in requests]
+        members, prompts, stem, longest = list[int](), 0, 0, 0
+        for index in sorted(range(len(requests)), key=lambda index: (kinds[index], requests[index].prompt)):
+            prompt, before = requests[index].prompt, requests[members[-1]].prompt if members else None
+            if before is not None:
+                shares = not kinds[index]
+                prompts, longest = prompts + (prompt != before or not shares), max(longest, len(prompt))
+                stem = min(stem, shared_length(prompt, before)) * shares
+                cached = stem + prompts * (longest - stem) + (len(members) + 1) * self.stops.max_new_tokens
+                full = len(members) == MAX_ROWS or cached > CACHED_PER_TRAINED_TOKEN * self.budget
+                if full or kinds[index] != kinds[members[-1]]:
+                    yield members
+                    members = []
+            if not members:
+                prompts, stem, longest = 1, len(prompt), len(prompt)
+            members.append(index)
+        yield members
+
+    def _answer(self, wave: Wave, index: int) -> Answer:
+        ids = wave.ids[index]
+        text, plain_text = (self.stops.text(ids, self.tokeniser, special=special) for special in (True, False))
+        return Answer(text, plain_text, wave.stopped[index], ids, wave.log_probs[index], wave.entropy[index])
+
+
+def _decode(engine: Engine, wave: Wave, prefill_budget: int) -> None:
+    """Answers share a row for as long as they agree."""
+    counts = Counter(tuple(request.prompt) for request in wave.requests)
+    prompts = {prompt: row for row, prompt in enumerate(counts)}
+    row_of = {answer: prompts[tuple(request.prompt)] for answer, request in enumerate(wave.requests)}
+    with closing(Decoder(engine, list(counts), list(counts.values()), max(wave.limits))) as decoder:
+        wave.advance(decoder.prefill(prefill_budget), row_of)
+        while wave.live:
+            rows: dict[tuple[int, int], int] = {}
+            row_of = {a: rows.setdefault((row_of[a], wave.ids[a][-1]), len(rows)) for a in wave.live}
+            wave.advance(decoder.step([parent for parent, _ in rows], [token for _, token in rows]), row_of)
+
+
+def _generate(engine: Engine, wave: Wave) -> None:
+    """The model's own `generate` keeps its state. The draws and the stops are still ours."""
+    from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        wave.advance(logits, {answer: answer for answer in wave.live})
+        return torch.zeros_like(logits).scatter_(1, ids.new_tensor([written[-1:] for written in wave.ids]), 1.0)
+
+    def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.full((len(ids),), not wave.live, device=ids.device)
+
+    model, ids = engine.plain(), torch.tensor([request.prompt for request in wave.requests], device=engine.device)
+    base = getattr(model, "get_base_model", lambda: model)()
+    # Whatever a call leaves unset is inherited from the model's own config, so that is put aside.
+    own, base.generation_config = base.generation_config, GenerationConfig()
+    try:
+        model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            generation_config=GenerationConfig(max_new_tokens=max(wave.limits), do_sample=False, use_cache=True),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([finished]),
+        )
+    finally:
+        base.generation_config = own

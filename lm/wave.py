@@ -1,0 +1,53 @@
+"""The answers that are written together: their draws, their tokens so far, and where they end."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import require
+from .answer import Request
+from .draws import Sampling, draw
+
+
+class Wave:
+    """Answers are numbered as the requests are.
+
+    Args:
+        limits: The most tokens in each answer.
+        ends: Whether an answer's newest token ends it.
+    """
+
+    def __init__(
+        self, requests: list[Request], limits: list[int], sampling: Sampling, ends: Callable[[list[int]], bool]
+    ) -> None:
+        self.requests, self.limits, self.sampling, self.ends = requests, limits, sampling, ends
+        self.ids: list[list[int]] = [[] for _ in requests]
+        self.log_probs: list[list[float]] = [[] for _ in requests]
+        self.entropy, self.stopped = [0.0] * len(requests), [False] * len(requests)
+        self.live = list(range(len(requests)))
+        # One number for each token, from the request's own generator: no draw depends on what else is in the wave.
+        self._uniforms = [
+            np.full(limit, -1.0) if request.seed is None else np.random.default_rng(request.seed).random(limit)
+            for request, limit in zip(requests, limits, strict=True)
+        ]
+
+    def advance(self, logits: Tensor, row_of: dict[int, int]) -> None:
+        """Add a token to every live answer. Several answers may draw from the same row of the logits."""
+        members: list[list[int]] = [[] for _ in logits]
+        for answer in self.live:
+            members[row_of[answer]].append(answer)
+        points = np.full((len(logits), max(map(len, members))), -1.0)
+        for row, answers in enumerate(members):
+            points[row, : len(answers)] = [self._uniforms[answer][len(self.ids[answer])] for answer in answers]
+        dtype = torch.float32 if logits.device.type == "mps" else torch.float64
+        results = draw(logits, torch.tensor(points, dtype=dtype, device=logits.device), self.sampling)
+        for answers, tokens, log_probs, entropy in zip(members, *(part.tolist() for part in results), strict=True):
+            require(not answers or entropy == entropy, "The model's logits are not finite. Lower model.lr.")
+            for answer, token, log_prob in zip(answers, tokens, log_probs, strict=False):
+                self.ids[answer].append(token)
+                self.log_probs[answer].append(log_prob)
+                self.entropy[answer] += entropy
+                self.stopped[answer] = self.ends(self.ids[answer])
+        self.live = [a for a in self.live if not self.stopped[a] and len(self.ids[a]) < self.limits[a]]

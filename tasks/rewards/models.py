@@ -1,0 +1,129 @@
+"""Models as rewards: a sequence classifier with its own tokenizer, or a module over the policy's token ids."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import UsageError, brief, listing, require
+from .signature import completion_text
+
+BATCH = 16
+
+
+class ModelReward:
+    """A reward that is moved to the policy's device, and always called on all the rows from the main thread."""
+
+    model: Any = None
+    device = torch.device("cpu")
+
+    def load(self, device: torch.device) -> None:
+        """Get ready, outside the time limit of a call."""
+        self.model, self.device = self.model.to(device), device
+
+
+class ClassifierReward(ModelReward):
+    """A sequence classifier's opinion of the text.
+
+    Args:
+        name_or_path: A Hub id or a folder.
+        label: The class to reward, by name or number. A model with one output needs none.
+        output: The class's probability, or its raw logit. Unset: the logit of a model with one output.
+        include_prompt: Whether it reads the prompt as well as the completion.
+    """
+
+    def __init__(
+        self,
+        name_or_path: str,
+        label: str | int | None = None,
+        output: Literal["probability", "logit"] | None = None,
+        include_prompt: bool = True,
+    ) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self.name_or_path, self.include_prompt = name_or_path, include_prompt
+        self.__name__ = name_or_path.rstrip("/").rpartition("/")[2]
+        self.config, self.tokenizer = self._load(AutoConfig), self._load(AutoTokenizer, truncation_side="left")
+        kinds = self.config.architectures or ["ForSequenceClassification"]
+        require(
+            any(kind.endswith("ForSequenceClassification") for kind in kinds),
+            f"model.rewards: {name_or_path} is a {kinds[0]}, not a sequence classifier.",
+        )
+        require(output in (None, "probability", "logit"), "model.rewards: output is probability or logit.")
+        labels = self.config.id2label
+        index = {str(key).lower(): number for number, name in labels.items() for key in (number, name)}
+        require(
+            str(label).lower() in index or (label is None and len(labels) == 1),
+            f"model.rewards: choose one of the labels of {name_or_path} ({listing(labels.values(), 10)}), as in "
+            f"{name_or_path}:{labels[len(labels) - 1]}.",
+        )
+        self.index = index.get(str(label).lower(), 0)
+        self.output = output or ("logit" if label is None else "probability")
+
+    def _load(self, loader: Any, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(self.name_or_path, trust_remote_code=False, **options)
+        except (OSError, ValueError, ImportError) as error:
+            raise UsageError(
+                f"model.rewards: {self.name_or_path} cannot be loaded as a reward model ({brief(error, 120)}). A "
+                "function is given as file.py:name."
+            ) from error
+
+    def load(self, device: torch.device) -> None:
+        """The weights are read only once everything cheap has been checked."""
+        from transformers import AutoModelForSequenceClassification
+
+        if self.model is None:
+            dtype = "auto" if device.type == "cuda" else torch.float32
+            self.model = self._load(AutoModelForSequenceClassification, dtype=dtype).eval()
+        super().load(device)
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        """Text beyond the classifier's length loses its start, so that the completion is what it reads."""
+        self.load(self.device)
+        rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
+        distinct, scores, pad = sorted(set(rows), key=len), {}, self.config.get_text_config().pad_token_id
+        size = 1 if pad is None else BATCH  # a decoder finds its last token by the padding
+        for batch in (distinct[start : start + size] for start in range(0, len(distinct), size)):
+            with torch.no_grad():
+                logits = self.model(**_padded(batch, pad or 0, self.device)).logits.float()
+            if self.output == "probability":
+                apart = logits.shape[1] == 1 or self.config.problem_type == "multi_label_classification"
+                logits = logits.sigmoid() if apart else logits.softmax(-1)
+            scores.update(zip(batch, logits[:, self.index].tolist(), strict=True))
+        return [scores[row] for row in rows]
+
+    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+        templated = isinstance(prompt, list) and self.include_prompt and bool(self.tokenizer.chat_template)
+        if templated:
+            text = self.tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+        else:
+            before = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n\n" for turn in prompt)
+            text = before * self.include_prompt + completion_text(completion)
+        limit = min(self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", None) or 1 << 20)
+        ids = self.tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
+        return list(ids) or [self.tokenizer.eos_token_id or 0]
+
+
+class ModuleReward(ModelReward):
+    """`forward(input_ids, attention_mask)` gets prompt and completion, padded on the right."""
+
+    def __init__(self, module: nn.Module, pad: int) -> None:
+        self.model, self.pad, self.__name__ = module.eval(), pad, type(module).__name__
+
+    def __call__(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[Any]:
+        """The module returns (batch,) or (batch, 1), as a tensor or as `.logits`."""
+        rows, scores = [(*prompt, *ids) for prompt, ids in zip(prompt_ids, completion_ids, strict=True)], []
+        for start in range(0, len(rows), BATCH):
+            with torch.no_grad():
+                output = self.model(**_padded(rows[start : start + BATCH], self.pad, self.device))
+            scores += torch.as_tensor(getattr(output, "logits", output)).flatten().tolist()
+        return scores
+
+
+def _padded(rows: list[tuple[int, ...]], pad: int, device: torch.device) -> dict[str, Tensor]:
+    width = max(map(len, rows))
+    return {
+        "input_ids": torch.tensor([[*row, *[pad] * (width - len(row))] for row in rows], device=device),
+        "attention_mask": torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device),
+    }

@@ -1,0 +1,68 @@
+"""What a reward is given, and what it must return."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...errors import UsageError, brief, require
+
+Reward = Callable[..., Any]
+GIVEN = ("prompts", "completions", "prompt_ids", "completion_ids", "trainer_state", "log_metric", "log_extra")
+MAX_REWARD = 1e18  # its square is still finite in fp32
+
+
+def completion_text(completion: Any) -> str:
+    """The text of a completion, which for a chat prompt is a list of one message."""
+    return str(completion if isinstance(completion, str) else completion[-1]["content"])
+
+
+@dataclass(frozen=True)
+class Named:
+    """A reward, with the name that it is logged by and its weight in the total."""
+
+    name: str
+    function: Reward
+    weight: float = 1.0
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    @property
+    def is_async(self) -> bool:
+        """Whether calling it gives a coroutine."""
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+    @property
+    def needs(self) -> set[str]:
+        """The data columns that it cannot be called without."""
+        named = (p for p in self._parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+        return {p.name for p in named if p.default is p.empty and p.name not in GIVEN}
+
+    def keywords(self, offered: Mapping[str, Any], rows: int) -> dict[str, Any]:
+        """What it takes of all that is offered. A needed column that these rows lack is None for each."""
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        names: Collection[str] = offered if takes_all else [p.name for p in self._parameters if p.name in offered]
+        return {name: [None] * rows for name in self.needs} | {name: offered[name] for name in names}
+
+    def checked(self, returned: Any, rows: int) -> list[float | None]:
+        """One finite number or None for each completion."""
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+        wanted = f"The reward {self.name} must return one number or None for each of the {rows} completions"
+        require(isinstance(values, list | tuple), f"{wanted}, but it returned {brief(repr(returned), 60)}.")
+        require(len(values) == rows, f"{wanted}, but it returned {len(values)}.")
+        numbers: list[float | None] = []
+        for value in values:
+            try:
+                number = math.nan if value is None or isinstance(value, str | bytes) else float(value)
+            except (TypeError, ValueError, OverflowError, RuntimeError):
+                number = math.nan
+            if value is not None and not abs(number) <= MAX_REWARD:
+                raise UsageError(
+                    f"{wanted}, but one is {brief(repr(value), 60)}. Where it does not apply, return None."
+                )
+            numbers.append(None if value is None else number)
+        return numbers

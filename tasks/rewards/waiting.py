@@ -1,0 +1,94 @@
+"""Run other people's code, and come back within a time limit."""
+
+import asyncio
+import inspect
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+_REPEAT_SECONDS = 0.2
+
+
+class _Overdue(BaseException):
+    """Not an `Exception`, so that a reward's own `except Exception` does not swallow it."""
+
+
+def in_this_thread(call: Callable[[], Any], deadline: float) -> Future[Any]:
+    """Call it here, where it may use signals and thread-bound connections. Past the deadline the future stays open."""
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "setitimer"):
+        return in_a_thread(call)
+    future: Future[Any] = Future()
+    try:
+        with _interrupted_at(deadline):
+            _settle(future, call)
+    except _Overdue:
+        pass
+    return future
+
+
+def in_a_thread(call: Callable[[], Any]) -> Future[Any]:
+    """A daemon thread, and not an executor's, which would keep the process alive if the call hangs."""
+    future: Future[Any] = Future()
+    threading.Thread(target=_settle, args=(future, call), daemon=True).start()
+    return future
+
+
+def on_the_loop(call: Callable[[], Any]) -> Future[Any]:
+    """Start an async function. Cancelling the future cancels it."""
+
+    async def run() -> Any:
+        return await call()
+
+    return asyncio.run_coroutine_threadsafe(run(), _loop())
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole run, since async clients belong to the loop that they were first used on."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
+    future.set_running_or_notify_cancel()
+    try:
+        result = call()
+        if inspect.isawaitable(result):  # an async function behind a plain wrapper
+            result = on_the_loop(lambda: result).result()
+        future.set_result(list(result) if isinstance(result, Iterator) else result)
+    except Exception as error:
+        future.set_exception(error)
+
+
+@contextmanager
+def _interrupted_at(deadline: float) -> Iterator[None]:
+    """SIGALRM is left to the reward, since many set their own alarms.
+
+    A thread signals a call that is waiting. It cannot run while a regular expression holds the interpreter's lock, so
+    the kernel's CPU timer sends the same signal.
+    """
+    done, main = threading.Event(), threading.get_ident()
+    seconds = max(deadline - time.monotonic(), 1e-3)
+
+    def interrupt(*_: object) -> None:
+        if not done.is_set() and time.monotonic() >= deadline:
+            raise _Overdue
+
+    def watch() -> None:
+        while not done.wait(max(deadline - time.monotonic(), _REPEAT_SECONDS)):
+            signal.pthread_kill(main, signal.SIGVTALRM)
+
+    signal.signal(signal.SIGVTALRM, interrupt)  # it stays, since a signal may still be on its way at the end
+    threading.Thread(target=watch, daemon=True).start()
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
+    try:
+        yield
+    finally:
+        done.set()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)

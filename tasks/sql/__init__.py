@@ -1,0 +1,1 @@
+"""Text to SQL: a sandbox for untrusted queries, the reward, and a generated shop."""

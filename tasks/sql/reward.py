@@ -1,0 +1,84 @@
+"""Score a query by running it beside its own question's gold query."""
+
+import math
+import re
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...errors import UsageError, brief
+from .sandbox import QueryError, Result, run
+
+RUNS, RIGHT_WIDTH, OVERLAP = 0.05, 0.05, 0.4  # partial credit
+GOLD_PATIENCE = 10  # a gold query has passed once, and must not fail later because the machine is busy
+_FENCED = re.compile(r"```(?:[ \t]*(?:sqlite3?|sql)\b|[\w-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
+_WORDS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|(\w+|[()])""", re.DOTALL)
+
+
+def bare_sql(text: str) -> str:
+    """The first fenced block of an answer, or else all of it."""
+    fenced = _FENCED.search(text)
+    return ((fenced[1].strip() or text[: fenced.start()]) if fenced else text).strip()
+
+
+def orders_its_result(sql: str) -> bool:
+    """Whether a query has an ORDER BY of its own: not one in a subquery, a window, a string or a comment."""
+    depth = 0
+    for word in _WORDS.findall(sql):
+        depth += (word == "(") - (word == ")")
+        if depth == 0 and word.lower() == "order":  # a reserved word, so it is never a name
+            return True
+    return False
+
+
+def compare(found: Result, gold: Result, *, ordered: bool) -> float:
+    """1 for the gold rows, and at most 0.5 for anything else."""
+    tables, gold_tables = ({table for table, _ in result.reads} for result in (found, gold))
+    columns, gold_columns = ({read for read in result.reads if read[1]} for result in (found, gold))
+    if gold_tables and not tables:  # a constant is never an answer
+        return 0.0
+    if not found.rows:  # where the right result is empty, any dead end gives it too
+        return float(not gold.rows and found.width == gold.width and columns >= gold_columns)
+    credit = RUNS + RIGHT_WIDTH * (found.width == gold.width) if columns & gold_columns else 0.0
+    if found.width != gold.width or not gold.rows:
+        return credit
+    rows = list(zip(*map(_snapped, zip(*found.rows, *gold.rows, strict=True)), strict=True))
+    ours, theirs = rows[: len(found.rows)], rows[len(found.rows) :]
+    shared = (Counter(ours) & Counter(theirs)).total()
+    if shared == len(ours) == len(theirs) and (ours == theirs or not ordered):
+        return 1.0
+    return credit + OVERLAP * 2 * shared / len(rows)
+
+
+def _snapped(column: tuple[Any, ...]) -> list[Any]:
+    """Numbers within rounding of one another become one number. Two whole numbers must be equal."""
+    same: dict[Any, Any] = {}
+    anchor = None
+    for number in sorted({value for value in column if isinstance(value, int | float)}):
+        whole = anchor is not None and float(anchor).is_integer() and float(number).is_integer()
+        if anchor is None or whole or not math.isclose(number, anchor, rel_tol=1e-6, abs_tol=1e-9):
+            anchor = number
+        same[number] = anchor
+    return [same.get(value, value) for value in column]
+
+
+class Grader:
+    """Remembers recent scores, since a group's answers are often the same."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.grade, self._gold = lru_cache(4096)(self._grade), lru_cache(16)(self._run_gold)
+
+    def _grade(self, answer: str, gold_sql: str, database: str) -> float:
+        try:
+            found = run(Path(database), bare_sql(answer), self.seconds)
+        except QueryError:
+            return 0.0
+        return compare(found, self._gold(gold_sql, database), ordered=orders_its_result(gold_sql))
+
+    def _run_gold(self, sql: str, database: str) -> Result:
+        try:
+            return run(Path(database), sql, GOLD_PATIENCE * self.seconds)
+        except QueryError as error:
+            raise UsageError(f"A gold query no longer runs on {database} ({brief(error)}): {brief(sql)}") from error

@@ -1,0 +1,207 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from support.callbacks import terminate_after
+from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
+from support.running import ROOT, cli, command, events, fit, in_subprocess, report, scalars, weights
+
+RULE = """
+def reward(completion_ids, number, **columns):
+    return [sum(token % 2 == n % 2 for token in ids) / len(ids) for ids, n in zip(completion_ids, number)]
+"""
+SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
+
+
+@pytest.fixture
+def line():
+    return grpo_line(save_model(), write_rows(prompts()))
+
+
+def test_a_random_model_learns_a_rule_that_depends_on_the_prompt():
+    Path("rule.py").write_text(RULE)
+    rows = [{"prompt": f"case {i} is {('yes', 'no')[i % 2]}", "number": i} for i in range(200)]
+    flags = ("--model.lora=null", "--model.lr=3e-3", "--model.num_generations=8", "--model.max_new_tokens=2")
+    length = ("--data.batch_size=8", "--trainer.max_steps=90", "--trainer.val_check_interval=30")
+    run = fit(*grpo_line(save_model(), write_rows(rows), "rule.py:reward"), *flags, *length)
+    results = report(run)["results"]
+    assert results["test_before"]["reward"] < 0.65  # no policy that ignores the prompt does much better
+    assert results["test"]["reward"] > 0.9
+    assert results["test"]["pass_at_k"] > results["test_before"]["pass_at_k"]
+    assert scalars(run, "val/reward")[0] == pytest.approx(results["val_before"]["reward"])
+
+
+def test_what_a_run_logs_and_leaves(line, capsys):
+    Path("mine.py").write_text(
+        "def noted(completions, log_metric, log_extra):\n"
+        "    log_metric('calls', 1); log_extra('why', ['`<b>`'] * len(completions))\n"
+        "    return [len(c[0]['content']) for c in completions]"
+    )
+    rewards = "--model.rewards=[support.rewards.even_share, 'mine.py:noted', {class_path: support.rewards.Length}]"
+    run = fit(*line, rewards, "--model.reward_weights=[1,0.5,0]", "--model.kl_coef=0.1", "--model.max_resamples=1")
+    train, test = (report(run)["results"][split] for split in ("train", "test"))
+    names = "reward_std reward_std/noted reward/Length no_signal kl entropy clipped completion_length truncated lr"
+    names += " sampler_gap seconds/sampling seconds/reward seconds/training grad_norm logged/calls resampled"
+    assert all(list(scalars(run, f"train/{name}")) == [1, 2, 3, 4] for name in names.split())
+    assert train["reward"] == pytest.approx(train["reward/even_share"] + train["reward/noted"] / 2)
+    assert scalars(run, "train/kl")[1] == 0 < train["kl"]
+    pages = {tag: events(run).Tensors(f"train/{tag}/text_summary")[-1].tensor_proto for tag in ("best", "worst")}
+    best, worst = (float(re.search(rb"total: ([\d.]+)", page.string_val[0])[1]) for page in pages.values())
+    assert worst < train["reward"] < best
+    assert b"`` why: `<b>` ``" in pages["best"].string_val[0]
+    assert re.search(r"val_before +val +test_before +test", capsys.readouterr().out)
+    assert "test_before" in (run / "export/README.md").read_text()
+
+    cli("test", f"--config={run}/config.yaml")
+    assert re.search(rf"sampled_reward +{test['sampled_reward']:.4g}\n", capsys.readouterr().out)
+    cli("predict", f"--config={run}/config.yaml", "--model.rewards=null")
+    assert len(pd.read_json(run / "predictions.jsonl", lines=True)) == 24
+
+
+@pytest.mark.parametrize("lora", ["{}", "null"])
+def test_the_reference_includes_an_sft_adapter(line, lora):
+    warm = fit(*sft_line("model", write_rows(chats(), "chats.jsonl")), "--model.lora={r: 16, dropout: 0.3}", name="sft")
+    run = fit(*line, f"--model.model_name_or_path={warm}/export", f"--model.lora={lora}", "--model.kl_coef=0.1")
+    kl = scalars(run, "train/kl")
+    assert kl[1] == 0 < kl[2]
+
+
+def test_dynamic_sampling_replaces_tied_groups(line):
+    def tied_groups(resamples):
+        run = fit(*line, "--model.rewards=support.rewards.patchy", f"--model.max_resamples={resamples}", SAVE_STEPS)
+        totals = [total for step in torch.load(run / "steps.pt") for _, _, total in step["samples"]]
+        assert scalars(run, "train/no_signal")[1] > 0  # as first drawn
+        return sum(len(set(totals[at : at + 3]) - {None}) < 2 for at in range(0, len(totals), 3))
+
+    assert tied_groups(9) == 0 < tied_groups(0)
+
+
+def test_a_run_without_a_signal_says_what_to_try(line):
+    flags = ("--model.rewards=support.rewards.constant", "--trainer.max_steps=10", "--trainer.limit_val_batches=0")
+    facts = report(fit(*line, *flags, "--model.max_resamples=1"))
+    assert any("warm-start with SFT" in warning for warning in facts["warnings"])
+    assert [facts["results"]["train"][name] for name in ("no_signal", "resampled", "grad_norm")] == [1, 1, 0]
+
+
+def test_two_processes_draw_the_same_samples_and_take_the_same_gradients(line, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    # The epoch's 17 prompts leave the second process without one in the fifth update.
+    options = ("--model.kl_coef=0.1", "--model.num_minibatches=2", "--model.max_resamples=1", "--model.lr=1e-3")
+    line = (*line, *options, "--data.test_fraction=0.125", "--model.rewards=support.rewards.patchy", SAVE_STEPS)
+    line = (*line, "--trainer.max_steps=6", "--model.scale_rewards=batch", "--model.gradient_checkpointing=true")
+    one = fit(*line, name="one")
+    in_subprocess("fit", *line, "--data.batch_size=2", "--trainer.devices=2", "--trainer.strategy=ddp", "--name=two")
+    two = Path("runs/two/version_0")
+    assert report(one)["dataset"]["splits"]["train"] == 17
+    for first, second in zip(*(torch.load(run / "steps.pt") for run in (one, two)), strict=True):
+        assert first["samples"] == second["samples"]
+        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
+    assert report(two)["results"]["test"] == pytest.approx(report(one)["results"]["test"])
+    assert scalars(two, "train/reward") == pytest.approx(scalars(one, "train/reward"))
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(line):
+    line = (*line, "--model.kl_coef=0.1", "--model.num_iterations=2", "--trainer.max_steps=6")
+    whole = fit(*line, name="whole")
+    with pytest.raises(SystemExit, match="143"):
+        fit(*line, *terminate_after(3))
+    resumed = fit(*line, "--ckpt_path=last")
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+    assert report(resumed)["results"]["test_before"] == report(whole)["results"]["test_before"]
+
+
+@pytest.mark.parametrize(
+    ("way", "expected"), [("raise", None), ("hang", "reward_timeout=1"), ("short", "returned 11"), ("nan", "is nan")]
+)
+def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(line, refused, monkeypatch, way, expected):
+    line = (
+        *line,
+        "--model.rewards=support.rewards.breaks",
+        "--model.reward_timeout=1",
+        "--trainer.limit_val_batches=0",
+    )
+    whole = fit(*line, name="whole")
+    monkeypatch.setenv("BREAK", way)
+    skipping = fit(*line, "--model.on_reward_error=skip", name="skip")
+    assert scalars(skipping, "train/reward_failures") == {1: 0, 2: 0, 3: 1, 4: 0}
+    assert "the reward breaks fails" in report(skipping)["warnings"][0]
+    if expected:
+        assert re.search(f"The reward breaks .*{expected}", refused("fit", *line, "--name=run"))
+    else:
+        with pytest.raises(ZeroDivisionError, match="own bug"):
+            fit(*line)
+    assert torch.load("runs/run/version_0/checkpoints/last.ckpt")["global_step"] == 2
+    monkeypatch.delenv("BREAK")
+    torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)
+
+
+def test_a_reward_that_fails_on_one_process_stops_both_with_a_checkpoint(line, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("BREAK", "rank 1")
+    flags = ("--model.rewards=support.rewards.breaks", "--trainer.limit_val_batches=0", "--trainer.devices=2")
+    result = subprocess.run(command("fit", *line, *flags), capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode != 0
+    assert "ZeroDivisionError: the user's own bug" in result.stderr
+    assert torch.load("runs/grpo/version_0/checkpoints/last.ckpt")["global_step"] == 2
+
+
+def test_long_prompts_are_counted_and_never_cut():
+    rows = [*prompts(12), {"prompt": chat("x" * 200)}, {"prompt": chat("x" * 50)}]
+    model = save_model("gpt2", n_positions=70)
+    run = fit(*grpo_line(model, write_rows(rows)), "--model.max_new_tokens=20", "--data.batch_size=16")
+    warnings = " ".join(report(run)["warnings"])
+    assert (
+        "1 of 14 rows are dropped: their prompt alone fills data.max_length=70 tokens (first at rows.jsonl, line 13)"
+        in warnings
+    )
+    assert "the prompt stays whole" in warnings
+
+
+def test_every_text_data_set_works_with_its_own_reward_and_bf16():
+    small = (f"--model.model_name_or_path={save_model('qwen2')}", "--model.max_new_tokens=4", "--trainer.max_steps=2")
+    small = (*small, "--trainer.limit_val_batches=2", "--trainer.limit_test_batches=2", "--trainer.accelerator=cpu")
+    warm = fit("--config=sft.yaml", "--data=SQLData", *small, name="warm")
+    assert report(warm)["results"]["test"]["execution_accuracy"] == 0
+    shop = fit("--config=grpo_qwen.yaml", *small, "--trainer.devices=1", "--trainer.strategy=auto", name="shop")
+    assert {"reward/execution", "execution_accuracy", "pass_at_k"} < set(report(shop)["results"]["test"])
+    assert report(shop)["dataset"]["splits"] == report(warm)["dataset"]["splits"]
+    assert report(shop)["precision"] == "bf16-mixed"
+    trader = fit(
+        "--config=grpo.yaml", "--data=TraderData", "--data.generated_episodes=12", "--data.max_length=900", *small
+    )
+    assert {"reward/parses", "reward/right_direction", "direction_accuracy"} < set(report(trader)["results"]["test"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [
+        ("--model.rewards=null", "TextData brings no reward"),
+        ("--model.rewards=absent.py:f", "absent.py does not exist"),
+        ("--model.rewards=mine.py", "name the function too"),
+        ("--model.rewards=mine.py:absent", "mine.py has no 'absent'"),
+        ("--model.rewards=mine.py:LIMIT", "is not a function"),
+        ("--model.rewards=typo.py:f", "(typo.py, line 1)"),
+        ("--model.rewards=absent.module.f", "No module named 'absent'"),
+        ("--model.rewards=accuracy", "as file.py:name"),
+        ("--model.rewards=tester/absent", "cannot be loaded as a reward model"),
+        ("--model.rewards=./bare", "not a sequence classifier"),
+        ("--model.rewards=support.rewards.Mentions", "missing a required argument: 'letter'"),
+        ("--model.rewards=mine.py:needy", "needs the column answer, but the data has: prompt, number"),
+        ("--model.reward_weights=[1,2]", "has 2 for 1 rewards"),
+        ("--model.num_generations=1", "at least 2"),
+        ("--model.temperature=0", "model.temperature"),
+        ("--model.top_p=0", "model.top_p"),
+        ("--model.use_dropout=true", "Unknown key model.use_dropout"),
+        ("--data.max_length=5", "No row is left"),
+    ],
+)
+def test_mistakes_are_named_before_the_weights_are_read(refused, hub, flag, expected):
+    Path("mine.py").write_text("LIMIT = 1\ndef needy(completions, answer, extra=None, **columns): ...")
+    Path("typo.py").write_text("def f(:")
+    Path(save_model(folder="bare"), "model.safetensors").unlink()
+    assert expected in refused("fit", *grpo_line("bare", write_rows(prompts())), flag)
+    assert not list(Path().glob("runs/*/*"))

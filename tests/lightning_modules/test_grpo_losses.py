@@ -1,0 +1,145 @@
+import math
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from litpolicy.datamodules import TextData
+from litpolicy.lightning_modules import GRPO
+from litpolicy.lightning_modules.grpo import clipped_loss, group_advantages, k3, token_weights
+from support import rewards
+from support.callbacks import Steps
+from support.models import VOCABULARY, prompts, save_model, write_rows
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+SHORT = {"max_new_tokens": 8, "stop_token_ids": list(range(0, VOCABULARY, 6)), "temperature": 0.8}
+
+
+def one_update(accumulate=1, **settings):
+    module, seen = GRPO("model", rewards=rewards.patchy, num_generations=4, **SHORT, **settings), Steps()
+    data = TextData(write_rows(prompts(6)), batch_size=6 // accumulate, val_fraction=0, test_fraction=0)
+    options = {"max_steps": 1, "accumulate_grad_batches": accumulate, "accelerator": "cpu", **QUIET}
+    Trainer(callbacks=[seen], **options).fit(module, datamodule=data)
+    return module, seen.steps
+
+
+def test_the_worked_values():
+    found = group_advantages(torch.tensor([[1, 0, 0, 0], [1, math.nan, 0, 0]]))
+    expected = [[1.49970, -0.49990, -0.49990, -0.49990], [1.15450, 0, -0.57725, -0.57725]]
+    torch.testing.assert_close(found, torch.tensor(expected), rtol=0, atol=1e-5)
+    lengths, sequence = torch.tensor([1, 3]), torch.tensor([0, 1, 1, 1])
+    losses, _ = clipped_loss(torch.zeros(4), torch.tensor([1.0, -1.0])[sequence], 0.2, 0.2)
+    for aggregation, loss in {"grpo": 0, "dapo": 0.5, "dr_grpo": 0.25}.items():
+        assert (losses * token_weights(lengths, aggregation, 4)[sequence]).sum() == pytest.approx(loss, abs=1e-6)
+    assert k3(torch.zeros(()), torch.tensor(math.log(2))) == pytest.approx(0.30685, abs=1e-5)
+
+
+@pytest.mark.parametrize("scale", ["group", "batch", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tied_or_missing_rewards_have_an_advantage_of_exactly_zero(scale, dtype):
+    tied = [[value] * 7 for value in (0.1, 0.35, 1e9 / 7)] + [[math.nan] * 7, [0.3] + [math.nan] * 6]
+    assert (group_advantages(torch.tensor(tied, dtype=dtype), scale) == 0).all()
+
+
+def test_far_apart_policies_give_a_finite_loss_and_gradient():
+    log_probs = torch.tensor([-1e4, 0.0, -200.0], requires_grad=True)
+    others = torch.tensor([0.0, -1e4, 0.0])
+    loss = (k3(log_probs, others) + clipped_loss(log_probs - others, -torch.ones(3), 0.2, 0.2)[0]).sum()
+    loss.backward()
+    assert loss.isfinite()
+    assert log_probs.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"loss_type": "grpo", "scale_rewards": "batch", "kl_coef": 0.3}, {"beta": 0.3}),
+        ({"loss_type": "dr_grpo", "scale_rewards": "none", "epsilon": 0.05, "epsilon_high": 0.1}, {}),
+        (
+            {"loss_type": "grpo", "ratio_level": "sequence", "kl_coef": 0.1, "epsilon": 0.05},
+            {"importance_sampling_level": "sequence", "beta": 0.1},
+        ),
+    ],
+)
+def test_advantages_losses_and_gradients_equal_trl_on_the_same_rollout(monkeypatch, ours, theirs):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    save_model()
+    losses, backward = [], torch.Tensor.backward
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "backward", lambda loss: (losses.append(loss.item()), backward(loss)))
+        module, steps = one_update(lr=3e-3, num_iterations=2, **ours)
+    assert 0 < module.record.results["train"]["clipped"] < 0.5
+    prompt_ids, completion_ids, totals = zip(*steps[0]["samples"], strict=True)
+    assert None in totals
+
+    tokenizer, model = AutoTokenizer.from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model")
+    rows = {
+        tuple(tokenizer.apply_chat_template(r["prompt"], add_generation_prompt=True)["input_ids"]): r
+        for r in prompts(6)
+    }
+    shared = {key: value for key, value in ours.items() if key not in ("kl_coef", "ratio_level")}
+    sizes = {"per_device_train_batch_size": 24, "num_generations": 4, "max_completion_length": 8, "num_iterations": 2}
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "temperature": 0.8}
+    settings = GRPOConfig("trl", **sizes, **plain, **{"loss_type": "dapo", **shared, **theirs})
+    peer = GRPOTrainer(model, rewards.patchy, settings, Dataset.from_list(prompts(6)), processing_class=tokenizer)
+    peer._generate_single_turn = lambda *_: (list(completion_ids), None, None)
+    peer.current_gradient_accumulation_steps = 1
+    peer.model.train()
+    batch = peer._generate_and_score_completions([dict(rows[tuple(ids)]) for ids in prompt_ids])
+    found = group_advantages(module._latest.rewards.view(6, 4), ours.get("scale_rewards", "group"))
+    torch.testing.assert_close(found.flatten().float(), batch["advantages"], rtol=0, atol=1e-4)
+
+    for step, loss in zip(steps, losses, strict=True):
+        model.load_state_dict(step["weights"])
+        model.zero_grad()
+        expected = peer._compute_loss(model, batch)
+        expected.backward()
+        assert loss == pytest.approx(expected.item(), abs=2e-5)
+        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        torch.testing.assert_close(step["gradients"], gradients, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"kl_coef": 0.2, "num_minibatches": 5, "loss_type": "grpo"}])
+def test_the_gradient_is_the_same_however_the_update_is_split(settings):
+    save_model("gpt2")  # which has dropout of its own
+    settings = {"lora": {"r": 2, "dropout": 0.5, "init_lora_weights": False}, "lr": 0, **settings}
+    (module, whole), (_, split) = one_update(**settings), one_update(3, max_tokens_per_pass=9, **settings)
+    assert len(whole) == settings.get("num_minibatches", 1)
+    for first, second in zip(whole, split, strict=True):
+        assert first["samples"] == second["samples"]
+        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
+    train = module.record.results["train"]
+    assert train["grad_norm"] > 0.01
+    assert (train["clipped"], train.get("kl", 0)) == (0, 0)
+    assert train["sampler_gap"] < 1e-5
+
+
+def test_tied_groups_get_no_pass(monkeypatch):
+    save_model()
+    passed, passes = [], GRPO.passes
+    monkeypatch.setattr(GRPO, "passes", lambda self, sequences: passed.extend(sequences) or passes(self, sequences))
+    module, _ = one_update()
+    assert len(passed) == (group_advantages(module._latest.rewards.view(6, 4)) != 0).sum() <= 16
+
+
+def test_a_sampler_that_disagrees_is_logged_warned_of_and_corrected_up_to_the_cap(monkeypatch):
+    save_model()
+    (_, (exact,)), sample = one_update(), GRPO.sample
+
+    def off_by_one(self, requests):
+        answers = sample(self, requests)
+        for answer in answers:
+            answer.log_probs[:] = [p - 1 for p in answer.log_probs]
+        return answers
+
+    monkeypatch.setattr(GRPO, "sample", off_by_one)
+    for cap, factor in ((None, 1), (2.0, 2), (5.0, math.e)):
+        module, (step,) = one_update(importance_cap=cap)
+        assert module.record.results["train"]["sampler_gap"] == pytest.approx(1, abs=1e-4)
+        assert any("sampler_gap" in warning for warning in module.warnings)
+        expected = {name: gradient * factor for name, gradient in exact["gradients"].items()}
+        torch.testing.assert_close(step["gradients"], expected, rtol=0, atol=1e-5)

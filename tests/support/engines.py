@@ -1,0 +1,27 @@
+"""Engines and samplers on tiny random models."""
+
+import torch
+
+from litpolicy.lm.answer import Stops
+from litpolicy.lm.draws import Sampling
+from litpolicy.lm.engine import Engine
+from litpolicy.lm.loading import load_model
+from litpolicy.lm.sampler import Sampler
+from litpolicy.lm.self_check import self_check
+from litpolicy.lm.source import find_source
+from litpolicy.lm.tokenising import Tokeniser
+from support.models import save_model, tokenizer
+
+
+def engine_for(family, changes=None, **options):
+    model = load_model(find_source(save_model(family, **(changes or {}))), **options)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "lora_embedding_A" in name:  # a new adapter is zero, and would hide a fault
+            torch.nn.init.normal_(parameter, std=0.05)
+    engine = Engine(model)
+    return engine, self_check(engine)
+
+
+def sampler_for(engine, new_tokens=12, stop_ids=(), stop_strings=(), budget=1000, max_positions=None, **sampling):
+    stops = Stops(new_tokens, list(stop_ids), list(stop_strings))
+    return Sampler(engine, Tokeniser(tokenizer(), [0]), stops, Sampling(**sampling), budget, max_positions)
