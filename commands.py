@@ -29,6 +29,7 @@ EXAMPLES = """examples:
   litpolicy fit --config iql.yaml                        train on a generated market
   litpolicy fit --config iql.yaml --data.path bars.csv   train on your own table
   litpolicy fit --config sft.yaml --data TextData --data.path chat.jsonl
+  litpolicy fit --config grpo.yaml --data TextData --data.path prompts.jsonl --model.rewards mine.py:reward
   litpolicy fit --config iql.yaml --ckpt_path last       continue the newest run, or start one
   litpolicy predict --config RUN/config.yaml --data.path new.csv --output actions.csv
   litpolicy fit --model.help IQL                         the keys of an algorithm

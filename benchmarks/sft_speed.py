@@ -6,51 +6,29 @@ python benchmarks/sft_speed.py
 import argparse
 import json
 import random
-import statistics
 import tempfile
-import time
-from itertools import pairwise
 from pathlib import Path
 
-from harness import fit, measure
+from harness import fit
+from peers import MODEL, PLAIN, compare, train_and_print_seconds, words
 
-MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-WORDS = [
-    "time",
-    "year",
-    "people",
-    "way",
-    "day",
-    "man",
-    "thing",
-    "woman",
-    "life",
-    "child",
-    "world",
-    "school",
-    "state",
-    "family",
-    "student",
-    "group",
-    "country",
-]
+ROWS = 8
 PEERS = {"TRL 1 x 8": 1, "TRL 8 x 1": 8}  # batch size; accumulation makes up the 8 rows
 
 
 def workload(name, count):
-    """Each word is one token."""
     rng = random.Random(0)
 
-    def words(about):
-        return "".join(f" {rng.choice(WORDS)}" for _ in range(round(about * rng.uniform(0.9, 1.1))))
+    def about(count):
+        return words(rng, round(count * rng.uniform(0.9, 1.1)))
 
     if name == "short":  # about 140 + 60 tokens, with nothing shared
-        return [{"prompt": words(140), "completion": words(59)} for _ in range(count)]
-    schema = {"role": "system", "content": "".join(f" {rng.choice(WORDS)}" for _ in range(365))}
+        return [{"prompt": about(140), "completion": about(59)} for _ in range(count)]
+    schema = {"role": "system", "content": words(rng, 365)}
     return [  # about 400 + 25 tokens, of which the schema is shared
         {
-            "prompt": [schema, {"role": "user", "content": words(20)}],
-            "completion": [{"role": "assistant", "content": words(24)}],
+            "prompt": [schema, {"role": "user", "content": about(20)}],
+            "completion": [{"role": "assistant", "content": about(24)}],
         }
         for _ in range(count)
     ]
@@ -58,14 +36,8 @@ def workload(name, count):
 
 def trl_loop(file, batch_size, updates):
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM
     from trl import SFTConfig, SFTTrainer
-
-    ends = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *arguments, **keywords):
-            ends.append(time.perf_counter())
 
     settings = SFTConfig(
         str(file.parent / "trl"),
@@ -73,16 +45,11 @@ def trl_loop(file, batch_size, updates):
         gradient_accumulation_steps=ROWS // batch_size,
         max_steps=updates,
         learning_rate=1e-4,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to=[],
+        **PLAIN,
     )
     rows = Dataset.from_list(json.loads(file.read_text()))
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    SFTTrainer(model, settings, train_dataset=rows, callbacks=[Clock()]).train()
-    print("\nseconds", statistics.median(later - earlier for earlier, later in pairwise(ends)))
+    train_and_print_seconds(SFTTrainer(model, settings, train_dataset=rows))
 
 
 def our_cli(name, file, updates, budget):
@@ -114,12 +81,7 @@ def main():
             if name == "short":  # with nothing to share, small passes repeat nothing
                 our_cli(name, file, arguments.updates, 256)
             for peer in arguments.peers:
-                output, _, memory = measure(__file__, "--trl", file, PEERS[peer], "--updates", arguments.updates)
-                seconds = float(output.rpartition("seconds ")[2].split()[0])
-                print(
-                    f"sft-{name:7} {peer:10} {seconds:5.1f} s  {memory:.1f} GB  {seconds / ours:.2f}x our time",
-                    flush=True,
-                )
+                compare(f"sft-{name}", peer, ours, __file__, "--trl", file, PEERS[peer], "--updates", arguments.updates)
 
 
 if __name__ == "__main__":

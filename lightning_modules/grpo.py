@@ -33,8 +33,8 @@ def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
 
 def token_weights(lengths: Tensor, aggregation: Aggregation, max_new_tokens: int) -> Tensor:
     """(sequences,): what each token of a sequence weighs in the loss of one optimiser step."""
-    divisors = {"dapo": lengths.sum(), "grpo": len(lengths) * lengths, "dr_grpo": len(lengths) * max_new_tokens}
-    return torch.ones_like(lengths) / divisors[aggregation]
+    counted = {"dapo": lengths.float().mean(), "grpo": lengths, "dr_grpo": lengths.new_tensor(max_new_tokens)}
+    return torch.ones_like(lengths) / (len(lengths) * counted[aggregation])
 
 
 def k3(log_probs: Tensor, reference: Tensor) -> Tensor:
@@ -46,7 +46,8 @@ def k3(log_probs: Tensor, reference: Tensor) -> Tensor:
 def sequence_means(values: Tensor, sequence: Tensor) -> Tensor:
     """(tokens,): each value replaced by the mean of its sequence."""
     _, index, lengths = sequence.unique(return_inverse=True, return_counts=True)
-    return (values.new_zeros(len(lengths)).index_add(0, index, values) / lengths)[index]
+    means: Tensor = values.new_zeros(len(lengths)).index_add(0, index, values) / lengths
+    return means[index]
 
 
 def clipped_loss(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
@@ -117,7 +118,7 @@ class GRPO(RolloutAlgorithm):
 
         pieces = [piece for step in steps for piece in step]
         old = self.log_probs(rollout, pieces) if len(steps) * keys["num_iterations"] > 1 else None
-        reference = self.reference and self.log_probs(rollout, pieces, self.reference)
+        reference = self.log_probs(rollout, pieces, self.reference) if self.reference else None
         advantages = advantages.to(weights)
         for step in steps * keys["num_iterations"]:
             for piece in step:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -69,7 +69,7 @@ class JudgedAlgorithm(LanguageAlgorithm):
         require(eval_generations >= 0, "model.eval_generations must be at least 0.")
         self._entries = list(rewards) if isinstance(rewards, list | tuple) else [] if rewards is None else [rewards]
         self.hparams["rewards"] = list(map(describe, self._entries)) or None  # a checkpoint holds no code
-        self.sampling, self.seconds = Sampling(temperature, top_k, top_p), Counter[str]()
+        self.sampling, self.seconds = Sampling(temperature, top_k, top_p), defaultdict[str, float](float)
 
     @cached_property
     def judge(self) -> Judge:
@@ -134,7 +134,7 @@ class JudgedAlgorithm(LanguageAlgorithm):
     def _timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds.update({phase: time.perf_counter() - start})  # type: ignore[dict-item]
+        self.seconds[phase] += time.perf_counter() - start
 
     # Evaluation
 

@@ -66,8 +66,8 @@ class Rollout:
         return torch.cat([self._places[index] for index in sequences])
 
     @cached_property
-    def _places(self) -> tuple[Tensor, ...]:
-        return torch.arange(len(self.sequence), device=self.device).split(self.lengths.tolist())
+    def _places(self) -> list[Tensor]:
+        return list(torch.arange(len(self.sequence), device=self.device).split(self.lengths.tolist()))
 
 
 @dataclass(frozen=True)

@@ -92,5 +92,5 @@ def _by_rest(left: Tensor, right: Tensor, step: Step) -> Tensor:
     if right.numel() == 0:  # one prompt is all stem
         return left.new_zeros(*left.shape[:-1], right.shape[-1])
     grid = left[step.row_of_cell].transpose(1, 2)  # (prompts, heads, cells, r, a)
-    product = (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])
+    product: Tensor = (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])
     return product.transpose(1, 2).flatten(0, 1)[step.cell_of_row]

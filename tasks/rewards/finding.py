@@ -47,7 +47,7 @@ def find_rewards(entries: Sequence[Any], weights: Sequence[float] | None, tokeni
 
 
 def _function(entry: Any, tokenizer: Callable[[], Any], modules: dict[Path, ModuleType]) -> Reward:
-    target, arguments = entry, {}
+    target, arguments = entry, dict[str, Any]()
     if isinstance(entry, dict):
         well_formed = isinstance(entry.get("class_path"), str) and set(entry) <= {"class_path", "init_args"}
         arguments = entry.get("init_args") or {}

@@ -82,7 +82,11 @@ class ClassifierReward(ModelReward):
         """Text beyond the classifier's length loses its start, so that the completion is what it reads."""
         self.load(self.device)
         rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
-        distinct, scores, pad = sorted(set(rows), key=len), {}, self.config.get_text_config().pad_token_id
+        distinct, scores, pad = (
+            sorted(set(rows), key=len),
+            dict[Any, float](),
+            self.config.get_text_config().pad_token_id,
+        )
         size = 1 if pad is None else BATCH  # a decoder finds its last token by the padding
         for batch in (distinct[start : start + size] for start in range(0, len(distinct), size)):
             with torch.no_grad():
