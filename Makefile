@@ -27,6 +27,8 @@ lint: .venv/dev
 	$(INSTALL) --editable .
 	touch $@
 
+# TRL 1.12 is the last release with PPO. It is kept apart, for the one test and the one benchmark that compare with it.
 .venv/dev: .venv/product
 	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/trl-1.12 trl==1.12.0
 	touch $@

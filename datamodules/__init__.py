@@ -3,7 +3,8 @@
 from .market import MarketData
 from .market_live import market_observation
 from .sql import SQLData
+from .symbolic import SymbolicData
 from .text import TextData
 from .trader import TraderData
 
-__all__ = ["MarketData", "SQLData", "TextData", "TraderData", "market_observation"]
+__all__ = ["MarketData", "SQLData", "SymbolicData", "TextData", "TraderData", "market_observation"]

@@ -1,9 +1,6 @@
 """From a user's table to a checked `Market`."""
 
-import re
-import unicodedata
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +9,7 @@ from ..errors import UsageError, brief, listing, require
 from ..notices import Warnings
 from ..tasks.market.leaks import are_payouts
 from ..tasks.market.market import ASSUMED_ASK, Array, Market
+from .cells import numbers
 from .tables import Table, column_key, first_row
 from .times import MISSING, read_times
 
@@ -35,7 +33,6 @@ ROLES = {
     "split": ("split",),
     **{name: (name,) for name in ("open", "high", "low", "close", "volume")},
 }
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}([, ']\d{3})+(\.\d+)?")
 BAR = ("open", "high", "low", "close", "volume")
 OUTCOMES = {
     **dict.fromkeys(("up", "yes", "true", "1", "1.0", "+1"), 1),
@@ -86,7 +83,7 @@ def find_features(table: Table, roles: dict[str, str], warnings: Warnings) -> li
     """Every column of numbers that has no other role."""
     taken = {column for role, column in roles.items() if role not in BAR} | set(ROLES["time"])
     others = [name for name in table.frame.columns if name not in taken]
-    numeric = [name for name in others if np.isfinite(_numbers(table.frame[name])).mean() >= 0.5]
+    numeric = [name for name in others if np.isfinite(numbers(table.frame[name])).mean() >= 0.5]
     if unused := [name for name in others if name not in numeric]:
         warnings.add(f"Columns that are mostly text or empty are not used as features: {listing(unused)}.")
     return numeric
@@ -96,7 +93,7 @@ def drop_payouts(table: Table, roles: dict[str, str], warnings: Warnings) -> dic
     """The roles without asks that are really payouts."""
     if "up_ask" in roles:
         up, down = roles["up_ask"], roles["down_ask"]
-        if are_payouts(_numbers(table.frame[up]), _numbers(table.frame[down]), _outcomes(table, roles)):
+        if are_payouts(numbers(table.frame[up]), numbers(table.frame[down]), _outcomes(table, roles)):
             warnings.add(f"'{up}' and '{down}' hold each market's payout, not a quote, so they are not used.")
             return {role: column for role, column in roles.items() if role not in ("up_ask", "down_ask")}
     return roles
@@ -118,8 +115,8 @@ def read_market(
     """
     time = read_times(table, roles["time"], time_format)
     outcome = _outcomes(table, roles)
-    columns = {name: _numbers(table.frame[name]) for name in features}
-    asks = {roles[role]: _numbers(table.frame[roles[role]]) for role in ("up_ask", "down_ask") if role in roles}
+    columns = {name: numbers(table.frame[name]) for name in features}
+    asks = {roles[role]: numbers(table.frame[roles[role]]) for role in ("up_ask", "down_ask") if role in roles}
     ids = pd.factorize(table.frame[roles["market"]])[0] if "market" in roles else pd.factorize(time)[0]
     keep = np.ones(len(time), bool)
 
@@ -161,34 +158,10 @@ def read_market(
     )
 
 
-def _numbers(cells: "pd.Series[Any]") -> Array:
-    """A column as floats, with NaN for whatever is not a number."""
-    if pd.api.types.is_datetime64_any_dtype(cells) or pd.api.types.is_timedelta64_dtype(cells):
-        return np.full(len(cells), np.nan)
-    if not pd.api.types.is_numeric_dtype(cells):
-        codes, distinct = pd.factorize(cells.astype("string"))
-        numbers: Array = np.array([*map(_number, distinct), np.nan])[codes]
-        return numbers
-    return cells.to_numpy(np.float64, na_value=np.nan)
-
-
-def _number(cell: str) -> float:
-    """A number as a spreadsheet may show it: `1,234.5`, `(0.3)`, `−0.3` or `TRUE`."""
-    text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
-    if text[:1] + text[-1:] == "()" or text.endswith("-"):
-        text = "-" + text.strip("()-")
-    if _GROUPED.fullmatch(text):
-        text = re.sub("[, ']", "", text)
-    try:
-        return float({"true": "1", "false": "0"}.get(text, text))
-    except ValueError:
-        return np.nan
-
-
 def _outcomes(table: Table, roles: dict[str, str]) -> Array:
     """+1 for Up, -1 for Down, 0 where the row does not say."""
     if "outcome" not in roles:
-        move = _numbers(table.frame[roles["close"]]) - _numbers(table.frame[roles["open"]])
+        move = numbers(table.frame[roles["close"]]) - numbers(table.frame[roles["open"]])
         return np.where(np.isfinite(move), np.where(move >= 0, 1, -1), 0).astype(np.int8)
     codes, values = pd.factorize(table.frame[roles["outcome"]])
     words = [str(value).strip().lower() for value in values]

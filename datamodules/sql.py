@@ -12,7 +12,7 @@ from ..lm.tokenising import Example
 from ..tasks.rewards import Reward, completion_text
 from ..tasks.sql import prompt, sandbox, shop
 from ..tasks.sql.reward import Grader, bare_sql
-from .sql_databases import SHOP, database_of, find_databases
+from .sql_databases import SHOP, chosen_id, find_databases
 from .tables import column_key
 from .text_base import Converted, TextRows
 from .text_sources import RowSource, find_rows
@@ -78,7 +78,7 @@ class SQLData(TextRows):
     def source(self) -> RowSource:
         """The rows depend on the databases too: on their schemas, and on which gold queries run."""
         if len(self._databases) == 1:
-            self._schema(database_of(None, self._databases))
+            self._schema(*self._databases.values())
         files = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in self._databases.values()]
         if self.path is not None:
             found = find_rows(self.path, None, ("question", "sql", "query"), self.warnings)
@@ -92,19 +92,19 @@ class SQLData(TextRows):
         """A question without a gold query can still be answered by `predict`."""
         cells = {column_key(name): value for name, value in row.items()}
         require("question" in cells, f"a row needs question and sql, but it has: {listing(row)}.")
-        one_file = not Path(self.database).expanduser().is_dir()
-        database = database_of(None if one_file else cells.get(column_key("db_id")), self._databases)
+        db_id = chosen_id(cells.get("db_id") if Path(self.database).expanduser().is_dir() else None, self._databases)
+        database = self._databases[db_id]
         question, evidence = (str(cells.get(name) or "").strip() for name in ("question", "evidence"))
         if not question:
             return Converted(None, "", "they have no question")
         asked = prompt.messages(self.instruction, self._schema(database), question, evidence)
-        group = repr((database.stem, question.lower().split()))
+        group = repr((db_id, question.lower().split()))
         # Spider's `sql` is a parse tree, and its text is in `query`.
         gold = next((bare_sql(cells[name]) for name in ("sql", "query") if isinstance(cells.get(name), str)), "")
         if not gold:
             return Converted(Example(asked), group, "they have no gold query in sql or query")
-        columns = {**row, "question": question, "sql": gold, "database": str(database)}
-        columns["task_name"] = str(cells.get(column_key("task_name")) or cells.get("difficulty") or "")
+        columns = {**row, "question": question, "sql": gold, "db_id": db_id}
+        columns["task_name"] = str(cells.get("task_name") or cells.get("difficulty") or "")
         example = Example(asked, [{"role": "assistant", "content": gold}], columns=columns)
         try:
             sandbox.run(database, gold, self._grader.seconds)
@@ -134,6 +134,13 @@ class SQLData(TextRows):
             "{table}({column}, {column} -> {table it refers to})" if self.schema_style == "compact" else "{CREATE …}"
         )
         return Example(prompt.messages(self.instruction, shape, "{question}"))
+
+    def _example(self, row: int) -> Example | None:
+        """The file's path is added only here, so that a run still resumes after its data has moved."""
+        example = super()._example(row)
+        if example is not None and "db_id" in example.columns:
+            example.columns["database"] = str(self._databases[example.columns["db_id"]])
+        return example
 
     @cached_property
     def _databases(self) -> dict[str, Path]:

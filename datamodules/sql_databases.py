@@ -28,13 +28,13 @@ def find_databases(name: str) -> dict[str, Path]:
     return found
 
 
-def database_of(db_id: object, databases: dict[str, Path]) -> Path:
+def chosen_id(db_id: object, databases: dict[str, Path]) -> str:
     """A row's database. Its `db_id` is looked up, and never becomes part of a path."""
     if len(databases) == 1 and db_id in (None, ""):
-        return next(iter(databases.values()))
+        return next(iter(databases))
     require(db_id not in (None, ""), "data.database is a folder of several databases, so each row needs a db_id.")
     require(str(db_id) in databases, f"data.database holds no database called '{brief(db_id, 60)}'.")
-    return databases[str(db_id)]
+    return str(db_id)
 
 
 def _shop() -> Path:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,7 +55,8 @@ class Converted:
 class TextRows(Data):
     """A subclass supplies `source` and `convert`, and perhaps metrics and rewards for the model's answers."""
 
-    metric_names: ClassVar[tuple[str, ...]] = ()  # what `score` returns
+    metric_names: ClassVar[tuple[str, ...]] = ()  # what `score` and `review` return
+    stop_strings: ClassVar[tuple[str, ...]] = ()  # where an answer ends, unless the model's key is set
 
     def __init__(
         self,
@@ -94,6 +95,13 @@ class TextRows(Data):
     def score(self, example: Example, answer: Answer) -> dict[str, float]:
         """The task's metrics for one answer."""
         return {}
+
+    def review(self, split: str, answers: Sequence[Answer]) -> dict[str, float]:
+        """The task's metrics over the answers of all processes, each of which calls this with the same."""
+        return {}
+
+    def export(self, folder: Path) -> None:
+        """Add what the task has found to the export."""
 
     def prompt_format(self) -> Example:
         """A prompt with placeholders, for the model card."""

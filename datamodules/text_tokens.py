@@ -63,6 +63,8 @@ def tokenised(
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from error
         content = b"".join(tokens.ids.tobytes() + tokens.is_target.tobytes() for tokens in sequences)
+        if limits.new_tokens is not None:  # rewards learn from the columns
+            content += repr(example.columns).encode(errors="replace")
         ids, is_target = [tokens.ids for tokens in sequences], [tokens.is_target for tokens in sequences]
         yield {"ids": ids, "is_target": is_target, "fate": fate, "digest": digest(content)}
 

@@ -11,9 +11,13 @@ T = TypeVar("T")
 BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
 
 
+def _is_shared() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def gathered(value: T) -> list[T]:
     """Every process's value, by rank."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _is_shared():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
     with torch.inference_mode(False):  # gloo writes to its buffers from another thread
@@ -23,6 +27,8 @@ def gathered(value: T) -> list[T]:
 
 def sum_in_place(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over all processes."""
+    if not _is_shared():
+        return
     bucket: list[Tensor] = []
     size = 0
     for index, tensor in enumerate(tensors):

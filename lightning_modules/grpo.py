@@ -12,10 +12,10 @@ from torch import Tensor
 from ..errors import require
 from .rollout import RolloutAlgorithm
 from .samples import Piece, Rollout
+from .surrogate import MAX_LOG_RATIO, clipped_loss
 
 Scale = Literal["group", "batch", "none"]
 Aggregation = Literal["dapo", "grpo", "dr_grpo"]
-MAX_LOG_RATIO = 20.0  # so that no exponential overflows
 
 
 def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
@@ -48,13 +48,6 @@ def sequence_means(values: Tensor, sequence: Tensor) -> Tensor:
     _, index, lengths = sequence.unique(return_inverse=True, return_counts=True)
     means: Tensor = values.new_zeros(len(lengths)).index_add(0, index, values) / lengths
     return means[index]
-
-
-def clipped_loss(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Each token's −min(ρA, clip(ρ, 1 − low, 1 + high) A), and whether the clip was what counted."""
-    ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
-    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(plain, clipped), clipped < plain
 
 
 class GRPO(RolloutAlgorithm):

@@ -195,5 +195,6 @@ class JudgedAlgorithm(LanguageAlgorithm):
         greedy = [group[0].answer for group in groups]
         self.show_answers(split, examples, greedy)
         scores = self.everyone(lambda: [self.data.score(examples[row], greedy[row]) for row in mine])
+        review = self.data.review(split, [sample.answer for group in groups for sample in group[1:] or group])
         metrics = mean_by_name(held_out_metrics(group, passing) for group in groups)
-        return metrics | mean_by_name(scores) | self.note_failures(groups)
+        return metrics | mean_by_name(scores) | review | self.note_failures(groups)

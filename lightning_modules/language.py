@@ -50,7 +50,7 @@ class LanguageAlgorithm(Algorithm):
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
         max_new_tokens: The most tokens in an answer.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
-        stop_strings: Strings that end an answer.
+        stop_strings: Strings that end an answer. Unset: the data's own, if it has any.
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
         trust_remote_code: Run the code that comes with a model.
     """
@@ -136,6 +136,10 @@ class LanguageAlgorithm(Algorithm):
         """The weight, its gradient and the optimiser's state."""
         return 16 if self.hparams["optimizer"] == "adamw" else 8
 
+    def add_networks(self) -> list[Engine]:
+        """Make whatever is trained beside the language model, and return any engines that it has."""
+        return []
+
     def _load(self, frozen_dtype: torch.dtype) -> None:
         options = {key: self.hparams[key] for key in ("lora", "gradient_checkpointing")}
         options |= {"use_dropout": self.hparams.get("use_dropout", False), "adapter_dropout": self.adapter_dropout}
@@ -143,6 +147,7 @@ class LanguageAlgorithm(Algorithm):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.model = load_model(self.source, frozen_dtype=frozen_dtype, **options)
         self.engine = Engine(self.model)
+        self._engines = [self.engine, *self.add_networks()]
         self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         total, trained = (sum(w.numel() for w in weights) for weights in (self.parameters(), self.trained_parameters()))
         log.info(f"Model: {self.hparams['model_name_or_path']}, training {trained:,} of {total:,} weights")
@@ -155,7 +160,7 @@ class LanguageAlgorithm(Algorithm):
         """Prove the fast paths, once the model is on its device."""
         if self._checked_on != self.engine.device:
             self._checked_on = self.engine.device
-            for note in self_check(self.engine):
+            for note in (note for engine in self._engines for note in self_check(engine)):
                 self.warnings.add(note)
 
     on_fit_start = on_test_start = on_predict_start = check_engine
@@ -226,7 +231,9 @@ class LanguageAlgorithm(Algorithm):
         """Where an answer ends."""
         ids = self.hparams["stop_token_ids"]
         ids = self.tokeniser.stop_token_ids if ids is None else ids
-        return Stops(self.hparams["max_new_tokens"], ids, self.hparams["stop_strings"] or [])
+        strings = self.hparams["stop_strings"]
+        strings = self.data.stop_strings if strings is None and self._trainer else strings
+        return Stops(self.hparams["max_new_tokens"], ids, list(strings or ()))
 
     def answers(self, examples: Sequence[Example | None]) -> list[Answer | None]:
         """Greedy answers. A row without a prompt, or whose prompt leaves no room, has none."""
@@ -267,6 +274,7 @@ class LanguageAlgorithm(Algorithm):
         self._exported_adapter = saving.is_adapter(self.model) and not merge_lora
         name = type(self).__name__
         saving.save_model(self.engine.plain(), self.source, self.stops, folder, algorithm=name, merge_lora=merge_lora)
+        self.data.export(folder)
 
     def usage(self) -> str:
         """For the model card."""

@@ -80,6 +80,8 @@ class RolloutAlgorithm(JudgedAlgorithm):
         drawn = sorted(self.everyone(lambda: self._draw(rows, resamples)), key=lambda entry: entry[:2])
         kept = {slot: group for slot, _, group in drawn}
         self._observe([group for _, retry, group in drawn if retry == 0], list(kept.values()))
+        if replacements := [sample.answer for _, retry, group in drawn if retry for sample in group]:
+            self.data.review("train", replacements)  # for the task to remember
         if resamples:
             self.train_means.update({"resampled": len(drawn) / len(kept) - 1}, 1)
         self._latest = Rollout([sample for group in kept.values() for sample in group], self.device)
@@ -136,7 +138,7 @@ class RolloutAlgorithm(JudgedAlgorithm):
         answers = [sample.answer for group in first for sample in group]
         means = mean_by_name(sample_metrics(sample) for group in first for sample in group)
         means["entropy"] = sum(answer.entropy for answer in answers) / sum(len(answer.ids) for answer in answers)
-        means |= spread_metrics(first) | self.note_failures(first)
+        means |= spread_metrics(first) | self.data.review("train", answers) | self.note_failures(first)
         self.train_means.include(means)
         self.train_means.update(means, len(answers))
         compared = kept if self.hparams["num_generations"] > 1 else [[group[0] for group in kept]]
@@ -157,7 +159,7 @@ class RolloutAlgorithm(JudgedAlgorithm):
         if means.get("sampler_gap", 0) > MAX_GAP[self.trainer.precision]:
             self.warnings.add(
                 "The sampler's log-probabilities differ from the trainer's by more than rounding explains "
-                "(train/sampler_gap). Set trainer.precision to 32-true, or model.importance_cap to 3."
+                "(train/sampler_gap). Set trainer.precision to 32-true, or GRPO's model.importance_cap to 3."
             )
         others = means.get("seconds/sampling", 0) + means.get("seconds/training", 0)
         if means.get("seconds/reward", 0) > max(others, 2) and self.judge.workers == 1:

@@ -57,6 +57,10 @@ class Rollout:
         """(tokens,): the sampler's own log-probabilities."""
         return torch.tensor([p for sample in self.samples for p in sample.answer.log_probs], device=self.device)
 
+    def rewarded(self) -> "Rollout":
+        """Without the samples that have no reward."""
+        return Rollout([sample for sample in self.samples if sample.verdict.total is not None], self.device)
+
     def tokens(self, index: int) -> Tokens:
         """One sequence, to train on."""
         return Tokens.of(self.samples[index].prompt, self.samples[index].answer.ids)

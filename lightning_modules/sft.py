@@ -116,6 +116,7 @@ class SFT(LanguageAlgorithm):
         asked = [example for example in examples if example and example.prompt is not None]
         answers = [written or Answer("", "", stopped=False) for written in self.answers(asked)]
         self.show_answers(split, asked, answers)
-        return mean_by_name(
-            scores for share in gathered(list(map(self.data.score, asked, answers))) for scores in share
-        )
+        scored = [(answer, self.data.score(example, answer)) for example, answer in zip(asked, answers, strict=True)]
+        if not (scored := [pair for share in gathered(scored) for pair in share]):
+            return {}
+        return mean_by_name(scores for _, scores in scored) | self.data.review(split, [answer for answer, _ in scored])

@@ -86,6 +86,14 @@ class Engine:
         results = score_targets(head, states.flatten(0, -2), predictor, target, **options)
         return Scores(*results, hidden.flatten(0, -2)[predictor], output.aux_loss if router_loss else None)
 
+    def hidden(self, work: Pass) -> Tensor:
+        """`score`'s hidden states alone, without the cost of the head."""
+        if self.head is None:
+            return self.score(work).hidden
+        with self.intercepting_head(lambda hidden: hidden[..., :1, :]) as seen:
+            self.forward(work)
+        return seen[0].flatten(0, -2)[work.predictor.to(seen[0].device)]
+
     def forward(self, work: Pass, tree: attention.Tree | None = None, **options: Any) -> Any:
         """The model's own forward on a pass."""
         ids = work.ids.to(self.device)

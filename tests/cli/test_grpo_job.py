@@ -10,10 +10,6 @@ from support.callbacks import terminate_after
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import ROOT, cli, command, events, fit, in_subprocess, report, scalars, weights
 
-RULE = """
-def reward(completion_ids, number, **columns):
-    return [sum(token % 2 == n % 2 for token in ids) / len(ids) for ids, n in zip(completion_ids, number)]
-"""
 SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
 
 
@@ -23,11 +19,10 @@ def line():
 
 
 def test_a_random_model_learns_a_rule_that_depends_on_the_prompt():
-    Path("rule.py").write_text(RULE)
     rows = [{"prompt": f"case {i} is {('yes', 'no')[i % 2]}", "number": i} for i in range(200)]
     flags = ("--model.lora=null", "--model.lr=3e-3", "--model.num_generations=8", "--model.max_new_tokens=2")
     length = ("--data.batch_size=8", "--trainer.max_steps=90", "--trainer.val_check_interval=30")
-    run = fit(*grpo_line(save_model(), write_rows(rows), "rule.py:reward"), *flags, *length)
+    run = fit(*grpo_line(save_model(), write_rows(rows), "support.rewards.parity"), *flags, *length)
     results = report(run)["results"]
     assert results["test_before"]["reward"] < 0.65  # no policy that ignores the prompt does much better
     assert results["test"]["reward"] > 0.9

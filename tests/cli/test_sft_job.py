@@ -164,7 +164,10 @@ def test_a_real_small_model_takes_the_fast_path_and_learns():
         ("--data.max_length=5000", "over the model's limit of 1024"),
         ("--data.columns.prompt=question", "data.columns names question"),
         ("--data.path=null", "Set data.path"),
-        ("--data=MarketData", "SFT cannot learn from MarketData. Use --data SQLData or TextData or TraderData"),
+        (
+            "--data=MarketData",
+            "SFT cannot learn from MarketData. Use --data SQLData or SymbolicData or TextData or TraderData",
+        ),
     ],
 )
 def test_mistakes(refused, hub, flag, expected):

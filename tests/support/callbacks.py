@@ -27,7 +27,7 @@ class Steps(Callback):
         self.steps = []
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        trained = {name: weight for name, weight in module.model.named_parameters() if weight.requires_grad}
+        trained = {name.removeprefix("model."): w for name, w in module.named_parameters() if w.requires_grad}
         samples = module._latest.samples
         self.steps.append(
             {

@@ -111,5 +111,10 @@ def grpo_line(model="model", rows="rows.jsonl", reward="support.rewards.even_sha
     )
 
 
+def ppo_line(*arguments):
+    shared = (flag for flag in grpo_line(*arguments)[1:] if "num_generations" not in flag)
+    return "--config=ppo.yaml", *shared, "--data.batch_size=4"
+
+
 def prompts(count=24):
     return [{"prompt": chat(f"say {i}" + "!" * (i % 4), system="be brief"), "number": i} for i in range(count)]

@@ -11,6 +11,10 @@ def even_share(completion_ids, **columns):
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 
+def parity(completion_ids, number, **columns):
+    return [sum(t % 2 == n % 2 for t in ids) / len(ids) for ids, n in zip(completion_ids, number, strict=True)]
+
+
 def patchy(completion_ids, number, **columns):
     """Tied for some prompts, and absent for some answers."""
     shares = even_share(completion_ids)

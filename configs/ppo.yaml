@@ -1,0 +1,24 @@
+# PPO for symbolic regression. As it is, plain GPT-2 learns on generated points of Nguyen-1; add --data.path for your
+# own table. It finds far more after a warm start with sft_symbolic.yaml. Times and results are in docs/symbolic.md.
+seed_everything: 42
+model:
+  class_path: litpolicy.lightning_modules.PPO
+  init_args:
+    model_name_or_path: openai-community/gpt2
+    lr: 1.0e-5
+    lr_decay: constant
+    temperature: 1.0
+    ppo_epochs: 2
+    kl_coef: 0.05
+    max_new_tokens: 32
+data:
+  class_path: litpolicy.datamodules.SymbolicData
+  init_args:
+    batch_size: 64
+trainer:
+  max_steps: 24
+  val_check_interval: 12
+  check_val_every_n_epoch: null  # count the interval across epochs
+  log_every_n_steps: 2
+early_stopping:
+  monitor: val/sampled_reward  # with a single prompt, val/reward would judge a single greedy answer

@@ -1,0 +1,20 @@
+# The warm start for ppo.yaml: GPT-2 learns to write random valid expressions, and sees no target. Give it the same
+# --data flags as the PPO run, so that both have the same variables and operators.
+seed_everything: 42
+model:
+  class_path: litpolicy.lightning_modules.SFT
+  init_args:
+    model_name_or_path: openai-community/gpt2
+    lr: 2.0e-4
+    lr_decay: linear
+    warmup_steps: 3
+    max_new_tokens: 32
+data:
+  class_path: litpolicy.datamodules.SymbolicData
+  init_args:
+    batch_size: 32
+trainer:
+  max_steps: 48
+  val_check_interval: 24
+  check_val_every_n_epoch: null  # count the interval across epochs
+  log_every_n_steps: 8

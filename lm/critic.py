@@ -1,0 +1,61 @@
+"""A value for each state: a head on the policy's hidden states, or on a backbone of its own."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..formats import VERSIONS, check_version
+from .engine import Engine, Scores
+from .packing import Pass
+from .source import loading
+
+FILE = "value_head.safetensors"
+
+
+class Critic(nn.Module):
+    """A separate backbone starts as a copy of the policy. It shares whatever is frozen, such as LoRA's base."""
+
+    def __init__(self, policy: Any, *, separate: bool) -> None:
+        super().__init__()
+        self.head = nn.Linear(policy.get_output_embeddings().weight.shape[1], 1)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)  # random values would put noise into the first advantages, and into the backbone
+        frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
+        self.backbone = copy.deepcopy(policy, frozen) if separate else None
+        self.engine = Engine(self.backbone) if separate else None
+
+    def forward(self, work: Pass, policy: Scores) -> Tensor:
+        """(targets,): the value of the state before each, in fp32."""
+        hidden = policy.hidden if self.engine is None else self.engine.hidden(work)
+        with torch.autocast(hidden.device.type, enabled=False):
+            values: Tensor = self.head(hidden.float())
+        return values[:, 0]
+
+    def save(self, folder: Path) -> None:
+        """Write the trained weights beside an export."""
+        from safetensors.torch import save_file
+
+        weights = {name: weight.detach().cpu().contiguous() for name, weight in self._trained().items()}
+        save_file(weights, folder / FILE, {"format_version": str(VERSIONS["export"])})
+
+    def load(self, export: str) -> bool:
+        """Take up an earlier export's critic, if it has one of this kind."""
+        from safetensors import safe_open
+        from transformers.utils.hub import cached_file
+
+        try:
+            path = cached_file(export, FILE)
+        except OSError:
+            return False
+        with loading(export), safe_open(path, "pt") as file:
+            check_version("export", int((file.metadata() or {}).get("format_version", 0)), path)
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if fits := {n: w.shape for n, w in weights.items()} == {n: w.shape for n, w in self._trained().items()}:
+            self.load_state_dict(weights, strict=False)
+        return fits
+
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}

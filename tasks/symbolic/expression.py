@@ -1,0 +1,117 @@
+"""Infix expressions from an untrusted writer: checked against a whitelist, and computed by walking their tree."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+MAX_CHARACTERS = 256
+MAX_DEPTH = 24
+MAX_CONSTANTS = 8
+CONSTANT = "C"
+BINARY: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "**": np.power,
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+}
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_WORD = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.])|([\w.]+|[^ +\-*/()])", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Language:
+    """What an expression may use. Numbers are always allowed."""
+
+    variables: tuple[str, ...]
+    operators: tuple[str, ...]
+    constants: bool
+
+    @property
+    def prompt(self) -> str:
+        """A JSON object that is left open at its expression."""
+        facts = {"vars": self.variables, "ops": self.operators, "cons": CONSTANT if self.constants else None}
+        return json.dumps(facts | {"expr": ""}).removesuffix('"}')
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Only `parse` makes one."""
+
+    tree: ast.expr
+    size: int  # operators, variables and numbers
+    constants: int
+
+    def text(self, constants: tuple[float, ...] = ()) -> str:
+        """In a standard spelling, with each C replaced by its value if there are values."""
+        text, values = ast.unparse(self.tree), iter(constants)
+        return re.sub(CONSTANT, lambda _: f"({next(values)!r})", text) if constants else text
+
+    def __call__(self, inputs: Mapping[str, Any], constants: Any = ()) -> Any:
+        """Everything is a float64, so `9**9**9` overflows at once. Any step that is not finite makes a NaN."""
+        with np.errstate(all="ignore"):
+            return _value(self.tree, inputs, iter(constants))
+
+
+def parse(text: str, language: Language) -> Expression | None:
+    """The expression, or None for anything outside the language or its limits."""
+    leaves = {*language.variables, *([CONSTANT] if language.constants else [])}
+    names = leaves | (set(language.operators) & set(FUNCTIONS))
+    if len(text) > MAX_CHARACTERS or not set(_WORD.findall(text)) <= {"", *names}:
+        return None
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+        size = _size(tree, language.operators, leaves, MAX_DEPTH)
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
+        return None
+    constants = text.count(CONSTANT)
+    return Expression(tree, size, constants) if constants <= MAX_CONSTANTS else None
+
+
+def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: int) -> int:
+    match node:
+        case ast.Name(name) if name in leaves:
+            children = []
+        case ast.Constant(int() | float() as number) if np.isfinite(float(number)):
+            children = []
+        case ast.UnaryOp(ast.USub(), operand) if "-" in operators:
+            children = [operand]
+        case ast.BinOp(left, operator, right) if _SYMBOLS.get(type(operator)) in operators:
+            children = [left, right]
+        case ast.Call(ast.Name(name), [argument], []) if name in operators:
+            children = [argument]
+        case _:
+            raise ValueError("not in the language")
+    if not depth:
+        raise ValueError("too deep")
+    return 1 + sum(_size(child, operators, leaves, depth - 1) for child in children)
+
+
+def _value(node: Any, inputs: Mapping[str, Any], constants: Iterator[float]) -> Any:
+    if isinstance(node, ast.Name):
+        return np.float64(next(constants)) if node.id == CONSTANT else inputs[node.id]
+    if isinstance(node, ast.Constant):
+        return np.float64(node.value)  # type: ignore[arg-type]
+    if isinstance(node, ast.BinOp):
+        function, children = BINARY[_SYMBOLS[type(node.op)]], [node.left, node.right]
+    else:
+        is_call = isinstance(node, ast.Call)
+        function, children = (FUNCTIONS[node.func.id], node.args) if is_call else (np.negative, [node.operand])
+    arguments = [_value(child, inputs, constants) for child in children]
+    result = function(*arguments)
+    return np.where(np.isfinite(result + 0 * sum(arguments)), result, np.nan)  # 1**nan would be 1

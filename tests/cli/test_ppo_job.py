@@ -1,0 +1,118 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from litpolicy.lightning_modules import PPO
+from support.callbacks import terminate_after
+from support.models import ppo_line, prompts, save_model, write_rows
+from support.running import ROOT, cli, fit, in_subprocess, report, scalars, weights
+
+SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
+
+
+@pytest.fixture
+def line():
+    return ppo_line(save_model(), write_rows(prompts()))
+
+
+def test_the_smoke_setting_on_real_gpt2():
+    write_rows([{"query": '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'}] * 4)
+    data = ("--data=TextData", "--data.path=rows.jsonl", "--data.batch_size=2", "--trainer.max_epochs=1")
+    model = ("--model.lr=1e-5", "--model.ppo_epochs=1", "--model.max_new_tokens=20")
+    quick = ("--trainer.enable_checkpointing=false", "--trainer.log_every_n_steps=1", "--trainer.accelerator=cpu")
+    run = fit("--config=ppo.yaml", *data, *model, "--model.rewards=support.rewards.Length", *quick)
+    assert report(run)["updates"] == 2
+    assert scalars(run, "train/kl")[1] == 0 != scalars(run, "train/kl")[2]
+    assert scalars(run, "train/ratio")[1] == pytest.approx(1, abs=1e-5)
+    assert scalars(run, "train/sampler_gap")[2] < 1e-4
+    assert not any("generate" in warning for warning in report(run)["warnings"])
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_a_random_model_learns_a_rule_and_the_critic_learns_what_a_prompt_is_worth(critic):
+    rows = [{"prompt": f"case {i} is {('yes', 'no')[i % 2]}", "number": i} for i in range(200)]
+    flags = ("--model.lr=2e-3", "--model.max_new_tokens=2", "--model.kl_coef=0.01", f"--model.critic={critic}")
+    length = ("--data.batch_size=70", "--trainer.max_steps=60", "--trainer.val_check_interval=20")
+    Path("bonus.py").write_text("def odd(number): return [n % 2 for n in number]")  # which no answer can change
+    rewards = "[support.rewards.parity, 'bonus.py:odd']"
+    run = fit(*ppo_line(save_model(), write_rows(rows), rewards), *flags, *length)
+    results = report(run)["results"]
+    assert results["test_before"]["reward/parity"] < 0.65
+    assert results["test"]["reward/parity"] > 0.9
+    assert results["train"]["explained_variance"] > 0.5
+
+
+@pytest.mark.parametrize(("lora", "critic"), [("null", "shared"), ("{r: 2}", "separate")])
+def test_the_export_is_a_plain_model_and_its_value_head_goes_on(line, capsys, lora, critic):
+    line = (*line, f"--model.lora={lora}", f"--model.critic={critic}")
+    run = fit(*line)
+    module = PPO.load_from_checkpoint(run / "checkpoints/best.ckpt")
+    ids, exported = torch.tensor([[5, 6, 7]]), AutoModelForCausalLM.from_pretrained(run / "export")
+    torch.testing.assert_close(exported(ids).logits, module.model(ids).logits)
+    stored = {name.removeprefix("critic."): w for name, w in weights(run, "best").items() if name.startswith("critic.")}
+    torch.testing.assert_close(load_file(run / "export/value_head.safetensors"), stored)
+    assert stored["head.weight"].abs().sum() > 0
+    if critic == "separate":  # one base serves the policy, the reference and the critic
+        embeddings = [model.get_input_embeddings().weight for model in (module.model, module.critic.backbone)]
+        assert embeddings[0] is embeddings[1]
+    again = fit(*line, f"--model.model_name_or_path={run}/export", "--model.lr=0", name="again")
+    torch.testing.assert_close(load_file(again / "export/value_head.safetensors"), stored)
+
+
+@pytest.mark.parametrize(("target", "direction"), [(1e-4, 1), (100, -1)])
+def test_a_stopped_run_resumes_to_the_same_weights_with_its_kl_controller(line, target, direction):
+    line = (*line, f"--model.kl_target={target}", "--model.kl_horizon=8", "--model.num_minibatches=2")
+    whole = fit(*line, "--trainer.max_steps=7", name="whole")
+    with pytest.raises(SystemExit, match="143"):
+        fit(*line, "--trainer.max_steps=7", *terminate_after(3))
+    resumed = fit(*line, "--trainer.max_steps=7", "--ckpt_path=last")
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+    assert direction * (scalars(resumed, "train/kl_coef")[7] - 0.05) > 0.005
+
+
+def test_two_processes_and_small_passes_take_the_same_gradients(line, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    # The epoch's 17 prompts leave the second process without one in the fifth update.
+    line = (*line, "--model.num_minibatches=2", "--model.lr=1e-4", "--data.test_fraction=0.125", SAVE_STEPS)
+    line = (*line, "--trainer.max_steps=6", "--model.critic=separate", "--model.gradient_checkpointing=true")
+    one = fit(*line, name="one")
+    split = ("--data.batch_size=1", "--trainer.accumulate_grad_batches=2", "--model.max_tokens_per_pass=10")
+    in_subprocess("fit", *line, *split, "--trainer.devices=2", "--name=two")
+    runs = [torch.load(run / "steps.pt") for run in (one, Path("runs/two/version_0"))]
+    for first, second in zip(*runs, strict=True):
+        assert first["samples"] == second["samples"]
+        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
+
+
+def test_symbolic_regression_from_a_warm_start_with_ppo_and_grpo(capsys):
+    Path("table.csv").write_text("Speed (m/s),y\n" + "".join(f"{x / 9},{x / 9 + (x / 9) ** 2}\n" for x in range(40)))
+    data = ("--data.path=table.csv", "--data.operators=[+, '*']", "--data.rows=256", "--trainer.accelerator=cpu")
+    start = f"--model.model_name_or_path={save_model()}"
+    warm = fit("--config=sft_symbolic.yaml", *data, start, "--model.lr=2e-2", "--trainer.max_steps=120", name="warm")
+    data = (*data, f"--model.model_name_or_path={warm}/export", "--model.lr=1e-3", "--model.max_new_tokens=24")
+    run = fit("--config=ppo.yaml", *data, "--trainer.max_steps=12")
+    results = report(run)["results"]
+    assert results["test_before"]["valid_fraction"] > 0.6
+    assert results["test"]["sampled_reward"] > results["test_before"]["sampled_reward"] + 0.2
+    assert (results["test"]["best_r2"], results["test"]["exact"]) == (pytest.approx(1), 1)
+    found = json.loads((run / "export/expressions.json").read_text())
+    assert found["variables"] == {"x_1": "speed_m_s"}
+    assert found["expressions"][0]["expression"] in ("x_1 + x_1 * x_1", "x_1 * x_1 + x_1")
+    assert (run / "export/fit.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((run / "export/litpolicy.json").read_text())["stop_strings"] == ['"']
+    cli("test", f"--config={run}/config.yaml", "--model.eval_generations=0", "--model.max_new_tokens=1")
+    assert ["exact", "1"] in [text.split() for text in capsys.readouterr().out.splitlines()[-9:]]  # from the checkpoint
+
+    grpo = fit("--config=grpo.yaml", "--data=SymbolicData", *data, "--trainer.max_steps=3", name="grpo")
+    assert report(grpo)["results"]["test"]["best_r2"] > 0.5
+
+
+def test_a_resumed_run_notices_another_table(refused):
+    line = ("--config=ppo.yaml", f"--model.model_name_or_path={save_model()}", "--data.rows=4", "--ckpt_path=last")
+    line = (*line, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
+    assert report(fit(*line))["results"]["test"]["best_r2"] == -1
+    assert "data or its settings have changed" in refused("fit", *line, "--name=run", "--data.nguyen=2")
