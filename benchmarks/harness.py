@@ -26,8 +26,12 @@ def measure(*arguments):
 
 
 def fit(*arguments):
-    """Run `cli.py fit`. Returns its report, its seconds and its peak memory in GB."""
-    with tempfile.TemporaryDirectory() as root:
+    """Run `cli.py fit`. Returns its report, its seconds and its peak memory in GB.
+
+    The run's folder is deleted, unless LITPOLICY_BENCHMARK_RUNS names a place to keep it.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        root = tempfile.mkdtemp(dir=os.environ.get("LITPOLICY_BENCHMARK_RUNS", scratch))
         _, seconds, memory = measure(ROOT / "cli.py", "fit", *arguments, f"--trainer.default_root_dir={root}")
         report = json.loads(next(Path(root).glob("*/version_0/train_report.json")).read_text())
     return report, seconds, memory

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import pandas as pd
 import torch
@@ -56,7 +56,7 @@ class LanguageAlgorithm(Algorithm):
     """
 
     data_type = TextRows
-    fixed_on_resume = ("model_name_or_path", "lora", "optimizer")
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ("model_name_or_path", "lora", "optimizer")
     adapter_dropout, sampling = True, Sampling()
     engine: Engine
 

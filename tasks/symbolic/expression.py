@@ -84,6 +84,7 @@ def parse(text: str, language: Language) -> Expression | None:
 
 
 def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: int) -> int:
+    children: list[ast.expr]
     match node:
         case ast.Name(name) if name in leaves:
             children = []

@@ -42,7 +42,7 @@ def plot(formula: Formula, points: dict[str, Points], names: list[str], file: Pa
         some = part[:: 1 + len(part.target) // 2000]
         across = some.inputs["x_1"] if curve else formula.predict(some)
         axes.scatter(across, some.target, s=24 if split == "train" else 8, label=split)
-    line = np.linspace(*axes.dataLim.intervalx, 300)
+    line = np.linspace(axes.dataLim.x0, axes.dataLim.x1, 300)
     axes.plot(line, formula.predict(Points({"x_1": line}, line)) if curve else line, "k", linewidth=1)
     rounded = tuple(float(f"{value:.4g}") for value in formula.constants)
     axes.set_title(formula.expression.text(rounded), wrap=True, parse_math=False)

@@ -54,16 +54,15 @@ def random_expression(language: Language, rng: random.Random) -> str:
         return CONSTANT if language.constants else rng.choice("1123")
 
     def term(depth: int) -> str:
-        variable = rng.choice(language.variables)
-        forms = [(2, lambda: variable)]
-        if "**" in operators:
-            forms.append((2, lambda: f"{variable}**{rng.choice('22334')}"))
-        if depth:
-            forms += [(4 / len(functions), lambda f=f: f"{f}({total(depth - 1, 2)})") for f in functions]  # type: ignore[misc]
-            for sign, weight in (("*", 1.5), ("/", 0.5)):
-                if sign in operators:
-                    forms.append((weight, lambda s=sign: f"{part(depth - 1)}{s}{term(depth - 1)}"))  # type: ignore[misc]
-        return rng.choices([form for _, form in forms], [weight for weight, _ in forms])[0]()
+        forms = {"variable": 2.0, "**": 2.0} | ({"*": 1.5, "/": 0.5} if depth else {})
+        forms = {form: weight for form, weight in forms.items() if form in ("variable", *operators)}
+        forms |= {name: 4 / len(functions) for name in functions if depth}
+        (form,), variable = rng.choices(list(forms), list(forms.values())), rng.choice(language.variables)
+        if form in functions:
+            return f"{form}({total(depth - 1, 2)})"
+        if form in ("*", "/"):
+            return f"{part(depth - 1)}{form}{term(depth - 1)}"
+        return f"{variable}**{rng.choice('22334')}" if form == "**" else variable
 
     def part(depth: int) -> str:
         return number() if rng.random() < (0.5 if language.constants else 0.2) else term(depth)
