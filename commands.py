@@ -13,14 +13,13 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from .arguments import Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
 from .callbacks.progress import Progress
-from .callbacks.report import without_secrets
 from .callbacks.run_folder import Runs, is_trial, on_main_process
 from .callbacks.save_config import SaveConfig
 from .callbacks.summary import summary, where_to_look
 from .callbacks.tensorboard import RunLogger
 from .datamodules.base import Data
 from .errors import UsageError, brief, require
-from .formats import VERSIONS
+from .formats import VERSIONS, without_secrets
 from .lightning_modules.base import Algorithm
 from .notices import log
 

@@ -1,8 +1,9 @@
-"""How stored files are written: versioned, strict and never half done."""
+"""How stored files are written: versioned, strict, without secrets and never half done."""
 
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from .errors import require
 
 # Raise one only together with a migration, and a test that opens a file of every earlier version.
 VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1}
+_SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
 
 
 def check_version(kind: str, found: object, source: object) -> None:
@@ -36,6 +38,13 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def without_secrets(config: Any) -> Any:
+    """A config in which keys such as a logger's `api_key` are null."""
+    if isinstance(config, dict):
+        return {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
+    return [without_secrets(item) for item in config] if isinstance(config, list | tuple) else config
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """`train_report.json`."""
 
-import re
 import statistics
 from pathlib import Path
 from typing import Any, cast
@@ -8,19 +7,10 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..formats import VERSIONS, write_json
+from ..formats import VERSIONS, without_secrets, write_json
 from ..lightning_modules.base import Algorithm
 from .export import REPORT
 from .run_folder import folder_of, is_trial
-
-_SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
-
-
-def without_secrets(config: Any) -> Any:
-    """A config in which keys such as a logger's `api_key` are null."""
-    if isinstance(config, dict):
-        return {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
-    return [without_secrets(item) for item in config] if isinstance(config, list | tuple) else config
 
 
 class Report(Callback):

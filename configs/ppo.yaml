@@ -7,7 +7,7 @@ model:
     model_name_or_path: openai-community/gpt2
     lr: 1.0e-5
     lr_decay: constant
-    temperature: 1.0
+    temperature: 0.7
     ppo_epochs: 2
     kl_coef: 0.05
     max_new_tokens: 32

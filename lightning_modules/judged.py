@@ -1,6 +1,7 @@
 """A language model whose answers are judged by rewards: asking, judging, and held-out scores."""
 
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -177,8 +178,9 @@ class JudgedAlgorithm(LanguageAlgorithm):
         def work() -> list[tuple[int, Group]]:
             groups = []
             quiet = not trainer.is_global_zero or trainer.progress_bar_callback is None
-            options: dict[str, Any] = {"unit": "prompt", "delay": 3, "leave": False, "disable": quiet}
-            with tqdm(total=len(mine), desc=f"Answering {split}", **options) as bar:
+            wait = 3 if sys.stderr.isatty() else 30
+            options: dict[str, Any] = {"delay": wait, "mininterval": wait, "leave": False, "disable": quiet}
+            with tqdm(total=len(mine), desc=f"Answering {split}", unit="prompt", **options) as bar:
                 for rows in (mine[at : at + PROMPTS_AT_ONCE] for at in range(0, len(mine), PROMPTS_AT_ONCE)):
                     draws = range(keys["eval_generations"])
                     seeds = [[None, *(derive_seed(self.seed, split, row, draw) for draw in draws)] for row in rows]

@@ -139,6 +139,9 @@ class PPO(RolloutAlgorithm):
     def targets(self, rollout: Rollout) -> Targets:
         """Measure the rollout under the policy that wrote it. Each process runs its share, and all get the whole."""
         keys, pieces = self.hparams, self.pieces(rollout, torch.arange(len(rollout.samples)))
+        unstopped = torch.tensor([not sample.answer.stopped for sample in rollout.samples])
+        scores = (rollout.rewards - keys["missing_eos_penalty"] * unstopped).to(rollout.sampled)
+        self.critic.start_at(scores.mean())
         log_probs, values = torch.zeros_like(rollout.sampled), torch.zeros_like(rollout.sampled)
         for piece in pieces:
             log_probs[piece.places], values[piece.places] = self.log_probs_and_values(piece)
@@ -146,8 +149,6 @@ class PPO(RolloutAlgorithm):
         sum_in_place([log_probs, values, kl])
 
         kl_coef = keys["kl_coef"] * (self.kl_factor if keys["kl_target"] else 1)
-        unstopped = torch.tensor([not sample.answer.stopped for sample in rollout.samples])
-        scores = (rollout.rewards - keys["missing_eos_penalty"] * unstopped).to(kl)
         rewards = token_rewards(scores, kl, rollout.lengths, kl_coef)
         advantages = gae(rewards, values, rollout.lengths, keys["gamma"], keys["lam"])
         returns = advantages + values

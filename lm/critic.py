@@ -34,6 +34,14 @@ class Critic(nn.Module):
             values: Tensor = self.head(hidden.float())
         return values[:, 0]
 
+    def start_at(self, value: Tensor) -> None:
+        """Give a head that has not learned anything a first guess, such as the mean score.
+
+        From 0, with scores around −1, GAE would favour the tokens furthest from the end, and so long answers.
+        """
+        if not self.head.weight.any():
+            self.head.bias.detach().fill_(value)
+
     def save(self, folder: Path) -> None:
         """Write the trained weights beside an export."""
         from safetensors.torch import save_file

@@ -18,7 +18,13 @@ def stored(request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("run", "metric", "longer"), [("iql", "sharpe", "max_epochs=3"), ("sft", "loss", "max_steps=6")]
+    ("run", "metric", "longer"),
+    [
+        ("iql", "sharpe", "max_epochs=3"),
+        ("sft", "loss", "max_steps=6"),
+        ("grpo", "sampled_reward", "max_steps=6"),
+        ("ppo", "sampled_reward", "max_steps=6"),
+    ],
 )
 def test_a_stored_run_scores_as_it_did_and_trains_on(capsys, run, metric, longer):
     before = report(Path(run))

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import json
 import math
 import re
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import UsageError, brief, require
+from ...formats import without_secrets
 from .models import ClassifierReward, ModuleReward
 from .signature import Named, Reward
 
@@ -23,9 +25,9 @@ _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 
 
 def describe(entry: Any) -> Any:
-    """An entry as plain values, for a checkpoint or a report."""
+    """An entry as plain values, for a checkpoint or a report, which must hold neither code nor keys."""
     if isinstance(entry, str | dict):
-        return entry
+        return without_secrets(json.loads(json.dumps(entry, default=describe)))
     named = entry if hasattr(entry, "__qualname__") else type(entry)
     return f"{named.__module__}.{named.__qualname__}"
 

@@ -2,14 +2,16 @@
 
 import copy
 import time
+import traceback
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError, brief
+from ...errors import UsageError
 from ...lm.answer import Answer
 from ...lm.tokenising import Example
 from . import waiting
@@ -90,8 +92,11 @@ class Judge:
                 if not isinstance(error, UsageError):
                     error.add_note(f"This came from the reward {reward.name}.")
                 raise
+            # The report keeps this, and a foreign message may hold anything, such as a URL with a key in it.
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            foreign = f"{type(error).__name__} at {Path(where.filename).name}, line {where.lineno}."
             for verdict in verdicts:
-                verdict.failure = f"{reward.name}: {type(error).__name__}: {brief(error, 160)}"
+                verdict.failure = f"{reward.name}: {error if isinstance(error, UsageError) else foreign}"
             return
         for verdict, value in zip(verdicts, values, strict=True):
             if value is not None:

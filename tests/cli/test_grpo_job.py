@@ -65,6 +65,16 @@ def test_the_reference_includes_an_sft_adapter(line, lora):
     assert kl[1] == 0 < kl[2]
 
 
+def test_a_rewards_key_reaches_no_file_and_no_log(line, capsys):
+    Path("mine.py").write_text("def leaky(number): raise OSError('cannot reach judge?key=hunter2')")
+    keyed = "{class_path: support.rewards.Mentions, init_args: {letter: a, api_key: hunter2}}"
+    flags = (f"--model.rewards=[{keyed}, 'mine.py:leaky']", "--model.on_reward_error=skip")
+    run = fit(*line, *flags, "--trainer.limit_val_batches=0")
+    assert "OSError at mine.py, line 1" in report(run)["warnings"][0]
+    assert not [file for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    assert "hunter2" not in "".join(capsys.readouterr())
+
+
 def test_dynamic_sampling_replaces_tied_groups(line):
     def tied_groups(resamples):
         run = fit(*line, "--model.rewards=support.rewards.patchy", f"--model.max_resamples={resamples}", SAVE_STEPS)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from litpolicy.callbacks.report import without_secrets
+from litpolicy.formats import without_secrets
 from support.markets import table
 from support.running import SMALL_IQL, cli, command
 

@@ -95,6 +95,14 @@ def test_awkward_batches_give_finite_losses(flags):
         assert all(map(math.isfinite, scalars(run, f"train/{name}").values()))
 
 
+def test_an_offset_in_the_rewards_changes_nothing():
+    Path("offset.py").write_text("def five(number): return [-5] * len(number)")
+    line = (*ppo_line(save_model(), write_rows(prompts())), *NO_EVALUATION, SAVE_STEPS, "--trainer.max_steps=1")
+    plain, offset = fit(*line), fit(*line, "--model.rewards=[support.rewards.even_share, 'offset.py:five']", name="b")
+    gradients = [torch.load(run / "steps.pt")[0]["gradients"] for run in (plain, offset)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
+
+
 def test_the_penalty_for_not_stopping_teaches_stopping():
     flags = ("--model.rewards=support.rewards.constant", "--model.missing_eos_penalty=1", "--model.kl_coef=0")
     flags = (*flags, f"--model.stop_token_ids={list(range(20))}", "--data.batch_size=24", "--trainer.max_steps=10")

@@ -45,7 +45,7 @@ class Length(torch.nn.Module):
 
 
 class Mentions:
-    def __init__(self, tokenizer, letter):
+    def __init__(self, tokenizer, letter, api_key=None):
         self.decode, self.letter = tokenizer.decode, letter
 
     def __call__(self, completion_ids):
