@@ -11,6 +11,7 @@ from ..errors import listing, require
 from ..formats import VERSIONS, write_json
 from ..lm.answer import Answer
 from ..lm.tokenising import Example
+from ..notices import log
 from ..seeds import derive_seed
 from ..tasks.rewards import Reward
 from ..tasks.symbolic import findings
@@ -82,7 +83,11 @@ class SymbolicData(TextRows):
     def _table(self) -> tuple[dict[str, Points], list[str]]:
         keys, fractions = self.hparams, {"val": self.val_fraction, "test": self.test_fraction}
         if self.path is not None:
-            return table_points(self.path, keys["inputs"], keys["target"], fractions, self.split_seed)
+            points, names = table_points(self.path, keys["inputs"], keys["target"], fractions, self.split_seed)
+            inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
+            sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
+            log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
+            return points, names
         self.warnings.add(f"data.path is not set, so the points are generated from Nguyen-{keys['nguyen']}.")
         return nguyen_points(keys["nguyen"], fractions, self.split_seed)
 
