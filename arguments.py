@@ -55,7 +55,11 @@ def _find_config(name: str) -> Path:
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{name} is not valid YAML: {brief(error)}") from error
     require(isinstance(content, dict), f"{name} must hold keys such as model, data and trainer.")
-    empty = [key for key in ("model", "data", "trainer", "early_stopping", "export") if content.get(key, {}) is None]
+    empty = [
+        key
+        for key in ("model", "data", "trainer", "early_stopping", "checkpoints", "export")
+        if content.get(key, {}) is None
+    ]
     require(not empty, f"{name}: {listing(empty)} has nothing under it. Remove that line, or indent its keys.")
     check_version("config", content.get("format_version", 1), name)
     return file

@@ -31,6 +31,8 @@ def main(arguments: list[str] | None = None) -> None:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     except SIGTERMException:
         raise SystemExit(143) from None  # Lightning's own exit status for it is 0
 

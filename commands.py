@@ -12,8 +12,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from .arguments import Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
+from .callbacks.checkpoint_files import read_checkpoint
+from .callbacks.processes import failing_together, launched_shape
 from .callbacks.progress import Progress
-from .callbacks.run_folder import Runs, is_trial, on_main_process
+from .callbacks.run_folder import Runs, explaining_full_disk, is_trial, on_main_process
 from .callbacks.save_config import SaveConfig
 from .callbacks.summary import summary, where_to_look
 from .callbacks.tensorboard import RunLogger
@@ -88,6 +90,7 @@ class Commands(LightningCLI):
         add("--output", type=str | None, help="Where predict writes: a .jsonl, .csv or .parquet file.")
         add("--format_version", type=int, default=VERSIONS["config"], help="The version of the config's format.")
         parser.add_lightning_class_args(EarlyStopping, "early_stopping")
+        parser.add_lightning_class_args(Checkpoints, "checkpoints")
         parser.add_lightning_class_args(Export, "export")
 
     def _parse_ckpt_path(self) -> None:
@@ -116,9 +119,16 @@ class Commands(LightningCLI):
         if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(Progress())
         if config["enable_checkpointing"] is not False:
-            callbacks.append(Checkpoints())
+            callbacks.append(self._get(self.config_init, "checkpoints"))
         if config["logger"] in (None, True):
             config["logger"] = False  # TensorBoard is added once the run folder is known
+        if shape := launched_shape():
+            for key, unset in (("devices", "auto"), ("num_nodes", 1)):
+                given = config[key] = shape[key] if config[key] == unset else config[key]
+                require(
+                    not str(given).isdigit() or int(given) == shape[key],
+                    f"trainer.{key}={given}, but the launcher's is {shape[key]}. Leave it out, or match them.",
+                )
         try:
             if config["precision"] is None and not config["plugins"]:
                 hardware = Trainer(barebones=True, accelerator=config["accelerator"], devices=1)
@@ -137,7 +147,8 @@ class Commands(LightningCLI):
         if strategy.launcher is not None:  # start the other processes now: they must agree on the run folder
             strategy.launcher.launch(strategy.setup_environment, trainer=self.trainer)
         try:
-            self._fit() if subcommand == "fit" else self._use(subcommand)
+            with failing_together(self.trainer), explaining_full_disk():
+                self._fit() if subcommand == "fit" else self._use(subcommand)
         except UsageError:
             self._runs.release(discard=self.trainer.global_step == 0)
             raise
@@ -167,7 +178,9 @@ class Commands(LightningCLI):
             vars(trainer)["_default_root_dir"] = str(folder)
             self._add(SaveConfig(folder, config))
             if self.settings.trainer.logger is not False:
-                trainer.loggers = [RunLogger(folder), *trainer.loggers]
+                trainer.loggers = [logger := RunLogger(folder), *trainer.loggers]
+                if checkpoint is not None and trainer.is_global_zero:
+                    logger.forget_after(read_checkpoint(checkpoint)["global_step"])
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         if data.size("test") and trainer.limit_test_batches:
             trainer.test(model, datamodule=data, verbose=False)

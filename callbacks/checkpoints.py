@@ -1,100 +1,109 @@
-"""`last.ckpt` and `best.ckpt`."""
+"""When checkpoints are written: after each validation, on a timer, at the end, and before stopping."""
 
-import os
-import pickle
-import shutil
-import signal
-import threading
+import math
+import time
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from ..errors import UsageError, require
-from ..formats import replacing
+from ..errors import require
 from ..lightning_modules.base import Algorithm
 from ..notices import log
+from .checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
+from .processes import stop_watching_children
 from .run_folder import folder_of, is_trial
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Load tensors and plain values only. The file is mapped, so what is not used is never read."""
-    require(path.is_file(), f"The checkpoint {path} does not exist.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise UsageError(f"{path} is damaged, or is not a litpolicy checkpoint.") from error
-    require(isinstance(checkpoint, dict) and "litpolicy" in checkpoint, f"{path} is not a litpolicy checkpoint.")
-    return cast(dict[str, Any], checkpoint)
-
-
-class _AtomicIO(TorchCheckpointIO):
-    """Lightning's own writer builds the file in memory and may move it across file systems."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing(Path(path)) as scratch:
-            torch.save(checkpoint, scratch)
-
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
+from .signals import StopSignals
 
 
 class Checkpoints(Checkpoint):
-    """Write `last.ckpt` after each validation, at the end and when stopped, and keep the best one as `best.ckpt`."""
+    """Keep last.ckpt, the one before it and best.ckpt. On SIGTERM, SIGUSR1 or Ctrl-C, save and stop.
+
+    Args:
+        every_minutes: Also save when this much time has passed since the last checkpoint. Unset: never.
+    """
 
     folder: Path
 
+    def __init__(self, every_minutes: float | None = 15.0) -> None:
+        require(every_minutes is None or every_minutes >= 0, "checkpoints.every_minutes must be at least 0, or null.")
+        self.every_minutes = every_minutes
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Take over the writing, unless the user chose a checkpoint plugin."""
-        self.folder = folder_of(trainer) / "checkpoints"
-        self._saved_at: int | None = None
+        """Take over the signals, and the writing unless the user chose a checkpoint plugin."""
+        self.folder, self._signals = folder_of(trainer) / "checkpoints", StopSignals(trainer)
+        self._signals.catch()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            trainer.strategy.checkpoint_io = _AtomicIO()
+            trainer.strategy.checkpoint_io = AtomicIO()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Give the signals back."""
+        self._signals.release()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning has set its own handlers since `setup`."""
+        self._signals.catch()
+
+    on_test_start = on_predict_start = on_validation_start
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Catch SIGTERM ourselves: Lightning would break off a validation that a resumed run then skips."""
-        self._terminated = False
-        if threading.current_thread() is threading.main_thread():  # Lightning restores the handler at the end
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        """From here on there is work to lose."""
+        self._saved_at, self._saved_time, self._signals.deferring = trainer.global_step, time.monotonic(), True
+        self._signals.catch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        """After SIGTERM on any process, all save and stop before the next update."""
-        if batch_idx % trainer.accumulate_grad_batches == 0 and cast(Algorithm, pl_module).global_count(
-            self._terminated
-        ):
-            self._save(trainer, pl_module)
-            log.info(f"Stopped after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
-            raise SystemExit(128 + signal.SIGTERM)
+        """Between two updates, all processes do what any of them has reason to."""
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            minutes = math.inf if self.every_minutes is None else self.every_minutes
+            self._save_or_stop(trainer, pl_module, due=time.monotonic() - self._saved_time >= 60 * minutes)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning runs checkpoint callbacks last, so early stopping has already judged this validation."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._save(trainer, pl_module)
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save the last weights, before the best are restored."""
+        self._save_or_stop(trainer, pl_module, due=True)
+        self._signals.deferring = False
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """A failing reward costs no work."""
         if trainer.state.fn == "fit" and trainer.global_step and cast(Algorithm, pl_module).stopped_between_updates:
             self._save(trainer, pl_module)
             log.info(f"Saved a checkpoint after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
+        if hasattr(self, "_signals"):  # the data's setup comes before ours, and may be what failed
+            self._signals.release()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Save the last weights, before the best are restored."""
-        self._save(trainer, pl_module)
+    def _save_or_stop(self, trainer: Trainer, module: LightningModule, *, due: bool) -> None:
+        number = self._signals.received
+        if trainer.world_size > 1:
+            reasons = torch.tensor([number, due], device=trainer.strategy.root_device)
+            dist.all_reduce(reasons, dist.ReduceOp.MAX)
+            number, due = reasons.tolist()
+        if due or number:
+            self._save(trainer, module)
+        if number:
+            log.info(f"Stopped after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
+            stop_watching_children(trainer)
+            trainer.strategy.barrier()
+            self._signals.leave(number)
 
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.global_step == self._saved_at or is_trial(trainer):
             return
-        self._saved_at = trainer.global_step
-        last, best = self.folder / "last.ckpt", self.folder / "best.ckpt"
-        is_best = cast(Algorithm, module).record.best_update == trainer.global_step
+        for logger in trainer.loggers:
+            logger.save()  # a resumed run will not log these updates again
+        last, is_best = self.folder / LAST, cast(Algorithm, module).record.best_update == trainer.global_step
+        if trainer.is_global_zero and last.is_file():
+            duplicate(last, self.folder / PREVIOUS)
         # The best comes first: a last.ckpt must never speak of best weights that were not written.
-        trainer.save_checkpoint(best if is_best else last, weights_only=False)
+        trainer.save_checkpoint(self.folder / BEST if is_best else last, weights_only=False)
         if is_best and trainer.is_global_zero:
-            with replacing(last) as scratch:
-                try:
-                    os.link(best, scratch)
-                except OSError:  # a file system without hard links
-                    shutil.copyfile(best, scratch)
+            duplicate(self.folder / BEST, last)
+        trainer.strategy.barrier()
+        self._saved_at, self._saved_time = trainer.global_step, time.monotonic()

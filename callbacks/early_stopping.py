@@ -11,7 +11,8 @@ from torch import Tensor
 from ..errors import listing, require
 from ..lightning_modules.base import Algorithm
 from ..notices import log
-from .checkpoints import Checkpoints, read_checkpoint
+from .checkpoint_files import BEST, read_checkpoint
+from .checkpoints import Checkpoints
 from .run_folder import is_trial
 
 LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
@@ -92,7 +93,8 @@ class EarlyStopping(Callback):
             return
         weights, file = self._weights, self._best_file(trainer)
         if trainer.is_global_zero and file is not None and file.is_file():
-            weights = read_checkpoint(file)["state_dict"]
+            stored = read_checkpoint(file)
+            weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
         if not trainer.strategy.broadcast(weights is not None):
             module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
             module.record.best_update, module.record.best_val = None, {}
@@ -117,7 +119,7 @@ class EarlyStopping(Callback):
     @staticmethod
     def _best_file(trainer: Trainer) -> Path | None:
         savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, Checkpoints)]
-        return savers[0].folder / "best.ckpt" if savers else None
+        return savers[0].folder / BEST if savers else None
 
 
 def _validations(trainer: Trainer, module: LightningModule) -> float:

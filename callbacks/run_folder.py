@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -11,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from ..errors import UsageError, brief, require
 from ..notices import log
+from .checkpoint_files import BEST, LAST, duplicate
 
 T = TypeVar("T")
 
@@ -36,6 +38,17 @@ def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
     result, problem = trainer.strategy.broadcast((result, problem))
     require(problem is None, str(problem))
     return cast(T, result)
+
+
+@contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    """Whichever writer meets it first, and whatever exception that makes of it."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UsageError) and re.search("No space left on device|quota exceeded", str(error)):
+            raise UsageError("The disk is full. The checkpoints are intact: go on with --ckpt_path last.") from error
+        raise
 
 
 class Runs:
@@ -72,16 +85,15 @@ class Runs:
         checkpoint: Path | None
         if asked == "last":
             folder = self.selected or self._newest() or self._make()
-            checkpoint = folder / "checkpoints" / "last.ckpt"
+            checkpoint = folder / "checkpoints" / LAST
             checkpoint = checkpoint if checkpoint.is_file() else None
         else:
             checkpoint = self.weights(asked) if asked else None
             # Going on from an older checkpoint must not overwrite what came after it.
-            in_place = checkpoint is not None and checkpoint.parts[-2:] == ("checkpoints", "last.ckpt")
+            in_place = checkpoint is not None and checkpoint.parts[-2:] == ("checkpoints", LAST)
             folder = checkpoint.parent.parent if checkpoint and in_place else self._make()
-            if checkpoint and checkpoint.name == "best.ckpt":
-                (folder / "checkpoints").mkdir()
-                shutil.copyfile(checkpoint, folder / "checkpoints" / "best.ckpt")
+            if checkpoint and not in_place and checkpoint.with_name(BEST).is_file():
+                duplicate(checkpoint.with_name(BEST), folder / "checkpoints" / BEST)
         self._lock = FileLock(folder / ".lock")
         try:
             self._lock.acquire(timeout=0)

@@ -14,6 +14,13 @@ class RunLogger(TensorBoardLogger):
         super().__init__(folder, name="", version="", default_hp_metric=False)
 
     @rank_zero_only
+    def forget_after(self, update: int) -> None:
+        """Hide what a killed run logged after its last checkpoint, since it is about to be logged again."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._experiment = SummaryWriter(self.log_dir, purge_step=update + 1)
+
+    @rank_zero_only
     def describe_run(self, config: dict[str, Any]) -> None:
         """Fill the HParams tab. Lightning's own way would plot a made-up first value for each metric."""
         from torch.utils.tensorboard.summary import hparams

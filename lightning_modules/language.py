@@ -18,7 +18,7 @@ from ..lm import saving
 from ..lm.answer import Answer, Request, Stops
 from ..lm.draws import Sampling
 from ..lm.engine import Engine
-from ..lm.loading import load_model, lora_settings
+from ..lm.loading import load_model, lora_settings, weights_fingerprint
 from ..lm.memory import available_bytes, explaining_out_of_memory, require_room
 from ..lm.packing import Pass, Tokens
 from ..lm.sampler import Sampler
@@ -147,6 +147,7 @@ class LanguageAlgorithm(Algorithm):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.model = load_model(self.source, frozen_dtype=frozen_dtype, **options)
         self.engine = Engine(self.model)
+        self._start = weights_fingerprint(self.model, new_adapter=self.source.adapter is None)
         self._engines = [self.engine, *self.add_networks()]
         self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         total, trained = (sum(w.numel() for w in weights) for weights in (self.parameters(), self.trained_parameters()))
@@ -218,11 +219,22 @@ class LanguageAlgorithm(Algorithm):
         super().load_state_dict(state_dict, strict=False)
         return torch.nn.modules.module._IncompatibleKeys([], [])
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add what identifies the starting weights, which the checkpoint does not hold."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"]["starting_weights"] = self._start
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """`load_from_checkpoint` comes here without a Trainer, and so without a model."""
         super().on_load_checkpoint(checkpoint)
         if self.model is None:
             self._load(torch.float32)
+        needed = self.hparams["lora"] is not None or (self._shape is not None and self.hparams.get("kl_coef"))
+        require(
+            not needed or checkpoint["litpolicy"].get("starting_weights", self._start) == self._start,
+            f"The weights in {self.hparams['model_name_or_path']} have changed since the checkpoint, which needs them "
+            "as its base or its reference. Restore them, or start a new run.",
+        )
 
     # Answers
 

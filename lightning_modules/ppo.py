@@ -159,7 +159,7 @@ class PPO(RolloutAlgorithm):
         if self.reference:
             sequence_kl = kl.sum().item() / len(scores)
             metrics |= {"kl": kl.mean(), "sequence_kl": sequence_kl, "kl_coef": kl_coef}
-            if keys["kl_target"]:
+            if keys["kl_target"] and math.isfinite(sequence_kl):
                 self.kl_factor *= kl_step(sequence_kl, keys["kl_target"], len(scores), keys["kl_horizon"])
         self.train_means.update(metrics, len(scores))
         return Targets(log_probs, values, whitened(advantages), returns)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import re
 import warnings
 from typing import Any
@@ -74,6 +75,13 @@ def load_model(
         require(model.supports_gradient_checkpointing, f"{source.base} does not support model.gradient_checkpointing.")
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     return model.train()
+
+
+def weights_fingerprint(model: Any, *, new_adapter: bool) -> str:
+    """A hash of a few numbers from every loaded weight: the same in fp32 and bf16, and whatever layers are called."""
+    loaded = (weight for name, weight in model.named_parameters() if not (new_adapter and "lora_" in name))
+    samples = (weight.detach().flatten()[:: 1 + weight.numel() // 256].bfloat16().float() for weight in loaded)
+    return hashlib.sha256(b"".join(sorted(sample.numpy().tobytes() for sample in samples))).hexdigest()[:16]
 
 
 def is_recurrent(model: Any) -> bool:

@@ -1,23 +1,26 @@
 """Callbacks that tests name on the command line."""
 
-import os
 import signal
 from pathlib import Path
 
+import psutil
 import torch
 from lightning.pytorch import Callback
 
 
 class Terminate(Callback):
-    """Send this process SIGTERM after so many batches."""
+    """Send the last process some signals after so many batches, or make it raise."""
 
-    def __init__(self, batches: int):
-        self.left = batches
+    def __init__(self, batches: int, how: str = "SIGTERM"):
+        self.left, self.how = batches, how
 
-    def on_train_batch_end(self, *arguments):
+    def on_train_batch_end(self, trainer, *arguments):
         self.left -= 1
-        if self.left == 0:
-            os.kill(os.getpid(), signal.SIGTERM)
+        if self.left == 0 and trainer.global_rank == trainer.world_size - 1:
+            if self.how == "raise":
+                raise ZeroDivisionError("on one process")
+            for name in self.how.split():
+                signal.raise_signal(getattr(signal, name))
 
 
 class Steps(Callback):
@@ -28,11 +31,11 @@ class Steps(Callback):
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         trained = {name.removeprefix("model."): w for name, w in module.named_parameters() if w.requires_grad}
-        samples = module._latest.samples
+        samples = module._latest.samples if hasattr(module, "_latest") else []
         self.steps.append(
             {
                 "weights": {name: weight.detach().clone() for name, weight in trained.items()},
-                "gradients": {name: weight.grad.clone() for name, weight in trained.items()},
+                "gradients": {name: w.grad.clone() for name, w in trained.items() if w.grad is not None},
                 "samples": [(sample.prompt, sample.answer.ids, sample.verdict.total) for sample in samples],
             }
         )
@@ -42,5 +45,15 @@ class Steps(Callback):
             torch.save(self.steps, Path(trainer.default_root_dir) / "steps.pt")
 
 
-def terminate_after(batches):
-    return "--trainer.callbacks+=support.callbacks.Terminate", f"--trainer.callbacks.batches={batches}"
+class Memory(Callback):
+    """Write down the resident memory, in bytes, after every hundredth update."""
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step % 100 == 0:
+            with Path(trainer.default_root_dir, "memory.txt").open("a") as file:
+                print(psutil.Process().memory_info().rss, file=file)
+
+
+def terminate_after(batches, how="SIGTERM"):
+    settings = f"--trainer.callbacks.batches={batches}", f"--trainer.callbacks.how={how}"
+    return "--trainer.callbacks+=support.callbacks.Terminate", *settings

@@ -1,0 +1,70 @@
+"""One tiny job for each algorithm, and a quick way to run it in processes of its own."""
+
+import multiprocessing
+import os
+import socket
+from pathlib import Path
+
+from support.models import chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
+from support.running import SMALL_IQL, cli
+
+ALGORITHMS = ("iql", "sft", "grpo", "ppo")
+
+
+def job(algorithm, processes=1):
+    """Twelve updates over more than one epoch, with every kind of state that a checkpoint must hold."""
+    if not Path("model").exists():
+        save_model(), write_rows(chats(45), "chats.jsonl"), write_rows(prompts())
+    lora = "--model.lora={r: 2}", "--model.gradient_checkpointing=true", "--model.lr=1e-3"
+    line, batch = {
+        "iql": ((*SMALL_IQL, "--model.dropout=0", "--model.policy_update_freq=2", "--trainer.max_epochs=9"), 256),
+        "sft": ((*sft_line(rows="chats.jsonl"), *lora, "--model.val_answers=1"), 8),
+        "grpo": ((*grpo_line(), *lora, "--model.kl_coef=0.1", "--model.num_iterations=2"), 4),
+        "ppo": ((*ppo_line(), "--model.kl_target=0.01", "--model.kl_horizon=8", "--model.lr=1e-4"), 4),
+    }[algorithm]
+    every = () if algorithm == "iql" else ("--trainer.val_check_interval=4",)
+    length = "--trainer.max_steps=12", "--trainer.log_every_n_steps=1", "--trainer.enable_progress_bar=false"
+    return ("fit", *line, *every, *length, f"--data.batch_size={batch // processes}", "--ckpt_path=last")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, processes=1, log="process"):
+    """Fork the CLI from a server that has done the slow imports, as a cluster's launcher would start it."""
+    context, port = multiprocessing.get_context("forkserver"), free_port()
+    context.set_forkserver_preload(["support.preload"])
+    ranks = []
+    for rank in range(processes):
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
+        environment = dict(os.environ) | (shared if processes > 1 else {})
+        line = (*map(str, arguments), f"--trainer.devices={processes}")
+        ranks.append(context.Process(target=_run, args=(line, environment, Path.cwd(), f"{log}{rank}.log")))
+        ranks[-1].start()
+    return ranks
+
+
+def finish(ranks, seconds=200):
+    """Their exit statuses. One that is still running by then is killed, and gets None."""
+    statuses = []
+    for process in ranks:
+        process.join(seconds)
+        statuses.append(process.exitcode)
+        process.kill()
+    return statuses
+
+
+def _run(line, environment, folder, log):
+    import datasets
+
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    datasets.config.HF_DATASETS_CACHE = environment.get("HF_DATASETS_CACHE", datasets.config.HF_DATASETS_CACHE)
+    with open(log, "w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    cli(*line)
