@@ -60,7 +60,7 @@ def start_slurm(stack, ports):
         f"--{name}={folder}/munge.{name.split('-')[0]}" for name in ("socket", "key-file", "pid-file", "seed-file")
     ]
     for command in (["munged", "-F", "--force", *files], ["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"]):
-        log = stack.enter_context(Path(f"{command[0]}.log").open("w"))
+        log = stack.enter_context(Path(f"{command[0]}.log").open("w"))  # noqa: SIM115
         stack.callback(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log)).terminate)
         wait_for("munge", Path("munge.socket").exists, 20)
     wait_for("the node", lambda: output("sinfo", "-ho%T") == "idle", 40)
