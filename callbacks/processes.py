@@ -19,7 +19,7 @@ def launched_shape() -> dict[str, int]:
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         total, each = int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
-    elif SLURMEnvironment.detect():
+    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in env:  # without srun, the other tasks are never started
         total = int(env["SLURM_NTASKS"])
         each = total // int(env.get("SLURM_NNODES", 1))
     else:

@@ -40,6 +40,7 @@ class SymbolicData(TextRows):
         inputs: The columns that become x_1, x_2 and so on. Unset: all the others.
         operators: Any of + - * / ** abs sqrt exp log sin cos tan asin. Unset: + - * / ** sin cos exp log.
         constants: Whether an expression may hold C, each of which is fitted on the training points.
+        system_prompt: Goes before the prompt.
         length_cost: What each operator, variable and number takes off the reward.
         rows: The rows of an epoch: random expressions for SFT, or copies of the prompt.
         val_fraction: The share of the table that selects the best weights, unless it has that split.
@@ -61,6 +62,7 @@ class SymbolicData(TextRows):
         inputs: list[str] | None = None,
         operators: list[str] | None = None,
         constants: bool = False,
+        system_prompt: str | None = None,
         length_cost: float = 0.001,
         rows: int = 2048,
         val_fraction: float = 0.2,
@@ -121,7 +123,7 @@ class SymbolicData(TextRows):
     def convert(self, row: dict[str, Any]) -> Converted:
         """The completion closes the JSON object that the prompt opens."""
         columns = {name: row[name] for name in ("points", "table")}
-        example = Example(self._fitter.language.prompt, row["text"] + '"}', columns=columns)
+        example = Example(self.prompt_format().prompt, row["text"] + '"}', columns=columns)
         return Converted(example, f"{row['points']} {row['id']}")
 
     def rewards(self) -> list[Reward]:
@@ -153,7 +155,7 @@ class SymbolicData(TextRows):
 
     def prompt_format(self) -> Example:
         """The prompt itself, which holds none of the table."""
-        return Example(self._fitter.language.prompt)
+        return Example("\n\n".join(filter(None, (self.hparams["system_prompt"], self._fitter.language.prompt))))
 
     def state_dict(self) -> dict[str, Any]:
         """What has been found is part of a checkpoint."""

@@ -121,7 +121,7 @@ class Algorithm(LightningModule):
             if parameter.grad is None:  # this process had no work
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        sum_in_place(gradients)
+        sum_in_place(gradients, self.trainer.world_size)
         norm, optimizer = torch.nn.utils.get_total_norm(gradients), self.trainer.optimizers[0]
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_before_optimizer_step(self.trainer, self, optimizer)

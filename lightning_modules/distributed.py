@@ -11,23 +11,19 @@ T = TypeVar("T")
 BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
 
 
-def _is_shared() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def gathered(value: T) -> list[T]:
+def gathered(value: T, processes: int) -> list[T]:
     """Every process's value, by rank."""
-    if not _is_shared():
+    if processes == 1:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
+    values: list[Any] = [None] * processes
     with torch.inference_mode(False):  # gloo writes to its buffers from another thread
         dist.all_gather_object(values, value)
     return values
 
 
-def sum_in_place(tensors: Sequence[Tensor]) -> None:
+def sum_in_place(tensors: Sequence[Tensor], processes: int) -> None:
     """Replace each tensor by its sum over all processes."""
-    if not _is_shared():
+    if processes == 1:
         return
     bucket: list[Tensor] = []
     size = 0

@@ -115,7 +115,7 @@ class JudgedAlgorithm(LanguageAlgorithm):
             results, error = work(), None
         except Exception as caught:
             results, error = [], caught
-        shares = gathered((results, error and f"{type(error).__name__}: {brief(error, 400)}"))
+        shares = gathered((results, error and f"{type(error).__name__}: {brief(error, 400)}"), self.trainer.world_size)
         for rank, (_, failure) in enumerate(shares):
             if failure:
                 self.stopped_between_updates = True

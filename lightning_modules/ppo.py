@@ -146,7 +146,7 @@ class PPO(RolloutAlgorithm):
         for piece in pieces:
             log_probs[piece.places], values[piece.places] = self.log_probs_and_values(piece)
         kl = log_probs - (self.log_probs(rollout, pieces, self.reference) if self.reference else log_probs)
-        sum_in_place([log_probs, values, kl])
+        sum_in_place([log_probs, values, kl], self.trainer.world_size)
 
         kl_coef = keys["kl_coef"] * (self.kl_factor if keys["kl_target"] else 1)
         rewards = token_rewards(scores, kl, rollout.lengths, kl_coef)

@@ -117,6 +117,6 @@ class SFT(LanguageAlgorithm):
         answers = [written or Answer("", "", stopped=False) for written in self.answers(asked)]
         self.show_answers(split, asked, answers)
         scored = [(answer, self.data.score(example, answer)) for example, answer in zip(asked, answers, strict=True)]
-        if not (scored := [pair for share in gathered(scored) for pair in share]):
+        if not (scored := [pair for share in gathered(scored, self.trainer.world_size) for pair in share]):
             return {}
         return mean_by_name(scores for _, scores in scored) | self.data.review(split, [answer for answer, _ in scored])

@@ -77,8 +77,9 @@ def query(connection: sqlite3.Connection, sql: str, seconds: float) -> dict[str,
 
 def serve() -> None:
     """Answer until the other side closes the pipe."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole job, whose last update still needs its rewards
-        signal.signal(number, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # sent to a whole job, whose last update still needs its rewards
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     for line in sys.stdin:
         file, sql, seconds = json.loads(line)
         try:

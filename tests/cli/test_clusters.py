@@ -143,7 +143,7 @@ def test_under_slurm_sigusr1_requeues_the_job_and_scancel_does_not(monkeypatch, 
     Path("scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     slurm = {"NTASKS": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "job", "JOB_ID": 71}
-    for name, value in {**slurm, "ARRAY_JOB_ID": 70, "ARRAY_TASK_ID": 1}.items():
+    for name, value in {**slurm, "STEP_ID": 0, "ARRAY_JOB_ID": 70, "ARRAY_TASK_ID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert "the launcher's is 1" in refused(*job("sft"), "--trainer.devices=2")
     stops(128 + getattr(signal, how), *job("sft"), *terminate_after(3, how), "--name=run")

@@ -25,6 +25,7 @@ def reward(answer, split="train", **settings):
 def test_the_prompt_and_the_reward():
     data = SymbolicData(operators=["+", "sin"])
     assert data.prompt_format().prompt == '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'
+    assert SymbolicData(system_prompt="Fit.", rows=1).examples("train", [0])[0].prompt.startswith('Fit.\n\n{"vars"')
     assert reward(' x_1**3+x_1*x_1 + x_1"} and more') == pytest.approx(1 - 9 * 0.001)
     points = data._fitter.points["val"]
     x, y = points.inputs["x_1"], points.target
