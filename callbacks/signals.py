@@ -23,8 +23,8 @@ class StopSignals:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.deferring, self.received = trainer, False, 0
         cluster = trainer._accelerator_connector.cluster_environment
-        requeues = isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue
-        self._requeue_on = cluster.requeue_signal if requeues else None
+        slurm = cluster if isinstance(cluster, SLURMEnvironment) else None
+        self._requeue_on = slurm.requeue_signal if slurm and slurm.auto_requeue else None
         numbers = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), self._requeue_on)
         in_main_thread = threading.current_thread() is threading.main_thread()
         self._before = {number: signal.getsignal(number) for number in numbers if number and in_main_thread}
