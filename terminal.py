@@ -15,6 +15,7 @@ NOISE = (
     r".*args parameter is intended to run from within Python",
     r"The number of training batches .* is smaller than the logging interval",
     r"Changing class_path from",
+    r"The `srun` command is available",
     r"`gradient_checkpointing_enable` is deprecated",  # its successor is missing from older releases
     r"predict returned None",
     r"Total length of `list` across ranks is zero",

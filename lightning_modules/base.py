@@ -217,6 +217,8 @@ class Algorithm(LightningModule):
             group["lr"] = self._current_lr
         seed = derive_seed(self.seed, "update", self.global_step, self.global_rank)  # for dropout
         (torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed)(seed)
+        # The axis of `self.log`, which Lightning moves on by one when it resumes within an epoch.
+        trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
         batches, self._batches = self._batches, []
         self.update(batches)
         done = self.position.batches + len(batches) * trainer.world_size

@@ -84,7 +84,8 @@ def test_sigkill_loses_only_the_work_since_the_timer_and_its_curves_are_replaced
     cli(*line)
     cli(*job("sft"), "--name=whole")
     assert_same_weights("run", "whole")
-    assert scalars(run("run"), "train/loss") == scalars(run("whole"), "train/loss")
+    for name in ("train/loss", "test/loss"):
+        assert scalars(run("run"), name) == scalars(run("whole"), name)
 
 
 @pytest.mark.parametrize("damage", ["cut", "one bit"])

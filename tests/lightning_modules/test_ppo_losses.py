@@ -53,7 +53,7 @@ def test_advantages_losses_and_gradients_equal_trl_on_the_same_rollout(monkeypat
     flags = (*flags, "--model.value_clip=0.02", "--model.lr=2e-3", "--data.batch_size=6", "--trainer.max_steps=2")
     run = fit(*line, *flags, *NO_EVALUATION, f"--model.critic={critic}", SAVE_STEPS)
     steps, train = torch.load(run / "steps.pt")[3:], report(run)["results"]["train"]  # by now KL and values are not 0
-    settings = {"temperature": 1.0, "kl_coef": 0.3, "gamma": 0.9, "cliprange_value": 0.02, "response_length": 6}
+    settings = {"temperature": 0.7, "kl_coef": 0.3, "gamma": 0.9, "cliprange_value": 0.02, "response_length": 6}
     torch.save({"steps": steps, "settings": settings, "shared": critic == "shared"}, "job.pt")
     command = [sys.executable, "-P", ROOT / "tests/support/trl_ppo.py", "job.pt", "result.pt"]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(OLD_TRL)}, check=True, timeout=300)
