@@ -12,8 +12,6 @@ from pathlib import Path
 
 from harness import ROOT, measure
 
-HELD_OUT_ROWS = 16
-
 
 def cli(*arguments):
     return measure(ROOT / "cli.py", *arguments, f"--trainer.default_root_dir={sys.argv[1]}")[0]
@@ -36,12 +34,13 @@ def main():
 
         # PPO chooses among its training samples and those of its test.
         model, batch = report["config"]["model"]["init_args"], report["config"]["data"]["init_args"]["batch_size"]
-        draws = report["updates"] * batch * model["num_generations"] // HELD_OUT_ROWS + model["eval_generations"]
+        rows = report["dataset"]["splits"]["test"]
+        draws = report["updates"] * batch * model["num_generations"] // rows + model["eval_generations"]
         output = cli("test", *line, f"--model.eval_generations={draws}", "--name=control")
         control = {name: float(value) for name, value in re.findall(r"^(\w+) +([-\d.e]+)$", output, re.MULTILINE)}
         print(
             f"  control  R² {control['best_r2']:.4f}  exact {control['exact']:.0f}  mean reward "
-            f"{control['sampled_reward']:.2f}  {control['valid_fraction']:.1%} valid of {draws * HELD_OUT_ROWS}",
+            f"{control['sampled_reward']:.2f}  {control['valid_fraction']:.1%} valid of {draws * rows}",
             flush=True,
         )
 

@@ -15,7 +15,7 @@ from ..tasks.sql.reward import Grader, bare_sql
 from .sql_databases import SHOP, chosen_id, find_databases
 from .tables import column_key
 from .text_base import Converted, TextRows
-from .text_sources import RowSource, find_rows
+from .text_sources import RowSource, find_rows, generated_rows
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
 
@@ -84,9 +84,7 @@ class SQLData(TextRows):
             found = find_rows(self.path, None, ("question", "sql", "query"), self.warnings)
             return RowSource((found.key, files), found.rows)
         self.warnings.add("data.path is not set, so the shop database and its questions are generated.")
-        return RowSource(
-            files, lambda: ((f"generated row {n}", row, None) for n, row in enumerate(shop.questions(), 1))
-        )
+        return generated_rows(files, shop.questions)
 
     def convert(self, row: dict[str, Any]) -> Converted:
         """A question without a gold query can still be answered by `predict`."""

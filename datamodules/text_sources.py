@@ -1,4 +1,4 @@
-"""Where text rows come from: files, or a Hub data set."""
+"""Where text rows come from: files, a Hub data set, or a generator."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -17,6 +17,11 @@ class RowSource:
 
     key: object
     rows: Callable[[], Iterator[tuple[str, dict[str, Any], str | None]]]
+
+
+def generated_rows(key: object, make: Callable[[], Iterator[dict[str, Any]]]) -> RowSource:
+    """Built-in rows, numbered for messages."""
+    return RowSource(key, lambda: ((f"generated row {number}", row, None) for number, row in enumerate(make(), 1)))
 
 
 def find_rows(path: str, subset: str | None, names: Collection[str], warnings: Warnings) -> RowSource:

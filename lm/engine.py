@@ -54,6 +54,11 @@ class Engine:
         device: torch.device = next(self.model.parameters()).device
         return device
 
+    @property
+    def base(self) -> Any:
+        """The transformers model, within any PEFT wrapper."""
+        return getattr(self.model, "get_base_model", lambda: self.model)()
+
     def passes(self, batch: Sequence[Tokens], budget: int) -> list[Pass]:
         """Cut a batch into passes of at most `budget` tokens. A sequence without a target is in none."""
         useful = {index: tokens for index, tokens in enumerate(batch) if tokens.count}

@@ -115,7 +115,7 @@ def _generate(engine: Engine, wave: Wave) -> None:
         return torch.full((len(ids),), not wave.live, device=ids.device)
 
     model, ids = engine.plain(), torch.tensor([request.prompt for request in wave.requests], device=engine.device)
-    base = getattr(model, "get_base_model", lambda: model)()
+    base = engine.base
     # Whatever a call leaves unset is inherited from the model's own config, so that is put aside.
     own, base.generation_config = base.generation_config, GenerationConfig()
     try:

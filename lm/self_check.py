@@ -79,7 +79,7 @@ def _open_head(engine: Engine) -> str | None:
 
 
 def _open_packing(engine: Engine) -> str | None:
-    config, base = engine.config, getattr(engine.model, "get_base_model", lambda: engine.model)()
+    config, base = engine.config, engine.base
     kinds = set(getattr(config, "layer_types", None) or ())
     if is_recurrent(base):
         return "it has recurrent or convolutional layers"

@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.callbacks import terminate_after
+from support.callbacks import SAVE_STEPS, terminate_after
 from support.jobs import ALGORITHMS, finish, free_port, job, start
 from support.models import save_model
 from support.running import ROOT, cli, command, report, scalars, weights
-
-SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,9 @@ import pandas as pd
 import pytest
 import torch
 
-from support.callbacks import terminate_after
+from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import ROOT, cli, command, events, fit, in_subprocess, report, scalars, weights
-
-SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
 
 
 @pytest.fixture

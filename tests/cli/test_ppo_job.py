@@ -7,11 +7,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from litpolicy.lightning_modules import PPO
-from support.callbacks import terminate_after
+from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import ROOT, cli, fit, in_subprocess, report, scalars, weights
-
-SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
 
 
 @pytest.fixture

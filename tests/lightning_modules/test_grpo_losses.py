@@ -12,8 +12,8 @@ from litpolicy.lightning_modules.surrogate import clipped_loss
 from support import rewards
 from support.callbacks import Steps
 from support.models import VOCABULARY, prompts, save_model, write_rows
+from support.running import QUIET
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SHORT = {"max_new_tokens": 8, "stop_token_ids": list(range(0, VOCABULARY, 6)), "temperature": 0.8}
 
 

@@ -11,9 +11,8 @@ from litpolicy.datamodules import MarketData
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL, load_policy
 from support.callbacks import terminate_after
-from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights
+from support.running import QUIET, SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 LEARNS = ("--data.generated_rows=12000", "--model.hidden_dim=64", "--trainer.max_epochs=15", "--model.lr=3e-3")
 
 

@@ -9,11 +9,11 @@ import torch
 
 from litpolicy.lightning_modules import ppo
 from litpolicy.lightning_modules.ppo import gae, kl_step, token_rewards, value_loss, whitened
+from support.callbacks import SAVE_STEPS
 from support.models import VOCABULARY, ppo_line, prompts, save_model, write_rows
 from support.running import ROOT, fit, report, scalars
 
 OLD_TRL = Path(sys.prefix, "trl-1.12")
-SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
 NO_EVALUATION = ("--data.val_fraction=0", "--data.test_fraction=0")
 
 

@@ -11,9 +11,7 @@ from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import SFT
 from support.callbacks import terminate_after
 from support.models import chat, chats, save_model, sft_line, write_rows
-from support.running import fit, in_subprocess, report, scalars, weights
-
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+from support.running import QUIET, fit, in_subprocess, report, scalars, weights
 
 
 class Gradients(Callback):

@@ -7,6 +7,8 @@ import psutil
 import torch
 from lightning.pytorch import Callback
 
+SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
+
 
 class Terminate(Callback):
     """Send the last process some signals after so many batches, or make it raise."""
