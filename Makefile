@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+APART := $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
 
 .PHONY: setup iql test lint
 
@@ -27,8 +28,12 @@ lint: .venv/dev
 	$(INSTALL) --editable .
 	touch $@
 
-# TRL 1.12 is the last release with PPO. It is kept apart, for the one test and the one benchmark that compare with it.
+# Two peers that tests compare with are kept apart: TRL 1.12, the last release with PPO, and d3rlpy, which pins an old
+# Gymnasium. APART installs just what is named.
 .venv/dev: .venv/product
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/trl-1.12 trl==1.12.0
+	$(APART) .venv/trl-1.12 trl==1.12.0
+	$(APART) .venv/d3rlpy d3rlpy==2.8.1 colorama==0.4.6 dataclasses-json==0.6.7 gym==0.26.2 gym-notices==0.1.0 \
+		joblib==1.6.0 marshmallow==3.26.2 narwhals==2.31.0 scikit-learn==1.9.1 structlog==26.1.0 \
+		threadpoolctl==3.8.0 typing-inspect==0.9.0
 	touch $@

@@ -1,5 +1,6 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI in subclass mode, with a run folder."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from .arguments import Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
-from .callbacks.checkpoint_files import read_checkpoint
+from .callbacks.checkpoint_files import LAST, read_checkpoint
 from .callbacks.processes import failing_together, launched_shape
 from .callbacks.progress import Progress
 from .callbacks.run_folder import Runs, explaining_full_disk, is_trial, on_main_process
@@ -29,6 +30,7 @@ ABOUT = "Train a policy from demonstrations, rewards or logged decisions."
 EXAMPLES = """examples:
   litpolicy fit --config iql.yaml                        train on a generated market
   litpolicy fit --config iql.yaml --data.path bars.csv   train on your own table
+  litpolicy fit --config iql_logs.yaml --data.path log.h5 --data.env_id Pendulum-v1
   litpolicy fit --config sft.yaml --data TextData --data.path chat.jsonl
   litpolicy fit --config grpo.yaml --data TextData --data.path prompts.jsonl --model.rewards mine.py:reward
   litpolicy fit --config iql.yaml --ckpt_path last       continue the newest run, or start one
@@ -172,8 +174,33 @@ class Commands(LightningCLI):
             )
         else:
             folder, checkpoint = on_main_process(trainer, lambda: self._runs.open(self.settings.ckpt_path))
-        config = self._resolved_config()
-        self._add(self._get(self.config_init, "early_stopping"), Report(config), export)
+            self._fit_earlier_folds(folder)
+        self._train(folder, checkpoint)
+        best = model.record.best_update
+        log.info(f"\nTrained for {trainer.global_step:,} updates" + (f"; kept update {best:,}." if best else "."))
+        log.info(summary(model.record.final_results(), ("val", "test")))
+        if folder is not None:
+            log.info(where_to_look(folder))
+        export._upload()
+
+    def _fit_earlier_folds(self, folder: Path) -> None:
+        """Each is a whole run within the run's folder, so a relaunch goes on in the fold where it stopped."""
+        for number, changes in enumerate(folds := self.datamodule.earlier_folds(), 1):
+            log.info(f"Fold {number} of {len(folds) + 1}")
+            fold, place = copy.copy(self), folder / f"fold_{number}"
+            fold.config = self.config.clone()
+            vars(fold.config.fit.data.init_args).update(changes)
+            fold.config.fit.export.repo_id = None
+            fold.instantiate_classes()
+            last = place / "checkpoints" / LAST
+            fold._train(place, last if fold.trainer.strategy.broadcast(last.is_file()) else None)
+            self.datamodule.pool(fold.datamodule)
+        if folds:
+            log.info(f"Fold {len(folds) + 1} of {len(folds) + 1}")
+
+    def _train(self, folder: Path | None, checkpoint: Path | None) -> None:
+        trainer, model, data, config = self.trainer, self.model, self.datamodule, self._resolved_config()
+        self._add(self._get(self.config_init, "early_stopping"), Report(config), self._get(self.config_init, "export"))
         if folder is not None:
             vars(trainer)["_default_root_dir"] = str(folder)
             self._add(SaveConfig(folder, config))
@@ -182,14 +209,8 @@ class Commands(LightningCLI):
                 if checkpoint is not None and trainer.is_global_zero:
                     logger.forget_after(read_checkpoint(checkpoint)["global_step"])
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-        if data.size("test") and trainer.limit_test_batches:
+        if data.is_scored("test") and trainer.limit_test_batches:
             trainer.test(model, datamodule=data, verbose=False)
-        best = model.record.best_update
-        log.info(f"\nTrained for {trainer.global_step:,} updates" + (f"; kept update {best:,}." if best else "."))
-        log.info(summary(model.record.final_results(), ("val", "test")))
-        if folder is not None:
-            log.info(where_to_look(folder))
-        export._upload()
 
     def _use(self, command: str) -> None:
         """Validate, test or predict. None of them changes the run's report or export."""

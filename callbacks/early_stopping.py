@@ -124,7 +124,7 @@ class EarlyStopping(Callback):
 
 def _validations(trainer: Trainer, module: LightningModule) -> float:
     """About how many validations the whole run has, the closing one included."""
-    if not trainer.enable_validation or not cast(Algorithm, module).data.size("val"):
+    if not trainer.enable_validation or not cast(Algorithm, module).data.is_scored("val"):
         return 0
     epochs, steps = trainer.max_epochs or -1, trainer.max_steps
     batches = min(

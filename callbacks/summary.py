@@ -4,7 +4,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-COMPARED = ("total_return", "log_return", "sharpe", "sortino", "max_drawdown", "trades", "hit_rate", "fees")
+COMPARED: tuple[str, ...] = (
+    "total_return",
+    "log_return",
+    "sharpe",
+    "sortino",
+    "max_drawdown",
+    "trades",
+    "hit_rate",
+    "fees",
+)
+COMPARED += ("return", "return_error", "episode_length", "estimated_return")
 
 
 def held_out(results: dict[str, Any], splits: tuple[str, ...]) -> list[str]:
@@ -18,11 +28,14 @@ def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
     shown = held_out(results, splits)
     if baselines:
         columns = [name for name in COMPARED if name in results["test"]]
-        rows = {f"policy ({split})": results[split] for split in shown} | baselines
+        rows = {f"policy ({split})": results[split] for split in shown}
+        rows |= {f"  fold {number}": fold for number, fold in enumerate(results.get("folds", ()), 1)} | baselines
         lines += _table(columns, {name: [metrics.get(key) for key in columns] for name, metrics in rows.items()})
     elif shown:
         names = dict.fromkeys(name for split in shown for name in results[split])
         lines += _table(shown, {name: [results[split].get(name) for split in shown] for name in names})
+    if baselines and "evaluation" in results:
+        lines.append(f"The policy's score: {results['evaluation']}. `behaviour` is the policy that made the log.")
     if baselines and "verdict" in results:
         low, high = results["test"]["log_return_low"], results["test"]["log_return_high"]
         lines.append(f"Verdict: {results['verdict']} (95% interval of the test log return: {low:.3g} to {high:.3g})")

@@ -6,5 +6,6 @@ from .sql import SQLData
 from .symbolic import SymbolicData
 from .text import TextData
 from .trader import TraderData
+from .transitions import TransitionData
 
-__all__ = ["MarketData", "SQLData", "SymbolicData", "TextData", "TraderData", "market_observation"]
+__all__ = ["MarketData", "SQLData", "SymbolicData", "TextData", "TraderData", "TransitionData", "market_observation"]

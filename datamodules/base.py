@@ -33,12 +33,24 @@ class Data(LightningDataModule):
         """How many examples `train`, `val`, `test` or `predict` has."""
         raise NotImplementedError
 
+    def is_scored(self, split: str) -> bool:
+        """Whether there is anything to evaluate for `val` or `test`."""
+        return bool(self.size(split))
+
     def fetch(self, split: str, indices: Tensor) -> Any:
         """The batch that holds these examples of a split."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """The report's `dataset`. Its `fingerprint` changes whenever the training examples do."""
+        raise NotImplementedError
+
+    def earlier_folds(self) -> list[dict[str, Any]]:
+        """For walk-forward evaluation: the changed settings of each run that comes before this one."""
+        return []
+
+    def pool(self, earlier: "Data") -> None:
+        """Have this run's test take in that of an earlier fold."""
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
@@ -55,11 +67,11 @@ class Data(LightningDataModule):
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """No loader at all where there is no validation split."""
-        return self._loader("val") if self.size("val") else []
+        return self._loader("val") if self.is_scored("val") else []
 
     def test_dataloader(self) -> Loader | list[Loader]:
         """No loader at all where there is no test split."""
-        return self._loader("test") if self.size("test") else []
+        return self._loader("test") if self.is_scored("test") else []
 
     def predict_dataloader(self) -> Loader:
         """Every row of `path`."""

@@ -29,7 +29,7 @@ class Loader:
         self.rank, self.processes = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
 
     def __len__(self) -> int:
-        return math.ceil(self.count / (self.batch_size * self.processes))
+        return max(1, math.ceil(self.count / (self.batch_size * self.processes)))
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: it reads the trainer's position at the first batch, after any checkpoint has been restored.

@@ -17,8 +17,7 @@ from ..tasks.market import generator
 from ..tasks.market.market import ASSUMED_ASK
 from ..tasks.market.simulator import Rules, Trader, behaviour, simulate
 from ..tasks.market.states import States
-from .base import SPLITS
-from .loader import Loader
+from .base import SPLITS, Data
 from .market_log import MarketLog
 from .market_schema import Schema
 from .market_source import Prepared, market_table, prepare
@@ -53,6 +52,8 @@ class MarketData(OfflineData):
         val_fraction: The share of rows, just before the test rows, that selects the best policy.
         test_fraction: The share of rows, at the end, that is scored once.
         embargo: Markets left unused between splits. Unset: history_length.
+        folds: Walk forward: cut the test rows into this many periods, train anew before each, and pool the results.
+        fold: Run only this fold, counted from 1.
         generated_rows: The size of the generated market.
         planted_edge: How far the generated market's true probability strays from its asks; 0 makes it fair.
         batch_size: Transitions in one process's batch.
@@ -87,6 +88,8 @@ class MarketData(OfflineData):
         val_fraction: float = 0.15,
         test_fraction: float = 0.2,
         embargo: int | None = None,
+        folds: int = 1,
+        fold: int | None = None,
         generated_rows: int = 40_000,
         planted_edge: float = 0.25,
         batch_size: int = 512,
@@ -99,6 +102,8 @@ class MarketData(OfflineData):
             require(self.hparams[key] > 0, f"data.{key} must be above 0.")
         for key in ("fee_rate", "fee_exponent", "risk_lambda", "soft_dd_penalty", "soft_dd_limit", "embargo"):
             require((self.hparams[key] or 0) >= 0, f"data.{key} must be at least 0.")
+        require(1 <= (folds if fold is None else fold) <= folds <= 100, "data.fold is from 1 to data.folds, up to 100.")
+        require(folds == 1 or test_fraction, "data.folds cuts up the test rows, so data.test_fraction must be above 0.")
         require(max_gap >= 1, "data.max_gap must be at least 1.")
         require(0 <= planted_edge <= 0.45, "data.planted_edge must lie between 0 and 0.45.")
         require(
@@ -111,6 +116,8 @@ class MarketData(OfflineData):
         )
         self._schema: Schema | None = None
         self._logs: dict[str, MarketLog] = {}
+        self._earlier: list[dict[str, bt.Backtest]] = []  # each earlier fold's tests, by trader
+        self._tested: dict[str, bt.Backtest] = {}
 
     def size(self, split: str) -> int:
         """Transitions in a split. Counting them does not yet simulate them."""
@@ -124,10 +131,6 @@ class MarketData(OfflineData):
             loaded.states.to(self.device)
         return transitions.gather(loaded.states, indices)
 
-    def predict_dataloader(self) -> Loader:
-        """One item: the account carries over from row to row, so the table cannot be cut up."""
-        return Loader(1, lambda indices: indices, 1, self.trainer, None)
-
     def spaces(self) -> Spaces:
         """The state's layout and the actions."""
         actions = [f"{side}_{stake:g}" if stake else side for side, stake in self.rules.actions]
@@ -138,7 +141,9 @@ class MarketData(OfflineData):
         train = self._log("train")
         mean, std = self._loaded.states.moments(self._loaded.splits["train"].stop, train.account)
         reward = train.reward.cpu().numpy().astype(np.float64)
-        return Statistics(mean, std, float(reward.mean()), float(reward.std()), float(np.abs(reward).max()))
+        starts = np.cumsum([0, *(len(episode) - 1 for episode in self._loaded.episodes["train"][:-1])])
+        spread = np.ptp(np.add.reduceat(reward, starts))
+        return Statistics(mean, std, *map(float, (reward.mean(), reward.std(), np.abs(reward).max(), spread)))
 
     def evaluate(self, split: str, policy: Act, rivals: dict[str, Act], share: float = 1.0) -> Evaluation:
         """Backtest a policy. On the test split, add the baselines and the verdict."""
@@ -151,16 +156,28 @@ class MarketData(OfflineData):
             if data.true_probability is not None:
                 traders["planted_rule"] = generator.planted_rule(data.market, self.rules, data.true_probability)
         results = {name: bt.backtest(data.market, self.rules, rows, data.ready, t) for name, t in traders.items()}
-        result = results["policy"]
         if split != "test":
-            return Evaluation(result.metrics)
+            return Evaluation(results["policy"].metrics)
+        self._tested, folds = results, [*self._earlier, results]
+        results = {name: bt.pooled([fold[name] for fold in folds], data.market.step) for name in results}
+        result, each = results["policy"], [fold["policy"].period() | fold["policy"].metrics for fold in folds]
         low, high = bt.bootstrap_interval(result.log_returns, derive_seed(self.seed, "bootstrap"))
         verdict = bt.verdict(result, (low, high))
+        baselines = {name: r.metrics for name, r in results.items() if name != "policy"}
         return Evaluation(
             {**result.metrics, "log_return_low": low, "log_return_high": high},
-            {"verdict": verdict, "baselines": {name: r.metrics for name, r in results.items() if name != "policy"}},
+            {"verdict": verdict, "baselines": baselines, **({"folds": each} if self._earlier else {})},
             {"equity": bt.equity_figure(results, f"Test period: {verdict}")},
         )
+
+    def earlier_folds(self) -> list[dict[str, Any]]:
+        """This run is the last fold, which is trained on the most rows."""
+        return [] if self.hparams["fold"] else [{"fold": fold} for fold in range(1, self.hparams["folds"])]
+
+    def pool(self, earlier: Data) -> None:
+        """Only the main process has backtests."""
+        assert isinstance(earlier, MarketData)
+        self._earlier += [earlier._tested] if earlier._tested else []
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""
@@ -185,19 +202,16 @@ class MarketData(OfflineData):
             }
         )
 
-    def setup(self, stage: str) -> None:
-        """Read the table and say what it holds."""
-        first = "_loaded" not in vars(self)
-        super().setup(stage)
-        if stage == "fit" and first:
-            facts = self.describe()
-            counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
-            shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
-            log.info(f"Data: {facts['source']}, {facts['rows']:,} rows in {facts['markets']:,} markets")
-            log.info(f"  transitions: {counts}; state size {facts['state_size']}")
-            log.info(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
-            log.info(f"  known once resolved: {listing(facts['known_once_resolved'])}")
-            log.info(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
+    def introduce(self) -> None:
+        """Say what the table holds."""
+        facts = self.describe()
+        counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
+        log.info(f"Data: {facts['source']}, {facts['rows']:,} rows in {facts['markets']:,} markets")
+        log.info(f"  transitions: {counts}; state size {facts['state_size']}")
+        log.info(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
+        log.info(f"  known once resolved: {listing(facts['known_once_resolved'])}")
+        log.info(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
 
     def describe(self) -> dict[str, Any]:
         """Counts, periods and columns."""

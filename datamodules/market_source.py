@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from ..errors import UsageError, brief, require
+from ..errors import UsageError, require
 from ..notices import Warnings
 from ..tasks.market import generator
 from ..tasks.market.market import ASSUMED_ASK, Array, Market
@@ -17,8 +16,8 @@ from .base import SPLITS
 from .market_layout import choose_layout, refuse_leaks
 from .market_schema import Schema
 from .market_table import ROLES, Reading, drop_payouts, find_features, find_roles, need_columns, read_market
-from .sources import SPLIT_NAMES
-from .tables import Table, column_key, first_row, read_table
+from .splits import UNSTATED, stated_splits
+from .tables import Table, column_key, read_table
 
 Keys = Mapping[str, Any]  # the arguments of `MarketData`
 MIN_DECISIONS = 10  # in each split
@@ -81,14 +80,14 @@ def prepare(keys: Keys, seed: int, schema: Schema | None, warnings: Warnings) ->
     if "up_ask" not in reading.roles:
         warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
     embargo = length if keys["embargo"] is None else keys["embargo"]
-    splits = _split(table, reading, keys["val_fraction"], keys["test_fraction"], embargo)
+    splits = _split(table, reading, keys, embargo)
     for split, rows in splits.items():
         usable = int(ready[rows.start : rows.stop].sum())
         require(
             usable >= MIN_DECISIONS,
             f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
             f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({length}), data.max_gap, "
-            "data.val_fraction or data.test_fraction.",
+            "data.val_fraction, data.test_fraction or data.folds.",
         )
     if schema is None:
         require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
@@ -101,30 +100,30 @@ def prepare(keys: Keys, seed: int, schema: Schema | None, warnings: Warnings) ->
     return Prepared(market, schema, States(market, schema.layout), ready, splits, parts, probability)
 
 
-def _split(table: Table, reading: Reading, val_fraction: float, test_fraction: float, embargo: int) -> dict[str, range]:
+def _split(table: Table, reading: Reading, keys: Keys, embargo: int) -> dict[str, range]:
     """The rows of each split that was asked for: train first, then validation, then test."""
-    count = len(reading.market)
-    test_start = round(count * (1 - test_fraction))
+    count, val_fraction = len(reading.market), keys["val_fraction"]
+    test_start = round(count * (1 - keys["test_fraction"]))
     val_start = max(0, test_start - round(count * val_fraction))
     if "split" in reading.roles:
         val_start, test_start = _stated_cuts(table, reading)
         if val_start == test_start:
             val_start = round(test_start * (1 - val_fraction))
-    cuts = zip(SPLITS, (0, val_start, test_start), (val_start, test_start, count), strict=True)
+    # Each fold moves both cuts on by one test period, so its training rows grow.
+    folds, fold, tested = keys["folds"], keys["fold"] or keys["folds"], count - test_start
+    moved, end = tested * (fold - 1) // folds, test_start + tested * fold // folds
+    edges = (0, val_start + moved, test_start + moved, end)
+    cuts = zip(SPLITS, edges, edges[1:], strict=False)
     return {split: split_rows(reading.market, start, stop, embargo) for split, start, stop in cuts if start < stop}
 
 
 def _stated_cuts(table: Table, reading: Reading) -> tuple[int, int]:
-    cells = table.frame[reading.roles["split"]].iloc[reading.rows]
-    names = cells.astype("string").str.strip().str.lower().map(SPLIT_NAMES)
-    if (unknown := names.isna()).any():
-        row = first_row(unknown)
-        raise UsageError(f"{table.where(row)}: unknown split '{brief(cells[row], 40)}'. Use train, val or test.")
-    order = pd.Categorical(names, SPLITS).codes
-    backwards = np.flatnonzero(np.diff(order) < 0)
-    require(
-        not len(backwards),
-        f"{table.where(reading.rows[backwards[0] + 1 if len(backwards) else 0])}: the splits are not in time order "
-        "(train, val, test), which would leak the future. Correct them, or set data.columns.split to null.",
-    )
+    order = stated_splits(table, reading.roles["split"])[reading.rows]
+    for row in reading.rows[order == UNSTATED][:1]:
+        raise UsageError(f"{table.where(row)}: the split is empty. Use train, val or test.")
+    for row in reading.rows[1:][np.diff(order) < 0][:1]:
+        raise UsageError(
+            f"{table.where(row)}: the splits are not in time order (train, val, test), which would leak the future. "
+            "Correct them, or set data.columns.split to null."
+        )
     return int(np.sum(order < 1)), int(np.sum(order < 2))

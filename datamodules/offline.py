@@ -1,37 +1,63 @@
 """What an offline-RL algorithm needs from its data."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..tasks.market.market import Array
 from .base import Data
+from .loader import Loader
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-Act = Callable[[Array], Any]  # one raw observation -> its action
+
+class Act(Protocol):
+    """A greedy policy."""
+
+    def __call__(self, observations: Array, mask: Array | None = None, /) -> Any:
+        """The action for one raw observation, or for each of several."""
 
 
 class Transitions(NamedTuple):
     """A batch of logged steps, with raw observations and rewards."""
 
     observation: Tensor  # (batch, size)
-    action: Tensor  # (batch,)
+    action: Tensor  # (batch,) indices, or (batch, size) numbers
     reward: Tensor  # (batch,)
     next_observation: Tensor  # (batch, size)
     terminal: Tensor  # (batch,); a timeout is not terminal
+    mask: Tensor | None = None  # (batch, actions): which were allowed
 
 
 class Spaces(NamedTuple):
-    """The name of each number in an observation, and of each action."""
+    """The name of each number in an observation, and of each discrete action or each number in a continuous one."""
 
     observations: list[str]
     actions: list[str]
+    low: list[float] | None = None  # the bounds of continuous actions
+    high: list[float] | None = None
+    masked: bool = False
+
+    @property
+    def discrete(self) -> bool:
+        """Whether an action is one choice among `actions`."""
+        return self.low is None
+
+    @property
+    def numbered(self) -> bool:
+        """Whether the discrete actions are whole numbers, and not words."""
+        return self.discrete and all(name.removeprefix("-").isdecimal() for name in self.actions)
+
+    def unit(self, action: Tensor) -> Tensor:
+        """Actions as networks take them: (batch, 1) indices, or (batch, size) with the bounds at -1 and 1."""
+        if self.discrete:
+            return action.view(-1, 1)
+        low, high = action.new_tensor(self.low), action.new_tensor(self.high)
+        return (2 * action.view(-1, len(low)) - low - high) / (high - low).clamp(min=1e-12)
 
 
 class Statistics(NamedTuple):
@@ -42,6 +68,7 @@ class Statistics(NamedTuple):
     reward_mean: float
     reward_std: float
     reward_max: float  # in absolute value
+    return_range: float = 0.0  # from the worst episode to the best
 
 
 @dataclass
@@ -56,12 +83,32 @@ class Evaluation:
 class OfflineData(Data):
     """Logged decisions. `fetch` returns `Transitions` on the training device."""
 
-    monitor: str  # the validation metric that says which policy is best; higher is better
+    cloning_epochs = 5  # of the behaviour-cloning baseline
+    _introduced = False
+
+    @property
+    def monitor(self) -> str:
+        """The validation metric that says which policy is best; higher is better."""
+        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
         """Where batches are gathered."""
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def setup(self, stage: str) -> None:
+        """Read the data, and say once what it holds."""
+        super().setup(stage)
+        if stage == "fit" and not self._introduced:
+            self._introduced = True
+            self.introduce()
+
+    def predict_dataloader(self) -> Loader:
+        """One item, for `decide`: a market's account carries over from row to row, so its table cannot be cut up."""
+        return Loader(1, lambda indices: indices, 1, self.trainer, None)
+
+    def introduce(self) -> None:
+        """Log what was loaded."""
 
     def spaces(self) -> Spaces:
         """What the networks take and give."""

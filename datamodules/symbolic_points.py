@@ -9,9 +9,8 @@ from ..tasks.symbolic.fitting import Points
 from ..tasks.symbolic.problems import HELD_OUT_POINTS, NGUYEN, TRAINING_POINTS
 from .base import SPLITS
 from .cells import numbers
-from .sources import SPLIT_NAMES
+from .splits import assign_splits, stated_splits
 from .tables import Table, column_key, read_table
-from .text_splits import UNSTATED, assign_splits
 
 MAX_INPUTS, MAX_POINTS = 32, 1_000_000
 TARGET_NAMES = ("y", "target")
@@ -41,7 +40,7 @@ def table_points(
     *values, wanted = (_finite(table, name) for name in names)
     whole = Points({f"x_{number}": column for number, column in enumerate(values, 1)}, wanted)
     groups = np.unique(np.stack(values, 1), axis=0, return_inverse=True)[1].ravel()
-    splits = assign_splits(groups, _stated(table), fractions, seed)
+    splits = assign_splits(groups, stated_splits(table, "split"), fractions, seed)
     points = {split: whole[splits == index] for index, split in enumerate(SPLITS) if index in splits}
     require(np.ptp(wanted) > 0, f"The target '{goal}' of {path} is constant, so there is nothing to explain.")
     require("train" in points, f"No row of {path} is left to train on. Lower data.val_fraction and data.test_fraction.")
@@ -61,14 +60,3 @@ def _finite(table: Table, name: str) -> Array:
         what = "is missing" if cell.isna().all() else f"is '{brief(cell.iloc[0], 40)}', not a number below 1e150"
         raise UsageError(f"{table.where(bad[0])}: '{name}' {what}. Correct it, or choose columns with data.inputs.")
     return values
-
-
-def _stated(table: Table) -> Array:
-    if "split" not in table.frame:
-        return np.full(len(table.frame), UNSTATED)
-    labels = table.frame["split"].astype("string").fillna("").str.strip().str.lower()
-    known = {"": UNSTATED} | {label: SPLITS.index(split) for label, split in SPLIT_NAMES.items()}
-    if len(bad := np.flatnonzero(~labels.isin(known))):
-        label = brief(labels.iloc[bad[0]], 40)
-        raise UsageError(f"{table.where(bad[0])}: unknown split '{label}'. Use train, val or test.")
-    return labels.map(known).to_numpy(np.int64)

@@ -25,10 +25,10 @@ from ..tasks.rewards import Reward
 from . import text_tokens
 from .base import SPLITS, Data
 from .sources import SPLIT_NAMES
+from .splits import UNSTATED, assign_splits
 from .store import column, digest, stored
 from .tables import column_key
 from .text_sources import RowSource
-from .text_splits import UNSTATED, assign_splits
 
 DEFAULT_MAX_LENGTH = 4096
 _SCHEMA = pa.schema(

@@ -3,23 +3,24 @@
 import torch
 
 from ..datamodules.offline import OfflineData
-from .iql_networks import MLPs, Scaler
+from .iql_networks import Actor, Scaler
 
-MAX_UPDATES = 1000
-EPOCHS = 5
+EPOCH_LIMIT = 200  # updates that count as an epoch of a large log
 BATCH = 512
 
 
-def clone_behaviour(data: OfflineData, scaler: Scaler, sizes: list[int], seed: int) -> MLPs:
+def clone_behaviour(data: OfflineData, scaler: Scaler, sizes: list[int], seed: int) -> Actor:
     """Fit a network to the training split's actions by maximum likelihood."""
-    count = data.size("train")
+    count, spaces = data.size("train"), data.spaces()
+    updates = max(50, data.cloning_epochs * min(EPOCH_LIMIT, count // BATCH))
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = MLPs(1, sizes).to(data.device)
+        network = Actor(sizes, spaces).to(data.device)
         optimizer = torch.optim.Adam(network.parameters(), lr=1e-3)
-        for _ in range(min(MAX_UPDATES, max(50, EPOCHS * count // BATCH))):
+        for _ in range(updates):
             batch = data.fetch("train", torch.randint(count, (BATCH,)))
-            torch.nn.functional.cross_entropy(network(scaler(batch.observation))[0], batch.action).backward()
+            log_prob, _ = network.judge(scaler(batch.observation), spaces.unit(batch.action), batch.mask)
+            torch.autograd.backward(-log_prob.mean())
             optimizer.step()
             optimizer.zero_grad()
     return network

@@ -13,8 +13,8 @@ from ..errors import require
 from ..seeds import derive_seed
 from .base import Algorithm
 from .cloning import clone_behaviour
-from .iql_networks import MLPs, Scaler
-from .iql_policy import USAGE, Policy, save_policy, snapshot
+from .iql_networks import Actor, Critics, MLPs, Scaler
+from .iql_policy import Policy, save_policy, snapshot, usage
 from .schedules import lr_factor
 
 
@@ -38,11 +38,6 @@ def policy_loss(log_prob: Tensor, advantage: Tensor, temperature: float, max_wei
     return -((temperature * advantage).exp().clamp(max=max_weight) * log_prob).mean()
 
 
-def taken(values: Tensor, action: Tensor) -> Tensor:
-    """Each network's output for the logged action: (networks, batch, actions) -> (networks, batch)."""
-    return values.gather(2, action.view(1, -1, 1).expand(len(values), -1, 1)).squeeze(2)
-
-
 class IQL(Algorithm):
     """Learn a policy from logged decisions, without ever valuing an action that the log does not hold.
 
@@ -56,7 +51,9 @@ class IQL(Algorithm):
         gamma: The discount.
         tau: How far the target networks move towards Q in each update.
         policy_update_freq: The policy is trained in one update out of this many.
-        reward_scale: What rewards are multiplied by. Unset: one over their deviation on the training split.
+        reward_normalisation: By the training split. std divides by the deviation, and standard also subtracts the
+            mean; returns makes the episodes' returns span 1,000 and minus_one subtracts 1, as in the paper.
+        reward_scale: What rewards are multiplied by, in place of the normalisation's own factor.
         lr: The peak learning rate, which decays to 0 along a cosine.
         weight_decay: AdamW's weight decay.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
@@ -78,6 +75,7 @@ class IQL(Algorithm):
         gamma: float = 0.99,
         tau: float = 0.005,
         policy_update_freq: int = 2,
+        reward_normalisation: Literal["std", "standard", "returns", "minus_one", "none"] = "std",
         reward_scale: float | None = None,
         lr: float = 3e-4,
         weight_decay: float = 1e-4,
@@ -97,25 +95,24 @@ class IQL(Algorithm):
 
     def losses(self, batch: Transitions, *, with_policy: bool = True) -> dict[str, Tensor]:
         """The three losses, and what is logged beside them. Each loss reaches only its own network."""
-        keys = self.hparams
+        assert self.spaces is not None
+        keys, action = self.hparams, self.spaces.unit(batch.action)
         state, next_state = self.scaler(batch.observation), self.scaler(batch.next_observation)
         with torch.no_grad():
-            target_q = taken(self.target_q(state), batch.action).amin(0)
-            reward = batch.reward.view(-1) * self.reward_scale
+            target_q = self.target_q.of(state, action).amin(0)
+            reward = (batch.reward.view(-1) - self.reward_shift) * self.reward_scale
             target = td_target(reward, batch.terminal.view(-1), self.value(next_state).view(-1), keys["gamma"])
         value = self.value(state).view(-1)
         advantage = target_q - value
         results = {
             "v_loss": expectile_loss(advantage, keys["expectile"]),
-            "q_loss": q_loss(taken(self.q(state), batch.action), target),
+            "q_loss": q_loss(self.q.of(state, action), target),
             "advantage": advantage.detach().mean(),
             "value": value.detach().mean(),
         }
         if with_policy:
-            logits = self.actor(state)
-            log_prob = taken(logits.log_softmax(2), batch.action)[0]
+            log_prob, results["action_agreement"] = self.actor.judge(state, action, batch.mask)
             results["policy_loss"] = policy_loss(log_prob, advantage.detach(), keys["temperature"], keys["max_weight"])
-            results["action_agreement"] = (logits[0].argmax(1) == batch.action.view(-1)).float().mean()
         return results
 
     def update(self, batches: list[Transitions]) -> None:
@@ -153,8 +150,14 @@ class IQL(Algorithm):
     @property
     def reward_scale(self) -> float:
         """With tiny rewards every weight would be 1, and IQL would be behaviour cloning."""
-        scale: float = self.hparams["reward_scale"] or 1 / (self.rewards["std"] or self.rewards["max"] or 1.0)
-        return scale
+        rewards, kind = self.rewards, self.hparams["reward_normalisation"]
+        divisor = {"returns": rewards.get("range", 0) / 1000, "minus_one": 1, "none": 1}.get(kind, rewards["std"])
+        return float(self.hparams["reward_scale"] or 1 / (divisor or rewards["max"] or 1.0))
+
+    @property
+    def reward_shift(self) -> float:
+        """Where episodes can terminate, a shift changes which policy is best, so there is none by default."""
+        return {"standard": self.rewards["mean"], "minus_one": 1.0}.get(self.hparams["reward_normalisation"], 0.0)
 
     def prepare(self, stage: str) -> None:
         """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
@@ -164,13 +167,13 @@ class IQL(Algorithm):
     def build(self, spaces: Spaces, statistics: Statistics) -> None:
         """Make the networks, from the run's seed."""
         self.spaces, self.scaler = spaces, Scaler(statistics.mean, statistics.std)
-        self.rewards = {"mean": statistics.reward_mean, "std": statistics.reward_std, "max": statistics.reward_max}
+        self.rewards = dict(zip(("mean", "std", "max", "range"), statistics[2:], strict=True))
         self.sizes = [len(spaces.observations), *[self.hparams["hidden_dim"]] * self.hparams["num_layers"]]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
-            self.q = MLPs(2, [*self.sizes, len(spaces.actions)], self.hparams["dropout"])
+            self.q = Critics(self.sizes, spaces, self.hparams["dropout"])
             self.value = MLPs(1, [*self.sizes, 1])
-            self.actor = MLPs(1, [*self.sizes, len(spaces.actions)], self.hparams["dropout"])
+            self.actor = Actor(self.sizes, spaces, self.hparams["dropout"])
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
         self.target_q.dropout = 0.0
 
@@ -225,8 +228,7 @@ class IQL(Algorithm):
         """Run the policy in the task, beside behaviour cloning."""
         rivals = {}
         if self.trainer.is_global_zero and self.data.size("train"):
-            sizes = [*self.sizes, len(self.data.spaces().actions)]
-            clone = clone_behaviour(self.data, self.scaler, sizes, derive_seed(self.seed, "cloning"))
+            clone = clone_behaviour(self.data, self.scaler, self.sizes, derive_seed(self.seed, "cloning"))
             rivals["behaviour_cloning"] = self.policy(clone).act
         self._evaluate("test", rivals)
 
@@ -245,7 +247,7 @@ class IQL(Algorithm):
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """Warn when the values pass anything that the rewards could add up to."""
         gamma, value = self.hparams["gamma"], abs(means.get("value", 0.0))
-        if value * (1 - gamma) > 2 * self.rewards["max"] * self.reward_scale and value > 1:
+        if value * (1 - gamma) > 2 * (self.rewards["max"] + abs(self.reward_shift)) * self.reward_scale and value > 1:
             self.warnings.add(
                 f"The values are blowing up: they exceed what rewards scaled by {self.reward_scale:.3g} can add up to. "
                 "Lower model.lr, model.expectile or model.gamma."
@@ -262,4 +264,4 @@ class IQL(Algorithm):
 
     def usage(self) -> str:
         """For the model card."""
-        return USAGE
+        return usage(self.data.spaces())

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ..datamodules.offline import Spaces
+
 
 class MLPs(nn.Module):
     """Several ReLU networks of one shape on one input, run together as batched products."""
@@ -30,6 +32,38 @@ class MLPs(nn.Module):
         weight, bias = layers[-1]
         with torch.autocast(x.device.type, enabled=False):  # an advantage is a small difference of large values
             return torch.baddbmm(bias, x.float(), weight)
+
+
+class Critics(MLPs):
+    """Twin Q. Each has an output for every discrete action, or takes a continuous one as input."""
+
+    def __init__(self, sizes: list[int], spaces: Spaces, dropout: float) -> None:
+        count = len(spaces.actions)
+        super().__init__(2, [*sizes, count] if spaces.discrete else [sizes[0] + count, *sizes[1:], 1], dropout)
+        self.discrete = spaces.discrete
+
+    def of(self, state: Tensor, action: Tensor) -> Tensor:
+        """(2, batch), for actions as `Spaces.unit` gives them."""
+        values: Tensor = self(state if self.discrete else torch.cat([state, action], 1))
+        return (values.gather(2, action.expand(2, -1, -1)) if self.discrete else values)[..., 0]
+
+
+class Actor(MLPs):
+    """Categorical, or Gaussian with a mean within the bounds and a deviation that does not depend on the state."""
+
+    def __init__(self, sizes: list[int], spaces: Spaces, dropout: float = 0.0) -> None:
+        super().__init__(1, [*sizes, len(spaces.actions)], dropout)
+        self.log_std = None if spaces.discrete else nn.Parameter(torch.zeros(len(spaces.actions)))
+
+    def judge(self, state: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each action's log-probability (batch,), and how often the greedy one agrees with it."""
+        output = self(state)[0]
+        if self.log_std is None:
+            logits = output if mask is None else output.masked_fill(~mask, -torch.inf)
+            return logits.log_softmax(1).gather(1, action)[:, 0], (logits.argmax(1) == action[:, 0]).float().mean()
+        error, log_std = action - output.tanh(), self.log_std.clamp(-5, 2)
+        log_prob = -((error / log_std.exp()).square() / 2 + log_std + math.log(math.tau) / 2).sum(1)
+        return log_prob, (error.abs() < 0.2).float().mean()  # within a tenth of the range
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:

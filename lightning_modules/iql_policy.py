@@ -13,20 +13,30 @@ from ..datamodules.offline import Spaces
 from ..errors import UsageError, brief, require
 from ..formats import VERSIONS, check_version, write_json
 from .iql_networks import MLPs, Scaler
+from .iql_onnx import save_onnx
 
 Floats = NDArray[np.float32]
 
-USAGE = """\
+
+def usage(spaces: Spaces) -> str:
+    """The model card's section on acting."""
+    call = "policy.act(observation, mask)" if spaces.masked else "policy.act(observation)"
+    shown = "policy.action_names[action]" if spaces.discrete else "dict(zip(policy.action_names, action))"
+    last = (
+        "take the largest output" if spaces.discrete else "map the tanh of the output onto the bounds in `config.json`"
+    )
+    return f"""\
 ```python
 from litpolicy.lightning_modules import load_policy
 
 policy = load_policy("export")  # this folder
-action = policy.act(observation)  # raw numbers, in the order of policy.observation_names
-print(policy.action_names[action])
+action = {call}  # raw numbers, in the order of policy.observation_names
+print({shown})
 ```
 
-Without litpolicy: standardise the observation with `mean` and `std` from `scaler.npz`, clip it to ±10, apply the
-linear layers of `model.safetensors` with a ReLU between them, and take the largest output.
+Without litpolicy, `policy.onnx` takes a batch of raw observations and returns their actions. Or standardise with `mean`
+and `std` from `scaler.npz`, clip to ±10, apply the linear layers of `model.safetensors` with a ReLU between them, and
+{last}.
 """
 
 
@@ -35,15 +45,18 @@ class Policy:
 
     Attributes:
         observation_names: What each number in an observation is.
-        action_names: What each action is.
+        action_names: What each discrete action is, or each number in a continuous one.
     """
 
     def __init__(self, layers: list[tuple[Floats, Floats]], mean: Floats, std: Floats, spaces: Spaces) -> None:
-        self._layers, self._mean, self._std = layers, mean, std
-        self.observation_names, self.action_names = spaces
+        self._layers, self._mean, self._std, self._spaces = layers, mean, std, spaces
+        self.observation_names, self.action_names = spaces.observations, spaces.actions
 
-    def act(self, observations: ArrayLike) -> Any:
-        """The action's number for one observation (size,), or an array of them for several (..., size)."""
+    def act(self, observations: ArrayLike, mask: ArrayLike | None = None) -> Any:
+        """The action for one observation (size,), or an array of them for several (..., size).
+
+        A discrete action is an index into `action_names`, and `mask` (..., actions) says which are allowed.
+        """
         x = np.asarray(observations, np.float32)
         if x.shape[-1:] != self._mean.shape:
             raise UsageError(f"An observation has {len(self._mean)} numbers, but this has shape {x.shape}.")
@@ -52,7 +65,18 @@ class Policy:
         for weight, bias in self._layers[:-1]:
             x = np.maximum(x @ weight.T + bias, 0)
         weight, bias = self._layers[-1]
-        action = (x @ weight.T + bias).argmax(-1)
+        x = x @ weight.T + bias
+        if not self._spaces.discrete:
+            require(mask is None, "Continuous actions take no mask.")
+            low, high = np.array([self._spaces.low, self._spaces.high], np.float32)
+            return (np.tanh(x) * (high - low) / 2 + (high + low) / 2).clip(low, high)
+        require(mask is not None or not self._spaces.masked, "This policy was trained with action masks. Pass one.")
+        if mask is not None:
+            allowed = np.asarray(mask, bool)
+            require(allowed.shape == x.shape, f"The mask has shape {allowed.shape}, not {x.shape}.")
+            require(allowed.any(-1).all(), "A mask allows no action.")
+            x = np.where(allowed, x, -np.inf)
+        action = x.argmax(-1)
         return action if action.ndim else int(action)
 
 
@@ -66,7 +90,7 @@ def snapshot(network: MLPs, scaler: Scaler, spaces: Spaces) -> Policy:
 
 
 def save_policy(policy: Policy, folder: Path, reward_mean: float, reward_std: float, data: dict[str, Any]) -> None:
-    """Write `model.safetensors`, `scaler.npz` and `config.json`."""
+    """Write `model.safetensors`, `scaler.npz`, `config.json` and `policy.onnx`."""
     tensors = {}
     for index, (weight, bias) in enumerate(policy._layers):
         tensors[f"layers.{index}.weight"], tensors[f"layers.{index}.bias"] = weight, bias
@@ -75,13 +99,17 @@ def save_policy(policy: Policy, folder: Path, reward_mean: float, reward_std: fl
     config = {
         "format_version": VERSIONS["export"],
         "algorithm": "IQL",
-        "action_type": "discrete",
+        "action_type": "discrete" if policy._spaces.discrete else "continuous",
+        "action_low": policy._spaces.low,
+        "action_high": policy._spaces.high,
+        "masked": policy._spaces.masked,
         "layer_sizes": [len(policy._mean), *(len(bias) for _, bias in policy._layers)],
         "actions": policy.action_names,
         "data": data,
         "observations": policy.observation_names,
     }
     write_json(folder / "config.json", config)
+    save_onnx(policy, folder / "policy.onnx")
 
 
 def load_policy(folder: str | Path) -> Policy:
@@ -92,7 +120,9 @@ def load_policy(folder: str | Path) -> Policy:
         check_version("export", config.get("format_version"), folder)
         tensors = load_file(folder / "model.safetensors")
         layers = [(tensors[f"layers.{i}.weight"], tensors[f"layers.{i}.bias"]) for i in range(len(tensors) // 2)]
+        bounds = config.get("action_low"), config.get("action_high")
+        spaces = Spaces(config["observations"], config["actions"], *bounds, config.get("masked", False))
         with np.load(folder / "scaler.npz", allow_pickle=False) as scaler:
-            return Policy(layers, scaler["mean"], scaler["std"], Spaces(config["observations"], config["actions"]))
+            return Policy(layers, scaler["mean"], scaler["std"], spaces)
     except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
         raise UsageError(f"{folder} is not a complete IQL export: {brief(error)}") from error

@@ -25,30 +25,46 @@ class Backtest:
     log_returns: Array  # (periods,)
     metrics: dict[str, float]
 
+    def period(self) -> dict[str, str | float]:
+        """Its first and last moments, in UTC."""
+        first, last = np.datetime_as_string(self.time[[0, -1]].astype("datetime64[ns]"), "s", "UTC").tolist()
+        return {"from": first, "to": last}
+
 
 def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Trader) -> Backtest:
     """Run one account through the rows, with fees."""
     span = slice(rows.start, rows.stop)
     trace = simulate(market, rules, rows, ready, trader)
     closes_period = np.append(np.diff(market.resolved[span]) > 0, True)
-    log_returns = trace.log_growth[closes_period]
-    returns, curve = np.expm1(log_returns), np.cumsum(log_returns)
-    annualise = math.sqrt(YEAR / market.step)
-
     traded, is_up = trace.outlay > 0, trace.action <= len(rules.stakes)
     ask = np.where(is_up, market.up_ask[span], market.down_ask[span])
     won = market.outcome[span] == np.where(is_up, 1, -1)
+    fees = np.sum(trace.outlay * rules.fee(ask) / (ask + rules.fee(ask)))
+    time, log_returns = market.time[span][closes_period], trace.log_growth[closes_period]
+    return _scored(time, log_returns, market.step, traded.sum(), won[traded].sum(), fees)
+
+
+def pooled(parts: list[Backtest], step: float) -> Backtest:
+    """Periods end to end, as if each took over the equity of the one before."""
+    time, log_returns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("time", "log_returns"))
+    trades, fees = (sum(part.metrics[name] for part in parts) for name in ("trades", "fees"))
+    wins = sum(round(part.metrics["trades"] * part.metrics["hit_rate"]) for part in parts)
+    return _scored(time, log_returns, step, trades, wins, fees)
+
+
+def _scored(time: Array, log_returns: Array, step: float, trades: float, wins: float, fees: float) -> Backtest:
+    returns, curve, annualise = np.expm1(log_returns), np.cumsum(log_returns), math.sqrt(YEAR / step)
     metrics = {
         "total_return": math.expm1(curve[-1]) if curve[-1] < 700 else math.inf,
         "log_return": curve[-1],
         "sharpe": _ratio(returns.mean(), returns.std(ddof=1) if len(returns) > 1 else 0.0) * annualise,
         "sortino": _ratio(returns.mean(), math.sqrt(np.mean(np.minimum(returns, 0) ** 2))) * annualise,
         "max_drawdown": abs(math.expm1((curve - np.maximum.accumulate(np.maximum(curve, 0))).min())),
-        "trades": traded.sum(),
-        "hit_rate": _ratio(won[traded].sum(), traded.sum()),
-        "fees": np.sum(trace.outlay * rules.fee(ask) / (ask + rules.fee(ask))),
+        "trades": trades,
+        "hit_rate": _ratio(wins, trades),
+        "fees": fees,
     }
-    return Backtest(market.time[span][closes_period], log_returns, {name: float(x) for name, x in metrics.items()})
+    return Backtest(time, log_returns, {name: float(x) for name, x in metrics.items()})
 
 
 def _ratio(top: float, bottom: float) -> float:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from litpolicy.datamodules import TextData, records
-from litpolicy.datamodules.text_splits import UNSTATED, assign_splits
+from litpolicy.datamodules.splits import UNSTATED, assign_splits
 from litpolicy.datamodules.text_tokens import marked
 from litpolicy.errors import UsageError
 from litpolicy.lm.tokenising import Tokeniser

@@ -142,3 +142,31 @@ def test_exploding_values_are_warned_about_with_the_reward_scale():
     assert not module.warnings
     module.summarise({"value": 3000.0})
     assert "scaled by 4" in module.warnings[0]
+
+
+def test_continuous_losses_equal_the_plain_formulas():
+    module, data = IQL(hidden_dim=16, dropout=0.0), batch()
+    spaces = Spaces([f"x{i}" for i in range(SIZE)], ["a", "b"], [0.0, -4.0], [10.0, 4.0])
+    module.build(spaces, Statistics(torch.zeros(SIZE), torch.ones(SIZE), 0.0, 1.0, 1.0))
+    module.actor.log_std.data = t([-1.0, 0.5])
+    unit = torch.rand(BATCH, 2) * 2 - 1
+    found = module.losses(data._replace(action=unit * t([5, 4]) + t([5, 0])))
+    q = torch.stack([plain(module.q, twin)(torch.cat([data.observation, unit], 1))[:, 0] for twin in range(2)])
+    value, later = (plain(module.value)(x)[:, 0] for x in (data.observation, data.next_observation))
+    gaussian = torch.distributions.Normal(plain(module.actor)(data.observation).tanh(), module.actor.log_std.exp())
+    weight = (3 * (q.amin(0) - value)).exp().clamp(max=100)
+    torch.testing.assert_close(found["policy_loss"], -(weight * gaussian.log_prob(unit).sum(1)).mean())
+    torch.testing.assert_close(
+        found["q_loss"], (q - data.reward - 0.99 * ~data.terminal * later).square().mean(1).sum()
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "seen"), [("std", 1.5), ("standard", 1.0), ("returns", 60.0), ("minus_one", 2.0), ("none", 3.0)]
+)
+def test_reward_normalisations(kind, seen):
+    module, data = model(reward_normalisation=kind), batch()
+    module.rewards = {"mean": 1.0, "std": 2.0, "max": 3.0, "range": 50.0}
+    module.q.weights[-1].data.zero_(), module.q.biases[-1].data.zero_()
+    ended = data._replace(reward=torch.full((BATCH,), 3.0), terminal=torch.ones(BATCH))
+    assert module.losses(ended)["q_loss"].item() == pytest.approx(2 * seen**2)

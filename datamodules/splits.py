@@ -2,10 +2,31 @@
 
 import numpy as np
 
+from ..errors import UsageError, brief
 from ..lm.packing import Array
 from .base import SPLITS
+from .sources import SPLIT_NAMES
+from .tables import Table
 
 UNSTATED = -1
+
+
+def split_index(label: object, place: str) -> int:
+    """The index into `SPLITS` that a cell of a `split` column stands for."""
+    word = "" if label is None else str(label).strip().lower()
+    if word and word not in SPLIT_NAMES:
+        raise UsageError(f"{place}: unknown split '{brief(label, 40)}'. Use train, val or test.")
+    return SPLITS.index(SPLIT_NAMES[word]) if word else UNSTATED
+
+
+def stated_splits(table: Table, column: str | None) -> Array:
+    """Each row's `split_index`."""
+    if column not in table.frame:
+        return np.full(len(table.frame), UNSTATED)
+    codes, labels = table.frame[column].factorize()
+    found = [split_index(label, table.where(int(np.argmax(codes == code)))) for code, label in enumerate(labels)]
+    stated: Array = np.array([*found, UNSTATED])[codes]
+    return stated
 
 
 def assign_splits(groups: Array, stated: Array, fractions: dict[str, float], seed: int) -> Array:

@@ -1,0 +1,112 @@
+"""Small logs, and environments whose answers are known."""
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import torch
+
+from litpolicy.datamodules import TransitionData
+
+SMALL_LOGS = (
+    *("--config=iql_logs.yaml", "--model.hidden_dim=32", "--trainer.max_steps=4", "--trainer.val_check_interval=2"),
+    *("--data.val_episodes=2", "--data.test_episodes=2", "--early_stopping.patience=null", "--trainer.accelerator=cpu"),
+)
+
+
+class Doors(gymnasium.Env):
+    """Door i pays i, and some are locked. Trying a locked one raises."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.open = np.array([1, *self.np_random.integers(2, size=3)], np.int8)
+        return np.zeros(1, np.float32), {"action_mask": self.open}
+
+    def step(self, action):
+        assert self.open[action]
+        return np.zeros(1, np.float32), float(action), True, False, {"action_mask": self.open}
+
+
+class Aim(gymnasium.Env):
+    """The reward is highest where the action, in [10, 20] x [-1, 0], matches what is observed."""
+
+    observation_space = gymnasium.spaces.Dict(
+        {"b": gymnasium.spaces.Discrete(2), "a": gymnasium.spaces.Box(0, 1, (2,))}
+    )
+    action_space = gymnasium.spaces.Box(np.float32([10, -1]), np.float32([20, 0]))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seen = {"a": self.np_random.random(2, np.float32), "b": int(self.np_random.integers(2))}
+        return self.seen, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        miss = np.abs((action - [10, -1]) / [10, 1] - self.seen["a"]).sum()
+        return self.reset()[0], -float(miss), False, False, {}
+
+
+gymnasium.register("Doors-v0", f"{__name__}:Doors")
+gymnasium.register("Aim-v0", f"{__name__}:Aim", max_episode_steps=5)
+
+
+def episodes(seed=0, count=6, longest=6):
+    """Episodes of one step or more, each with its final state. Every other one is a timeout."""
+    rng = np.random.default_rng(seed)
+    lengths = [1, 1, *rng.integers(1, longest + 1, count - 2)]
+    return [
+        {
+            "states": rng.normal(size=(length + 1, 3)).round(3).astype(np.float32),
+            "actions": rng.integers(3, size=length),
+            "rewards": rng.normal(size=length).round(2),
+            "terminal": number % 2 == 0,
+        }
+        for number, length in enumerate(lengths)
+    ]
+
+
+def arrays(log):
+    last = np.concatenate([np.arange(len(e["actions"]))[::-1] == 0 for e in log])
+    terminal = last & np.concatenate([[e["terminal"]] * len(e["actions"]) for e in log])
+    return {
+        "observations": np.concatenate([e["states"][:-1] for e in log]),
+        "next_observations": np.concatenate([e["states"][1:] for e in log]),
+        **{key: np.concatenate([e[key] for e in log]) for key in ("actions", "rewards")},
+        "terminals": terminal,
+        "timeouts": last & ~terminal,
+    }
+
+
+def table(log):
+    flat = arrays(log)
+    steps = [(number, step) for number, e in enumerate(log) for step in range(len(e["actions"]))]
+    frame = pd.DataFrame(steps, columns=["episode", "step"])
+    frame[["obs_0", "obs_1", "obs_2"]] = flat["observations"]
+    return frame.assign(
+        action=flat["actions"], reward=flat["rewards"], terminal=flat["terminals"], timeout=flat["timeouts"]
+    )
+
+
+def expected(log, final_states=True):
+    """The plain reading: (state, action, reward, next state or None at a terminal) for each usable step."""
+    rows = []
+    for e in log:
+        for t, (action, reward) in enumerate(zip(e["actions"], e["rewards"], strict=True)):
+            ends = t == len(e["actions"]) - 1
+            if not ends or e["terminal"] or final_states:
+                rows.append(step(e["states"][t], action, reward, e["states"][t + 1], ends and e["terminal"]))
+    return rows
+
+
+def step(state, action, reward, following, terminal):
+    def rounded(values):
+        return np.ravel(values).astype(float).round(4).tolist()
+
+    return rounded(state), rounded(action), rounded(np.float32(reward)), None if terminal else rounded(following)
+
+
+def loaded(path, **settings):
+    data = TransitionData(str(path), val_fraction=0, test_fraction=0, **settings)
+    return [step(*row) for row in zip(*data.fetch("train", torch.arange(data.size("train")))[:5], strict=True)]
