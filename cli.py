@@ -24,9 +24,11 @@ def main(arguments: list[str] | None = None) -> None:
     from litpolicy.commands import Commands
     from litpolicy.errors import UsageError
     from litpolicy.terminal import terminal
+    from litpolicy.tuning import flushing_denormals, keep_freed_memory
 
+    keep_freed_memory()
     try:
-        with terminal():
+        with terminal(), flushing_denormals():
             Commands(sys.argv[1:] if arguments is None else arguments)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """What an offline-RL algorithm needs from its data."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -56,8 +57,15 @@ class Spaces(NamedTuple):
         """Actions as networks take them: (batch, 1) indices, or (batch, size) with the bounds at -1 and 1."""
         if self.discrete:
             return action.view(-1, 1)
-        low, high = action.new_tensor(self.low), action.new_tensor(self.high)
+        low, high = _on_device(tuple(self.low or ()), action.device), _on_device(tuple(self.high or ()), action.device)
         return (2 * action.view(-1, len(low)) - low - high) / (high - low).clamp(min=1e-12)
+
+
+@lru_cache(16)
+@torch.inference_mode(False)
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copied once: a CUDA graph cannot hold a copy from the host."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 class Statistics(NamedTuple):

@@ -113,7 +113,9 @@ class TransitionData(OfflineData):
         if split not in self._tensors or self._tensors[split].reward.device != self.device:
             self._tensors[split] = self._transitions(self._rows[split], self.device)
         indices = indices.to(self.device)
-        return Transitions._make(part if part is None else part[indices] for part in self._tensors[split])
+        return Transitions._make(
+            part if part is None else part.index_select(0, indices) for part in self._tensors[split]
+        )
 
     def spaces(self) -> Spaces:
         """Those of the trained policy, if there is one."""

@@ -120,28 +120,39 @@ class Algorithm(LightningModule):
         for parameter in parameters:
             if parameter.grad is None:  # this process had no work
                 parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         sum_in_place(gradients, self.trainer.world_size)
         norm, optimizer = torch.nn.utils.get_total_norm(gradients), self.trainer.optimizers[0]
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_before_optimizer_step(self.trainer, self, optimizer)
-        clip = self.max_grad_norm if self.trainer.gradient_clip_val is None else self.trainer.gradient_clip_val
-        if finite := math.isfinite(size := norm.item()):
-            if clip and size > clip:
-                torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+        if finite := self.count_step(size := norm.item()):
+            if self.clip_norm and size > self.clip_norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
             optimizer.step()
-            self.train_means.update({"grad_norm": norm}, 1)
-            self._skips_in_a_row = 0
-        else:
-            self.record.skipped_updates += 1
-            self._skips_in_a_row += 1
-            self.warnings.add("Some updates were skipped, because their gradient was not finite.")
-            require(
-                self._skips_in_a_row < MAX_SKIPS_IN_A_ROW,
-                f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. Lower model.lr.",
-            )
         optimizer.zero_grad()
         return finite
+
+    @property
+    def clip_norm(self) -> float | None:
+        """The norm that gradients are clipped to."""
+        return self.max_grad_norm if self.trainer.gradient_clip_val is None else self.trainer.gradient_clip_val
+
+    def count_step(self, norm: float) -> bool:
+        """Log a gradient's norm, or count its step as skipped. Returns whether it is finite."""
+        if math.isfinite(norm):
+            self.train_means.update({"grad_norm": norm}, 1)
+            self._skips_in_a_row = 0
+            return True
+        self.record.skipped_updates += 1
+        self._skips_in_a_row += 1
+        self.warnings.add("Some updates were skipped, because their gradient was not finite.")
+        require(
+            self._skips_in_a_row < MAX_SKIPS_IN_A_ROW,
+            f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. Lower model.lr.",
+        )
+        return False
 
     def evaluated_share(self, split: str) -> float:
         """How much of `val` or `test` the Trainer's limits let it run."""

@@ -13,6 +13,7 @@ from ..errors import require
 from ..seeds import derive_seed
 from .base import Algorithm
 from .cloning import clone_behaviour
+from .iql_captured import CapturedUpdates
 from .iql_networks import Actor, Critics, MLPs, Scaler
 from .iql_policy import Policy, save_policy, snapshot, usage
 from .schedules import lr_factor
@@ -118,18 +119,22 @@ class IQL(Algorithm):
     def update(self, batches: list[Transitions]) -> None:
         """One backward pass and one optimiser step for all the networks, then the targets follow."""
         with_policy = self.global_step % self.hparams["policy_update_freq"] == 0
+        if self._captured.update(batches, with_policy=with_policy):  # the same, as one CUDA graph
+            return
         total = self.global_count(sum(len(batch.action) for batch in batches))
         for batch in batches:
             if count := len(batch.action):
-                with self.autocast():
-                    results = self.losses(batch, with_policy=with_policy)
-                loss = results["v_loss"] + results["q_loss"] + results.get("policy_loss", 0.0)
-                torch.autograd.backward(loss * (count / total))
-                self.train_means.update(results, count)
-        q = list(self.q.parameters())
-        if self.apply_gradients([*q, *self.value.parameters(), *(self.actor.parameters() if with_policy else ())]):
+                self.train_means.update(self.gradients(batch, count / total, with_policy=with_policy), count)
+        if self.apply_gradients(self.trained[with_policy]):
             with torch.no_grad():
-                torch._foreach_lerp_(list(self.target_q.parameters()), list(q), self.hparams["tau"])
+                torch._foreach_lerp_(*self.followers, self.hparams["tau"])
+
+    def gradients(self, batch: Transitions, share: float, *, with_policy: bool) -> dict[str, Tensor]:
+        """Add a batch's share of the update's gradient, and return its metrics."""
+        with self.autocast():
+            results = self.losses(batch, with_policy=with_policy)
+        torch.autograd.backward((results["v_loss"] + results["q_loss"] + results.get("policy_loss", 0.0)) * share)
+        return results
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """One AdamW. It passes over the policy, decay included, in updates that give it no gradient."""
@@ -176,6 +181,14 @@ class IQL(Algorithm):
             self.actor = Actor(self.sizes, spaces, self.hparams["dropout"])
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
         self.target_q.dropout = 0.0
+
+    def on_train_start(self) -> None:
+        """List the weights once: walking the modules would cost as much as a small update's arithmetic."""
+        super().on_train_start()
+        critics = list[Tensor]([*self.q.parameters(), *self.value.parameters()])
+        self.trained = {False: critics, True: [*critics, *self.actor.parameters()]}  # by whether the policy is
+        self.followers = list[Tensor](self.target_q.parameters()), list[Tensor](self.q.parameters())
+        self._captured = CapturedUpdates(self)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store what the networks were sized by."""

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class MLPs(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(batch, inputs) -> (networks, batch, outputs), in fp32."""
-        layers = list(zip(self.weights.parameters(), self.biases.parameters(), strict=True))
+        layers: list[Any] = list(zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True))
         x = x.expand(len(layers[0][0]), -1, -1)
         for weight, bias in layers[:-1]:
             x = torch.baddbmm(bias, x, weight).relu_()

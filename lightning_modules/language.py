@@ -150,6 +150,10 @@ class LanguageAlgorithm(Algorithm):
         self._start = weights_fingerprint(self.model, new_adapter=self.source.adapter is None)
         self._engines = [self.engine, *self.add_networks()]
         self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        # DDP would keep a second copy of every gradient, for a reduction that we do ourselves. It insists on one weight.
+        smallest = min(self.trained_parameters(), key=Tensor.numel)
+        every = self.named_parameters(remove_duplicate=False)
+        self._ddp_params_and_buffers_to_ignore = [name for name, weight in every if weight is not smallest]
         total, trained = (sum(w.numel() for w in weights) for weights in (self.parameters(), self.trained_parameters()))
         log.info(f"Model: {self.hparams['model_name_or_path']}, training {trained:,} of {total:,} weights")
 
@@ -185,6 +189,13 @@ class LanguageAlgorithm(Algorithm):
                 f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
             )
         return self.engine.passes(sequences, self.budget)
+
+    def training_passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
+        """Where several passes will add into the gradients, those are made first: among activations they leave holes."""
+        if len(passes := self.passes(sequences)) > 1:
+            for weight in self.trained_parameters():
+                weight.grad = torch.zeros_like(weight)
+        return passes
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """AdamW, or Adafactor with a learning rate that means the same as Adam's."""

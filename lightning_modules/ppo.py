@@ -126,26 +126,32 @@ class PPO(RolloutAlgorithm):
         rollout = self.roll_out(batches).rewarded()
         if not rollout.samples:
             return
-        targets = self.targets(rollout)
+        targets, measured = self.targets(rollout)
         for epoch in range(self.hparams["ppo_epochs"]):
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "minibatches", self.global_step, epoch))
             for minibatch in self.minibatches(torch.randperm(len(rollout.samples), generator=generator)):
                 tokens = rollout.lengths[minibatch].sum()
                 for piece in self.pieces(rollout, minibatch.sort().values):
-                    (self.token_losses(piece, targets).sum() / tokens).backward()
+                    log_probs, values = measured.pop() if measured else self.log_probs_and_values(piece)
+                    (self.token_losses(log_probs, values, piece.places, targets).sum() / tokens).backward()
                 self.apply_gradients(self.trained_parameters())
 
-    @torch.no_grad()
-    def targets(self, rollout: Rollout) -> Targets:
-        """Measure the rollout under the policy that wrote it. Each process runs its share, and all get the whole."""
+    def targets(self, rollout: Rollout) -> tuple[Targets, list[tuple[Tensor, Tensor]]]:
+        """Measure the rollout under the policy that wrote it. Each process runs its share, and all get the whole.
+
+        Where the first step would repeat that very pass, its log-probabilities and values are returned with their graph.
+        """
         keys, pieces = self.hparams, self.pieces(rollout, torch.arange(len(rollout.samples)))
         unstopped = torch.tensor([not sample.answer.stopped for sample in rollout.samples])
         scores = (rollout.rewards - keys["missing_eos_penalty"] * unstopped).to(rollout.sampled)
         self.critic.start_at(scores.mean())
         log_probs, values = torch.zeros_like(rollout.sampled), torch.zeros_like(rollout.sampled)
-        for piece in pieces:
-            log_probs[piece.places], values[piece.places] = self.log_probs_and_values(piece)
-        kl = log_probs - (self.log_probs(rollout, pieces, self.reference) if self.reference else log_probs)
+        reference = self.log_probs(rollout, pieces, self.reference) if self.reference else log_probs
+        with torch.set_grad_enabled(reused := len(pieces) == keys["num_minibatches"] == 1):
+            measured = [self.log_probs_and_values(piece) for piece in pieces]
+        for piece, pair in zip(pieces, measured, strict=True):
+            log_probs[piece.places], values[piece.places] = (tensor.detach() for tensor in pair)
+        kl = log_probs - reference
         sum_in_place([log_probs, values, kl], self.trainer.world_size)
 
         kl_coef = keys["kl_coef"] * (self.kl_factor if keys["kl_target"] else 1)
@@ -162,13 +168,11 @@ class PPO(RolloutAlgorithm):
             if keys["kl_target"] and math.isfinite(sequence_kl):
                 self.kl_factor *= kl_step(sequence_kl, keys["kl_target"], len(scores), keys["kl_horizon"])
         self.train_means.update(metrics, len(scores))
-        return Targets(log_probs, values, whitened(advantages), returns)
+        return Targets(log_probs, values, whitened(advantages), returns), measured if reused else []
 
-    def token_losses(self, piece: Piece, targets: Targets) -> Tensor:
-        """The loss of each token in one pass."""
-        keys, at = self.hparams, piece.places
-        log_probs, values = self.log_probs_and_values(piece)
-        log_ratio = log_probs - targets.log_probs[at]
+    def token_losses(self, log_probs: Tensor, values: Tensor, at: Tensor, targets: Targets) -> Tensor:
+        """The loss of each token in one pass. `at` is where they are in the rollout."""
+        keys, log_ratio = self.hparams, log_probs - targets.log_probs[at]
         policy, clipped = clipped_loss(log_ratio, targets.advantages[at], keys["epsilon"], keys["epsilon"])
         value = value_loss(values, targets.values[at], targets.returns[at], keys["value_clip"])
         metrics = {"policy_loss": policy, "value_loss": value, "ratio": log_ratio.exp(), "clipped": clipped.float()}

@@ -69,7 +69,7 @@ class SFT(LanguageAlgorithm):
         total = self.global_count(sum(tokens.count for tokens in sequences))
         router_weight = self.hparams["router_loss_coef"]
         with explaining_out_of_memory():
-            for work in self.passes(sequences):
+            for work in self.training_passes(sequences):
                 with self.autocast():
                     scores = self.engine.score(work, router_loss=router_weight > 0)
                 loss, metrics = sft_loss(scores.log_probs, total), token_metrics(scores)

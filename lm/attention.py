@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from .cpu_attention import Block, BlockAttention
+
 NAME = "litpolicy_tree"
 QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
 FLEX_BLOCK = 128
@@ -26,20 +28,21 @@ class Tree:
     flex: bool = False
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
-    _masks: dict[tuple[bool, int | None], Any] = field(default_factory=dict)
+    _masks: dict[tuple[object, int | None], Any] = field(default_factory=dict)
 
-    def blocks(self, window: int | None) -> list[tuple[Tensor, Tensor]]:
-        """For each block of queries: the keys that any of them sees (keys,), and the mask (queries, keys)."""
-        if (False, window) not in self._masks:
+    def blocks(self, window: int | None, dtype: torch.dtype) -> list[Block]:
+        """Each block of queries, with the keys that it sees."""
+        if (dtype, window) not in self._masks:
             index, blocks = torch.arange(len(self.end), device=self.end.device), []
             for queries in index.split(QUERY_BLOCK):
                 # Outside the block itself, only the ancestors of its first token.
                 keys = index[(index <= queries[-1]) & (self.end > queries[0])]
                 visible = _visible(self.depth, self.end, window, queries[:, None], keys)
                 needed = visible.any(0)
-                blocks.append((keys[needed], visible[:, needed]))
-            self._masks[False, window] = blocks
-        masks: list[tuple[Tensor, Tensor]] = self._masks[False, window]
+                bias = torch.where(visible[:, needed], 0, -torch.inf).to(dtype)
+                blocks.append((slice(int(queries[0]), int(queries[-1]) + 1), keys[needed], bias))
+            self._masks[dtype, window] = blocks
+        masks: list[Block] = self._masks[dtype, window]
         return masks
 
     def block_mask(self, window: int | None) -> BlockMask:
@@ -104,25 +107,24 @@ def tree_attention(
     if tree.flex and not dropout:
         output = _flex(query, key, value, tree.block_mask(sliding_window), scale, softcap)
         return output.transpose(1, 2).contiguous(), None
-    outputs = []
-    for queries, (keys, mask) in zip(query.split(QUERY_BLOCK, 2), tree.blocks(sliding_window), strict=True):
-        block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), mask, scale, softcap, dropout)
+    blocks, outputs = tree.blocks(sliding_window, query.dtype), []
+    if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
+        rows = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
+        return BlockAttention.apply(*rows, blocks, scale)[None], None
+    for queries, (_, keys, bias) in zip(query.split(QUERY_BLOCK, 2), blocks, strict=True):
+        block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), bias, scale, softcap, dropout)
         outputs.append(block.transpose(1, 2))
     return torch.cat(outputs, 1), None
 
 
 def _dense(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None, dropout: float
 ) -> Tensor:
-    if cap is not None or query.device.type != "cpu":  # CUDA's masked kernels take no grouped heads
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if cap is None:
-        grouped = key.shape[1] != query.shape[1]
-        return functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, scale=scale, enable_gqa=grouped
-        )
+        return functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
     scores = (query @ key.mT * (scale / cap)).tanh() * cap
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    weights = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype)
     return functional.dropout(weights, dropout) @ value
 
 

@@ -30,6 +30,7 @@ class Step:
     layers: list[Layer]
     column: Tensor  # (1,): where in `own` this step writes
     width: int  # how much of `own` is read
+    padded: bool  # whether that goes beyond what is written
     prompt_length: Tensor  # (rows,)
     cell_of_row: Tensor  # (rows,)
     row_of_cell: Tensor  # (prompts, cells); an unused cell names any row
@@ -71,26 +72,29 @@ def decode_attention(
     with torch.autocast(query.device.type, enabled=False):
         queries = query.float().reshape(rows, heads, -1, size) * (size**-0.5 if scaling is None else scaling)
         keys, values = (store[:rows, :, : step.width] for store in layer.own)
-        parts = [_by_stem(queries, layer.stem[0].mT), _by_rest(queries, layer.rest[0].mT, step), queries @ keys.mT]
+        has_rest = layer.rest[0].numel() > 0  # one prompt is all stem
+        rest = [_by_rest(queries, layer.rest[0].mT, step)] if has_rest else []
+        parts = [_by_stem(queries, layer.stem[0].mT), *rest, queries @ keys.mT]
         scores = torch.cat(parts, -1)  # (rows, key heads, query heads of each, keys)
         if softcap is not None:
             scores = (scores / softcap).tanh() * softcap
-        weights = scores.masked_fill_(step.hidden(sliding_window), -torch.inf).softmax(-1).to(values.dtype)
-        stem, rest, own = weights.split([part.shape[-1] for part in parts], -1)
-        output = own @ values + _by_stem(stem, layer.stem[1]) + _by_rest(rest, layer.rest[1], step)
+        if has_rest or step.padded or sliding_window is not None:
+            scores.masked_fill_(step.hidden(sliding_window), -torch.inf)
+        weights = scores.softmax(-1).to(values.dtype).split_with_sizes([part.shape[-1] for part in parts], -1)
+        output = (weights[-1] @ values).add_(_by_stem(weights[0], layer.stem[1]))
+        if has_rest:
+            output += _by_rest(weights[1], layer.rest[1], step)
     return output.reshape(rows, 1, -1, output.shape[-1]), None
 
 
 def _by_stem(left: Tensor, right: Tensor) -> Tensor:
     """(rows, heads, r, a) x (heads, a, b): one product for all rows."""
     rows, heads, repeats, _ = left.shape
-    return (left.transpose(0, 1).flatten(1, 2) @ right).view(heads, rows, repeats, right.shape[-1]).transpose(0, 1)
+    return left.transpose(0, 1).flatten(1, 2).bmm(right).view(heads, rows, repeats, right.shape[-1]).transpose(0, 1)
 
 
 def _by_rest(left: Tensor, right: Tensor, step: Step) -> Tensor:
     """(rows, heads, r, a) x (prompts, heads, a, b): one product for each prompt's rows."""
-    if right.numel() == 0:  # one prompt is all stem
-        return left.new_zeros(*left.shape[:-1], right.shape[-1])
     grid = left[step.row_of_cell].transpose(1, 2)  # (prompts, heads, cells, r, a)
     product: Tensor = (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])
     return product.transpose(1, 2).flatten(0, 1)[step.cell_of_row]

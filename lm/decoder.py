@@ -85,7 +85,8 @@ class Decoder:
     def _forward(self, rows: int, width: int, inputs: Tensor) -> Tensor:
         column, ids, owners, cell_of_row, row_of_cell = inputs.tensor_split([1, 1 + rows, 1 + 2 * rows, 1 + 3 * rows])
         lengths = self.lengths[owners]
-        step = cache.Step(self.layers, column, width, lengths, cell_of_row, row_of_cell.view(len(self.lengths), -1))
+        cells = row_of_cell.view(len(self.lengths), -1)
+        step = cache.Step(self.layers, column, width, self.engine.static_decoding, lengths, cell_of_row, cells)
         return self.engine.decode(ids, lengths + column, step)
 
     def _room(self, like: Tensor) -> Tensor:

@@ -28,10 +28,12 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
 
     logits: (rows, vocabulary); uniforms: (rows, draws), in [0, 1), or negative for the likeliest token.
     """
-    log_probs = (logits.float() / sampling.temperature).log_softmax(-1)
+    log_probs = (logits if sampling.temperature == 1 else logits.float() / sampling.temperature).log_softmax(
+        -1, torch.float32
+    )
     probs = log_probs.exp()
-    entropy = -(probs * log_probs.clamp(min=-1e4)).sum(-1)
-    tokens = logits.argmax(-1, keepdim=True).expand(uniforms.shape)
+    entropy = -log_probs.clamp(min=-1e4).mul_(probs).sum(-1)
+    tokens = logits.argmax(-1, keepdim=True).expand(uniforms.shape) if (uniforms < 0).any() else uniforms.long()
     if (uniforms >= 0).any():
         # In the vocabulary's own order: sorted by probability, rounding could swap two tokens of like probability.
         cdf = _truncated(probs, sampling).cumsum(-1, dtype=uniforms.dtype)

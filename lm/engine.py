@@ -13,6 +13,8 @@ from . import attention, cache
 from .head import Head, score_targets
 from .packing import Pass, Tokens, padded_passes, tree_passes
 
+SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -65,7 +67,12 @@ class Engine:
         long = {index: tokens for index, tokens in useful.items() if len(tokens.ids) > self.packs_up_to}
         short = {index: tokens for index, tokens in useful.items() if index not in long}
         layout = tree_passes if self.packs else padded_passes
-        return [*layout(short, budget), *padded_passes(long, 1)]
+        passes = list(layout(short, budget))
+        if self.packs and self.device.type == "cpu" and budget >= 3 * SMALL_PASS:
+            # Where rows share little, passes of a third the size repeat little, and need less memory.
+            small = list(tree_passes(short, budget // 3))
+            passes = small if _tokens(small) <= 1.03 * _tokens(passes) else passes
+        return [*passes, *padded_passes(long, 1)]
 
     def score(
         self, work: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
@@ -137,6 +144,10 @@ class Engine:
 
         with self.model.get_output_embeddings().register_forward_pre_hook(hook):
             yield seen
+
+
+def _tokens(passes: list[Pass]) -> int:
+    return sum(work.ids.numel() for work in passes)
 
 
 @contextmanager

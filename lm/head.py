@@ -36,6 +36,30 @@ class Head:
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
 
+class _Pick(torch.autograd.Function):
+    """Log-softmax at some tokens. The logits' memory is reused for the probabilities, and again for their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, row: Tensor, token: Tensor, temperature: float, entropy: bool) -> Any:
+        largest, likeliest = logits.max(-1, keepdim=True)
+        shifted = logits.detach().sub_(largest)
+        picked = (shifted if temperature == 1 else shifted.div_(temperature))[row, token]
+        total = shifted.exp_().sum(-1)
+        spread = torch.special.entr(shifted / total[:, None]).sum(-1) if entropy else torch.zeros_like(total)
+        extras = spread[row], likeliest[row, 0] == token
+        ctx.save_for_backward(shifted, total, row, token)
+        ctx.mark_non_differentiable(*extras)
+        ctx.temperature = temperature
+        return picked - total.log()[row], *extras
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Any:
+        (weights, total, row, token), grad = ctx.saved_tensors, grad / ctx.temperature
+        weights.mul_((torch.zeros_like(total).index_add_(0, row, grad) / -total)[:, None])
+        weights.view(-1).index_add_(0, row * weights.shape[1] + token, grad)
+        return weights, None, None, None, None
+
+
 def score_targets(
     head: Callable[[Tensor], Tensor],
     states: Tensor,
@@ -52,11 +76,8 @@ def score_targets(
     """
 
     def score(hidden: Tensor, row: Tensor, token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = head(hidden)
-        log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        with torch.no_grad():
-            spread = torch.special.entr(log_probs.exp()).sum(-1) if entropy else log_probs.new_zeros(len(hidden))
-        return log_probs[row, token], spread[row], log_probs.argmax(-1)[row] == token
+        results: tuple[Tensor, Tensor, Tensor] = _Pick.apply(head(hidden), row, token, temperature, entropy)
+        return results
 
     positions, row, uses = predictor.unique(return_inverse=True, return_counts=True)
     order, size = row.argsort(stable=True), max(1, CHUNK_LOGITS // vocabulary)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from . import attention
 from .decoder import Decoder
 from .decoding_weights import decoding_weights
 from .engine import Engine, evaluating
+from .fused import fuse
 from .head import Head
 from .loading import is_recurrent
 from .packing import Tokens, padded_passes, tree_passes
@@ -25,6 +26,8 @@ def self_check(engine: Engine) -> list[str]:
     """Choose the engine's paths. Returns one line for each fast path that stays closed."""
     name, notes = engine.config.model_type, []
     with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
+        if problem := _attempt(_open_fused_layers, engine):
+            notes.append(f"This {name} model keeps its own norms and activations, which are slower: {problem}.")
         if problem := _attempt(_open_head, engine):
             notes.append(f"This {name} model computes its full logits, which takes more memory: {problem}.")
         if problem := _attempt(_open_packing, engine):
@@ -64,6 +67,18 @@ def _differs(engine: Engine, found: Tensor, expected: Tensor) -> bool:
     error = ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max()
     coarsest = max(TOLERANCE.get(parameter.dtype, 0.1) for parameter in engine.model.parameters())
     return not error <= coarsest
+
+
+def _open_fused_layers(engine: Engine) -> str | None:
+    work = next(padded_passes(_branching_batch(engine), 1))
+    expected = engine.forward(work).logits
+    with ExitStack() as undo:
+        for layer in fuse(engine.model):
+            undo.callback(delattr, layer, "forward")
+        if _differs(engine, engine.forward(work).logits, expected):
+            return "fused ones do not give its logits"
+        undo.pop_all()
+    return None
 
 
 def _open_head(engine: Engine) -> str | None:

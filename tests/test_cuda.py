@@ -11,6 +11,7 @@ GPU = ("--trainer.accelerator=cuda", "--trainer.devices=1")
 def test_iql_learns_on_a_gpu_what_it_learns_on_a_cpu():
     line = (*SMALL_IQL, "--model.dropout=0")
     on_cpu, on_gpu = report(fit(*line, name="cpu")), report(fit(*line, *GPU, name="gpu"))
+    assert on_gpu["warnings"] == on_cpu["warnings"]  # so its updates were replayed as graphs
     assert on_gpu["results"]["train"] == pytest.approx(on_cpu["results"]["train"], rel=1e-2, abs=1e-3)
 
 

@@ -3,14 +3,21 @@ import random
 import pytest
 import torch
 
+from litpolicy.lm import attention, fused
 from litpolicy.lm.answer import Request
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.loading import load_model
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.self_check import open_flex, self_check
 from litpolicy.lm.source import find_source
-from support.engines import engine_for, sampler_for
+from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
+
+
+@pytest.fixture(autouse=True)
+def tiny_models_take_every_path(monkeypatch):
+    monkeypatch.setattr(fused, "LARGE", 0)
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
 
 
 def batch():
@@ -47,7 +54,7 @@ def plain_loss(model, sequences):
 
 
 def assert_equals_plain(engine):
-    sequences, model = batch(), engine.plain()
+    sequences, model = batch(), stock(engine)
     total = sum(tokens.count for tokens in sequences)
     loss = plain_loss(model, sequences)
     loss.backward()
@@ -60,7 +67,7 @@ def assert_equals_plain(engine):
             part.backward()
             found += part.item()
         assert found == pytest.approx(loss.item(), abs=1e-5)
-        torch.testing.assert_close(gradients(model), expected, rtol=0, atol=1e-5)
+        torch.testing.assert_close(gradients(engine.model), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
@@ -73,6 +80,41 @@ def test_loss_and_gradients_equal_a_plain_padded_forward(family, lora):
     assert len(notes) == (family in PADDED)
     assert all("padded rows" in note for note in notes)
     assert_equals_plain(engine)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "expected"),
+    [
+        ("qwen2", None, {"_linear", "_rms_norm", "_gated", "_tied_embedding"}),
+        ("llama", {"r": 4}, {"_lora", "_linear", "_rms_norm", "_gated"}),
+        ("gpt2", None, {"_linear", "_gelu", "_tied_embedding"}),
+        ("gemma", None, {"_linear"}),  # its norm adds 1 to the weight, and its gate is a GELU
+    ],
+)
+def test_layers_are_fused_only_where_they_compute_the_same(family, lora, expected):
+    engine, _ = engine_for(family, lora=lora)
+    found = {layer.forward.func.__name__ for layer in engine.model.modules() if "forward" in vars(layer)}
+    assert found == expected
+
+
+def test_the_self_check_catches_a_wrong_fused_layer(monkeypatch):
+    monkeypatch.setattr(fused, "_gelu", lambda layer, x: x.relu())
+    engine, notes = engine_for("gpt2")
+    assert "keeps its own norms and activations" in notes[0]
+    assert_equals_plain(engine)
+
+
+def test_what_backward_keeps_grows_with_the_length_and_not_its_square():
+    engine, _ = engine_for("llama")
+
+    def kept(length):
+        sizes = {}
+        note = lambda x: sizes.setdefault(x.untyped_storage().data_ptr(), (x, x.untyped_storage().nbytes()))  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda pair: pair[0]):
+            engine.score(engine.passes([Tokens.of([5] * length, [6])], 1)[0])
+        return sum(size for _, size in sizes.values())
+
+    assert kept(1000) < 10 * kept(100)
 
 
 def test_lora_on_the_head_and_the_embeddings():

@@ -13,7 +13,7 @@ from litpolicy.lm.loading import load_model
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.self_check import open_static_decoding, self_check
 from litpolicy.lm.source import find_source
-from support.engines import engine_for, sampler_for
+from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
 
 STEM = [9, 0, 8, 30, 41, 7, 7]  # with a stop token inside
@@ -31,7 +31,7 @@ def ids(answers):
 
 def plain_log_probs(engine, prompt, completion, temperature=1.0):
     with torch.no_grad():
-        logits = engine.plain()(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        logits = stock(engine)(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
 
@@ -46,7 +46,7 @@ def shapes_run(engine):
 def test_greedy_equals_generate_and_log_probs_equal_the_trainers(family, lora):
     engine, _ = engine_for(family, lora=lora)
     assert engine.decodes == (family in FAST)
-    model, settings = engine.plain().eval(), GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=[0, 1])
+    model, settings = stock(engine).eval(), GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=[0, 1])
     prompts, expected = [*PROMPTS, [200]], []
     for prompt in map(torch.tensor, prompts):
         row = model.generate(input_ids=prompt[None], attention_mask=prompt[None] * 0 + 1, generation_config=settings)
@@ -161,7 +161,7 @@ def test_an_answer_ends_at_its_first_stop_token_or_string(family):
     assert string not in endless.tokeniser.decode(found.ids[:-1])
 
 
-@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("capability", ["DEFAULT", "AVX2"])
 @pytest.mark.parametrize(("lora", "share"), [({"r": 4}, 0.6), ({"r": 4}, 0), ({"r": 4, "use_dora": True}, 0.6)])
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_lora_is_merged_where_it_can_be_and_the_weights_never_change(monkeypatch, family, lora, share, capability):
@@ -176,6 +176,7 @@ def test_lora_is_merged_where_it_can_be_and_the_weights_never_change(monkeypatch
     torch.testing.assert_close(engine.model.state_dict(), before, rtol=0, atol=0)
     expected = plain_log_probs(engine, STEM, answer.ids)[range(12), answer.ids]
     torch.testing.assert_close(torch.tensor(answer.log_probs), expected, rtol=0, atol=1e-4)
+    engine.score(engine.passes([Tokens.of(STEM, answer.ids)], 99)[0])
     assert calls  # the layers are themselves again
 
 

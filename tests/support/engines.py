@@ -1,5 +1,7 @@
 """Engines and samplers on tiny random models."""
 
+import copy
+
 import torch
 
 from litpolicy.lm.answer import Stops
@@ -18,8 +20,18 @@ def engine_for(family, changes=None, **options):
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:  # a new adapter is zero, and would hide a fault
             torch.nn.init.normal_(parameter, std=0.05)
+        elif "norm" in name:  # and so would a weight of 1
+            parameter.data += 0.1 * torch.randn_like(parameter)
     engine = Engine(model)
     return engine, self_check(engine)
+
+
+def stock(engine):
+    """A copy of the model with none of our forwards."""
+    model = copy.deepcopy(engine.plain())
+    for layer in model.modules():
+        vars(layer).pop("forward", None)
+    return model
 
 
 def sampler_for(engine, new_tokens=12, stop_ids=(), stop_strings=(), budget=1000, max_positions=None, **sampling):

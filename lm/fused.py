@@ -1,0 +1,166 @@
+"""Faster forwards for a few common layers. They compute the same function in fewer passes, and keep less for backward."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Forward = Callable[..., Tensor]
+LARGE = 1 << 16  # weights in a matrix whose gradient is worth adding up in place
+
+
+def fuse(model: Any) -> list[nn.Module]:
+    """Give every layer that has one its faster forward. Returns those layers; `del layer.forward` undoes it."""
+    changed, head = [], getattr(model.get_output_embeddings(), "weight", None)
+    for layer in model.modules():
+        tied = type(layer) is nn.Embedding and layer.weight is head and head.is_cpu and layer.max_norm is None
+        forward = _tied_embedding if tied else _faster(layer)
+        if forward and "forward" not in vars(layer):  # or else it has another library's hook
+            layer.forward = partial(forward, layer)
+            changed.append(layer)
+    return changed
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether something other than `fuse` has replaced a layer's forward."""
+    return "forward" in vars(layer) and getattr(layer.forward, "func", None) not in (_lora, _linear)
+
+
+def is_plain_lora(layer: Any) -> bool:
+    """Whether a layer is W x + s B A x, and nothing else."""
+    from peft.tuners import lora
+    from transformers.pytorch_utils import Conv1D
+
+    if type(layer) is not lora.Linear or list(layer.lora_A) != ["default"] or layer.lora_variant:
+        return False
+    return layer.lora_B["default"].bias is None and type(layer.base_layer) in (nn.Linear, Conv1D)
+
+
+def _faster(layer: Any) -> Forward | None:
+    name = type(layer).__name__
+    if name == "NewGELUActivation":
+        return _gelu
+    if is_plain_lora(layer):
+        return _lora
+    if (
+        type(layer) is nn.Linear
+        and layer.weight.requires_grad
+        and layer.weight.is_cpu
+        and layer.weight.numel() >= LARGE
+    ):
+        return _linear
+    if name.endswith("RMSNorm") and getattr(getattr(layer, "weight", None), "ndim", 0) == 1:
+        return _rms_norm if _agrees(layer, _rms_norm, layer.weight) else None
+    parts = {name: type(part).__name__ for name, part in layer.named_children()}
+    if set(parts) == {"gate_proj", "up_proj", "down_proj", "act_fn"} and parts["act_fn"].startswith("SiLU"):
+        return _gated if _agrees(layer, _gated, layer.down_proj.weight[:, 0]) else None
+    return None
+
+
+def _agrees(layer: Any, forward: Forward, like: Tensor) -> bool:
+    """Layers of one name differ in details, such as a factor or a clamp, so each is tried on small and large inputs."""
+    if len(inspect.signature(layer.forward).parameters) != 1:
+        return False
+    x = torch.randn(1, 2, len(like), generator=torch.Generator().manual_seed(0)) * torch.tensor([[1e-3], [300.0]])
+    try:
+        found, expected = (function(x.to(like)).float() for function in (partial(forward, layer), layer.forward))
+        return bool(((found - expected).norm(dim=-1) <= 8 * torch.finfo(like.dtype).eps * expected.norm(dim=-1)).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _tied_embedding(layer: Any, ids: Tensor) -> Tensor:
+    """Its few rows of gradient are added to the head's, with no second matrix as large as the vocabulary."""
+    return functional.embedding(ids, layer.weight, layer.padding_idx, sparse=True)
+
+
+def _gelu(layer: Any, x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+def _linear(layer: Any, x: Tensor) -> Any:
+    if layer.weight.grad is None or not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not x.is_cpu:
+        return functional.linear(x, layer.weight, layer.bias)
+    output = _Accumulating.apply(x, layer.weight)
+    return output if layer.bias is None else output + layer.bias
+
+
+def _lora(layer: Any, x: Tensor, *others: Any, **options: Any) -> Any:
+    """The adapter's product is added straight into the base's."""
+    if others or options or layer.merged or layer.disable_adapters:
+        return type(layer).forward(layer, x, *others, **options)
+    down, up, flat = layer.lora_A["default"], layer.lora_B["default"], x.reshape(-1, x.shape[-1])
+    output = layer.base_layer(flat)
+    narrow = layer.lora_dropout["default"](flat)
+    narrow = down(narrow if torch.is_autocast_enabled(x.device.type) else narrow.to(down.weight.dtype))
+    output = output.addmm_((narrow * layer.scaling["default"]).to(output.dtype), up.weight.T.to(output.dtype))
+    return output.view(*x.shape[:-1], -1)
+
+
+def _rms_norm(layer: Any, x: Tensor) -> Any:
+    epsilon = layer.variance_epsilon if hasattr(layer, "variance_epsilon") else layer.eps
+    if x.dtype != layer.weight.dtype:
+        return type(layer).forward(layer, x)
+    if x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_inference_mode_enabled():
+        # Also without a gradient: a reference must round as the policy does, for the KL to start at 0.
+        return _RMSNorm.apply(x, layer.weight, epsilon)
+    return functional.rms_norm(x, x.shape[-1:], layer.weight, epsilon).to(x.dtype)
+
+
+def _gated(layer: Any, x: Tensor) -> Any:
+    gate, up = layer.gate_proj(x), layer.up_proj(x)
+    return layer.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else functional.silu(gate).mul_(up))
+
+
+class _Accumulating(torch.autograd.Function):
+    """A product for an update's later passes. It adds into the weight's gradient, with no second matrix of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.weight = weight  # gradient checkpointing would hand back a copy, without its gradient
+        return functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), total = ctx.saved_tensors, ctx.weight.grad
+        factors = grad.reshape(-1, len(weight)).T, x.reshape(-1, weight.shape[1])
+        in_place = total is not None and not total.is_sparse
+        if in_place:
+            total.addmm_(*factors)
+        return grad @ weight if ctx.needs_input_grad[0] else None, None if in_place else torch.mm(*factors)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """A CPU has no kernel for it, but LayerNorm's backward with a mean of 0 differs by one term only."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale: Tensor = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(weight) + epsilon).rsqrt()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight, scale), wanted = ctx.saved_tensors, [True, ctx.needs_input_grad[1], False]
+        arguments = grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(*arguments)
+        return for_x.add_((grad @ weight)[..., None] * scale / len(weight)), for_weight, None
+
+
+class _Gate(torch.autograd.Function):
+    """silu(gate) * up, without keeping the first factor."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)
