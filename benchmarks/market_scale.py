@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from harness import ROOT, measure
-from iql_speed import market_table
 
 ROWS, FEATURES = 3_300_000, 20
 FILES = {
@@ -16,6 +15,16 @@ FILES = {
     "300 rows a market, Parquet": "many.parquet",
     "one row a market, CSV": "one.csv",
 }
+
+
+def market_table(rows, features):
+    """One row for each five-minute market, with random features and no asks."""
+    import numpy as np
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(rows, features)), columns=[f"f{i}" for i in range(features)])
+    return table.assign(time=1_000_000_200 + 300 * np.arange(rows), outcome=rng.choice(["up", "down"], rows))
 
 
 def write_tables(folder):

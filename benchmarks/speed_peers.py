@@ -77,7 +77,7 @@ def ppo(file, updates, batch, **others):
     train(PPOTrainer(settings, tokenizer, policy, reference, free, prompts, critic, eval_dataset=prompts))
 
 
-def iql(file, updates, compiled):
+def iql(file, updates, compiled, whole_step=False):
     import numpy as np
     from tensordict import TensorDict
     from tensordict.nn import TensorDictModule
@@ -109,12 +109,18 @@ def iql(file, updates, compiled):
         parts = losses(batch)
         return parts["loss_actor"] + parts["loss_qvalue"] + parts["loss_value"]
 
-    loss = torch.compile(loss) if compiled else loss
-    for _ in range(updates):
-        loss(data[torch.randint(len(data), (w.BATCH,))]).backward()
+    def update(batch):
+        loss(batch).backward()
         optimizer.step()
         optimizer.zero_grad()
         targets.step()
+
+    if whole_step:
+        update = torch.compile(update)
+    elif compiled:
+        loss = torch.compile(loss)
+    for _ in range(updates):
+        update(data[torch.randint(len(data), (w.BATCH,))])
         print(f"update ended {time.time()}")
 
 

@@ -46,7 +46,8 @@ class LanguageAlgorithm(Algorithm):
         weight_decay: Applied to matrices, not to biases or norms.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
-            its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU.
+            its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU, or 1.5 times the
+            longest sequence if that is more.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
         max_new_tokens: The most tokens in an answer.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
@@ -188,7 +189,9 @@ class LanguageAlgorithm(Algorithm):
             self.warnings.add(
                 f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
             )
-        return self.engine.passes(sequences, self.budget)
+        # A row that nearly fills a pass would leave no room for those that share its prompt, and each would repeat it.
+        longest = 0 if self.hparams["max_tokens_per_pass"] else max((len(t.ids) for t in sequences), default=0)
+        return self.engine.passes(sequences, max(self.budget, longest * 3 // 2))
 
     def training_passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
         """Where several passes will add into the gradients, those are made first: among activations they leave holes."""

@@ -1,0 +1,40 @@
+"""One update of the grpo workload with ten times the rows, group, prompt or completion, and under other budgets.
+
+python benchmarks/scaling.py
+"""
+
+import tempfile
+from pathlib import Path
+
+from harness import fit
+from workloads import COMMON, GRPO, rows, words
+
+BASE = {"rows": 1, "group": 8, "prompt": 400, "completion": 64, "budget": "null"}
+CHANGES = [{}, *({key: 10 * BASE[key]} for key in ("rows", "group", "prompt", "completion"))]
+CHANGES += [{"group": 80, "budget": 2048}, {"group": 80, "budget": 4096}]
+
+
+def update(size):
+    with tempfile.TemporaryDirectory() as folder:
+        file = rows(lambda rng: {"prompt": words(rng, size["prompt"])}, size["rows"])(Path(folder), 1)
+        report, _, memory = fit(
+            *(*GRPO, *COMMON, f"--data.path={file}", "--trainer.max_steps=1", "--data.max_length=8192"),
+            *(f"--data.batch_size={size['rows']}", f"--model.num_generations={size['group']}"),
+            *(f"--model.max_new_tokens={size['completion']}", f"--model.max_tokens_per_pass={size['budget']}"),
+        )
+    return *(report["results"]["train"][f"seconds/{phase}"] for phase in ("sampling", "training")), memory
+
+
+def main():
+    print("| Change | Distinct tokens | Sampling | Training | For 1,000 tokens | Peak memory |\n|---|---|---|---|---|---|")
+    for change in CHANGES:
+        size = BASE | change
+        tokens = size["rows"] * (size["prompt"] + size["group"] * size["completion"])
+        sampling, training, memory = update(size)
+        name = ", ".join(f"{key} {value:,}" for key, value in change.items()) or "none"
+        times = " | ".join(f"{seconds:.1f} s" for seconds in (sampling, training, (sampling + training) / tokens * 1e3))
+        print(f"| {name} | {tokens:,} | {times} | {memory:.1f} GB |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
