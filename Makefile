@@ -20,7 +20,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/litpolicy" && cd "$$link" && \
 	$(BIN)/mypy --config-file litpolicy/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p litpolicy \
-		--exclude '^litpolicy/(benchmarks|build|dist|runs|tests|venv)/' && \
+		--exclude '^litpolicy/(benchmarks|build|dist|examples|runs|tests|venv)/' && \
 	$(BIN)/lint-imports --config litpolicy/pyproject.toml --no-cache
 
 .venv/product: pyproject.toml constraints.txt

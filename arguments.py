@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,23 +12,43 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
 from . import datamodules, lightning_modules  # short class names resolve only once imported
+from .datamodules.records import MAX_NESTING
+from .decoding import encoding_of
 from .errors import UsageError, brief, listing, require
 from .formats import check_version
 
 SHIPPED = Path(__file__).parent / "configs"
-MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_BYTES, MAX_CONFIG_VALUES = 1 << 20, 100_000
+OTHER_NAMES = {  # what TRL and transformers call our keys
+    "learning_rate": "lr",
+    "beta": "kl_coef",
+    "max_completion_length": "max_new_tokens",
+    "response_length": "max_new_tokens",
+    "reward_funcs": "rewards",
+    "peft_config": "lora",
+    "lr_scheduler_type": "lr_decay",
+    "num_ppo_epochs": "ppo_epochs",
+    "num_train_epochs": "max_epochs",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "accumulate_grad_batches",
+    "output_dir": "default_root_dir",
+    "resume_from_checkpoint": "ckpt_path",
+}
 
 
 def prepare(arguments: list[str]) -> tuple[list[str], list[Path]]:
-    """The arguments with shipped configs looked up, and the config files among them."""
+    """The arguments with each config replaced by its text, and the config files among them."""
     prepared, configs = [], []
     for flag, value in _pairs(arguments):
         if flag in ("--config", "-c") and value is not None:
             configs.append(_find_config(value))
-            value = str(configs[-1])
+            value = _read_config(configs[-1], value)
         elif flag in ("--model", "--data") and value is not None:
             flag += ":keep"  # switching class keeps what both classes have, such as batch_size
         prepared += [flag] if value is None else [flag, value]
+    if prepared and prepared[0] in ("fit", "validate", "test", "predict") and not configs:
+        told = any(argument.startswith(("--model", "--data.help", "-h", "--help", "--print")) for argument in prepared)
+        require(told, f"Name a config, as in: {prepared[0]} --config iql.yaml. See --help.")
     return prepared, configs
 
 
@@ -47,12 +68,45 @@ def _find_config(name: str) -> Path:
     if file is None:
         shipped = listing(sorted(config.name for config in SHIPPED.glob("*.yaml")))
         raise UsageError(f"The config {name} does not exist. The shipped ones are: {shipped}.")
+    return file
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses what YAML would let pass in silence, or would blow up on."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        node: Any = super().compose_node(parent, index)
+        if not hasattr(node, "size"):  # an alias counts as often as it is used
+            children = [] if isinstance(node, yaml.ScalarNode) else node.value
+            children = [part for child in children for part in (child if isinstance(child, tuple) else [child])]
+            node.size = 1 + sum(child.size for child in children)
+            node.depth = 1 + max((child.depth for child in children), default=0)
+        problem = None
+        if node.size > MAX_CONFIG_VALUES or node.depth > MAX_NESTING:
+            problem = f"it is over the limit of {MAX_CONFIG_VALUES:,} values or {MAX_NESTING} levels"
+        elif isinstance(node, yaml.MappingNode):
+            keys = Counter(str(key.value) for key, _ in node.value)
+            problem = next((f"the key {key} is given twice" for key, count in keys.items() if count > 1), None)
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return node
+
+
+def _read_config(file: Path, name: str) -> str:
     require(file.stat().st_size <= MAX_CONFIG_BYTES, f"{name} is over the limit of 1 MiB for a config.")
     try:
-        content = yaml.safe_load(file.read_text("utf-8"))
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
-    except (yaml.YAMLError, RecursionError) as error:
+        text = (raw := file.read_bytes()).decode(encoding_of([raw], name))
+        # Copied from a web page or a word processor, indentation and the gap after a colon may be no-break spaces.
+        text = re.sub(r"(?m)^[ \xa0]+|:\xa0", lambda found: found[0].replace("\xa0", " "), text)
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hints = {"'\\t'": " Indent with spaces, not tabs.", "escape": " Put a Windows path in single quotes."}
+        hint = next((hint for sign, hint in hints.items() if sign in str(error.problem)), "")
+        raise UsageError(f"{name}{line} is not valid YAML: {brief(error.problem)}.{hint}") from error
+    except RecursionError as error:
+        raise UsageError(f"{name} is over the limit of {MAX_NESTING} levels.") from error
+    except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{name} is not valid YAML: {brief(error)}") from error
     require(isinstance(content, dict), f"{name} must hold keys such as model, data and trainer.")
     empty = [
@@ -62,7 +116,7 @@ def _find_config(name: str) -> Path:
     ]
     require(not empty, f"{name}: {listing(empty)} has nothing under it. Remove that line, or indent its keys.")
     check_version("config", content.get("format_version", 1), name)
-    return file
+    return text + "\n"
 
 
 class Parser(LightningArgumentParser):
@@ -78,7 +132,9 @@ class Parser(LightningArgumentParser):
         )
         if unknown:
             key = ".".join([*keys, next(filter(None, unknown.groups()))]).replace("init_args.", "")
-            nearest = difflib.get_close_matches(key, self._known_keys(), 1, 0.7)
+            known, word = self._known_keys(), key.rpartition(".")[2]
+            elsewhere = [name for name in known if name.rpartition(".")[2] == OTHER_NAMES.get(word, word)]
+            nearest = [key] if key in known else elsewhere or difflib.get_close_matches(key, known, 1, 0.7)
             hint = f"Did you mean {nearest[0]}?" if nearest and nearest[0] != key else "See --help for the keys."
             raise UsageError(f"Unknown key {key}. {hint}")
         if name := re.search(r"Expected a dot import path string: (\S+)", message):

@@ -1,7 +1,10 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI in subclass mode, with a run folder."""
 
 import copy
+import os
 import re
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,10 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from .arguments import Parser, prepare
+from .arguments import SHIPPED, Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
 from .callbacks.checkpoint_files import LAST, read_checkpoint
+from .callbacks.headline import headline
 from .callbacks.processes import failing_together, launched_shape
 from .callbacks.progress import Progress
 from .callbacks.run_folder import Runs, explaining_full_disk, is_trial, on_main_process
@@ -55,6 +59,9 @@ class Commands(LightningCLI):
 
     def __init__(self, arguments: list[str]) -> None:
         arguments, self._configs = prepare(arguments or ["--help"])
+        # So that `--model mine.Mine` finds mine.py, in the working folder or beside a config.
+        folders = [Path(), *(config.parent for config in self._configs if config.parent != SHIPPED)]
+        sys.path += [folder for folder in map(os.path.abspath, folders) if folder not in sys.path]
         super().__init__(
             Algorithm,
             Data,
@@ -179,6 +186,7 @@ class Commands(LightningCLI):
         best = model.record.best_update
         log.info(f"\nTrained for {trainer.global_step:,} updates" + (f"; kept update {best:,}." if best else "."))
         log.info(summary(model.record.final_results(), ("val", "test")))
+        log.info(headline(model.record.final_results()))
         if folder is not None:
             log.info(where_to_look(folder))
         export._upload()
@@ -200,8 +208,14 @@ class Commands(LightningCLI):
 
     def _train(self, folder: Path | None, checkpoint: Path | None) -> None:
         trainer, model, data, config = self.trainer, self.model, self.datamodule, self._resolved_config()
-        self._add(self._get(self.config_init, "early_stopping"), Report(config), self._get(self.config_init, "export"))
+        self._add(
+            self._get(self.config_init, "early_stopping"),
+            report := Report(config),
+            self._get(self.config_init, "export"),
+        )
         if folder is not None:
+            program = "python cli.py" if Path(sys.argv[0]).parts == ("cli.py",) else "litpolicy"
+            report._command = f"{program} fit --config {shlex.quote(str(folder / 'config.yaml'))}"
             vars(trainer)["_default_root_dir"] = str(folder)
             self._add(SaveConfig(folder, config))
             if self.settings.trainer.logger is not False:

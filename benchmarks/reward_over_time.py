@@ -54,7 +54,11 @@ def main():
         ours = curve(
             *(ROOT / "cli.py", "fit", "--config=grpo.yaml", "--data=TextData", f"--data.path={file}", *COMMON),
             *(f"--data.batch_size={PROMPTS}", f"--model.rewards={__file__}:reward", f"--model.lr={LR}"),
-            *(f"--model.max_new_tokens={NEW_TOKENS}", f"--model.num_generations={GENERATIONS}", "--model.temperature=1"),
+            *(
+                f"--model.max_new_tokens={NEW_TOKENS}",
+                f"--model.num_generations={GENERATIONS}",
+                "--model.temperature=1",
+            ),
             *(f"--trainer.max_steps={UPDATES}", f"--trainer.default_root_dir={folder}"),
         )
         curves = {"litpolicy": ours, "TRL 1.20": curve(__file__, file, python=python_of("trl"))}
@@ -62,7 +66,9 @@ def main():
     axes = figure.subplots()
     for name, (seconds, scores) in curves.items():
         axes.plot(seconds, scores, marker="o", markersize=3, label=name)
-        print(f"{name}: first five {sum(scores[:5]) / 5:.2f}, last five {sum(scores[-5:]) / 5:.2f}, {seconds[-1]:.0f} s")
+        print(
+            f"{name}: first five {sum(scores[:5]) / 5:.2f}, last five {sum(scores[-5:]) / 5:.2f}, {seconds[-1]:.0f} s"
+        )
     axes.set(xlabel="Seconds since launch; a dot is one update", ylabel="Mean training reward", xlim=0, ylim=(0, 1))
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right", frameon=False)

@@ -26,7 +26,9 @@ def update(size):
 
 
 def main():
-    print("| Change | Distinct tokens | Sampling | Training | For 1,000 tokens | Peak memory |\n|---|---|---|---|---|---|")
+    print(
+        "| Change | Distinct tokens | Sampling | Training | For 1,000 tokens | Peak memory |\n|---|---|---|---|---|---|"
+    )
     for change in CHANGES:
         size = BASE | change
         tokens = size["rows"] * (size["prompt"] + size["group"] * size["completion"])

@@ -65,7 +65,12 @@ def rows(name, limits, updates, trial):
             yield "litpolicy, separate critic", time_fit(*line, "--model.critic=separate"), ours, ""
         script = ROOT / "benchmarks/speed_peers.py", name, file, updates
         if trial is None:
-            yield f"{peer}, {described(reference)}", time_script(*script, json.dumps(reference), python=python), ours, ""
+            yield (
+                f"{peer}, {described(reference)}",
+                time_script(*script, json.dumps(reference), python=python),
+                ours,
+                "",
+            )
         tuned = tuned if trial is None else trial
         timing = time_script(*script, json.dumps(tuned | {"tuned_process": True}), python=python, env=KEEP_MEMORY)
         yield f"{peer}, tuned, {described(tuned)}", timing, ours, ""

@@ -5,5 +5,6 @@ from .early_stopping import EarlyStopping
 from .export import Export
 from .predictions import Predictions
 from .report import Report
+from .trackio_logger import TrackioLogger
 
-__all__ = ["Checkpoints", "EarlyStopping", "Export", "Predictions", "Report"]
+__all__ = ["Checkpoints", "EarlyStopping", "Export", "Predictions", "Report", "TrackioLogger"]

@@ -1,4 +1,4 @@
-"""`train_report.json`."""
+"""`train_report.json` and `report.html`."""
 
 import statistics
 from pathlib import Path
@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ..formats import VERSIONS, without_secrets, write_json
 from ..lightning_modules.base import Algorithm
 from .export import REPORT
+from .report_page import write_page
 from .run_folder import folder_of, is_trial
 
 
@@ -23,6 +24,7 @@ class Report(Callback):
     def __init__(self, config: dict[str, Any] | None = None) -> None:
         self.config = config
         self._file: Path | None = None
+        self._command: str | None = None  # that repeats the run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Find the run folder."""
@@ -31,7 +33,9 @@ class Report(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Write the report."""
         if self._file is not None and trainer.is_global_zero and not is_trial(trainer):
-            write_json(self._file, self._report(trainer, cast(Algorithm, pl_module)))
+            module = cast(Algorithm, pl_module)
+            write_json(self._file, report := self._report(trainer, module))
+            write_page(self._file.parent, report, module, self._command)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Add the test results, unless they are those of another checkpoint."""

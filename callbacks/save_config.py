@@ -11,7 +11,7 @@ from .tensorboard import RunLogger
 
 
 class SaveConfig(Callback):
-    """Record the resolved config in the run folder and in TensorBoard."""
+    """Record the resolved config in the run folder and with the loggers."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.config = folder, config
@@ -21,5 +21,5 @@ class SaveConfig(Callback):
         if trainer.is_global_zero:
             with replacing(self.folder / "config.yaml") as scratch:
                 scratch.write_text(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True), "utf-8")
-            if isinstance(trainer.logger, RunLogger):
-                trainer.logger.describe_run(self.config)
+            for logger in trainer.loggers:
+                (logger.describe_run if isinstance(logger, RunLogger) else logger.log_hyperparams)(self.config)

@@ -4,6 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from .headline import number
+
 COMPARED: tuple[str, ...] = (
     "total_return",
     "log_return",
@@ -22,21 +24,27 @@ def held_out(results: dict[str, Any], splits: tuple[str, ...]) -> list[str]:
     return [key for split in splits if results[split] for key in (f"{split}_before", split) if results.get(key)]
 
 
-def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
-    """The held-out scores, beside the baselines where there are any."""
-    lines, baselines = [], results.get("baselines") if "test" in splits else None
-    shown = held_out(results, splits)
+def score_table(results: dict[str, Any], splits: tuple[str, ...]) -> list[list[str]]:
+    """The held-out scores, beside the baselines where there are any. The first row is the header."""
+    shown, baselines = held_out(results, splits), results.get("baselines") if "test" in splits else None
     if baselines:
         columns = [name for name in COMPARED if name in results["test"]]
         rows = {f"policy ({split})": results[split] for split in shown}
-        rows |= {f"  fold {number}": fold for number, fold in enumerate(results.get("folds", ()), 1)} | baselines
-        lines += _table(columns, {name: [metrics.get(key) for key in columns] for name, metrics in rows.items()})
-    elif shown:
-        names = dict.fromkeys(name for split in shown for name in results[split])
-        lines += _table(shown, {name: [results[split].get(name) for split in shown] for name in names})
-    if baselines and "evaluation" in results:
-        lines.append(f"The policy's score: {results['evaluation']}. `behaviour` is the policy that made the log.")
-    if baselines and "verdict" in results:
+        rows |= {f"  fold {index}": fold for index, fold in enumerate(results.get("folds", ()), 1)} | baselines
+        return [["", *columns], *([name, *(number(row.get(key)) for key in columns)] for name, row in rows.items())]
+    names = dict.fromkeys(name for split in shown for name in results[split])
+    body = [[name, *(number(results[split].get(name)) for split in shown)] for name in names]
+    return [["", *shown], *body] if body else []
+
+
+def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
+    """That table as text, and how to read it."""
+    cells, tested = score_table(results, splits), "test" in splits and "baselines" in results
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
+    if tested and "evaluation" in results:
+        lines.append(f"The score is {results['evaluation']}. `behaviour` is the policy that made the log.")
+    if tested and "verdict" in results:
         low, high = results["test"]["log_return_low"], results["test"]["log_return_high"]
         lines.append(f"Verdict: {results['verdict']} (95% interval of the test log return: {low:.3g} to {high:.3g})")
     return "\n".join(lines)
@@ -45,18 +53,6 @@ def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
 def where_to_look(folder: Path) -> str:
     """The run's files."""
     return (
-        f"Run folder:  {folder}\nExport:      {folder / 'export'}\n"
+        f"Run folder:  {folder}\nReport:      {folder / 'report.html'}\nExport:      {folder / 'export'}\n"
         f"TensorBoard: tensorboard --logdir {shlex.quote(str(folder.parent))}"
     )
-
-
-def _table(header: list[str], rows: dict[str, list[float | None]]) -> list[str]:
-    cells = [["", *header], *([name, *map(_number, values)] for name, values in rows.items())]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -18,12 +18,12 @@ def numbers(cells: "pd.Series[Any]") -> Array:
         return np.full(len(cells), np.nan)
     if not pd.api.types.is_numeric_dtype(cells):
         codes, distinct = pd.factorize(cells.astype("string"))
-        values: Array = np.array([*map(_number, distinct), np.nan])[codes]
+        values: Array = np.array([*map(number, distinct), np.nan])[codes]
         return values
     return cells.to_numpy(np.float64, na_value=np.nan)
 
 
-def _number(cell: str) -> float:
+def number(cell: str) -> float:
     """A number as a spreadsheet may show it: `1,234.5`, `(0.3)`, `−0.3` or `TRUE`."""
     text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
     if text[:1] + text[-1:] == "()" or text.endswith("-"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import listing, require
-from ..notices import log
+from ..notices import log, progress
 from ..seeds import derive_seed
 from ..tasks.market import backtest as bt
 from ..tasks.market import generator
@@ -155,7 +155,10 @@ class MarketData(OfflineData):
             traders |= bt.baselines(self.rules, self.hparams["behavioral_temperature"], derive_seed(self.seed, "rival"))
             if data.true_probability is not None:
                 traders["planted_rule"] = generator.planted_rule(data.market, self.rules, data.true_probability)
-        results = {name: bt.backtest(data.market, self.rules, rows, data.ready, t) for name, t in traders.items()}
+        results = {
+            name: bt.backtest(data.market, self.rules, rows, data.ready, t)
+            for name, t in progress(traders.items(), "Backtesting", "trader")
+        }
         if split != "test":
             return Evaluation(results["policy"].metrics)
         self._tested, folds = results, [*self._earlier, results]
@@ -270,7 +273,7 @@ class MarketData(OfflineData):
             trader = behaviour(self.rules, keys["behavioral_temperature"], derive_seed(self.seed, SPLITS.index(split)))
             self._logs[split] = MarketLog.of(
                 (part, simulate(data.market, self.rules, part, data.ready, trader, keys["restart_drawdown"]))
-                for part in data.episodes.get(split, ())
+                for part in progress(data.episodes.get(split, ()), f"Simulating {split}", "episode")
             )
         return self._logs[split]
 

@@ -13,11 +13,12 @@ from ..tasks.market.market import ASSUMED_ASK, Array, Market
 from ..tasks.market.splits import episodes, split_rows
 from ..tasks.market.states import States
 from .base import SPLITS
+from .files import column_key
 from .market_layout import choose_layout, refuse_leaks
 from .market_schema import Schema
 from .market_table import ROLES, Reading, drop_payouts, find_features, find_roles, need_columns, read_market
 from .splits import UNSTATED, stated_splits
-from .tables import Table, column_key, read_table
+from .tables import Table, read_table
 
 Keys = Mapping[str, Any]  # the arguments of `MarketData`
 MIN_DECISIONS = 10  # in each split

@@ -10,7 +10,8 @@ from ..notices import Warnings
 from ..tasks.market.leaks import are_payouts
 from ..tasks.market.market import ASSUMED_ASK, Array, Market
 from .cells import numbers
-from .tables import Table, column_key, first_row
+from .files import column_key
+from .tables import Table, first_row
 from .times import MISSING, read_times
 
 # For each role, the names that are tried in turn.
@@ -61,6 +62,7 @@ def find_roles(table: Table, given: dict[str, str | None]) -> dict[str, str]:
         if found and role not in given:
             roles[role] = found[0]
     has = f"It has: {listing(table.frame.columns)}."
+    has += " For logged episodes, use iql_logs.yaml." if {"action", "reward"} & set(table.frame.columns) else ""
     require("time" in roles, f"{table.name} has no time column; name it with data.columns.time. {has}")
     require(
         "outcome" in roles or {"open", "close"} <= set(roles),

@@ -130,6 +130,25 @@ class OfflineData(Data):
         """Run a policy on the first `share` of a held-out split, beside the task's baselines and any rivals."""
         raise NotImplementedError
 
+    def examples(self, split: str, policy: Act) -> list[dict[str, str]]:
+        """A few held-out steps for the report: what the log did, and what the policy does."""
+        if not (size := self.size(split)):
+            return []
+        batch, spaces = self.fetch(split, torch.linspace(0, size - 1, 6).long().unique()), self.spaces()
+        observations, logged = batch.observation.cpu().numpy(), batch.action.cpu().numpy()
+        chosen = policy(observations, None if batch.mask is None else batch.mask.cpu().numpy())
+
+        def named(names: list[str], values: Array) -> str:
+            return "\n".join(f"{name} = {value:.3g}" for name, value in zip(names, values, strict=True))
+
+        def shown(action: Array) -> str:
+            return spaces.actions[int(action)] if spaces.discrete else named(spaces.actions, action)
+
+        return [
+            {"Observation": named(spaces.observations, x), "In the log": shown(was), "After training": shown(now)}
+            for x, was, now in zip(observations, logged, chosen, strict=True)
+        ]
+
     def decide(self, policy: Act) -> "pd.DataFrame":
         """The policy's action for each row of the data."""
         raise NotImplementedError

@@ -12,43 +12,67 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ..errors import UsageError, brief, require
+from .files import ARROW_FILES, TEXT_TABLES, file_encoding, opened, sniff
 from .sources import ending
-from .tables import TEXT_TABLES, encoding_of, opened, sniff
 
 Record = tuple[str, dict[str, Any]]  # a place, and a row
-JSON_FILES = (".jsonl", ".json", ".ndjson")
-RECORD_FILES = (*JSON_FILES, *TEXT_TABLES, ".parquet", ".arrow")
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_NESTING = 64
+TOO_LONG = "is over the limit of 16 Mi characters for a row."
 _CHUNK = 1 << 20
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_WRAPPERS = ("data", "rows", "records", "examples", "items")  # an object that only holds the list of rows
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
 def read_records(file: Path, names: Collection[str]) -> Iterator[Record]:
     """A file's rows, never all in memory. `names` are columns by which a CSV's header can be recognised."""
     with opened(file) as stream:
-        if ending(file) in (".parquet", ".arrow"):
-            is_parquet = ending(file) == ".parquet"
-            batches = (
-                pyarrow.parquet.ParquetFile(stream).iter_batches(256) if is_parquet else pa.ipc.open_stream(stream)
-            )
-            rows = (row for batch in batches for row in batch.to_pylist())
+        if ending(file) in ARROW_FILES:
+            rows = (row for batch in _batches(file, stream) for row in batch.to_pylist())
             yield from ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
             return
-        encoding = encoding_of(stream.read(2))
-    with opened(file) as stream:
-        text = io.TextIOWrapper(stream, encoding, newline="" if ending(file) in TEXT_TABLES else None)
-        try:
-            yield from _csv_rows(file, text, names) if ending(file) in TEXT_TABLES else _json_rows(file, text)
-        except UnicodeError as error:
-            raise UsageError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+        newline = "" if ending(file) in TEXT_TABLES else None
+        text = io.TextIOWrapper(stream, file_encoding(file), "surrogateescape", newline)
+        yield from _csv_rows(file, text, names) if ending(file) in TEXT_TABLES else _json_rows(file, text)
+
+
+def arrow_table(file: Path, stream: IO[bytes]) -> Any:
+    """All of a Parquet, Feather or Arrow file."""
+    if ending(file) in (".parquet", ".pq"):
+        return pyarrow.parquet.read_table(stream)
+    return _ipc_reader(stream).read_all()
+
+
+def _batches(file: Path, stream: IO[bytes]) -> Any:
+    if ending(file) in (".parquet", ".pq"):
+        return pyarrow.parquet.ParquetFile(stream).iter_batches(256)
+    reader = _ipc_reader(stream)
+    return map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
+
+
+def _ipc_reader(stream: IO[bytes]) -> Any:
+    """Feather is Arrow's file form; `datasets` writes its stream form."""
+    is_file = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    return pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+
+
+def _require_text(text: str, place: str) -> None:
+    require(text.isascii() or not _UNDECODED.search(text), f"{place} mixes two encodings. Save the file as UTF-8.")
 
 
 def _csv_rows(file: Path, text: IO[str], names: Collection[str]) -> Iterator[Record]:
     """Every cell stays text: `007` and `NA` are prompts like any other."""
     dialect = sniff(file, names)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+
+    def next_line() -> str:
+        found = text.readline(MAX_ROW_CHARACTERS + 1)
+        require(len(found) <= MAX_ROW_CHARACTERS, f"{file}, line {line} {TOO_LONG}")
+        return found
+
+    lines = iter(next_line, "")
     spaced = any(name.startswith(" ") for name in dialect.header[1:])  # otherwise a leading space is part of the text
     reader, line = csv.reader(lines, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced), 1
     try:
@@ -58,6 +82,7 @@ def _csv_rows(file: Path, text: IO[str], names: Collection[str]) -> Iterator[Rec
                 require(
                     not any(cells[width:]), f"{place} has more cells than the header. Quote text that holds commas."
                 )
+                _require_text("".join(cells), place)
                 yield place, {name: cell for name, cell in zip(dialect.header, cells, strict=False) if name.strip()}
             line = reader.line_num + 1
     except csv.Error as error:
@@ -87,15 +112,18 @@ def _json_rows(file: Path, text: IO[str]) -> Iterator[Record]:
             # No JSON token spans lines, so an error before the buffer's last line is not for want of more text.
             if not more or buffer.find("\n", getattr(error, "pos", at)) >= 0:
                 raise UsageError(f"{place} is not valid JSON: {brief(getattr(error, 'msg', error), 80)}.") from None
-            require(len(buffer) - at <= MAX_ROW_CHARACTERS, f"{place} is over the limit of 16 Mi characters for a row.")
+            require(len(buffer) - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
             chunk = text.read(max(_CHUNK, len(buffer) - at))
             buffer, at, more = buffer[at:] + chunk, 0, bool(chunk)
             continue
         require(isinstance(row, dict), f'{place} is not a JSON object. Each row must be one, such as {{"text": "…"}}.')
-        require(end - at <= MAX_ROW_CHARACTERS, f"{place} is over the limit of 16 Mi characters for a row.")
+        require(end - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
         require(not too_deep(row), f"{place} is nested deeper than the limit of {MAX_NESTING}.")
+        _require_text(buffer[at:end], place)
         line, at = line + buffer.count("\n", at, end), end
-        yield place, row
+        inner = next(iter(row.values())) if len(row) == 1 and next(iter(row)) in _WRAPPERS else None
+        wraps = isinstance(inner, list) and all(isinstance(item, dict) for item in inner)
+        yield from ((place, item) for item in (inner if wraps and inner else [row]))
 
 
 def too_deep(value: Any) -> bool:

@@ -33,7 +33,9 @@ def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
     """The local files that a path stands for, each with the split that its name gives it, if any."""
     local = Path(path).expanduser()
     if local.is_file():
-        require(ending(local) in endings, f"{path} has an unknown file type. Use one of: {listing(endings)}.")
+        require(ending(local) not in (".xlsx", ".xls", ".ods"), f"{path} is a spreadsheet. Save its sheet as CSV.")
+        other = " For logged episodes, use iql_logs.yaml." if ending(local) in (".h5", ".hdf5", ".npz") else ""
+        require(ending(local) in endings, f"{path} has an unknown file type. Use one of: {listing(endings)}.{other}")
         return {local: None}
     if local.is_dir():
         files = {str(file.relative_to(local)): file for file in local.rglob("*") if file.is_file()}

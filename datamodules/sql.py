@@ -13,8 +13,7 @@ from ..tasks.rewards import Reward, completion_text
 from ..tasks.sql import prompt, sandbox, shop
 from ..tasks.sql.reward import Grader, bare_sql
 from .sql_databases import SHOP, chosen_id, find_databases
-from .tables import column_key
-from .text_base import Converted, TextRows
+from .text_base import OTHER_TEXT, Converted, TextRows
 from .text_sources import RowSource, find_rows, generated_rows
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
@@ -69,7 +68,7 @@ class SQLData(TextRows):
         )
         self.save_hyperparameters(logger=False)
         require(0 < query_seconds < math.inf, "data.query_seconds must be above 0.")
-        require(path is None or database, f"Set data.database to the SQLite file that {path} asks about.")
+        require(path is None or database, f"Set data.database to the SQLite file that {path} asks about. {OTHER_TEXT}")
         require(path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
         self.database, self.schema_style, self.split_seed = database or SHOP, schema_style, seed or 0
         self.instruction = prompt.INSTRUCTION if system_prompt is None else system_prompt
@@ -88,21 +87,20 @@ class SQLData(TextRows):
 
     def convert(self, row: dict[str, Any]) -> Converted:
         """A question without a gold query can still be answered by `predict`."""
-        cells = {column_key(name): value for name, value in row.items()}
-        require("question" in cells, f"a row needs question and sql, but it has: {listing(row)}.")
-        db_id = chosen_id(cells.get("db_id") if Path(self.database).expanduser().is_dir() else None, self._databases)
+        require("question" in row, f"a row needs question and sql, but it has: {listing(row)}. {OTHER_TEXT}")
+        db_id = chosen_id(row.get("db_id") if Path(self.database).expanduser().is_dir() else None, self._databases)
         database = self._databases[db_id]
-        question, evidence = (str(cells.get(name) or "").strip() for name in ("question", "evidence"))
+        question, evidence = (str(row.get(name) or "").strip() for name in ("question", "evidence"))
         if not question:
             return Converted(None, "", "they have no question")
         asked = prompt.messages(self.instruction, self._schema(database), question, evidence)
         group = repr((db_id, question.lower().split()))
         # Spider's `sql` is a parse tree, and its text is in `query`.
-        gold = next((bare_sql(cells[name]) for name in ("sql", "query") if isinstance(cells.get(name), str)), "")
+        gold = next((bare_sql(row[name]) for name in ("sql", "query") if isinstance(row.get(name), str)), "")
         if not gold:
             return Converted(Example(asked), group, "they have no gold query in sql or query")
         columns = {**row, "question": question, "sql": gold, "db_id": db_id}
-        columns["task_name"] = str(cells.get("task_name") or cells.get("difficulty") or "")
+        columns["task_name"] = str(row.get("task_name") or row.get("difficulty") or "")
         example = Example(asked, [{"role": "assistant", "content": gold}], columns=columns)
         try:
             sandbox.run(database, gold, self._grader.seconds)

@@ -15,6 +15,7 @@ import pyarrow.parquet
 from gymnasium import spaces
 
 from ..errors import UsageError, brief, require
+from ..notices import progress
 from ..tasks.control.environment import Environment, flatten, refuse_images
 from .sources import find_files
 from .steps import Facts, Steps, checked_steps, joined
@@ -60,7 +61,7 @@ def read_minari(folder: Path, name: str) -> Steps:
 def _steps(stated: dict[str, Any], episodes: Iterator[tuple[str, Any]], name: str) -> Steps:
     observations, actions = (_space(json.loads(stated[f"{key}_space"]), name) for key in ("observation", "action"))
     parts = []
-    for number, episode in episodes:
+    for number, episode in progress(episodes, "Reading", "episode"):
         what = f"{name}, episode {number}"
         states = flatten(observations, _values(observations, episode["observations"], what), what)
         action, reward, terminal, timeout = (array(episode[key], what) for key in _ARRAYS[1:])

@@ -1,7 +1,6 @@
 """From `data.path` to a log, in whichever format it is, or to a recording of random play."""
 
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +8,17 @@ import numpy as np
 
 from ..errors import listing, require
 from ..lm.packing import Array
-from ..notices import Warnings
+from ..notices import Warnings, progress
 from ..tasks.control.environment import Environment
 from .base import SPLITS
+from .files import DATA_FILES
 from .offline import Spaces
 from .sources import ending, find_files
 from .steps import Facts, Steps, checked_steps, joined
 from .steps_arrays import ARRAY_FILES, find, opened_arrays, read_arrays
 from .steps_minari import minari_folder, read_minari
 from .steps_table import Roles, find_roles, matrix, spread_lists, table_steps
-from .tables import TABLES, read_table
+from .tables import read_table
 
 
 def read_steps(keys: Any, trained: Spaces | None, warnings: Warnings) -> tuple[Steps, Roles]:
@@ -59,7 +59,10 @@ def read_observations(path: str, trained: Spaces, mask_columns: list[str]) -> tu
 
 def record_random_play(environment: Environment, count: int, seed: int) -> Steps:
     """The built-in log."""
-    rows = list(islice(environment.random_play(seed), count))
+    rows = [
+        step
+        for _, step in zip(progress(range(count), "Recording", "step"), environment.random_play(seed), strict=False)
+    ]
     arrays: dict[str, Any] = {key: np.array([row[key] for row in rows]) for key in rows[0] if rows[0][key] is not None}
     arrays["timeout"][-1] = True
     return replace(checked_steps("The random play", **arrays), facts=Facts(environment=environment))
@@ -71,5 +74,5 @@ def _array_files(path: str) -> dict[Path, str | None]:
         Path(path).suffix.lower() not in (".pkl", ".pickle", ".pt", ".npy"),
         f"{path} is not read: loading pickles can run code. Save its arrays with numpy.savez.",
     )
-    files = find_files(path, (*ARRAY_FILES, *TABLES))
+    files = find_files(path, (*ARRAY_FILES, *DATA_FILES))
     return {file: split for file, split in files.items() if ending(file) in ARRAY_FILES}

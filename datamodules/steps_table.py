@@ -13,11 +13,12 @@ from ..lm.packing import Array
 from ..notices import Warnings
 from ..tasks.control.environment import refuse_images
 from .cells import numbers
+from .files import column_key
 from .records import structured
 from .splits import stated_splits
 from .steps import Facts, Steps, checked_steps
 from .steps_arrays import NAMES, end_flags
-from .tables import Table, column_key
+from .tables import Table
 from .times import read_times
 
 SINGLE = {

@@ -9,8 +9,10 @@ from ..tasks.symbolic.fitting import Points
 from ..tasks.symbolic.problems import HELD_OUT_POINTS, NGUYEN, TRAINING_POINTS
 from .base import SPLITS
 from .cells import numbers
+from .files import column_key
 from .splits import assign_splits, stated_splits
-from .tables import Table, column_key, read_table
+from .tables import Table, read_table
+from .text_base import OTHER_TEXT
 
 MAX_INPUTS, MAX_POINTS = 32, 1_000_000
 TARGET_NAMES = ("y", "target")
@@ -31,7 +33,8 @@ def table_points(
     columns = [name for name in table.frame.columns if name != "split"]
     require(len(table.frame) <= MAX_POINTS, f"{path} has more than the limit of {MAX_POINTS:,} rows.")
     goal = column_key(target) if target else next((name for name in TARGET_NAMES if name in columns), None)
-    require(goal, f"{path} has no column called y or target. Set data.target to one of: {listing(columns)}.")
+    other = f" {OTHER_TEXT}" if {"messages", "prompt", "instruction", "query"} & set(columns) else ""
+    require(goal, f"{path} has no column called y or target. Set data.target to one of: {listing(columns)}.{other}")
     names = [*(map(column_key, inputs) if inputs else (name for name in columns if name != goal)), str(goal)]
     missing = [name for name in names if name not in columns]
     require(not missing, f"{path} has no column {listing(missing)}. It has: {listing(columns)}.")

@@ -1,14 +1,15 @@
 """`TextData`: the user's own conversations, pairs or plain text."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
-from ..errors import listing, require
+from ..errors import UsageError, listing, require
 from ..lm.tokenising import Example
 from .text_base import Converted, TextRows
 from .text_formats import ROLES, to_example
-from .text_sources import RowSource, find_rows
+from .text_sources import RowSource, find_rows, generated_rows
 
 
 class TextData(TextRows):
@@ -55,15 +56,20 @@ class TextData(TextRows):
             seed=seed,
         )
         self.save_hyperparameters(logger=False)
-        require(path, "TextData has no built-in rows. Set data.path.")
         self.subset, self.columns, self.system_prompt = subset, columns or {}, system_prompt
         unknown = set(self.columns) - set(ROLES)
         require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
 
     def source(self) -> RowSource:
-        """The files or the Hub data set."""
+        """The files or the Hub data set, or else a subclass's own rows."""
+        if self.path is None:
+            return generated_rows(self.seed, self.generate)
         names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
-        return find_rows(str(self.path), self.subset, names, self.warnings)
+        return find_rows(self.path, self.subset, names, self.warnings)
+
+    def generate(self) -> Iterable[dict[str, Any]]:
+        """A subclass's rows, for when there is no `path`."""
+        raise UsageError("TextData has no built-in rows. Set data.path.")
 
     def convert(self, row: dict[str, Any]) -> Converted:
         """Rows with the same prompt stay in one split."""

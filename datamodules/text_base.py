@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,24 +14,24 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..errors import UsageError, brief, require
+from ..errors import UsageError, require
 from ..lm.answer import Answer
 from ..lm.packing import Array, Tokens
 from ..lm.tokenising import Example, Tokeniser
-from ..notices import log
+from ..notices import log, progress
 from ..seeds import derive_seed
 from ..tasks.rewards import Reward
 from . import text_tokens
 from .base import SPLITS, Data
-from .sources import SPLIT_NAMES
-from .splits import UNSTATED, assign_splits
+from .files import column_key
+from .records import MAX_ROW_CHARACTERS, TOO_LONG
+from .splits import assign_splits, split_index
 from .store import column, digest, stored
-from .tables import column_key
 from .text_sources import RowSource
 
 DEFAULT_MAX_LENGTH = 4096
+OTHER_TEXT = "For chats or prompts of your own, add --data TextData."
 _SCHEMA = pa.schema(
     {
         "example": pa.large_string(),
@@ -149,9 +150,7 @@ class TextRows(Data):
             return
 
         def make() -> Iterator[dict[str, Any]]:
-            rows = (
-                self._rows[row] for row in tqdm(self._chosen.tolist(), "Tokenising", unit="row", delay=3, leave=False)
-            )
+            rows = (self._rows[row] for row in progress(self._chosen.tolist(), "Tokenising", "row"))
             examples = ((row["place"], Example(**json.loads(row["example"]))) for row in rows)
             return text_tokens.tokenised(examples, tokeniser, limits)
 
@@ -196,8 +195,8 @@ class TextRows(Data):
     @cached_property
     def _key(self) -> object:
         settings = {key: value for key, value in self.hparams.items() if key not in _NOT_IN_ROWS}
-        own_code = inspect.getsourcefile(type(self).convert)
-        code = Path(own_code).read_bytes() if own_code and Path(own_code).is_file() else id(type(self))
+        own_code = getattr(inspect.getmodule(type(self)), "__file__", None)  # a user's subclass may change
+        code = Path(own_code).read_bytes() if own_code and Path(own_code).is_file() else os.urandom(8)
         return digest(repr((type(self).__qualname__, code, settings, self._source.key)))
 
     @cached_property
@@ -207,14 +206,12 @@ class TextRows(Data):
         return rows
 
     def _converted(self) -> Iterator[dict[str, Any]]:
-        for place, row, split in tqdm(self._source.rows(), "Reading", unit="row", delay=3, leave=False):
+        for place, row, split in progress(self._source.rows(), "Reading", "row"):
             try:
+                row = {column_key(name): value for name, value in row.items()} | row  # `Answer` is `answer` too
                 result = self.convert(row)
-                label = next((value for key, value in row.items() if column_key(key) == "split"), None)
-                if split is None and label not in (None, ""):
-                    split = SPLIT_NAMES.get(str(label).strip().lower())
-                    require(split, f"unknown split '{brief(label, 40)}'. Use train, val or test.")
                 example = json.dumps(result.example and vars(result.example), ensure_ascii=False, default=str)
+                require(len(example) <= 3 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
                 example.encode()
             except UnicodeEncodeError as error:
                 raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
@@ -224,7 +221,7 @@ class TextRows(Data):
                 "example": example,
                 "place": place,
                 "group": digest(result.group),
-                "split": SPLITS.index(split) if split else UNSTATED,
+                "split": split_index(split or row.get("split"), place),
                 "problem": result.problem,
             }
 

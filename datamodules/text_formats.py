@@ -6,8 +6,8 @@ from typing import Any
 
 from ..errors import UsageError, brief, listing, require
 from ..lm.tokenising import Example, Messages
+from .files import column_key
 from .records import structured
-from .tables import column_key
 
 # For each role, the names that are tried in turn.
 ROLES = {

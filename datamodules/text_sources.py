@@ -1,13 +1,14 @@
 """Where text rows come from: files, a Hub data set, or a generator."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError, brief, listing, require
 from ..notices import Warnings
-from .records import RECORD_FILES, read_records
+from .files import DATA_FILES
+from .records import read_records
 from .sources import SPLIT_NAMES, find_files, is_hub_id
 
 
@@ -19,17 +20,17 @@ class RowSource:
     rows: Callable[[], Iterator[tuple[str, dict[str, Any], str | None]]]
 
 
-def generated_rows(key: object, make: Callable[[], Iterator[dict[str, Any]]]) -> RowSource:
+def generated_rows(key: object, make: Callable[[], Iterable[dict[str, Any]]]) -> RowSource:
     """Built-in rows, numbered for messages."""
     return RowSource(key, lambda: ((f"generated row {number}", row, None) for number, row in enumerate(make(), 1)))
 
 
 def find_rows(path: str, subset: str | None, names: Collection[str], warnings: Warnings) -> RowSource:
     """The rows that `data.path` stands for."""
-    if is_hub_id(path, RECORD_FILES):
+    if is_hub_id(path, DATA_FILES):
         return _hub_rows(path, subset, warnings)
     require(subset is None, "data.subset is for Hub data set ids. Point data.path at the subset's files.")
-    files = find_files(path, RECORD_FILES)
+    files = find_files(path, DATA_FILES)
     key = [
         (str(file), file.resolve(), split, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns)
         for file, split in files.items()

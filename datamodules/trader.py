@@ -1,5 +1,6 @@
 """`TraderData`: graded trading trajectories as demonstrations."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,8 +12,10 @@ from ..lm.tokenising import Example
 from ..tasks.rewards import Reward
 from ..tasks.trader import format as form
 from ..tasks.trader.generator import trajectories
+from .cells import number
+from .files import column_key
 from .records import structured
-from .text_base import Converted, TextRows
+from .text_base import OTHER_TEXT, Converted, TextRows
 from .text_sources import RowSource, find_rows, generated_rows
 
 SIGNALS = ("ta_score", "fa_sentiment", "position_limit")
@@ -80,7 +83,10 @@ class TraderData(TextRows):
 
     def convert(self, row: dict[str, Any]) -> Converted:
         """A step without an action can still be answered by `predict`."""
-        require({"state", "signals"} <= set(row), f"a step needs state and signals, but it has: {listing(row)}.")
+        require(
+            {"state", "signals"} <= set(row),
+            f"a step needs state and signals, but it has: {listing(row)}. {OTHER_TEXT}",
+        )
         state, signals, action = (structured(row.get(key)) for key in ("state", "signals", "action"))
         episode = str(row["episode"])
         if not (isinstance(state, list) and len(state) == form.STATE_SIZE and all(map(form.is_number, state))):
@@ -95,9 +101,7 @@ class TraderData(TextRows):
         reasoning = reasoning.get("trader") if isinstance(reasoning, dict) else reasoning
         answer = [{"role": "assistant", "content": form.answer_text(str(reasoning or ""), action)}]
         example = Example(prompt, answer, columns={"direction": int(action["direction"])})
-        try:
-            grade = float(row.get("final_grade") or 0)
-        except (TypeError, ValueError, OverflowError):
+        if math.isnan(grade := _number(row.get("final_grade") or 0)):
             return Converted(example, episode, "final_grade is not a number")
         return Converted(
             example, episode, "" if grade >= self.min_grade else f"final_grade is below data.min_grade={self.min_grade}"
@@ -131,13 +135,17 @@ class TraderData(TextRows):
         return int(Counter(example.columns["direction"] for example in examples if example).most_common(1)[0][0])
 
 
+def _number(cell: object) -> float:
+    """A CSV's cells are text. Grades and steps are small, so a comma in one is a decimal comma."""
+    return number(str(cell).replace(",", "."))
+
+
 def _with_episodes(source: RowSource) -> Iterator[tuple[str, dict[str, Any], str | None]]:
     """Without an `episode`, a new one starts where the grade changes or `step` starts again."""
     count, before = 0, dict[str, Any]()
     for place, row, split in source.rows():
-        restarted = (
-            form.is_number(row.get("step")) and form.is_number(before.get("step")) and row["step"] <= before["step"]
-        )
+        row = {column_key(name): value for name, value in row.items()}
+        restarted = _number(row.get("step")) <= _number(before.get("step"))
         count += restarted or row.get("final_grade") != before.get("final_grade")
         episode, before = row.get("episode"), row
         name = (split, f"run {count}" if episode is None else episode)

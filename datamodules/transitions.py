@@ -142,7 +142,7 @@ class TransitionData(OfflineData):
         if split != "test":
             return Evaluation(score(policy))
         baselines = {name: score(act) for name, act in {"behaviour": None, **rivals}.items()}
-        method = f"played in {environment.id}" if environment else "an estimate, by fitted Q evaluation"
+        method = f"measured in {environment.id}" if environment else "an estimate, by fitted Q evaluation"
         return Evaluation(score(policy), {"evaluation": method, "baselines": baselines})
 
     def decide(self, policy: Act) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""A model's answers as people read them: in TensorBoard, and as the table that `predict` writes."""
+"""A model's answers as people read them: in TensorBoard, in the report, and as the table that `predict` writes."""
 
 import json
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ..lm.answer import Answer
-from ..lm.tokenising import Example, Tokeniser
+from ..lm.tokenising import Example, Messages, Tokeniser
 from ..markup import block
 
-SHOWN_ANSWERS = 4
+SHOWN_ANSWERS, SHOWN_CHARACTERS = 4, 600
+BEFORE = "Before training"
 
 
 def showcase(examples: Sequence[Example], answers: Sequence[Answer], tokeniser: Tokeniser) -> str:
@@ -19,6 +20,27 @@ def showcase(examples: Sequence[Example], answers: Sequence[Answer], tokeniser: 
         for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False)
     ]
     return "\n\n---\n\n".join(parts)
+
+
+def compared(
+    earlier: list[dict[str, str]], examples: Sequence[Example], answers: Sequence[Answer], stage: str
+) -> list[dict[str, str]]:
+    """The report's rows for the first few: the prompt, the answer before training, this one, and the data's own."""
+    before, rows = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}, []
+    for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
+        prompt = _said(example.completion if example.prompt is None else example.prompt)
+        prompt = prompt if len(prompt) <= SHOWN_CHARACTERS else "…" + prompt[-SHOWN_CHARACTERS:]
+        texts = {BEFORE: before[prompt]} if prompt in before else {}
+        texts[stage] = answer.text[: 3 * SHOWN_CHARACTERS]
+        if example.prompt is not None and example.completion:
+            texts["In the data"] = _said(example.completion)[: 3 * SHOWN_CHARACTERS]
+        rows.append({"Prompt": prompt, **texts})
+    return rows
+
+
+def _said(text: str | Messages | None) -> str:
+    """Of a conversation, its last turn."""
+    return str(text[-1]["content"]) if isinstance(text, list) and text else str(text or "")
 
 
 def prediction_table(rows: list[int], examples: list[Example | None], answers: list[Answer | None]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ so it can weigh its loss by the global count. A stock Trainer thus keeps `accumu
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -49,6 +49,7 @@ class Algorithm(LightningModule):
         self.train_means, self.eval_means = Means([*self.metric_names, "grad_norm"]), Means(self.metric_names)
         self.record, self.warnings, self.position = Record(), Warnings(), Position()
         self.update_seconds: deque[float] = deque(maxlen=1000)
+        self.figures: dict[str, Any] = {}  # of the test, for the report
         self.total_updates: int | None = None
         self.stopped_between_updates = False  # by an error on all processes at once, so a checkpoint is still sound
         self._batches: list[Any] = []
@@ -110,7 +111,17 @@ class Algorithm(LightningModule):
         """A count, summed over all processes."""
         if self.trainer.world_size == 1:
             return count
-        return int(self.trainer.strategy.reduce(torch.tensor(int(count), device=self.device), reduce_op="sum"))
+        return int(self.global_sum(torch.tensor(int(count), device=self.device)))
+
+    def global_sum(self, tensor: Tensor) -> Tensor:
+        """A tensor, summed over all processes in place."""
+        sum_in_place([tensor], self.trainer.world_size)
+        return tensor
+
+    def log_mean(self, values: Mapping[str, Tensor | float], count: float) -> None:
+        """Log means over `count` items under train/. Every process must name the same ones, if need be with count 0."""
+        self.train_means.include(values)
+        self.train_means.update(values, count)
 
     def apply_gradients(self, parameters: Sequence[Tensor]) -> bool:
         """Sum the gradients over the processes, clip them and step. Other parameters stay untouched.
@@ -171,6 +182,7 @@ class Algorithm(LightningModule):
         if self.trainer.state.fn != "fit":
             self.log_dict({name: torch.tensor(value) for name, value in named.items()}, sync_dist=True)
             return
+        self.record.remember(split, self.global_step, metrics)
         # `self.log` costs a millisecond a key, and would count batches on the axis.
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in named.items()})
         for logger in self.loggers:

@@ -3,6 +3,7 @@
 import torch
 
 from ..datamodules.offline import OfflineData
+from ..notices import progress
 from .iql_networks import Actor, Scaler
 
 EPOCH_LIMIT = 200  # updates that count as an epoch of a large log
@@ -17,7 +18,7 @@ def clone_behaviour(data: OfflineData, scaler: Scaler, sizes: list[int], seed: i
         torch.default_generator.manual_seed(seed)
         network = Actor(sizes, spaces).to(data.device)
         optimizer = torch.optim.Adam(network.parameters(), lr=1e-3)
-        for _ in range(updates):
+        for _ in progress(range(updates), "Behaviour cloning", "update"):
             batch = data.fetch("train", torch.randint(count, (BATCH,)))
             log_prob, _ = network.judge(scaler(batch.observation), spaces.unit(batch.action), batch.mask)
             torch.autograd.backward(-log_prob.mean())

@@ -250,6 +250,8 @@ class IQL(Algorithm):
         if self.trainer.is_global_zero:
             evaluation = self.data.evaluate(split, self.policy().act, rivals, self.evaluated_share(split))
             outcome = evaluation.metrics, evaluation.findings
+            self.figures |= evaluation.figures
+            self.record.examples[split] = self.data.examples(split, self.policy().act)
             if isinstance(self.logger, TensorBoardLogger):
                 for name, figure in evaluation.figures.items():
                     self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)

@@ -1,7 +1,5 @@
 """A language model whose answers are judged by rewards: asking, judging, and held-out scores."""
 
-import math
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +8,10 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
-from tqdm.auto import tqdm
-
 from ..errors import UsageError, brief, listing, require
 from ..lm.answer import Request
 from ..lm.draws import Sampling
+from ..notices import progress
 from ..seeds import derive_seed
 from ..tasks.rewards.finding import describe, find_rewards
 from ..tasks.rewards.judge import Case, Judge
@@ -44,7 +41,6 @@ class JudgedAlgorithm(LanguageAlgorithm):
         top_p: Sample from the likeliest tokens that hold this share of the probability.
         eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
         pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
-        evaluate_before: Score the held-out splits before training too.
     """
 
     def __init__(
@@ -61,7 +57,6 @@ class JudgedAlgorithm(LanguageAlgorithm):
         top_p: float = 1.0,
         eval_generations: int = 4,
         pass_reward: float | None = None,
-        evaluate_before: bool = True,
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
@@ -143,17 +138,6 @@ class JudgedAlgorithm(LanguageAlgorithm):
         """The reward of greedy answers to held-out prompts."""
         return "val/reward", "max"
 
-    def on_train_start(self) -> None:
-        """Score the starting weights. These scores select nothing."""
-        super().on_train_start()
-        if self.global_step == 0 and self.hparams["evaluate_before"]:
-            for split in ("val", "test"):
-                if metrics := self.evaluate(split):
-                    self.record.results[f"{split}_before"] = metrics
-            if "val_before" in self.record.results:
-                self.publish("val", self.record.results["val_before"])
-            self._clock = time.perf_counter()
-
     def validation_step(self, batch: list[int], batch_idx: int) -> None:
         """Nothing yet: sampling is much faster in batches larger than those of training."""
 
@@ -168,24 +152,21 @@ class JudgedAlgorithm(LanguageAlgorithm):
         """See `evaluate`."""
         self.publish("test", self.evaluate("test"))
 
+    def evaluate_start(self, split: str) -> dict[str, float]:
+        """See `evaluate`."""
+        return self.evaluate(split)
+
     def evaluate(self, split: str) -> dict[str, float]:
         """Answer each held-out prompt greedily, and k times with draws that are the same at every evaluation."""
-        trainer, size, keys = self.trainer, self.data.size(split), self.hparams
-        limit, per_batch = getattr(trainer, f"limit_{split}_batches"), self.data.batch_size * trainer.world_size
-        count = min(size, limit * per_batch if isinstance(limit, int) else math.ceil(limit * size))
-        mine = list(range(self.global_rank, count, trainer.world_size))
+        count, keys = self.evaluated_rows(split), self.hparams
+        mine = list(range(self.global_rank, count, self.trainer.world_size))
 
         def work() -> list[tuple[int, Group]]:
             groups = []
-            quiet = not trainer.is_global_zero or trainer.progress_bar_callback is None
-            wait = 3 if sys.stderr.isatty() else 30
-            options: dict[str, Any] = {"delay": wait, "mininterval": wait, "leave": False, "disable": quiet}
-            with tqdm(total=len(mine), desc=f"Answering {split}", unit="prompt", **options) as bar:
-                for rows in (mine[at : at + PROMPTS_AT_ONCE] for at in range(0, len(mine), PROMPTS_AT_ONCE)):
-                    draws = range(keys["eval_generations"])
-                    seeds = [[None, *(derive_seed(self.seed, split, row, draw) for draw in draws)] for row in rows]
-                    groups += self.ask(split, rows, seeds)
-                    bar.update(len(rows))
+            for at in progress(range(0, len(mine), PROMPTS_AT_ONCE), f"Answering {split}", "batch"):
+                rows, draws = mine[at : at + PROMPTS_AT_ONCE], range(keys["eval_generations"])
+                seeds = [[None, *(derive_seed(self.seed, split, row, draw) for draw in draws)] for row in rows]
+                groups += self.ask(split, rows, seeds)
             return list(zip(mine, groups, strict=True))
 
         groups = [group for _, group in sorted(self.everyone(work), key=lambda pair: pair[0])]

@@ -1,5 +1,7 @@
 """What the language-model algorithms share: loading, the optimiser, checkpoints, answers and the export."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +29,7 @@ from ..lm.source import Source, find_source
 from ..lm.tokenising import Example, Tokeniser
 from ..notices import log
 from ..seeds import derive_seed
-from .answers import prediction_table, showcase
+from .answers import BEFORE, compared, prediction_table, showcase
 from .base import Algorithm
 from .schedules import Decay, lr_factor
 
@@ -52,6 +54,7 @@ class LanguageAlgorithm(Algorithm):
         max_new_tokens: The most tokens in an answer.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
         stop_strings: Strings that end an answer. Unset: the data's own, if it has any.
+        evaluate_before: Score the held-out splits before training too. Those scores select nothing.
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
         trust_remote_code: Run the code that comes with a model.
     """
@@ -77,6 +80,7 @@ class LanguageAlgorithm(Algorithm):
         max_new_tokens: int = 256,
         stop_token_ids: list[int] | None = None,
         stop_strings: list[str] | None = None,
+        evaluate_before: bool = True,
         chat_template: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
@@ -151,7 +155,7 @@ class LanguageAlgorithm(Algorithm):
         self._start = weights_fingerprint(self.model, new_adapter=self.source.adapter is None)
         self._engines = [self.engine, *self.add_networks()]
         self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        # DDP would keep a second copy of every gradient, for a reduction that we do ourselves. It insists on one weight.
+        # DDP would keep a second copy of every gradient, though we sum them ourselves. It insists on one weight.
         smallest = min(self.trained_parameters(), key=Tensor.numel)
         every = self.named_parameters(remove_duplicate=False)
         self._ddp_params_and_buffers_to_ignore = [name for name, weight in every if weight is not smallest]
@@ -178,6 +182,27 @@ class LanguageAlgorithm(Algorithm):
 
     # Training
 
+    def on_train_start(self) -> None:
+        """Score the starting weights."""
+        super().on_train_start()
+        if self.global_step == 0 and self.hparams["evaluate_before"]:
+            for split in ("val", "test"):
+                if metrics := self.evaluate_start(split):
+                    self.record.results[f"{split}_before"] = metrics
+            if "val_before" in self.record.results:
+                self.publish("val", self.record.results["val_before"])
+            self._clock = time.perf_counter()
+
+    def evaluate_start(self, split: str) -> dict[str, float]:
+        """The metrics of a held-out split, outside Lightning's loops."""
+        raise NotImplementedError
+
+    def evaluated_rows(self, split: str) -> int:
+        """How many rows of `val` or `test` the Trainer's limits allow."""
+        limit, size = getattr(self.trainer, f"limit_{split}_batches"), self.data.size(split)
+        per_batch = self.data.batch_size * self.trainer.world_size
+        return int(min(size, limit * per_batch if isinstance(limit, int) else math.ceil(limit * size)))
+
     @property
     def budget(self) -> int:
         """Tokens in one pass."""
@@ -194,7 +219,7 @@ class LanguageAlgorithm(Algorithm):
         return self.engine.passes(sequences, max(self.budget, longest * 3 // 2))
 
     def training_passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
-        """Where several passes will add into the gradients, those are made first: among activations they leave holes."""
+        """Gradients that several passes will add into are made first: among activations they would leave holes."""
         if len(passes := self.passes(sequences)) > 1:
             for weight in self.trained_parameters():
                 weight.grad = torch.zeros_like(weight)
@@ -276,8 +301,11 @@ class LanguageAlgorithm(Algorithm):
             return Sampler(self.engine, self.tokeniser, self.stops, self.sampling, *limits)(requests)
 
     def show_answers(self, split: str, examples: Sequence[Example], answers: Sequence[Answer]) -> None:
-        """Put the first few in TensorBoard."""
+        """Put the first few in TensorBoard, and keep them for the report."""
         if examples:
+            stage = "After training" if split == "test" else f"After update {self.global_step:,}"
+            stage = BEFORE if self.trainer.state.fn == "fit" and not self.global_step else stage
+            self.record.examples[split] = compared(self.record.examples.get(split, []), examples, answers, stage)
             self.show_text(f"{split}/answers", showcase(examples, answers, self.tokeniser))
 
     def show_text(self, tag: str, markdown: str) -> None:

@@ -139,7 +139,7 @@ class PPO(RolloutAlgorithm):
     def targets(self, rollout: Rollout) -> tuple[Targets, list[tuple[Tensor, Tensor]]]:
         """Measure the rollout under the policy that wrote it. Each process runs its share, and all get the whole.
 
-        Where the first step would repeat that very pass, its log-probabilities and values are returned with their graph.
+        Where the first step would repeat that very pass, its results are returned too, with their graph.
         """
         keys, pieces = self.hparams, self.pieces(rollout, torch.arange(len(rollout.samples)))
         unstopped = torch.tensor([not sample.answer.stopped for sample in rollout.samples])

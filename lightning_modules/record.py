@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+MAX_POINTS = 300
+
 
 @dataclass
 class Record:
@@ -14,6 +16,15 @@ class Record:
     skipped_updates: int = 0
     training_seconds: float = 0.0
     warnings: list[str] = field(default_factory=list)
+    history: dict[str, list[tuple[int, dict[str, float]]]] = field(default_factory=dict)  # each split's curves
+    examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # each split's, as the report shows them
+
+    def remember(self, split: str, update: int, metrics: dict[str, float]) -> None:
+        """Add a point to the curves. Past the limit, the point that is closest to its neighbours goes."""
+        points = self.history.setdefault(split, [])
+        points.append((update, dict(metrics)))
+        if len(points) > MAX_POINTS:
+            del points[min(range(1, MAX_POINTS), key=lambda index: points[index + 1][0] - points[index - 1][0])]
 
     def final_results(self) -> dict[str, Any]:
         """The results of the weights that are kept: validation is that of the best update, where there is one."""

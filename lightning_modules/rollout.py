@@ -139,8 +139,7 @@ class RolloutAlgorithm(JudgedAlgorithm):
         means = mean_by_name(sample_metrics(sample) for group in first for sample in group)
         means["entropy"] = sum(answer.entropy for answer in answers) / sum(len(answer.ids) for answer in answers)
         means |= spread_metrics(first) | self.data.review("train", answers) | self.note_failures(first)
-        self.train_means.include(means)
-        self.train_means.update(means, len(answers))
+        self.log_mean(means, len(answers))
         compared = kept if self.hparams["num_generations"] > 1 else [[group[0] for group in kept]]
         silent = len(compared[0]) > 1 and not any(map(has_signal, compared))
         self._silent_updates = self._silent_updates + 1 if silent else 0

@@ -3,13 +3,15 @@
 import math
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ..errors import require
 from ..lm.answer import Answer
-from ..lm.engine import Scores
+from ..lm.engine import Scores, evaluating
 from ..lm.memory import explaining_out_of_memory
 from ..lm.packing import Tokens
+from ..notices import progress
 from .answers import SHOWN_ANSWERS
 from .distributed import gathered
 from .language import LanguageAlgorithm
@@ -97,6 +99,17 @@ class SFT(LanguageAlgorithm):
 
     test_step = validation_step
 
+    def evaluate_start(self, split: str) -> dict[str, float]:
+        """The loss, and the answers that are shown. An untrained model seldom stops, so more would take long."""
+        count, processes = self.evaluated_rows(split), self.trainer.world_size
+        with evaluating(self.model), torch.no_grad(), self.autocast(), explaining_out_of_memory():
+            batches = torch.arange(count)[self.global_rank :: processes].split(self.data.batch_size)
+            for rows in progress(batches, f"Scoring {split} before training", "batch"):
+                self.validation_step(self.data.fetch(split, rows), 0)
+        if split == "test" or not self.evaluated_rows("test"):  # the split that the report shows
+            self._score_answers(split, min(count, SHOWN_ANSWERS, getattr(self, f"{split}_answers")), review=False)
+        return self.summarise(self.eval_means.take())
+
     def on_validation_epoch_end(self) -> None:
         """Publish the loss, and answer some of the rows."""
         self._publish("val", 0 if self.trainer.sanity_checking else self.val_answers)
@@ -106,16 +119,18 @@ class SFT(LanguageAlgorithm):
         self._publish("test", self.test_answers)
 
     def _publish(self, split: str, answers: int) -> None:
-        answers = min(answers, math.ceil(self.evaluated_share(split) * self.data.size(split)))
+        answers = min(answers, self.evaluated_rows(split))
         self.publish(split, {**self.summarise(self.eval_means.take()), **self._score_answers(split, answers)})
 
-    def _score_answers(self, split: str, count: int) -> dict[str, float]:
+    def _score_answers(self, split: str, count: int, *, review: bool = True) -> dict[str, float]:
         """Answer the first rows of a held-out split, show a few in TensorBoard, and return the task's metrics."""
         count = count if self.data.metric_names else min(count, SHOWN_ANSWERS)
         examples = self.data.examples(split, list(range(self.global_rank, count, self.trainer.world_size)))
         asked = [example for example in examples if example and example.prompt is not None]
         answers = [written or Answer("", "", stopped=False) for written in self.answers(asked)]
         self.show_answers(split, asked, answers)
+        if not review:
+            return {}
         scored = [(answer, self.data.score(example, answer)) for example, answer in zip(asked, answers, strict=True)]
         if not (scored := [pair for share in gathered(scored, self.trainer.world_size) for pair in share]):
             return {}

@@ -1,4 +1,4 @@
-"""Faster forwards for a few common layers. They compute the same function in fewer passes, and keep less for backward."""
+"""Faster forwards for a few common layers. They compute the same in fewer passes, and keep less for backward."""
 
 import inspect
 from collections.abc import Callable
@@ -117,7 +117,7 @@ def _gated(layer: Any, x: Tensor) -> Any:
 
 
 class _Accumulating(torch.autograd.Function):
-    """A product for an update's later passes. It adds into the weight's gradient, with no second matrix of that size."""
+    """A product for an update's later passes. It adds into the weight's gradient, with no second such matrix."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

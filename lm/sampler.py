@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..notices import progress
 from .answer import Answer, Request, Stops
 from .decoder import Decoder
 from .decoding_weights import decoding_weights
@@ -98,7 +99,9 @@ def _decode(engine: Engine, wave: Wave, prefill_budget: int) -> None:
     row_of = {answer: prompts[tuple(request.prompt)] for answer, request in enumerate(wave.requests)}
     with closing(Decoder(engine, list(counts), list(counts.values()), max(wave.limits))) as decoder:
         wave.advance(decoder.prefill(prefill_budget), row_of)
-        while wave.live:
+        for _ in progress(range(1, max(wave.limits)), "Writing answers", "token"):
+            if not wave.live:
+                break
             rows: dict[tuple[int, int], int] = {}
             row_of = {a: rows.setdefault((row_of[a], wave.ids[a][-1]), len(rows)) for a in wave.live}
             wave.advance(decoder.step([parent for parent, _ in rows], [token for _, token in rows]), row_of)

@@ -11,7 +11,7 @@ from ..formats import VERSIONS, write_json
 from ..markup import block, code
 from .answer import Stops
 from .loading import merged, noise_settings
-from .source import EXPORT_FILE, Source
+from .source import EXPORT_FILE, Source, quiet_bars
 
 
 def save_model(model: Any, source: Source, stops: Stops, folder: Path, *, algorithm: str, merge_lora: bool) -> None:
@@ -32,7 +32,7 @@ def save_model(model: Any, source: Source, stops: Stops, folder: Path, *, algori
     )
     try:
         config.update(noise_settings(source.config.get_text_config()))  # dropout is the next user's choice
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), quiet_bars():
             warnings.filterwarnings("ignore", ".*save_embedding_layers")
             # The vocabulary never changes, so an adapter needs no copy of the embeddings.
             model.save_pretrained(folder, **({"save_embedding_layers": False} if is_adapter(model) else {}))

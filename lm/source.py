@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import UsageError, brief, require
 from ..formats import check_version
+from ..notices import bar_options
 
 EXPORT_FILE = "litpolicy.json"
 
@@ -33,12 +34,25 @@ class Source:
 
 
 @contextmanager
+def quiet_bars() -> Iterator[None]:
+    """transformers draws a bar for reading or writing weights, however short that is."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    before = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | bar_options()))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
+@contextmanager
 def loading(name: str) -> Iterator[None]:
     """Turn a library's failure to load something into the short error."""
     from safetensors import SafetensorError
 
     try:
-        yield
+        with quiet_bars():
+            yield
     except UsageError:
         raise
     except (OSError, ValueError, ImportError, SafetensorError) as error:

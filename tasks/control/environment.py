@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ...errors import UsageError, brief, require
+from ...notices import progress
 from ..market.market import Array
 
 Act = Callable[[Array, Array | None], Array]  # observations (rows, size), and perhaps masks (rows, actions) -> actions
@@ -82,7 +83,7 @@ class Environment:
         returns, lengths = np.zeros(episodes), np.zeros(episodes)
         with ExitStack() as stack:
             envs = [stack.enter_context(self.make()) for _ in range(min(episodes, SIDE_BY_SIDE))]
-            for first in range(0, episodes, len(envs)):
+            for first in progress(range(0, episodes, len(envs)), f"Playing {split} episodes", "round"):
                 playing = dict(zip(range(first, episodes), envs, strict=False))
                 seen = {n: self.observe(env, *env.reset(seed=FIRST_SEED[split] + n)) for n, env in playing.items()}
                 while seen:

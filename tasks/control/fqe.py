@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ...notices import progress
+
 UPDATES, BATCH, WIDTH, LR, TAU = 3000, 256, 64, 3e-3, 0.2
 VALUE_UNIT = 10  # the largest value that the rewards allow is this many of the network's units
 
@@ -44,7 +46,9 @@ def estimate_return(log: Choices, actions: int, gamma: float, seed: int) -> floa
         q = nn.Sequential(*layers)
         target, optimizer = copy.deepcopy(q).requires_grad_(False), torch.optim.Adam(q.parameters(), fused=True)
         weights, target_weights = list[Tensor](q.parameters()), list[Tensor](target.parameters())
-        for update, rows in enumerate(torch.randint(len(log.reward), (UPDATES, BATCH))):
+        for update, rows in enumerate(
+            progress(torch.randint(len(log.reward), (UPDATES, BATCH)), "Fitting Q", "update")
+        ):
             later = (value(target, log.next_observation[rows], log.next_action[rows]) * unit).clamp(low, high)
             wanted = (log.reward[rows] + gamma * ~log.terminal[rows] * later) / unit
             optimizer.param_groups[0]["lr"] = LR * (1 - update / UPDATES)

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from litpolicy.formats import without_secrets
+from support import logs
 from support.markets import table
+from support.models import chats, write_rows
 from support.running import SMALL_IQL, cli, command
 
 
@@ -76,11 +78,43 @@ def test_a_bad_flag(refused, flag, expected):
         ("early_stopping:", "has nothing under it"),
         ("trainer: [", "not valid YAML"),
         ("just words", "must hold keys"),
+        ("trainer:\n\tmax_epochs: 3", "line 2 is not valid YAML"),
+        ("trainer:\n  max_epochs: 3\ntrainer:\n  devices: 1", "the key trainer is given twice"),
+        ('data:\n  path: "C:\\Users\\me.csv"', "single quotes"),
     ],
 )
 def test_a_bad_config(refused, text, expected):
     Path("mine.yaml").write_text(text)
     assert expected in refused("fit", *SMALL_IQL, "--config=mine.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--config sft.yaml --data TextData", "Set data.path"),
+        ("--config sft.yaml --data.path chat.jsonl", "--data TextData"),
+        ("--config grpo.yaml --data.path chat.jsonl", "--data TextData"),
+        ("--config ppo.yaml --data.path chat.jsonl", "--data TextData"),
+        ("--config iql.yaml --data.path log.csv", "iql_logs.yaml"),
+        ("--config iql.yaml --data.path log.h5", "iql_logs.yaml"),
+        ("--config iql.yaml --data.path book.xlsx", "Save its sheet as CSV"),
+        ("--config sft.yaml --lr 1e-4", "Did you mean model.lr?"),
+        ("--config sft.yaml --model.learning_rate 1e-4", "Did you mean model.lr?"),
+        ("--config grpo.yaml --model.beta 0.1", "Did you mean model.kl_coef?"),
+        ("--config grpo.yaml --model.batch_size 2", "Did you mean data.batch_size?"),
+        ("--config grpo.yaml --data TextData --data.path chat.jsonl", "Set model.rewards"),
+        ("--config grpo.yaml --model mine.Mine", "mine"),
+        ("--config sft.yaml --model.model_name_or_path ./nowhere", "does not exist"),
+        ("--config sft.yaml --model.ppo_epochs 2", "model.ppo_epochs"),
+        ("sft.yaml", "--config"),
+        ("", "--config"),
+    ],
+)
+def test_a_first_attempt(refused, line, expected):
+    write_rows(chats(), "chat.jsonl")
+    logs.table(logs.episodes()).to_csv("log.csv")
+    Path("book.xlsx").touch(), Path("log.h5").touch()
+    assert expected in refused("fit", *line.split())
 
 
 def test_an_untrained_policy_cannot_be_tested(refused):

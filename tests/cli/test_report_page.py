@@ -1,0 +1,91 @@
+import re
+import shlex
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from litpolicy.lightning_modules import record
+from support.callbacks import terminate_after
+from support.models import chat, grpo_line, ppo_line, save_model, sft_line, write_rows
+from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars
+
+ATTACK = '<script>alert(1)</script><img src="http://example.invalid/x">'
+
+
+class Page(HTMLParser):
+    def __init__(self, run):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed((run / "report.html").read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize(("line", "measure"), [(sft_line, "loss"), (grpo_line, "reward"), (ppo_line, "reward")])
+def test_a_language_run_shows_before_and_after_and_its_text_stays_text(line, measure):
+    rows = [{"messages": chat(f"{i} {ATTACK}", "<b>yes</b>")} for i in range(30)]
+    run = fit(*line(save_model(), write_rows([*rows, {"messages": chat("")}], "<i>.jsonl")))
+    page, results = Page(run), report(run)["results"]
+    before, after = (f"{results[split][measure]:.4g}" for split in ("test_before", "test"))
+    for part in (f"{measure} went from {before} before training to {after}.", "Before training", "After training"):
+        assert part in page.text
+    for part in (ATTACK, "<b>yes</b>", "<i>.jsonl", "1 of 31 rows are dropped"):
+        assert part in page.text
+    assert not {"script", "img", "i", "link"} & {tag for tag, _ in page.tags}
+    assert {measure, "grad_norm"} <= {found.get("aria-label") for tag, found in page.tags if tag == "svg"}
+
+
+def test_a_market_run_shows_its_baselines_and_a_command_that_repeats_it():
+    run = fit(*SMALL_IQL, name="my run")
+    page, results = Page(run), report(run)["results"]
+    assert all(name in page.text for name in (*results["baselines"], "Verdict", "market is generated", "In the log"))
+    assert [found["src"][:22] for tag, found in page.tags if tag == "img"] == ["data:image/png;base64,"]
+    cli(*shlex.split(re.search(r"litpolicy (fit .*)", page.text)[1]))
+    assert report(Path("runs/my run/version_1"))["results"] == results
+
+
+def test_curves_outlive_a_restart_and_stay_small(monkeypatch):
+    def curves(run):
+        found = [found["points"] for tag, found in Page(run).tags if tag == "polyline"]
+        return found[0], [len(points.split()) for points in found]
+
+    monkeypatch.setattr(record, "MAX_POINTS", 8)
+    line = (*SMALL_IQL, "--trainer.log_every_n_steps=1")
+    with pytest.raises(SystemExit, match="143"):
+        fit(*line, *terminate_after(10))
+    resumed = curves(fit(*line, "--ckpt_path=last"))
+    assert resumed == curves(fit(*line, name="unbroken"))
+    assert max(resumed[1]) == 8
+
+
+@pytest.mark.parametrize("line", [sft_line, ppo_line])
+def test_the_terminal_shows_nothing_but_our_own_lines(line):
+    rows = write_rows([{"messages": chat(f"say {i}", "yes")} for i in range(30)])
+    result = in_subprocess("fit", *line(save_model(), rows), "--model.lora.r=2")
+    assert [text for text in result.stderr.splitlines() if text and not text.startswith("Training:")] == []
+    assert "report.html" in result.stdout
+
+
+def test_other_loggers_get_what_tensorboard_gets(monkeypatch):
+    import pandas as pd
+
+    monkeypatch.setenv("TRACKIO_DIR", str(Path("trackio").resolve()))
+    Path("loggers.yaml").write_text(
+        "trainer:\n  logger:\n  - {class_path: CSVLogger, init_args: {save_dir: csv}}\n"
+        "  - {class_path: TrackioLogger, init_args: {project: mine, name: first}}\n"
+    )
+    in_subprocess("fit", *SMALL_IQL, "--config=loggers.yaml")
+    from trackio.sqlite_storage import SQLiteStorage
+
+    tracked = pd.DataFrame(SQLiteStorage.get_logs("mine", "first"))
+    for logged in (tracked, pd.read_csv("csv/lightning_logs/version_0/metrics.csv")):
+        for name in ("train/q_loss", "val/sharpe", "test/sharpe"):
+            found = dict(logged[["step", name]].dropna().values)
+            assert found == pytest.approx(scalars(Path("runs/iql/version_0"), name))
+    assert SQLiteStorage.get_run_config("mine", "first")["model"]["init_args"]["hidden_dim"] == 16
+    assert "hidden_dim: 16" in Path("csv/lightning_logs/version_0/hparams.yaml").read_text()
