@@ -1,10 +1,9 @@
-"""Prints when each of our updates ends, as speed_peers.py does for theirs."""
-
-import time
+"""Our side of `turns.py`."""
 
 from lightning.pytorch import Callback
+from turns import update_ended
 
 
 class Clock(Callback):
-    def on_train_batch_end(self, *arguments):
-        print(f"\nupdate ended {time.time()}")
+    def on_train_batch_end(self, trainer, module, *arguments):
+        update_ended(sampling=getattr(module, "seconds", {}).get("sampling", 0))

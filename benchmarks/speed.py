@@ -8,12 +8,14 @@ Run it on a quiet machine. It prints a Markdown table, which docs/speed.md expla
 
 import argparse
 import json
-import statistics
+import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from environments import python_of
-from harness import ROOT, measure, time_fit, time_script
+from harness import ROOT, measure
+from turns import Player
 from workloads import COMMON, WORKLOADS
 
 # The peer, its reference settings, and its fastest. A tuned peer also gets the process settings of our command line.
@@ -35,66 +37,79 @@ def best(work, amount):
         times.append(time.perf_counter() - start)
     return amount / min(times)
 a, b, out, far = *torch.randn(3, 2048, 2048), torch.ones(1 << 28)
-print(best(lambda: torch.mm(a, b, out=out), 2 * 2048**3), best(far.sum, far.nbytes))
+products = [lambda: torch.mm(a, b, out=out)]
+if torch.backends.mkldnn.is_available():
+    products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+print(max(best(work, 2 * 2048**3) for work in products), best(far.sum, far.nbytes))
 """
+COLUMNS = "Workload | Peer | Its update | Ours | Ratio | Its memory; ours | Its first update; ours | Ours, of the limit"
 
 
-def shown(seconds):
-    """The median, and the middle 80% of many updates or the range of a few."""
-    ordered, cut = sorted(seconds), len(seconds) // 10
-    values = statistics.median(ordered), ordered[cut], ordered[-1 - cut]
-    unit, scale = ("ms", 1e3) if values[0] < 0.5 else ("s", 1)
-    return "{1:.1f} {0} ({2:.1f}–{3:.1f})".format(unit, *(value * scale for value in values))
-
-
-def share_of_limit(workload, timing, flops, bandwidth):
-    sampling = timing.report["results"]["train"].get("seconds/sampling", 0)
-    training = f"{workload.flops / flops / (statistics.median(timing.seconds) - sampling):.0%} training"
-    return f"{training}, {workload.decoded_bytes / bandwidth / sampling:.0%} decoding" if sampling else training
-
-
-def rows(name, limits, updates, trial):
-    workload, (peer, reference, tuned) = WORKLOADS[name], PEERS[name]
-    updates, python = updates or workload.updates, python_of(peer)
+def duel(name, turns, settings, flags):
+    """Our process and the peer's, after they have taken their turns."""
+    workload = WORKLOADS[name]
+    untimed = int(workload.turn > 1)  # TorchRL compiles again in its first few updates
+    updates = 1 + (untimed + turns) * workload.turn
     with tempfile.TemporaryDirectory() as folder:
         file = workload.write(Path(folder), updates)
-        line = (*workload.line, *COMMON, f"--data.path={file}", f"--trainer.max_steps={updates}")
-        ours = time_fit(*line)
-        yield "litpolicy", ours, ours, share_of_limit(workload, ours, *limits)
-        if name == "ppo":
-            yield "litpolicy, separate critic", time_fit(*line, "--model.critic=separate"), ours, ""
-        script = ROOT / "benchmarks/speed_peers.py", name, file, updates
-        if trial is None:
-            yield (
-                f"{peer}, {described(reference)}",
-                time_script(*script, json.dumps(reference), python=python),
-                ours,
-                "",
-            )
-        tuned = tuned if trial is None else trial
-        timing = time_script(*script, json.dumps(tuned | {"tuned_process": True}), python=python, env=KEEP_MEMORY)
-        yield f"{peer}, tuned, {described(tuned)}", timing, ours, ""
+        line = (*workload.line, *COMMON, *flags, f"--data.path={file}", f"--trainer.max_steps={updates}")
+        line += (f"--trainer.default_root_dir={folder}", "--trainer.callbacks+=clock.Clock")
+        script = python_of(PEERS[name][0]), ROOT / "benchmarks/speed_peers.py", name, file, str(updates)
+        players = (
+            Player([sys.executable, ROOT / "cli.py", "fit", *line], workload.turn),
+            Player([*script, json.dumps(settings)], workload.turn, KEEP_MEMORY if "tuned" in settings else None),
+        )
+        for player in players * (untimed + turns):
+            player.take_turn()
+        for player in players:
+            player.finish()
+            del player.seconds[:untimed]
+    return players
 
 
-def described(settings):
-    return ", ".join(key if value is True else f"{key} {value}" for key, value in settings.items())
+def spread(values, unit, scale=1):
+    low, middle, high = (value * scale for value in (min(values), median(values), max(values)))
+    return f"{middle:.1f}{unit} ({low:.1f}–{high:.1f})"
+
+
+def share_of_limit(workload, ours, flops, bandwidth):
+    sampling = median(facts["sampling"] for facts in ours.facts)
+    training = f"{workload.flops / flops / (median(ours.seconds) - sampling):.0%}"
+    return f"{training}; decoding {workload.decoded_bytes / bandwidth / sampling:.0%}" if sampling else training
+
+
+def row(name, settings, flags, ours, peer, limits):
+    described = [key if value is True else f"{key} {value}" for key, value in settings.items()]
+    unit = (" ms", 1e3) if WORKLOADS[name].turn > 1 else (" s", 1)
+    cells = (
+        " ".join([name, *(f"`{flag}`" for flag in flags)]),
+        ", ".join([PEERS[name][0], *described]),
+        *(spread(player.seconds, *unit) for player in (peer, ours)),
+        spread([theirs / own for theirs, own in zip(peer.seconds, ours.seconds, strict=True)], "×"),
+        f"{peer.memory:.2f}; {ours.memory:.2f} GB",
+        f"{peer.first:.0f}; {ours.first:.0f} s",
+        "" if flags else share_of_limit(WORKLOADS[name], ours, *limits),
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--updates", type=int, help="of which the first is not counted")
+    parser.add_argument("--turns", type=int, default=5, help="timed turns for each side, after its first update")
     parser.add_argument("--try", dest="trial", type=json.loads, help='other settings for the peer: {"batch": 2}')
-    arguments = parser.parse_args()
-    flops, bandwidth = map(float, measure("-c", LIMITS)[0].split()[-2:])
-    print(f"This machine multiplies at {flops / 1e9:.0f} GFLOP/s and reads {bandwidth / 1e9:.1f} GB/s.\n")
-    print("| Workload | Trainer | Per update | Over ours | Peak memory | First update | Of the machine's limit |")
-    print("|---|---|---|---|---|---|---|")
+    arguments, limits, results = parser.parse_args(), (0, 0), []
     for name in arguments.workloads:
-        for who, timing, ours, share in rows(name, (flops, bandwidth), arguments.updates, arguments.trial):
-            ratio = statistics.median(timing.seconds) / statistics.median(ours.seconds)
-            cells = [name, who, shown(timing.seconds), "" if timing is ours else f"{ratio:.2f}×"]
-            print("|", " | ".join([*cells, f"{timing.memory:.2f} GB", f"{timing.first:.0f} s", share]), "|", flush=True)
+        _, reference, tuned = PEERS[name]
+        matches = [(reference, ()), ({"tuned": True} | tuned, ())]
+        if name == "ppo":
+            matches.append((reference, ("--model.critic=separate",)))
+        for settings, flags in matches if arguments.trial is None else [(arguments.trial, ())]:
+            limits = tuple(map(max, limits, map(float, measure("-c", LIMITS)[0].split()[-2:])))
+            results.append((name, settings, flags, *duel(name, arguments.turns, settings, flags)))
+            print(row(*results[-1], limits), file=sys.stderr, flush=True)
+    print(f"At best, this machine multiplies at {limits[0] / 1e9:.0f} GFLOP/s and reads {limits[1] / 1e9:.0f} GB/s.\n")
+    print(f"| {COLUMNS} |\n{'|---' * 8}|", *(row(*result, limits) for result in results), sep="\n")
 
 
 if __name__ == "__main__":

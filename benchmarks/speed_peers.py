@@ -1,15 +1,15 @@
-"""One peer on one workload, in the peer's own environment. It prints when each update ends.
+"""One peer on one workload, in the peer's own environment. It takes turns with ours.
 
 python benchmarks/speed_peers.py WORKLOAD FILE UPDATES SETTINGS_AS_JSON
 """
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import torch
 import workloads as w
+from turns import update_ended
 
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
 
@@ -19,7 +19,7 @@ def train(trainer):
 
     class Clock(TrainerCallback):
         def on_step_end(self, *arguments, **keywords):
-            print(f"\nupdate ended {time.time()}", flush=True)
+            update_ended()
 
     trainer.add_callback(Clock())
     trainer.train()
@@ -121,12 +121,12 @@ def iql(file, updates, compiled, whole_step=False):
         loss = torch.compile(loss)
     for _ in range(updates):
         update(data[torch.randint(len(data), (w.BATCH,))])
-        print(f"update ended {time.time()}")
+        update_ended()
 
 
 if __name__ == "__main__":
     name, file, updates, settings = sys.argv[1:]
     settings = json.loads(settings)
-    if settings.pop("tuned_process", False):  # what our command line does for itself
+    if settings.pop("tuned", False):  # what our command line does for itself
         torch.set_flush_denormal(True)
     globals()[name.split("-")[0]](Path(file), int(updates), **settings)

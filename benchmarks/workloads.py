@@ -21,9 +21,9 @@ GPT2_BODY, GPT2_HEAD = 84_934_656, 38_597_376
 class Workload:
     write: object  # (folder, updates) -> the data file
     line: tuple  # our flags
-    updates: int  # of which the first is not counted
     flops: float  # in the matrix products of an update's training, with each distinct token computed once
     decoded_bytes: float = 0  # of weights that its sampling must read
+    turn: int = 1  # updates that are timed together
 
 
 def words(rng, count):
@@ -91,13 +91,13 @@ IQL = (
 _grpo = (400 + 8 * 63) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEAD
 _ppo = (22 + 16 * 19) * 8 * GPT2_BODY + 16 * 20 * 8 * GPT2_HEAD  # the reference's pass too
 WORKLOADS = {
-    "sft-short": Workload(rows(short_row, ROWS), SFT, 4, 6 * 8 * (199 * SMOL_BODY + 60 * SMOL_HEAD)),
-    "sft-schema": Workload(rows(schema_row, ROWS), SFT, 4, 6 * ((373 + 8 * 50) * SMOL_BODY + 8 * 25 * SMOL_HEAD)),
+    "sft-short": Workload(rows(short_row, ROWS), SFT, 6 * 8 * (199 * SMOL_BODY + 60 * SMOL_HEAD)),
+    "sft-schema": Workload(rows(schema_row, ROWS), SFT, 6 * ((373 + 8 * 50) * SMOL_BODY + 8 * 25 * SMOL_HEAD)),
     "grpo": Workload(
-        rows(lambda rng: {"prompt": words(rng, 400)}, 1), GRPO, 4, _grpo, 4 * GRPO_TOKENS * (SMOL_BODY + SMOL_HEAD)
+        rows(lambda rng: {"prompt": words(rng, 400)}, 1), GRPO, _grpo, 4 * GRPO_TOKENS * (SMOL_BODY + SMOL_HEAD)
     ),
     "ppo": Workload(
-        rows(lambda rng: {"query": PPO_PROMPT}, PPO_ANSWERS), PPO, 5, _ppo, 4 * PPO_TOKENS * (GPT2_BODY + GPT2_HEAD)
+        rows(lambda rng: {"query": PPO_PROMPT}, PPO_ANSWERS), PPO, _ppo, 4 * PPO_TOKENS * (GPT2_BODY + GPT2_HEAD)
     ),
-    "iql": Workload(transitions, IQL, 1000, 26 * 2 * BATCH * HIDDEN * HIDDEN),  # 14 products forward, 12 backward
+    "iql": Workload(transitions, IQL, 26 * 2 * BATCH * HIDDEN**2, turn=100),  # 14 products forward, 12 backward
 }

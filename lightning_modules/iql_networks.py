@@ -1,13 +1,14 @@
 """IQL's small networks."""
 
 import math
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..datamodules.offline import Spaces
+from ..lm import products
 
 
 class MLPs(nn.Module):
@@ -25,14 +26,23 @@ class MLPs(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(batch, inputs) -> (networks, batch, outputs), in fp32."""
         layers: list[Any] = list(zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True))
+        if products.USE_ONEDNN and products.suits(x, layers[-2][0][0]):  # which has no batched product
+            return torch.stack([self._one(x, tensors) for tensors in zip(*chain(*layers), strict=True)])
         x = x.expand(len(layers[0][0]), -1, -1)
         for weight, bias in layers[:-1]:
-            x = torch.baddbmm(bias, x, weight).relu_()
-            if self.training and self.dropout:
-                x = dropout(x, self.dropout)
+            x = self._activate(torch.baddbmm(bias, x, weight))
         weight, bias = layers[-1]
         with torch.autocast(x.device.type, enabled=False):  # an advantage is a small difference of large values
             return torch.baddbmm(bias, x.float(), weight)
+
+    def _one(self, x: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
+        """One of the networks, from its weights and biases in turn."""
+        for weight, bias in zip(tensors[:-2:2], tensors[1:-2:2], strict=True):
+            x = self._activate(products.linear(x, weight, bias[0], transposed=True))
+        return torch.addmm(tensors[-1], x, tensors[-2])
+
+    def _activate(self, x: Tensor) -> Tensor:
+        return dropout(x.relu_(), self.dropout) if self.training and self.dropout else x.relu_()
 
 
 class Critics(MLPs):

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from .fused import is_hooked, is_plain_lora
 from .memory import available_bytes
+from .products import has_onednn
 
 COPY_SHARE = 0.6  # weights and their copy may take this share of the memory; layers beyond it decode as they are
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read one input, so one product serves
@@ -30,7 +31,7 @@ def decoding_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
             own = _base(layers[0]).weight.dtype
             dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else own
             # By the CPU's features and not by a timing, so that a resumed run rounds in the same way.
-            packs = device.type == "cpu" and dtype == torch.float32 and _has_fast_onednn()
+            packs = device.type == "cpu" and dtype == torch.float32 and has_onednn()
             size = sum(_base(layer).weight.numel() for layer in layers) * dtype.itemsize
             if not (packs or dtype != own or any(map(is_plain_lora, layers))) or size > room:
                 continue
@@ -112,10 +113,6 @@ def _product(weight: Tensor, bias: Tensor | None, *, packs: bool) -> Product:
     # BLAS would lay the whole matrix out anew for each token, which costs as much as the product.
     packed, linear = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS), torch.ops.mkldnn._linear_pointwise
     return lambda inputs: linear.default(inputs, packed, bias, "none", [], "")
-
-
-def _has_fast_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from . import products
+
 Forward = Callable[..., Tensor]
-LARGE = 1 << 16  # weights in a matrix whose gradient is worth adding up in place
 
 
 def fuse(model: Any) -> list[nn.Module]:
@@ -41,18 +42,15 @@ def is_plain_lora(layer: Any) -> bool:
 
 
 def _faster(layer: Any) -> Forward | None:
+    from transformers.pytorch_utils import Conv1D
+
     name = type(layer).__name__
     if name == "NewGELUActivation":
         return _gelu
     if is_plain_lora(layer):
         return _lora
-    if (
-        type(layer) is nn.Linear
-        and layer.weight.requires_grad
-        and layer.weight.is_cpu
-        and layer.weight.numel() >= LARGE
-    ):
-        return _linear
+    if type(layer) in (nn.Linear, Conv1D):
+        return _linear if layer.weight.is_cpu and layer.weight.numel() >= products.LARGE else None
     if name.endswith("RMSNorm") and getattr(getattr(layer, "weight", None), "ndim", 0) == 1:
         return _rms_norm if _agrees(layer, _rms_norm, layer.weight) else None
     parts = {name: type(part).__name__ for name, part in layer.named_children()}
@@ -83,10 +81,7 @@ def _gelu(layer: Any, x: Tensor) -> Tensor:
 
 
 def _linear(layer: Any, x: Tensor) -> Any:
-    if layer.weight.grad is None or not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not x.is_cpu:
-        return functional.linear(x, layer.weight, layer.bias)
-    output = _Accumulating.apply(x, layer.weight)
-    return output if layer.bias is None else output + layer.bias
+    return products.linear(x, layer.weight, layer.bias, transposed=type(layer) is not nn.Linear)
 
 
 def _lora(layer: Any, x: Tensor, *others: Any, **options: Any) -> Any:
@@ -114,25 +109,6 @@ def _rms_norm(layer: Any, x: Tensor) -> Any:
 def _gated(layer: Any, x: Tensor) -> Any:
     gate, up = layer.gate_proj(x), layer.up_proj(x)
     return layer.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else functional.silu(gate).mul_(up))
-
-
-class _Accumulating(torch.autograd.Function):
-    """A product for an update's later passes. It adds into the weight's gradient, with no second such matrix."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.weight = weight  # gradient checkpointing would hand back a copy, without its gradient
-        return functional.linear(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), total = ctx.saved_tensors, ctx.weight.grad
-        factors = grad.reshape(-1, len(weight)).T, x.reshape(-1, weight.shape[1])
-        in_place = total is not None and not total.is_sparse
-        if in_place:
-            total.addmm_(*factors)
-        return grad @ weight if ctx.needs_input_grad[0] else None, None if in_place else torch.mm(*factors)
 
 
 class _RMSNorm(torch.autograd.Function):

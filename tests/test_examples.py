@@ -27,7 +27,9 @@ def test_rloo_learns():
     advantages = runpy.run_path("rloo.py")["leave_one_out"](torch.tensor([[1, 0, torch.nan, 0.5]]))
     assert advantages.tolist() == [[0.75, -0.75, 0, 0]]
     line = grpo_line(save_model(), write_rows(prompts()))
-    run = fit(*line, "--model=rloo.RLOO", "--trainer.max_steps=30", "--trainer.val_check_interval=30")
+    line += ("--model=rloo.RLOO", "--model.lora=null", "--model.lr=3e-3", "--model.num_generations=8")
+    line += ("--model.max_new_tokens=2", "--data.batch_size=8")
+    run = fit(*line, "--trainer.max_steps=30", "--trainer.val_check_interval=30")
     rewards = list(scalars(run, "train/reward").values())
     assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.25
     cli("predict", f"--config={run}/config.yaml")

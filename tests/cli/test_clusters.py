@@ -10,12 +10,7 @@ import torch
 from support.callbacks import SAVE_STEPS, terminate_after
 from support.jobs import ALGORITHMS, finish, free_port, job, start
 from support.models import save_model
-from support.running import ROOT, cli, command, report, scalars, weights
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+from support.running import cli, command, report, scalars, weights
 
 
 def run(name):

@@ -8,7 +8,7 @@ import torch
 
 from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
-from support.running import ROOT, cli, command, events, fit, in_subprocess, report, scalars, weights
+from support.running import cli, command, events, fit, in_subprocess, report, scalars, weights
 
 
 @pytest.fixture
@@ -90,8 +90,7 @@ def test_a_run_without_a_signal_says_what_to_try(line):
     assert [facts["results"]["train"][name] for name in ("no_signal", "resampled", "grad_norm")] == [1, 1, 0]
 
 
-def test_two_processes_draw_the_same_samples_and_take_the_same_gradients(line, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+def test_two_processes_draw_the_same_samples_and_take_the_same_gradients(line):
     # The epoch's 17 prompts leave the second process without one in the fifth update.
     options = ("--model.kl_coef=0.1", "--model.num_minibatches=2", "--model.max_resamples=1", "--model.lr=1e-3")
     line = (*line, *options, "--data.test_fraction=0.125", "--model.rewards=support.rewards.patchy", SAVE_STEPS)
@@ -143,7 +142,6 @@ def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(line, re
 
 
 def test_a_reward_that_fails_on_one_process_stops_both_with_a_checkpoint(line, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     monkeypatch.setenv("BREAK", "rank 1")
     flags = ("--model.rewards=support.rewards.breaks", "--trainer.limit_val_batches=0", "--trainer.devices=2")
     result = subprocess.run(command("fit", *line, *flags), capture_output=True, text=True, timeout=300, check=False)

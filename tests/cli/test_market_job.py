@@ -27,9 +27,9 @@ def run():
 
 def test_the_run_folder_holds_what_is_promised(run):
     names = {re.sub(r"tfevents.*", "", str(f.relative_to(run))) for f in run.rglob("[!.]*") if f.is_file()}
-    export = {"model.safetensors", "config.json", "scaler.npz", "README.md", "train_report.json"}
+    export = {"model.safetensors", "config.json", "scaler.npz", "policy.onnx", "README.md", "train_report.json"}
     expected = {"config.yaml", "events.out.", "train_report.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt"}
-    expected.add("checkpoints/previous.ckpt")
+    expected |= {"checkpoints/previous.ckpt", "report.html"}
     assert names == expected | {f"export/{name}" for name in export}
     assert set(np.load(run / "export/scaler.npz")) == {"mean", "std", "reward_mean", "reward_std"}
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from litpolicy.lightning_modules import PPO
 from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import ppo_line, prompts, save_model, write_rows
-from support.running import ROOT, cli, fit, in_subprocess, report, scalars, weights
+from support.running import cli, fit, in_subprocess, report, scalars, weights
 
 
 @pytest.fixture
@@ -72,8 +72,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_with_its_kl_controller(line, 
     assert direction * (scalars(resumed, "train/kl_coef")[7] - 0.05) > 0.005
 
 
-def test_two_processes_and_small_passes_take_the_same_gradients(line, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+def test_two_processes_and_small_passes_take_the_same_gradients(line):
     # The epoch's 17 prompts leave the second process without one in the fifth update.
     line = (*line, "--model.num_minibatches=2", "--model.lr=1e-4", "--data.test_fraction=0.125", SAVE_STEPS)
     line = (*line, "--trainer.max_steps=6", "--model.critic=separate", "--model.gradient_checkpointing=true")

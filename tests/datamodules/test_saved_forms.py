@@ -32,9 +32,8 @@ def rows(data):
 
 
 def points(data):
-    return {
-        split: (part.target.tolist(), [x.tolist() for x in part.inputs.values()]) for split, part in data.points.items()
-    }
+    parts = data._table[0].items()
+    return {split: (part.target.tolist(), [x.tolist() for x in part.inputs.values()]) for split, part in parts}
 
 
 def steps():

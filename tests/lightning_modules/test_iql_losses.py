@@ -7,6 +7,7 @@ from litpolicy.lightning_modules import IQL
 from litpolicy.lightning_modules.iql import expectile_loss, policy_loss, td_target
 from litpolicy.lightning_modules.iql_networks import MLPs, dropout
 from litpolicy.lightning_modules.iql_policy import snapshot
+from litpolicy.lm import products
 
 SIZE, ACTIONS, BATCH = 12, 5, 64
 t = torch.tensor
@@ -126,6 +127,17 @@ def test_dropout_drops_its_share_in_every_position_and_keeps_the_mean():
 def test_stacked_networks_equal_separate_ones():
     networks, x = MLPs(3, [SIZE, 8, 8, 2]), torch.randn(7, SIZE)
     torch.testing.assert_close(networks(x), torch.stack([plain(networks, i)(x) for i in range(3)]))
+
+
+@pytest.mark.skipif(not products.has_onednn(), reason="this CPU has one library for products")
+def test_networks_run_one_by_one_through_onednn_equal_stacked_ones(monkeypatch):
+    networks, x, results = MLPs(2, [5, 256, 256, 3]), torch.randn(7, 5), []
+    for chosen in (False, True):
+        monkeypatch.setattr(products, "USE_ONEDNN", chosen)
+        output = networks(x)
+        assert ("Stack" in output.grad_fn.name()) == chosen
+        results.append([output, *torch.autograd.grad(output.square().sum(), list(networks.parameters()))])
+    torch.testing.assert_close(*results)
 
 
 def test_the_numpy_policy_acts_as_the_network_does():

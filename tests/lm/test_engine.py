@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from litpolicy.lm import attention, fused
+from litpolicy.lm import attention, fused, products
 from litpolicy.lm.answer import Request
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.loading import load_model
@@ -16,7 +16,8 @@ from support.models import FAST, PADDED, VOCABULARY, save_model
 
 @pytest.fixture(autouse=True)
 def tiny_models_take_every_path(monkeypatch):
-    monkeypatch.setattr(fused, "LARGE", 0)
+    monkeypatch.setattr(products, "LARGE", 0)
+    monkeypatch.setattr(products, "SLICE", 500)
     monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
 
 
@@ -95,6 +96,16 @@ def test_layers_are_fused_only_where_they_compute_the_same(family, lora, expecte
     engine, _ = engine_for(family, lora=lora)
     found = {layer.forward.func.__name__ for layer in engine.model.modules() if "forward" in vars(layer)}
     assert found == expected
+
+
+@pytest.mark.skipif(not products.has_onednn(), reason="this CPU has one library for products")
+@pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_the_library_that_this_cpu_does_not_choose_is_right_too(monkeypatch, family, lora):
+    monkeypatch.setattr(products, "USE_ONEDNN", not products.USE_ONEDNN)
+    engine, notes = engine_for(family, lora=lora)
+    assert notes == []
+    assert_equals_plain(engine)
 
 
 def test_the_self_check_catches_a_wrong_fused_layer(monkeypatch):
