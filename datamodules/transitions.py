@@ -11,17 +11,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import UsageError, listing, require
+from ..errors import listing, require
 from ..lm.packing import Array
 from ..notices import log
 from ..seeds import derive_seed
 from ..tasks.control.environment import Environment, return_metrics
-from ..tasks.control.fqe import Choices, estimate_return
 from .base import SPLITS
 from .offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
 from .splits import assign_splits
 from .steps import Steps
 from .steps_actions import encoded_actions, find_spaces
+from .steps_scoring import estimate, find_environment
 from .steps_sources import read_observations, read_steps, record_random_play
 
 ESTIMATE = (
@@ -134,7 +134,9 @@ class TransitionData(OfflineData):
 
         def score(act: Act | None) -> dict[str, float]:
             if environment is None:
-                return {"estimated_return": self._estimate(split, act)}
+                held_out = self._log.steps, self.spaces(), self._rows[split], self._transitions(self._rows[split])
+                settings = self.hparams["estimate_gamma"], derive_seed(self.seed, "estimate")
+                return {"estimated_return": estimate(*held_out, act, *settings)}
             if act is None:
                 return return_metrics(*self._returns(self._log.split >= 0))
             return environment.play(lambda x, mask: act(x, mask if self.spaces().masked else None), split, episodes)
@@ -220,35 +222,11 @@ class TransitionData(OfflineData):
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
         split = assign_splits(steps.episode, steps.split, fractions, self.seed)
         require(trained or (split == 0).any(), "No episode is left to train on. Lower data.val_fraction or add data.")
-        played, space = self._environment(steps)
+        played, space = find_environment(steps, keys["env_id"], self.warnings, use=keys["use_env"])
         spaces = trained or find_spaces(steps, split == 0, space, keys["action_type"], keys["action_range"])
         size = steps.observation.shape[1]
         require(size == len(spaces.observations), f"The policy takes {len(spaces.observations)} numbers, not {size}.")
         return _Log(steps, spaces, encoded_actions(steps, spaces), split, played, columns)
-
-    def _environment(self, steps: Steps) -> tuple[Environment | None, Any]:
-        """The environment to play in, if it fits the log, and the action space that is stated anywhere."""
-        own, asked = steps.facts.environment, self.hparams["env_id"]
-        options = own.options if own and asked and asked.rpartition(":")[2] == own.id else {}
-        environment = Environment(asked, options) if asked else own
-        if environment is None or not self.hparams["use_env"]:
-            return None, steps.facts.action_space
-        try:
-            env = environment.make()
-        except UsageError:
-            if asked:
-                raise
-            self.warnings.add(
-                f"The data names {environment.id}, which is not registered. To evaluate in it, install its package "
-                f"and set data.env_id to PACKAGE:{environment.id}."
-            )
-            return None, steps.facts.action_space
-        with env:
-            observation, mask = environment.observe(env, *env.reset(seed=0))
-        mismatch, size = f"{environment.id} does not match the data:", steps.observation.shape[1]
-        require(len(observation) == size, f"{mismatch} it observes {len(observation)} numbers, and the log {size}.")
-        require(mask is not None or steps.mask is None, f"{mismatch} it gives no action_mask, and the log has them.")
-        return environment, env.action_space
 
     @cached_property
     def _rows(self) -> dict[str, Array]:
@@ -266,26 +244,3 @@ class TransitionData(OfflineData):
         """The return and the length of each episode among some rows."""
         _, episode, lengths = np.unique(self._log.steps.episode[chosen], return_inverse=True, return_counts=True)
         return np.bincount(episode, self._log.steps.reward[chosen]), lengths
-
-    def _estimate(self, split: str, policy: Act | None) -> float:
-        """Without a policy, that of the log: with actions left out, what is fitted is the value of what was done."""
-        steps, spaces, rows = self._log.steps, self.spaces(), self._rows[split]
-        batch, starts = self._transitions(rows), rows[steps.first[rows]]
-
-        def act(observations: Array, masks: Array | None, at: Array) -> Tensor:
-            if policy is None:
-                return torch.zeros(len(at), 1, dtype=torch.int64)
-            return spaces.unit(torch.from_numpy(policy(observations, None if masks is None else masks[at])))
-
-        choices = Choices(
-            observation=batch.observation,
-            action=spaces.unit(batch.action) if policy else act(steps.observation, None, rows),
-            reward=batch.reward,
-            terminal=batch.terminal,
-            next_observation=batch.next_observation,
-            next_action=act(batch.next_observation.numpy(), steps.next_mask, rows),
-            first_observation=torch.from_numpy(steps.observation[starts]),
-            first_action=act(steps.observation[starts], steps.mask, starts),
-        )
-        count = 1 if policy is None else len(spaces.actions) if spaces.discrete else 0
-        return estimate_return(choices, count, self.hparams["estimate_gamma"], derive_seed(self.seed, "estimate"))

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: learn to write the demonstrated answers."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -105,7 +105,7 @@ class SFT(LanguageAlgorithm):
         with evaluating(self.model), torch.no_grad(), self.autocast(), explaining_out_of_memory():
             batches = torch.arange(count)[self.global_rank :: processes].split(self.data.batch_size)
             for rows in progress(batches, f"Scoring {split} before training", "batch"):
-                self.validation_step(self.data.fetch(split, rows), 0)
+                self.validation_step(cast(list[Tokens], self.data.fetch(split, rows)), 0)
         if split == "test" or not self.evaluated_rows("test"):  # the split that the report shows
             self._score_answers(split, min(count, SHOWN_ANSWERS, getattr(self, f"{split}_answers")), review=False)
         return self.summarise(self.eval_means.take())

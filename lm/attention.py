@@ -110,7 +110,7 @@ def tree_attention(
     blocks, outputs = tree.blocks(sliding_window, query.dtype), []
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
         rows = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
-        return BlockAttention.apply(*rows, blocks, scale)[None], None
+        return BlockAttention.apply(*rows, blocks, scale)[None], None  # type: ignore[no-untyped-call]
     for queries, (_, keys, bias) in zip(query.split(QUERY_BLOCK, 2), blocks, strict=True):
         block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), bias, scale, softcap, dropout)
         outputs.append(block.transpose(1, 2))

@@ -42,7 +42,7 @@ class BlockAttention(torch.autograd.Function):
 
 def _grouped(x: Tensor, key: Tensor) -> Tensor:
     """(queries, heads, size) as (key heads, query heads of each, queries, size), without a copy."""
-    return x.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    return torch.unflatten(x, 1, (key.shape[1], -1)).permute(1, 2, 0, 3)
 
 
 def _inputs(query: Tensor, key: Tensor, value: Tensor, block: Block) -> tuple[Tensor, ...]:

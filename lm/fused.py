@@ -102,13 +102,15 @@ def _rms_norm(layer: Any, x: Tensor) -> Any:
         return type(layer).forward(layer, x)
     if x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_inference_mode_enabled():
         # Also without a gradient: a reference must round as the policy does, for the KL to start at 0.
-        return _RMSNorm.apply(x, layer.weight, epsilon)
+        return _RMSNorm.apply(x, layer.weight, epsilon)  # type: ignore[no-untyped-call]
     return functional.rms_norm(x, x.shape[-1:], layer.weight, epsilon).to(x.dtype)
 
 
 def _gated(layer: Any, x: Tensor) -> Any:
     gate, up = layer.gate_proj(x), layer.up_proj(x)
-    return layer.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else functional.silu(gate).mul_(up))
+    if torch.is_grad_enabled():
+        return layer.down_proj(_Gate.apply(gate, up))  # type: ignore[no-untyped-call]
+    return layer.down_proj(functional.silu(gate).mul_(up))
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -75,9 +75,8 @@ def score_targets(
     states: (positions, width); predictor and target: (targets,). A branch point's state goes through the head once.
     """
 
-    def score(hidden: Tensor, row: Tensor, token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        results: tuple[Tensor, Tensor, Tensor] = _Pick.apply(head(hidden), row, token, temperature, entropy)
-        return results
+    def score(hidden: Tensor, row: Tensor, token: Tensor) -> Any:
+        return _Pick.apply(head(hidden), row, token, temperature, entropy)  # type: ignore[no-untyped-call]
 
     positions, row, uses = predictor.unique(return_inverse=True, return_counts=True)
     order, size = row.argsort(stable=True), max(1, CHUNK_LOGITS // vocabulary)

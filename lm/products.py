@@ -34,7 +34,7 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool = False) -> Any:
     """`functional.linear`. A transposed weight is (inputs, outputs)."""
     if suits(x, weight) and (USE_ONEDNN or weight.grad is not None):
-        output = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, transposed)
+        output = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, transposed)  # type: ignore[no-untyped-call]
         return output if x.ndim == 2 else output.unflatten(0, x.shape[:-1])  # changing a view would cost a copy
     return functional.linear(x, weight.T if transposed else weight, bias)
 
