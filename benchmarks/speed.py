@@ -21,7 +21,7 @@ from workloads import COMMON, WORKLOADS
 # The peer, its reference settings, and its fastest. A tuned peer also gets the process settings of our command line.
 PEERS = {
     "sft-short": ("trl", {"batch": 1}, {"batch": 8}),
-    "sft-schema": ("trl", {"batch": 1}, {"batch": 4}),
+    "sft-schema": ("trl", {"batch": 1}, {"batch": 2}),
     "grpo": ("trl", {"batch": 2}, {"batch": 8}),
     "ppo": ("trl-ppo", {"batch": 16}, {"batch": 16}),
     "iql": ("torchrl", {"compiled": True}, {"compiled": True, "whole_step": True}),
@@ -96,7 +96,7 @@ def row(name, settings, flags, ours, peer, limits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=5, help="timed turns for each side, after its first update")
+    parser.add_argument("--turns", type=int, default=4, help="timed turns for each side, after its first update")
     parser.add_argument("--try", dest="trial", type=json.loads, help='other settings for the peer: {"batch": 2}')
     arguments, limits, results = parser.parse_args(), (0, 0), []
     for name in arguments.workloads:
