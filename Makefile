@@ -1,6 +1,6 @@
 # Every target builds .venv first, from the pinned versions in constraints.txt.
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+BIN := "$(CURDIR)/.venv/bin"
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 APART := $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
 

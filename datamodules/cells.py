@@ -24,8 +24,9 @@ def numbers(cells: "pd.Series[Any]") -> Array:
 
 
 def number(cell: str) -> float:
-    """A number as a spreadsheet may show it: `1,234.5`, `(0.3)`, `−0.3` or `TRUE`."""
+    """A number as a spreadsheet may show it: `$1,234.5`, `(0.3)`, `−0.3` or `TRUE`."""
     text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
+    text = re.sub(r"\s?[$€£¥₹₩]\s?", "", text, count=1)
     if text[:1] + text[-1:] == "()" or text.endswith("-"):
         text = "-" + text.strip("()-")
     if _GROUPED.fullmatch(text):

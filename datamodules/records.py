@@ -110,8 +110,10 @@ def _json_rows(file: Path, text: IO[str]) -> Iterator[Record]:
             raise UsageError(f"{place} is nested deeper than the limit of {MAX_NESTING}.") from None
         except ValueError as error:
             # No JSON token spans lines, so an error before the buffer's last line is not for want of more text.
-            if not more or buffer.find("\n", getattr(error, "pos", at)) >= 0:
-                raise UsageError(f"{place} is not valid JSON: {brief(getattr(error, 'msg', error), 80)}.") from None
+            if buffer.find("\n", wrong := getattr(error, "pos", at)) >= 0 or not more:
+                raise UsageError(
+                    f"{place} is not valid JSON: {_json_fault(error, buffer[wrong : wrong + 2])}."
+                ) from None
             require(len(buffer) - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
             chunk = text.read(max(_CHUNK, len(buffer) - at))
             buffer, at, more = buffer[at:] + chunk, 0, bool(chunk)
@@ -124,6 +126,16 @@ def _json_rows(file: Path, text: IO[str]) -> Iterator[Record]:
         inner = next(iter(row.values())) if len(row) == 1 and next(iter(row)) in _WRAPPERS else None
         wraps = isinstance(inner, list) and all(isinstance(item, dict) for item in inner)
         yield from ((place, item) for item in (inner if wraps and inner else [row]))
+
+
+def _json_fault(error: ValueError, found: str) -> str:
+    """The parser's own words say what it expected, and not what the writer did."""
+    reason = str(getattr(error, "msg", error))
+    if found.startswith(("//", "/*", "#", "``")):
+        return "it has a comment or a code fence. Remove that"
+    if found.startswith(("}", "]")) and reason.startswith(("Expecting property", "Expecting value")):
+        return f"{reason} before '{found[0]}'. Remove any trailing comma"
+    return brief(reason, 80)
 
 
 def too_deep(value: Any) -> bool:

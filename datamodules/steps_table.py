@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,8 @@ def find_roles(table: Table, given: Mapping[str, str | list[str] | None], warnin
             roles[role] = [name for name in SINGLE[role] if name in free][:1]
         else:
             found = [name for name in free if re.fullmatch(rf"({'|'.join(SEVERAL[role])})(_.+|\d+)?", name)]
+            if all(name[-1] in digits for name in found):  # an environment gives obs_0 first, wherever it was saved
+                found.sort(key=lambda name: (stem := name.rstrip(digits), int(name[len(stem) :])))
             exact = [name for name in found if name in SEVERAL[role]]  # `action` beside `action_prob`
             roles[role] = exact[:1] if role == "action" and exact else found
         free = [name for name in free if name not in roles[role]]

@@ -60,6 +60,7 @@ def _finite(table: Table, name: str) -> Array:
     values = numbers(table.frame[name])
     if len(bad := np.flatnonzero(~(np.abs(values) < 1e150))):
         cell = table.frame[name].iloc[bad[:1]]
-        what = "is missing" if cell.isna().all() else f"is '{brief(cell.iloc[0], 40)}', not a number below 1e150"
+        wrong = "not a number" if np.isnan(values[bad[0]]) else "over the limit of 1e150"
+        what = "is missing" if cell.isna().all() else f"is '{brief(cell.iloc[0], 40)}', {wrong}"
         raise UsageError(f"{table.where(bad[0])}: '{name}' {what}. Correct it, or choose columns with data.inputs.")
     return values

@@ -32,7 +32,7 @@ def run_line(line, variables):
         variables.update([words[0].split("=", 1)])
     elif words[0] == "make":
         recipe = ["make", "-s", "--dry-run", "--assume-old=.venv/product", "-C", ROOT, *words[1:]]
-        run_line("python" + subprocess.check_output(recipe, text=True).partition("/bin/python")[2], variables)
+        run_line("python" + subprocess.check_output(recipe, text=True).partition('/bin"/python')[2], variables)
     elif words[0] == "tensorboard":
         found = subprocess.check_output([sys.executable, "-m", "tensorboard.main", *words[1:], "--inspect"], text=True)
         assert "val/reward" in found

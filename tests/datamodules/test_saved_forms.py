@@ -151,3 +151,27 @@ def test_yaml_as_people_type_it(encoding, monkeypatch):
     Path("my config.yaml").write_bytes(text.encode(encoding))
     done = report(fit(*SMALL_IQL, "--config", "my config.yaml"))
     assert (done["config"]["model"]["init_args"]["lr"], done["dataset"]["rows"]) == (1e-4, 400)
+
+
+def test_numbered_columns_read_in_the_order_of_their_numbers():
+    frame = logs.table(logs.episodes(count=20)).assign(**{f"obs_{i}": float(i) for i in range(3, 12)})
+    frame.to_csv("clean.csv", index=False)
+    frame[sorted(frame.columns, reverse=True)].to_csv("reordered.csv", index=False)
+    assert fingerprint(TransitionData("reordered.csv")) == fingerprint(TransitionData("clean.csv"))
+
+
+@pytest.mark.parametrize(("shown", "dialect"), [("${:,.2f}", {}), ("{:.2f} €", {"sep": ";", "decimal": ","})])
+def test_prices_may_carry_a_currency(shown, dialect):
+    (frame := markets.table(400)).to_csv("clean.csv", index=False)
+    prices = frame["price"].map(shown.format).str.replace(".", dialect.get("decimal", "."))
+    frame.assign(price=prices).to_csv("shown.csv", index=False, **dialect)
+    assert KINDS["market"][1]("shown.csv") == KINDS["market"][1]("clean.csv")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("// mine", "a comment"), ("```json", "a code fence"), ('{"text": "b",}', "trailing comma")]
+)
+def test_json_as_people_type_it_has_its_fault_named(line, cause):
+    Path("rows.jsonl").write_text(f'{{"text": "a"}}\n{line}')
+    with pytest.raises(UsageError, match=f"line 2 is not valid JSON.*{cause}"):
+        list(read_records(Path("rows.jsonl"), ()))
