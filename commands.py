@@ -210,8 +210,8 @@ class Commands(LightningCLI):
         trainer, model, data, config = self.trainer, self.model, self.datamodule, self._resolved_config()
         self._add(
             self._get(self.config_init, "early_stopping"),
-            report := Report(config),
             self._get(self.config_init, "export"),
+            report := Report(config),
         )
         if folder is not None:
             program = "python cli.py" if Path(sys.argv[0]).parts == ("cli.py",) else "litpolicy"

@@ -36,6 +36,11 @@ class Export(Callback):
             self._folder = folder_of(trainer) / "export"
             self._check_access(trainer)
 
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """What the test reports may be something that it found itself, so that belongs in the export."""
+        if self._written and self._folder is not None and trainer.ckpt_path is None:
+            cast(Algorithm, pl_module).data.export(self._folder)
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """By now the best weights are restored and the report is written, whatever the order of the callbacks."""
         if self._folder is None or not trainer.is_global_zero or is_trial(trainer):

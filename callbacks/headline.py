@@ -34,4 +34,5 @@ def headline(results: dict[str, Any]) -> str:
             return f"{where}, the policy's {what} {number(scores[name])}{log}."
     name = next((name for name in MEASURES if name in scores), next(iter(scores)))
     change = f"went from {number(before[name])} before training to" if name in before else "is"
-    return f"{where}, {name.replace('_', ' ')} {change} {number(scores[name])}."
+    what = "the best expression's R²" if name == "best_r2" else name.replace("_", " ")
+    return f"{where}, {what} {change} {number(scores[name])}."

@@ -1,6 +1,7 @@
 """What every DataModule gives the algorithms and the callbacks."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,6 +45,9 @@ class Data(LightningDataModule):
     def describe(self) -> dict[str, Any]:
         """The report's `dataset`. Its `fingerprint` changes whenever the training examples do."""
         raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """Add what the task has found to the export."""
 
     def earlier_folds(self) -> list[dict[str, Any]]:
         """For walk-forward evaluation: the changed settings of each run that comes before this one."""

@@ -80,6 +80,7 @@ class SymbolicData(TextRows):
         require(path or not (target or inputs), "data.target and data.inputs name columns of data.path: set that too.")
         require(rows >= 1 and 0 <= length_cost < math.inf, "data.rows must be at least 1, and data.length_cost 0.")
         self._found: list[str] = []  # the best expressions sampled in training
+        self._tested: list[str] = []  # the same after a test, with that test's own samples
 
     @cached_property
     def _table(self) -> tuple[dict[str, Points], list[str]]:
@@ -139,17 +140,19 @@ class SymbolicData(TextRows):
         texts = [self._fitter.expression_in(answer.plain_text) for answer in answers]
         best = findings.front([*self._found, *filter(None, texts)], self._fitter)
         if split == "train":
-            self._found = best
+            self._found, self._tested = best, []
+        elif split == "test":
+            self._tested = best
         r2 = self._fitter.r2(best[-1], split) if best else None
         metrics = {"valid_fraction": sum(map(bool, texts)) / len(texts), "best_r2": INVALID if r2 is None else r2}
         return metrics if split == "train" else metrics | {"exact": float(metrics["best_r2"] >= EXACT)}
 
     def export(self, folder: Path) -> None:
         """The best expressions, and a plot of the one that fits best."""
-        if self._found and (formula := self._fitter.formula(self._found[-1])):
+        if (best := self._tested or self._found) and (formula := self._fitter.formula(best[-1])):
             points, names = self._table
             facts = {"variables": dict(zip(points["train"].inputs, names, strict=False)), "target": names[-1]}
-            found = {"expressions": findings.listed(self._found, self._fitter)}
+            found = {"expressions": findings.listed(best, self._fitter)}
             write_json(folder / "expressions.json", {"format_version": VERSIONS["export"], **facts, **found})
             findings.plot(formula, points, names, folder / "fit.png")
 

@@ -101,9 +101,6 @@ class TextRows(Data):
         """The task's metrics over the answers of all processes, each of which calls this with the same."""
         return {}
 
-    def export(self, folder: Path) -> None:
-        """Add what the task has found to the export."""
-
     def prompt_format(self) -> Example:
         """A prompt with placeholders, for the model card."""
         raise NotImplementedError

@@ -34,7 +34,8 @@ def compared(
         texts[stage] = answer.text[: 3 * SHOWN_CHARACTERS]
         if example.prompt is not None and example.completion:
             texts["In the data"] = _said(example.completion)[: 3 * SHOWN_CHARACTERS]
-        rows.append({"Prompt": prompt, **texts})
+        if not any(row["Prompt"] == prompt for row in rows):  # a greedy answer to it would only repeat
+            rows.append({"Prompt": prompt, **texts})
     return rows
 
 

@@ -1,3 +1,4 @@
+import base64
 import json
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from litpolicy.datamodules import SymbolicData
 from litpolicy.lightning_modules import PPO
+from litpolicy.lm.answer import Answer
 from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import cli, fit, in_subprocess, report, scalars, weights
@@ -106,6 +109,21 @@ def test_symbolic_regression_from_a_warm_start_with_ppo_and_grpo(capsys):
 
     grpo = fit("--config=grpo.yaml", "--data=SymbolicData", *data, "--trainer.max_steps=3", name="grpo")
     assert report(grpo)["results"]["test"]["best_r2"] > 0.5
+
+
+def test_an_expression_that_only_the_test_sampled_is_exported(monkeypatch):
+    def review(data, split, answers):
+        text = 'x_1 + x_1**2"' if split == "test" and data.trainer.state.fn == "test" else 'x_1"'
+        return own(data, split, [Answer(text, text, True)])
+
+    own = SymbolicData.review
+    monkeypatch.setattr(SymbolicData, "review", review)
+    line = ("--config=ppo.yaml", f"--model.model_name_or_path={save_model()}", "--data.rows=4")
+    run = fit(*line, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
+    best, shorter = json.loads((run / "export/expressions.json").read_text())["expressions"]
+    assert best["test_r2"] == pytest.approx(report(run)["results"]["test"]["best_r2"])
+    assert best["test_r2"] > shorter["test_r2"]
+    assert base64.b64encode((run / "export/fit.png").read_bytes()).decode() in (run / "report.html").read_text()
 
 
 def test_a_resumed_run_notices_another_table(refused):
