@@ -10,16 +10,32 @@ import numpy as np
 import torch
 
 # From glibc's malloc.h.
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4
+_libc: ctypes.CDLL | None = None  # set while freed memory is kept
 
 
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the system, which must then map and zero its pages in every update."""
+    global _libc
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
-        mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining
+        _libc = ctypes.CDLL(None)
+        _libc.mallopt(M_MMAP_MAX, 0)
+        _libc.mallopt(M_TRIM_THRESHOLD, -1)
+        _libc.mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining
+
+
+def stop_keeping_freed_memory() -> None:
+    """For a model that needs the room: what is kept has gaps, and adds to any checkpoint that is read."""
+    if _libc is not None:
+        _libc.mallopt(M_MMAP_MAX, 1 << 16)
+        _libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # where glibc's own two limits would settle
+        _libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
+
+
+def hand_back_freed_memory() -> None:
+    """Once, before something large that cannot reuse it."""
+    if _libc is not None:
+        _libc.malloc_trim(0)
 
 
 @contextmanager

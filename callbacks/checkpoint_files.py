@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ..errors import UsageError, brief, require
 from ..formats import replacing
+from ..tuning import hand_back_freed_memory
 
 LAST, BEST, PREVIOUS = "last.ckpt", "best.ckpt", "previous.ckpt"
 
@@ -19,6 +20,7 @@ LAST, BEST, PREVIOUS = "last.ckpt", "best.ckpt", "previous.ckpt"
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Load tensors and plain values only, after checking the file's checksums, which torch does not."""
     require(path.is_file(), f"The checkpoint {path} does not exist.")
+    hand_back_freed_memory()  # the file is mapped, beside whatever the heap holds
     if (checkpoint := _intact(path)) is None:
         before = path.with_name(PREVIOUS)
         offered = path.name == LAST and before.is_file() and _intact(before)

@@ -26,7 +26,8 @@ def compared(
     earlier: list[dict[str, str]], examples: Sequence[Example], answers: Sequence[Answer], stage: str
 ) -> list[dict[str, str]]:
     """The report's rows for the first few: the prompt, the answer before training, this one, and the data's own."""
-    before, rows = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}, []
+    before = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}
+    rows: list[dict[str, str]] = []
     for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
         prompt = _said(example.completion if example.prompt is None else example.prompt)
         prompt = prompt if len(prompt) <= SHOWN_CHARACTERS else "…" + prompt[-SHOWN_CHARACTERS:]

@@ -17,6 +17,7 @@ from ..lm.self_check import self_check
 from ..lm.source import Source, find_source
 from ..notices import log
 from ..seeds import derive_seed
+from ..tuning import stop_keeping_freed_memory
 from .base import Algorithm
 
 
@@ -51,7 +52,8 @@ class LanguageWeights(Algorithm):
             state = self.bytes_per_trained_weight() if stage == "fit" else 4
             device = trainer.strategy.root_device
             room = available_bytes(device) // (trainer.num_devices if device.type == "cpu" else 1)
-            require_room(self.source, state if keys["lora"] is None else dtype.itemsize, room)
+            if require_room(self.source, state if keys["lora"] is None else dtype.itemsize, room) > 1 / 4:
+                stop_keeping_freed_memory()
             self._load(dtype)
 
     def bytes_per_trained_weight(self) -> int:

@@ -27,8 +27,8 @@ def available_bytes(device: torch.device) -> int:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
-def require_room(source: Source, bytes_per_weight: int, available: int) -> None:
-    """Count the weights on the meta device, where they take no memory."""
+def require_room(source: Source, bytes_per_weight: int, available: int) -> float:
+    """The share of the memory that a model needs. It is counted on the meta device, where it takes none."""
     from transformers import AutoModelForCausalLM
 
     with loading(source.base), torch.device("meta"):
@@ -41,6 +41,7 @@ def require_room(source: Source, bytes_per_weight: int, available: int) -> None:
         f"{source.base} has {count / 1e9:.2g} billion weights, needs {count * bytes_per_weight / 1e9:,.0f} GB before "
         f"any activations, and has {available / 1e9:,.0f} GB. {WAYS_OUT}",
     )
+    return float(count * bytes_per_weight / available)
 
 
 @contextmanager
