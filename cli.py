@@ -24,9 +24,10 @@ def main(arguments: list[str] | None = None) -> None:
     from litpolicy.commands import Commands
     from litpolicy.errors import UsageError
     from litpolicy.terminal import terminal
-    from litpolicy.tuning import flushing_denormals, keep_freed_memory
+    from litpolicy.tuning import flushing_denormals, keep_freed_memory, limit_kernel_caches
 
     keep_freed_memory()
+    limit_kernel_caches()
     try:
         with terminal(), flushing_denormals():
             Commands(sys.argv[1:] if arguments is None else arguments)

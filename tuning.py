@@ -11,6 +11,7 @@ import torch
 
 # From glibc's malloc.h.
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4
+CACHED_KERNELS = 128  # more than one pass uses
 _libc: ctypes.CDLL | None = None  # set while freed memory is kept
 
 
@@ -36,6 +37,12 @@ def hand_back_freed_memory() -> None:
     """Once, before something large that cannot reuse it."""
     if _libc is not None:
         _libc.malloc_trim(0)
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN, and torch's layer above it, keep a kernel for each of 1,024 shapes: 1.5 GB once lengths vary."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each is read at the first product
+        os.environ.setdefault(name, str(CACHED_KERNELS))
 
 
 @contextmanager
