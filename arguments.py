@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Union, get_args, get_origin
 
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
@@ -121,6 +121,18 @@ def _read_config(file: Path, name: str) -> str:
 
 class Parser(LightningArgumentParser):
     """Turns the parser's pages of usage into the short error."""
+
+    def add_class_arguments(self, *args: Any, **kwargs: Any) -> list[str]:
+        """Keep whole numbers whole: to the Trainer, 1 is one batch and 1.0 is all of them.
+
+        The parser takes the first type of a union that fits, and typing's cache lets earlier imports decide the order.
+        """
+        added: list[str] = super().add_class_arguments(*args, **kwargs)
+        for action in self._actions:
+            hint = getattr(action, "_typehint", None)
+            if get_origin(hint) is Union and {int, float} <= set(get_args(hint)):
+                vars(action)["_typehint"] = Union[tuple(sorted(get_args(hint), key=lambda kind: kind is not int))]  # noqa: UP007
+        return added
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Name the key, and the nearest one that exists. An inner parser's message passes through here again."""
