@@ -12,7 +12,7 @@ import torch
 # From glibc's malloc.h.
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4
 CACHED_KERNELS = 128  # more than one pass uses
-_libc: ctypes.CDLL | None = None  # set while freed memory is kept
+_libc: ctypes.CDLL | None = None  # set once the command line has changed its settings
 
 
 def keep_freed_memory() -> None:

@@ -114,7 +114,7 @@ def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
         label = name.replace("_", " ")
         axes.plot(time[::every], equity[::every], label=label, linewidth=1.3 if rank else 2.8, zorder=2 if rank else 3)
     axes.set(yscale="log", ylabel="Equity after fees (start = 1)", title=title)
-    axes.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=6))
+    axes.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=7))  # with 6, no step fits some spans
     axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, columnspacing=1, handlelength=1.2)

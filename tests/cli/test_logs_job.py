@@ -99,6 +99,7 @@ def test_a_continuous_run_is_the_same_when_split_or_resumed():
 WALK = (*SMALL_IQL, "--data.folds=3", "--data.test_fraction=0.45", "--model.lr=3e-3", "--model.dropout=0")
 
 
+@pytest.mark.filterwarnings("error:AutoDateLocator")
 def test_walk_forward_pools_folds_that_never_saw_their_test_rows():
     run = fit(*WALK)
     last = fit(*WALK, "--data.fold=3", name="alone")
