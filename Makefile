@@ -1,18 +1,30 @@
-# Every target builds .venv first, from the pinned versions in constraints.txt.
+# Every target but gpu-check builds .venv first, from the pinned versions in constraints.txt.
 PYTHON ?= python3
 BIN := "$(CURDIR)/.venv/bin"
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 APART := $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
 
-.PHONY: setup iql test lint
+SIMULATED := $(BIN)/python tests/simulated_cuda/run.py
+
+.PHONY: setup iql test test-cpu test-gpu gpu-check lint
 
 setup: .venv/product
 
 iql: .venv/product
 	$(BIN)/python cli.py fit --config iql.yaml $(ARGS)
 
-test: .venv/dev
-	$(BIN)/pytest -n 2 $(ARGS)
+test: test-cpu test-gpu
+
+test-cpu: .venv/dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --ignore tests/gpu $(ARGS)
+
+# On two simulated GPUs, or with a CUDA build of torch on the real ones.
+test-gpu: .venv/dev
+	$(SIMULATED) $(BIN)/pytest -n 2 -rs tests/gpu $(ARGS)
+
+# It installs nothing, since GPU nodes are often offline: it takes .venv if there is one, or else $(PYTHON).
+gpu-check:
+	$(if $(wildcard .venv/product),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 # mypy and import-linter need the checkout to be called litpolicy, so they see it through a link.
 lint: .venv/dev

@@ -36,13 +36,13 @@ OTHER_NAMES = {  # what TRL and transformers call our keys
 }
 
 
-def prepare(arguments: list[str]) -> tuple[list[str], list[Path]]:
-    """The arguments with each config replaced by its text, and the config files among them."""
-    prepared, configs = [], []
+def prepare(arguments: list[str]) -> tuple[list[str], dict[Path, dict[str, Any]]]:
+    """The arguments with each config replaced by its text, and the config files among them with their content."""
+    prepared, configs = [], {}
     for flag, value in _pairs(arguments):
         if flag in ("--config", "-c") and value is not None:
-            configs.append(_find_config(value))
-            value = _read_config(configs[-1], value)
+            file = _find_config(value)
+            value, configs[file] = _read_config(file, value)
         elif flag in ("--model", "--data") and value is not None:
             flag += ":keep"  # switching class keeps what both classes have, such as batch_size
         prepared += [flag] if value is None else [flag, value]
@@ -92,7 +92,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _read_config(file: Path, name: str) -> str:
+def _read_config(file: Path, name: str) -> tuple[str, dict[str, Any]]:
     require(file.stat().st_size <= MAX_CONFIG_BYTES, f"{name} is over the limit of 1 MiB for a config.")
     try:
         text = (raw := file.read_bytes()).decode(encoding_of([raw], name))
@@ -116,7 +116,7 @@ def _read_config(file: Path, name: str) -> str:
     ]
     require(not empty, f"{name}: {listing(empty)} has nothing under it. Remove that line, or indent its keys.")
     check_version("config", content.get("format_version", 1), name)
-    return text + "\n"
+    return text + "\n", content
 
 
 class Parser(LightningArgumentParser):

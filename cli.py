@@ -1,7 +1,11 @@
 """The command line: `python cli.py fit --config iql.yaml`."""
 
 import importlib.util
+import os
+import signal
 import sys
+import threading
+import traceback
 from pathlib import Path
 
 if not __package__ and "litpolicy" not in sys.modules:
@@ -17,12 +21,35 @@ if not __package__ and "litpolicy" not in sys.modules:
     _spec.loader.exec_module(sys.modules["litpolicy"])
 
 
+EXIT_SECONDS = 10  # that a failed command gives its threads and exit handlers
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run one command. A user's mistake ends in a short message and exit status 2."""
+    if arguments is not None:
+        _run(arguments)
+        return
+    # The process is ours alone. An import that Ctrl-C breaks off may raise anything, or carry on half done.
+    before = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    importlib.import_module("litpolicy.commands")
+    signal.signal(signal.SIGINT, before)
+    try:
+        _run(sys.argv[1:])
+    except SystemExit as stop:
+        if stop.code:
+            _see_to_exit(int(stop.code))
+        raise
+    except Exception:
+        traceback.print_exc()
+        _see_to_exit(1)
+        raise SystemExit(1) from None
+
+
+def _run(arguments: list[str]) -> None:
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
     from litpolicy.commands import Commands
-    from litpolicy.errors import UsageError
+    from litpolicy.errors import RunError, UsageError, stop_status, summary_of
     from litpolicy.terminal import terminal
     from litpolicy.tuning import flushing_denormals, keep_freed_memory, limit_kernel_caches
 
@@ -30,14 +57,32 @@ def main(arguments: list[str] | None = None) -> None:
     limit_kernel_caches()
     try:
         with terminal(), flushing_denormals():
-            Commands(sys.argv[1:] if arguments is None else arguments)
-    except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+            Commands(arguments)
     except SIGTERMException:
         raise SystemExit(143) from None  # Lightning's own exit status for it is 0
+    except BaseException as error:
+        if status := stop_status(error):
+            raise SystemExit(status) from None
+        message = str(error) if isinstance(error, UsageError) else summary_of(error)
+        if message is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        if isinstance(error, RunError):
+            raise SystemExit(error.status) from None
+        raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def _see_to_exit(status: int) -> None:
+    """Python waits at exit for a reward's hung threads, and NCCL for peers that are in a collective."""
+    import torch.distributed as dist
+
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    if dist.is_available() and dist.is_initialized():
+        os._exit(status)
+    timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 if __name__ == "__main__":

@@ -5,30 +5,37 @@ import os
 import re
 import shlex
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from .arguments import SHIPPED, Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
 from .callbacks.checkpoint_files import LAST, read_checkpoint
 from .callbacks.headline import headline
-from .callbacks.processes import failing_together, launched_shape
+from .callbacks.processes import environment_without_srun, failing_together, launched_shape
 from .callbacks.progress import Progress
-from .callbacks.run_folder import Runs, explaining_full_disk, is_trial, on_main_process
+from .callbacks.run_folder import Runs, explaining_disk_errors, is_trial, on_main_process
 from .callbacks.save_config import SaveConfig
 from .callbacks.summary import summary, where_to_look
 from .callbacks.tensorboard import RunLogger
 from .datamodules.base import Data
-from .errors import UsageError, brief, require
+from .errors import RunError, UsageError, brief, require, stop_status
 from .formats import VERSIONS, without_secrets
 from .lightning_modules.base import Algorithm
 from .notices import log
+from .run_paths import relocate, starting_folders
 
 ABOUT = "Train a policy from demonstrations, rewards or logged decisions."
 EXAMPLES = """examples:
@@ -58,9 +65,11 @@ class Commands(LightningCLI):
     datamodule: Data
 
     def __init__(self, arguments: list[str]) -> None:
-        arguments, self._configs = prepare(arguments or ["--help"])
-        # So that `--model mine.Mine` finds mine.py, in the working folder or beside a config.
+        arguments, self._contents = prepare(arguments or ["--help"])
+        self._configs = list(self._contents)
+        # So that `--model mine.Mine` finds mine.py: in the working folder, beside a config, or where its run started.
         folders = [Path(), *(config.parent for config in self._configs if config.parent != SHIPPED)]
+        folders += [folder for config in self._contents.items() for folder in starting_folders(*config)]
         sys.path += [folder for folder in map(os.path.abspath, folders) if folder not in sys.path]
         super().__init__(
             Algorithm,
@@ -98,6 +107,11 @@ class Commands(LightningCLI):
         )
         add("--output", type=str | None, help="Where predict writes: a .jsonl, .csv or .parquet file.")
         add("--format_version", type=int, default=VERSIONS["config"], help="The version of the config's format.")
+        add(
+            "--working_folder",
+            type=str | None,
+            help="Where a run was started, as its config.yaml records. Paths that are not here are looked for there.",
+        )
         parser.add_lightning_class_args(EarlyStopping, "early_stopping")
         parser.add_lightning_class_args(Checkpoints, "checkpoints")
         parser.add_lightning_class_args(Export, "export")
@@ -111,6 +125,8 @@ class Commands(LightningCLI):
         model = self.settings.model.class_path.rpartition(".")[2].lower()
         name = self.settings.name = self.settings.name or (self._configs[0].stem if self._configs else model)
         require(not re.search(r"[/\\]|^\.+$", name), f"name: '{name}' must be a plain folder name.")
+        for file, content in self._contents.items():
+            relocate(self.settings, content, starting_folders(file, content | self._given_working_folder()))
         self._runs = Runs(Path(self.settings.trainer.default_root_dir or "runs").expanduser() / name, self._configs)
         try:
             super().instantiate_classes()
@@ -119,6 +135,9 @@ class Commands(LightningCLI):
             while not isinstance(cause, UsageError) and (deeper := cause.__cause__ or cause.__context__):
                 cause = deeper  # the parser wraps what a constructor raises
             raise cause if isinstance(cause, UsageError) else error from None
+
+    def _given_working_folder(self) -> dict[str, str]:
+        return {"working_folder": self.settings.working_folder} if self.settings.working_folder else {}
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """A stock Trainer with the shared callbacks."""
@@ -138,10 +157,17 @@ class Commands(LightningCLI):
                     not str(given).isdigit() or int(given) == shape[key],
                     f"trainer.{key}={given}, but the launcher's is {shape[key]}. Leave it out, or match them.",
                 )
+        plugins = config["plugins"] or []
+        plugins = plugins if isinstance(plugins, list) else [plugins]
+        own_environment = None
+        if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+            own_environment = environment_without_srun(config["num_nodes"])
+        if own_environment is not None:
+            config["plugins"] = [*plugins, own_environment]
         try:
-            if config["precision"] is None and not config["plugins"]:
-                hardware = Trainer(barebones=True, accelerator=config["accelerator"], devices=1)
-                config["precision"] = self.model.preferred_precision(hardware)
+            if config["precision"] is None and not plugins:
+                where = {"accelerator": config["accelerator"], "plugins": config["plugins"]}
+                config["precision"] = self.model.preferred_precision(Trainer(barebones=True, devices=1, **where))
             return Trainer(callbacks=callbacks, **config)
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             raise UsageError(f"trainer: {brief(error, 300)}") from error
@@ -156,7 +182,7 @@ class Commands(LightningCLI):
         if strategy.launcher is not None:  # start the other processes now: they must agree on the run folder
             strategy.launcher.launch(strategy.setup_environment, trainer=self.trainer)
         try:
-            with failing_together(self.trainer), explaining_full_disk():
+            with failing_together(self.trainer, self.model.warnings), explaining_disk_errors(), _refusing_exits():
                 self._fit() if subcommand == "fit" else self._use(subcommand)
         except UsageError:
             self._runs.release(discard=self.trainer.global_step == 0)
@@ -170,6 +196,7 @@ class Commands(LightningCLI):
     def _fit(self) -> None:
         trainer, model, data = self.trainer, self.model, self.datamodule
         export: Export = self._get(self.config_init, "export")
+        self._warn_of_chosen_devices()
         data.prepare_data()
         data.setup("fit")
         export._check_access(trainer)
@@ -190,6 +217,22 @@ class Commands(LightningCLI):
         if folder is not None:
             log.info(where_to_look(folder))
         export._upload()
+
+    def _warn_of_chosen_devices(self) -> None:
+        """`devices: auto` takes every GPU, or under a launcher as many as it has started processes."""
+        trainer = self.trainer
+        if self.settings.trainer.devices != "auto" or trainer.strategy.root_device.type != "cuda":
+            return
+        if trainer.num_devices < (visible := torch.cuda.device_count()):
+            self.model.warnings.add(
+                f"This node has {visible} GPUs, but the launcher started processes for {trainer.num_devices}. Start "
+                "one for each, or set trainer.devices to say that this is meant."
+            )
+        elif trainer.world_size > 1 and not launched_shape():
+            log.info(
+                f"trainer.devices is auto, so all {visible} GPUs train, each on data.batch_size rows: an update has "
+                f"{visible} times as many rows as on one."
+            )
 
     def _fit_earlier_folds(self, folder: Path) -> None:
         """Each is a whole run within the run's folder, so a relaunch goes on in the fold where it stopped."""
@@ -217,7 +260,7 @@ class Commands(LightningCLI):
             program = "python cli.py" if Path(sys.argv[0]).parts == ("cli.py",) else "litpolicy"
             report._command = f"{program} fit --config {shlex.quote(str(folder / 'config.yaml'))}"
             vars(trainer)["_default_root_dir"] = str(folder)
-            self._add(SaveConfig(folder, config))
+            self._add(SaveConfig(folder, config, Path.cwd()))
             if self.settings.trainer.logger is not False:
                 trainer.loggers = [logger := RunLogger(folder), *trainer.loggers]
                 if checkpoint is not None and trainer.is_global_zero:
@@ -237,6 +280,11 @@ class Commands(LightningCLI):
         }
         if checkpoint is not None:
             log.info(f"Weights: {checkpoint}")
+        elif name := self.settings.model.get("init_args.model_name_or_path"):
+            log.warning(
+                f"Warning: no run is selected, so this is the untrained starting model, {name}. For a run's weights, "
+                "give its own RUN/config.yaml, or --ckpt_path best for the newest run of this name."
+            )
         if command == "predict":
             run = checkpoint.parent.parent if checkpoint and checkpoint.parent.name == "checkpoints" else Path()
             self._add(Predictions(self.settings.output or run / "predictions.jsonl"))
@@ -253,4 +301,19 @@ class Commands(LightningCLI):
     def _resolved_config(self) -> dict[str, Any]:
         config: dict[str, Any] = yaml.safe_load(self._parser(self.subcommand).dump(self.settings, skip_none=False))
         del config["ckpt_path"], config["output"]  # running the config again starts afresh
+        del config["working_folder"]  # only config.yaml has it: the report may be uploaded
         return dict(without_secrets({key: config[key] for key in ("format_version", "name", *config)}))
+
+
+@contextmanager
+def _refusing_exits() -> Iterator[None]:
+    """A `sys.exit()` in a user's task or callback must not look like a finished run."""
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop, SIGTERMException) or stop_status(stop) or (stop.code and isinstance(stop.code, int)):
+            raise
+        place = traceback.extract_tb(stop.__traceback__)[-1]
+        raise RunError(
+            f"{Path(place.filename).name}, line {place.lineno} raised {brief(repr(stop))} before the run had finished."
+        ) from None

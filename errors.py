@@ -1,10 +1,49 @@
-"""The one exception type for a user's mistake."""
+"""The ways in which a command ends early: a user's mistake, a failure that needs no traceback, and a signal."""
 
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
     """A mistake in the config or the data. The command line prints it and exits with status 2."""
+
+
+class RunError(Exception):
+    """A failure that its message explains in full, such as that of another process."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Stopped(SystemExit):
+    """The exit that a signal asks for. `together` says that all the run's processes have agreed on it."""
+
+    def __init__(self, signal_number: int, *, together: bool = False) -> None:
+        super().__init__(128 + signal_number)
+        self.together = together
+
+
+def stop_status(error: BaseException | None) -> int | None:
+    """The exit status of the signal behind an error, if there is one. Libraries wrap whatever passes through them."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:  # a chain can be a ring
+        seen.append(error)
+        if isinstance(error, Stopped):
+            return int(error.code or 0)
+        if isinstance(error, KeyboardInterrupt):
+            return 130
+        error = None if summary_of(error) else error.__cause__ or error.__context__
+    return None
+
+
+def summarise(error: Exception, summary: str) -> None:
+    """Give someone else's exception the line that the command line prints in place of its traceback."""
+    vars(error)["litpolicy_summary"] = summary
+
+
+def summary_of(error: BaseException) -> str | None:
+    """That line, if the error has one."""
+    return str(error) if isinstance(error, RunError) else vars(error).get("litpolicy_summary")
 
 
 def require(condition: object, message: str) -> None:

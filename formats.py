@@ -61,12 +61,13 @@ def without_secrets(config: Any) -> Any:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Write strict JSON: a number that is not finite becomes null."""
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps(_finite(content), indent=2, allow_nan=False, default=str) + "\n", "utf-8")
+        scratch.write_text(json.dumps(finite(content), indent=2, allow_nan=False, default=str) + "\n", "utf-8")
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
+    """A value as strict JSON holds it."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -14,12 +14,12 @@ from turns import update_ended
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
 
 
-def train(trainer):
+def train(trainer, note_update=update_ended):
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
         def on_step_end(self, *arguments, **keywords):
-            update_ended()
+            note_update()
 
     trainer.add_callback(Clock())
     trainer.train()
@@ -77,7 +77,8 @@ def ppo(file, updates, batch, **others):
     train(PPOTrainer(settings, tokenizer, policy, reference, free, prompts, critic, eval_dataset=prompts))
 
 
-def iql(file, updates, compiled, whole_step=False):
+def torchrl_update(file, compiled, whole_step, device="cpu"):
+    """The transitions, and a function that makes one update on a batch of them."""
     import numpy as np
     from tensordict import TensorDict
     from tensordict.nn import TensorDictModule
@@ -85,7 +86,8 @@ def iql(file, updates, compiled, whole_step=False):
     from torchrl.objectives import DiscreteIQLLoss, SoftUpdate
 
     def network(outputs, key):
-        return TensorDictModule(MLP(w.FEATURES, outputs, 2, w.HIDDEN, torch.nn.ReLU), ["observation"], [key])
+        layers = MLP(w.FEATURES, outputs, 2, w.HIDDEN, torch.nn.ReLU).to(device)
+        return TensorDictModule(layers, ["observation"], [key])
 
     categorical = torch.distributions.Categorical
     actor = ProbabilisticActor(network(w.ACTIONS, "logits"), ["logits"], distribution_class=categorical)
@@ -93,8 +95,9 @@ def iql(file, updates, compiled, whole_step=False):
     settings = {"action_space": "categorical", "loss_function": "l2", "temperature": 3.0, "expectile": 0.7}
     losses = DiscreteIQLLoss(actor, *critics, **settings)
     losses.make_value_estimator(gamma=0.99)
+    losses.to(device)
     targets = SoftUpdate(losses, tau=0.005)
-    optimizer = torch.optim.AdamW(losses.parameters(), 3e-4, weight_decay=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(losses.parameters(), 3e-4, weight_decay=1e-4, fused=True, capturable=device == "cuda")
     log = {name: torch.from_numpy(array) for name, array in np.load(file).items()}
     never = torch.zeros(len(log["obs"]), 1, dtype=torch.bool)
     after = {
@@ -103,7 +106,7 @@ def iql(file, updates, compiled, whole_step=False):
         "done": never,
         "terminated": never,
     }
-    data = TensorDict({"observation": log["obs"], "action": log["actions"], "next": after}, [len(never)])
+    data = TensorDict({"observation": log["obs"], "action": log["actions"], "next": after}, [len(never)]).to(device)
 
     def loss(batch):
         parts = losses(batch)
@@ -119,6 +122,11 @@ def iql(file, updates, compiled, whole_step=False):
         update = torch.compile(update)
     elif compiled:
         loss = torch.compile(loss)
+    return data, update
+
+
+def iql(file, updates, compiled, whole_step=False):
+    data, update = torchrl_update(file, compiled, whole_step)
     for _ in range(updates):
         update(data[torch.randint(len(data), (w.BATCH,))])
         update_ended()

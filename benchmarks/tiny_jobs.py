@@ -13,6 +13,7 @@ from harness import ROOT
 def scratch_jobs():
     sys.path.insert(0, str(ROOT / "tests"))
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(ROOT / "tests"), HF_DATASETS_CACHE=f"{folder}/cache")
+        path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=path, HF_DATASETS_CACHE=f"{folder}/cache")
         importlib.import_module("support.preload")
         yield importlib.import_module("support.jobs")

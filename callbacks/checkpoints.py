@@ -51,12 +51,16 @@ class Checkpoints(Checkpoint):
     on_test_start = on_predict_start = on_validation_start
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """From here on there is work to lose."""
-        self._saved_at, self._saved_time, self._signals.deferring = trainer.global_step, time.monotonic(), True
+        """There is no work to lose yet, so a signal still ends the run at once."""
+        self._saved_time = time.monotonic()
+        self._saved = _progress(trainer, pl_module)
         self._signals.catch()
+
+    on_resume = on_train_start
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Between two updates, all processes do what any of them has reason to."""
+        self._signals.deferring = True
         if batch_idx % trainer.accumulate_grad_batches == 0:
             minutes = math.inf if self.every_minutes is None else self.every_minutes
             self._save_or_stop(trainer, pl_module, due=time.monotonic() - self._saved_time >= 60 * minutes)
@@ -91,10 +95,10 @@ class Checkpoints(Checkpoint):
             log.info(f"Stopped after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
             stop_watching_children(trainer)
             trainer.strategy.barrier()
-            self._signals.leave(number)
+            self._signals.leave(number, together=True)
 
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.global_step == self._saved_at or is_trial(trainer):
+        if _progress(trainer, module) == self._saved or is_trial(trainer):
             return
         for logger in trainer.loggers:
             logger.save()  # a resumed run will not log these updates again
@@ -106,4 +110,10 @@ class Checkpoints(Checkpoint):
         if is_best and trainer.is_global_zero:
             duplicate(self.folder / BEST, last)
         trainer.strategy.barrier()
-        self._saved_at, self._saved_time = trainer.global_step, time.monotonic()
+        self._saved, self._saved_time = _progress(trainer, module), time.monotonic()
+
+
+def _progress(trainer: Trainer, module: LightningModule) -> tuple[object, ...]:
+    """What must have changed for a new checkpoint to be worth writing."""
+    algorithm = cast(Algorithm, module)
+    return trainer.global_step, algorithm.validation_due, algorithm.record.best_update, algorithm.record.best_val

@@ -8,14 +8,17 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ..errors import listing, require
+from ..errors import UsageError, listing, require
 from ..lightning_modules.base import Algorithm
 from ..notices import log
 from .checkpoint_files import BEST, read_checkpoint
 from .checkpoints import Checkpoints
-from .run_folder import is_trial
+from .export_files import stored_report
+from .rescoring import moment_of, validate_quietly
+from .run_folder import is_trial, on_main_process
 
 LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
+SAME_SCORE = {"32-true": 1e-3, "bf16-mixed": 2e-2}  # the relative change that other hardware can explain
 
 
 class EarlyStopping(Callback):
@@ -44,6 +47,7 @@ class EarlyStopping(Callback):
         self.monitor, self.patience, self.mode, self.min_delta = monitor, patience, mode, min_delta
         self._waited, self._judged_at = 0, -1
         self._weights: dict[str, Tensor] | None = None
+        self._resumed_from: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
         """The best score itself is in the module's record."""
@@ -53,8 +57,18 @@ class EarlyStopping(Callback):
         """See `state_dict`."""
         self._waited, self._judged_at = state_dict["waited"], state_dict["judged_at"]
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A run that had already stopped early stays stopped when it is launched again."""
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Keep hold of the checkpoint until `on_resume`. It is mapped from its file, and takes no memory."""
+        if trainer.state.fn == "fit":
+            self._resumed_from = checkpoint
+
+    def on_resume(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Score the best weights again, since a reward, a task or a setting may have changed meanwhile."""
+        module = cast(Algorithm, pl_module)
+        current, self._resumed_from = self._resumed_from, {}
+        if current and module.record.best_update is not None and _validations(trainer, module):
+            self._take_new_scores(module, self._scores_of_best(trainer, module, current))
+        # A run that had already stopped early stays stopped.
         trainer.should_stop = trainer.should_stop or self._out_of_patience()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -68,10 +82,13 @@ class EarlyStopping(Callback):
         """Judge the weights that were just validated."""
         if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.global_step == self._judged_at:
             return
-        module, self._judged_at = cast(Algorithm, pl_module), trainer.global_step
+        module = cast(Algorithm, pl_module)
         record, (name, sign) = module.record, self._goal(module)
         metrics = record.results["val"]
-        require(name in metrics, f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
+        if name not in metrics:
+            self._pass_over(module, name)
+            return
+        self._judged_at = trainer.global_step
         best = sign * record.best_val[name] if name in record.best_val else -math.inf
         if sign * metrics[name] > best + self.min_delta:
             record.best_update, record.best_val, self._waited = trainer.global_step, dict(metrics), 0
@@ -91,14 +108,62 @@ class EarlyStopping(Callback):
         module = cast(Algorithm, pl_module)
         if module.record.best_update in (None, trainer.global_step):
             return
-        weights, file = self._weights, self._best_file(trainer)
+        if self._load_best(trainer, module) is None:
+            on_main_process(trainer, lambda: self._protect_export(trainer, module))
+            module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
+            module.record.best_update, module.record.best_val = None, {}
+
+    def _pass_over(self, module: Algorithm, name: str) -> None:
+        """Go on after a validation that lacks the monitor, unless its name looks like a mistake."""
+        metrics, earlier = module.record.results["val"], module.record.history.get("val", [])
+        if self.monitor is None or metrics.get("reward_failures") or any(name in scores for _, scores in earlier):
+            module.warnings.add(
+                f"The validation at update {module.global_step:,} gave no val/{name}, so it neither selects weights "
+                "nor counts against the patience."
+            )
+            return
+        module.validation_due = module.stopped_between_updates = True  # so the run is saved, and validated again
+        raise UsageError(f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
+
+    def _scores_of_best(self, trainer: Trainer, module: Algorithm, current: dict[str, Any]) -> dict[str, float]:
+        if module.record.best_update == trainer.global_step:
+            return validate_quietly(trainer, module, moment_of(current, module))
+        moment = self._load_best(trainer, module)
+        try:
+            return validate_quietly(trainer, module, moment) if moment else {}
+        finally:
+            module.load_state_dict(current["state_dict"])
+
+    def _take_new_scores(self, module: Algorithm, scores: dict[str, float]) -> None:
+        record, name = module.record, self._goal(module)[0]
+        if name not in scores or scores.get("reward_failures", 0) > record.best_val.get("reward_failures", 0):
+            return  # an outage says nothing about the weights
+        old = record.best_val.get(name)
+        tolerance = SAME_SCORE[module.trainer.precision]
+        if old is not None and math.isclose(scores[name], old, rel_tol=tolerance, abs_tol=1e-9):
+            return
+        was = "which they had no score for" if old is None else f"not {old:.4g}"
+        module.warnings.add(
+            f"Validation has changed since update {record.best_update:,}: the best weights so far were scored again, "
+            f"and have val/{name} {scores[name]:.4g}, {was}. That is now the score to beat, and scores from before "
+            f"update {module.global_step:,} are not comparable with later ones."
+        )
+        record.best_val = scores
+        record.supersede_starting_scores()
+        self._waited = 0
+        self._judged_at = record.best_update or 0
+        module.validation_due = True  # the latest weights were judged by the old measure too
+
+    def _load_best(self, trainer: Trainer, module: Algorithm) -> dict[str, Any] | None:
+        """Give every process the best weights. Returns their `moment_of`, or None if they are gone."""
+        weights, moment, file = self._weights, dict[str, Any](), self._best_file(trainer)
         if trainer.is_global_zero and file is not None and file.is_file():
             stored = read_checkpoint(file)
             weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
-        if not trainer.strategy.broadcast(weights is not None):
-            module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
-            module.record.best_update, module.record.best_val = None, {}
-            return
+            moment = moment_of(stored, module)
+        found, moment = trainer.strategy.broadcast((weights is not None, moment))
+        if not found:
+            return None
         if weights is not None:
             module.load_state_dict(weights)
         if trainer.world_size > 1:
@@ -106,6 +171,17 @@ class EarlyStopping(Callback):
                 shared = tensor.to(trainer.strategy.root_device)
                 dist.broadcast(shared, 0)
                 tensor.copy_(shared)
+        return moment
+
+    def _protect_export(self, trainer: Trainer, module: Algorithm) -> None:
+        file = self._best_file(trainer)
+        if file is not None and (run := file.parent.parent).joinpath("export").is_dir():
+            report = stored_report(run)
+            require(
+                (report.get("updates"), report.get("best_update")) != (trainer.global_step, module.record.best_update),
+                f"{run} is finished, and {file} is gone, so only its export still has the best weights. Nothing was "
+                "changed. Use the export, or train for longer.",
+            )
 
     def _out_of_patience(self) -> bool:
         return self.patience is not None and self._waited >= self.patience

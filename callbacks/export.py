@@ -1,6 +1,8 @@
 """`export/`, and its upload."""
 
+import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import cast
 
@@ -9,10 +11,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ..lightning_modules.base import Algorithm
 from ..notices import log
 from . import hub
+from .export_files import CARD, REPORT, is_already_tested, sealed, updating
 from .model_card import model_card
 from .run_folder import folder_of, is_trial, on_main_process
-
-REPORT = "train_report.json"
 
 
 class Export(Callback):
@@ -39,7 +40,8 @@ class Export(Callback):
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """What the test reports may be something that it found itself, so that belongs in the export."""
         if self._written and self._folder is not None and trainer.ckpt_path is None:
-            cast(Algorithm, pl_module).data.export(self._folder)
+            with updating(self._folder) as scratch:
+                cast(Algorithm, pl_module).data.export(scratch)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """By now the best weights are restored and the report is written, whatever the order of the callbacks."""
@@ -47,17 +49,17 @@ class Export(Callback):
             return
         module, folder = cast(Algorithm, pl_module), self._folder
         if stage == "fit":
-            scratch = folder.with_name(".export.partial")
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
-            module.export(scratch, merge_lora=self.merge_lora)
-            shutil.rmtree(folder, ignore_errors=True)
-            scratch.rename(folder)
+            with updating(folder) as scratch:
+                module.export(scratch, merge_lora=self.merge_lora)
+                _describe(module, scratch)
+                if is_already_tested(folder.parent, module):  # a finished run, launched again
+                    for name in (CARD, *_findings(module)):
+                        if (folder / name).is_file():
+                            (scratch / name).unlink()
             self._written = True
-        if self._written and (stage == "fit" or (stage == "test" and trainer.ckpt_path is None)):
-            (folder / "README.md").write_text(model_card(module), "utf-8")
-            if (folder.parent / REPORT).is_file():
-                shutil.copyfile(folder.parent / REPORT, folder / REPORT)
+        elif stage == "test" and self._written and trainer.ckpt_path is None:
+            with updating(folder) as scratch:
+                _describe(module, scratch)
         if stage == "fit" and self._upload_after_fit:
             self._upload()
 
@@ -76,3 +78,17 @@ class Export(Callback):
             log.warning(f"The upload failed ({hub.reason(error)}). The export is safe; to try again, run:\n  {retry}")
         else:
             log.info(f"Uploaded the export to {self.repo_id} on the Hub.")
+
+
+def _describe(module: Algorithm, folder: Path) -> None:
+    """Write the model card, and a copy of the report from the folder above."""
+    (folder / CARD).write_text(sealed(model_card(module)), "utf-8")
+    if (folder.parent / REPORT).is_file():
+        shutil.copyfile(folder.parent / REPORT, folder / REPORT)
+
+
+def _findings(module: Algorithm) -> list[str]:
+    """The names of the task's own files, to which a test may have added."""
+    with tempfile.TemporaryDirectory() as folder:
+        module.data.export(Path(folder))
+        return os.listdir(folder)

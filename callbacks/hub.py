@@ -1,13 +1,10 @@
 """Upload an export to the Hugging Face Hub. The token comes from the Hub's own login, and is never stored."""
 
 import shlex
-from fnmatch import fnmatch
 from pathlib import Path
 
 from ..errors import UsageError, brief, require
-
-# Files of an earlier export that would be loaded in place of the new one.
-STALE = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "adapter_config.json")
+from .export_files import is_weights
 
 
 def check_access(repo_id: str, *, private: bool) -> str:
@@ -33,15 +30,29 @@ def check_access(repo_id: str, *, private: bool) -> str:
     return repo_id
 
 
+def refuse_public_space(space_id: str) -> None:
+    """Asking for a private Space does nothing to one that exists."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        full_name = space_id if "/" in space_id else f"{api.whoami()['name']}/{space_id}"
+        is_public = not api.space_info(full_name).private
+    except Exception:  # it does not exist yet, or the Hub is out of reach, which is Trackio's to report
+        return
+    require(
+        not is_public,
+        f"TrackioLogger: the Space {full_name} exists and is public. Choose another, or set its private to false.",
+    )
+
+
 def upload(folder: Path, repo_id: str) -> None:
     """Send the folder as one commit."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     api = HfApi()
     files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
-    stale = [
-        name for name in api.list_repo_files(repo_id) if name not in files and any(fnmatch(name, p) for p in STALE)
-    ]
+    stale = [name for name in api.list_repo_files(repo_id) if name not in files and is_weights(name)]
     operations: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationDelete(name) for name in stale]
     operations += [CommitOperationAdd(name, file) for name, file in files.items()]
     api.create_commit(repo_id, operations, commit_message="Upload a policy trained with litpolicy")

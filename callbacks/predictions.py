@@ -1,18 +1,21 @@
 """Write what `predict` returns."""
 
+import csv
 import json
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..errors import UsageError, brief, listing, require
+from ..errors import listing, require
 from ..formats import replacing
+from ..lightning_modules.distributed import gathered
 from ..notices import log
+from .run_folder import require_writable
 
 ENDINGS = (".jsonl", ".csv", ".parquet")
+FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 class Predictions(Callback):
@@ -37,10 +40,7 @@ class Predictions(Callback):
             f"output: {self.output} is the input, which would be lost. Choose another file.",
         )
         require(not self.output.is_dir(), f"output: {self.output} is a folder. Name a file.")
-        try:
-            self.output.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"output: cannot write {self.output} ({brief(error)}).") from error
+        require_writable(self.output.parent, "Name another place with --output.")
 
     def on_predict_batch_end(
         self,
@@ -57,11 +57,8 @@ class Predictions(Callback):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Join the tables of all processes."""
-        frames, self._frames = self._frames, []
-        if trainer.world_size > 1:
-            parts: list[Any] = [None] * trainer.world_size
-            dist.all_gather_object(parts, frames)
-            frames = [frame for part in parts for frame in part]
+        frames = [frame for share in gathered(self._frames, trainer.world_size) for frame in share]
+        self._frames = []
         if trainer.is_global_zero and frames:
             table = pd.concat(frames).sort_values("row")
             with replacing(self.output) as scratch:
@@ -75,12 +72,22 @@ def _write(table: pd.DataFrame, file: Path, ending: str) -> None:
     elif ending == ".jsonl":
         table.to_json(file, orient="records", lines=True, date_format="iso", force_ascii=False)
     else:
-        texts = table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]).columns
-        table.assign(**{name: table[name].map(_cell) for name in texts}).to_csv(file, index=False)
+        _write_csv(table, file)
+
+
+def _write_csv(table: pd.DataFrame, file: Path) -> None:
+    texts = table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]).columns
+    table = table.assign(**{name: table[name].map(_cell) for name in texts})
+    # The writer quotes a line feed by itself, but not a carriage return, at which readers also end the row.
+    has_return = any("\r" in str(cell) for cells in (table.columns, *(table[name] for name in texts)) for cell in cells)
+    quoting: Any = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
+    table.rename(columns=_cell).to_csv(file, index=False, quoting=quoting)
 
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    if isinstance(value, str) and (value.startswith(("\t", "\r")) or value.lstrip().startswith(FORMULA_SIGNS)):
+        return f"'{value}"
+    return value

@@ -1,17 +1,20 @@
 """The processes of one run: how many a launcher made, and ending them together."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment  # type: ignore[attr-defined]
 
-from ..errors import UsageError, brief, require
+from ..errors import RunError, Stopped, UsageError, brief, require, stop_status, summary_of
+from ..notices import Warnings
+from .peers import Ending, Peers
 
-_FAILURE = "litpolicy/failure"
+GRACE_SECONDS = 5  # for this process to notice another's failure by itself, and to close its files
 
 
 def launched_shape() -> dict[str, int]:
@@ -28,6 +31,14 @@ def launched_shape() -> dict[str, int]:
     return {"devices": each, "num_nodes": total // each}
 
 
+def environment_without_srun(num_nodes: int) -> LightningEnvironment | None:
+    """In a SLURM job that has no launcher, we start the processes. Lightning would take srun to have done so."""
+    if launched_shape() or not SLURMEnvironment.detect():
+        return None
+    require(num_nodes == 1, f"trainer.num_nodes={num_nodes} needs a launcher. Start the command with srun.")
+    return LightningEnvironment()
+
+
 def stop_watching_children(trainer: Trainer) -> list[Any]:
     """Lightning kills the main process when one that it started exits with any status but 0."""
     watched = getattr(trainer.strategy.launcher, "procs", [])
@@ -36,29 +47,56 @@ def stop_watching_children(trainer: Trainer) -> list[Any]:
 
 
 @contextmanager
-def failing_together(trainer: Trainer) -> Iterator[None]:
-    """When one process fails, the others lose their connection to it. They then report its error, and not that."""
+def failing_together(trainer: Trainer, warnings: Warnings) -> Iterator[None]:
+    """When one process fails or dies, all end within seconds, and report that and not their lost connection."""
+    if trainer.world_size == 1:
+        yield
+        return
+    children: list[Any] = []
+
+    def leave(failure: Ending) -> None:
+        """The main thread may be deep in a collective, where no exception can reach it."""
+        time.sleep(GRACE_SECONDS)
+        os.write(2, f"\nError: {failure.message}\n".encode())
+        _end(children)
+        os._exit(failure.status)
+
+    peers = Peers(leave)
+    if peers.connect(trainer):
+        children += stop_watching_children(trainer)
+    else:
+        warnings.add("Some processes cannot connect to the main one, so if one dies the others may wait for it.")
     try:
         yield
-    except Exception as error:
-        for child in stop_watching_children(trainer):  # under NCCL they would wait for us until a timeout
-            with suppress(Exception):
-                child.wait(2)
-            child.kill()
-        first = _first_failure(f"Process {trainer.global_rank} failed with {type(error).__name__}: {brief(error, 400)}")
-        if first is not None and not first.startswith(f"Process {trainer.global_rank} ") and _is_lost_peer(error):
-            raise (UsageError(first) if " UsageError: " in first else SystemExit(f"Error: {first}")) from None
+    except BaseException as error:
+        failure = peers.wait_for_failure(2) if _is_lost_peer(error) else None
+        peers.end(failure or _ending(trainer.global_rank, error))
+        _end([*children, *stop_watching_children(trainer)])
+        if failure is not None:
+            raise RunError(failure.message, failure.status) from None
         raise
+    peers.end(Ending(0))
 
 
-def _first_failure(own: str) -> str | None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    try:
-        return str(dist.distributed_c10d._get_default_store().compare_set(_FAILURE, "", own).decode())
-    except RuntimeError:  # the store went with the main process
-        return None
+def _ending(rank: int, error: BaseException) -> Ending:
+    if isinstance(error, Stopped) and error.together:
+        return Ending(0)  # the others are leaving too, and the main one may still have to requeue the job
+    if status := stop_status(error):
+        return Ending(status, f"Process {rank} was stopped by a signal.")
+    if isinstance(error, UsageError):
+        return Ending(2, f"Process {rank} failed: {brief(error, 600)}")
+    if summary := summary_of(error):
+        return Ending(1, f"Process {rank} failed: {summary}")
+    return Ending(1, f"Process {rank} failed with {type(error).__name__}: {brief(error, 400)}")
 
 
-def _is_lost_peer(error: Exception) -> bool:
+def _end(children: list[Any]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    for child in children:
+        with suppress(Exception):
+            child.wait(max(0.0, deadline - time.monotonic()))
+        child.kill()
+
+
+def _is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())

@@ -9,7 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..formats import VERSIONS, without_secrets, write_json
 from ..lightning_modules.base import Algorithm
-from .export import REPORT
+from ..lightning_modules.placement import rows_per_update
+from .export_files import REPORT, is_already_tested
 from .report_page import write_page
 from .run_folder import folder_of, is_trial
 
@@ -31,11 +32,14 @@ class Report(Callback):
         self._file = folder_of(trainer) / REPORT
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Write the report."""
-        if self._file is not None and trainer.is_global_zero and not is_trial(trainer):
-            module = cast(Algorithm, pl_module)
-            write_json(self._file, report := self._report(trainer, module))
+        """Write the report, unless that would only take the test results out of it."""
+        if self._file is None or not trainer.is_global_zero or is_trial(trainer):
+            return
+        module = cast(Algorithm, pl_module)
+        if not is_already_tested(self._file.parent, module):
+            report = self._report(trainer, module)
             write_page(self._file.parent, report, module, self._command)
+            write_json(self._file, report)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Add the test results, unless they are those of another checkpoint."""
@@ -54,6 +58,8 @@ class Report(Callback):
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": trainer.world_size,
             "precision": trainer.precision,
+            "rows_per_update": rows_per_update(trainer, data.batch_size),
+            **module.provenance(),
             "updates": trainer.global_step,
             "best_update": record.best_update,
             "skipped_updates": record.skipped_updates,

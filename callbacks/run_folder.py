@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TypeVar, cast
 from filelock import BaseFileLock, FileLock, Timeout
 from lightning.pytorch import Trainer
 
-from ..errors import UsageError, brief, require
+from ..errors import UsageError, brief, require, summary_of
 from ..notices import log
 from .checkpoint_files import BEST, LAST, duplicate
 
@@ -41,14 +42,31 @@ def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
 
 
 @contextmanager
-def explaining_full_disk() -> Iterator[None]:
-    """Whichever writer meets it first, and whatever exception that makes of it."""
+def explaining_disk_errors() -> Iterator[None]:
+    """A full disk or a read-only folder, whichever writer meets it first, and whatever exception that makes of it."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, UsageError) and re.search("No space left on device|quota exceeded", str(error)):
+        if isinstance(error, UsageError) or summary_of(error):
+            raise
+        if re.search("No space left on device|quota exceeded", str(error)):
             raise UsageError("The disk is full. The checkpoints are intact: go on with --ckpt_path last.") from error
+        if re.search("Read-only file system|Permission denied", str(error)):
+            raise UsageError(
+                f"A file is out of reach ({brief(error)}). Any checkpoints are intact: give access to it, and go on "
+                "with --ckpt_path last."
+            ) from error
         raise
+
+
+def require_writable(folder: Path, way_out: str) -> None:
+    """Find out before the work, by trying: permissions, mounts and quotas all have a say."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"?")
+    except OSError as error:
+        raise UsageError(f"Cannot write in {folder} ({error.strerror}). {way_out}") from error
 
 
 class Runs:
@@ -87,6 +105,9 @@ class Runs:
             folder = self.selected or self._newest() or self._make()
             checkpoint = folder / "checkpoints" / LAST
             checkpoint = checkpoint if checkpoint.is_file() else None
+            if checkpoint is None and (folder / "export").exists():  # training afresh would overwrite it
+                log.info(f"{folder} is finished and has no checkpoint, so a new run starts.")
+                folder = self._make()
         else:
             checkpoint = self.weights(asked) if asked else None
             # Going on from an older checkpoint must not overwrite what came after it.
@@ -94,6 +115,8 @@ class Runs:
             folder = checkpoint.parent.parent if checkpoint and in_place else self._make()
             if checkpoint and not in_place and checkpoint.with_name(BEST).is_file():
                 duplicate(checkpoint.with_name(BEST), folder / "checkpoints" / BEST)
+        for place in (folder, *(part for part in (folder / "checkpoints", folder / "export") if part.is_dir())):
+            require_writable(place, "Make it writable, or go on from a copy of the run.")
         self._lock = FileLock(folder / ".lock")
         try:
             self._lock.acquire(timeout=0)

@@ -13,13 +13,14 @@ from .tensorboard import RunLogger
 class SaveConfig(Callback):
     """Record the resolved config in the run folder and with the loggers."""
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self.folder, self.config = folder, config
+    def __init__(self, folder: Path, config: dict[str, Any], working_folder: Path) -> None:
+        self.folder, self.config, self.working_folder = folder, config, working_folder
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now any checkpoint has been accepted, so a refused change leaves no trace."""
         if trainer.is_global_zero:
             with replacing(self.folder / "config.yaml") as scratch:
-                scratch.write_text(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True), "utf-8")
+                stored = self.config | {"working_folder": str(self.working_folder)}
+                scratch.write_text(yaml.safe_dump(stored, sort_keys=False, allow_unicode=True), "utf-8")
             for logger in trainer.loggers:
                 (logger.describe_run if isinstance(logger, RunLogger) else logger.log_hyperparams)(self.config)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
 
-from ..errors import brief
+from ..errors import Stopped, brief
 from ..notices import log
 
 
@@ -25,6 +25,8 @@ class StopSignals:
         cluster = trainer._accelerator_connector.cluster_environment
         slurm = cluster if isinstance(cluster, SLURMEnvironment) else None
         self._requeue_on = slurm.requeue_signal if slurm and slurm.auto_requeue else None
+        if slurm is None and SLURMEnvironment.detect() and "SLURM_STEP_ID" not in os.environ:  # a job without srun
+            self._requeue_on = signal.SIGUSR1
         numbers = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), self._requeue_on)
         in_main_thread = threading.current_thread() is threading.main_thread()
         self._before = {number: signal.getsignal(number) for number in numbers if number and in_main_thread}
@@ -41,12 +43,13 @@ class StopSignals:
             # After an exception, Lightning restores the handlers that it found, which were ours.
             self.trainer._signal_connector._original_handlers.pop(number, None)
 
-    def leave(self, number: int) -> NoReturn:
+    def leave(self, number: int, *, together: bool = False) -> NoReturn:
         """Exit with the shell's status for that signal. SIGTERM never requeues: `scancel` sends it too."""
         self.deferring = True
+        self.received = number  # should a reward swallow the exit, the next update stops
         if number == self._requeue_on and self.trainer.is_global_zero:
             _requeue()
-        raise SystemExit(128 + number)
+        raise Stopped(number, together=together)
 
     def _handle(self, number: int, frame: Any) -> None:
         if not self.deferring or number == self.received == signal.SIGINT:

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from ..errors import require
+from . import hub
 
 
 class TrackioLogger(Logger):
@@ -18,12 +19,16 @@ class TrackioLogger(Logger):
         project: The Trackio project.
         name: The run's name there. A relaunch with the same name goes on in that run. Unset: Trackio makes one up.
         space_id: A Hugging Face Space to log to. Unset: the logs stay on this machine.
+        private: Whether that Space, and the bucket that holds its logs, are private.
     """
 
-    def __init__(self, project: str = "litpolicy", name: str | None = None, space_id: str | None = None) -> None:
+    def __init__(
+        self, project: str = "litpolicy", name: str | None = None, space_id: str | None = None, private: bool = True
+    ) -> None:
         super().__init__()
         require(importlib.util.find_spec("trackio"), "TrackioLogger needs Trackio. Install it: pip install trackio")
         self._project, self._name, self._space_id, self._config = project, name, space_id, dict[str, Any]()
+        self._private = private
 
     @property
     def name(self) -> str:
@@ -37,7 +42,9 @@ class TrackioLogger(Logger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Trackio takes them when the run opens."""
+        """Trackio takes them when the run opens. They are the first thing logged, so the Space is checked here."""
+        if self._space_id is not None and self._private:
+            hub.refuse_public_space(self._space_id)
         self._config.update(params if isinstance(params, Mapping) else vars(params))
 
     @rank_zero_only
@@ -57,4 +64,6 @@ class TrackioLogger(Logger):
         import trackio
 
         options: dict[str, Any] = {"space_id": self._space_id, "resume": "allow" if self._name else "never"}
+        if self._space_id is not None:
+            options["private"] = self._private
         return trackio.init(self._project, self._name, config=self._config, embed=False, **options)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path, PurePath
+from urllib.parse import unquote
 
 from ..errors import UsageError, brief, listing, require
 
@@ -14,7 +15,9 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_HUB_URL = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/?(?P<inside>.*)")
+_HUB_URL = re.compile(  # the Hub's own two kinds of revision may keep their slashes; any other writes them as %2F
+    r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?/?(?P<inside>.*)"
+)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
@@ -65,25 +68,30 @@ def _split_of(name: str) -> str | None:
 
 
 def _download(path: str, endings: Collection[str]) -> dict[str, Path]:
-    from huggingface_hub import HfApi
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     parts = _HUB_URL.fullmatch(path if path.startswith("hf://") else f"hf://datasets/{path}")
     if parts is None:
         raise UsageError(f"data.path: {path} should look like hf://datasets/OWNER/NAME/FILE.")
-    api, repo, revision, inside = HfApi(), parts["repo"], parts["revision"], parts["inside"].rstrip("/")
-    try:
+    repo, inside = parts["repo"], parts["inside"].rstrip("/")
+    revision = unquote(parts["revision"] or "main")
+    try:  # both calls fall back on the cache where the Hub is out of reach
         if _typed(inside, endings) and not glob.has_magic(inside):
-            names = [inside]
-        else:
-            listed = api.list_repo_files(repo, repo_type="dataset", revision=revision)
-            names = [name for name in listed if not inside or fnmatch(name, inside) or fnmatch(name, f"{inside}/*")]
-        return {
-            name: Path(api.hf_hub_download(repo, name, repo_type="dataset", revision=revision))
-            for name in names
-            if _typed(name, endings)
-        }
+            return {inside: Path(hf_hub_download(repo, inside, repo_type="dataset", revision=revision))}
+        patterns = _hub_patterns(inside, endings)
+        folder = Path(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UsageError(
             f"data.path: {path} is not on this machine and could not be fetched from the Hub ({brief(error, 120)}). "
             "Check the name; for private data, run `hf auth login`."
         ) from error
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+    return {name: file for name, file in files.items() if any(fnmatch(name, pattern) for pattern in patterns)}
+
+
+def _hub_patterns(inside: str, endings: Collection[str]) -> list[str]:
+    """What a folder or a glob within a repository stands for, so that no other kind of file is downloaded."""
+    suffixes = [ending + compression for ending in endings for compression in ("", *COMPRESSIONS)]
+    any_case = ["".join(f"[{letter}{letter.upper()}]" for letter in suffix) for suffix in suffixes]
+    patterns = [f"{inside}/*{suffix}".lstrip("/") for suffix in any_case]
+    return [inside, *patterns] if glob.has_magic(inside) else patterns

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from torch import Tensor
 
 from ..errors import UsageError, require
@@ -166,6 +167,12 @@ class TextRows(Data):
         shown = text_tokens.marked(text_tokens.sequences_of(self._tokens[int(usable.argmax())])[-1], tokeniser)
         title = "One prompt" if new_tokens else "One row, with what is trained between >>> and <<<"
         log.info(f"  {sizes}. {title}:\n{textwrap.indent(shown, '  | ', bool)}")
+
+    def longest_row(self) -> int:
+        """The most tokens in any tokenised sequence, or 0 before there is one."""
+        if self._tokens is None:
+            return 0
+        return int(pc.max(pc.list_value_length(pc.list_flatten(self._tokens.data.column("ids")))).as_py() or 0)
 
     def describe(self) -> dict[str, Any]:
         """Counts, once the rows are tokenised."""

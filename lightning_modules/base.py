@@ -8,9 +8,10 @@ so it can weigh its loss by the global count. A stock Trainer thus keeps `accumu
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -23,10 +24,12 @@ from .. import datamodules
 from ..datamodules.base import Data
 from ..errors import UsageError, require
 from ..formats import VERSIONS, check_version
-from ..notices import Warnings
+from ..notices import Warnings, log
 from ..seeds import derive_seed, run_seed
 from .distributed import sum_in_place
+from .loops import amend_teardown, before_training, run_validation
 from .means import Means
+from .placement import placement, placement_warnings
 from .record import Record
 from .resume import Position, RunShape
 from .trainer_checks import check_trainer, check_validation_interval
@@ -52,6 +55,8 @@ class Algorithm(LightningModule):
         self.figures: dict[str, Any] = {}  # of the test, for the report
         self.total_updates: int | None = None
         self.stopped_between_updates = False  # by an error on all processes at once, so a checkpoint is still sound
+        self.validation_due = False  # one has begun and not ended, so a resumed run must make up for it
+        self._as_of: tuple[int, int] | None = None
         self._batches: list[Any] = []
         self._shape: RunShape | None = None
         self._skips_in_a_row, self._clock, self._logged_at, self._current_lr = 0, 0.0, 0, lr
@@ -95,6 +100,10 @@ class Algorithm(LightningModule):
         """The metrics to publish for some means. A subclass may derive more from them."""
         return means
 
+    def provenance(self) -> dict[str, Any]:
+        """What the report records, beside the config, of where the starting weights came from."""
+        return {}
+
     # What a subclass calls
 
     @property
@@ -102,6 +111,20 @@ class Algorithm(LightningModule):
         """The Trainer's DataModule."""
         data: Data = self.trainer.datamodule  # type: ignore[attr-defined]
         return data
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        """The epoch and the update that rewards are told of."""
+        return self._as_of or (self.current_epoch, self.global_step)
+
+    @contextmanager
+    def as_of(self, epoch: int, update: int) -> Iterator[None]:
+        """Within this, an evaluation is that of an earlier moment."""
+        self._as_of = epoch, update
+        try:
+            yield
+        finally:
+            self._as_of = None
 
     def autocast(self) -> AbstractContextManager[None]:
         """The Trainer's precision, for a forward pass inside `update`."""
@@ -180,8 +203,10 @@ class Algorithm(LightningModule):
         self.record.results[split] = metrics
         named = {f"{split}/{name}": value for name, value in metrics.items()}
         if self.trainer.state.fn != "fit":
-            self.log_dict({name: torch.tensor(value) for name, value in named.items()}, sync_dist=True)
+            on_device = {name: torch.tensor(value, device=self.device) for name, value in named.items()}
+            self.log_dict(on_device, sync_dist=True)
             return
+        self.validation_due = self.validation_due and split != "val"
         self.record.remember(split, self.global_step, metrics)
         # `self.log` costs a millisecond a key, and would count batches on the axis.
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in named.items()})
@@ -200,20 +225,19 @@ class Algorithm(LightningModule):
     def setup(self, stage: str) -> None:
         """Check the Trainer and the data."""
         self.check(self.trainer, getattr(self.trainer, "datamodule", None))
+        amend_teardown(self.trainer)
+        if stage == "fit":
+            log.info(placement(self.trainer, self.data.batch_size))
+            for warning in placement_warnings(self.trainer):
+                self.warnings.add(warning)
         self.prepare(stage)
         if stage == "fit":
             check_validation_interval(self.trainer, len(self.data.train_dataloader()))
-            batches = self.trainer.accumulate_grad_batches * self.trainer.world_size
-            self._shape = RunShape(self.data.describe()["fingerprint"], self.seed, self.data.batch_size, batches)
+            self._shape = self._run_shape()
 
     def on_train_start(self) -> None:
-        """Size the schedule. Doing so any earlier would make Lightning forget a restored position."""
-        trainer = self.trainer
-        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * per_epoch) if limit > 0]
-        self.total_updates = min(limits, default=None)
-        self._validation_period, self._logged_at = trainer.check_val_every_n_epoch, self.global_step
-        self._batches, self._clock, self.stopped_between_updates = [], time.perf_counter(), False
+        """See `_start_counting`."""
+        self._start_counting()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Collect the batch. Lightning insists on a loss, which `backward` then ignores."""
@@ -265,10 +289,12 @@ class Algorithm(LightningModule):
         """Bring the training metrics up to date, since a checkpoint follows."""
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._log_training()
+            self.validation_due = True
 
     def on_validation_end(self) -> None:
         """Keep validation and checkpoints out of the time of an update."""
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.validation_due = False
             self._tick()
 
     def on_train_end(self) -> None:
@@ -286,6 +312,9 @@ class Algorithm(LightningModule):
             "record": asdict(self.record),
             "update_seconds": list(self.update_seconds),
             "shape": self._shape and asdict(self._shape),
+            "validation_due": self.validation_due,
+            "train_means": self.train_means.stored(self.trainer.world_size),
+            "skips_in_a_row": self._skips_in_a_row,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -299,6 +328,7 @@ class Algorithm(LightningModule):
             require(was == self.hparams[key], f"The checkpoint has model.{key}={was}, which cannot change.")
         if self._shape is None or self.trainer.state.fn != "fit":
             return
+        self._shape = self._run_shape()  # the checkpoint's date may have changed the rows
         self.position = Position(**stored["position"]).moved(RunShape(**stored["shape"]), self._shape)
         self.position.write_into(checkpoint, self.trainer)
         self.record = Record(**stored["record"])
@@ -308,6 +338,35 @@ class Algorithm(LightningModule):
             old.update({key: value for key, value in new.items() if key != "params"})
         self.update_seconds.extend(stored["update_seconds"])
         self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
+        self.validation_due = stored.get("validation_due", False)
+        self._skips_in_a_row = stored.get("skips_in_a_row", 0)
+        if "train_means" in stored:
+            self.train_means.restore(stored["train_means"], self.global_rank, self.trainer.world_size)
+        before_training(self.trainer, partial(self._catch_up, checkpoint["epoch"]))
+
+    def _run_shape(self) -> RunShape:
+        batches = self.trainer.accumulate_grad_batches * self.trainer.world_size
+        return RunShape(self.data.describe()["fingerprint"], self.seed, self.data.batch_size, batches)
+
+    def _start_counting(self) -> None:
+        """Size the schedule. Doing so any earlier would make Lightning forget a restored position."""
+        trainer = self.trainer
+        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * per_epoch) if limit > 0]
+        self.total_updates = min(limits, default=None)
+        self._validation_period, self._logged_at = trainer.check_val_every_n_epoch, self.global_step
+        self._batches, self._clock, self.stopped_between_updates = [], time.perf_counter(), False
+
+    def _catch_up(self, epoch: int) -> None:
+        """After a resume, call the callbacks that have `on_resume`, and make up for a validation that broke off."""
+        self._start_counting()
+        for callback in reversed(self.trainer.callbacks):  # type: ignore[attr-defined]
+            if hasattr(callback, "on_resume"):  # checkpoints come last in that list, and must take the signals first
+                callback.on_resume(self.trainer, self)
+        if self.validation_due and self.trainer.enable_validation:
+            with self.as_of(epoch, self.global_step):
+                run_validation(self.trainer)
+        self.validation_due = False
 
     def _tick(self) -> float:
         now = time.perf_counter()

@@ -32,6 +32,8 @@ def sum_in_place(tensors: Sequence[Tensor], processes: int) -> None:
         size += tensor.numel()
         if size >= BUCKET or index == len(tensors) - 1:
             flat = torch.cat([part.reshape(-1) for part in bucket])
+            if dist.get_backend() == "nccl":  # which takes nothing from the host
+                flat = flat.to("cuda")
             dist.all_reduce(flat)
             for part, total in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
                 part.copy_(total.view_as(part))

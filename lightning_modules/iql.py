@@ -190,6 +190,11 @@ class IQL(Algorithm):
         self.followers = list[Tensor](self.target_q.parameters()), list[Tensor](self.q.parameters())
         self._captured = CapturedUpdates(self)
 
+    def on_train_end(self) -> None:
+        """Free the graphs."""
+        super().on_train_end()
+        self._captured.release()
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store what the networks were sized by."""
         super().on_save_checkpoint(checkpoint)

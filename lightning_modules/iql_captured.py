@@ -3,7 +3,6 @@
 On a GPU, small networks cost their launches and little else. On a CPU the same code can run uncaptured.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ..datamodules.offline import Transitions
 from ..errors import brief
-from ..lm.graphs import Replay
+from ..lm.graphs import Graphs
 
 DEVICES = ("cuda",)
 
@@ -25,6 +24,11 @@ class CapturedUpdates:
         watched = any(type(callback).on_before_optimizer_step is not hook for callback in trainer.callbacks)
         self.open = iql.device.type in DEVICES and trainer.world_size == 1 and trainer.precision == "32-true"
         self.open, self.iql, self._steps = self.open and not watched, iql, dict[bool, _Step]()
+        self._graphs = Graphs()
+
+    def release(self) -> None:
+        """Free the graphs now, before a later fold or run captures its own."""
+        self._graphs.clear()
 
     def update(self, batches: list[Transitions], *, with_policy: bool) -> bool:
         """Returns whether it made the update."""
@@ -35,14 +39,15 @@ class CapturedUpdates:
         if with_policy not in self._steps:
             if not all(weight in iql.trainer.optimizers[0].state for weight in iql.trained[with_policy]):
                 return False  # Adam makes its state in a weight's first step
-            self._steps[with_policy] = _Step(iql, with_policy)
+            self._steps[with_policy] = _Step(iql, with_policy, self._graphs)
             try:
                 problem = None if self._steps[with_policy].agrees(batch) else "a replay gives other weights"
-            except RuntimeError as error:
+            except Exception as error:  # whatever the driver makes of it
                 problem = brief(error, 100)
             if problem:
                 iql.warnings.add(f"Updates are not replayed as a CUDA graph: {problem}.")
                 self.open = False
+                self.release()
                 return False
         metrics = self._steps[with_policy](batch)
         iql.count_step(metrics.pop("grad_norm"))
@@ -53,11 +58,11 @@ class CapturedUpdates:
 class _Step:
     """Forward, backward, clipping, Adam and the targets."""
 
-    def __init__(self, iql: Any, with_policy: bool) -> None:
+    def __init__(self, iql: Any, with_policy: bool, graphs: Graphs) -> None:
         self.iql, self.with_policy, self._names = iql, with_policy, list[str]()
         self.optimizer, self.weights = iql.trainer.optimizers[0], iql.trained[with_policy]
         self._lr = torch.zeros((), device=iql.device)
-        self._run: Callable[..., Tensor] = Replay(self._step) if self._lr.is_cuda else self._step
+        self._graphs = graphs
 
     def __call__(self, batch: list[Tensor]) -> dict[str, float]:
         """Update at the optimiser's current rate. Returns the metrics, with `grad_norm`."""
@@ -71,7 +76,7 @@ class _Step:
         state += [value for weight in self.weights for value in self.optimizer.state[weight].values()]
         before, results = [tensor.detach().clone() for tensor in state], []
         self._lr.fill_(self.optimizer.param_groups[0]["lr"])
-        for run in (self._run, self._run, self._step):  # the first call also warms up and captures
+        for run in (self._run, self._run, self._step):  # the first call captures
             try:
                 with torch.random.fork_rng([self._lr.device] if self._lr.is_cuda else []):
                     results.append([run(*batch).clone(), *(tensor.detach().clone() for tensor in state)])
@@ -80,6 +85,13 @@ class _Step:
                 with torch.no_grad():
                     torch._foreach_copy_(state, before)
         return all(torch.allclose(a, b, rtol=1e-3, atol=1e-6) for a, b in zip(*results[1:], strict=True))
+
+    def _run(self, *batch: Tensor) -> Tensor:
+        if not self._lr.is_cuda:
+            return self._step(*batch)
+        if self.with_policy not in self._graphs:
+            return self._graphs.capture(self.with_policy, self._step, *batch)
+        return self._graphs.replay(self.with_policy, *batch)
 
     def _step(self, *batch: Tensor) -> Tensor:
         metrics = self.iql.gradients(Transitions(*batch), 1.0, with_policy=self.with_policy)

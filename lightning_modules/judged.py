@@ -8,12 +8,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
-from ..errors import UsageError, brief, listing, require
+from ..errors import RunError, UsageError, brief, listing, require, summary_of
 from ..lm.answer import Request
 from ..lm.draws import Sampling
 from ..notices import progress
 from ..seeds import derive_seed
 from ..tasks.rewards.finding import describe, find_rewards
+from ..tasks.rewards.guard import as_failure
 from ..tasks.rewards.judge import Case, Judge
 from ..tasks.rewards.models import ModelReward
 from .distributed import gathered
@@ -86,6 +87,11 @@ class JudgedAlgorithm(LanguageAlgorithm):
             )
         self.data.tokenise(self.tokeniser, self.source.max_positions, self.stops.max_new_tokens)
 
+    def longest_row(self) -> int:
+        """The longest prompt with the longest answer."""
+        longest = super().longest_row() + self.stops.max_new_tokens
+        return min(longest, self.source.max_positions or longest)
+
     def ask(self, split: str, rows: list[int], seeds: Sequence[Sequence[int | None]]) -> list[Group]:
         """For each row, one judged answer for each of its seeds."""
         from transformers import TrainerState
@@ -98,9 +104,10 @@ class JudgedAlgorithm(LanguageAlgorithm):
         for reward in self.judge.rewards:
             if isinstance(reward.function, ModelReward):
                 reward.function.load(self.device)
+                reward.function.day = self.tokeniser.day
         steps = self.total_updates or max(self.trainer.max_steps, 1)
         with self._timed("reward"):
-            verdicts = self.judge(cases, TrainerState(self.current_epoch, self.global_step, steps))
+            verdicts = self.judge(cases, TrainerState(*self.moment, steps))
         samples = (Sample(case.prompt_ids, case.answer, verdict) for case, verdict in zip(cases, verdicts, strict=True))
         return [list(islice(samples, len(own))) for own in seeds]
 
@@ -108,13 +115,17 @@ class JudgedAlgorithm(LanguageAlgorithm):
         """Join the results of all processes. If one fails, all stop here, with the weights still fit to save."""
         try:
             results, error = work(), None
-        except Exception as caught:
-            results, error = [], caught
-        shares = gathered((results, error and f"{type(error).__name__}: {brief(error, 400)}"), self.trainer.world_size)
+        except BaseException as caught:  # a task's own code may call sys.exit, as a reward may
+            results, error = [], as_failure(caught)
+        account = None
+        if error is not None:
+            status = 2 if isinstance(error, UsageError) else 1
+            account = summary_of(error) or f"{type(error).__name__}: {brief(error, 400)}", status
+        shares = gathered((results, account), self.trainer.world_size)
         for rank, (_, failure) in enumerate(shares):
             if failure:
                 self.stopped_between_updates = True
-                raise error or UsageError(f"Process {rank} stopped with {failure}")
+                raise error or RunError(f"Process {rank} failed: {failure[0]}", failure[1])
         return [result for share, _ in shares for result in share]
 
     def note_failures(self, groups: Sequence[Group]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -21,6 +22,7 @@ from ..lm.memory import explaining_out_of_memory
 from ..lm.packing import Pass, Tokens
 from ..lm.sampler import Sampler
 from ..lm.tokenising import Example, Tokeniser
+from ..notices import log
 from .answers import BEFORE, compared, prediction_table, showcase
 from .language_weights import LanguageWeights
 from .schedules import Decay, lr_factor
@@ -31,6 +33,7 @@ class LanguageAlgorithm(LanguageWeights):
 
     Args:
         model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        revision: The branch, tag or commit of a Hub model. Unset: main. The report records the commit that was used.
         lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers)
             and any other setting of PEFT's LoraConfig.
         lr: The peak learning rate.
@@ -41,7 +44,7 @@ class LanguageAlgorithm(LanguageWeights):
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
             its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU, or 1.5 times the
-            longest sequence if that is more.
+            longest sequence if that is more, and less where the memory requires.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
         max_new_tokens: The most tokens in an answer.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
@@ -58,6 +61,7 @@ class LanguageAlgorithm(LanguageWeights):
         self,
         model_name_or_path: str,
         *,
+        revision: str | None = None,
         lora: dict[str, Any] | None = None,
         lr: float = 2e-5,
         warmup_steps: int = 0,
@@ -83,6 +87,7 @@ class LanguageAlgorithm(LanguageWeights):
         require(all(stop_strings or ()), "model.stop_strings must not hold an empty string.")
         if lora is not None:
             lora_settings(lora)
+        self._day = date.today()
 
     # Rows
 
@@ -94,14 +99,35 @@ class LanguageAlgorithm(LanguageWeights):
     @cached_property
     def tokeniser(self) -> Tokeniser:
         """Text to tokens and back."""
-        return Tokeniser(self.source.tokenizer, self.source.stop_token_ids)
+        return Tokeniser(self.source.tokenizer, self.source.stop_token_ids, self._day)
 
     def prepare(self, stage: str) -> None:
         """Check all that can be checked from the small files, and only then load the weights."""
+        self._day = self.trainer.strategy.broadcast(self._day)
         if stage != "predict":
             self.prepare_rows()
             self.data.setup(stage)
         super().prepare(stage)
+
+    def longest_row(self) -> int:
+        """The longest tokenised row."""
+        return self.data.longest_row()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the run's date."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"]["date"] = self._day.isoformat()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A run has one date, its first. Rows whose template has printed another are tokenised again."""
+        day = date.fromisoformat(checkpoint.get("litpolicy", {}).get("date", self._day.isoformat()))
+        if day != self._day:
+            self._day = day
+            vars(self).pop("tokeniser", None)
+            if self._trainer is not None and self.trainer.state.fn != "predict" and self.tokeniser.prints_the_date:
+                log.info(f"The chat template prints the date, which for this run is {day}.")
+                self.prepare_rows()
+        super().on_load_checkpoint(checkpoint)
 
     def prepare_rows(self) -> None:
         """Have the data tokenised, in the form that this algorithm learns from."""
@@ -130,11 +156,6 @@ class LanguageAlgorithm(LanguageWeights):
         per_batch = self.data.batch_size * self.trainer.world_size
         return int(min(size, limit * per_batch if isinstance(limit, int) else math.ceil(limit * size)))
 
-    @property
-    def budget(self) -> int:
-        """Tokens in one pass."""
-        return int(self.hparams["max_tokens_per_pass"] or (4096 if self.device.type == "cuda" else 1024))
-
     def passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
         """An update's sequences as forward passes."""
         if any(len(tokens.ids) > self.engine.packs_up_to for tokens in sequences):
@@ -143,7 +164,7 @@ class LanguageAlgorithm(LanguageWeights):
             )
         # A row that nearly fills a pass would leave no room for those that share its prompt, and each would repeat it.
         longest = 0 if self.hparams["max_tokens_per_pass"] else max((len(t.ids) for t in sequences), default=0)
-        return self.engine.passes(sequences, max(self.budget, longest * 3 // 2))
+        return self.engine.passes(sequences, self.budget_for(longest * 3 // 2))
 
     def training_passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
         """Gradients that several passes will add into are made first: among activations they would leave holes."""

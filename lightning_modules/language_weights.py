@@ -12,32 +12,40 @@ from torch import Tensor
 from ..errors import listing, require
 from ..lm.engine import Engine
 from ..lm.loading import load_model, weights_fingerprint
-from ..lm.memory import available_bytes, explaining_out_of_memory, require_room
+from ..lm.memory import WAYS_OUT, available_bytes, explaining_out_of_memory, free_bytes
+from ..lm.memory_plan import CPU_PASS, Job, MemoryPlan, MemoryPlanner
 from ..lm.self_check import self_check
 from ..lm.source import Source, find_source
 from ..notices import log
 from ..seeds import derive_seed
 from ..tuning import stop_keeping_freed_memory
 from .base import Algorithm
+from .distributed import gathered
 
 
 class LanguageWeights(Algorithm):
     """The half of `LanguageAlgorithm` that knows nothing of rows or answers."""
 
-    fixed_on_resume: ClassVar[tuple[str, ...]] = ("model_name_or_path", "lora", "optimizer")
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ("lora", "optimizer")
     adapter_dropout = True
     engine: Engine
 
     def __init__(self, lr: float, max_grad_norm: float | None) -> None:
         super().__init__(lr, max_grad_norm)
         self.model: Any = None
+        self.memory_plan: MemoryPlan | None = None
+        self._planner: MemoryPlanner | None = None
         self._checked_on: torch.device | None = None
 
     @cached_property
     def source(self) -> Source:
         """The model's config and tokenizer."""
-        options = {key: self.hparams[key] for key in ("trust_remote_code", "chat_template")}
-        return find_source(self.hparams["model_name_or_path"], **options)
+        options = {key: self.hparams[key] for key in ("revision", "trust_remote_code", "chat_template")}
+        return find_source(self.hparams["model_name_or_path"], warnings=self.warnings, **options)
+
+    def provenance(self) -> dict[str, Any]:
+        """The commit of each Hub repository that the model came from."""
+        return {"hub_commits": self.source.commits}
 
     def preferred_precision(self, trainer: Trainer) -> str:
         """bf16 on a GPU that has units for it."""
@@ -47,18 +55,65 @@ class LanguageWeights(Algorithm):
     def prepare(self, stage: str) -> None:
         """Load the weights, if they can fit."""
         if self.model is None:
-            trainer, keys = self.trainer, self.hparams
-            dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
-            state = self.bytes_per_trained_weight() if stage == "fit" else 4
-            device = trainer.strategy.root_device
-            room = available_bytes(device) // (trainer.num_devices if device.type == "cpu" else 1)
-            if require_room(self.source, state if keys["lora"] is None else dtype.itemsize, room) > 1 / 4:
-                stop_keeping_freed_memory()
+            dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
+            self._plan_memory(dtype, training=stage == "fit")
             self._load(dtype)
+
+    # Memory
+
+    def _plan_memory(self, dtype: torch.dtype, *, training: bool) -> None:
+        device, processes = self.trainer.strategy.root_device, self.trainer.num_devices
+        job = Job(
+            device=device,
+            dtype=dtype,
+            lora=self.hparams["lora"],
+            bytes_per_trained_weight=self.bytes_per_trained_weight() if training else 4,
+            trained_networks=self.trained_networks() if training else 0,
+            gradient_checkpointing=self.hparams["gradient_checkpointing"],
+            longest_row=self.longest_row(),
+            tokens_per_pass=self.hparams["max_tokens_per_pass"],
+        )
+        self._planner = MemoryPlanner(
+            self.source, job, free_bytes(device) // (processes if device.type == "cpu" else 1)
+        )
+        plan = self.memory_plan = self._planner.choose()
+        if not plan.fits:
+            self.warnings.add(f"The largest pass may not fit in memory: it needs {plan}. {WAYS_OUT}")
+        elif device.type == "cuda":
+            log.info(f"Memory on each GPU: {plan}")
+        host = available_bytes(torch.device("cpu"))
+        if device.type == "cuda" and processes * plan.weights > host:
+            self.warnings.add(
+                f"Each of the {processes} processes loads {plan.weights / 1e9:,.0f} GB of weights through main memory, "
+                f"of which this job may use {host / 1e9:,.0f} GB. If a process is killed, ask for more."
+            )
+        if plan.weights + plan.training_state > plan.available / 4:
+            stop_keeping_freed_memory()
+
+    @property
+    def budget(self) -> int:
+        """Tokens in one pass."""
+        return int(self.hparams["max_tokens_per_pass"] or (self.memory_plan.budget if self.memory_plan else CPU_PASS))
+
+    def budget_for(self, wanted: int) -> int:
+        """A larger budget than the usual one, if it fits."""
+        if wanted > self.budget and (self._planner is None or self._planner.plan(self.budget, wanted).fits):
+            return wanted
+        return self.budget
+
+    def longest_row(self) -> int:
+        """The most tokens that one sequence may have."""
+        raise NotImplementedError
+
+    def trained_networks(self) -> int:
+        """How many language models keep activations for the backward pass."""
+        return 1
 
     def bytes_per_trained_weight(self) -> int:
         """The weight, its gradient and the optimiser's state."""
         return 16 if self.hparams["optimizer"] == "adamw" else 8
+
+    # Loading and checking
 
     def add_networks(self) -> list[Engine]:
         """Make whatever is trained beside the language model, and return any engines that it has."""
@@ -89,9 +144,34 @@ class LanguageWeights(Algorithm):
         """Prove the fast paths, once the model is on its device."""
         if self._checked_on != self.engine.device:
             self._checked_on = self.engine.device
-            for note in (note for engine in self._engines for note in self_check(engine)):
-                self.warnings.add(note)
+            for engine in self._engines:
+                self_check(engine)
+            self.agree_on_fast_paths()
 
+    def agree_on_fast_paths(self) -> None:
+        """Close on every process what any of them has closed, with one warning. All must call this together."""
+        own = [engine.closed for engine in self._engines], list(self.warnings)
+        shares = gathered(own, self.trainer.world_size)
+        for closed, _ in reversed(shares):  # so the lowest rank's words stay
+            for engine, paths in zip(self._engines, closed, strict=True):
+                for path, warning in list(paths.items()):
+                    engine.close_as(path, warning)
+        closings = {path: warning for engine in reversed(self._engines) for path, warning in engine.closed.items()}
+        heard = [warning for _, warnings in shares for warning in warnings]  # since the report is the main process's
+        for warning in (*heard, *closings.values()):
+            self.warnings.add(warning)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """A fast path may fail on a shape that it meets here for the first time."""
+        super().optimizer_step(*args, **kwargs)
+        self.agree_on_fast_paths()
+
+    def publish(self, split: str, metrics: dict[str, float]) -> None:
+        """Or in an evaluation."""
+        self.agree_on_fast_paths()
+        super().publish(split, metrics)
+
+    on_predict_end = agree_on_fast_paths
     on_fit_start = on_test_start = on_predict_start = check_engine
 
     def on_validation_start(self) -> None:
@@ -119,15 +199,32 @@ class LanguageWeights(Algorithm):
         """Add what identifies the starting weights, which the checkpoint does not hold."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["litpolicy"]["starting_weights"] = self._start
+        checkpoint["litpolicy"]["starting_place"] = self.source.named.name
+        checkpoint["litpolicy"]["hub_commits"] = self.source.commits
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """`load_from_checkpoint` comes here without a Trainer, and so without a model."""
         super().on_load_checkpoint(checkpoint)
         if self.model is None:
             self._load(torch.float32)
-        needed = self.hparams["lora"] is not None or (self._shape is not None and self.hparams.get("kl_coef"))
+        self._require_same_start(checkpoint)
+
+    def _require_same_start(self, checkpoint: dict[str, Any]) -> None:
+        """The weights decide whether this is the run's model, wherever it now lies and however its path is typed."""
+        stored, name = checkpoint["litpolicy"], self.hparams["model_name_or_path"]
+        if stored.get("starting_weights", self._start) == self._start:
+            return
+        typed = checkpoint["hyper_parameters"]["model_name_or_path"]
+        same_place = stored["starting_place"] == self.source.named.name if "starting_place" in stored else typed == name
         require(
-            not needed or checkpoint["litpolicy"].get("starting_weights", self._start) == self._start,
-            f"The weights in {self.hparams['model_name_or_path']} have changed since the checkpoint, which needs them "
-            "as its base or its reference. Restore them, or start a new run.",
+            same_place,
+            f"The checkpoint started from model.model_name_or_path={typed}, and {name} has other weights. Name the "
+            "same model, wherever it is now.",
+        )
+        needed = self.hparams["lora"] is not None or (self._shape is not None and self.hparams.get("kl_coef"))
+        commit = stored.get("hub_commits", {}).get(name)
+        require(
+            not needed,
+            f"The weights in {name} have changed since the checkpoint, which needs them as its base or its reference. "
+            f"{f'Set model.revision to {commit}' if commit else 'Restore them'}, or start a new run.",
         )

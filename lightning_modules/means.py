@@ -2,10 +2,13 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from .distributed import gathered
 
 
 def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -52,3 +55,15 @@ class Means(Metric):
         sums, weights = self.compute().view(2, -1).tolist()
         self.reset()
         return {name: total / weight for name, total, weight in zip(self.names, sums, weights, strict=True) if weight}
+
+    def stored(self, processes: int) -> dict[str, Any]:
+        """What has not been taken yet, for a checkpoint. Every process must call this together."""
+        return {"names": list(self.names), "totals": gathered(self.totals.tolist(), processes)}
+
+    def restore(self, stored: dict[str, Any], rank: int, processes: int) -> None:
+        """Take up this process's share of what `stored` gave, on any number of processes."""
+        self.include(stored["names"])
+        index = torch.tensor([self.names.index(name) for name in stored["names"]], device=self.totals.device)
+        self.totals.zero_()
+        for totals in stored["totals"][rank::processes]:
+            self.totals.index_add_(1, index, self.totals.new_tensor(totals))

@@ -191,9 +191,13 @@ class PPO(RolloutAlgorithm):
     def add_networks(self) -> list[Engine]:
         """The value head."""
         self.critic = Critic(self.model, separate=self.hparams["critic"] == "separate")
-        if self.critic.load(self.source.adapter or self.source.base):
+        if self.critic.load(self.source):
             log.info("The value head continues from that export's.")
         return [self.critic.engine] if self.critic.engine else []
+
+    def trained_networks(self) -> int:
+        """A separate critic keeps activations of its own."""
+        return 1 if self.hparams["critic"] == "shared" else 2
 
     def bytes_per_trained_weight(self) -> int:
         """A separate critic is a second model to train."""

@@ -26,6 +26,12 @@ class Record:
         if len(points) > MAX_POINTS:
             del points[min(range(1, MAX_POINTS), key=lambda index: points[index + 1][0] - points[index - 1][0])]
 
+    def supersede_starting_scores(self) -> None:
+        """Put the scores from before training where nothing compares them with later ones."""
+        for name in ("val_before", "test_before"):
+            if name in self.results:
+                self.results.setdefault("superseded", {})[name] = self.results.pop(name)
+
     def final_results(self) -> dict[str, Any]:
         """The results of the weights that are kept: validation is that of the best update, where there is one."""
         return {**self.results, "val": self.best_val or self.results["val"]}

@@ -65,6 +65,16 @@ class RolloutAlgorithm(JudgedAlgorithm):
         if stage == "fit" and self.hparams["kl_coef"] and self.reference is None:
             self.reference = Reference([weight for weight in self.model.parameters() if weight.requires_grad])
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the count behind the warning of no signal."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"]["silent_updates"] = self._silent_updates
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """See `on_save_checkpoint`."""
+        super().on_load_checkpoint(checkpoint)
+        self._silent_updates = checkpoint["litpolicy"].get("silent_updates", 0)
+
     def roll_out(self, batches: list[list[int]], resamples: int = 0) -> Rollout:
         """Sample and judge this process's prompts, and return the samples of all processes.
 

@@ -3,20 +3,20 @@
 Stock models call `tree_attention` through transformers' `AttentionInterface`, so no model is rewritten.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 
+from . import flex
 from .cpu_attention import Block, BlockAttention
 
 NAME = "litpolicy_tree"
 QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
-FLEX_BLOCK = 128
 
 
 @dataclass
@@ -26,9 +26,17 @@ class Tree:
     depth: Tensor
     end: Tensor
     flex: bool = False
+    proven: set[Hashable] = field(default_factory=set)  # the kinds of input on which FlexAttention has proved right
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
     _masks: dict[tuple[object, int | None], Any] = field(default_factory=dict)
+
+    def start_again_without_flex(self) -> None:
+        """Forget what an unfinished forward has left here."""
+        self.flex = False
+        self.windows_seen.clear()
+        if self.kept is not None:
+            self.kept.clear()
 
     def blocks(self, window: int | None, dtype: torch.dtype) -> list[Block]:
         """Each block of queries, with the keys that it sees."""
@@ -48,27 +56,22 @@ class Tree:
     def block_mask(self, window: int | None) -> BlockMask:
         """For FlexAttention, over the row padded to its bucket. Padding sees only itself."""
         if (True, window) not in self._masks:
-            length, size = len(self.end), bucket(len(self.end))
+            length, size = len(self.end), flex.bucket(len(self.end))
             depth = functional.pad(self.depth, (0, size - length))
             end = torch.cat([self.end, torch.arange(length, size, device=self.end.device) + 1])
-            start = torch.arange(0, size, FLEX_BLOCK, device=end.device)
-            ends = end.view(-1, FLEX_BLOCK)
+            start = torch.arange(0, size, flex.BLOCK, device=end.device)
+            ends = end.view(-1, flex.BLOCK)
             touched = (start <= start[:, None]) & (ends.amax(1) > start[:, None])  # (query blocks, key blocks)
-            whole = (start < start[:, None]) & (ends.amin(1) >= start[:, None] + FLEX_BLOCK) & (window is None)
+            whole = (start < start[:, None]) & (ends.amin(1) >= start[:, None] + flex.BLOCK) & (window is None)
             self._masks[True, window] = BlockMask.from_kv_blocks(
                 *_listed(touched & ~whole),
                 *_listed(whole),
-                BLOCK_SIZE=FLEX_BLOCK,
+                BLOCK_SIZE=flex.BLOCK,
                 mask_mod=lambda batch, head, query, key: _visible(depth, end, window, query, key),
                 seq_lengths=(size, size),
             )
         mask: BlockMask = self._masks[True, window]
         return mask
-
-
-def bucket(length: int) -> int:
-    """The next power of two: few shapes to compile, and blocks of padding are skipped anyway."""
-    return max(4 * FLEX_BLOCK, 1 << (length - 1).bit_length())
 
 
 def _visible(depth: Tensor, end: Tensor, window: int | None, query: Tensor, key: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ def tree_attention(
     if tree.kept is not None:
         tree.kept.append((key, value))
     if tree.flex and not dropout:
-        output = _flex(query, key, value, tree.block_mask(sliding_window), scale, softcap)
+        output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, tree.proven)
         return output.transpose(1, 2).contiguous(), None
     blocks, outputs = tree.blocks(sliding_window, query.dtype), []
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
@@ -126,19 +129,3 @@ def _dense(
     scores = (query @ key.mT * (scale / cap)).tanh() * cap
     weights = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype)
     return functional.dropout(weights, dropout) @ value
-
-
-def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: float | None) -> Tensor:
-    length, size = query.shape[2], mask.seq_lengths[0]
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    padded = [functional.pad(x, (0, 0, 0, size - length)).contiguous() for x in (query, key, value)]
-    capped = None if cap is None else lambda score, batch, head, i, j: (score / cap).tanh() * cap
-    # Each bucket compiles for training and for evaluation. Past the limit, torch would fall back to dense scores.
-    with torch._dynamo.config.patch(recompile_limit=64):
-        output: Tensor = _flex_kernel(query.device.type)(*padded, score_mod=capped, block_mask=mask, scale=scale)
-    return output[:, :, :length]
-
-
-@cache
-def _flex_kernel(device_type: str) -> Any:
-    return torch.compile(flex_attention, dynamic=False) if device_type == "cuda" else flex_attention

@@ -4,6 +4,7 @@ A row attends to three parts under one softmax: the stem that all prompts share,
 what it has written so far.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +31,8 @@ class Step:
     layers: list[Layer]
     column: Tensor  # (1,): where in `own` this step writes
     width: int  # how much of `own` is read
-    padded: bool  # whether that goes beyond what is written
+    padded: bool  # whether that goes beyond what is written, or the stem's store beyond the stem
+    stem_length: Tensor | int  # (1,)
     prompt_length: Tensor  # (rows,)
     cell_of_row: Tensor  # (rows,)
     row_of_cell: Tensor  # (prompts, cells); an unused cell names any row
@@ -41,14 +43,27 @@ class Step:
         """(rows, 1, 1, keys): padding, what is not yet written, and what has left the window."""
         if window not in self._hidden:
             layer, length = self.layers[0], self.prompt_length[:, None]
-            given = torch.arange(layer.stem[0].shape[1] + layer.rest[0].shape[2], device=length.device)
-            written = torch.arange(self.width, device=length.device)
-            hidden = torch.cat([given >= length, (written > self.column).expand(len(length), -1)], 1)
+            stem = torch.arange(layer.stem[0].shape[1], device=length.device).expand(len(length), -1)
+            rest = self.stem_length + torch.arange(layer.rest[0].shape[2], device=length.device).expand(len(length), -1)
+            written = torch.arange(self.width, device=length.device).expand(len(length), -1)
+            hidden = torch.cat([stem >= self.stem_length, rest >= length, written > self.column], 1)
             if window is not None:
-                position = torch.cat([given.expand(len(length), -1), length + written], 1)
+                position = torch.cat([stem, rest, length + written], 1)
                 hidden |= length + self.column - position >= window
             self._hidden[window] = hidden[:, None, None]
         return self._hidden[window]
+
+
+def grid(owners: list[int], prompts: int, cells: int) -> tuple[list[int], list[int]]:
+    """`Step`'s `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
+    cell_of_row = []
+    row_of_cell = [0] * (prompts * cells)
+    used = Counter[int]()
+    for row, prompt in enumerate(owners):
+        cell_of_row.append(prompt * cells + used[prompt])
+        row_of_cell[cell_of_row[-1]] = row
+        used[prompt] += 1
+    return cell_of_row, row_of_cell
 
 
 def decode_attention(

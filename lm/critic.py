@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..formats import VERSIONS, check_version
 from .engine import Engine, Scores
+from .location import require_complete
 from .packing import Pass
-from .source import loading
+from .source import Source, loading
 
 FILE = "value_head.safetensors"
 
@@ -49,16 +50,16 @@ class Critic(nn.Module):
         weights = {name: weight.detach().cpu().contiguous() for name, weight in self._trained().items()}
         save_file(weights, folder / FILE, {"format_version": str(VERSIONS["export"])})
 
-    def load(self, export: str) -> bool:
+    def load(self, source: Source) -> bool:
         """Take up an earlier export's critic, if it has one of this kind."""
         from safetensors import safe_open
-        from transformers.utils.hub import cached_file
 
-        try:
-            path = cached_file(export, FILE)
-        except OSError:
+        if source.exported_by == "PPO":
+            require_complete(source.named, FILE)
+        path = source.named.file(FILE)
+        if path is None:
             return False
-        with loading(export), safe_open(path, "pt") as file:
+        with loading(source.named.name), safe_open(path, "pt") as file:
             check_version("export", int((file.metadata() or {}).get("format_version", 0)), path)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if fits := {n: w.shape for n, w in weights.items()} == {n: w.shape for n, w in self._trained().items()}:

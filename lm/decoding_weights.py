@@ -1,6 +1,6 @@
 """For the length of a rollout, give linear layers weights that suit decoding. The model's own are never written to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,46 +9,101 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .fused import is_hooked, is_plain_lora
-from .memory import available_bytes
+from .engine import Engine
+from .fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
+from .memory import room_for_copies
 from .products import has_onednn
 
-COPY_SHARE = 0.6  # weights and their copy may take this share of the memory; layers beyond it decode as they are
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read one input, so one product serves
 PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows works.
 Product = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def decoding_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Merge LoRA into a copy, cast it for autocast once, join siblings, and on a CPU lay it out for few rows."""
-    room = COPY_SHARE * available_bytes(device) - sum(_bytes(weight) for weight in model.parameters())
-    if device.type == "cuda":  # the optimiser's state counts too
-        room = COPY_SHARE * available_bytes(device) - torch.cuda.memory_allocated(device)
+def decoding_weights(engine: Engine) -> Iterator[None]:
+    """Cast weights for autocast once, join siblings, and on a CPU in fp32 merge LoRA and lay them out for few rows.
+
+    Layers for which there is no room decode as they are.
+    """
+    device = engine.device
+    room = room_for_copies(sum(map(_bytes, engine.model.parameters())), device)
+    # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
+    copies = engine.static_cache.weights if engine.static_decoding else {}
     before: dict[nn.Module, Any] = {}
     try:
-        for layers in _groups(model):
+        for layers in _groups(engine.model):
             own = _base(layers[0]).weight.dtype
             dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else own
+            adapted = any(map(is_plain_lora, layers))
+            merges = device.type == "cpu" and dtype == torch.float32
             # By the CPU's features and not by a timing, so that a resumed run rounds in the same way.
-            packs = device.type == "cpu" and dtype == torch.float32 and has_onednn()
-            size = sum(_base(layer).weight.numel() for layer in layers) * dtype.itemsize
-            if not (packs or dtype != own or any(map(is_plain_lora, layers))) or size > room:
+            packs = merges and has_onednn()
+            if not (packs or dtype != own or adapted):
+                continue
+            apart = adapted and not merges
+            copied = [weight for layer in layers for weight in layer.parameters() if weight.dtype != dtype or not apart]
+            size = sum(weight.numel() for weight in copied) * dtype.itemsize
+            if size > room:
                 continue
             room -= size
-            with torch.autocast(device.type, enabled=False):
-                weights, biases = zip(*(_merged(layer, dtype) for layer in layers), strict=True)
-            product = _product(_joined(weights), None if biases[0] is None else _joined(biases), packs=packs)
-            shared = _Shared(product, [len(weight) for weight in weights])
-            for index, layer in enumerate(layers):
+            with torch.autocast(device.type, enabled=False), torch.inference_mode():
+                if apart:
+                    forwards = [_apart(layer, dtype, copies) for layer in layers]
+                else:
+                    forwards = _together(layers, dtype, {} if merges else copies, packs=packs)
+            for layer, forward in zip(layers, forwards, strict=True):
                 before[layer] = vars(layer).get("forward")
-                layer.forward = product if len(layers) == 1 else partial(shared.part, index)
+                layer.forward = forward
         yield
     finally:
-        for layer, forward in before.items():
+        for layer, earlier in before.items():
             del layer.forward
-            if forward is not None:
-                layer.forward = forward
+            if earlier is not None:
+                layer.forward = earlier
+
+
+def _together(layers: list[Any], dtype: torch.dtype, copies: dict[Hashable, Tensor], *, packs: bool) -> list[Product]:
+    """The forwards of sibling layers, which share one product."""
+    weights, biases = zip(*map(_merged, layers), strict=True)
+    weight = _cast(_joined(weights), dtype, copies, (layers[0], "weight"))
+    bias = None if biases[0] is None else _cast(_joined(biases), dtype, copies, (layers[0], "bias"))
+    product = _product(weight, bias, packs=packs)
+    if len(layers) == 1:
+        return [product]
+    shared = _Shared(product, [len(part) for part in weights])
+    return [partial(shared.part, index) for index in range(len(layers))]
+
+
+def _apart(layer: Any, dtype: torch.dtype, copies: dict[Hashable, Tensor]) -> Product:
+    """A forward that keeps the adapter's products apart from the base's, as training does.
+
+    Merging would round a young adapter away in bf16, and in fp32 would take a second copy of the base.
+    """
+    weight, bias = weight_and_bias(_base(layer))
+    weight = _cast(weight, dtype, copies, (layer, "weight"))
+    bias = None if bias is None else _cast(bias, dtype, copies, (layer, "bias"))
+    if not is_plain_lora(layer):
+        return _product(weight, bias, packs=False)
+    down = _cast(layer.lora_A["default"].weight, dtype, copies, (layer, "down"))
+    up = _refreshed(layer.lora_B["default"].weight * layer.scaling["default"], dtype, copies, (layer, "up"))
+
+    def forward(inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+        return add_base_product(flat @ down.T @ up.T, flat, weight, bias).view(*inputs.shape[:-1], -1)
+
+    return forward
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], key: Hashable) -> Tensor:
+    return tensor.detach() if tensor.dtype == dtype else _refreshed(tensor, dtype, copies, key)
+
+
+def _refreshed(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], key: Hashable) -> Tensor:
+    """The tensor's values, at the address that this key had before."""
+    key = key, dtype, tensor.device
+    if key not in copies:
+        copies[key] = torch.empty_like(tensor, dtype=dtype)
+    return copies[key].copy_(tensor)
 
 
 class _Shared:
@@ -93,14 +148,13 @@ def _base(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)
 
 
-def _merged(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The weight as (outputs, inputs), and the bias."""
-    base = _base(layer)
-    weight = base.weight.detach() if isinstance(base, nn.Linear) else base.weight.detach().T
-    if layer is not base:
-        up, down = (part["default"].weight.float() for part in (layer.lora_B, layer.lora_A))
-        weight = torch.addmm(weight.float(), up, down, alpha=layer.scaling["default"])
-    return weight.to(dtype), None if base.bias is None else base.bias.to(dtype)
+def _merged(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight as (outputs, inputs), with any adapter added, and the bias."""
+    weight, bias = weight_and_bias(_base(layer))
+    if is_plain_lora(layer):
+        up, down = (part["default"].weight for part in (layer.lora_B, layer.lora_A))
+        weight = torch.addmm(weight, up, down, alpha=layer.scaling["default"])
+    return weight, bias
 
 
 def _joined(parts: Any) -> Tensor:

@@ -33,8 +33,11 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
     )
     probs = log_probs.exp()
     entropy = -log_probs.clamp(min=-1e4).mul_(probs).sum(-1)
-    tokens = logits.argmax(-1, keepdim=True).expand(uniforms.shape) if (uniforms < 0).any() else uniforms.long()
-    if (uniforms >= 0).any():
+    can_look = uniforms.is_cpu  # on a GPU, to skip the kind of draw that no row wants would cost a wait
+    tokens = uniforms.long()
+    if not can_look or (uniforms < 0).any():
+        tokens = logits.argmax(-1, keepdim=True).expand(uniforms.shape)
+    if not can_look or (uniforms >= 0).any():
         # In the vocabulary's own order: sorted by probability, rounding could swap two tokens of like probability.
         cdf = _truncated(probs, sampling).cumsum(-1, dtype=uniforms.dtype)
         total = cdf[:, -1:]

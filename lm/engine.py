@@ -1,19 +1,38 @@
 """One way from token sequences to log-probabilities, for every algorithm and every causal LM."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from ..errors import brief
 from . import attention, cache
+from .flex import FlexError
 from .head import Head, score_targets
 from .packing import Pass, Tokens, padded_passes, tree_passes
+from .static_cache import StaticCache
 
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
+
+FastPath = Literal["fused", "head", "packs", "flex", "decodes", "static_decoding", "replays"]
+WITHOUT: dict[FastPath, str] = {  # what a run says when one is closed
+    "fused": "This {} model keeps its own norms and activations, which are slower",
+    "head": "This {} model computes its full logits, which takes more memory",
+    "packs": "This {} model runs on padded rows and `generate`, without sharing prefixes",
+    "flex": "FlexAttention is not used, and attention runs block by block",
+    "decodes": "This {} model answers through `generate`, which is slower",
+    "static_decoding": "Decoding waits for the device at every token, and is not replayed as CUDA graphs",
+    "replays": "Decoding is not replayed as CUDA graphs",
+}
+NEEDED_BY: dict[FastPath, tuple[FastPath, ...]] = {
+    "packs": ("flex", "decodes"),
+    "decodes": ("static_decoding",),
+    "static_decoding": ("replays",),
+}
 
 
 @dataclass(frozen=True)
@@ -31,12 +50,15 @@ class Engine:
     """Runs a stock transformers model. It starts on the plain path; `self_check` opens the fast ones that it proves.
 
     Attributes:
+        fused: The layers that have been given a faster forward.
         packs: Whether passes are prefix trees.
         flex: Whether their attention is FlexAttention.
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
         head: The chunked head, or None where only the model's own full logits are right.
         decodes: Whether answers are written with our own cache, not with `generate`.
-        static_decoding: Whether its steps have fixed shapes, which CUDA replays as graphs.
+        static_decoding: Whether its steps have fixed shapes, and never wait for the device.
+        replays: Whether those steps are replayed as CUDA graphs.
+        closed: The fast paths that have failed, each with its warning.
     """
 
     def __init__(self, model: Any) -> None:
@@ -47,7 +69,12 @@ class Engine:
         self.model, self.config = model, model.config.get_text_config()
         self.packs, self.flex, self.packs_up_to = False, False, math.inf
         self.decodes, self.static_decoding = False, False
+        self.replays = False
         self.head: Head | None = None
+        self.fused: list[torch.nn.Module] = []
+        self.closed: dict[FastPath, str] = {}
+        self.static_cache = StaticCache()
+        self._flex_proven: set[Hashable] = set()
         self._own_attention = self.config._attn_implementation
 
     @property
@@ -60,6 +87,31 @@ class Engine:
     def base(self) -> Any:
         """The transformers model, within any PEFT wrapper."""
         return getattr(self.model, "get_base_model", lambda: self.model)()
+
+    def close(self, path: FastPath, problem: object) -> None:
+        """Stop using a fast path, and those that need it, for the rest of the run."""
+        reason = brief(problem, 100) or type(problem).__name__
+        self.close_as(path, f"{WITHOUT[path].format(self.config.model_type)}: {reason}.")
+
+    def close_as(self, path: FastPath, warning: str) -> None:
+        """`close`, with the warning that another process gave."""
+        self.closed[path] = warning
+        self._turn_off(path)
+
+    def _turn_off(self, path: FastPath) -> None:
+        if path == "fused":
+            while self.fused:
+                del self.fused.pop().forward
+        elif path == "head":
+            self.head = None
+        else:
+            setattr(self, path, False)
+        if path == "replays":
+            self.static_cache.graphs.clear()
+        elif path == "static_decoding":
+            self.static_cache.clear()
+        for dependant in NEEDED_BY.get(path, ()):
+            self._turn_off(dependant)
 
     def passes(self, batch: Sequence[Tokens], budget: int) -> list[Pass]:
         """Cut a batch into passes of at most `budget` tokens. A sequence without a target is in none."""
@@ -113,7 +165,12 @@ class Engine:
             return self.plain()(input_ids=ids, attention_mask=work.mask.to(ids.device), use_cache=False, **options)
         tree = tree or self.tree(work)
         self.config._attn_implementation = attention.NAME
-        return self.model(input_ids=ids, position_ids=tree.depth[None], tree=tree, use_cache=False, **options)
+        try:
+            return self.model(input_ids=ids, position_ids=tree.depth[None], tree=tree, use_cache=False, **options)
+        except FlexError as error:
+            self.close("flex", error)
+        tree.start_again_without_flex()  # all of it, since gradient checkpointing must find each layer as it ran
+        return self.forward(work, tree, **options)
 
     def decode(self, ids: Tensor, positions: Tensor, step: cache.Step) -> Tensor:
         """The logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
@@ -126,7 +183,7 @@ class Engine:
         """A packed pass's layout, on the model's device."""
         assert work.depth is not None
         assert work.end is not None
-        return attention.Tree(work.depth.to(self.device), work.end.to(self.device), self.flex)
+        return attention.Tree(work.depth.to(self.device), work.end.to(self.device), self.flex, self._flex_proven)
 
     def plain(self) -> Any:
         """The model with its own attention, to call or save as transformers would."""

@@ -41,6 +41,21 @@ def is_plain_lora(layer: Any) -> bool:
     return layer.lora_B["default"].bias is None and type(layer.base_layer) in (nn.Linear, Conv1D)
 
 
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """A linear layer's weight as (outputs, inputs), however it is stored, and its bias."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T, layer.bias
+
+
+def add_base_product(change: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Add x @ weight.T + bias into an adapter's product, in place.
+
+    In bf16 the order matters. A young adapter's change is less than half the gap between two bf16 numbers, so added to
+    a weight or to a finished product it is rounded away. Here it joins the sum while that is still in fp32.
+    """
+    output = change.addmm_(x, weight.T)
+    return output if bias is None else output.add_(bias)
+
+
 def _faster(layer: Any) -> Forward | None:
     from transformers.pytorch_utils import Conv1D
 
@@ -85,14 +100,21 @@ def _linear(layer: Any, x: Tensor) -> Any:
 
 
 def _lora(layer: Any, x: Tensor, *others: Any, **options: Any) -> Any:
-    """The adapter's product is added straight into the base's."""
+    """One of the adapter's product and the base's is added straight into the other."""
     if others or options or layer.merged or layer.disable_adapters:
         return type(layer).forward(layer, x, *others, **options)
     down, up, flat = layer.lora_A["default"], layer.lora_B["default"], x.reshape(-1, x.shape[-1])
-    output = layer.base_layer(flat)
+    weight, bias = weight_and_bias(layer.base_layer)
+    autocasts = torch.is_autocast_enabled(x.device.type)
+    dtype = torch.get_autocast_dtype(x.device.type) if autocasts else weight.dtype
+    flat = flat.to(dtype)
+    output = layer.base_layer(flat) if dtype == torch.float32 else None
     narrow = layer.lora_dropout["default"](flat)
-    narrow = down(narrow if torch.is_autocast_enabled(x.device.type) else narrow.to(down.weight.dtype))
-    output = output.addmm_((narrow * layer.scaling["default"]).to(output.dtype), up.weight.T.to(output.dtype))
+    narrow = (down(narrow if autocasts else narrow.to(down.weight.dtype)) * layer.scaling["default"]).to(dtype)
+    if output is None:
+        output = add_base_product(narrow @ up.weight.T.to(dtype), flat, weight.to(dtype), bias)
+    else:
+        output = output.addmm_(narrow, up.weight.T)
     return output.view(*x.shape[:-1], -1)
 
 

@@ -1,38 +1,74 @@
-"""Replay a function of CUDA tensors as a graph, which saves launching its kernels one by one."""
+"""Replay functions of CUDA tensors as graphs, which saves launching their kernels one by one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class Replay:
-    """Captures the function at the first call. That call runs it twice: once to warm up, and once as a graph."""
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.function = function
-        self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        """The result, which the next call overwrites."""
-        if self._graph is None:
-            self._inputs, self._graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
-            self._warm_up()
-            # Thread-local, so that NCCL's watchdog thread may go on calling CUDA meanwhile.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._outputs = self.function(*self._inputs)
-        torch._foreach_copy_(self._inputs, inputs)
-        self._graph.replay()
-        return self._outputs
+class Graphs:
+    """A set of graphs that share one stream and one memory pool, and are freed together.
 
-    def _warm_up(self) -> None:
-        """A model that waits for the GPU, as a router does, raises here and not halfway through a capture."""
-        stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
-        stream.wait_stream(torch.cuda.current_stream())
-        torch.cuda.set_sync_debug_mode("error")
+    It keeps no reference to the captured functions. So it is in no reference cycle, and the garbage collector never
+    frees a graph at a moment of its own choosing, while another is being captured or replayed.
+    """
+
+    def __init__(self) -> None:
+        self._captured: dict[Hashable, _Captured] = {}
+        self._stream: torch.cuda.Stream | None = None
+        self._pool: Any = None
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._captured
+
+    def capture(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Run a function once as it is, then record it. Returns the result of that plain run."""
+        if self._stream is None:
+            self._stream = torch.cuda.Stream()
+            with suppress(RuntimeError):  # where there are no shared pools, each graph gets its own
+                self._pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        static_inputs = [tensor.clone() for tensor in inputs]
+        main_stream = torch.cuda.current_stream()
+        self._stream.wait_stream(main_stream)
         try:
-            with torch.cuda.stream(stream):
-                self.function(*self._inputs)
+            with torch.cuda.stream(self._stream):
+                plain = _without_waiting(function, static_inputs).clone()
+                # Thread-local, so that NCCL's watchdog thread may go on calling CUDA meanwhile.
+                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                    output = function(*static_inputs)
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
-            torch.cuda.current_stream().wait_stream(stream)
+            main_stream.wait_stream(self._stream)
+        self._captured[key] = _Captured(graph, static_inputs, output)
+        return plain
+
+    def replay(self, key: Hashable, *inputs: Tensor) -> Tensor:
+        """Run a captured function on new inputs. The next replay of any graph may overwrite the result."""
+        captured = self._captured[key]
+        torch._foreach_copy_(captured.inputs, inputs)
+        captured.graph.replay()
+        return captured.output
+
+    def clear(self) -> None:
+        """Free all the graphs, and their memory."""
+        self._captured.clear()
+        self._stream = None
+        self._pool = None
+
+
+def _without_waiting(function: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+    """A model that waits for the GPU, as a router does, raises here and not halfway through a capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return function(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)

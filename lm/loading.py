@@ -55,13 +55,15 @@ def load_model(
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA cannot cap scores
     with loading(source.adapter or source.base):
+        options |= {"use_kernels": False, **source.weights.options}
         model: Any = AutoModelForCausalLM.from_pretrained(source.base, config=config, **options)
         if source.adapter is not None:
-            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=lora is not None)
+            model = PeftModel.from_pretrained(model, _adapter_folder(source), is_trainable=lora is not None)
     if lora is None:
         model = (model if source.adapter is None else merged(model)).requires_grad_(True)
     elif source.adapter is None:
-        model = _add_adapter(model, lora)
+        model = add_adapter(model, lora)
+        model.peft_config["default"].revision = source.weights.commit  # so that the export finds this very base
     else:
         _require_same_adapter(model.peft_config["default"], lora, source.adapter)
     for parameter in model.parameters():
@@ -80,7 +82,7 @@ def load_model(
 def weights_fingerprint(model: Any, *, new_adapter: bool) -> str:
     """A hash of a few numbers from every loaded weight: the same in fp32 and bf16, and whatever layers are called."""
     loaded = (weight for name, weight in model.named_parameters() if not (new_adapter and "lora_" in name))
-    samples = (weight.detach().flatten()[:: 1 + weight.numel() // 256].bfloat16().float() for weight in loaded)
+    samples = (weight.detach().flatten()[:: 1 + weight.numel() // 256].bfloat16().float().cpu() for weight in loaded)
     return hashlib.sha256(b"".join(sorted(sample.numpy().tobytes() for sample in samples))).hexdigest()[:16]
 
 
@@ -105,7 +107,15 @@ def merged(model: Any) -> Any:
         return model.merge_and_unload()
 
 
-def _add_adapter(model: Any, lora: dict[str, Any]) -> Any:
+def _adapter_folder(source: Source) -> str:
+    file = source.named.file("adapter_model.safetensors") or source.named.file("adapter_model.bin")
+    if file is None:
+        raise OSError("it has no adapter_model.safetensors")
+    return str(file.parent)
+
+
+def add_adapter(model: Any, lora: dict[str, Any]) -> Any:
+    """Wrap a model in a new LoRA adapter."""
     from peft import LoraConfig, get_peft_model
 
     settings = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}

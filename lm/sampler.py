@@ -4,24 +4,28 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from ..notices import progress
 from .answer import Answer, Request, Stops
 from .decoder import Decoder
 from .decoding_weights import decoding_weights
-from .draws import Sampling
+from .draws import Sampling, draw
 from .engine import Engine, evaluating
+from .memory import cached_tokens, is_out_of_memory
+from .memory_plan import PREFILLED_PER_TRAINED_TOKEN
 from .packing import shared_length
+from .static_cache import MAX_ROWS, Shape
+from .static_decoder import StaticDecoder
 from .tokenising import Tokeniser
 from .wave import Wave
 
-MAX_ROWS = 256  # bounds the logits
-CACHED_PER_TRAINED_TOKEN = 16  # a token's keys and values take at most a sixteenth of its activations in training
+STEPS_PER_READ = 4  # on a GPU. Each read waits for the device, and a wave may run on for the rest of these steps.
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,39 @@ class Sampler:
         """One answer for each request."""
         if not requests:
             return []
+        try:
+            return self._write(requests)
+        except Exception as error:  # whatever a model makes of sizes that the self-check did not try
+            if isinstance(error, UsageError) or is_out_of_memory(error) or not self.engine.decodes:
+                raise
+            self.engine.close("static_decoding" if self.engine.static_decoding else "decodes", error)
+        return self(requests)
+
+    def _write(self, requests: Sequence[Request]) -> list[Answer]:
         engine, answers, kind = self.engine, dict[int, Answer](), self.engine.device.type
         # Autocast's cache stays off: weights cast here have no gradient, and training would pick them up.
         precision = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        with evaluating(engine.model), torch.no_grad(), precision, decoding_weights(engine.model, engine.device):
+        with evaluating(engine.model), torch.no_grad(), precision, decoding_weights(engine):
             for members in self._waves(requests):
                 asked, ends = [requests[i] for i in members], partial(self.stops.reached, tokeniser=self.tokeniser)
                 wave = Wave(asked, [self._limit(request) for request in asked], self.sampling, ends)
-                if self._is_fast(asked[0]):
-                    _decode(engine, wave, 4 * self.budget)
-                else:
+                if not self._is_fast(asked[0]):
                     _generate(engine, wave)
+                elif engine.static_decoding:
+                    _decode_on_device(engine, wave, PREFILLED_PER_TRAINED_TOKEN * self.budget, self._capacity)
+                else:
+                    _decode(engine, wave, PREFILLED_PER_TRAINED_TOKEN * self.budget)
                 answers |= {member: self._answer(wave, index) for index, member in enumerate(members)}
         return [answers[index] for index in range(len(requests))]
+
+    @cached_property
+    def _capacity(self) -> int:
+        return cached_tokens(self.engine.config, self.budget, self.engine.device)
+
+    def _cache_size(self, rows: int, prompts: int, stem: int, longest: int) -> int:
+        if self.engine.static_decoding:
+            return Shape.holding(rows, prompts, stem, longest, self.stops.max_new_tokens).tokens
+        return stem + prompts * (longest - stem) + rows * self.stops.max_new_tokens
 
     def _limit(self, request: Request) -> int:
         return min(self.stops.max_new_tokens, (self.max_positions or 1 << 62) - len(request.prompt))
@@ -75,8 +99,8 @@ class Sampler:
                 shares = not kinds[index]
                 prompts, longest = prompts + (prompt != before or not shares), max(longest, len(prompt))
                 stem = min(stem, shared_length(prompt, before)) * shares
-                cached = stem + prompts * (longest - stem) + (len(members) + 1) * self.stops.max_new_tokens
-                full = len(members) == MAX_ROWS or cached > CACHED_PER_TRAINED_TOKEN * self.budget
+                cached = self._cache_size(len(members) + 1, prompts, stem, longest)
+                full = len(members) == MAX_ROWS or cached > self._capacity
                 if full or kinds[index] != kinds[members[-1]]:
                     yield members
                     members = []
@@ -105,6 +129,35 @@ def _decode(engine: Engine, wave: Wave, prefill_budget: int) -> None:
             rows: dict[tuple[int, int], int] = {}
             row_of = {a: rows.setdefault((row_of[a], wave.ids[a][-1]), len(rows)) for a in wave.live}
             wave.advance(decoder.step([parent for parent, _ in rows], [token for _, token in rows]), row_of)
+
+
+@torch.inference_mode()
+def _decode_on_device(engine: Engine, wave: Wave, prefill_budget: int, capacity: int) -> None:
+    """Each token is drawn on the device and fed back there. The host reads them now and then, to find the ends."""
+    prompts: dict[tuple[int, ...], int] = {}
+    owners = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in wave.requests]
+    steps = max(wave.limits)
+    longest = max(len(request.prompt) + limit for request, limit in zip(wave.requests, wave.limits, strict=True))
+    decoder = StaticDecoder(engine, list(prompts), owners, steps, longest - 1)
+    logits = decoder.prefill(prefill_budget, capacity)
+    uniforms = wave.uniforms(logits.device)
+    answers = list(wave.live)  # the one in each row
+    unread = []
+    for step in progress(range(steps), "Writing answers", "token"):
+        tokens, log_probs, entropy = draw(logits, uniforms[:, step, None], wave.sampling)
+        tokens = tokens[:, 0]
+        unread.append(torch.stack([tokens.float(), log_probs[:, 0], entropy], 1))
+        if len(unread) == STEPS_PER_READ or step == steps - 1:
+            wave.extend(answers, torch.stack(unread))
+            unread.clear()
+            if not wave.live:
+                break
+            if decoder.gains_from_keeping(len(wave.live)):
+                kept = decoder.keep([answers.index(answer) for answer in wave.live])
+                answers = list(wave.live)
+                tokens = tokens[kept]
+                uniforms = uniforms[kept]
+        logits = decoder.step(tokens)
 
 
 def _generate(engine: Engine, wave: Wave) -> None:

@@ -20,7 +20,7 @@ def save_model(model: Any, source: Source, stops: Stops, folder: Path, *, algori
 
     if is_adapter(model) and merge_lora:
         # A copy, since the model is still to be tested; in fp32, since bf16 would round a small adapter away.
-        model = merged(copy.deepcopy(model).to("cpu", torch.float32))
+        model = merged(_copy_on_host(model))
     config = model.config.get_text_config()
     in_training = noise_settings(config)
     pad = source.tokenizer.pad_token_id
@@ -42,7 +42,16 @@ def save_model(model: Any, source: Source, stops: Stops, folder: Path, *, algori
     source.tokenizer.save_pretrained(folder)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
     facts = {"format_version": VERSIONS["export"], "algorithm": algorithm, "stop_strings": stops.strings}
-    write_json(folder / EXPORT_FILE, facts)
+    write_json(folder / EXPORT_FILE, facts | ({"hub_commits": source.commits} if source.commits else {}))
+
+
+def _copy_on_host(model: Any) -> Any:
+    """A copy in fp32, made weight by weight, since a GPU may have no room for a second model."""
+    copies = {
+        id(weight): torch.nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), weight.requires_grad)
+        for weight in model.parameters()
+    }
+    return copy.deepcopy(model, copies).to("cpu", torch.float32)
 
 
 def is_adapter(model: Any) -> bool:

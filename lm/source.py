@@ -1,6 +1,6 @@
 """Find a model, and read the small files that describe it, before any weights are downloaded."""
 
-import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import UsageError, brief, require
 from ..formats import check_version
-from ..notices import bar_options
+from ..notices import Warnings, bar_options
+from .location import Location, locate
 
 EXPORT_FILE = "litpolicy.json"
 
@@ -18,12 +19,29 @@ EXPORT_FILE = "litpolicy.json"
 class Source:
     """A Hub id, a model folder or an earlier export."""
 
-    base: str  # where the full weights are
-    adapter: str | None  # a PEFT adapter on top of them
+    named: Location  # what the user named: the adapter, or else the base
+    weights: Location  # where the full weights are
+    adapter_settings: dict[str, Any] | None  # of a PEFT adapter on top of them
+    exported_by: str | None  # the algorithm, if it is one of our exports
     config: Any
     tokenizer: Any
     stop_token_ids: list[int]
     trust_remote_code: bool
+
+    @property
+    def base(self) -> str:
+        """The Hub id or the folder of the full weights."""
+        return self.weights.name
+
+    @property
+    def adapter(self) -> str | None:
+        """That of the adapter, if there is one."""
+        return None if self.adapter_settings is None else self.named.name
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit of each Hub repository that is used."""
+        return {place.name: place.commit for place in (self.named, self.weights) if place.commit}
 
     @property
     def max_positions(self) -> int | None:
@@ -46,12 +64,25 @@ def quiet_bars() -> Iterator[None]:
 
 
 @contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keep transformers from fetching kernels from the Hub, as it does on CUDA. They are remote code."""
+    before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+        if before is not None:
+            os.environ["USE_HUB_KERNELS"] = before
+
+
+@contextmanager
 def loading(name: str) -> Iterator[None]:
     """Turn a library's failure to load something into the short error."""
     from safetensors import SafetensorError
 
     try:
-        with quiet_bars():
+        with quiet_bars(), without_hub_kernels():
             yield
     except UsageError:
         raise
@@ -65,36 +96,39 @@ def loading(name: str) -> Iterator[None]:
         ) from error
 
 
-def find_source(name: str, *, trust_remote_code: bool = False, chat_template: str | None = None) -> Source:
+def find_source(
+    name: str,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    chat_template: str | None = None,
+    warnings: Warnings | None = None,
+) -> Source:
     """Read a model's config, tokenizer and stop tokens."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        name = str(folder.resolve())  # an adapter must find its base from any working folder
-        require(
-            not (folder / "export").is_dir() or (folder / "config.json").exists(),
-            f"model.model_name_or_path: {folder} is a run's folder. Use {folder / 'export'}.",
-        )
-    else:
-        is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
-        require(not is_path, f"model.model_name_or_path: the folder {name} does not exist.")
+    _check_name(name, revision)
+    warnings = Warnings() if warnings is None else warnings
     with loading(name):
-        if (export := _json(name, EXPORT_FILE)) is not None:
+        named = locate(name, revision, warnings)
+        export = named.json(EXPORT_FILE)
+        if export is not None:
             check_version("export", export.get("format_version"), name)
-        adapter = _json(name, "adapter_config.json")
+        adapter = named.json("adapter_config.json")
         require(adapter is None or adapter.get("peft_type") == "LORA", f"{name} is an adapter, but not a LoRA one.")
-        base = name if adapter is None else str(adapter.get("base_model_name_or_path"))
+    base = name if adapter is None else str(adapter.get("base_model_name_or_path"))
     with loading(base if adapter is None else f"{base}, the base of the adapter {name},"):
-        config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+        weights = named if adapter is None else locate(base, adapter.get("revision"), warnings)
+        config = AutoConfig.from_pretrained(weights.name, trust_remote_code=trust_remote_code, **weights.options)
         require(
             type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code,
             f"model.model_name_or_path: {base} is a {config.model_type} model, which is not a causal language model.",
         )
-        has_tokenizer = adapter is None or _json(name, "tokenizer_config.json") is not None
-        tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=trust_remote_code)
+        _refuse_quantised(config, base)
+        place = named if "tokenizer_config.json" in named.files else weights
+        tokenizer = AutoTokenizer.from_pretrained(place.name, trust_remote_code=trust_remote_code, **place.options)
         require(tokenizer.encode("a", add_special_tokens=False), f"model.model_name_or_path: {name} has no tokenizer.")
-        generation = _json(name, "generation_config.json") or _json(base, "generation_config.json") or {}
+        generation = named.json("generation_config.json") or weights.json("generation_config.json") or {}
     if chat_template is not None:
         template = Path(chat_template).expanduser()
         require(template.is_file(), f"model.chat_template: the file {chat_template} does not exist.")
@@ -102,15 +136,29 @@ def find_source(name: str, *, trust_remote_code: bool = False, chat_template: st
     stated = generation.get("eos_token_id")
     stops = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
     stops = [token for token in dict.fromkeys(stops) if token is not None]
-    return Source(base, None if adapter is None else name, config, tokenizer, stops, trust_remote_code)
+    exported_by = None if export is None else export.get("algorithm")
+    return Source(named, weights, adapter, exported_by, config, tokenizer, stops, trust_remote_code)
 
 
-def _json(name: str, file: str) -> dict[str, Any] | None:
-    """A small file of a model, or None. Why a whole model is missing shows when its config is read."""
-    from transformers.utils.hub import cached_file
+def _check_name(name: str, revision: str | None) -> None:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        is_path = name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1
+        require(not is_path, f"model.model_name_or_path: the folder {name} does not exist.")
+        return
+    require(
+        not (folder / "export").is_dir() or (folder / "config.json").exists(),
+        f"model.model_name_or_path: {folder} is a run's folder. Use {folder / 'export'}.",
+    )
+    require(revision is None, f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
 
-    try:
-        found = cached_file(name, file)
-    except OSError:
-        return None
-    return dict(json.loads(Path(found).read_text("utf-8"))) if found else None
+
+def _refuse_quantised(config: Any, name: str) -> None:
+    for part in (config, config.get_text_config()):
+        settings = getattr(part, "quantization_config", None)
+        if settings and not settings.get("dequantize"):
+            method = settings.get("quant_method") or "an unnamed method"
+            raise UsageError(
+                f"model.model_name_or_path: {name} is already quantised ({brief(method, 40)}), and such weights cannot "
+                "be trained. Use the bf16 or fp32 model that it was made from."
+            )

@@ -1,8 +1,10 @@
 """From text and conversations to tokens, with exactly the prompt ids that inference will see."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from datetime import date
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -30,11 +32,31 @@ def is_demonstration(message: dict[str, Any]) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
-class Tokeniser:
-    """A tokenizer, its chat template and its stop tokens."""
+@cache
+def with_date(template: str, day: date) -> str:
+    """A chat template whose `strftime_now` gives the start of that day. A function cannot be passed to it."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuUwWxXyYzZ]", template)))
+    filters = "".join(f" | replace('{code}', {day.strftime(code)!r})" for code in codes)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
 
-    def __init__(self, tokenizer: Any, stop_token_ids: list[int]) -> None:
+
+class Tokeniser:
+    """A tokenizer, its chat template and its stop tokens.
+
+    Args:
+        day: What a template that prints today's date is told. Unset: today.
+    """
+
+    def __init__(self, tokenizer: Any, stop_token_ids: list[int], day: date | None = None) -> None:
         self.tokenizer, self._own_stops = tokenizer, stop_token_ids
+        self.day = day or date.today()
+
+    @property
+    def prints_the_date(self) -> bool:
+        """Whether the template asks for the day."""
+        return "strftime_now" in str(self.tokenizer.chat_template)
 
     @cached_property
     def stop_token_ids(self) -> list[int]:
@@ -46,9 +68,9 @@ class Tokeniser:
         """Changes whenever the tokens of some text might."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
-        return hashlib.sha256(
-            repr((rules, self.tokenizer.chat_template, self._own_stops, self._start)).encode()
-        ).hexdigest()
+        day = self.day if self.prints_the_date else None
+        parts = rules, self.tokenizer.chat_template, self._own_stops, self._start, day
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def decode(self, ids: Any, *, special: bool = True) -> str:
         """The text of some tokens, with or without the special ones."""
@@ -148,6 +170,7 @@ class Tokeniser:
         )
         try:
             options = {"tools": tools, "add_generation_prompt": answer_next, "tokenize": False}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
+            template = with_date(self.tokenizer.get_chat_template(tools=tools), self.day)
+            return str(self.tokenizer.apply_chat_template(messages, chat_template=template, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"the model's chat template rejects this conversation: {brief(error)}") from error

@@ -1,5 +1,6 @@
 """The answers that are written together: their draws, their tokens so far, and where they end."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..errors import require
 from .answer import Request
 from .draws import Sampling, draw
+from .packing import Array
 
 
 class Wave:
@@ -41,13 +43,40 @@ class Wave:
         points = np.full((len(logits), max(map(len, members))), -1.0)
         for row, answers in enumerate(members):
             points[row, : len(answers)] = [self._uniforms[answer][len(self.ids[answer])] for answer in answers]
-        dtype = torch.float32 if logits.device.type == "mps" else torch.float64
-        results = draw(logits, torch.tensor(points, dtype=dtype, device=logits.device), self.sampling)
+        results = draw(logits, _on_device(points, logits.device), self.sampling)
         for answers, tokens, log_probs, entropy in zip(members, *(part.tolist() for part in results), strict=True):
-            require(not answers or entropy == entropy, "The model's logits are not finite. Lower model.lr.")
             for answer, token, log_prob in zip(answers, tokens, log_probs, strict=False):
-                self.ids[answer].append(token)
-                self.log_probs[answer].append(log_prob)
-                self.entropy[answer] += entropy
-                self.stopped[answer] = self.ends(self.ids[answer])
-        self.live = [a for a in self.live if not self.stopped[a] and len(self.ids[a]) < self.limits[a]]
+                self._append(answer, token, log_prob, entropy)
+        self.live = [answer for answer in self.live if not self._is_finished(answer)]
+
+    def uniforms(self, device: torch.device) -> Tensor:
+        """Every number that the answers will draw with: (answers, longest limit)."""
+        points = np.full((len(self.limits), max(self.limits)), -1.0)
+        for row, own in zip(points, self._uniforms, strict=True):
+            row[: len(own)] = own
+        return _on_device(points, device)
+
+    def extend(self, answers: list[int], drawn: Tensor) -> None:
+        """Add several steps' draws. Whatever was drawn for an answer after its end is dropped.
+
+        drawn: (steps, answers, 3), each a token, its log-probability and the entropy.
+        """
+        for step in drawn.tolist():
+            for answer, (token, log_prob, entropy) in zip(answers, step, strict=True):
+                if not self._is_finished(answer):
+                    self._append(answer, int(token), log_prob, entropy)
+        self.live = [answer for answer in self.live if not self._is_finished(answer)]
+
+    def _append(self, answer: int, token: int, log_prob: float, entropy: float) -> None:
+        require(not math.isnan(entropy), "The model's logits are not finite. Lower model.lr.")
+        self.ids[answer].append(token)
+        self.log_probs[answer].append(log_prob)
+        self.entropy[answer] += entropy
+        self.stopped[answer] = self.ends(self.ids[answer])
+
+    def _is_finished(self, answer: int) -> bool:
+        return self.stopped[answer] or len(self.ids[answer]) >= self.limits[answer]
+
+
+def _on_device(points: Array, device: torch.device) -> Tensor:
+    return torch.tensor(points, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)

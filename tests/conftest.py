@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import signal
 from pathlib import Path
@@ -18,7 +19,9 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     cache = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))  # child processes import `support` too
+    monkeypatch.setenv(
+        "PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep
+    )  # child processes import `support` too
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     yield
     for number, handler in handlers.items():
@@ -32,12 +35,12 @@ def refused(capsys):
     """Run the CLI, require the short error, and return it."""
     from support.running import cli
 
-    def run(*arguments):
+    def run(*arguments, status=2):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
             cli(*arguments)
-        message = "Error: " + capsys.readouterr().err.rpartition("Error: ")[2].strip()
-        assert stop.value.code == 2
+        message = "Error: " + re.split("^Error: ", capsys.readouterr().err, flags=re.MULTILINE)[-1].strip()
+        assert stop.value.code == status
         assert len(message.splitlines()) <= 2
         assert len(message) < 700
         return message

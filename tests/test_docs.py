@@ -19,7 +19,14 @@ from support.running import ROOT, cli, report
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # `.ci/run` is the first. The others are run by test_clusters.py, or need no more than the environment that this has.
-ELSEWHERE = ("make test", "torchrun ", "source .venv/bin/activate", "python benchmarks/")
+ELSEWHERE = (
+    "make test",
+    "make gpu-check",
+    "python tests/simulated_cuda/",
+    "torchrun ",
+    "source .venv/bin/activate",
+    "python benchmarks/",
+)
 
 
 def blocks(page, language):

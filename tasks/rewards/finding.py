@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -16,8 +17,9 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import UsageError, brief, require
+from ...errors import UsageError, brief, require, summarise
 from ...formats import without_secrets
+from .guard import as_failure, restoring_the_process, what_happened
 from .models import ClassifierReward, ModuleReward
 from .signature import Named, Reward
 
@@ -39,13 +41,30 @@ def find_rewards(entries: Sequence[Any], weights: Sequence[float] | None, tokeni
     require(all(map(math.isfinite, weights)), "model.reward_weights must be finite numbers.")
     modules, found = dict[Path, ModuleType](), dict[str, Named]()
     for entry, weight in zip(entries, weights, strict=True):
-        function = _function(entry, tokenizer, modules)
+        function, folder = _guarded(entry, tokenizer, modules)
         inner = getattr(function, "func", function)  # of a partial
         name = stem = re.sub(r"[^\w.-]", "", getattr(inner, "__name__", type(inner).__name__))
         while name in found:
             name = f"{stem}_{sum(other.startswith(stem) for other in found) + 1}"
-        found[name] = Named(name, function, weight)
+        found[name] = Named(name, function, weight, folder)
     return list(found.values())
+
+
+def _guarded(entry: Any, tokenizer: Callable[[], Any], modules: dict[Path, ModuleType]) -> tuple[Reward, str | None]:
+    """An entry's function, and any working folder that its code changed to while it was imported or made."""
+    start = os.getcwd()
+    try:
+        with restoring_the_process():
+            function = _function(entry, tokenizer, modules)
+            return function, None if os.getcwd() == start else os.getcwd()
+    except UsageError:
+        raise
+    except BaseException as error:
+        failure = as_failure(error)
+        if failure is error:
+            summarise(failure, f"model.rewards: loading {brief(describe(entry))} raised {what_happened(failure)}.")
+            raise
+        raise UsageError(f"model.rewards: loading {brief(describe(entry))} raised {what_happened(failure)}.") from None
 
 
 def _function(entry: Any, tokenizer: Callable[[], Any], modules: dict[Path, ModuleType]) -> Reward:

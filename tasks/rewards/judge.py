@@ -1,6 +1,7 @@
 """Call all the rewards on a batch of answers."""
 
 import copy
+import os
 import time
 import traceback
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError
+from ...errors import UsageError, summarise
 from ...lm.answer import Answer
 from ...lm.tokenising import Example
 from . import waiting
+from .guard import ExitError, restoring_the_process, what_happened
 from .models import ModelReward
 from .signature import Named
 
@@ -55,6 +57,12 @@ class Judge:
 
     def __call__(self, cases: Sequence[Case], trainer_state: Any) -> list[Verdict]:
         """One verdict for each case."""
+        with restoring_the_process():
+            for folder in filter(None, (reward.folder for reward in self.rewards)):
+                os.chdir(folder)
+            return self._judge(cases, trainer_state)
+
+    def _judge(self, cases: Sequence[Case], trainer_state: Any) -> list[Verdict]:
         verdicts, calls = [Verdict() for _ in cases], []
         # What runs in the background starts first.
         for reward in sorted(self.rewards, key=self._blocks):
@@ -91,10 +99,12 @@ class Judge:
             if not self.skip_failures:
                 if not isinstance(error, UsageError):
                     error.add_note(f"This came from the reward {reward.name}.")
+                    summarise(error, f"The reward {reward.name} raised {what_happened(error)}.")
                 raise
             # The report keeps this, and a foreign message may hold anything, such as a URL with a key in it.
             where = traceback.extract_tb(error.__traceback__)[-1]
-            foreign = f"{type(error).__name__} at {Path(where.filename).name}, line {where.lineno}."
+            kind = type(error.__cause__ if isinstance(error, ExitError) else error).__name__
+            foreign = f"{kind} at {Path(where.filename).name}, line {where.lineno}."
             for verdict in verdicts:
                 verdict.failure = f"{reward.name}: {error if isinstance(error, UsageError) else foreign}"
             return

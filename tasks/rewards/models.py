@@ -1,11 +1,14 @@
 """Models as rewards: a sequence classifier with its own tokenizer, or a module over the policy's token ids."""
 
+from datetime import date
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import UsageError, brief, listing, require
+from ...lm.source import without_hub_kernels
+from ...lm.tokenising import with_date
 from .signature import completion_text
 
 BATCH = 16
@@ -16,6 +19,7 @@ class ModelReward:
 
     model: Any = None
     device = torch.device("cpu")
+    day: date | None = None  # the run's, for a chat template that prints the date
 
     def load(self, device: torch.device) -> None:
         """Get ready, outside the time limit of a call."""
@@ -62,7 +66,8 @@ class ClassifierReward(ModelReward):
 
     def _load(self, loader: Any, **options: Any) -> Any:
         try:
-            return loader.from_pretrained(self.name_or_path, trust_remote_code=False, **options)
+            with without_hub_kernels():
+                return loader.from_pretrained(self.name_or_path, trust_remote_code=False, **options)
         except (OSError, ValueError, ImportError) as error:
             raise UsageError(
                 f"model.rewards: {self.name_or_path} cannot be loaded as a reward model ({brief(error, 120)}). A "
@@ -75,7 +80,7 @@ class ClassifierReward(ModelReward):
 
         if self.model is None:
             dtype = "auto" if device.type == "cuda" else torch.float32
-            self.model = self._load(AutoModelForSequenceClassification, dtype=dtype).eval()
+            self.model = self._load(AutoModelForSequenceClassification, dtype=dtype, use_kernels=False).eval()
         super().load(device)
 
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
@@ -100,7 +105,8 @@ class ClassifierReward(ModelReward):
     def _ids(self, prompt: Any, completion: Any) -> list[int]:
         templated = isinstance(prompt, list) and self.include_prompt and bool(self.tokenizer.chat_template)
         if templated:
-            text = self.tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+            template = with_date(self.tokenizer.get_chat_template(), self.day or date.today())
+            text = self.tokenizer.apply_chat_template(prompt + completion, tokenize=False, chat_template=template)
         else:
             before = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n\n" for turn in prompt)
             text = before * self.include_prompt + completion_text(completion)

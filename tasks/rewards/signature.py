@@ -26,6 +26,7 @@ class Named:
     name: str
     function: Reward
     weight: float = 1.0
+    folder: str | None = None  # the working folder that its import chose, which its calls get too
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:

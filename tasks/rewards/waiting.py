@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
+
+from .guard import as_failure
 
 _REPEAT_SECONDS = 0.2
 
@@ -42,7 +44,12 @@ def on_the_loop(call: Callable[[], Any]) -> Future[Any]:
     """Start an async function. Cancelling the future cancels it."""
 
     async def run() -> Any:
-        return await call()
+        try:
+            return await call()
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            raise as_failure(error) from error.__cause__
 
     return asyncio.run_coroutine_threadsafe(run(), _loop())
 
@@ -51,7 +58,13 @@ def on_the_loop(call: Callable[[], Any]) -> Future[Any]:
 def _loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole run, since async clients belong to the loop that they were first used on."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a reward's own task, whose awaiter gets it too
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
 
 
@@ -62,8 +75,10 @@ def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
         if inspect.isawaitable(result):  # an async function behind a plain wrapper
             result = on_the_loop(lambda: result).result()
         future.set_result(list(result) if isinstance(result, Iterator) else result)
-    except Exception as error:
-        future.set_exception(error)
+    except _Overdue:
+        raise
+    except BaseException as error:
+        future.set_exception(as_failure(error))
 
 
 @contextmanager

@@ -117,7 +117,13 @@ def test_a_stopped_run_resumes_to_the_same_weights(line):
 
 
 @pytest.mark.parametrize(
-    ("way", "expected"), [("raise", None), ("hang", "reward_timeout=1"), ("short", "returned 11"), ("nan", "is nan")]
+    ("way", "expected"),
+    [
+        ("raise", "own bug .at rewards.py, line"),
+        ("hang", "reward_timeout=1"),
+        ("short", "returned 11"),
+        ("nan", "is nan"),
+    ],
 )
 def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(line, refused, monkeypatch, way, expected):
     line = (
@@ -131,11 +137,8 @@ def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(line, re
     skipping = fit(*line, "--model.on_reward_error=skip", name="skip")
     assert scalars(skipping, "train/reward_failures") == {1: 0, 2: 0, 3: 1, 4: 0}
     assert "the reward breaks fails" in report(skipping)["warnings"][0]
-    if expected:
-        assert re.search(f"The reward breaks .*{expected}", refused("fit", *line, "--name=run"))
-    else:
-        with pytest.raises(ZeroDivisionError, match="own bug"):
-            fit(*line)
+    message = refused("fit", *line, "--name=run", status=1 if way == "raise" else 2)
+    assert re.search(f"The reward breaks .*{expected}", message)
     assert torch.load("runs/run/version_0/checkpoints/last.ckpt")["global_step"] == 2
     monkeypatch.delenv("BREAK")
     torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)

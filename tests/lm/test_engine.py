@@ -8,7 +8,7 @@ from litpolicy.lm.answer import Request
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.loading import load_model
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.self_check import open_flex, self_check
+from litpolicy.lm.self_check import self_check
 from litpolicy.lm.source import find_source
 from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
@@ -180,10 +180,14 @@ def test_the_self_check_catches_an_unknown_head():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_passes_its_self_check_uncompiled():
+def test_flex_attention_uncompiled_gives_the_blockwise_results_on_a_tree_of_several_blocks():
     engine, _ = engine_for("gemma2")
+    (work,) = engine.passes([Tokens.of(list(range(300)), [index] * 150) for index in range(3)], 10**6)
     with torch.no_grad():
-        assert open_flex(engine) is None
+        expected = engine.score(work).log_probs
+        engine.flex = True
+        torch.testing.assert_close(engine.score(work).log_probs, expected, rtol=0, atol=1e-4)
+    assert engine.flex
 
 
 def test_hidden_states_are_those_before_each_target():

@@ -5,13 +5,13 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from litpolicy.lm import decoding_weights, sampler
+from litpolicy.lm import memory, sampler
 from litpolicy.lm.answer import Request
 from litpolicy.lm.draws import Sampling, draw
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.loading import load_model
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.self_check import open_static_decoding, self_check
+from litpolicy.lm.self_check import self_check
 from litpolicy.lm.source import find_source
 from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
@@ -108,9 +108,10 @@ def test_an_answer_is_the_same_alone_in_any_batch_and_on_any_path(family, seed):
     assert together == [sampler_for(engine, **settings)([request])[0].ids for request in asked]
     assert together == ids(sampler_for(engine, budget=3, **settings)(asked))
     assert all(len(request.prompt + answer) <= 20 for request, answer in zip(asked, together, strict=True))
-    with torch.no_grad():
-        assert open_static_decoding(engine) is None
+    engine.static_decoding = True  # as on a GPU, but for the graphs
     assert together == ids(sampler_for(engine, **settings)(asked))
+    assert together == ids(sampler_for(engine, budget=30, **settings)(asked))
+    assert engine.closed == {}
     engine.decodes = False
     assert together == ids(sampler_for(engine, **settings)(asked))
 
@@ -141,7 +142,7 @@ def test_a_large_rollout_is_split_to_fit_the_memory_bound(monkeypatch):
     monkeypatch.setattr(sampler, "Decoder", Measured)
     assert len(sampler_for(engine, budget=10)(requests(20))) == 100
     assert len(sizes) > 5
-    assert max(sizes) <= 10 * sampler.CACHED_PER_TRAINED_TOKEN
+    assert max(sizes) <= 10 * memory.CACHED_PER_TRAINED_TOKEN
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba"])
@@ -166,7 +167,7 @@ def test_an_answer_ends_at_its_first_stop_token_or_string(family):
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_lora_is_merged_where_it_can_be_and_the_weights_never_change(monkeypatch, family, lora, share, capability):
     engine, _ = engine_for(family, lora=lora)
-    monkeypatch.setattr(decoding_weights, "COPY_SHARE", share)
+    monkeypatch.setattr(memory, "COPY_SHARE", share)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     before, calls = {name: weight.clone() for name, weight in engine.model.state_dict().items()}, []
     adapter = next(module for name, module in engine.model.named_modules() if name.endswith("lora_A.default"))
@@ -182,7 +183,7 @@ def test_lora_is_merged_where_it_can_be_and_the_weights_never_change(monkeypatch
 
 def test_sampling_under_autocast_leaves_every_weight_its_gradient(monkeypatch):
     engine, _ = engine_for("llama", lora={"r": 4})
-    monkeypatch.setattr(decoding_weights, "COPY_SHARE", 0)  # so that autocast casts the trained weights themselves
+    monkeypatch.setattr(memory, "COPY_SHARE", 0)  # so that autocast casts the trained weights themselves
     with torch.autocast("cpu", torch.bfloat16):
         (answer,) = sampler_for(engine)([Request(STEM, 0)])
         log_probs = engine.score(engine.passes([Tokens.of(STEM, answer.ids)], 99)[0]).log_probs

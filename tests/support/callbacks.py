@@ -1,6 +1,7 @@
 """Callbacks that tests name on the command line."""
 
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,17 @@ class Terminate(Callback):
                 raise ZeroDivisionError("on one process")
             for name in self.how.split():
                 signal.raise_signal(getattr(signal, name))
+
+
+class TerminateInTest(Callback):
+    def on_test_start(self, *arguments):
+        signal.raise_signal(signal.SIGTERM)
+
+
+class MakeReadOnly(Callback):
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step == 3:
+            subprocess.run(["chmod", "-R", "a-w", trainer.default_root_dir], check=True)
 
 
 class Steps(Callback):

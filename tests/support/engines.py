@@ -15,14 +15,14 @@ from litpolicy.lm.tokenising import Tokeniser
 from support.models import save_model, tokenizer
 
 
-def engine_for(family, changes=None, **options):
+def engine_for(family, changes=None, device="cpu", **options):
     model = load_model(find_source(save_model(family, **(changes or {}))), **options)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:  # a new adapter is zero, and would hide a fault
             torch.nn.init.normal_(parameter, std=0.05)
         elif "norm" in name:  # and so would a weight of 1
             parameter.data += 0.1 * torch.randn_like(parameter)
-    engine = Engine(model)
+    engine = Engine(model.to(device))
     return engine, self_check(engine)
 
 

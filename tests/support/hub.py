@@ -19,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.private, self.files, self.blobs = {}, {}, {}  # the first two by repository
         self.commits, self.requests, self.refuse_commits = [], [], False
+        self.revisions = {}  # by repository, and then by name and by commit
+        self.failing = None  # requests whose path holds this get a server's error
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -30,6 +32,9 @@ class Hub(ThreadingHTTPServer):
 
     def add(self, repo, files, private=False):
         self.private[repo], self.files[repo] = private, files
+
+    def add_revision(self, repo, name, commit, files):
+        self.revisions.setdefault(repo, {}).update(dict.fromkeys((name, commit), (commit, files)))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -50,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         hub.requests.append(path)
+        if hub.failing is not None and hub.failing in path:
+            return self.reply({"error": "Try again later"}, 507)  # one that the client does not retry
         if path.startswith("/blobs/"):
             hub.blobs[path.removeprefix("/blobs/")] = body
             return self.reply({})
@@ -67,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
             objects = json.loads(body)["objects"]
             upload = [{**o, "actions": {"upload": {"href": f"{hub.url}/blobs/{o['oid']}"}}} for o in objects]
             return self.reply({"objects": upload})
-        found = re.match(r"/(?:api/)?(?:models/|datasets/)?([^/]+/[^/]+)(.*)", path)
+        found = re.match(r"/(?:api/)?(?:models/|datasets/|spaces/)?([^/]+/[^/]+)(.*)", path)
         if not found or found[1] not in hub.files:
             return self.reply({"error": "Repository not found"}, 404, **{"X-Error-Code": "RepoNotFound"})
         return self.repository(found[1], found[2], body)
@@ -84,12 +91,17 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({"url": f"{self.server.url}/{repo}"}, 409 if exists else 200)
 
     def repository(self, repo, rest, body):
-        hub, files = self.server, self.server.files[repo]
+        hub, commit, files = self.server, COMMIT, self.server.files[repo]
+        asked = re.search("/(?:resolve|tree|revision)/([^/]+)", urlsplit(self.path).path)
+        if asked and (revision := unquote(asked[1])) not in ("main", COMMIT):
+            if revision not in hub.revisions.get(repo, {}):
+                return self.reply({"error": "Revision not found"}, 404, **{"X-Error-Code": "RevisionNotFound"})
+            (commit, files), rest = hub.revisions[repo][revision], rest.replace(revision, "main", 1)
         if rest.startswith("/resolve/"):
             content = files.get(rest.split("/", 3)[3])
             if content is None:
                 return self.reply({"error": "Entry not found"}, 404, **{"X-Error-Code": "EntryNotFound"})
-            return self.reply(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"', **{"X-Repo-Commit": COMMIT})
+            return self.reply(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"', **{"X-Repo-Commit": commit})
         entries = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
         entries += [{"type": "directory", "path": name, "oid": COMMIT} for name in {dirname(n) for n in files} - {""}]
         if rest.startswith("/tree/"):
@@ -117,4 +129,4 @@ class Handler(BaseHTTPRequestHandler):
                     del files[value["path"]]
             hub.commits.append(repo)
             return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{COMMIT}", "commitOid": COMMIT})
-        return self.reply({"id": repo, "private": hub.private[repo], "sha": COMMIT})
+        return self.reply({"id": repo, "private": hub.private[repo], "sha": commit})

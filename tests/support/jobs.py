@@ -1,12 +1,13 @@
 """One tiny job for each algorithm, and a quick way to run it in processes of its own."""
 
+import ctypes
 import multiprocessing
 import os
 import socket
 from pathlib import Path
 
 from support.models import chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
-from support.running import SMALL_IQL, cli
+from support.running import SMALL_IQL, cli, report
 
 ALGORITHMS = ("iql", "sft", "grpo", "ppo")
 
@@ -33,7 +34,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(*arguments, processes=1, log="process"):
+def start(*arguments, processes=1, log="process", privileged=True):
     """Fork the CLI from a server that has done the slow imports, as a cluster's launcher would start it."""
     context, port = multiprocessing.get_context("forkserver"), free_port()
     context.set_forkserver_preload(["support.preload"])
@@ -42,7 +43,7 @@ def start(*arguments, processes=1, log="process"):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
         environment = dict(os.environ) | (shared if processes > 1 else {})
         line = (*map(str, arguments), f"--trainer.devices={processes}")
-        ranks.append(context.Process(target=_run, args=(line, environment, Path.cwd(), f"{log}{rank}.log")))
+        ranks.append(context.Process(target=_run, args=(line, environment, Path.cwd(), f"{log}{rank}.log", privileged)))
         ranks[-1].start()
     return ranks
 
@@ -57,7 +58,29 @@ def finish(ranks, seconds=200):
     return statuses
 
 
-def _run(line, environment, folder, log):
+def outcome(run):
+    """All that a finished run must share with an unbroken one: its export and its report, but for names and times."""
+    facts = report(run)
+    assert report(run / "export") == facts
+    for key in ("config", "seconds_per_update", "training_time_seconds"):
+        del facts[key]
+    train = facts["results"]["train"]
+    facts["results"]["train"] = {name: value for name, value in train.items() if not name.startswith("seconds/")}
+    # PEFT writes a set of names in any order.
+    files = (
+        file for file in (run / "export").iterdir() if file.name not in ("train_report.json", "adapter_config.json")
+    )
+    return {"report": facts, "export": {file.name: file.read_bytes() for file in files if file.is_file()}}
+
+
+def _obey_permissions():
+    """Root may write anywhere, until it gives up its capabilities."""
+    if os.geteuid() == 0:
+        header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(header, none) == 0
+
+
+def _run(line, environment, folder, log, privileged):
     import datasets
 
     os.chdir(folder)
@@ -67,4 +90,6 @@ def _run(line, environment, folder, log):
     with open(log, "w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    if not privileged:
+        _obey_permissions()
     cli(*line)

@@ -1,0 +1,155 @@
+"""Estimate a job's memory before any weights are downloaded, and choose a pass size that fits."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import require
+from .head import CHUNK_LOGITS
+from .loading import add_adapter, lora_settings
+from .memory import WAYS_OUT, attention_width, cache_bytes_per_token, cached_tokens, room_for_copies
+from .source import Source, loading
+from .static_cache import MAX_ROWS
+
+USABLE = 0.95  # the allocator wastes the rest
+GPU_PASS = 4096
+CPU_PASS = 1024
+SMALLEST_PASS = 256
+SHORT_ROW = 512  # a job is refused only if it cannot even hold this much of its longest row
+PREFILLED_PER_TRAINED_TOKEN = 4  # a pass without a gradient keeps far less
+SIZING_KEYS = (  # of a LoRA config: those that decide how many weights it has
+    *("r", "rank_pattern", "target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern"),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What decides a job's memory, beside the model."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic, and of frozen weights
+    lora: dict[str, Any] | None
+    bytes_per_trained_weight: int  # with its gradient, the optimiser's state and any reference or critic
+    trained_networks: int  # that each keep their activations; 0 outside training
+    gradient_checkpointing: bool
+    longest_row: int
+    tokens_per_pass: int | None  # the user's choice
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The bytes that one process is expected to need, and the pass size that this assumes."""
+
+    weights: int
+    training_state: int  # gradients, the optimiser's state and any reference
+    sampler: int
+    activations: int
+    available: int
+    budget: int  # tokens in a pass
+    largest_pass: int  # a longer row gets a pass of its own
+
+    @property
+    def total(self) -> int:
+        """All of it."""
+        return self.weights + self.training_state + self.sampler + self.activations
+
+    @property
+    def fits(self) -> bool:
+        """Whether it leaves the allocator its margin."""
+        return self.total <= USABLE * self.available
+
+    def __str__(self) -> str:
+        parts = {
+            "weights": self.weights,
+            "gradients and optimiser": self.training_state,
+            "sampler": self.sampler,
+            f"passes of {self.largest_pass:,} tokens": self.activations,
+        }
+        listed = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in parts.items())
+        return f"about {self.total / 1e9:,.1f} of {self.available / 1e9:,.1f} GB ({listed})"
+
+
+class MemoryPlanner:
+    """Counts a model's weights on the meta device, where they take no memory."""
+
+    def __init__(self, source: Source, job: Job, available: int) -> None:
+        self.name = source.base
+        self.job = job
+        self.available = available
+        self.config = source.config.get_text_config()
+        model = _empty_model(source, job.lora)
+        self.trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        self.frozen = sum(weight.numel() for weight in model.parameters()) - self.trained
+        self.vocabulary, self.width = model.get_input_embeddings().weight.shape[-2:]
+
+    def choose(self) -> MemoryPlan:
+        """The plan with the user's pass size, or else the largest that fits. Refuses a job that plainly cannot."""
+        job = self.job
+        smallest = self.plan(SMALLEST_PASS, min(job.longest_row, SHORT_ROW))
+        needed = smallest.total if job.device.type == "cuda" else smallest.weights + smallest.training_state
+        count = (self.trained + self.frozen) / 1e9
+        require(
+            needed <= USABLE * self.available,
+            f"{self.name} has {count:.2g} billion weights, and needs {smallest}. {WAYS_OUT}",
+        )
+        if job.tokens_per_pass is not None:
+            return self.plan(job.tokens_per_pass)
+        budget = GPU_PASS if job.device.type == "cuda" else CPU_PASS
+        while budget > SMALLEST_PASS and not self.plan(budget).fits:
+            budget //= 2
+        return self.plan(budget)
+
+    def plan(self, budget: int, tokens: int | None = None) -> MemoryPlan:
+        """The estimate for a budget, whose largest pass has so many tokens. Unset: the budget, or the longest row."""
+        job = self.job
+        tokens = max(budget, job.longest_row) if tokens is None else tokens
+        weights = self.frozen * job.dtype.itemsize + 4 * self.trained
+        state = (job.bytes_per_trained_weight - 4) * self.trained
+        cast = 2 * self.trained if job.dtype == torch.bfloat16 else 0  # autocast's copies, and the sampler's
+        sampler = 0
+        if job.device.type == "cuda":  # elsewhere the sampler's memory is free again before training needs it
+            sampler += cached_tokens(self.config, budget, job.device) * self._cache_bytes()
+            sampler += int(min(cast, room_for_copies(weights + 12 * self.trained, job.device)))
+            sampler += MAX_ROWS * self.vocabulary * job.dtype.itemsize
+        logits = 12 * min(tokens * self.vocabulary, CHUNK_LOGITS)
+        training = job.trained_networks * (cast + tokens * self._activation_bytes())
+        prefill = max(PREFILLED_PER_TRAINED_TOKEN * budget, tokens) * (self._layer_bytes() + 2 * self._cache_bytes())
+        return MemoryPlan(weights, state, sampler, max(training + logits, prefill), self.available, budget, tokens)
+
+    def _cache_bytes(self) -> int:
+        return cache_bytes_per_token(self.config) * (4 + self.job.dtype.itemsize) // 8
+
+    def _activation_bytes(self) -> int:
+        """What one token keeps for the backward pass, in all layers."""
+        layers: int = self.config.num_hidden_layers
+        if not self.job.gradient_checkpointing:
+            return (layers + 1) * self._layer_bytes()
+        residual = 4 if self.job.lora is None else self.job.dtype.itemsize
+        return int(layers * self.width * residual + 2 * self._layer_bytes())
+
+    def _layer_bytes(self) -> int:
+        """What one token keeps in one layer: for the norms, for attention with its padding, and for the MLP."""
+        config = self.config
+        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * self.width
+        inner *= getattr(config, "num_experts_per_tok", None) or 1
+        mixed = self.job.lora is None and self.job.dtype == torch.bfloat16  # then each layer casts its input anew
+        numbers = (9 if mixed else 4) * self.width + 7 * attention_width(config) + 3 * inner
+        if config.model_type.startswith("gemma"):  # it has four norms, which work in fp32
+            numbers += 9 * self.width
+        return int(numbers * self.job.dtype.itemsize)
+
+
+def _empty_model(source: Source, lora: dict[str, Any] | None) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with loading(source.base), torch.device("meta"):
+        config = copy.deepcopy(source.config)
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+        if lora is None:
+            return model
+        settings = source.adapter_settings or lora_settings(lora)
+        return add_adapter(model, {key: settings[key] for key in SIZING_KEYS if settings.get(key) is not None})

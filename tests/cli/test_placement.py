@@ -1,0 +1,73 @@
+"""A run says where it runs, and warns when that is probably not what was meant."""
+
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+
+from litpolicy.datamodules import MarketData
+from litpolicy.lightning_modules import IQL, placement
+from support.jobs import job
+from support.running import QUIET, cli, command, report
+
+RUN = Path("runs/run/version_0")
+
+
+@pytest.fixture
+def sbatch(monkeypatch):
+    """The environment of a batch script, outside srun."""
+    for name, value in {"NTASKS": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_ID": 71}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("SLURM_JOB_NAME", "job")
+
+
+def test_one_line_says_where_a_run_trains(capsys):
+    cli(*job("sft"), "--trainer.max_steps=1", "--trainer.accumulate_grad_batches=3", "--name=run")
+    output = capsys.readouterr().out
+    line = "Running on the CPU, in 1 process, at precision 32-true, with 24 rows in an update (data.batch_size 8 x 3 "
+    assert output.index(line) < output.index("Model: ")
+    assert (report(RUN)["rows_per_update"], report(RUN)["warnings"]) == (24, [])
+
+
+def test_sbatch_without_srun_starts_the_processes_that_were_asked_for(sbatch, refused):
+    subprocess.run(command(*job("iql", 2), "--trainer.devices=2", "--name=run"), check=True, timeout=300)
+    assert (report(RUN)["processes"], report(RUN)["rows_per_update"]) == (2, 256)
+    assert "Start the command with srun" in refused(*job("iql"), "--trainer.num_nodes=2")
+
+
+def test_tasks_that_slurm_allotted_and_nothing_started_are_warned_of(sbatch, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    cli(*job("sft"), "--trainer.max_steps=1", "--name=run")
+    assert "The SLURM job asks for 4 processes, but only 1 started" in report(RUN)["warnings"][0]
+
+
+def test_a_stock_trainer_that_starts_too_few_processes_is_warned_of(sbatch):
+    script = (
+        "from lightning.pytorch import Trainer; import support.preload\n"
+        "from litpolicy.datamodules import MarketData; from litpolicy.lightning_modules import IQL\n"
+        "trainer = Trainer(accelerator='cpu', devices=2, max_steps=1, limit_val_batches=0, logger=False)\n"
+        "trainer.fit(IQL(hidden_dim=8), datamodule=MarketData(generated_rows=900, history_length=2))"
+    )
+    result = subprocess.run([command()[0], "-c", script], capture_output=True, text=True, timeout=200, check=True)
+    assert "ask for 2 processes, but only 1 started" in result.stderr
+
+
+def test_a_card_that_this_torch_cannot_use_is_warned_of(monkeypatch):
+    Path("nvidia0").touch()
+    monkeypatch.setattr(placement, "DEVICE_FILES", Path.cwd())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    model, trainer = IQL(hidden_dim=8), Trainer(accelerator="cpu", max_steps=1, limit_val_batches=0, **QUIET)
+    trainer.fit(model, datamodule=MarketData(generated_rows=900, history_length=2))
+    assert "cannot use it, so this run is on the CPU" in model.warnings[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert placement.placement_warnings(trainer) == []
+
+
+def test_apples_gpu_is_said_to_be_untested():
+    trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("mps")))
+    vars(trainer).update(world_size=1, num_devices=1, num_nodes=1)
+    assert "(MPS), where litpolicy has never been tested" in placement.placement_warnings(trainer)[0]

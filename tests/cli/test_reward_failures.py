@@ -1,0 +1,160 @@
+"""Whatever a reward does, the run says so, loses nothing, and resumes to the unbroken run's result."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.callbacks import terminate_after
+from support.failing_rewards import PHASES
+from support.jobs import finish, job, outcome, start
+from support.running import cli, command, report, scalars
+
+RUN = Path("runs/run/version_0")
+WHOLE = Path("runs/whole/version_0")
+
+
+def line_for(algorithm="grpo", reward="plain", processes=1):
+    short = "--trainer.max_steps=6", "--trainer.val_check_interval=3", "--trainer.log_every_n_steps=2"
+    rewards = f"--model.rewards=support.failing_rewards.{reward}", "--model.reward_timeout=2", PHASES
+    return *job(algorithm, processes), *short, *rewards, "--name=run"
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "reward", "workers", "fault", "said"),
+    [
+        ("grpo", "plain", 1, "exit, training, 1", "The reward plain raised SystemExit() (at failing_rewards.py"),
+        ("grpo", "plain", 2, "exit, validation, 3", "raised SystemExit()"),
+        ("grpo", "in_a_task", 1, "exit, training, 4", "raised SystemExit()"),
+        ("ppo", "plain", 1, "interrupt, training, 5", "raised KeyboardInterrupt()"),
+        ("ppo", "plain", 1, "raise, validation, 3", "raised ZeroDivisionError: the user's own bug"),
+        ("ppo", "plain", 1, "raise, validation, 6", "raised ZeroDivisionError"),
+        ("grpo", "plain", 1, "hang, validation, 6", "took longer than model.reward_timeout=2"),
+        ("grpo", "plain", 1, "raise, test, 6", "raised ZeroDivisionError"),
+    ],
+)
+def test_a_failure_gives_the_short_error_and_the_same_line_ends_as_an_unbroken_run(
+    refused, monkeypatch, algorithm, reward, workers, fault, said
+):
+    line = *line_for(algorithm, reward), f"--model.reward_workers={workers}"
+    cli(*line, "--name=whole")
+    monkeypatch.setenv("FAULT", fault)
+    assert said in refused(*line, status=2 if "hang" in fault else 1)
+    monkeypatch.delenv("FAULT")
+    cli(*line)
+    assert outcome(RUN) == outcome(WHOLE)
+    assert scalars(RUN, "val/reward") == scalars(WHOLE, "val/reward")
+    assert scalars(RUN, "train/reward") == scalars(WHOLE, "train/reward")
+
+
+def test_a_failure_in_one_process_s_validation_resumes_on_both(monkeypatch):
+    line = line_for(processes=2)
+    assert finish(start(*line, "--name=whole", processes=2)) == [0, 0]
+    monkeypatch.setenv("FAULT", "exit, validation, 6, 1")
+    assert finish(start(*line, processes=2)) == [1, 1]
+    assert "Error: Process 1 failed: The reward plain raised SystemExit()" in Path("process0.log").read_text()
+    monkeypatch.delenv("FAULT")
+    assert finish(start(*line, processes=2)) == [0, 0]
+    assert outcome(RUN) == outcome(WHOLE)
+
+
+def test_a_hung_thread_of_the_reward_does_not_keep_the_process_alive(monkeypatch):
+    monkeypatch.setenv("FAULT", "hang in a pool, training, 1")
+    result = subprocess.run(command(*line_for()), capture_output=True, text=True, timeout=200, check=False)
+    assert result.returncode == 2
+    assert (RUN / "checkpoints/last.ckpt").is_file()
+
+
+@pytest.mark.parametrize("way", ["raise", "exit", "abstain"])
+def test_a_validation_without_any_reward_is_passed_over(monkeypatch, way):
+    monkeypatch.setenv("FAULT", f"{way}, validation, 3")
+    cli(*line_for(), "--model.on_reward_error=skip", "--early_stopping.patience=1")
+    assert (report(RUN)["updates"], report(RUN)["best_update"]) == (6, 6)
+    assert any("at update 3 gave no val/reward" in warning for warning in report(RUN)["warnings"])
+
+
+def test_a_mistyped_monitor_saves_the_run_before_it_stops_it(refused):
+    cli(*line_for(), "--name=whole")
+    assert "there is no val/rewad" in refused(*line_for(), "--early_stopping.monitor=val/rewad")
+    assert (RUN / "checkpoints/last.ckpt").is_file()
+    cli(*line_for())
+    assert outcome(RUN) == outcome(WHOLE)
+
+
+def test_a_reward_that_changes_the_process_changes_nothing(monkeypatch):
+    cli(*line_for(), "--name=whole")
+    monkeypatch.setenv("FAULT", "meddle, training, 1")
+    cli(*line_for())
+    assert outcome(RUN) == outcome(WHOLE)
+
+
+def test_a_reward_keeps_the_folder_that_its_import_chose_and_the_run_keeps_its_own():
+    Path("judge").mkdir()
+    Path("judge/weight.txt").write_text("2")
+    Path("judge/mine.py").write_text(
+        "import os, torch\nos.chdir(os.path.dirname(__file__))\ntorch.set_grad_enabled(False)\n"
+        "def reward(completion_ids): return [int(open('weight.txt').read()) * ids[0] for ids in completion_ids]"
+    )
+    cli(*line_for(), "--model.rewards=judge/mine.py:reward")
+    assert report(RUN)["results"]["train"]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "status", "said"),
+    [
+        ("--model.rewards=script.py:reward", 2, "loading script.py:reward raised SystemExit(0) (at script.py, line 1)"),
+        ("--model.rewards=broken.py:reward", 1, "raised KeyError: 'JUDGE_URL' (at broken.py, line 1"),
+        ("--trainer.callbacks+=quitter.Quit", 1, "quitter.py, line 3 raised SystemExit(0) before the run had finished"),
+    ],
+)
+def test_other_code_that_exits_does_not_look_like_a_finished_run(refused, flag, status, said):
+    Path("script.py").write_text("raise SystemExit(0)")
+    Path("broken.py").write_text("URL = {}['JUDGE_URL']")
+    Path("quitter.py").write_text(
+        "import lightning\nclass Quit(lightning.Callback):\n  def on_train_end(self, *_): raise SystemExit(0)"
+    )
+    assert said in refused(*line_for(), flag, status=status)
+
+
+def test_a_signal_in_the_evaluation_before_training_stops_at_once(monkeypatch):
+    monkeypatch.setenv("FAULT", "signal, before, 0")
+    with pytest.raises(SystemExit, match="143"):
+        cli(*line_for())
+    monkeypatch.setenv("FAULT", "signal, before, 0, 1")
+    assert finish(start(*line_for(processes=2), processes=2), 60) == [143, 143]
+    assert "Traceback" not in Path("process0.log").read_text()
+
+
+@pytest.mark.parametrize("stopped_after", [4, None])
+def test_after_a_reward_is_fixed_the_best_weights_are_scored_again(stopped_after):
+    """The fix is in a file that the reward reads, where no comparison of code or settings would see it."""
+    Path("bonus.txt").write_text("100")
+    Path("mine.py").write_text(
+        "def reward(completion_ids, trainer_state):\n"
+        "    bonus = int(open('bonus.txt').read()) * (trainer_state.global_step == 3)\n"
+        "    return [bonus + trainer_state.global_step + ids[0] / 1000 for ids in completion_ids]"
+    )
+    line = *line_for(), "--model.rewards=mine.py:reward"
+    if stopped_after:
+        with pytest.raises(SystemExit, match="143"):
+            cli(*line, *terminate_after(stopped_after))
+    else:
+        cli(*line)
+        assert report(RUN)["best_update"] == 3
+    Path("bonus.txt").write_text("0")
+    cli(*line)
+    facts = report(RUN)
+    assert facts["best_update"] == 6
+    assert 6 < facts["results"]["val"]["reward"] < 7
+    (warning,) = facts["warnings"]
+    assert "scored again, and have val/reward 3." in warning
+    assert "not 103." in warning
+    assert set(facts["results"]["superseded"]) == {"val_before", "test_before"}
+    cli(*line, "--name=whole")
+    assert len({outcome(run)["export"]["adapter_model.safetensors"] for run in (RUN, WHOLE)}) == 1
+
+
+def test_a_change_of_the_validation_rows_is_noticed_too():
+    cli(*job("sft"), "--trainer.max_steps=4", "--data.batch_size=1", "--name=run")
+    cli(*job("sft"), "--trainer.max_steps=8", "--data.batch_size=1", "--trainer.limit_val_batches=1", "--name=run")
+    assert "were scored again, and have val/loss" in report(RUN)["warnings"][0]

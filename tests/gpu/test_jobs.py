@@ -1,0 +1,195 @@
+"""Every algorithm through the real CLI. A feature that touches a device adds its case here."""
+
+import gc
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from lightning.pytorch import Callback, Trainer
+from simulated_cuda.state import STATE
+from transformers import AutoModelForCausalLM
+
+from litpolicy.datamodules import MarketData
+from litpolicy.lightning_modules import IQL
+from support.callbacks import terminate_after
+from support.gpus import BF16, GPU, WIDE_HEADS, gpu_job
+from support.jobs import ALGORITHMS, finish, start
+from support.models import chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
+from support.running import QUIET, SMALL_IQL, cli, command, fit, report, weights
+
+
+def run(name):
+    return Path("runs", name, "version_0")
+
+
+def succeeds(*arguments, devices):
+    statuses = finish(start(*arguments, processes=devices), 400)
+    assert statuses == [0] * devices, Path("process0.log").read_text()
+    return Path("process0.log").read_text()
+
+
+def other_warnings(facts):
+    return [warning for warning in facts["warnings"] if "data.path is not set" not in warning]
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_open(algorithm, devices):
+    line = *gpu_job(algorithm, devices), BF16
+    output = succeeds(*line, "--name=whole", devices=devices)
+    facts = report(run("whole"))
+    assert other_warnings(facts) == []
+    assert (facts["processes"], facts["precision"], facts["updates"]) == (devices, "bf16-mixed", 6)
+    assert f"Running on {devices} of {torch.cuda.device_count()} GPU" in output
+    assert f"with {facts['rows_per_update']} rows in an update" in output
+    assert facts["results"]["val"]
+    assert report(run("whole") / "export")["results"]["test"] == facts["results"]["test"] != {}
+    assert list(run("whole").glob("export/*.safetensors"))
+
+    assert finish(start(*line, *terminate_after(5), "--name=stopped", processes=devices), 400) == [143] * devices
+    succeeds(*line, "--name=stopped", devices=devices)
+    tolerance = 0 if STATE.installed else 5e-3  # a real GPU adds up in an order of its own
+    torch.testing.assert_close(weights(run("stopped")), weights(run("whole")), rtol=0, atol=tolerance)
+    assert other_warnings(report(run("stopped"))) == []
+
+    stored = f"--config={run('whole')}/config.yaml"
+    for command_name in ("validate", "test", "predict"):
+        output = succeeds(command_name, stored, devices=devices)
+        assert "Weights: " in output
+        assert "Warning" not in output.replace("Warning: data.path is not set", "")
+    rows = pd.read_json(run("whole") / "predictions.jsonl", lines=True)["row"]
+    assert list(rows) == list(range(facts["dataset"]["rows"]))
+
+
+def test_iql_learns_on_a_gpu_what_it_learns_on_a_cpu():
+    line = (*SMALL_IQL, "--model.dropout=0")
+    on_cpu, on_gpu = report(fit(*line, name="cpu")), report(fit(*line, *GPU, name="gpu"))
+    assert other_warnings(on_gpu) == []  # so its updates were replayed as graphs
+    assert other_warnings(on_cpu) == [
+        "A GPU is there, but this run is on the CPU. To use it, set trainer.accelerator to gpu."
+    ]
+    assert on_gpu["results"]["train"] == pytest.approx(on_cpu["results"]["train"], rel=1e-2, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "tolerance"), [("qwen2", "32-true", 1e-3), ("gemma2", "bf16-mixed", 5e-2)]
+)
+def test_sft_with_flex_attention_learns_what_it_learns_on_a_cpu(family, precision, tolerance):
+    line = (*sft_line(save_model(family, **WIDE_HEADS), write_rows(chats())), "--model.lora.r=4")
+    on_cpu = report(fit(*line, name="cpu"))
+    on_gpu = fit(*line, *GPU, f"--trainer.precision={precision}", "--export.merge_lora=true", name="gpu")
+    assert report(on_gpu)["warnings"] == []
+    assert report(on_gpu)["results"]["test"]["loss"] == pytest.approx(on_cpu["results"]["test"]["loss"], rel=tolerance)
+    assert AutoModelForCausalLM.from_pretrained(on_gpu / "export").dtype == torch.float32
+
+
+def test_grpo_with_captured_decoding_draws_what_it_draws_on_a_cpu():
+    line = grpo_line(save_model("qwen2", **WIDE_HEADS), write_rows(prompts()))
+    on_cpu = report(fit(*line, name="cpu"))
+    on_gpu = report(fit(*line, *GPU, "--trainer.precision=32-true", name="gpu"))
+    assert on_gpu["warnings"] == []
+    assert on_gpu["results"]["test_before"] == pytest.approx(on_cpu["results"]["test_before"])
+    assert on_gpu["results"]["train"]["sampler_gap"] < 1e-4
+
+
+def test_a_reward_model_fetches_no_kernel_from_the_hub():
+    from transformers import AutoModelForSequenceClassification
+
+    AutoModelForSequenceClassification.from_config(config("llama", num_labels=1)).save_pretrained("judge")
+    tokenizer().save_pretrained("judge")
+    cli(*gpu_job("ppo"), "--model.rewards=./judge", "--model.critic=separate", "--trainer.max_steps=1", "--name=run")
+    assert report(run("run"))["warnings"] == []
+    assert report(run("run"))["precision"] == "bf16-mixed"
+
+
+def test_the_real_market_table_runs_through_on_two_gpus(real_data):
+    gpu_job("iql", 2)
+    table = real_data / "polymarket_btc_5m/polymarket_btc_5m_enriched.csv"
+    succeeds("fit", "--config=iql.yaml", f"--data.path={table}", "--trainer.max_steps=4", devices=2)
+    assert report(run("iql") / "export")["results"]["verdict"] == "no edge"
+
+
+def test_a_users_algorithm_may_sum_a_tensor_from_the_host():
+    Path("mine.py").write_text(
+        "import torch\nfrom litpolicy.lightning_modules import SFT\n"
+        "class Mine(SFT):\n"
+        "    def update(self, batches):\n"
+        "        self.log_mean({'processes': self.global_sum(torch.ones(()))}, 1)\n"
+        "        super().update(batches)\n"
+    )
+    succeeds(*gpu_job("sft", 2), "--model=mine.Mine", "--trainer.max_steps=1", "--name=run", devices=2)
+    assert report(run("run"))["results"]["train"]["processes"] == 2
+
+
+def test_a_path_that_fails_on_one_process_closes_on_both_with_one_warning():
+    line = *gpu_job("sft", 2), BF16, "--trainer.max_steps=2", "--trainer.callbacks+=support.gpus.SpoilFlex"
+    output = succeeds(*line, "--name=run", devices=2)
+    (warning,) = report(run("run"))["warnings"]
+    assert warning.startswith("FlexAttention is not used")
+    assert "shared memory" in warning
+    assert output.count(warning) == 1
+    assert [Path(f"flex{rank}").read_text() for rank in (0, 1)] == ["False", "False"]
+
+
+def test_one_process_out_of_memory_ends_the_others_that_wait_for_it():
+    line = *gpu_job("sft", 2), "--trainer.callbacks+=support.gpus.RunOutOfMemory"
+    result = subprocess.run(command(*line), capture_output=True, text=True, timeout=240, check=False)
+    assert result.returncode == 2
+    assert "Error: Process 1 failed: Out of memory." in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not psutil.pid_exists(int(Path("pid1").read_text()))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_process_ends_the_other_and_the_same_line_resumes(victim):
+    line = *gpu_job("iql", 2), "--trainer.max_steps=400", "--trainer.max_epochs=400", "--name=run"
+    ranks = start(*line, processes=2)
+    while not (run("run") / "checkpoints/last.ckpt").exists():
+        assert all(rank.is_alive() for rank in ranks)
+        time.sleep(0.01)
+    ranks[victim].kill()
+    assert finish(ranks, 60) == [-signal.SIGKILL if rank == victim else 1 for rank in (0, 1)]
+    assert f"Error: Process {victim} is gone" in Path(f"process{1 - victim}.log").read_text().splitlines()[-1]
+    assert "Continuing from" in succeeds(*line, "--trainer.max_steps=40", devices=2)
+
+
+def test_devices_auto_says_that_it_multiplies_the_batch(simulated):
+    line = [flag for flag in gpu_job("iql") if "trainer.devices" not in flag]
+    output = subprocess.run(command(*line), capture_output=True, text=True, timeout=240, check=True).stdout
+    assert "trainer.devices is auto, so all 2 GPUs train" in output
+    assert "with 512 rows in an update (data.batch_size 256 x 2 processes)" in output
+
+
+def test_a_launcher_that_leaves_a_gpu_idle_is_warned_of(simulated, monkeypatch):
+    for name in ("NTASKS", "NNODES", "JOB_ID"):
+        monkeypatch.setenv(f"SLURM_{name}", "1")
+    for name in ("PROCID", "LOCALID", "NODEID", "STEP_ID"):
+        monkeypatch.setenv(f"SLURM_{name}", "0")
+    cli(*(flag for flag in gpu_job("iql") if "trainer.devices" not in flag), "--name=run")
+    assert "has 2 GPUs, but the launcher started processes for 1" in other_warnings(report(run("run")))[0]
+
+
+def test_the_model_stays_on_its_device_when_a_stage_ends(simulated):
+    save_model(**WIDE_HEADS, intermediate_size=4096), write_rows(chats(45), "chats.jsonl")
+    cli(*gpu_job("sft"), "--trainer.max_steps=1", "--name=run")
+    assert simulated.bytes_to_host < Path("model/model.safetensors").stat().st_size / 4  # adapters, in bf16 or not
+
+
+def test_iqls_graphs_are_freed_when_training_ends_and_not_by_the_collector(simulated):
+    class CountGraphs(Callback):
+        def on_train_batch_end(self, *arguments):
+            self.alive = len(simulated.graphs)
+
+    counter, before = CountGraphs(), len(simulated.graphs)
+    trainer = Trainer(max_steps=6, accelerator="cuda", devices=1, callbacks=[counter], limit_val_batches=0, **QUIET)
+    gc.disable()
+    try:
+        trainer.fit(IQL(hidden_dim=16), datamodule=MarketData(generated_rows=1500, history_length=3, batch_size=64))
+        assert (counter.alive, len(simulated.graphs)) == (before + 2, before)
+    finally:
+        gc.enable()

@@ -1,0 +1,65 @@
+"""The memory plan: against what a run then takes, and on cards that are too small."""
+
+import re
+
+import pytest
+from lightning.pytorch import Trainer
+
+from litpolicy.datamodules import TextData
+from litpolicy.lightning_modules import GRPO, SFT
+from support.gpus import GPU
+from support.models import config, prompts, save_model, tokenizer, write_rows
+from support.rewards import even_share
+from support.running import QUIET, cli
+
+QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+QWEN_7B |= {"num_key_value_heads": 4, "vocab_size": 152_064, "tie_word_embeddings": False}
+SMALL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 8, "num_attention_heads": 2}
+SMALL |= {"num_key_value_heads": 1}
+
+
+def recipe_7b(*flags):
+    """Without weights, so a job that is let through ends when they are looked for."""
+    config("qwen2", **QWEN_7B).save_pretrained("7b")
+    tokenizer().save_pretrained("7b")
+    data = "--data=TextData", f"--data.path={write_rows([{'prompt': f'{i}' + 'x' * 400} for i in range(30)])}"
+    model = "--model.model_name_or_path=7b", "--model.rewards=support.rewards.even_share"
+    return "fit", "--config=grpo_qwen.yaml", *data, *model, *GPU, "--trainer.strategy=auto", *flags
+
+
+def test_the_7b_recipe_is_refused_on_a_24_gb_card_with_its_figures(simulated, refused):
+    simulated.memory = 25.4e9
+    message = refused(*recipe_7b())
+    assert "weights 16.5, gradients and optimiser 3.9" in message  # 15.2 GB of base, and 5.2 for the adapter
+    assert "model.gradient_checkpointing" in message
+
+
+@pytest.mark.parametrize(("memory", "taken", "tokens"), [(85e9, 0, 4096), (42e9, 0, 2048), (85e9, 50e9, 1024)])
+def test_the_pass_follows_the_free_memory(simulated, capsys, memory, taken, tokens):
+    simulated.memory, simulated.taken_by_others = memory, taken
+    with pytest.raises(SystemExit):
+        cli(*recipe_7b())
+    output = capsys.readouterr()
+    assert "cannot be found or loaded" in output.err
+    assert tokens == int(re.search(r"passes of ([\d,]+) tokens", output.out)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("lora", [None, {"r": 8}], ids=["all", "lora"])
+def test_the_estimate_is_near_the_peak_and_a_job_that_it_lets_through_fits(simulated, lora, checkpointing):
+    rows = write_rows([{"prompt": f"{i}", "completion": "x" * 250} for i in range(40)])
+    options = {"lora": lora, "gradient_checkpointing": checkpointing}
+    model = SFT(save_model("qwen2", **SMALL), max_tokens_per_pass=512, max_new_tokens=4, **options)
+    before = simulated.allocated
+    trainer = Trainer(max_steps=2, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
+    trainer.fit(model, datamodule=TextData(rows, batch_size=4, val_fraction=0.025, test_fraction=0))
+    assert 0.6 < (simulated.peak - before) / model.memory_plan.total < 1.05
+
+
+def test_a_card_that_the_default_pass_would_overflow_trains_in_smaller_ones(simulated):
+    simulated.memory = simulated.allocated + 110e6
+    model = GRPO(save_model("qwen2", **SMALL), lora={"r": 8}, rewards=even_share, max_new_tokens=24, stop_token_ids=[])
+    trainer = Trainer(max_steps=1, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
+    trainer.fit(model, datamodule=TextData(write_rows(prompts()), batch_size=16, val_fraction=0, test_fraction=0))
+    assert model.budget < 4096
+    assert model.warnings == []

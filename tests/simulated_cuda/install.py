@@ -1,0 +1,115 @@
+"""Put the simulated device behind `torch.cuda`."""
+
+import importlib
+import itertools
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from . import operations  # loads the shim, which must come before torch
+
+# isort: split
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils._pytree import tree_map_only
+
+from . import flex, graphs, nccl
+from .state import STATE
+
+
+def install():
+    for name in ("lightning.pytorch", "transformers.modeling_utils", "peft"):
+        importlib.import_module(name)  # on finding a GPU, their imports would look for Triton and the driver
+    vars(torch.cuda).update(_devices() | _memory() | _streams() | _random_state())
+    _patch_torch()
+    nccl.install()
+    operations.CudaRules().__enter__()
+    STATE.installed = True
+
+
+def _nothing(*args, **kwargs):
+    pass
+
+
+def _devices():
+    def set_device(device):
+        STATE.device = device if isinstance(device, int) else torch.device(device).index
+        operations.shim.set_current(STATE.device)
+
+    return {
+        "_lazy_init": _nothing,
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "current_device": lambda: STATE.device,
+        "set_device": set_device,
+        "device": lambda device: nullcontext(),
+        "get_device_name": lambda device=None: "simulated GPU",
+        "get_device_capability": lambda device=None: (8, 0),
+        "get_device_properties": lambda device=None: SimpleNamespace(total_memory=STATE.memory, major=8, minor=0),
+        "is_bf16_supported": lambda *args, **kwargs: True,
+    }
+
+
+def _memory():
+    def reset_peak(device=None):
+        STATE.peak = STATE.allocated
+
+    return {
+        "mem_get_info": lambda device=None: (STATE.memory - STATE.taken_by_others - STATE.allocated, STATE.memory),
+        "memory_allocated": lambda device=None: STATE.allocated,
+        "memory_reserved": lambda device=None: STATE.allocated,
+        "max_memory_allocated": lambda device=None: STATE.peak,
+        "max_memory_reserved": lambda device=None: STATE.peak,
+        "reset_peak_memory_stats": reset_peak,
+        "empty_cache": _nothing,
+    }
+
+
+def _streams():
+    def new_stream(*args, **kwargs):
+        STATE.streams += 1
+        return SimpleNamespace(wait_stream=_nothing)
+
+    def set_sync_debug_mode(mode):
+        STATE.waits_are_errors = mode in ("error", 2)
+
+    return {
+        "Stream": new_stream,
+        "current_stream": lambda device=None: SimpleNamespace(wait_stream=_nothing),
+        "stream": lambda stream: nullcontext(),
+        "synchronize": _nothing,
+        "get_sync_debug_mode": lambda: 2 * STATE.waits_are_errors,
+        "set_sync_debug_mode": set_sync_debug_mode,
+        "CUDAGraph": graphs.Graph,
+        "graph": graphs.capture,
+        "graph_pool_handle": itertools.count().__next__,
+        "is_current_stream_capturing": lambda: STATE.recording is not None,
+    }
+
+
+def _random_state():
+    """The device draws from the CPU's generator."""
+    return {
+        "get_rng_state": lambda *args: torch.get_rng_state(),
+        "set_rng_state": lambda state, *args: torch.set_rng_state(state),
+        "get_rng_state_all": list,
+        "set_rng_state_all": _nothing,
+    }
+
+
+def _patch_torch():
+    """The parts of torch that reach for a device without going through the dispatcher."""
+    deepcopy, save = torch.Tensor.__deepcopy__, torch.save
+
+    def copy_tensor(tensor, memo):
+        return tensor.detach().clone() if tensor.is_cuda else deepcopy(tensor, memo)
+
+    def save_from_host(content, *args, **kwargs):
+        save(tree_map_only(torch.Tensor, torch.Tensor.cpu, content), *args, **kwargs)
+
+    torch.Tensor.__deepcopy__ = copy_tensor
+    torch.save = save_from_host
+    torch.compile = lambda function, **options: flex.flex_attention if function is flex_attention else function
+    torch.optim.Optimizer._accelerator_graph_capture_health_check = _nothing
+    torch.optim.Optimizer._cuda_graph_capture_health_check = _nothing
+    torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(device=...) is a copy that can be seen
+    torch.autograd.set_multithreading_enabled(False)  # the rules hold in this thread alone

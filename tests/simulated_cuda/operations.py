@@ -1,0 +1,140 @@
+"""Every operation passes through here: it is held to CUDA's rules, and then computed on the CPU."""
+
+import ctypes
+import os
+import weakref
+
+shim = ctypes.PyDLL(os.environ["SIMULATED_CUDA_SHIM"], ctypes.RTLD_GLOBAL)
+shim.relabel.argtypes = [ctypes.c_void_p, ctypes.c_int]
+
+import torch  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from . import nccl  # noqa: E402
+from .state import STATE  # noqa: E402
+
+aten = torch.ops.aten
+HOST = -1
+COPIES = {aten._to_copy, aten.copy_, aten._foreach_copy_}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+# The host needs their result, or its size.
+WAITING = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.allclose, aten.nonzero}
+WAITING |= {aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.masked_select, aten.bincount}
+_counted = set()  # the storages that STATE.allocated includes
+
+
+def tensors(value):
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors(item)]
+    return []
+
+
+def compute(function, args, kwargs, result_device):
+    """Call an operation with its tensors labelled as the CPU's, and label its new results as that device's."""
+    given = tensors([args, list(kwargs.values())])
+    on_device = {tensor._cdata: tensor.device.index for tensor in given if tensor.is_cuda}
+    on_host = {tensor._cdata for tensor in given if not tensor.is_cuda}
+    for pointer in on_device:
+        shim.relabel(pointer, HOST)
+    try:
+        result = function(*args, **kwargs)
+        if function.namespace == "c10d":
+            nccl.finish(result)
+    finally:
+        for pointer, index in on_device.items():
+            shim.relabel(pointer, index)
+    if result_device is not None:
+        for tensor in tensors(result):
+            if tensor._cdata not in on_host:
+                shim.relabel(tensor._cdata, result_device)
+    return result
+
+
+class CudaRules(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        given = tensors([args, list(kwargs.values())])
+        on_device = [tensor for tensor in given if tensor.is_cuda]
+        on_host = [tensor for tensor in given if not tensor.is_cuda]
+        if function.namespace == "c10d" and on_host:
+            raise RuntimeError("No backend type associated with device type cpu")  # NCCL's own words
+        asked = kwargs.get("device")
+        names_cuda = any(isinstance(value, torch.device) and value.type == "cuda" for value in (*args, asked))
+        if not on_device and not names_cuda:
+            return function(*args, **kwargs)
+        if function.namespace == "aten" and function._can_decompose():  # inference mode hands these over whole
+            with self:
+                return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+        device = _result_device(asked, on_device)
+        if device not in (None, STATE.device):
+            raise RuntimeError(f"{function} on cuda:{device}, but this process owns cuda:{STATE.device}")
+        _check_placement(function, args, kwargs, on_host, device)
+        if asked is not None and asked.type != "meta":
+            kwargs["device"] = torch.device("cpu")
+        if STATE.recording is not None:
+            return STATE.recording.record(function, args, kwargs)
+        result = compute(function, args, kwargs, device)
+        if device is not None and not function.is_view:
+            _count_memory(result)
+        return result
+
+
+def _result_device(asked, on_device):
+    if asked is None:
+        return on_device[0].device.index
+    if asked.type != "cuda":
+        return None
+    return STATE.device if asked.index is None else asked.index
+
+
+def _check_placement(function, args, kwargs, on_host, device):
+    operation = function.overloadpacket
+    if operation in COPIES:
+        if on_host or device is None:
+            _wait("a copy between host and device")
+        if device is None:
+            STATE.bytes_to_host += args[0].nbytes
+    elif operation in INDEXING:
+        if not args[0].is_cuda:
+            raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+        if len(args) > 2 and not args[2].is_cuda and args[2].ndim:
+            raise RuntimeError(f"Expected all tensors to be on the same device: {function}")
+        if any(not index.is_cuda or index.dtype == torch.bool for index in tensors(args[1])):
+            _wait("a host or boolean index")
+    elif kwargs.get("device") is None:
+        for tensor in on_host:  # only a single number may come from the host, and only to be read
+            is_written = tensor is args[0] and function._schema.is_mutable
+            if tensor.ndim or is_written or operation in (aten.stack, aten.cat):
+                raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda and cpu: {function}")
+    if operation in WAITING or (function is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
+        _wait(function)
+    if kwargs.get("generator") is not None:
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+
+
+def _wait(reason):
+    STATE.waits += 1
+    if STATE.waits_are_errors or STATE.recording is not None:
+        raise RuntimeError(f"called a synchronizing CUDA operation ({reason})")
+
+
+def _count_memory(result):
+    for tensor in tensors(result):
+        if not tensor.is_cuda or tensor.layout != torch.strided:
+            continue
+        storage = tensor.untyped_storage()
+        if storage._cdata not in _counted:
+            _counted.add(storage._cdata)
+            weakref.finalize(storage, _free, storage._cdata, storage.nbytes()).atexit = False
+            STATE.allocated += storage.nbytes()
+            STATE.peak = max(STATE.peak, STATE.allocated)
+            if STATE.allocated > STATE.memory - STATE.taken_by_others:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def _free(pointer, size):
+    _counted.discard(pointer)
+    STATE.allocated -= size

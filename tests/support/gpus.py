@@ -1,0 +1,61 @@
+"""Tiny jobs and engines on a GPU, real or simulated."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from litpolicy.lm import flex
+from support.engines import engine_for
+from support.jobs import job
+from support.models import chats, prompts, save_model, write_rows
+
+WIDE_HEADS = {"hidden_size": 64, "head_dim": 16}  # the narrowest that FlexAttention takes
+GPU = ("--trainer.accelerator=cuda", "--trainer.devices=1")
+BF16 = "--trainer.precision=bf16-mixed"
+
+
+def gpu_job(algorithm, devices=1):
+    if torch.cuda.device_count() < devices:
+        pytest.skip(f"needs {devices} GPUs")
+    if not Path("model").exists():
+        save_model(**WIDE_HEADS), write_rows(chats(45), "chats.jsonl"), write_rows(prompts())
+    return (*job(algorithm, devices), *GPU, f"--trainer.devices={devices}", "--trainer.max_steps=6")
+
+
+def gpu_engine(family="qwen2", changes=None, **options):
+    engine, notes = engine_for(family, WIDE_HEADS | (changes or {}), device="cuda", **options)
+    assert notes == []
+    return engine
+
+
+class SpoilFlex(Callback):
+    """On the last process, FlexAttention stops compiling for training."""
+
+    def on_train_start(self, trainer, module):
+        kernel = flex._kernel("cuda")
+
+        def fails(query, *arguments, **options):
+            if query.requires_grad:
+                raise RuntimeError("out of resource: shared memory")
+            return kernel(query, *arguments, **options)
+
+        if trainer.global_rank == trainer.world_size - 1:
+            flex._kernel = lambda device_type: fails
+
+    def on_train_end(self, trainer, module):
+        Path(f"flex{trainer.global_rank}").write_text(str(module.engine.flex))
+
+
+class RunOutOfMemory(Callback):
+    """The last process does, within the third update, while the others are in a collective."""
+
+    def on_train_batch_start(self, trainer, module, *arguments):
+        def too_much(*arguments, **options):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        if trainer.global_step == 2 and trainer.global_rank == trainer.world_size - 1:
+            module.engine.score = too_much
+        Path(f"pid{trainer.global_rank}").write_text(str(os.getpid()))
