@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
         _run(sys.argv[1:])
     except SystemExit as stop:
         if stop.code:
-            _see_to_exit(int(stop.code))
+            _see_to_exit(stop.code if isinstance(stop.code, int) else 1)
         raise
     except Exception:
         traceback.print_exc()

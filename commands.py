@@ -5,33 +5,34 @@ import os
 import re
 import shlex
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from .arguments import SHIPPED, Parser, prepare
 from .callbacks import Checkpoints, EarlyStopping, Export, Predictions, Report
 from .callbacks.checkpoint_files import LAST, read_checkpoint
 from .callbacks.headline import headline
-from .callbacks.processes import environment_without_srun, failing_together, launched_shape
+from .callbacks.processes import (
+    announce_automatic_devices,
+    environment_without_srun,
+    failing_together,
+    launched_shape,
+    refusing_exits,
+)
 from .callbacks.progress import Progress
 from .callbacks.run_folder import Runs, explaining_disk_errors, is_trial, on_main_process
 from .callbacks.save_config import SaveConfig
 from .callbacks.summary import summary, where_to_look
 from .callbacks.tensorboard import RunLogger
 from .datamodules.base import Data
-from .errors import RunError, UsageError, brief, require, stop_status
+from .errors import UsageError, brief, require
 from .formats import VERSIONS, without_secrets
 from .lightning_modules.base import Algorithm
 from .notices import log
@@ -182,7 +183,7 @@ class Commands(LightningCLI):
         if strategy.launcher is not None:  # start the other processes now: they must agree on the run folder
             strategy.launcher.launch(strategy.setup_environment, trainer=self.trainer)
         try:
-            with failing_together(self.trainer, self.model.warnings), explaining_disk_errors(), _refusing_exits():
+            with failing_together(self.trainer, self.model.warnings), explaining_disk_errors(), refusing_exits():
                 self._fit() if subcommand == "fit" else self._use(subcommand)
         except UsageError:
             self._runs.release(discard=self.trainer.global_step == 0)
@@ -196,7 +197,8 @@ class Commands(LightningCLI):
     def _fit(self) -> None:
         trainer, model, data = self.trainer, self.model, self.datamodule
         export: Export = self._get(self.config_init, "export")
-        self._warn_of_chosen_devices()
+        if self.settings.trainer.devices == "auto":
+            announce_automatic_devices(trainer, model.warnings)
         data.prepare_data()
         data.setup("fit")
         export._check_access(trainer)
@@ -217,22 +219,6 @@ class Commands(LightningCLI):
         if folder is not None:
             log.info(where_to_look(folder))
         export._upload()
-
-    def _warn_of_chosen_devices(self) -> None:
-        """`devices: auto` takes every GPU, or under a launcher as many as it has started processes."""
-        trainer = self.trainer
-        if self.settings.trainer.devices != "auto" or trainer.strategy.root_device.type != "cuda":
-            return
-        if trainer.num_devices < (visible := torch.cuda.device_count()):
-            self.model.warnings.add(
-                f"This node has {visible} GPUs, but the launcher started processes for {trainer.num_devices}. Start "
-                "one for each, or set trainer.devices to say that this is meant."
-            )
-        elif trainer.world_size > 1 and not launched_shape():
-            log.info(
-                f"trainer.devices is auto, so all {visible} GPUs train, each on data.batch_size rows: an update has "
-                f"{visible} times as many rows as on one."
-            )
 
     def _fit_earlier_folds(self, folder: Path) -> None:
         """Each is a whole run within the run's folder, so a relaunch goes on in the fold where it stopped."""
@@ -303,17 +289,3 @@ class Commands(LightningCLI):
         del config["ckpt_path"], config["output"]  # running the config again starts afresh
         del config["working_folder"]  # only config.yaml has it: the report may be uploaded
         return dict(without_secrets({key: config[key] for key in ("format_version", "name", *config)}))
-
-
-@contextmanager
-def _refusing_exits() -> Iterator[None]:
-    """A `sys.exit()` in a user's task or callback must not look like a finished run."""
-    try:
-        yield
-    except SystemExit as stop:
-        if isinstance(stop, SIGTERMException) or stop_status(stop) or (stop.code and isinstance(stop.code, int)):
-            raise
-        place = traceback.extract_tb(stop.__traceback__)[-1]
-        raise RunError(
-            f"{Path(place.filename).name}, line {place.lineno} raised {brief(repr(stop))} before the run had finished."
-        ) from None

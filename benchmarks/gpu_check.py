@@ -54,7 +54,7 @@ def run_part(name, seconds, toy):
                 os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
             process.wait()
         if entry["status"] in ("failed", "out of time"):
-            entry["output"] = log.read_text(errors="replace")[-6000:].splitlines()
+            entry["output"] = log.read_text(errors="replace")[-12_000:].splitlines()
     return entry | {"seconds": round(time.monotonic() - start, 1)}
 
 

@@ -1,21 +1,15 @@
 """Stop when validation stops improving, and end with the best weights."""
 
 import math
-from pathlib import Path
 from typing import Any, Literal, cast
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from ..errors import UsageError, listing, require
 from ..lightning_modules.base import Algorithm
 from ..notices import log
-from .checkpoint_files import BEST, read_checkpoint
-from .checkpoints import Checkpoints
-from .export_files import stored_report
-from .rescoring import moment_of, validate_quietly
-from .run_folder import is_trial, on_main_process
+from .best_weights import BestWeights
+from .run_folder import is_trial
 
 LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
 SAME_SCORE = {"32-true": 1e-3, "bf16-mixed": 2e-2}  # the relative change that other hardware can explain
@@ -46,7 +40,7 @@ class EarlyStopping(Callback):
         )
         self.monitor, self.patience, self.mode, self.min_delta = monitor, patience, mode, min_delta
         self._waited, self._judged_at = 0, -1
-        self._weights: dict[str, Tensor] | None = None
+        self._best = BestWeights()
         self._resumed_from: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,7 +61,7 @@ class EarlyStopping(Callback):
         module = cast(Algorithm, pl_module)
         current, self._resumed_from = self._resumed_from, {}
         if current and module.record.best_update is not None and _validations(trainer, module):
-            self._take_new_scores(module, self._scores_of_best(trainer, module, current))
+            self._take_new_scores(module, self._best.score_again(module, current))
         # A run that had already stopped early stays stopped.
         trainer.should_stop = trainer.should_stop or self._out_of_patience()
 
@@ -92,8 +86,7 @@ class EarlyStopping(Callback):
         best = sign * record.best_val[name] if name in record.best_val else -math.inf
         if sign * metrics[name] > best + self.min_delta:
             record.best_update, record.best_val, self._waited = trainer.global_step, dict(metrics), 0
-            if self._best_file(trainer) is None:
-                self._weights = {key: value.detach().cpu().clone() for key, value in module.state_dict().items()}
+            self._best.keep(module)
         else:
             self._waited += 1
         if name in record.best_val:
@@ -104,14 +97,8 @@ class EarlyStopping(Callback):
             trainer.should_stop = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Restore the best weights. Only the main process need be able to read them."""
-        module = cast(Algorithm, pl_module)
-        if module.record.best_update in (None, trainer.global_step):
-            return
-        if self._load_best(trainer, module) is None:
-            on_main_process(trainer, lambda: self._protect_export(trainer, module))
-            module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
-            module.record.best_update, module.record.best_val = None, {}
+        """Restore the best weights."""
+        self._best.restore(cast(Algorithm, pl_module))
 
     def _pass_over(self, module: Algorithm, name: str) -> None:
         """Go on after a validation that lacks the monitor, unless its name looks like a mistake."""
@@ -124,15 +111,6 @@ class EarlyStopping(Callback):
             return
         module.validation_due = module.stopped_between_updates = True  # so the run is saved, and validated again
         raise UsageError(f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
-
-    def _scores_of_best(self, trainer: Trainer, module: Algorithm, current: dict[str, Any]) -> dict[str, float]:
-        if module.record.best_update == trainer.global_step:
-            return validate_quietly(trainer, module, moment_of(current, module))
-        moment = self._load_best(trainer, module)
-        try:
-            return validate_quietly(trainer, module, moment) if moment else {}
-        finally:
-            module.load_state_dict(current["state_dict"])
 
     def _take_new_scores(self, module: Algorithm, scores: dict[str, float]) -> None:
         record, name = module.record, self._goal(module)[0]
@@ -154,35 +132,6 @@ class EarlyStopping(Callback):
         self._judged_at = record.best_update or 0
         module.validation_due = True  # the latest weights were judged by the old measure too
 
-    def _load_best(self, trainer: Trainer, module: Algorithm) -> dict[str, Any] | None:
-        """Give every process the best weights. Returns their `moment_of`, or None if they are gone."""
-        weights, moment, file = self._weights, dict[str, Any](), self._best_file(trainer)
-        if trainer.is_global_zero and file is not None and file.is_file():
-            stored = read_checkpoint(file)
-            weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
-            moment = moment_of(stored, module)
-        found, moment = trainer.strategy.broadcast((weights is not None, moment))
-        if not found:
-            return None
-        if weights is not None:
-            module.load_state_dict(weights)
-        if trainer.world_size > 1:
-            for tensor in module.state_dict().values():
-                shared = tensor.to(trainer.strategy.root_device)
-                dist.broadcast(shared, 0)
-                tensor.copy_(shared)
-        return moment
-
-    def _protect_export(self, trainer: Trainer, module: Algorithm) -> None:
-        file = self._best_file(trainer)
-        if file is not None and (run := file.parent.parent).joinpath("export").is_dir():
-            report = stored_report(run)
-            require(
-                (report.get("updates"), report.get("best_update")) != (trainer.global_step, module.record.best_update),
-                f"{run} is finished, and {file} is gone, so only its export still has the best weights. Nothing was "
-                "changed. Use the export, or train for longer.",
-            )
-
     def _out_of_patience(self) -> bool:
         return self.patience is not None and self._waited >= self.patience
 
@@ -191,11 +140,6 @@ class EarlyStopping(Callback):
         if self.monitor is not None:
             monitor, mode = self.monitor, "min" if self.monitor.endswith(LOWER_IS_BETTER) else "max"
         return monitor.removeprefix("val/"), 1 if (self.mode or mode) == "max" else -1
-
-    @staticmethod
-    def _best_file(trainer: Trainer) -> Path | None:
-        savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, Checkpoints)]
-        return savers[0].folder / BEST if savers else None
 
 
 def _validations(trainer: Trainer, module: LightningModule) -> float:

@@ -2,16 +2,20 @@
 
 import os
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment  # type: ignore[attr-defined]
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ..errors import RunError, Stopped, UsageError, brief, require, stop_status, summary_of
-from ..notices import Warnings
+from ..notices import Warnings, log
 from .peers import Ending, Peers
 
 GRACE_SECONDS = 5  # for this process to notice another's failure by itself, and to close its files
@@ -37,6 +41,23 @@ def environment_without_srun(num_nodes: int) -> LightningEnvironment | None:
         return None
     require(num_nodes == 1, f"trainer.num_nodes={num_nodes} needs a launcher. Start the command with srun.")
     return LightningEnvironment()
+
+
+def announce_automatic_devices(trainer: Trainer, warnings: Warnings) -> None:
+    """`devices: auto` takes every GPU, or under a launcher as many as it has started processes."""
+    if trainer.strategy.root_device.type != "cuda":
+        return
+    visible = torch.cuda.device_count()
+    if trainer.num_devices < visible:
+        warnings.add(
+            f"This node has {visible} GPUs, but the launcher started processes for {trainer.num_devices}. Start one "
+            "for each, or set trainer.devices to say that this is meant."
+        )
+    elif trainer.world_size > 1 and not launched_shape():
+        log.info(
+            f"trainer.devices is auto, so all {visible} GPUs train, each on data.batch_size rows: an update has "
+            f"{visible} times as many rows as on one."
+        )
 
 
 def stop_watching_children(trainer: Trainer) -> list[Any]:
@@ -76,6 +97,20 @@ def failing_together(trainer: Trainer, warnings: Warnings) -> Iterator[None]:
             raise RunError(failure.message, failure.status) from None
         raise
     peers.end(Ending(0))
+
+
+@contextmanager
+def refusing_exits() -> Iterator[None]:
+    """A `sys.exit()` in a user's task or callback must not look like a finished run."""
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop, SIGTERMException) or stop_status(stop) or (stop.code and isinstance(stop.code, int)):
+            raise
+        place = traceback.extract_tb(stop.__traceback__)[-1]
+        raise RunError(
+            f"{Path(place.filename).name}, line {place.lineno} raised {brief(repr(stop))} before the run had finished."
+        ) from None
 
 
 def _ending(rank: int, error: BaseException) -> Ending:

@@ -64,6 +64,6 @@ class TrackioLogger(Logger):
         import trackio
 
         options: dict[str, Any] = {"space_id": self._space_id, "resume": "allow" if self._name else "never"}
-        if self._space_id is not None:
-            options["private"] = self._private
-        return trackio.init(self._project, self._name, config=self._config, embed=False, **options)
+        return trackio.init(
+            self._project, self._name, config=self._config, embed=False, private=self._private, **options
+        )

@@ -113,7 +113,7 @@ class Algorithm(LightningModule):
         return data
 
     @property
-    def moment(self) -> tuple[int, int]:
+    def evaluated_moment(self) -> tuple[int, int]:
         """The epoch and the update that rewards are told of."""
         return self._as_of or (self.current_epoch, self.global_step)
 

@@ -107,7 +107,7 @@ class JudgedAlgorithm(LanguageAlgorithm):
                 reward.function.day = self.tokeniser.day
         steps = self.total_updates or max(self.trainer.max_steps, 1)
         with self._timed("reward"):
-            verdicts = self.judge(cases, TrainerState(*self.moment, steps))
+            verdicts = self.judge(cases, TrainerState(*self.evaluated_moment, steps))
         samples = (Sample(case.prompt_ids, case.answer, verdict) for case, verdict in zip(cases, verdicts, strict=True))
         return [list(islice(samples, len(own))) for own in seeds]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import listing, require
 from ..lm.engine import Engine
 from ..lm.loading import load_model, weights_fingerprint
-from ..lm.memory import WAYS_OUT, available_bytes, explaining_out_of_memory, free_bytes
+from ..lm.memory import explaining_out_of_memory
 from ..lm.memory_plan import CPU_PASS, Job, MemoryPlan, MemoryPlanner
 from ..lm.self_check import self_check
 from ..lm.source import Source, find_source
@@ -62,9 +62,8 @@ class LanguageWeights(Algorithm):
     # Memory
 
     def _plan_memory(self, dtype: torch.dtype, *, training: bool) -> None:
-        device, processes = self.trainer.strategy.root_device, self.trainer.num_devices
         job = Job(
-            device=device,
+            device=self.trainer.strategy.root_device,
             dtype=dtype,
             lora=self.hparams["lora"],
             bytes_per_trained_weight=self.bytes_per_trained_weight() if training else 4,
@@ -73,20 +72,8 @@ class LanguageWeights(Algorithm):
             longest_row=self.longest_row(),
             tokens_per_pass=self.hparams["max_tokens_per_pass"],
         )
-        self._planner = MemoryPlanner(
-            self.source, job, free_bytes(device) // (processes if device.type == "cpu" else 1)
-        )
-        plan = self.memory_plan = self._planner.choose()
-        if not plan.fits:
-            self.warnings.add(f"The largest pass may not fit in memory: it needs {plan}. {WAYS_OUT}")
-        elif device.type == "cuda":
-            log.info(f"Memory on each GPU: {plan}")
-        host = available_bytes(torch.device("cpu"))
-        if device.type == "cuda" and processes * plan.weights > host:
-            self.warnings.add(
-                f"Each of the {processes} processes loads {plan.weights / 1e9:,.0f} GB of weights through main memory, "
-                f"of which this job may use {host / 1e9:,.0f} GB. If a process is killed, ask for more."
-            )
+        self._planner = MemoryPlanner(self.source, job, self.trainer.num_devices)
+        plan = self.memory_plan = self._planner.choose(self.warnings)
         if plan.weights + plan.training_state > plan.available / 4:
             stop_keeping_freed_memory()
 

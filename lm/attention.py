@@ -26,7 +26,7 @@ class Tree:
     depth: Tensor
     end: Tensor
     flex: bool = False
-    proven: set[Hashable] = field(default_factory=set)  # the kinds of input on which FlexAttention has proved right
+    proven: dict[int | None, set[Hashable]] = field(default_factory=dict)  # FlexAttention's kinds of input, by window
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
     _masks: dict[tuple[object, int | None], Any] = field(default_factory=dict)
@@ -108,7 +108,8 @@ def tree_attention(
     if tree.kept is not None:
         tree.kept.append((key, value))
     if tree.flex and not dropout:
-        output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, tree.proven)
+        proven = tree.proven.setdefault(sliding_window, set())
+        output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, proven)
         return output.transpose(1, 2).contiguous(), None
     blocks, outputs = tree.blocks(sliding_window, query.dtype), []
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:

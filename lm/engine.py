@@ -74,7 +74,7 @@ class Engine:
         self.fused: list[torch.nn.Module] = []
         self.closed: dict[FastPath, str] = {}
         self.static_cache = StaticCache()
-        self._flex_proven: set[Hashable] = set()
+        self._flex_proven: dict[int | None, set[Hashable]] = {}
         self._own_attention = self.config._attn_implementation
 
     @property

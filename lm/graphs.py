@@ -42,13 +42,19 @@ class Graphs:
         try:
             with torch.cuda.stream(self._stream):
                 plain = _without_waiting(function, static_inputs).clone()
-                # Thread-local, so that NCCL's watchdog thread may go on calling CUDA meanwhile.
-                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
-                    output = function(*static_inputs)
+                output = self._record(graph, function, static_inputs)
         finally:
             main_stream.wait_stream(self._stream)
         self._captured[key] = _Captured(graph, static_inputs, output)
         return plain
+
+    def _record(self, graph: torch.cuda.CUDAGraph, function: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+        own_mode = torch.inference_mode(torch.is_inference_mode_enabled())
+        # Thread-local, so that NCCL's watchdog thread may go on calling CUDA meanwhile.
+        recording = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+        # A capture makes random state that every later graph writes to, in inference mode or not.
+        with torch.inference_mode(False), recording, own_mode:
+            return function(*inputs)
 
     def replay(self, key: Hashable, *inputs: Tensor) -> Tensor:
         """Run a captured function on new inputs. The next replay of any graph may overwrite the result."""

@@ -96,7 +96,7 @@ def _download(name: str, file: str, options: dict[str, Any]) -> Path:
         return Path(hf_hub_download(name, file, **options))
     except Exception as error:  # as above
         raise UsageError(
-            f"model.model_name_or_path: {file} of {name} could not be downloaded ({brief(error, 120)}). Try again; "
+            f"{file} of {name} could not be downloaded ({brief(error, 120)}). Try again; "
             "for a gated model, run `hf auth login`."
         ) from error
 

@@ -7,9 +7,18 @@ from typing import Any
 import torch
 
 from ..errors import require
+from ..notices import Warnings, log
 from .head import CHUNK_LOGITS
 from .loading import add_adapter, lora_settings
-from .memory import WAYS_OUT, attention_width, cache_bytes_per_token, cached_tokens, room_for_copies
+from .memory import (
+    WAYS_OUT,
+    attention_width,
+    available_bytes,
+    cache_bytes_per_token,
+    cached_tokens,
+    free_bytes,
+    room_for_copies,
+)
 from .source import Source, loading
 from .static_cache import MAX_ROWS
 
@@ -73,20 +82,40 @@ class MemoryPlan:
 
 
 class MemoryPlanner:
-    """Counts a model's weights on the meta device, where they take no memory."""
+    """Counts a model's weights on the meta device, where they take no memory.
 
-    def __init__(self, source: Source, job: Job, available: int) -> None:
+    Args:
+        processes: Those on this node, which share its main memory.
+    """
+
+    def __init__(self, source: Source, job: Job, processes: int) -> None:
         self.name = source.base
         self.job = job
-        self.available = available
+        self.processes = processes
+        self.available = free_bytes(job.device) // (processes if job.device.type == "cpu" else 1)
         self.config = source.config.get_text_config()
         model = _empty_model(source, job.lora)
         self.trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.frozen = sum(weight.numel() for weight in model.parameters()) - self.trained
         self.vocabulary, self.width = model.get_input_embeddings().weight.shape[-2:]
 
-    def choose(self) -> MemoryPlan:
+    def choose(self, warnings: Warnings) -> MemoryPlan:
         """The plan with the user's pass size, or else the largest that fits. Refuses a job that plainly cannot."""
+        plan = self._largest()
+        on_gpu = self.job.device.type == "cuda"
+        if not plan.fits:
+            warnings.add(f"The largest pass may not fit in memory: it needs {plan}. {WAYS_OUT}")
+        elif on_gpu:
+            log.info(f"Memory on each GPU: {plan}")
+        host = available_bytes(torch.device("cpu"))
+        if on_gpu and self.processes * plan.weights > host:
+            warnings.add(
+                f"Each of the {self.processes} processes loads {plan.weights / 1e9:,.0f} GB of weights through main "
+                f"memory, of which this job may use {host / 1e9:,.0f} GB. If a process is killed, ask for more."
+            )
+        return plan
+
+    def _largest(self) -> MemoryPlan:
         job = self.job
         smallest = self.plan(SMALLEST_PASS, min(job.longest_row, SHORT_ROW))
         needed = smallest.total if job.device.type == "cuda" else smallest.weights + smallest.training_state

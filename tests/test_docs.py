@@ -38,7 +38,7 @@ def run_line(line, variables):
     if "=" in words[0]:
         variables.update([words[0].split("=", 1)])
     elif words[0] == "make":
-        recipe = ["make", "-s", "--dry-run", "--assume-old=.venv/product", "-C", ROOT, *words[1:]]
+        recipe = ["make", "-s", "--dry-run", "--assume-old=.venv/product", "-C", ROOT, "ARGS=", *words[1:]]
         run_line("python" + subprocess.check_output(recipe, text=True).partition('/bin"/python')[2], variables)
     elif words[0] == "tensorboard":
         found = subprocess.check_output([sys.executable, "-m", "tensorboard.main", *words[1:], "--inspect"], text=True)
@@ -67,7 +67,7 @@ def test_what_a_page_shows_runs(page, monkeypatch, hub):
         runpy.run_path("shown.py")
     for name in ("rloo", "sums"):
         sys.modules.pop(name, None)
-    assert list(Path("runs").glob("*/*/report.html")) or page.stem == "speed"
+    assert list(Path("runs").glob("*/*/report.html")) or page.stem in ("speed", "gpus")
 
 
 def test_the_sample_log_reads():

@@ -1,5 +1,7 @@
 """Models as rewards: a sequence classifier with its own tokenizer, or a module over the policy's token ids."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
 from typing import Any, Literal
 
@@ -7,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import UsageError, brief, listing, require
+from ...lm.location import locate
 from ...lm.source import without_hub_kernels
 from ...lm.tokenising import with_date
+from ...notices import Warnings
 from .signature import completion_text
 
 BATCH = 16
@@ -47,6 +51,8 @@ class ClassifierReward(ModelReward):
 
         self.name_or_path, self.include_prompt = name_or_path, include_prompt
         self.__name__ = name_or_path.rstrip("/").rpartition("/")[2]
+        with self._explaining():
+            self._location = locate(name_or_path, None, Warnings())
         self.config, self.tokenizer = self._load(AutoConfig), self._load(AutoTokenizer, truncation_side="left")
         kinds = self.config.architectures or ["ForSequenceClassification"]
         require(
@@ -65,9 +71,14 @@ class ClassifierReward(ModelReward):
         self.output = output or ("logit" if label is None else "probability")
 
     def _load(self, loader: Any, **options: Any) -> Any:
+        with self._explaining(), without_hub_kernels():
+            place = self._location
+            return loader.from_pretrained(place.name, trust_remote_code=False, **place.options, **options)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            with without_hub_kernels():
-                return loader.from_pretrained(self.name_or_path, trust_remote_code=False, **options)
+            yield
         except (OSError, ValueError, ImportError) as error:
             raise UsageError(
                 f"model.rewards: {self.name_or_path} cannot be loaded as a reward model ({brief(error, 120)}). A "

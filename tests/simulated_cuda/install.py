@@ -21,6 +21,7 @@ def install():
         importlib.import_module(name)  # on finding a GPU, their imports would look for Triton and the driver
     vars(torch.cuda).update(_devices() | _memory() | _streams() | _random_state())
     _patch_torch()
+    _add_products_into_fp32()
     nccl.install()
     operations.CudaRules().__enter__()
     STATE.installed = True
@@ -107,9 +108,20 @@ def _patch_torch():
         save(tree_map_only(torch.Tensor, torch.Tensor.cpu, content), *args, **kwargs)
 
     torch.Tensor.__deepcopy__ = copy_tensor
+    torch.Tensor.pin_memory = lambda tensor, *args: tensor
     torch.save = save_from_host
     torch.compile = lambda function, **options: flex.flex_attention if function is flex_attention else function
     torch.optim.Optimizer._accelerator_graph_capture_health_check = _nothing
     torch.optim.Optimizer._cuda_graph_capture_health_check = _nothing
     torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(device=...) is a copy that can be seen
     torch.autograd.set_multithreading_enabled(False)  # the rules hold in this thread alone
+
+
+def _add_products_into_fp32():
+    """Only CUDA has these, and TRL uses them."""
+
+    def addmm(total, left, right, dtype, *, beta=1, alpha=1, out):
+        return out.copy_(torch.addmm(total.to(dtype), left.to(dtype), right.to(dtype), beta=beta, alpha=alpha))
+
+    torch.library.impl("aten::addmm.dtype_out", "CPU", addmm)
+    torch.library.impl("aten::mm.dtype", "CPU", lambda left, right, dtype: left.to(dtype) @ right.to(dtype))
