@@ -34,7 +34,7 @@ def free_bytes(device: torch.device) -> int:
         return available_bytes(device)  # not what is free just now, so that a resumed run cuts the same passes
     try:
         unclaimed = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    except (RuntimeError, AttributeError):  # a runtime that cannot say
+    except Exception:  # a runtime that cannot say; the estimate must not be what stops a run
         unclaimed = available_bytes(device)
     return int(unclaimed - torch.cuda.memory_allocated(device))
 

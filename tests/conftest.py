@@ -72,6 +72,9 @@ def hub(monkeypatch, tmp_path):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        # The libraries keep clients of their own, with the address that they were made with.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         dataset_urls = datasets.config.HUB_DATASETS_URL.replace(datasets.config.HF_ENDPOINT, server.url)
         monkeypatch.setattr(datasets.config, "HUB_DATASETS_URL", dataset_urls)
