@@ -122,7 +122,7 @@ class MemoryPlanner:
         count = (self.trained + self.frozen) / 1e9
         require(
             needed <= USABLE * self.available,
-            f"{self.name} has {count:.2g} billion weights, and needs {smallest}. {WAYS_OUT}",
+            f"{self.name} has {count:.2g} billion weights, and needs {smallest}, and a twentieth to spare. {WAYS_OUT}",
         )
         if job.tokens_per_pass is not None:
             return self.plan(job.tokens_per_pass)

@@ -30,6 +30,14 @@ def test_every_library_that_the_source_imports_is_declared():
     assert {name.split(".")[0] for name in imported} - declared - sys.stdlib_module_names == set()
 
 
+def test_the_oldest_peft_that_is_allowed_is_one_that_transformers_loads_our_adapters_with():
+    from packaging.version import Version
+    from transformers.integrations.peft import MIN_PEFT_VERSION
+
+    (bound,) = re.findall(r'"peft>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    assert Version(bound) >= Version(MIN_PEFT_VERSION)
+
+
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr

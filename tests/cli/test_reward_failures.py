@@ -158,3 +158,15 @@ def test_a_change_of_the_validation_rows_is_noticed_too():
     cli(*job("sft"), "--trainer.max_steps=4", "--data.batch_size=1", "--name=run")
     cli(*job("sft"), "--trainer.max_steps=8", "--data.batch_size=1", "--trainer.limit_val_batches=1", "--name=run")
     assert "were scored again, and have val/loss" in report(RUN)["warnings"][0]
+
+
+@pytest.mark.parametrize("update", [2, 4])
+def test_a_validation_at_an_epochs_end_is_made_up_for_too(refused, monkeypatch, update):
+    by_epochs = "--trainer.max_steps=-1", "--trainer.max_epochs=2", "--trainer.check_val_every_n_epoch=1"
+    line = *line_for(), *by_epochs, "--trainer.val_check_interval=1.0", "--trainer.accumulate_grad_batches=2"
+    cli(*line, "--name=whole")
+    monkeypatch.setenv("FAULT", f"raise, validation, {update}")
+    refused(*line, status=1)
+    monkeypatch.delenv("FAULT")
+    cli(*line)
+    assert outcome(RUN) == outcome(WHOLE)

@@ -18,6 +18,7 @@ from litpolicy.callbacks import Predictions
 from litpolicy.lightning_modules import language
 from support.callbacks import terminate_after
 from support.jobs import ALGORITHMS, finish, job, outcome, start
+from support.logs import SMALL_LOGS
 from support.models import CHATML, chats, save_model, write_rows
 from support.running import QUIET, cli, command, report
 
@@ -196,3 +197,17 @@ def test_a_prompt_with_a_carriage_return_is_one_row_of_the_csv():
     rows = write_rows([{"prompt": "a\r=1+1"}, *chats(2)], "new.jsonl")
     cli("predict", f"--config={RUN}/config.yaml", f"--data.path={rows}", "--output=out.csv")
     assert list(pd.read_csv("out.csv")["row"]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("task", ["symbolic", "logs"])
+def test_a_task_that_remembers_or_plays_is_not_taken_to_have_changed(task):
+    line = "fit", *SMALL_LOGS, "--data.generated_steps=500"
+    if task == "symbolic":
+        small = f"--model.model_name_or_path={save_model()}", "--model.max_new_tokens=3", "--data.batch_size=32"
+        line = "fit", "--config=ppo.yaml", *small, "--early_stopping.monitor=val/best_r2", "--trainer.accelerator=cpu"
+    line = *line, *SHORT, "--trainer.max_steps=6", "--ckpt_path=last"
+    cli(*line, "--name=whole")
+    with pytest.raises(SystemExit, match="143"):
+        cli(*line, *terminate_after(5))
+    cli(*line)
+    assert outcome(RUN) == outcome(Path("runs/whole/version_0"))
