@@ -49,7 +49,8 @@ def on_the_loop(call: Callable[[], Any]) -> Future[Any]:
         except asyncio.CancelledError:
             raise
         except BaseException as error:
-            raise as_failure(error) from error.__cause__
+            failure = as_failure(error)
+        raise failure
 
     return asyncio.run_coroutine_threadsafe(run(), _loop())
 

@@ -65,10 +65,14 @@ def test_a_hung_thread_of_the_reward_does_not_keep_the_process_alive(monkeypatch
     assert (RUN / "checkpoints/last.ckpt").is_file()
 
 
-@pytest.mark.parametrize("way", ["raise", "exit", "abstain"])
-def test_a_validation_without_any_reward_is_passed_over(monkeypatch, way):
+@pytest.mark.parametrize(
+    ("reward", "way", "said"),
+    [("plain", "raise", "ZeroDivisionError at"), ("in_a_task", "exit", "SystemExit at"), ("plain", "abstain", "")],
+)
+def test_a_validation_without_any_reward_is_passed_over(monkeypatch, reward, way, said):
     monkeypatch.setenv("FAULT", f"{way}, validation, 3")
-    cli(*line_for(), "--model.on_reward_error=skip", "--early_stopping.patience=1")
+    cli(*line_for(reward=reward), "--model.on_reward_error=skip", "--early_stopping.patience=1")
+    assert said in report(RUN)["warnings"][0]
     assert (report(RUN)["updates"], report(RUN)["best_update"]) == (6, 6)
     assert any("at update 3 gave no val/reward" in warning for warning in report(RUN)["warnings"])
 
