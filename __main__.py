@@ -1,6 +1,6 @@
 """`python -m litpolicy`."""
 
-from .cli import main
+from litpolicy.cli import main
 
 if __name__ == "__main__":
     main()

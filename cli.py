@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
         return
     # The process is ours alone. An import that Ctrl-C breaks off may raise anything, or carry on half done.
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    importlib.import_module("litpolicy.commands")
+    importlib.import_module("litpolicy.command_line.commands")
     signal.signal(signal.SIGINT, before)
     try:
         _run(sys.argv[1:])
@@ -48,10 +48,10 @@ def main(arguments: list[str] | None = None) -> None:
 def _run(arguments: list[str]) -> None:
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from litpolicy.commands import Commands
+    from litpolicy.command_line.commands import Commands
+    from litpolicy.command_line.terminal import terminal
     from litpolicy.errors import RunError, UsageError, stop_status, summary_of
-    from litpolicy.terminal import terminal
-    from litpolicy.tuning import flushing_denormals, keep_freed_memory, limit_kernel_caches
+    from litpolicy.runtime.process import flushing_denormals, keep_freed_memory, limit_kernel_caches
 
     keep_freed_memory()
     limit_kernel_caches()

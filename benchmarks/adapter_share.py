@@ -16,8 +16,8 @@ from workloads import SMOL
 
 from litpolicy.datamodules import SQLData
 from litpolicy.lightning_modules import SFT
-from litpolicy.lm.decoder import Decoder
-from litpolicy.lm.decoding_weights import decoding_weights
+from litpolicy.lm.sampling.decoder import Decoder
+from litpolicy.lm.sampling.weights import decoding_weights
 
 UPDATES, PROMPTS, STEPS = (1, 3, 10), 32, 24
 

@@ -3,8 +3,8 @@
 from .checkpoints import Checkpoints
 from .early_stopping import EarlyStopping
 from .export import Export
+from .loggers.trackio import TrackioLogger
 from .predictions import Predictions
 from .report import Report
-from .trackio_logger import TrackioLogger
 
 __all__ = ["Checkpoints", "EarlyStopping", "Export", "Predictions", "Report", "TrackioLogger"]

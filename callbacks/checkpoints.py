@@ -11,13 +11,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from ..errors import require
-from ..lightning_modules.base import Algorithm
-from ..notices import log
-from .checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
-from .processes import stop_watching_children
-from .run_folder import folder_of, is_trial
-from .signals import StopSignals
+from litpolicy.errors import require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.runtime.messages import log
+
+from .run.checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
+from .run.folder import folder_of, is_trial
+from .run.processes import stop_watching_children
+from .run.signals import StopSignals
 
 
 class Checkpoints(Checkpoint):

@@ -5,11 +5,12 @@ from typing import Any, Literal, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..errors import UsageError, listing, require
-from ..lightning_modules.base import Algorithm
-from ..notices import log
-from .best_weights import BestWeights
-from .run_folder import is_trial
+from litpolicy.errors import UsageError, listing, require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.runtime.messages import log
+
+from .run.best_weights import BestWeights
+from .run.folder import is_trial
 
 LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
 SAME_SCORE = {"32-true": 1e-3, "bf16-mixed": 2e-2}  # the relative change that other hardware can explain

@@ -8,12 +8,13 @@ from typing import cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..lightning_modules.base import Algorithm
-from ..notices import log
-from . import hub
-from .export_files import CARD, REPORT, is_already_tested, sealed, updating
-from .model_card import model_card
-from .run_folder import folder_of, is_trial, on_main_process
+from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.runtime.messages import log
+
+from .reporting.model_card import model_card
+from .run import hub
+from .run.export_files import CARD, REPORT, is_already_tested, sealed, updating
+from .run.folder import folder_of, is_trial, on_main_process
 
 
 class Export(Callback):

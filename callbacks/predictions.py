@@ -8,11 +8,12 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..errors import listing, require
-from ..formats import replacing
-from ..lightning_modules.distributed import gathered
-from ..notices import log
-from .run_folder import require_writable
+from litpolicy.errors import listing, require
+from litpolicy.lightning_modules.core.distributed import gathered
+from litpolicy.runtime.formats import replacing
+from litpolicy.runtime.messages import log
+
+from .run.folder import require_writable
 
 ENDINGS = (".jsonl", ".csv", ".parquet")
 FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")

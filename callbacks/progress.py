@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from ..lightning_modules.base import Algorithm
+from litpolicy.lightning_modules.core.algorithm import Algorithm
 
 
 class Progress(ProgressBar):

@@ -7,12 +7,13 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..formats import VERSIONS, without_secrets, write_json
-from ..lightning_modules.base import Algorithm
-from ..lightning_modules.placement import rows_per_update
-from .export_files import REPORT, is_already_tested
-from .report_page import write_page
-from .run_folder import folder_of, is_trial
+from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.placement import rows_per_update
+from litpolicy.runtime.formats import VERSIONS, without_secrets, write_json
+
+from .reporting.page import write_page
+from .run.export_files import REPORT, is_already_tested
+from .run.folder import folder_of, is_trial
 
 
 class Report(Callback):

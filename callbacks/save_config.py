@@ -6,8 +6,9 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..formats import replacing
-from .tensorboard import RunLogger
+from litpolicy.runtime.formats import replacing
+
+from .loggers.tensorboard import RunLogger
 
 
 class SaveConfig(Callback):

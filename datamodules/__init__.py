@@ -1,11 +1,11 @@
 """Reading, checking, splitting and batching."""
 
-from .market import MarketData
-from .market_live import market_observation
+from .market.data import MarketData
+from .market.live import market_observation
 from .sql import SQLData
 from .symbolic import SymbolicData
-from .text import TextData
+from .text.data import TextData
 from .trader import TraderData
-from .transitions import TransitionData
+from .transitions.data import TransitionData
 
 __all__ = ["MarketData", "SQLData", "SymbolicData", "TextData", "TraderData", "TransitionData", "market_observation"]

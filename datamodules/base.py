@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from ..errors import require
-from ..notices import Warnings
-from ..seeds import run_seed
+from litpolicy.errors import require
+from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.seeds import run_seed
+
 from .loader import Loader
 
 SPLITS = ("train", "val", "test")

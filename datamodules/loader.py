@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from ..seeds import derive_seed
+from litpolicy.runtime.seeds import derive_seed
 
 
 class Loader:

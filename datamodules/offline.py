@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..tasks.market.market import Array
+from litpolicy.tasks.market.market import Array
+
 from .base import Data
 from .loader import Loader
 

@@ -6,15 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..errors import listing, require
-from ..lm.answer import Answer
-from ..lm.tokenising import Example
-from ..tasks.rewards import Reward, completion_text
-from ..tasks.sql import prompt, sandbox, shop
-from ..tasks.sql.reward import Grader, bare_sql
-from .sql_databases import SHOP, chosen_id, find_databases
-from .text_base import OTHER_TEXT, Converted, TextRows
-from .text_sources import RowSource, find_rows, generated_rows
+from litpolicy.errors import listing, require
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.lm.tokenising import Example
+from litpolicy.tasks.rewards import Reward, completion_text
+from litpolicy.tasks.sql import prompt, sandbox, shop
+from litpolicy.tasks.sql.reward import Grader, bare_sql
+
+from .readers.databases import SHOP, chosen_id, find_databases
+from .text.base import OTHER_TEXT, Converted, TextRows
+from .text.sources import RowSource, find_rows, generated_rows
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
 

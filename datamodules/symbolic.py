@@ -7,21 +7,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..errors import listing, require
-from ..formats import VERSIONS, write_json
-from ..lm.answer import Answer
-from ..lm.tokenising import Example
-from ..notices import log
-from ..seeds import derive_seed
-from ..tasks.rewards import Reward
-from ..tasks.symbolic import findings
-from ..tasks.symbolic.expression import BINARY, FUNCTIONS, Language
-from ..tasks.symbolic.fitting import EXACT, INVALID, Fitter, Points
-from ..tasks.symbolic.problems import NGUYEN, random_expression
-from .store import digest
-from .symbolic_points import nguyen_points, table_points
-from .text_base import Converted, TextRows
-from .text_sources import RowSource
+from litpolicy.errors import listing, require
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.formats import VERSIONS, write_json
+from litpolicy.runtime.messages import log
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.tasks.rewards import Reward
+from litpolicy.tasks.symbolic import findings
+from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
+from litpolicy.tasks.symbolic.fitting import EXACT, INVALID, Fitter, Points
+from litpolicy.tasks.symbolic.problems import NGUYEN, random_expression
+
+from .readers.cache import digest
+from .readers.points import nguyen_points, table_points
+from .text.base import Converted, TextRows
+from .text.sources import RowSource
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
 HELD_OUT_ROWS = 16

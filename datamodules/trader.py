@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from ..errors import listing, require
-from ..lm.answer import Answer
-from ..lm.tokenising import Example
-from ..tasks.rewards import Reward
-from ..tasks.trader import format as form
-from ..tasks.trader.generator import trajectories
-from .cells import number
-from .files import column_key
-from .records import structured
-from .text_base import OTHER_TEXT, Converted, TextRows
-from .text_sources import RowSource, find_rows, generated_rows
+from litpolicy.errors import listing, require
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.lm.tokenising import Example
+from litpolicy.tasks.rewards import Reward
+from litpolicy.tasks.trader import format as form
+from litpolicy.tasks.trader.generator import trajectories
+
+from .readers.cells import number
+from .readers.files import column_key
+from .readers.records import structured
+from .text.base import OTHER_TEXT, Converted, TextRows
+from .text.sources import RowSource, find_rows, generated_rows
 
 SIGNALS = ("ta_score", "fa_sentiment", "position_limit")
 

@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..errors import require
-from .rollout import RolloutAlgorithm
-from .samples import Piece, Rollout
-from .surrogate import MAX_LOG_RATIO, clipped_loss
+from litpolicy.errors import require
+
+from .language.losses import MAX_LOG_RATIO, clipped_loss
+from .language.rollout import Piece, Rollout
+from .language.rollout_algorithm import RolloutAlgorithm
 
 Scale = Literal["group", "batch", "none"]
 Aggregation = Literal["dapo", "grpo", "dr_grpo"]

@@ -8,15 +8,16 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
-from ..datamodules.offline import OfflineData, Spaces, Statistics, Transitions
-from ..errors import require
-from ..seeds import derive_seed
-from .base import Algorithm
-from .cloning import clone_behaviour
-from .iql_captured import CapturedUpdates
-from .iql_networks import Actor, Critics, MLPs, Scaler
-from .iql_policy import Policy, save_policy, snapshot, usage
-from .schedules import lr_factor
+from litpolicy.datamodules.offline import OfflineData, Spaces, Statistics, Transitions
+from litpolicy.errors import require
+from litpolicy.runtime.seeds import derive_seed
+
+from .core.algorithm import Algorithm
+from .core.schedules import lr_factor
+from .offline.captured import CapturedUpdates
+from .offline.cloning import clone_behaviour
+from .offline.networks import Actor, Critics, MLPs, Scaler
+from .offline.policy import Policy, save_policy, snapshot, usage
 
 
 def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:

@@ -11,15 +11,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..errors import require
-from ..lm.critic import Critic
-from ..lm.engine import Engine
-from ..notices import log
-from ..seeds import derive_seed
-from .distributed import sum_in_place
-from .rollout import RolloutAlgorithm
-from .samples import Piece, Rollout
-from .surrogate import clipped_loss
+from litpolicy.errors import require
+from litpolicy.lm.critic import Critic
+from litpolicy.lm.engine import Engine
+from litpolicy.runtime.messages import log
+from litpolicy.runtime.seeds import derive_seed
+
+from .core.distributed import sum_in_place
+from .language.losses import clipped_loss
+from .language.rollout import Piece, Rollout
+from .language.rollout_algorithm import RolloutAlgorithm
 
 
 def token_rewards(scores: Tensor, kl: Tensor, lengths: Tensor, kl_coef: float) -> Tensor:

@@ -6,16 +6,17 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
-from ..errors import require
-from ..lm.answer import Answer
-from ..lm.engine import Scores, evaluating
-from ..lm.memory import explaining_out_of_memory
-from ..lm.packing import Tokens
-from ..notices import progress
-from .answers import SHOWN_ANSWERS
-from .distributed import gathered
-from .language import LanguageAlgorithm
-from .means import mean_by_name
+from litpolicy.errors import require
+from litpolicy.lm.engine import Scores, evaluating
+from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.runtime.memory import explaining_out_of_memory
+from litpolicy.runtime.messages import progress
+
+from .core.distributed import gathered
+from .core.means import mean_by_name
+from .language.algorithm import LanguageAlgorithm
+from .language.display import SHOWN_ANSWERS
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..formats import VERSIONS, check_version
+from litpolicy.runtime.formats import VERSIONS, check_version
+
 from .engine import Engine, Scores
-from .location import require_complete
+from .hub.location import require_complete
+from .hub.source import Source, loading
 from .packing import Pass
-from .source import Source, loading
 
 FILE = "value_head.safetensors"
 

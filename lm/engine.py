@@ -9,12 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..errors import brief
-from . import attention, cache
-from .flex import FlexError
-from .head import Head, score_targets
+from litpolicy.errors import brief
+
+from .kernels import decode_attention as cache
+from .kernels import tree_attention as attention
+from .kernels.flex import FlexError
+from .kernels.head import Head, score_targets
+from .kernels.static_cache import StaticCache
 from .packing import Pass, Tokens, padded_passes, tree_passes
-from .static_cache import StaticCache
 
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
 

@@ -6,11 +6,8 @@ from typing import Any
 
 import torch
 
-from ..errors import require
-from ..notices import Warnings, log
-from .head import CHUNK_LOGITS
-from .loading import add_adapter, lora_settings
-from .memory import (
+from litpolicy.errors import require
+from litpolicy.runtime.memory import (
     WAYS_OUT,
     attention_width,
     available_bytes,
@@ -19,8 +16,12 @@ from .memory import (
     free_bytes,
     room_for_copies,
 )
-from .source import Source, loading
-from .static_cache import MAX_ROWS
+from litpolicy.runtime.messages import Warnings, log
+
+from .hub.loading import add_adapter, lora_settings
+from .hub.source import Source, loading
+from .kernels.head import CHUNK_LOGITS
+from .kernels.static_cache import MAX_ROWS
 
 USABLE = 0.95  # the allocator wastes the rest
 GPU_PASS = 4096

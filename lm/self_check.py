@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .decoder import Decoder
-from .decoding_weights import decoding_weights
+from litpolicy.runtime.memory import is_out_of_memory
+
 from .engine import Engine, FastPath, evaluating
-from .fused import fuse
-from .head import Head
-from .loading import is_recurrent
-from .memory import is_out_of_memory
+from .hub.loading import is_recurrent
+from .kernels.fused import fuse
+from .kernels.head import Head
 from .packing import Tokens, padded_passes, tree_passes
-from .static_decoder import StaticDecoder
+from .sampling.decoder import Decoder
+from .sampling.static_decoder import StaticDecoder
+from .sampling.weights import decoding_weights
 
 # The relative error of a position's logits that is always put down to rounding.
 FP32_TOLERANCE = 5e-4

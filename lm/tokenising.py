@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError, brief, require
+from litpolicy.errors import UsageError, brief, require
+
 from .packing import Tokens
 
 Messages = list[dict[str, Any]]

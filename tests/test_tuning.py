@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from litpolicy.lm import products
+from litpolicy.lm.kernels import products
 
 VARYING_LENGTHS = """
 import contextlib, psutil, torch
 from litpolicy import cli
-from litpolicy.lm import products
+from litpolicy.lm.kernels import products
 
 with contextlib.suppress(SystemExit):
     cli.main(["--help"])

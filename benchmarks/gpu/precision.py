@@ -7,14 +7,14 @@ import torch
 import workloads
 
 from gpu import jobs
-from litpolicy.lm.answer import Request, Stops
-from litpolicy.lm.draws import Sampling
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.loading import load_model
+from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.sampler import Sampler
+from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.requests import Request, Stops
+from litpolicy.lm.sampling.sampler import Sampler
 from litpolicy.lm.self_check import self_check
-from litpolicy.lm.source import find_source
 from litpolicy.lm.tokenising import Tokeniser
 
 ANSWERS, NEW_TOKENS = 4, 32

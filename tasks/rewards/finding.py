@@ -17,8 +17,9 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import UsageError, brief, require, summarise
-from ...formats import without_secrets
+from litpolicy.errors import UsageError, brief, require, summarise
+from litpolicy.runtime.formats import without_secrets
+
 from .guard import as_failure, restoring_the_process, what_happened
 from .models import ClassifierReward, ModuleReward
 from .signature import Named, Reward

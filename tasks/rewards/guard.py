@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ...errors import Stopped, brief
+from litpolicy.errors import Stopped, brief
 
 # Frames that only pass a call on to the reward.
 _PLUMBING = (

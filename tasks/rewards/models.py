@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ...errors import UsageError, brief, listing, require
-from ...lm.location import locate
-from ...lm.source import without_hub_kernels
-from ...lm.tokenising import with_date
-from ...notices import Warnings
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.hub.location import locate
+from litpolicy.lm.hub.source import without_hub_kernels
+from litpolicy.lm.tokenising import with_date
+from litpolicy.runtime.messages import Warnings
+
 from .signature import completion_text
 
 BATCH = 16

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...errors import UsageError, brief, require
+from litpolicy.errors import UsageError, brief, require
 
 Reward = Callable[..., Any]
 GIVEN = ("prompts", "completions", "prompt_ids", "completion_ids", "trainer_state", "log_metric", "log_extra")

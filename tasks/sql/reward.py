@@ -7,7 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError, brief
+from litpolicy.errors import UsageError, brief
+
 from .sandbox import QueryError, Result, run
 
 RUNS, RIGHT_WIDTH, OVERLAP = 0.05, 0.05, 0.4  # partial credit

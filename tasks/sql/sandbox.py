@@ -10,7 +10,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ...errors import UsageError, brief, require
+from litpolicy.errors import UsageError, brief, require
+
 from . import worker
 
 GRACE_SECONDS = 0.5  # for the worker to stop a query by itself, before it is killed

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...lm.packing import Array
+from litpolicy.lm.packing import Array
+
 from .expression import Expression, Language, parse
 
 INVALID = -1.0

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from ..rewards import completion_text
+from litpolicy.tasks.rewards import completion_text
 
 INSTRUCTION = (
     "You are a trader. Read the market state and the signals, think briefly inside <thought> tags, then give one JSON "

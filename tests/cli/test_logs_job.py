@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from litpolicy.lightning_modules import load_policy
-from litpolicy.tasks.control import fqe
+from litpolicy.tasks.transitions import fqe
 from support.callbacks import terminate_after
 from support.logs import SMALL_LOGS, Doors, episodes, table
 from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from litpolicy.formats import without_secrets
+from litpolicy.runtime.formats import without_secrets
 from support import logs
 from support.markets import table
 from support.models import chats, write_rows

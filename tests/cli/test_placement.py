@@ -9,7 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from litpolicy.datamodules import MarketData
-from litpolicy.lightning_modules import IQL, placement
+from litpolicy.lightning_modules import IQL
+from litpolicy.lightning_modules.core import placement
 from support.jobs import job
 from support.running import QUIET, cli, command, report
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from litpolicy.datamodules import SymbolicData
 from litpolicy.lightning_modules import PPO
-from litpolicy.lm.answer import Answer
+from litpolicy.lm.sampling.requests import Answer
 from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import cli, fit, in_subprocess, report, scalars, weights

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from litpolicy.lightning_modules import record
+from litpolicy.lightning_modules.core import record
 from support.callbacks import terminate_after
 from support.models import chat, grpo_line, ppo_line, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars

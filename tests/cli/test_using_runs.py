@@ -15,7 +15,7 @@ import pytest
 from lightning.pytorch import Trainer
 
 from litpolicy.callbacks import Predictions
-from litpolicy.lightning_modules import language
+from litpolicy.lightning_modules.language import algorithm as language
 from support.callbacks import terminate_after
 from support.jobs import ALGORITHMS, finish, job, outcome, start
 from support.logs import SMALL_LOGS

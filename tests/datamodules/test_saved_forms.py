@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from litpolicy.datamodules import MarketData, SQLData, SymbolicData, TextData, TraderData, TransitionData
-from litpolicy.datamodules.records import read_records
+from litpolicy.datamodules.readers.records import read_records
 from litpolicy.errors import UsageError
 from litpolicy.tasks.trader.generator import trajectories
 from support import logs, markets

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 import torch
 
-from litpolicy.datamodules import TextData, records
-from litpolicy.datamodules.splits import UNSTATED, assign_splits
-from litpolicy.datamodules.text_tokens import marked
+from litpolicy.datamodules import TextData
+from litpolicy.datamodules.readers import records
+from litpolicy.datamodules.readers.splits import UNSTATED, assign_splits
+from litpolicy.datamodules.text.tokens import marked
 from litpolicy.errors import UsageError
 from litpolicy.lm.tokenising import Tokeniser
 from support.models import CHATML, chat, chats, tokenizer, write_rows

@@ -5,7 +5,7 @@ import pytest
 
 from litpolicy.datamodules import TraderData
 from litpolicy.errors import UsageError
-from litpolicy.lm.answer import Answer
+from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.tasks.trader.format import answer_text, parse_answer
 from litpolicy.tasks.trader.generator import trajectories

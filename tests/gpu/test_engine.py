@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from litpolicy.lm import flex, static_decoder
-from litpolicy.lm.answer import Request
+from litpolicy.lm.kernels import flex
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling import static_decoder
+from litpolicy.lm.sampling.requests import Request
 from support.engines import engine_for, sampler_for, stock
 from support.gpus import BF16, WIDE_HEADS, gpu_engine, gpu_job
 from support.models import VOCABULARY

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import GRPO
 from litpolicy.lightning_modules.grpo import group_advantages, k3, token_weights
-from litpolicy.lightning_modules.surrogate import clipped_loss
+from litpolicy.lightning_modules.language.losses import clipped_loss
 from support import rewards
 from support.callbacks import Steps
 from support.models import VOCABULARY, prompts, save_model, write_rows

@@ -9,7 +9,8 @@ from lightning.pytorch import Callback, Trainer
 from litpolicy.callbacks import EarlyStopping, Export, Report
 from litpolicy.datamodules import MarketData, TransitionData
 from litpolicy.errors import UsageError
-from litpolicy.lightning_modules import IQL, iql_captured, load_policy
+from litpolicy.lightning_modules import IQL, load_policy
+from litpolicy.lightning_modules.offline import captured as iql_captured
 from support.callbacks import terminate_after
 from support.running import QUIET, SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights
 

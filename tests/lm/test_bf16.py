@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from litpolicy.lm.decoding_weights import decoding_weights
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.loading import load_model
+from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.sampling.weights import decoding_weights
 from litpolicy.lm.self_check import self_check
-from litpolicy.lm.source import find_source
 from support.engines import engine_for
 from support.models import save_model
 

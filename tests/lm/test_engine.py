@@ -3,13 +3,14 @@ import random
 import pytest
 import torch
 
-from litpolicy.lm import attention, fused, products
-from litpolicy.lm.answer import Request
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.loading import load_model
+from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.kernels import fused, products
+from litpolicy.lm.kernels import tree_attention as attention
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
-from litpolicy.lm.source import find_source
 from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from litpolicy.lm import memory
+from litpolicy.runtime import memory
 from support.models import chats, save_model, sft_line, write_rows
 
 JOB = "slurm/job_7"

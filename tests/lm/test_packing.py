@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from litpolicy.lm import attention, head
+from litpolicy.lm.kernels import head
+from litpolicy.lm.kernels import tree_attention as attention
 from litpolicy.lm.packing import Tokens, padded_passes, tree_passes
 
 

@@ -5,14 +5,15 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from litpolicy.lm import memory, sampler
-from litpolicy.lm.answer import Request
-from litpolicy.lm.draws import Sampling, draw
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.loading import load_model
+from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling import sampler
+from litpolicy.lm.sampling.draws import Sampling, draw
+from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
-from litpolicy.lm.source import find_source
+from litpolicy.runtime import memory
 from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
 

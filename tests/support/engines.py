@@ -4,13 +4,13 @@ import copy
 
 import torch
 
-from litpolicy.lm.answer import Stops
-from litpolicy.lm.draws import Sampling
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.loading import load_model
-from litpolicy.lm.sampler import Sampler
+from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.requests import Stops
+from litpolicy.lm.sampling.sampler import Sampler
 from litpolicy.lm.self_check import self_check
-from litpolicy.lm.source import find_source
 from litpolicy.lm.tokenising import Tokeniser
 from support.models import save_model, tokenizer
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from litpolicy.datamodules import TransitionData
-from litpolicy.tasks.control.fqe import Choices, estimate_return
+from litpolicy.tasks.transitions.fqe import Choices, estimate_return
 
 STATES, GAMMA = 5, 0.9
 

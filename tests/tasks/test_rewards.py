@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from litpolicy.errors import UsageError
-from litpolicy.lm.answer import Answer
+from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.tasks.rewards.finding import find_rewards
-from litpolicy.tasks.rewards.judge import Case, Judge
+from litpolicy.tasks.rewards.runner import Case, Judge
 from support.models import chat, config, tokenizer
 
 TEXTS = ["<think>\nso\n</think>\nyes", "no", "the answer is yes", ""]

@@ -9,7 +9,7 @@ import pytest
 
 from litpolicy.datamodules import SymbolicData
 from litpolicy.errors import UsageError
-from litpolicy.lm.answer import Answer
+from litpolicy.lm.sampling.requests import Answer
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, parse
 from litpolicy.tasks.symbolic.fitting import Fitter, Points
 from litpolicy.tasks.symbolic.problems import NGUYEN, random_expression

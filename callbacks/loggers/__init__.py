@@ -1,0 +1,1 @@
+"""Loggers for TensorBoard and Trackio."""

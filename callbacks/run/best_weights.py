@@ -1,0 +1,119 @@
+"""A run's best weights: keeping them, restoring them, and scoring them again."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from litpolicy.callbacks.checkpoints import Checkpoints
+from litpolicy.errors import require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.lightning_internals import run_validation
+from litpolicy.lightning_modules.core.record import Record
+
+from .checkpoint_files import BEST, read_checkpoint
+from .export_files import stored_report
+from .folder import on_main_process
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """What a checkpoint's validation depended on, beside its weights."""
+
+    epoch: int
+    update: int
+    data_state: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any], module: Algorithm) -> "_Moment":
+        return cls(checkpoint["epoch"], checkpoint["global_step"], checkpoint.get(type(module.data).__qualname__))
+
+
+class BestWeights:
+    """They are in best.ckpt, or without checkpoints in memory. Only the main process need be able to read them."""
+
+    def __init__(self) -> None:
+        self._in_memory: dict[str, Tensor] | None = None
+
+    def keep(self, module: Algorithm) -> None:
+        """Note the current weights as the best, unless a checkpoint is about to."""
+        if _best_file(module.trainer) is None:
+            self._in_memory = {key: value.detach().cpu().clone() for key, value in module.state_dict().items()}
+
+    def restore(self, module: Algorithm) -> None:
+        """End with the best weights, or say that they are gone."""
+        if module.record.best_update in (None, module.global_step):
+            return
+        found, _ = self._load(module)
+        if not found:
+            on_main_process(module.trainer, lambda: _protect_export(module))
+            module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
+            module.record.best_update, module.record.best_val = None, {}
+
+    def score_again(self, module: Algorithm, current: dict[str, Any]) -> dict[str, float]:
+        """Validate them, and go back to the weights of the `current` checkpoint. No metrics if they are gone."""
+        if module.record.best_update == module.global_step:
+            return _validate_quietly(module, _Moment.of(current, module))
+        found, moment = self._load(module)
+        try:
+            return _validate_quietly(module, moment) if found and moment else {}
+        finally:
+            module.load_state_dict(current["state_dict"])
+
+    def _load(self, module: Algorithm) -> tuple[bool, _Moment | None]:
+        trainer = module.trainer
+        weights, moment, file = self._in_memory, None, _best_file(trainer)
+        if trainer.is_global_zero and file is not None and file.is_file():
+            stored = read_checkpoint(file)
+            weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
+            moment = _Moment.of(stored, module)
+        found, moment = trainer.strategy.broadcast((weights is not None, moment))
+        if found and weights is not None:
+            module.load_state_dict(weights)
+        if found and trainer.world_size > 1:
+            for tensor in module.state_dict().values():
+                shared = tensor.to(trainer.strategy.root_device)
+                dist.broadcast(shared, 0)
+                tensor.copy_(shared)
+        return found, moment
+
+
+def _best_file(trainer: Trainer) -> Path | None:
+    savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, Checkpoints)]
+    return savers[0].folder / BEST if savers else None
+
+
+def _protect_export(module: Algorithm) -> None:
+    """Refuse to replace a finished run's export by its last weights."""
+    file = _best_file(module.trainer)
+    if file is None:
+        return
+    run = file.parent.parent
+    report = stored_report(run)
+    is_finished = (report.get("updates"), report.get("best_update")) == (module.global_step, module.record.best_update)
+    require(
+        not (is_finished and (run / "export").is_dir()),
+        f"{run} is finished, and {file} is gone, so only its export still has the best weights. Use the export, or "
+        "train for longer.",
+    )
+
+
+def _validate_quietly(module: Algorithm, moment: _Moment) -> dict[str, float]:
+    """The metrics of the loaded weights, as they would have been at that moment. No callback or logger sees them."""
+    trainer: Any = module.trainer
+    data_state = module.data.state_dict()
+    before = trainer.callbacks, trainer.loggers, module.record, module.validation_due
+    trainer.callbacks, trainer.loggers, module.record = [], [], Record()
+    try:
+        if moment.data_state:
+            module.data.load_state_dict(moment.data_state)
+        with module.as_of(moment.epoch, moment.update):
+            run_validation(trainer)
+        return dict(module.record.results["val"])
+    finally:
+        trainer.callbacks, trainer.loggers, module.record, module.validation_due = before
+        if moment.data_state:
+            module.data.load_state_dict(data_state)

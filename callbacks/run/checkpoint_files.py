@@ -1,0 +1,70 @@
+"""Read and write checkpoint files, so that a good one is never lost and a damaged one never loaded."""
+
+import os
+import pickle
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.formats import replacing
+from litpolicy.runtime.process import hand_back_freed_memory
+
+LAST, BEST, PREVIOUS = "last.ckpt", "best.ckpt", "previous.ckpt"
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Load tensors and plain values only, after checking the file's checksums, which torch does not."""
+    require(path.is_file(), f"The checkpoint {path} does not exist.")
+    hand_back_freed_memory()  # the file is mapped, beside whatever the heap holds
+    if (checkpoint := _intact(path)) is None:
+        before = path.with_name(PREVIOUS)
+        offered = path.name == LAST and before.is_file() and _intact(before)
+        way_out = (
+            f" To go on from update {offered['global_step']:,} instead, use --ckpt_path {before}" if offered else ""
+        )
+        raise UsageError(f"{path} is damaged, or is not a litpolicy checkpoint.{way_out}")
+    return checkpoint
+
+
+def _intact(path: Path) -> dict[str, Any] | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                return None
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
+    except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
+        return None
+    return cast(dict[str, Any], checkpoint) if isinstance(checkpoint, dict) and "litpolicy" in checkpoint else None
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Give a file a second name, in one step."""
+    with replacing(target) as scratch:
+        try:
+            os.link(source, scratch)
+        except OSError:  # a file system without hard links
+            shutil.copyfile(source, scratch)
+
+
+class AtomicIO(TorchCheckpointIO):
+    """Lightning's own writer builds the file in memory and may move it across file systems."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """Beside its place, and then renamed."""
+        try:
+            with replacing(Path(path)) as scratch:
+                torch.save(checkpoint, scratch)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a failed assertion
+            cause = brief(error.strerror) if isinstance(error, OSError) else "is the disk full?"
+            raise UsageError(
+                f"Cannot write {path} ({cause}). The earlier checkpoints are intact: go on with --ckpt_path last."
+            ) from error
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """See `read_checkpoint`."""
+        return read_checkpoint(Path(path))

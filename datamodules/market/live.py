@@ -1,0 +1,52 @@
+"""Build the observation that an exported market policy acts on."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+
+from litpolicy.datamodules.readers.tables import Table, read_table
+from litpolicy.errors import require
+from litpolicy.runtime.formats import check_version
+from litpolicy.runtime.messages import Warnings
+from litpolicy.tasks.market.market import Array
+from litpolicy.tasks.market.states import States
+
+from .schema import Schema
+
+
+def market_observation(
+    export: str | Path,
+    table: str | Path | pd.DataFrame,
+    *,
+    drawdown: float = 0.0,
+    max_drawdown: float = 0.0,
+    staked_up: float = 0.0,
+    staked_down: float = 0.0,
+    time_format: str | None = None,
+) -> Array:
+    """The raw observation for the newest row of a table, whose outcome may still be empty.
+
+    Args:
+        export: A run's `export/` folder.
+        table: The latest rows, with the columns that the policy was trained on.
+        drawdown: How far the account is below its peak, from 0 to 1.
+        max_drawdown: The largest drawdown so far.
+        staked_up: The share of equity held on Up in markets that have not resolved.
+        staked_down: The same for Down.
+        time_format: As `data.time_format`.
+    """
+    file = Path(export) / "config.json"
+    require(file.is_file(), f"{export} is not an export: it has no config.json.")
+    config = json.loads(file.read_text("utf-8"))
+    check_version("export", config.get("format_version"), file)
+    require("schema" in config["data"], f"{export} was not trained on a market.")
+    schema = Schema.from_dict(config["data"]["schema"])
+    rows = Table.of(table, "The table") if isinstance(table, pd.DataFrame) else read_table(str(table))
+    reading = schema.read(rows, Warnings(), time_format, to_act=True)
+    market, length = reading.market, schema.layout.history_length
+    require(market.time[-1] == reading.time.max(), f"{rows.where(int(reading.time.argmax()))}: this row is unusable.")
+    # One market more than the history, because its oldest return is measured from the market before.
+    require(market.ready(length + 1)[-1], f"{rows.name} needs {length + 1} resolved markets, without a long gap.")
+    account = (drawdown, max(drawdown, max_drawdown), staked_up, staked_down)
+    return States(market, schema.layout).at(len(market) - 1, account)

@@ -1,0 +1,1 @@
+"""From `data.path` to rows and tables."""

@@ -1,0 +1,48 @@
+"""Which SQLite file a question is about."""
+
+import hashlib
+from pathlib import Path
+
+from filelock import FileLock
+
+from litpolicy.errors import brief, require
+from litpolicy.runtime.formats import replacing
+from litpolicy.tasks.sql import shop
+
+from .cache import cache_folder
+
+SHOP = "shop"
+ENDINGS = (".sqlite", ".sqlite3", ".db")
+
+
+def find_databases(name: str) -> dict[str, Path]:
+    """The files that `data.database` stands for, by `db_id`. A folder may keep each in a subfolder, as Spider does."""
+    path = Path(name).expanduser()
+    if name == SHOP and not path.exists():
+        return {SHOP: _shop()}
+    require(path.exists(), f"data.database: {name} does not exist.")
+    if not path.is_dir():
+        return {path.stem: path.resolve()}
+    files = sorted(file for file in (*path.glob("*"), *path.glob("*/*")) if file.suffix.lower() in ENDINGS)
+    found = {file.stem: file.resolve() for file in files if not file.name.startswith(".")}
+    require(found, f"data.database: {name} holds no file that ends in {', '.join(ENDINGS)}.")
+    return found
+
+
+def chosen_id(db_id: object, databases: dict[str, Path]) -> str:
+    """A row's database. Its `db_id` is looked up, and never becomes part of a path."""
+    if len(databases) == 1 and db_id in (None, ""):
+        return next(iter(databases))
+    require(db_id not in (None, ""), "data.database is a folder of several databases, so each row needs a db_id.")
+    require(str(db_id) in databases, f"data.database holds no database called '{brief(db_id, 60)}'.")
+    return str(db_id)
+
+
+def _shop() -> Path:
+    with cache_folder() as folder:
+        file = folder / f"shop-{hashlib.sha256(Path(shop.__file__).read_bytes()).hexdigest()[:16]}.sqlite"
+        with FileLock(file.with_suffix(".lock")):
+            if not file.is_file():
+                with replacing(file) as scratch:
+                    shop.write_shop(scratch)
+    return file

@@ -1,0 +1,97 @@
+"""From `data.path` to local files: a file, a folder, a glob, an `hf://` URL or a Hub data set id."""
+
+import glob
+import re
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path, PurePath
+from urllib.parse import unquote
+
+from litpolicy.errors import UsageError, brief, listing, require
+
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_HUB_URL = re.compile(  # the Hub's own two kinds of revision may keep their slashes; any other writes them as %2F
+    r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?/?(?P<inside>.*)"
+)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+def ending(path: PurePath) -> str:
+    """The ending that names a file's format, looking through compression: `.csv` for `a.CSV.gz`."""
+    return (PurePath(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def is_hub_id(path: str, endings: Collection[str]) -> bool:
+    """Whether a path is `owner/name`, and not the misspelt name of something on this machine."""
+    return bool(_HUB_ID.fullmatch(path)) and not Path(path).parent.exists() and not _typed(path, endings)
+
+
+def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
+    """The local files that a path stands for, each with the split that its name gives it, if any."""
+    local = Path(path).expanduser()
+    if local.is_file():
+        require(ending(local) not in (".xlsx", ".xls", ".ods"), f"{path} is a spreadsheet. Save its sheet as CSV.")
+        other = " For logged episodes, use iql_logs.yaml." if ending(local) in (".h5", ".hdf5", ".npz") else ""
+        require(ending(local) in endings, f"{path} has an unknown file type. Use one of: {listing(endings)}.{other}")
+        return {local: None}
+    if local.is_dir():
+        files = {str(file.relative_to(local)): file for file in local.rglob("*") if file.is_file()}
+    elif path.startswith("hf://") or is_hub_id(path, endings):
+        files = _download(path, endings)
+    else:
+        require("://" not in path, "data.path takes local paths, hf:// URLs and Hub ids. Download other URLs first.")
+        matches = [Path(name) for name in glob.glob(str(local), recursive=True) if Path(name).is_file()]
+        require(matches, f"data.path: {path} does not exist.")
+        fixed = len(Path(re.split(r"[*?\[]", str(local))[0] + "x").parts) - 1
+        files = {str(Path(*file.parts[fixed:])): file for file in matches}
+    names = sorted(name for name in files if _typed(name, endings))
+    require(names, f"data.path: {path} holds no data file. Looked for: {listing(endings)}.")
+    splits = {files[name]: _split_of(name) for name in names}
+    return splits if "train" in splits.values() else dict.fromkeys(splits)
+
+
+def _typed(name: str, endings: Collection[str]) -> bool:
+    path = PurePath(name)
+    hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
+    return ending(path) in endings and not hidden and path.name not in _NOT_DATA
+
+
+def _split_of(name: str) -> str | None:
+    words = re.split(r"[^a-z]+", name.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def _download(path: str, endings: Collection[str]) -> dict[str, Path]:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    parts = _HUB_URL.fullmatch(path if path.startswith("hf://") else f"hf://datasets/{path}")
+    if parts is None:
+        raise UsageError(f"data.path: {path} should look like hf://datasets/OWNER/NAME/FILE.")
+    repo, inside = parts["repo"], parts["inside"].rstrip("/")
+    revision = unquote(parts["revision"] or "main")
+    try:  # both calls fall back on the cache where the Hub is out of reach
+        if _typed(inside, endings) and not glob.has_magic(inside):
+            return {inside: Path(hf_hub_download(repo, inside, repo_type="dataset", revision=revision))}
+        patterns = _hub_patterns(inside, endings)
+        folder = Path(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise UsageError(
+            f"data.path: {path} is not on this machine and could not be fetched from the Hub ({brief(error, 120)}). "
+            "Check the name; for private data, run `hf auth login`."
+        ) from error
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+    return {name: file for name, file in files.items() if any(fnmatch(name, pattern) for pattern in patterns)}
+
+
+def _hub_patterns(inside: str, endings: Collection[str]) -> list[str]:
+    """What a folder or a glob within a repository stands for, so that no other kind of file is downloaded."""
+    suffixes = [ending + compression for ending in endings for compression in ("", *COMPRESSIONS)]
+    any_case = ["".join(f"[{letter}{letter.upper()}]" for letter in suffix) for suffix in suffixes]
+    patterns = [f"{inside}/*{suffix}".lstrip("/") for suffix in any_case]
+    return [inside, *patterns] if glob.has_magic(inside) else patterns

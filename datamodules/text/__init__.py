@@ -1,0 +1,5 @@
+"""Conversations, pairs and plain text."""
+
+from .data import TextData
+
+__all__ = ["TextData"]

@@ -1,0 +1,5 @@
+"""Logs of decisions."""
+
+from .data import TransitionData
+
+__all__ = ["TransitionData"]

@@ -1,0 +1,1 @@
+"""What all algorithms share: the update loop, metrics, schedules and resuming."""

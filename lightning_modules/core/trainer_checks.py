@@ -1,0 +1,42 @@
+"""Refuse the Trainer settings that the algorithms cannot honour."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from litpolicy.errors import require
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Each refusal names the key to use instead."""
+    strategy = trainer.strategy
+    require(
+        isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
+        f"{type(strategy).__name__} is not supported. Set trainer.strategy to auto or ddp.",
+    )
+    require(
+        trainer.precision in ("32-true", "bf16-mixed"),
+        f"trainer.precision={trainer.precision} is not supported: trained weights stay in fp32, without loss scaling. "
+        "Use 32-true or bf16-mixed.",
+    )
+    require(
+        trainer.gradient_clip_algorithm in (None, "norm"),
+        "trainer.gradient_clip_algorithm must be norm. Set the norm with model.max_grad_norm.",
+    )
+    require(
+        not vars(trainer)["overfit_batches"],
+        "trainer.overfit_batches is not supported. Use trainer.limit_train_batches.",
+    )
+    require(trainer.accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
+
+
+def check_validation_interval(trainer: Trainer, batches: int) -> None:
+    """Lightning raises on this only after the model has loaded, and with a traceback."""
+    interval, limit = trainer.val_check_interval, trainer.limit_train_batches
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    require(batches or not limit, f"trainer.limit_train_batches={limit} leaves no batch to train on.")
+    if isinstance(interval, int) and trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches:
+        require(
+            interval <= batches,
+            f"trainer.val_check_interval={interval} is longer than an epoch of {batches} batches. Lower it, or set "
+            "trainer.check_val_every_n_epoch to null to count across epochs.",
+        )

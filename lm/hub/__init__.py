@@ -1,0 +1,1 @@
+"""Finding, loading and saving models, in folders and on the Hub."""

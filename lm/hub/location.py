@@ -1,0 +1,109 @@
+"""Where a model's files are: in a folder, at one commit on the Hub, or in the Hub's cache."""
+
+import json
+import os
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.messages import Warnings
+
+CONFIGS = ("adapter_config.json", "config.json")
+# transformers does without these when their download fails, and so loses stop tokens or the chat template.
+SMALL_FILES = (
+    "*config.json",
+    "litpolicy.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.*",
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A model's files. Which exist is settled once, so that a failed download is never taken for a missing file."""
+
+    name: str  # the Hub id, or the folder's absolute path
+    files: frozenset[str]
+    commit: str | None = None  # on the Hub
+    cache_only: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `from_pretrained` needs beside the name."""
+        return {} if self.commit is None else {"revision": self.commit, "local_files_only": self.cache_only}
+
+    def file(self, name: str) -> Path | None:
+        """One of the files, on this machine, or None if the model has no such file."""
+        if name not in self.files:
+            return None
+        return Path(self.name, name) if self.commit is None else _download(self.name, name, self.options)
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """The content of such a file."""
+        file = self.file(name)
+        return None if file is None else dict(json.loads(file.read_text("utf-8")))
+
+
+def locate(name: str, revision: str | None, warnings: Warnings) -> Location:
+    """Find a folder or a Hub id. Where the Hub does not answer, its cache stands in."""
+    from huggingface_hub import HfApi, constants
+
+    folder = Path(name).expanduser()
+    if folder.is_dir():  # by its absolute path, since an adapter must find its base from any working folder
+        return Location(str(folder.resolve()), frozenset(os.listdir(folder)))
+    try:
+        api = HfApi()
+        commit = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        location = Location(name, frozenset(api.list_repo_files(name, revision=commit)), commit)
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        cached = _cached(name, revision)
+        if cached is None:
+            raise OSError(brief(error, 160)) from error
+        if not constants.HF_HUB_OFFLINE:
+            warnings.add(
+                f"The Hub did not answer for {name}, so only its files in the cache are used. If that is meant, set "
+                "HF_HUB_OFFLINE=1."
+            )
+        return cached
+    for file in sorted(location.files):
+        if file in CONFIGS:  # by the revision's own name, so that the cache knows that name when offline
+            _download(name, file, {"revision": revision})
+        elif "/" not in file and any(fnmatch(file, pattern) for pattern in SMALL_FILES):
+            location.file(file)
+    return location
+
+
+def _cached(name: str, revision: str | None) -> Location | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for config in CONFIGS:
+        found = try_to_load_from_cache(name, config, revision=revision)
+        if isinstance(found, str):
+            snapshot = Path(found).parent
+            return Location(name, frozenset(os.listdir(snapshot)), snapshot.name, cache_only=True)
+    return None
+
+
+def _download(name: str, file: str, options: dict[str, Any]) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, **options))
+    except Exception as error:  # as above
+        raise UsageError(
+            f"{file} of {name} could not be downloaded ({brief(error, 120)}). Try again; "
+            "for a gated model, run `hf auth login`."
+        ) from error
+
+
+def require_complete(location: Location, file: str) -> None:
+    """Refuse a copy in the cache that lacks a file which the model is known to have."""
+    require(
+        file in location.files or not location.cache_only,
+        f"model.model_name_or_path: {file} of {location.name} is not in the cache, and the Hub cannot be reached.",
+    )

@@ -1,0 +1,165 @@
+"""Find a model, and read the small files that describe it, before any weights are downloaded."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.formats import check_version
+from litpolicy.runtime.messages import Warnings, bar_options
+
+from .location import Location, locate
+
+EXPORT_FILE = "litpolicy.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Hub id, a model folder or an earlier export."""
+
+    named: Location  # what the user named: the adapter, or else the base
+    weights: Location  # where the full weights are
+    adapter_settings: dict[str, Any] | None  # of a PEFT adapter on top of them
+    exported_by: str | None  # the algorithm, if it is one of our exports
+    config: Any
+    tokenizer: Any
+    stop_token_ids: list[int]
+    trust_remote_code: bool
+
+    @property
+    def base(self) -> str:
+        """The Hub id or the folder of the full weights."""
+        return self.weights.name
+
+    @property
+    def adapter(self) -> str | None:
+        """That of the adapter, if there is one."""
+        return None if self.adapter_settings is None else self.named.name
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit of each Hub repository that is used."""
+        return {place.name: place.commit for place in (self.named, self.weights) if place.commit}
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model takes, where it says."""
+        config = self.config.get_text_config()
+        limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+@contextmanager
+def quiet_bars() -> Iterator[None]:
+    """transformers draws a bar for reading or writing weights, however short that is."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    before = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | bar_options()))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keep transformers from fetching kernels from the Hub, as it does on CUDA. They are remote code."""
+    before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+        if before is not None:
+            os.environ["USE_HUB_KERNELS"] = before
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn a library's failure to load something into the short error."""
+    from safetensors import SafetensorError
+
+    try:
+        with quiet_bars(), without_hub_kernels():
+            yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            hint = "It needs code of its own; if you trust that code, set model.trust_remote_code."
+            raise UsageError(f"model.model_name_or_path: {name} cannot be loaded. {hint}") from error
+        raise UsageError(
+            f"model.model_name_or_path: {name} cannot be found or loaded ({brief(error, 160)}). Give a Hub id, a "
+            "model folder or a run's export/; for a gated model, run `hf auth login`."
+        ) from error
+
+
+def find_source(
+    name: str,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    chat_template: str | None = None,
+    warnings: Warnings | None = None,
+) -> Source:
+    """Read a model's config, tokenizer and stop tokens."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+    _check_name(name, revision)
+    warnings = Warnings() if warnings is None else warnings
+    with loading(name):
+        named = locate(name, revision, warnings)
+        export = named.json(EXPORT_FILE)
+        if export is not None:
+            check_version("export", export.get("format_version"), name)
+        adapter = named.json("adapter_config.json")
+        require(adapter is None or adapter.get("peft_type") == "LORA", f"{name} is an adapter, but not a LoRA one.")
+    base = name if adapter is None else str(adapter.get("base_model_name_or_path"))
+    with loading(base if adapter is None else f"{base}, the base of the adapter {name},"):
+        weights = named if adapter is None else locate(base, adapter.get("revision"), warnings)
+        config = AutoConfig.from_pretrained(weights.name, trust_remote_code=trust_remote_code, **weights.options)
+        require(
+            type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code,
+            f"model.model_name_or_path: {base} is a {config.model_type} model, which is not a causal language model.",
+        )
+        _refuse_quantised(config, base)
+        place = named if "tokenizer_config.json" in named.files else weights
+        tokenizer = AutoTokenizer.from_pretrained(place.name, trust_remote_code=trust_remote_code, **place.options)
+        require(tokenizer.encode("a", add_special_tokens=False), f"model.model_name_or_path: {name} has no tokenizer.")
+        generation = named.json("generation_config.json") or weights.json("generation_config.json") or {}
+    if chat_template is not None:
+        template = Path(chat_template).expanduser()
+        require(template.is_file(), f"model.chat_template: the file {chat_template} does not exist.")
+        tokenizer.chat_template = template.read_text("utf-8-sig")
+    stated = generation.get("eos_token_id")
+    stops = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    stops = [token for token in dict.fromkeys(stops) if token is not None]
+    exported_by = None if export is None else export.get("algorithm")
+    return Source(named, weights, adapter, exported_by, config, tokenizer, stops, trust_remote_code)
+
+
+def _check_name(name: str, revision: str | None) -> None:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        is_path = name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1
+        require(not is_path, f"model.model_name_or_path: the folder {name} does not exist.")
+        return
+    require(
+        not (folder / "export").is_dir() or (folder / "config.json").exists(),
+        f"model.model_name_or_path: {folder} is a run's folder. Use {folder / 'export'}.",
+    )
+    require(revision is None, f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
+
+
+def _refuse_quantised(config: Any, name: str) -> None:
+    for part in (config, config.get_text_config()):
+        settings = getattr(part, "quantization_config", None)
+        if settings and not settings.get("dequantize"):
+            method = settings.get("quant_method") or "an unnamed method"
+            raise UsageError(
+                f"model.model_name_or_path: {name} is already quantised ({brief(method, 40)}), and such weights cannot "
+                "be trained. Use the bf16 or fp32 model that it was made from."
+            )

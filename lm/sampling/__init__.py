@@ -1,0 +1,1 @@
+"""Writing answers from the weights that are being trained."""

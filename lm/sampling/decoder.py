@@ -1,0 +1,89 @@
+"""Decode with one row for each distinct sequence: the least arithmetic, which is what counts on a CPU."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from litpolicy.lm.engine import Engine
+from litpolicy.lm.kernels import decode_attention as cache
+
+from .prefill import prefill, stem_length
+
+
+class Decoder:
+    """`prefill`, then `step` for each new token. Both return logits: (rows, vocabulary).
+
+    Args:
+        prompts: Distinct and sorted.
+        counts: The most rows that each prompt may branch into.
+        new_tokens: The most steps.
+    """
+
+    def __init__(self, engine: Engine, prompts: Sequence[tuple[int, ...]], counts: list[int], new_tokens: int) -> None:
+        self.engine, self.prompts, self.counts, self.new_tokens = engine, prompts, counts, new_tokens
+        self.layers: list[cache.Layer] = []
+        self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=engine.device)
+        self._stem = stem_length(prompts)
+        self._slots = list(range(len(prompts)))  # where in the cache each row is
+        self._prompt_of = list(range(len(prompts)))
+        self._column = 0
+
+    def prefill(self, budget: int) -> Tensor:
+        """Run the prompts, and keep their keys and values. There is one row for each prompt."""
+        found = prefill(self.engine, self.prompts, budget)
+        for stem, rest in zip(found.stems, found.rests, strict=True):
+            self.layers.append(cache.Layer(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
+        return found.logits
+
+    def step(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Row i continues the last call's row `parents[i]` with `tokens[i]`. So rows branch, and finished ones go."""
+        self._move(parents)
+        self._forget_finished_prompts()
+        rows = len(parents)
+        ids, owners = [0] * rows, [0] * rows
+        for slot, token, prompt in zip(self._slots, tokens, self._prompt_of, strict=True):
+            ids[slot] = token
+            owners[slot] = prompt
+        cell_of_row, row_of_cell = cache.grid(owners, len(self.lengths), max(Counter(owners).values()))
+        inputs = torch.tensor([self._column, *ids, *owners, *cell_of_row, *row_of_cell], device=self.engine.device)
+        self._column += 1
+        return self._forward(rows, inputs)[self._slots]
+
+    def close(self) -> None:
+        """Free the cache."""
+        self.layers.clear()
+
+    def _forward(self, rows: int, inputs: Tensor) -> Tensor:
+        column, ids, owners, cell_of_row, row_of_cell = inputs.tensor_split([1, 1 + rows, 1 + 2 * rows, 1 + 3 * rows])
+        lengths = self.lengths[owners]
+        cells = row_of_cell.view(len(self.lengths), -1)
+        step = cache.Step(self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells)
+        return self.engine.decode(ids, lengths + column, step)
+
+    def _room(self, like: Tensor) -> Tensor:
+        return like.new_empty(sum(self.counts), like.shape[-3], self.new_tokens, like.shape[-1])
+
+    def _move(self, parents: list[int]) -> None:
+        """Keep the rows in the first slots of the cache, copying as few as possible."""
+        sources, heirs = [self._slots[parent] for parent in parents], dict[int, int]()
+        for row, slot in enumerate(sources):
+            heirs.setdefault(slot, row)
+        free = (slot for slot in range(len(parents)) if slot not in heirs)
+        self._slots = [
+            slot if heirs[slot] == row and slot < len(parents) else next(free) for row, slot in enumerate(sources)
+        ]
+        self._prompt_of = [self._prompt_of[parent] for parent in parents]
+        moves = [pair for pair in zip(sources, self._slots, strict=True) if pair[0] != pair[1]]
+        if moves and self._column:
+            old, new = torch.tensor(moves, device=self.engine.device).T
+            for store in (store for layer in self.layers for store in layer.own):
+                store[new, :, : self._column] = store[old, :, : self._column]
+
+    def _forget_finished_prompts(self) -> None:
+        live = sorted(set(self._prompt_of))
+        if 2 * len(live) <= len(self.lengths):
+            self.lengths, self._prompt_of = self.lengths[live], [live.index(prompt) for prompt in self._prompt_of]
+            for layer in self.layers:
+                layer.rest = layer.rest[0][live], layer.rest[1][live]

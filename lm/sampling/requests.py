@@ -1,0 +1,47 @@
+"""What is asked of the sampler, and what comes back."""
+
+from dataclasses import dataclass, field
+
+from litpolicy.lm.tokenising import Tokeniser
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to write. Without a seed it is greedy."""
+
+    prompt: list[int]
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Where an answer ends."""
+
+    max_new_tokens: int
+    token_ids: list[int]
+    strings: list[str]
+
+    def reached(self, ids: list[int], tokeniser: Tokeniser) -> bool:
+        """Whether the newest token ends the answer."""
+        if ids[-1] in self.token_ids or not self.strings:
+            return ids[-1] in self.token_ids
+        # A token holds at least a byte. The margin covers the space that a decoder drops at the start.
+        tail = tokeniser.decode(ids[-max(len(string.encode()) for string in self.strings) - 4 :])
+        return any(string in tail for string in self.strings)
+
+    def text(self, ids: list[int], tokeniser: Tokeniser, *, special: bool) -> str:
+        """An answer's text: without its stop token, and up to the end of its stop string."""
+        text = tokeniser.decode(ids[:-1] if ids and ids[-1] in self.token_ids else ids, special=special)
+        return text[: min((text.index(s) + len(s) for s in self.strings if s in text), default=None)]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the model wrote."""
+
+    text: str
+    plain_text: str  # without special tokens, as rewards see it
+    stopped: bool  # by itself, not by running out of tokens
+    ids: list[int] = field(default_factory=list)  # the stop token included
+    log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
+    entropy: float = 0.0  # summed over the tokens

@@ -1,0 +1,174 @@
+"""For the length of a rollout, give linear layers weights that suit decoding. The model's own are never written to."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from litpolicy.lm.engine import Engine
+from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
+from litpolicy.lm.kernels.products import has_onednn
+from litpolicy.runtime.memory import room_for_copies
+
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read one input, so one product serves
+PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows works.
+Product = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def decoding_weights(engine: Engine) -> Iterator[None]:
+    """Cast weights for autocast once, join siblings, and on a CPU in fp32 merge LoRA and lay them out for few rows.
+
+    Layers for which there is no room decode as they are.
+    """
+    device = engine.device
+    room = room_for_copies(sum(map(_bytes, engine.model.parameters())), device)
+    # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
+    copies = engine.static_cache.weights if engine.static_decoding else {}
+    before: dict[nn.Module, Any] = {}
+    try:
+        for layers in _groups(engine.model):
+            own = _base(layers[0]).weight.dtype
+            dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else own
+            adapted = any(map(is_plain_lora, layers))
+            merges = device.type == "cpu" and dtype == torch.float32
+            # By the CPU's features and not by a timing, so that a resumed run rounds in the same way.
+            packs = merges and has_onednn()
+            if not (packs or dtype != own or adapted):
+                continue
+            apart = adapted and not merges
+            copied = [weight for layer in layers for weight in layer.parameters() if weight.dtype != dtype or not apart]
+            size = sum(weight.numel() for weight in copied) * dtype.itemsize
+            if size > room:
+                continue
+            room -= size
+            with torch.autocast(device.type, enabled=False), torch.inference_mode():
+                if apart:
+                    forwards = [_apart(layer, dtype, copies) for layer in layers]
+                else:
+                    forwards = _together(layers, dtype, {} if merges else copies, packs=packs)
+            for layer, forward in zip(layers, forwards, strict=True):
+                before[layer] = vars(layer).get("forward")
+                layer.forward = forward
+        yield
+    finally:
+        for layer, earlier in before.items():
+            del layer.forward
+            if earlier is not None:
+                layer.forward = earlier
+
+
+def _together(layers: list[Any], dtype: torch.dtype, copies: dict[Hashable, Tensor], *, packs: bool) -> list[Product]:
+    """The forwards of sibling layers, which share one product."""
+    weights, biases = zip(*map(_merged, layers), strict=True)
+    weight = _cast(_joined(weights), dtype, copies, (layers[0], "weight"))
+    bias = None if biases[0] is None else _cast(_joined(biases), dtype, copies, (layers[0], "bias"))
+    product = _product(weight, bias, packs=packs)
+    if len(layers) == 1:
+        return [product]
+    shared = _Shared(product, [len(part) for part in weights])
+    return [partial(shared.part, index) for index in range(len(layers))]
+
+
+def _apart(layer: Any, dtype: torch.dtype, copies: dict[Hashable, Tensor]) -> Product:
+    """A forward that keeps the adapter's products apart from the base's, as training does.
+
+    Merging would round a young adapter away in bf16, and in fp32 would take a second copy of the base.
+    """
+    weight, bias = weight_and_bias(_base(layer))
+    weight = _cast(weight, dtype, copies, (layer, "weight"))
+    bias = None if bias is None else _cast(bias, dtype, copies, (layer, "bias"))
+    if not is_plain_lora(layer):
+        return _product(weight, bias, packs=False)
+    down = _cast(layer.lora_A["default"].weight, dtype, copies, (layer, "down"))
+    up = _refreshed(layer.lora_B["default"].weight * layer.scaling["default"], dtype, copies, (layer, "up"))
+
+    def forward(inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+        return add_base_product(flat @ down.T @ up.T, flat, weight, bias).view(*inputs.shape[:-1], -1)
+
+    return forward
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], key: Hashable) -> Tensor:
+    return tensor.detach() if tensor.dtype == dtype else _refreshed(tensor, dtype, copies, key)
+
+
+def _refreshed(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], key: Hashable) -> Tensor:
+    """The tensor's values, at the address that this key had before."""
+    key = key, dtype, tensor.device
+    if key not in copies:
+        copies[key] = torch.empty_like(tensor, dtype=dtype)
+    return copies[key].copy_(tensor)
+
+
+class _Shared:
+    """One product for several layers: the first to be called on an input computes it, and each takes its part once."""
+
+    def __init__(self, product: Product, sizes: list[int]) -> None:
+        self.product, self.sizes = product, sizes
+        self._inputs: Tensor | None = None
+        self._parts: dict[int, Tensor] = {}
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or index not in self._parts:
+            self._inputs, self._parts = inputs, dict(enumerate(self.product(inputs).split_with_sizes(self.sizes, -1)))
+        part = self._parts.pop(index)
+        if not self._parts:
+            self._inputs = None
+        return part
+
+
+def _groups(module: nn.Module) -> Iterator[list[Any]]:
+    """Each plain linear or plain LoRA layer, alone or with its siblings."""
+    if _is_linear(module):
+        yield [module]
+    elif not hasattr(module, "base_layer"):  # any other kind of adapter decodes as it is
+        children = dict(module.named_children())
+        for names in SIBLINGS:
+            if all(name in children and _is_linear(children[name]) for name in names):
+                bases = [_base(children[name]) for name in names]
+                if len({(base.weight.shape[1], base.weight.dtype, base.bias is None) for base in bases}) == 1:
+                    yield [children.pop(name) for name in names]
+        for child in children.values():
+            yield from _groups(child)
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    from transformers.pytorch_utils import Conv1D
+
+    return not is_hooked(layer) and (type(layer) in (nn.Linear, Conv1D) or is_plain_lora(layer))
+
+
+def _base(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def _merged(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight as (outputs, inputs), with any adapter added, and the bias."""
+    weight, bias = weight_and_bias(_base(layer))
+    if is_plain_lora(layer):
+        up, down = (part["default"].weight for part in (layer.lora_B, layer.lora_A))
+        weight = torch.addmm(weight, up, down, alpha=layer.scaling["default"])
+    return weight, bias
+
+
+def _joined(parts: Any) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _product(weight: Tensor, bias: Tensor | None, *, packs: bool) -> Product:
+    if not packs:
+        return partial(functional.linear, weight=weight, bias=bias)
+    # BLAS would lay the whole matrix out anew for each token, which costs as much as the product.
+    packed, linear = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS), torch.ops.mkldnn._linear_pointwise
+    return lambda inputs: linear.default(inputs, packed, bias, "none", [], "")
+
+
+def _bytes(tensor: Tensor) -> int:
+    """Counting a trained weight's gradient and Adam's two moments."""
+    return tensor.numel() * tensor.element_size() * (4 if tensor.requires_grad else 1)

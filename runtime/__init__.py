@@ -1,0 +1,1 @@
+"""What every part needs: seeds, messages, stored formats, memory, process settings and CUDA graphs."""

@@ -1,0 +1,73 @@
+"""How stored files are written: versioned, strict, without secrets and never half done."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from litpolicy.errors import require
+
+# Raise one only together with a migration, and a test that opens a file of every earlier version.
+VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1}
+_SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
+
+
+def check_version(kind: str, found: object, source: object) -> None:
+    """Refuse a file that litpolicy did not write, or that a later release wrote."""
+    require(isinstance(found, int) and found >= 1, f"{source} is not a litpolicy {kind}: it has no format version.")
+    require(
+        isinstance(found, int) and found <= VERSIONS[kind],
+        f"{source} has {kind} format {found}, and this release reads up to {VERSIONS[kind]}. Upgrade litpolicy.",
+    )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes its place only once fully written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.unlink(missing_ok=True)
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+        _sync_folder(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that a rename outlasts a power cut, where the system can promise that."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def without_secrets(config: Any) -> Any:
+    """A config in which keys such as a logger's `api_key` are null."""
+    if isinstance(config, dict):
+        return {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
+    return [without_secrets(item) for item in config] if isinstance(config, list | tuple) else config
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write strict JSON: a number that is not finite becomes null."""
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(finite(content), indent=2, allow_nan=False, default=str) + "\n", "utf-8")
+
+
+def finite(value: Any) -> Any:
+    """A value as strict JSON holds it."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
