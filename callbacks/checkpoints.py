@@ -36,7 +36,8 @@ class Checkpoints(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Take over the signals, and the writing unless the user chose a checkpoint plugin."""
-        self.folder, self._signals = folder_of(trainer) / "checkpoints", StopSignals(trainer)
+        self.folder = folder_of(trainer) / "checkpoints"
+        self._signals = StopSignals(trainer)
         self._signals.catch()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicIO()
@@ -103,7 +104,8 @@ class Checkpoints(Checkpoint):
             return
         for logger in trainer.loggers:
             logger.save()  # a resumed run will not log these updates again
-        last, is_best = self.folder / LAST, cast(Algorithm, module).record.best_update == trainer.global_step
+        last = self.folder / LAST
+        is_best = cast(Algorithm, module).record.best_update == trainer.global_step
         if trainer.is_global_zero and last.is_file():
             duplicate(last, self.folder / PREVIOUS)
         # The best comes first: a last.ckpt must never speak of best weights that were not written.
@@ -111,7 +113,8 @@ class Checkpoints(Checkpoint):
         if is_best and trainer.is_global_zero:
             duplicate(self.folder / BEST, last)
         trainer.strategy.barrier()
-        self._saved, self._saved_time = _progress(trainer, module), time.monotonic()
+        self._saved = _progress(trainer, module)
+        self._saved_time = time.monotonic()
 
 
 def _progress(trainer: Trainer, module: LightningModule) -> tuple[object, ...]:

@@ -39,8 +39,12 @@ class EarlyStopping(Callback):
             monitor is None or not monitor.startswith(("test/", "train/")),
             f"early_stopping.monitor={monitor} is not a validation metric. Weights are selected on val/ alone.",
         )
-        self.monitor, self.patience, self.mode, self.min_delta = monitor, patience, mode, min_delta
-        self._waited, self._judged_at = 0, -1
+        self.monitor = monitor
+        self.patience = patience
+        self.mode = mode
+        self.min_delta = min_delta
+        self._waited = 0
+        self._judged_at = -1
         self._best = BestWeights()
         self._resumed_from: dict[str, Any] = {}
 
@@ -50,7 +54,8 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """See `state_dict`."""
-        self._waited, self._judged_at = state_dict["waited"], state_dict["judged_at"]
+        self._waited = state_dict["waited"]
+        self._judged_at = state_dict["judged_at"]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Keep hold of the checkpoint until `on_resume`. It is mapped from its file, and takes no memory."""
@@ -60,7 +65,8 @@ class EarlyStopping(Callback):
     def on_resume(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Score the best weights again, since a reward, a task or a setting may have changed meanwhile."""
         module = cast(Algorithm, pl_module)
-        current, self._resumed_from = self._resumed_from, {}
+        current = self._resumed_from
+        self._resumed_from = {}
         if current and module.record.best_update is not None and _validations(trainer, module):
             self._take_new_scores(module, self._best.score_again(module, current))
         # A run that had already stopped early stays stopped.
@@ -78,7 +84,8 @@ class EarlyStopping(Callback):
         if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.global_step == self._judged_at:
             return
         module = cast(Algorithm, pl_module)
-        record, (name, sign) = module.record, self._goal(module)
+        record = module.record
+        (name, sign) = self._goal(module)
         metrics = record.results["val"]
         if name not in metrics:
             self._pass_over(module, name)
@@ -86,7 +93,9 @@ class EarlyStopping(Callback):
         self._judged_at = trainer.global_step
         best = sign * record.best_val[name] if name in record.best_val else -math.inf
         if sign * metrics[name] > best + self.min_delta:
-            record.best_update, record.best_val, self._waited = trainer.global_step, dict(metrics), 0
+            record.best_update = trainer.global_step
+            record.best_val = dict(metrics)
+            self._waited = 0
             self._best.keep(module)
         else:
             self._waited += 1
@@ -103,7 +112,8 @@ class EarlyStopping(Callback):
 
     def _pass_over(self, module: Algorithm, name: str) -> None:
         """Go on after a validation that lacks the monitor, unless its name looks like a mistake."""
-        metrics, earlier = module.record.results["val"], module.record.history.get("val", [])
+        metrics = module.record.results["val"]
+        earlier = module.record.history.get("val", [])
         if self.monitor is None or metrics.get("reward_failures") or any(name in scores for _, scores in earlier):
             module.warnings.add(
                 f"The validation at update {module.global_step:,} gave no val/{name}, so it neither selects weights "
@@ -114,7 +124,8 @@ class EarlyStopping(Callback):
         raise UsageError(f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
 
     def _take_new_scores(self, module: Algorithm, scores: dict[str, float]) -> None:
-        record, name = module.record, self._goal(module)[0]
+        record = module.record
+        name = self._goal(module)[0]
         if name not in scores or scores.get("reward_failures", 0) > record.best_val.get("reward_failures", 0):
             return  # an outage says nothing about the weights
         old = record.best_val.get(name)
@@ -139,7 +150,8 @@ class EarlyStopping(Callback):
     def _goal(self, module: Algorithm) -> tuple[str, int]:
         monitor, mode = module.default_monitor()
         if self.monitor is not None:
-            monitor, mode = self.monitor, "min" if self.monitor.endswith(LOWER_IS_BETTER) else "max"
+            monitor = self.monitor
+            mode = "min" if self.monitor.endswith(LOWER_IS_BETTER) else "max"
         return monitor.removeprefix("val/"), 1 if (self.mode or mode) == "max" else -1
 
 
@@ -147,7 +159,8 @@ def _validations(trainer: Trainer, module: LightningModule) -> float:
     """About how many validations the whole run has, the closing one included."""
     if not trainer.enable_validation or not cast(Algorithm, module).data.is_scored("val"):
         return 0
-    epochs, steps = trainer.max_epochs or -1, trainer.max_steps
+    epochs = trainer.max_epochs or -1
+    steps = trainer.max_steps
     batches = min(
         epochs * trainer.num_training_batches if epochs > 0 else math.inf,
         steps * trainer.accumulate_grad_batches if steps > 0 else math.inf,

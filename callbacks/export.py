@@ -27,10 +27,13 @@ class Export(Callback):
     """
 
     def __init__(self, merge_lora: bool = False, repo_id: str | None = None, private: bool = True) -> None:
-        self.merge_lora, self.repo_id, self.private = merge_lora, repo_id, private
+        self.merge_lora = merge_lora
+        self.repo_id = repo_id
+        self.private = private
         self._upload_after_fit = True  # the command line uploads later, once the report has the test results
         self._folder: Path | None = None
-        self._checked, self._written = False, False
+        self._checked = False
+        self._written = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check the token and its access before any time is spent."""
@@ -48,7 +51,8 @@ class Export(Callback):
         """By now the best weights are restored and the report is written, whatever the order of the callbacks."""
         if self._folder is None or not trainer.is_global_zero or is_trial(trainer):
             return
-        module, folder = cast(Algorithm, pl_module), self._folder
+        module = cast(Algorithm, pl_module)
+        folder = self._folder
         if stage == "fit":
             with updating(folder) as scratch:
                 module.export(scratch, merge_lora=self.merge_lora)

@@ -35,7 +35,8 @@ class Progress(ProgressBar):
         if self._updates is None:
             self._updates = self._bar("Training", module.total_updates, "update", initial=trainer.global_step)
         if done := trainer.global_step - self._updates.n:
-            results, watched = module.record.results, module.default_monitor()[0].removeprefix("val/")
+            results = module.record.results
+            watched = module.default_monitor()[0].removeprefix("val/")
             shown = dict(list(results["train"].items())[:1])
             shown |= {f"val/{watched}": results["val"][watched]} if watched in results["val"] else {}
             self._updates.set_postfix(shown, refresh=False)
@@ -68,11 +69,14 @@ class Progress(ProgressBar):
             if time.monotonic() - self._began < (1 if sys.stderr.isatty() else 30):
                 return  # a short phase needs no bar
             if trainer.predicting:
-                name, total = "Predicting", trainer.num_predict_batches
+                name = "Predicting"
+                total = trainer.num_predict_batches
             elif trainer.testing:
-                name, total = "Testing", trainer.num_test_batches
+                name = "Testing"
+                total = trainer.num_test_batches
             else:
-                name, total = "Validating", trainer.num_val_batches
+                name = "Validating"
+                total = trainer.num_val_batches
             self._batches = self._bar(name, int(sum(total)), "batch", leave=False, initial=batch_idx)
         self._batches.update()
 

@@ -48,7 +48,9 @@ class Report(Callback):
             self.on_fit_end(trainer, pl_module)
 
     def _report(self, trainer: Trainer, module: Algorithm) -> dict[str, Any]:
-        record, data, device = module.record, module.data, trainer.strategy.root_device
+        record = module.record
+        data = module.data
+        device = trainer.strategy.root_device
         arguments = {"model": dict(module.hparams), "data": dict(data.hparams)}
         seconds = list(module.update_seconds)[1:]
         return {

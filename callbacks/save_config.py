@@ -15,7 +15,9 @@ class SaveConfig(Callback):
     """Record the resolved config in the run folder and with the loggers."""
 
     def __init__(self, folder: Path, config: dict[str, Any], working_folder: Path) -> None:
-        self.folder, self.config, self.working_folder = folder, config, working_folder
+        self.folder = folder
+        self.config = config
+        self.working_folder = working_folder
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now any checkpoint has been accepted, so a refused change leaves no trace."""

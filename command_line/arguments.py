@@ -18,7 +18,8 @@ from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.formats import check_version
 
 SHIPPED = Path(__file__).parents[1] / "configs"
-MAX_CONFIG_BYTES, MAX_CONFIG_VALUES = 1 << 20, 100_000
+MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_VALUES = 100_000
 OTHER_NAMES = {  # what TRL and transformers call our keys
     "learning_rate": "lr",
     "beta": "kl_coef",
@@ -38,7 +39,8 @@ OTHER_NAMES = {  # what TRL and transformers call our keys
 
 def prepare(arguments: list[str]) -> tuple[list[str], dict[Path, dict[str, Any]]]:
     """The arguments with each config replaced by its text, and the config files among them with their content."""
-    prepared, configs = [], {}
+    prepared = []
+    configs = {}
     for flag, value in _pairs(arguments):
         if flag in ("--config", "-c") and value is not None:
             file = _find_config(value)
@@ -144,7 +146,8 @@ class Parser(LightningArgumentParser):
         )
         if unknown:
             key = ".".join([*keys, next(filter(None, unknown.groups()))]).replace("init_args.", "")
-            known, word = self._known_keys(), key.rpartition(".")[2]
+            known = self._known_keys()
+            word = key.rpartition(".")[2]
             elsewhere = [name for name in known if name.rpartition(".")[2] == OTHER_NAMES.get(word, word)]
             nearest = [key] if key in known else elsewhere or difflib.get_close_matches(key, known, 1, 0.7)
             hint = f"Did you mean {nearest[0]}?" if nearest and nearest[0] != key else "See --help for the keys."

@@ -143,7 +143,8 @@ class Commands(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """A stock Trainer with the shared callbacks."""
-        config, callbacks = dict(self._get(self.config_init, "trainer")), []
+        config = dict(self._get(self.config_init, "trainer"))
+        callbacks = []
         given = config.pop("callbacks") or []
         callbacks += given if isinstance(given, list) else [given]
         if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -196,7 +197,9 @@ class Commands(LightningCLI):
             self._runs.release()
 
     def _fit(self) -> None:
-        trainer, model, data = self.trainer, self.model, self.datamodule
+        trainer = self.trainer
+        model = self.model
+        data = self.datamodule
         export: Export = self._get(self.config_init, "export")
         if self.settings.trainer.devices == "auto":
             announce_automatic_devices(trainer, model.warnings)
@@ -204,7 +207,8 @@ class Commands(LightningCLI):
         data.setup("fit")
         export._check_access(trainer)
         export._upload_after_fit = False
-        folder, checkpoint = None, None
+        folder = None
+        checkpoint = None
         if is_trial(trainer):
             require(
                 self.settings.ckpt_path in (None, "last"), "trainer.fast_dev_run starts afresh: leave out --ckpt_path."
@@ -225,7 +229,8 @@ class Commands(LightningCLI):
         """Each is a whole run within the run's folder, so a relaunch goes on in the fold where it stopped."""
         for number, changes in enumerate(folds := self.datamodule.earlier_folds(), 1):
             log.info(f"Fold {number} of {len(folds) + 1}")
-            fold, place = copy.copy(self), folder / f"fold_{number}"
+            fold = copy.copy(self)
+            place = folder / f"fold_{number}"
             fold.config = self.config.clone()
             vars(fold.config.fit.data.init_args).update(changes)
             fold.config.fit.export.repo_id = None
@@ -237,7 +242,10 @@ class Commands(LightningCLI):
             log.info(f"Fold {len(folds) + 1} of {len(folds) + 1}")
 
     def _train(self, folder: Path | None, checkpoint: Path | None) -> None:
-        trainer, model, data, config = self.trainer, self.model, self.datamodule, self._resolved_config()
+        trainer = self.trainer
+        model = self.model
+        data = self.datamodule
+        config = self._resolved_config()
         self._add(
             self._get(self.config_init, "early_stopping"),
             self._get(self.config_init, "export"),

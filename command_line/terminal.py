@@ -49,7 +49,8 @@ def terminal() -> Iterator[None]:
         **{logging.getLogger(f"lightning.{n}"): logging.WARNING for n in ("pytorch", "fabric")},
     }
     before = {logger: logger.level for logger in levels}
-    thread_hook, threading.excepthook = threading.excepthook, _thread_failed
+    thread_hook = threading.excepthook
+    threading.excepthook = _thread_failed
     log.addHandler(handler)
     log.propagate = False
     for logger, level in levels.items():

@@ -27,7 +27,9 @@ class Data(LightningDataModule):
             min(val_fraction, test_fraction) >= 0 and val_fraction + test_fraction <= 1,
             "data.val_fraction and data.test_fraction are shares: neither below 0, and together at most 1.",
         )
-        self.batch_size, self.val_fraction, self.test_fraction = batch_size, val_fraction, test_fraction
+        self.batch_size = batch_size
+        self.val_fraction = val_fraction
+        self.test_fraction = test_fraction
         self.seed = run_seed() if seed is None else seed
         self.warnings = Warnings()
 

@@ -25,7 +25,11 @@ class Loader:
     def __init__(
         self, count: int, fetch: Callable[[Tensor], Any], batch_size: int, trainer: Trainer | None, seed: int | None
     ) -> None:
-        self.count, self.fetch, self.batch_size, self.trainer, self.seed = count, fetch, batch_size, trainer, seed
+        self.count = count
+        self.fetch = fetch
+        self.batch_size = batch_size
+        self.trainer = trainer
+        self.seed = seed
         self.rank, self.processes = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
 
     def __len__(self) -> int:
@@ -33,7 +37,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: it reads the trainer's position at the first batch, after any checkpoint has been restored.
-        order, first = torch.arange(self.count), 0
+        order = torch.arange(self.count)
+        first = 0
         if self.seed is not None:
             epoch = self.trainer.current_epoch if self.trainer else 0
             first = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed if self.trainer else 0

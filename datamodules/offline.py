@@ -58,7 +58,8 @@ class Spaces(NamedTuple):
         """Actions as networks take them: (batch, 1) indices, or (batch, size) with the bounds at -1 and 1."""
         if self.discrete:
             return action.view(-1, 1)
-        low, high = _on_device(tuple(self.low or ()), action.device), _on_device(tuple(self.high or ()), action.device)
+        low = _on_device(tuple(self.low or ()), action.device)
+        high = _on_device(tuple(self.high or ()), action.device)
         return (2 * action.view(-1, len(low)) - low - high) / (high - low).clamp(min=1e-12)
 
 
@@ -135,8 +136,10 @@ class OfflineData(Data):
         """A few held-out steps for the report: what the log did, and what the policy does."""
         if not (size := self.size(split)):
             return []
-        batch, spaces = self.fetch(split, torch.linspace(0, size - 1, 6).long().unique()), self.spaces()
-        observations, logged = batch.observation.cpu().numpy(), batch.action.cpu().numpy()
+        batch = self.fetch(split, torch.linspace(0, size - 1, 6).long().unique())
+        spaces = self.spaces()
+        observations = batch.observation.cpu().numpy()
+        logged = batch.action.cpu().numpy()
         chosen = policy(observations, None if batch.mask is None else batch.mask.cpu().numpy())
 
         def named(names: list[str], values: Array) -> str:

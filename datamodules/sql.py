@@ -71,9 +71,12 @@ class SQLData(TextRows):
         require(0 < query_seconds < math.inf, "data.query_seconds must be above 0.")
         require(path is None or database, f"Set data.database to the SQLite file that {path} asks about. {OTHER_TEXT}")
         require(path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
-        self.database, self.schema_style, self.split_seed = database or SHOP, schema_style, seed or 0
+        self.database = database or SHOP
+        self.schema_style = schema_style
+        self.split_seed = seed or 0
         self.instruction = prompt.INSTRUCTION if system_prompt is None else system_prompt
-        self._grader, self._schemas = Grader(query_seconds), dict[Path, str]()
+        self._grader = Grader(query_seconds)
+        self._schemas = dict[Path, str]()
 
     def source(self) -> RowSource:
         """The rows depend on the databases too: on their schemas, and on which gold queries run."""

@@ -26,7 +26,8 @@ from .text.sources import RowSource
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
 HELD_OUT_ROWS = 16
-MAX_EXAMPLE_SIZE, MAX_ATTEMPTS = 15, 1000
+MAX_EXAMPLE_SIZE = 15
+MAX_ATTEMPTS = 1000
 
 
 class SymbolicData(TextRows):
@@ -74,7 +75,8 @@ class SymbolicData(TextRows):
         shares = {"val_fraction": val_fraction, "test_fraction": test_fraction}
         super().__init__(path, max_length=None, cut=False, max_rows=None, batch_size=batch_size, seed=seed, **shares)
         self.save_hyperparameters(logger=False)
-        self.operators, self.split_seed = tuple(operators or DEFAULT_OPERATORS), seed or 0
+        self.operators = tuple(operators or DEFAULT_OPERATORS)
+        self.split_seed = seed or 0
         unknown = [name for name in self.operators if name not in (*BINARY, *FUNCTIONS)]
         require(not unknown, f"data.operators has no {listing(unknown)}. There are: {' '.join([*BINARY, *FUNCTIONS])}.")
         require(nguyen in NGUYEN, f"data.nguyen must be from 1 to {len(NGUYEN)}, not {nguyen}.")
@@ -85,7 +87,8 @@ class SymbolicData(TextRows):
 
     @cached_property
     def _table(self) -> tuple[dict[str, Points], list[str]]:
-        keys, fractions = self.hparams, {"val": self.val_fraction, "test": self.test_fraction}
+        keys = self.hparams
+        fractions = {"val": self.val_fraction, "test": self.test_fraction}
         if self.path is not None:
             points, names = table_points(self.path, keys["inputs"], keys["target"], fractions, self.split_seed)
             inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
@@ -103,7 +106,8 @@ class SymbolicData(TextRows):
 
     def source(self) -> RowSource:
         """A row's `points` says which points score its answers, and its `table` which table they are from."""
-        points, language = self._fitter.points, self._fitter.language
+        points = self._fitter.points
+        language = self._fitter.language
         table = digest(b"".join(v.tobytes() for part in points.values() for v in (*part.inputs.values(), part.target)))
         # Validity is judged without fitting, which would take minutes over all the rows.
         unfitted = Fitter(Language(language.variables, language.operators, constants=False), points, 0)
@@ -141,7 +145,8 @@ class SymbolicData(TextRows):
         texts = [self._fitter.expression_in(answer.plain_text) for answer in answers]
         best = findings.front([*self._found, *filter(None, texts)], self._fitter)
         if split == "train":
-            self._found, self._tested = best, []
+            self._found = best
+            self._tested = []
         elif split == "test":
             self._tested = best
         r2 = self._fitter.r2(best[-1], split) if best else None

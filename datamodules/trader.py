@@ -72,7 +72,9 @@ class TraderData(TextRows):
             decimals >= 0 and generated_episodes >= 1, "data.decimals must be at least 0, data.generated_episodes 1."
         )
         self.instruction = form.INSTRUCTION if system_prompt is None else system_prompt
-        self.min_grade, self.decimals, self.generated_episodes = min_grade, decimals, generated_episodes
+        self.min_grade = min_grade
+        self.decimals = decimals
+        self.generated_episodes = generated_episodes
 
     def source(self) -> RowSource:
         """The user's steps, each with an episode, or else generated ones."""
@@ -115,7 +117,8 @@ class TraderData(TextRows):
     def score(self, example: Example, answer: Answer) -> dict[str, float]:
         """An answer that does not parse has the wrong direction."""
         direction = example.columns["direction"]
-        (parsed,), (right,) = form.parses([answer.text]), form.right_direction([answer.text], [direction])
+        (parsed,) = form.parses([answer.text])
+        (right,) = form.right_direction([answer.text], [direction])
         values = (parsed, answer.stopped, parsed and answer.stopped, right, direction == self._majority)
         return dict(zip(self.metric_names, map(float, values), strict=True))
 
@@ -143,11 +146,13 @@ def _number(cell: object) -> float:
 
 def _with_episodes(source: RowSource) -> Iterator[tuple[str, dict[str, Any], str | None]]:
     """Without an `episode`, a new one starts where the grade changes or `step` starts again."""
-    count, before = 0, dict[str, Any]()
+    count = 0
+    before = dict[str, Any]()
     for place, row, split in source.rows():
         row = {column_key(name): value for name, value in row.items()}
         restarted = _number(row.get("step")) <= _number(before.get("step"))
         count += restarted or row.get("final_grade") != before.get("final_grade")
-        episode, before = row.get("episode"), row
+        episode = row.get("episode")
+        before = row
         name = (split, f"run {count}" if episode is None else episode)
         yield place, {**row, "episode": name}, split

@@ -31,7 +31,8 @@ class RLOO(RolloutAlgorithm):
 
     def update(self, batches):
         rollout = self.roll_out(batches)  # sampled and judged, on all processes
-        rewards, count = rollout.rewards.to(self.device, torch.float32), len(rollout.rewards)
+        rewards = rollout.rewards.to(self.device, torch.float32)
+        count = len(rollout.rewards)
         pieces = self.pieces(rollout, torch.arange(count))  # this process's share, as packed passes
 
         if self.reference:

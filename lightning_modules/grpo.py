@@ -105,7 +105,8 @@ class GRPO(RolloutAlgorithm):
 
         # Without a KL penalty, an advantage of 0 gives no gradient: the sequence needs no pass, but still counts.
         useful = (advantages != 0) | (self.reference is not None)
-        weights, steps = torch.zeros(len(advantages), device=self.device), []
+        weights = torch.zeros(len(advantages), device=self.device)
+        steps = []
         for minibatch in self.minibatches(torch.arange(len(advantages))):
             weights[minibatch] = token_weights(rollout.lengths[minibatch], keys["loss_type"], keys["max_new_tokens"])
             steps.append(self.pieces(rollout, minibatch[useful[minibatch]]))
@@ -124,10 +125,12 @@ class GRPO(RolloutAlgorithm):
         self, rollout: Rollout, piece: Piece, advantages: Tensor, old: Tensor | None, reference: Tensor | None
     ) -> Tensor:
         """The loss of each token in one pass. advantages: (sequences,); old and reference: the rollout's (tokens,)."""
-        keys, sequence = self.hparams, rollout.sequence[piece.places]
+        keys = self.hparams
+        sequence = rollout.sequence[piece.places]
         log_probs = self.score(piece).log_probs
         old = log_probs.detach() if old is None else old[piece.places]  # before any step, π_old is π
-        log_ratio, gap = log_probs - old, old - rollout.sampled[piece.places]
+        log_ratio = log_probs - old
+        gap = old - rollout.sampled[piece.places]
 
         compared = sequence_means(log_ratio, sequence) if keys["ratio_level"] == "sequence" else log_ratio
         losses, clipped = clipped_loss(compared, advantages[sequence], *self.clip)

@@ -98,8 +98,10 @@ class IQL(Algorithm):
     def losses(self, batch: Transitions, *, with_policy: bool = True) -> dict[str, Tensor]:
         """The three losses, and what is logged beside them. Each loss reaches only its own network."""
         assert self.spaces is not None
-        keys, action = self.hparams, self.spaces.unit(batch.action)
-        state, next_state = self.scaler(batch.observation), self.scaler(batch.next_observation)
+        keys = self.hparams
+        action = self.spaces.unit(batch.action)
+        state = self.scaler(batch.observation)
+        next_state = self.scaler(batch.next_observation)
         with torch.no_grad():
             target_q = self.target_q.of(state, action).amin(0)
             reward = (batch.reward.view(-1) - self.reward_shift) * self.reward_scale
@@ -156,7 +158,8 @@ class IQL(Algorithm):
     @property
     def reward_scale(self) -> float:
         """With tiny rewards every weight would be 1, and IQL would be behaviour cloning."""
-        rewards, kind = self.rewards, self.hparams["reward_normalisation"]
+        rewards = self.rewards
+        kind = self.hparams["reward_normalisation"]
         divisor = {"returns": rewards.get("range", 0) / 1000, "minus_one": 1, "none": 1}.get(kind, rewards["std"])
         return float(self.hparams["reward_scale"] or 1 / (divisor or rewards["max"] or 1.0))
 
@@ -172,7 +175,8 @@ class IQL(Algorithm):
 
     def build(self, spaces: Spaces, statistics: Statistics) -> None:
         """Make the networks, from the run's seed."""
-        self.spaces, self.scaler = spaces, Scaler(statistics.mean, statistics.std)
+        self.spaces = spaces
+        self.scaler = Scaler(statistics.mean, statistics.std)
         self.rewards = dict(zip(("mean", "std", "max", "range"), statistics[2:], strict=True))
         self.sizes = [len(spaces.observations), *[self.hparams["hidden_dim"]] * self.hparams["num_layers"]]
         with torch.random.fork_rng(devices=[]):
@@ -204,7 +208,8 @@ class IQL(Algorithm):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make networks that fit the stored weights."""
         super().on_load_checkpoint(checkpoint)
-        spaces, weights = Spaces(*checkpoint["iql"]["spaces"]), checkpoint["state_dict"]
+        spaces = Spaces(*checkpoint["iql"]["spaces"])
+        weights = checkpoint["state_dict"]
         if self.spaces != spaces:
             rewards = (checkpoint["iql"]["rewards"][key] for key in ("mean", "std", "max"))
             self.build(spaces, Statistics(weights["scaler.mean"], weights["scaler.std"], *rewards))
@@ -267,7 +272,8 @@ class IQL(Algorithm):
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """Warn when the values pass anything that the rewards could add up to."""
-        gamma, value = self.hparams["gamma"], abs(means.get("value", 0.0))
+        gamma = self.hparams["gamma"]
+        value = abs(means.get("value", 0.0))
         if value * (1 - gamma) > 2 * (self.rewards["max"] + abs(self.reward_shift)) * self.reward_scale and value > 1:
             self.warnings.add(
                 f"The values are blowing up: they exceed what rewards scaled by {self.reward_scale:.3g} can add up to. "

@@ -142,11 +142,13 @@ class PPO(RolloutAlgorithm):
 
         Where the first step would repeat that very pass, its results are returned too, with their graph.
         """
-        keys, pieces = self.hparams, self.pieces(rollout, torch.arange(len(rollout.samples)))
+        keys = self.hparams
+        pieces = self.pieces(rollout, torch.arange(len(rollout.samples)))
         unstopped = torch.tensor([not sample.answer.stopped for sample in rollout.samples])
         scores = (rollout.rewards - keys["missing_eos_penalty"] * unstopped).to(rollout.sampled)
         self.critic.start_at(scores.mean())
-        log_probs, values = torch.zeros_like(rollout.sampled), torch.zeros_like(rollout.sampled)
+        log_probs = torch.zeros_like(rollout.sampled)
+        values = torch.zeros_like(rollout.sampled)
         reference = self.log_probs(rollout, pieces, self.reference) if self.reference else log_probs
         with torch.set_grad_enabled(reused := len(pieces) == keys["num_minibatches"] == 1):
             measured = [self.log_probs_and_values(piece) for piece in pieces]
@@ -173,7 +175,8 @@ class PPO(RolloutAlgorithm):
 
     def token_losses(self, log_probs: Tensor, values: Tensor, at: Tensor, targets: Targets) -> Tensor:
         """The loss of each token in one pass. `at` is where they are in the rollout."""
-        keys, log_ratio = self.hparams, log_probs - targets.log_probs[at]
+        keys = self.hparams
+        log_ratio = log_probs - targets.log_probs[at]
         policy, clipped = clipped_loss(log_ratio, targets.advantages[at], keys["epsilon"], keys["epsilon"])
         value = value_loss(values, targets.values[at], targets.returns[at], keys["value_clip"])
         metrics = {"policy_loss": policy, "value_loss": value, "ratio": log_ratio.exp(), "clipped": clipped.float()}

@@ -55,7 +55,8 @@ class SFT(LanguageAlgorithm):
         super().__init__(model_name_or_path, **settings)
         require(min(val_answers, test_answers) >= 0, "model.val_answers and model.test_answers must be at least 0.")
         require(router_loss_coef >= 0, "model.router_loss_coef must be at least 0.")
-        self.val_answers, self.test_answers = val_answers, test_answers
+        self.val_answers = val_answers
+        self.test_answers = test_answers
 
     def prepare_rows(self) -> None:
         """Tokenise the demonstrations."""
@@ -75,7 +76,8 @@ class SFT(LanguageAlgorithm):
             for work in self.training_passes(sequences):
                 with self.autocast():
                     scores = self.engine.score(work, router_loss=router_weight > 0)
-                loss, metrics = sft_loss(scores.log_probs, total), token_metrics(scores)
+                loss = sft_loss(scores.log_probs, total)
+                metrics = token_metrics(scores)
                 if scores.router_loss is not None:
                     loss = loss + router_weight * scores.router_loss * len(work.target) / total
                     metrics["router_loss"] = scores.router_loss
@@ -102,7 +104,8 @@ class SFT(LanguageAlgorithm):
 
     def evaluate_start(self, split: str) -> dict[str, float]:
         """The loss, and the answers that are shown. An untrained model seldom stops, so more would take long."""
-        count, processes = self.evaluated_rows(split), self.trainer.world_size
+        count = self.evaluated_rows(split)
+        processes = self.trainer.world_size
         with evaluating(self.model), torch.no_grad(), self.autocast(), explaining_out_of_memory():
             batches = torch.arange(count)[self.global_rank :: processes].split(self.data.batch_size)
             for rows in progress(batches, f"Scoring {split} before training", "batch"):

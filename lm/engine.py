@@ -68,9 +68,13 @@ class Engine:
 
         AttentionInterface.register(attention.NAME, attention.tree_attention)
         AttentionInterface.register(cache.NAME, cache.decode_attention)
-        self.model, self.config = model, model.config.get_text_config()
-        self.packs, self.flex, self.packs_up_to = False, False, math.inf
-        self.decodes, self.static_decoding = False, False
+        self.model = model
+        self.config = model.config.get_text_config()
+        self.packs = False
+        self.flex = False
+        self.packs_up_to = math.inf
+        self.decodes = False
+        self.static_decoding = False
         self.replays = False
         self.head: Head | None = None
         self.fused: list[torch.nn.Module] = []
@@ -138,12 +142,17 @@ class Engine:
         head: Callable[[Tensor], Tensor]
         if self.head is None:
             output = self.forward(work, output_hidden_states=True, **extra)
-            head, states, hidden = Tensor.float, output.logits, output.hidden_states[-1]
+            head = Tensor.float
+            states = output.logits
+            hidden = output.hidden_states[-1]
         else:
             with self.intercepting_head(lambda hidden: hidden[..., :1, :]) as seen:
                 output = self.forward(work, **extra)
-            head, states, hidden = self.head, seen[0], seen[0]
-        predictor, target = work.predictor.to(states.device), work.target.to(states.device)
+            head = self.head
+            states = seen[0]
+            hidden = seen[0]
+        predictor = work.predictor.to(states.device)
+        target = work.target.to(states.device)
         options: dict[str, Any] = {
             "vocabulary": output.logits.shape[-1],
             "temperature": temperature,

@@ -57,7 +57,9 @@ def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
         new = len(inputs[index]) - (shared_length(inputs[members[-1]], inputs[index]) if members else 0)
         if members and size + new > budget:
             yield _tree(members, inputs, batch, size)
-            members, size, new = [], 0, len(inputs[index])
+            members = []
+            size = 0
+            new = len(inputs[index])
         members.append(index)
         size += new
     if members:
@@ -74,13 +76,20 @@ def shared_length(first: Array | Sequence[int], second: Array | Sequence[int]) -
 def _tree(members: list[int], inputs: dict[int, Array], batch: dict[int, Tokens], size: int) -> Pass:
     """Sorted sequences, laid out depth first: each adds what it does not share with the one before."""
     ids, depth, end = np.empty((3, size), np.int64)
-    path, used, predictors, targets = np.empty(0, np.int64), 0, [], []
+    path = np.empty(0, np.int64)
+    used = 0
+    predictors = []
+    targets = []
     for index in members:
-        sequence, tokens = inputs[index], batch[index]
+        sequence = inputs[index]
+        tokens = batch[index]
         shared = shared_length(ids[path], sequence)
         fresh = np.arange(used, used + len(sequence) - shared)
-        path, used = np.concatenate([path[:shared], fresh]), used + len(fresh)
-        ids[fresh], depth[fresh], end[path] = sequence[shared:], np.arange(shared, len(sequence)), used
+        path = np.concatenate([path[:shared], fresh])
+        used = used + len(fresh)
+        ids[fresh] = sequence[shared:]
+        depth[fresh] = np.arange(shared, len(sequence))
+        end[path] = used
         predictors.append(path[np.flatnonzero(tokens.is_target) - 1])
         targets.append(tokens.ids[tokens.is_target])
     layout = {"depth": torch.from_numpy(depth), "end": torch.from_numpy(end)}
@@ -93,11 +102,14 @@ def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
     while waiting:
         length = len(batch[waiting[0]].ids)
         rows = max(1, budget // length)
-        members, waiting = waiting[:rows], waiting[rows:]
+        members = waiting[:rows]
+        waiting = waiting[rows:]
         ids, mask = np.zeros((2, len(members), length), np.int64)
-        predictors, targets = [], []
+        predictors = []
+        targets = []
         for row, tokens in enumerate(batch[index] for index in members):
-            ids[row, : len(tokens.ids)], mask[row, : len(tokens.ids)] = tokens.ids, 1
+            ids[row, : len(tokens.ids)] = tokens.ids
+            mask[row, : len(tokens.ids)] = 1
             predictors.append(row * length + np.flatnonzero(tokens.is_target) - 1)
             targets.append(tokens.ids[tokens.is_target])
         yield Pass(members, torch.from_numpy(ids), _joined(predictors), _joined(targets), mask=torch.from_numpy(mask))

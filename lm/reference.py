@@ -10,7 +10,8 @@ class Reference:
     """A copy of the trained weights alone. Under LoRA that is the adapter, so one loaded from SFT is part of it."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights, self._others = weights, [weight.detach().clone() for weight in weights]
+        self._weights = weights
+        self._others = [weight.detach().clone() for weight in weights]
 
     @contextmanager
     def active(self) -> Iterator[None]:

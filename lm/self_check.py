@@ -92,7 +92,8 @@ class _Check:
         return None
 
     def packing(self) -> str | None:
-        engine, config = self.engine, self.engine.config
+        engine = self.engine
+        config = self.engine.config
         if is_recurrent(engine.base):
             return "it has recurrent or convolutional layers"
         if not getattr(engine.base, "_supports_attention_backend", False):
@@ -106,7 +107,8 @@ class _Check:
         if len(windows) < config.num_hidden_layers or self._differs(found, expected):
             return "a packed row does not give the logits of separate rows"
         engine.packs = True
-        window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None)
         sliding = sum(kind == "sliding_attention" for kind in kinds) if kinds else len(windows)
         if window and sum(seen is not None for seen in windows) < sliding:  # it keeps its window in its mask alone
             engine.packs_up_to = window
@@ -128,7 +130,8 @@ class _Check:
 
     def static_decoding(self) -> str | None:
         """Decode five answers to three prompts, of which two end early."""
-        prompts, owners = self._prompts(), [0, 0, 1, 2, 2]
+        prompts = self._prompts()
+        owners = [0, 0, 1, 2, 2]
         rows = [prompts[owner] for owner in owners]
         sequences = list(rows)
         self.engine.static_decoding = True

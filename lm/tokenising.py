@@ -51,7 +51,8 @@ class Tokeniser:
     """
 
     def __init__(self, tokenizer: Any, stop_token_ids: list[int], day: date | None = None) -> None:
-        self.tokenizer, self._own_stops = tokenizer, stop_token_ids
+        self.tokenizer = tokenizer
+        self._own_stops = stop_token_ids
         self.day = day or date.today()
 
     @property
@@ -87,14 +88,16 @@ class Tokeniser:
 
     def demonstration(self, example: Example) -> list[Tokens]:
         """The sequences to learn from: one, unless the template rewrites earlier turns."""
-        prompt, completion = self._prompt_of(example), example.completion
+        prompt = self._prompt_of(example)
+        completion = example.completion
         if not isinstance(prompt, list):
             text = completion[0]["content"] if isinstance(completion, list) else completion or ""
             start = self._encode_plain(prompt or "")
             answer = self._continuation(start, self._encode_plain((prompt or "") + text), text)
             return [Tokens.of(start, self._stopped(answer))]
         assert not isinstance(completion, str)
-        messages, sequences = prompt + (completion or []), list[Tokens]()
+        messages = prompt + (completion or [])
+        sequences = list[Tokens]()
         for turn in range(1 if example.learn_prompt_turns else len(prompt), len(messages)):
             if is_demonstration(messages[turn]):
                 # Each turn is learned in the context that the model would have had when writing it.
@@ -109,7 +112,8 @@ class Tokeniser:
         return example.plain_prompt if example.plain_prompt and not self.tokenizer.chat_template else example.prompt
 
     def _turn(self, messages: Messages, tools: list[Any] | None) -> Tokens:
-        before, whole = self._render(messages[:-1], tools, answer_next=True), self._render(messages, tools)
+        before = self._render(messages[:-1], tools, answer_next=True)
+        whole = self._render(messages, tools)
         require(
             whole.startswith(before),
             "the chat template opens an answer in one way for training and in another for inference, so the answer "
@@ -131,7 +135,8 @@ class Tokeniser:
         alone = self._encode(text)
         if self.decode(prompt + alone) != self.decode(whole):  # SentencePiece opens a text with a space
             for anchor in ("\n", "§"):
-                before, anchored = self._encode(anchor), self._encode(anchor + text)
+                before = self._encode(anchor)
+                anchored = self._encode(anchor + text)
                 if anchored[: len(before)] == before:
                     return anchored[len(before) :]
         return alone

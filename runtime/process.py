@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 # From glibc's malloc.h.
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4
+M_MXFAST = 1
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
 CACHED_KERNELS = 128  # more than one pass uses
 _libc: ctypes.CDLL | None = None  # set once the command line has changed its settings
 

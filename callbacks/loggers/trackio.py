@@ -27,7 +27,10 @@ class TrackioLogger(Logger):
     ) -> None:
         super().__init__()
         require(importlib.util.find_spec("trackio"), "TrackioLogger needs Trackio. Install it: pip install trackio")
-        self._project, self._name, self._space_id, self._config = project, name, space_id, dict[str, Any]()
+        self._project = project
+        self._name = name
+        self._space_id = space_id
+        self._config = dict[str, Any]()
         self._private = private
 
     @property

@@ -16,7 +16,9 @@ def number(value: float | None) -> str:
 def headline(results: dict[str, Any]) -> str:
     """Of the test split, or else of validation, which also chose the weights."""
     split = "test" if results["test"] else "val"
-    scores, before, baselines = results[split], results.get(f"{split}_before", {}), results.get("baselines", {})
+    scores = results[split]
+    before = results.get(f"{split}_before", {})
+    baselines = results.get("baselines", {})
     where = "On the test split" if split == "test" else "On the validation split, which also chose the weights"
     if not scores:
         return "Nothing was held out, so this run does not show whether the policy is any good."

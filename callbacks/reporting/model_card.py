@@ -8,7 +8,8 @@ from .summary import held_out
 
 def model_card(module: Algorithm) -> str:
     """What was trained on what, how it scored, and how to use it."""
-    name, results = type(module).__name__, module.record.final_results()
+    name = type(module).__name__
+    results = module.record.final_results()
     splits = held_out(results, ("val", "test"))
     metrics = list(dict.fromkeys(metric for split in splits for metric in results[split]))
     rows = [[code(m), *(f"{results[s][m]:.4g}" if m in results[s] else "" for s in splits)] for m in metrics]

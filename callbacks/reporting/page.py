@@ -15,13 +15,16 @@ from litpolicy.runtime.formats import replacing
 from .headline import headline, number
 from .summary import score_table
 
-WIDTH, HEIGHT, PAD = 300, 110, 5  # of a curve's plot
+WIDTH = 300  # of a curve's plot
+HEIGHT = 110
+PAD = 5
 LAST = ("lr", "grad_norm", "seconds/")
 
 
 def write_page(folder: Path, report: dict[str, Any], module: Algorithm, command: str | None) -> None:
     """Every value is escaped by the template."""
-    results, record = report["results"], module.record
+    results = report["results"]
+    record = module.record
     pictures = {name: _png(figure) for name, figure in module.figures.items()}
     pictures |= {file.stem: file.read_bytes() for file in sorted(folder.glob("export/*.png"))}
     page = _template().render(
@@ -62,7 +65,8 @@ def _curves(
             for name, value in metrics.items():
                 if math.isfinite(value):
                     series.setdefault(name, {}).setdefault(split, []).append((update, value))
-    end, curves = max((points[-1][0] for points in history.values() if points), default=0) or 1, []
+    end = max((points[-1][0] for points in history.values() if points), default=0) or 1
+    curves = []
     for name in sorted(series, key=lambda name: name.startswith(LAST)):
         values = [value for points in series[name].values() for _, value in points]
         if not values or ((low := min(values)) == (high := max(values)) and name != first):

@@ -26,7 +26,8 @@ def held_out(results: dict[str, Any], splits: tuple[str, ...]) -> list[str]:
 
 def score_table(results: dict[str, Any], splits: tuple[str, ...]) -> list[list[str]]:
     """The held-out scores, beside the baselines where there are any. The first row is the header."""
-    shown, baselines = held_out(results, splits), results.get("baselines") if "test" in splits else None
+    shown = held_out(results, splits)
+    baselines = results.get("baselines") if "test" in splits else None
     if baselines:
         columns = [name for name in COMPARED if name in results["test"]]
         rows = {f"policy ({split})": results[split] for split in shown}
@@ -39,13 +40,15 @@ def score_table(results: dict[str, Any], splits: tuple[str, ...]) -> list[list[s
 
 def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
     """That table as text, and how to read it."""
-    cells, tested = score_table(results, splits), "test" in splits and "baselines" in results
+    cells = score_table(results, splits)
+    tested = "test" in splits and "baselines" in results
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
     if tested and "evaluation" in results:
         lines.append(f"The score is {results['evaluation']}. `behaviour` is the policy that made the log.")
     if tested and "verdict" in results:
-        low, high = results["test"]["log_return_low"], results["test"]["log_return_high"]
+        low = results["test"]["log_return_low"]
+        high = results["test"]["log_return_high"]
         lines.append(f"Verdict: {results['verdict']} (95% interval of the test log return: {low:.3g} to {high:.3g})")
     return "\n".join(lines)
 

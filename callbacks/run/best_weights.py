@@ -51,7 +51,8 @@ class BestWeights:
         if not found:
             on_main_process(module.trainer, lambda: _protect_export(module))
             module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
-            module.record.best_update, module.record.best_val = None, {}
+            module.record.best_update = None
+            module.record.best_val = {}
 
     def score_again(self, module: Algorithm, current: dict[str, Any]) -> dict[str, float]:
         """Validate them, and go back to the weights of the `current` checkpoint. No metrics if they are gone."""
@@ -65,7 +66,9 @@ class BestWeights:
 
     def _load(self, module: Algorithm) -> tuple[bool, _Moment | None]:
         trainer = module.trainer
-        weights, moment, file = self._in_memory, None, _best_file(trainer)
+        weights = self._in_memory
+        moment = None
+        file = _best_file(trainer)
         if trainer.is_global_zero and file is not None and file.is_file():
             stored = read_checkpoint(file)
             weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
@@ -106,7 +109,9 @@ def _validate_quietly(module: Algorithm, moment: _Moment) -> dict[str, float]:
     trainer: Any = module.trainer
     data_state = module.data.state_dict()
     before = trainer.callbacks, trainer.loggers, module.record, module.validation_due
-    trainer.callbacks, trainer.loggers, module.record = [], [], Record()
+    trainer.callbacks = []
+    trainer.loggers = []
+    module.record = Record()
     try:
         if moment.data_state:
             module.data.load_state_dict(moment.data_state)

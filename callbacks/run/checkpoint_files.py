@@ -14,7 +14,9 @@ from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.process import hand_back_freed_memory
 
-LAST, BEST, PREVIOUS = "last.ckpt", "best.ckpt", "previous.ckpt"
+LAST = "last.ckpt"
+BEST = "best.ckpt"
+PREVIOUS = "previous.ckpt"
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

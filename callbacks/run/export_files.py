@@ -15,7 +15,8 @@ from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.formats import finite
 from litpolicy.runtime.messages import log
 
-REPORT, CARD = "train_report.json", "README.md"
+REPORT = "train_report.json"
+CARD = "README.md"
 # Files of an earlier export that would be loaded in place of the new one, or beside it.
 WEIGHTS = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
@@ -39,7 +40,8 @@ def stored_report(run: Path) -> dict[str, Any]:
 
 def is_already_tested(run: Path, module: Algorithm) -> bool:
     """Whether the run folder's report is of these very weights, and has test results that the module lacks."""
-    report, results = stored_report(run), module.record.final_results()
+    report = stored_report(run)
+    results = module.record.final_results()
     stored = report.get("results", {})
     return (
         bool(stored.get("test"))

@@ -31,7 +31,8 @@ def is_trial(trainer: Trainer) -> bool:
 
 def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
     """Run something once, and give every process its result or its short error."""
-    result, problem = None, None
+    result = None
+    problem = None
     if trainer.is_global_zero:
         try:
             result = function()

@@ -26,7 +26,8 @@ def launched_shape() -> dict[str, int]:
     """`trainer.devices` and `trainer.num_nodes`, where torchrun or srun has settled them."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
-        total, each = int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
+        total = int(env["WORLD_SIZE"])
+        each = int(env["LOCAL_WORLD_SIZE"])
     elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in env:  # without srun, the other tasks are never started
         total = int(env["SLURM_NTASKS"])
         each = total // int(env.get("SLURM_NNODES", 1))
@@ -64,7 +65,8 @@ def announce_automatic_devices(trainer: Trainer, warnings: Warnings) -> None:
 def stop_watching_children(trainer: Trainer) -> list[Any]:
     """Lightning kills the main process when one that it started exits with any status but 0."""
     watched = getattr(trainer.strategy.launcher, "procs", [])
-    children, watched[:] = list(watched), []
+    children = list(watched)
+    watched[:] = []
     return children
 
 

@@ -21,7 +21,9 @@ class StopSignals:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.deferring, self.received = trainer, False, 0
+        self.trainer = trainer
+        self.deferring = False
+        self.received = 0
         cluster = trainer._accelerator_connector.cluster_environment
         slurm = cluster if isinstance(cluster, SLURMEnvironment) else None
         self._requeue_on = slurm.requeue_signal if slurm and slurm.auto_requeue else None

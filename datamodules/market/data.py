@@ -126,7 +126,8 @@ class MarketData(OfflineData):
 
     def fetch(self, split: str, indices: Tensor) -> Transitions:
         """A batch, gathered on the training device."""
-        loaded, transitions = self._loaded, self._log(split)
+        loaded = self._loaded
+        transitions = self._log(split)
         if transitions.row.device != self.device:
             transitions = self._logs[split] = transitions.to(self.device)
             loaded.states.to(self.device)
@@ -162,9 +163,11 @@ class MarketData(OfflineData):
         }
         if split != "test":
             return Evaluation(results["policy"].metrics)
-        self._tested, folds = results, [*self._earlier, results]
+        self._tested = results
+        folds = [*self._earlier, results]
         results = {name: bt.pooled([fold[name] for fold in folds], data.market.step) for name in results}
-        result, each = results["policy"], [fold["policy"].period() | fold["policy"].metrics for fold in folds]
+        result = results["policy"]
+        each = [fold["policy"].period() | fold["policy"].metrics for fold in folds]
         low, high = bt.bootstrap_interval(result.log_returns, derive_seed(self.seed, "bootstrap"))
         verdict = bt.verdict(result, (low, high))
         baselines = {name: r.metrics for name, r in results.items() if name != "policy"}
@@ -185,15 +188,20 @@ class MarketData(OfflineData):
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""
-        table, schema = market_table(self.hparams, self.seed, self.warnings)[0], self._schema or self._loaded.schema
+        table = market_table(self.hparams, self.seed, self.warnings)[0]
+        schema = self._schema or self._loaded.schema
         reading = schema.read(table, self.warnings, self.hparams["time_format"], to_act=True)
-        market, length = reading.market, schema.layout.history_length
+        market = reading.market
+        length = schema.layout.history_length
         ready = market.ready(length)
         require(ready.any(), f"{table.name} is too short: a decision needs {length} resolved markets before it.")
         trace = simulate(market, self.rules, range(len(market)), ready, _trader(States(market, schema.layout), policy))
         count = len(table.frame)
-        action, stake, note = np.zeros(count, np.int64), np.zeros(count), np.full(count, "row left out", object)
-        action[reading.rows], stake[reading.rows] = trace.action, trace.outlay
+        action = np.zeros(count, np.int64)
+        stake = np.zeros(count)
+        note = np.full(count, "row left out", object)
+        action[reading.rows] = trace.action
+        stake[reading.rows] = trace.outlay
         note[reading.rows] = np.where(ready, "", "too little history")
         return pd.DataFrame(
             {
@@ -219,7 +227,9 @@ class MarketData(OfflineData):
 
     def describe(self) -> dict[str, Any]:
         """Counts, periods and columns."""
-        data, train, spaces = self._loaded, self._log("train"), self.spaces()
+        data = self._loaded
+        train = self._log("train")
+        spaces = self.spaces()
         digest = hashlib.sha256()
         for tensor in (train.row, train.action, train.reward, data.states.known, data.states.past):
             digest.update(tensor.cpu().numpy().tobytes())
@@ -269,7 +279,8 @@ class MarketData(OfflineData):
         return prepare(self.hparams, self.seed, self._schema, self.warnings)
 
     def _log(self, split: str) -> MarketLog:
-        data, keys = self._loaded, self.hparams
+        data = self._loaded
+        keys = self.hparams
         if split not in self._logs:
             trader = behaviour(self.rules, keys["behavioral_temperature"], derive_seed(self.seed, SPLITS.index(split)))
             self._logs[split] = MarketLog.of(

@@ -13,7 +13,8 @@ def choose_layout(
     reading: Reading, stop: int, history_length: int, known: Collection[str], levels: Collection[str] | None
 ) -> Layout:
     """Sort the columns into those known at once and those known later, and give each a stationary form."""
-    market, roles = reading.market, reading.roles
+    market = reading.market
+    roles = reading.roles
     role_of = {column: role for role, column in roles.items()}
     open_column = roles["open"] if roles.get("open") in market.columns else None
     forms: dict[bool, dict[str, str]] = {True: {}, False: {OUTCOME: "value"}}
@@ -41,7 +42,8 @@ def choose_layout(
 
 def refuse_leaks(reading: Reading, layout: Layout, stop: int, trusted: Collection[str]) -> None:
     """Refuse a table in which the state would give the outcome away."""
-    market, roles = reading.market, reading.roles
+    market = reading.market
+    roles = reading.roles
     asks = (roles.get("up_ask"), roles.get("down_ask"))
     way_out = "Take it off data.known_at_decision or, if it really is known in time, add it to data.trusted_columns."
     for name, form in layout.known.items():

@@ -44,7 +44,8 @@ def market_observation(
     schema = Schema.from_dict(config["data"]["schema"])
     rows = Table.of(table, "The table") if isinstance(table, pd.DataFrame) else read_table(str(table))
     reading = schema.read(rows, Warnings(), time_format, to_act=True)
-    market, length = reading.market, schema.layout.history_length
+    market = reading.market
+    length = schema.layout.history_length
     require(market.time[-1] == reading.time.max(), f"{rows.where(int(reading.time.argmax()))}: this row is unusable.")
     # One market more than the history, because its oldest return is measured from the market before.
     require(market.ready(length + 1)[-1], f"{rows.name} needs {length + 1} resolved markets, without a long gap.")

@@ -42,7 +42,8 @@ class MarketLog:
     def gather(self, states: States, indices: Tensor) -> Transitions:
         """A batch. Markets go on after an episode ends, so every end is a timeout and none is terminal."""
         indices = indices.to(self.row.device)
-        row, reward = self.row[indices], self.reward[indices]
+        row = self.row[indices]
+        reward = self.reward[indices]
         observation = states.gather(row, self.account[indices])
         next_observation = states.gather(row + 1, self.next_account[indices])
         return Transitions(observation, self.action[indices], reward, next_observation, torch.zeros_like(reward))

@@ -55,7 +55,8 @@ def _read(table: Table, keys: Keys, warnings: Warnings) -> tuple[Reading, list[s
     """A table that no policy has been trained on yet, and which of its features are known at the decision."""
     for key in ("features", "known_at_decision", "trusted_columns", "level_columns"):
         need_columns(table, _names(keys, key) or [], f"data.{key} names")
-    known, features = _names(keys, "known_at_decision"), _names(keys, "features")
+    known = _names(keys, "known_at_decision")
+    features = _names(keys, "features")
     if known is None:
         known = [] if keys["path"] else list(generator.KNOWN_AT_DECISION)
     roles = find_roles(table, keys["columns"] or {})
@@ -73,12 +74,15 @@ def _read(table: Table, keys: Keys, warnings: Warnings) -> tuple[Reading, list[s
 
 def prepare(keys: Keys, seed: int, schema: Schema | None, warnings: Warnings) -> Prepared:
     """Read, check and split the market. With a schema, read it as a trained policy saw its own."""
-    (table, probability), length = market_table(keys, seed, warnings), keys["history_length"]
+    (table, probability) = market_table(keys, seed, warnings)
+    length = keys["history_length"]
     if schema is None:
         reading, known = _read(table, keys, warnings)
     else:
-        reading, known = schema.read(table, warnings, keys["time_format"], to_act=False), []
-    market, ready = reading.market, reading.market.ready(length)
+        reading = schema.read(table, warnings, keys["time_format"], to_act=False)
+        known = []
+    market = reading.market
+    ready = reading.market.ready(length)
     if "up_ask" not in reading.roles:
         warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
     embargo = length if keys["embargo"] is None else keys["embargo"]
@@ -104,7 +108,8 @@ def prepare(keys: Keys, seed: int, schema: Schema | None, warnings: Warnings) ->
 
 def _split(table: Table, reading: Reading, keys: Keys, embargo: int) -> dict[str, range]:
     """The rows of each split that was asked for: train first, then validation, then test."""
-    count, val_fraction = len(reading.market), keys["val_fraction"]
+    count = len(reading.market)
+    val_fraction = keys["val_fraction"]
     test_start = round(count * (1 - keys["test_fraction"]))
     val_start = max(0, test_start - round(count * val_fraction))
     if "split" in reading.roles:
@@ -112,8 +117,11 @@ def _split(table: Table, reading: Reading, keys: Keys, embargo: int) -> dict[str
         if val_start == test_start:
             val_start = round(test_start * (1 - val_fraction))
     # Each fold moves both cuts on by one test period, so its training rows grow.
-    folds, fold, tested = keys["folds"], keys["fold"] or keys["folds"], count - test_start
-    moved, end = tested * (fold - 1) // folds, test_start + tested * fold // folds
+    folds = keys["folds"]
+    fold = keys["fold"] or keys["folds"]
+    tested = count - test_start
+    moved = tested * (fold - 1) // folds
+    end = test_start + tested * fold // folds
     edges = (0, val_start + moved, test_start + moved, end)
     cuts = zip(SPLITS, edges, edges[1:], strict=False)
     return {split: split_rows(reading.market, start, stop, embargo) for split, start, stop in cuts if start < stop}

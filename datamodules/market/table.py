@@ -94,7 +94,8 @@ def find_features(table: Table, roles: dict[str, str], warnings: Warnings) -> li
 def drop_payouts(table: Table, roles: dict[str, str], warnings: Warnings) -> dict[str, str]:
     """The roles without asks that are really payouts."""
     if "up_ask" in roles:
-        up, down = roles["up_ask"], roles["down_ask"]
+        up = roles["up_ask"]
+        down = roles["down_ask"]
         if are_payouts(numbers(table.frame[up]), numbers(table.frame[down]), _outcomes(table, roles)):
             warnings.add(f"'{up}' and '{down}' hold each market's payout, not a quote, so they are not used.")
             return {role: column for role, column in roles.items() if role not in ("up_ask", "down_ask")}
@@ -210,7 +211,8 @@ def _repeats(table: Table, roles: dict[str, str], time: Array, ids: Array, keep:
 def _market_outcomes(table: Table, roles: dict[str, str], outcome: Array, ids: Array, keep: Array) -> Array:
     """Each row's outcome, taken from whichever rows of its market state one."""
     up, down = np.zeros((2, ids.max() + 2), np.int8)
-    up[ids[keep & (outcome > 0)]], down[ids[keep & (outcome < 0)]] = 1, 1
+    up[ids[keep & (outcome > 0)]] = 1
+    down[ids[keep & (outcome < 0)]] = 1
     if (torn := keep & ((up & down)[ids] > 0)).any():
         row = int(torn.argmax())
         raise UsageError(

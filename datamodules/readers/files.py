@@ -99,7 +99,9 @@ def sniff(file: Path, names: Collection[str] = ()) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
     best: tuple[float, Dialect] | None = None
     for delimiter in "\t;|,":
-        reader, rows, start = csv.reader(lines, delimiter=delimiter), [], 0
+        reader = csv.reader(lines, delimiter=delimiter)
+        rows = []
+        start = 0
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 rows.append((start, cells))
@@ -118,7 +120,8 @@ def sniff(file: Path, names: Collection[str] = ()) -> Dialect:
         dotted = any(re.fullmatch(r"\s*-?\d*\.(\d{1,2}|\d{4,})\s*", cell) for _, cells in rows for cell in cells)
         score: float = agreeing if width > 1 and full else 0
         if named := [row for row in rows[:10] if any(column_key(cell) in map(column_key, names) for cell in row[1])]:
-            (skip, header), score = named[0], len(lines) + len(named[0][1]) + (delimiter == ",") / 2
+            (skip, header) = named[0]
+            score = len(lines) + len(named[0][1]) + (delimiter == ",") / 2
         if best is None or score > best[0] or (score == best[0] == 0 and delimiter == ","):
             best = score, Dialect(encoding, delimiter, skip, header, "," if commas and not dotted else ".")
     if best is None:

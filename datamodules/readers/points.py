@@ -15,7 +15,8 @@ from .files import column_key
 from .splits import assign_splits, stated_splits
 from .tables import Table, read_table
 
-MAX_INPUTS, MAX_POINTS = 32, 1_000_000
+MAX_INPUTS = 32
+MAX_POINTS = 1_000_000
 TARGET_NAMES = ("y", "target")
 
 

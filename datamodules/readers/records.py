@@ -75,10 +75,12 @@ def _csv_rows(file: Path, text: IO[str], names: Collection[str]) -> Iterator[Rec
 
     lines = iter(next_line, "")
     spaced = any(name.startswith(" ") for name in dialect.header[1:])  # otherwise a leading space is part of the text
-    reader, line = csv.reader(lines, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced), 1
+    reader = csv.reader(lines, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced)
+    line = 1
     try:
         for cells in reader:
-            place, width = f"{file}, line {line}", len(dialect.header)
+            place = f"{file}, line {line}"
+            width = len(dialect.header)
             if line > dialect.skip + 1 and any(cell.strip() for cell in cells):
                 require(
                     not any(cells[width:]), f"{place} has more cells than the header. Quote text that holds commas."
@@ -93,14 +95,20 @@ def _csv_rows(file: Path, text: IO[str], names: Collection[str]) -> Iterator[Rec
 def _json_rows(file: Path, text: IO[str]) -> Iterator[Record]:
     """Objects one after another, on one line each or not, and within an array or not."""
     decode = json.JSONDecoder().raw_decode
-    buffer, at, line, more, in_array = "", 0, 1, True, False
+    buffer = ""
+    at = 0
+    line = 1
+    more = True
+    in_array = False
     while True:
         gap = _BETWEEN_ROWS.match(buffer, at)
         assert gap is not None
-        line, at = line + gap[0].count("\n"), gap.end()
+        line = line + gap[0].count("\n")
+        at = gap.end()
         place = f"{file}, line {line}"
         if buffer.startswith("]" if in_array else "[", at):
-            in_array, at = not in_array, at + 1
+            in_array = not in_array
+            at = at + 1
             continue
         if at == len(buffer) and not more:
             require(not in_array, f"{file} ends before its JSON array does. Was it cut off?")
@@ -117,13 +125,16 @@ def _json_rows(file: Path, text: IO[str]) -> Iterator[Record]:
                 ) from None
             require(len(buffer) - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
             chunk = text.read(max(_CHUNK, len(buffer) - at))
-            buffer, at, more = buffer[at:] + chunk, 0, bool(chunk)
+            buffer = buffer[at:] + chunk
+            at = 0
+            more = bool(chunk)
             continue
         require(isinstance(row, dict), f'{place} is not a JSON object. Each row must be one, such as {{"text": "…"}}.')
         require(end - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
         require(not too_deep(row), f"{place} is nested deeper than the limit of {MAX_NESTING}.")
         _require_text(buffer[at:end], place)
-        line, at = line + buffer.count("\n", at, end), end
+        line = line + buffer.count("\n", at, end)
+        at = end
         inner = next(iter(row.values())) if len(row) == 1 and next(iter(row)) in _WRAPPERS else None
         wraps = isinstance(inner, list) and all(isinstance(item, dict) for item in inner)
         yield from ((place, item) for item in (inner if wraps and inner else [row]))

@@ -73,7 +73,8 @@ def _download(path: str, endings: Collection[str]) -> dict[str, Path]:
     parts = _HUB_URL.fullmatch(path if path.startswith("hf://") else f"hf://datasets/{path}")
     if parts is None:
         raise UsageError(f"data.path: {path} should look like hf://datasets/OWNER/NAME/FILE.")
-    repo, inside = parts["repo"], parts["inside"].rstrip("/")
+    repo = parts["repo"]
+    inside = parts["inside"].rstrip("/")
     revision = unquote(parts["revision"] or "main")
     try:  # both calls fall back on the cache where the Hub is out of reach
         if _typed(inside, endings) and not glob.has_magic(inside):

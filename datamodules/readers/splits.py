@@ -39,7 +39,8 @@ def assign_splits(groups: Array, stated: Array, fractions: dict[str, float], see
     splits = np.where(stated == UNSTATED, 0, stated)
     free = np.flatnonzero(splits == 0)
     names, group, sizes = np.unique(groups[free], return_inverse=True, return_counts=True)
-    order, taken = np.random.default_rng(seed).permutation(len(names)), 0
+    order = np.random.default_rng(seed).permutation(len(names))
+    taken = 0
     verdict = np.zeros(len(names), np.int64)
     keep_for_training = int(sum(fractions.values()) < 1)
     for name in ("test", "val"):

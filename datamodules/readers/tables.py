@@ -44,12 +44,14 @@ def first_row(flags: "pd.Series[bool]") -> int:
 def read_table(path: str) -> Table:
     """Every file that a path stands for, as one table. Files named after splits fill a `split` column."""
     frames: list[pd.DataFrame] = []
-    files, places = [], []
+    files = []
+    places = []
     found = find_files(path, DATA_FILES)
     found = {file: split for file, split in found.items() if ending(file) != ".json"} or found  # beside tables: notes
     for file, split in found.items():
         read = _read_text if ending(file) in TEXT_TABLES else _read_json if ending(file) in JSON_FILES else _read_binary
-        frame, unit = _tidy(read(file), str(file)), "row" if read is _read_binary else "line"
+        frame = _tidy(read(file), str(file))
+        unit = "row" if read is _read_binary else "line"
         require(len(frame), f"{file} has no rows.")
         if split is not None:
             frame["split"] = split
@@ -98,7 +100,9 @@ def _decimal_point(number: re.Match[str]) -> str:
 
 
 def _read_json(file: Path) -> pd.DataFrame:
-    lines, rows, names = [], [], set[str]()
+    lines = []
+    rows = []
+    names = set[str]()
     for place, row in read_records(file, ()):
         lines.append(int(place.rpartition(" ")[2]))
         rows.append(row)

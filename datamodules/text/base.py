@@ -76,10 +76,14 @@ class TextRows(Data):
         super().__init__(batch_size, val_fraction, test_fraction, seed)
         require(max_length is None or max_length >= 2, "data.max_length must be at least 2.")
         require(max_rows is None or max_rows >= 1, "data.max_rows must be at least 1.")
-        self.path, self.max_length, self.cut, self.max_rows = path, max_length, cut, max_rows
+        self.path = path
+        self.max_length = max_length
+        self.cut = cut
+        self.max_rows = max_rows
         self._tokens: Any = None  # one row for each of `_chosen`
         self._tokens_key: object = None
-        self.split_seed, self._prompts_only = self.seed, False
+        self.split_seed = self.seed
+        self._prompts_only = False
 
     # What a subclass supplies
 
@@ -143,7 +147,8 @@ class TextRows(Data):
         require(
             limit <= (max_positions or limit), f"data.max_length={limit} is over the model's limit of {max_positions}."
         )
-        limits, self._prompts_only = text_tokens.Limits(limit, self.cut, max_positions, new_tokens), bool(new_tokens)
+        limits = text_tokens.Limits(limit, self.cut, max_positions, new_tokens)
+        self._prompts_only = bool(new_tokens)
         key = (self._key, digest(self._chosen.tobytes()), tokeniser.fingerprint, limits)
         if key == self._tokens_key:
             return
@@ -153,7 +158,8 @@ class TextRows(Data):
             examples = ((row["place"], Example(**json.loads(row["example"]))) for row in rows)
             return text_tokens.tokenised(examples, tokeniser, limits)
 
-        self._tokens, self._tokens_key = stored(key, text_tokens.SCHEMA, make), key
+        self._tokens = stored(key, text_tokens.SCHEMA, make)
+        self._tokens_key = key
         fate = column(self._tokens, "fate")
         for code, reason in text_tokens.fate_reasons(limits).items():
             self._count(self._chosen[fate == code], "cut" if code == text_tokens.CUT else "dropped", reason)
@@ -178,7 +184,8 @@ class TextRows(Data):
     def describe(self) -> dict[str, Any]:
         """Counts, once the rows are tokenised."""
         fate = column(self._tokens, "fate")
-        kept, cut = int((fate == text_tokens.KEPT).sum()), int((fate == text_tokens.CUT).sum())
+        kept = int((fate == text_tokens.KEPT).sum())
+        cut = int((fate == text_tokens.CUT).sum())
         trained = column(self._tokens, "digest")[self._members["train"]]
         return {
             "source": self.path or "generated data",
@@ -238,7 +245,8 @@ class TextRows(Data):
     def _chosen(self) -> Array:
         """The rows that pass the filter and the cap, in a seeded order."""
         problems = self._rows.data.column("problem").combine_chunks().dictionary_encode()
-        codes, passes = problems.indices.to_numpy(), np.ones(len(self._rows), bool)
+        codes = problems.indices.to_numpy()
+        passes = np.ones(len(self._rows), bool)
         for code, problem in enumerate(problems.dictionary.to_pylist()):
             if problem:
                 passes[codes == code] = False

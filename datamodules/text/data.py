@@ -57,7 +57,9 @@ class TextData(TextRows):
             seed=seed,
         )
         self.save_hyperparameters(logger=False)
-        self.subset, self.columns, self.system_prompt = subset, columns or {}, system_prompt
+        self.subset = subset
+        self.columns = columns or {}
+        self.system_prompt = system_prompt
         unknown = set(self.columns) - set(ROLES)
         require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
 

@@ -115,7 +115,8 @@ def _alpaca(found: dict[str, Any], system: str | None) -> Example:
 
 
 def _pair(prompt: Any, completion: Any) -> Example:
-    prompt, completion = _messages_if_any(prompt), _messages_if_any(completion)
+    prompt = _messages_if_any(prompt)
+    completion = _messages_if_any(completion)
     if not isinstance(prompt, list) and not isinstance(completion, list):
         return Example(_text(prompt, "prompt"), None if completion is None else _text(completion, "completion"))
     if not isinstance(prompt, list):
@@ -141,7 +142,8 @@ def _messages(turns: Any) -> Messages:
     messages = []
     for turn in turns:
         turn = {key: value for key, value in turn.items() if value is not None}  # Parquet fills absent keys with null
-        speaker, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", ""))
+        speaker = turn.pop("role", turn.pop("from", None))
+        content = turn.pop("content", turn.pop("value", ""))
         role = str(speaker).strip().lower()
         if role == "function_call":  # ShareGPT's form of a tool call
             role, content, turn["tool_calls"] = "assistant", "", [{"type": "function", "function": structured(content)}]

@@ -65,7 +65,8 @@ def tokenised(
         content = b"".join(tokens.ids.tobytes() + tokens.is_target.tobytes() for tokens in sequences)
         if limits.new_tokens is not None:  # rewards learn from the columns
             content += repr(example.columns).encode(errors="replace")
-        ids, is_target = [tokens.ids for tokens in sequences], [tokens.is_target for tokens in sequences]
+        ids = [tokens.ids for tokens in sequences]
+        is_target = [tokens.is_target for tokens in sequences]
         yield {"ids": ids, "is_target": is_target, "fate": fate, "digest": digest(content)}
 
 
@@ -110,7 +111,8 @@ def sequences_of(row: dict[str, Any]) -> list[Tokens]:
 
 def marked(tokens: Tokens, tokeniser: Tokeniser) -> str:
     """A sequence's text with its trained spans in brackets, and the middle of any long span left out."""
-    edges, parts = np.flatnonzero(np.diff(tokens.is_target)) + 1, []
+    edges = np.flatnonzero(np.diff(tokens.is_target)) + 1
+    parts = []
     for ids, flags in zip(np.split(tokens.ids, edges), np.split(tokens.is_target, edges), strict=True):
         text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in tokeniser.decode(ids))
         text = text if len(text) <= 700 else f"{text[:400]} […] {text[-250:]}"

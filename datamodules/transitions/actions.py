@@ -17,7 +17,8 @@ SLACK = 1e-3  # of the range: what rounding may have put beyond a bound
 
 def find_spaces(steps: Steps, train: Array, space: Any, kind: str, bounds: tuple[float, float] | None) -> Spaces:
     """`space` is Gymnasium's, or None. `kind` is auto, discrete or continuous."""
-    facts, action = steps.facts, steps.action
+    facts = steps.facts
+    action = steps.action
     observations = facts.observation_names or [f"observation_{i}" for i in range(steps.observation.shape[1])]
     require(
         space is None or isinstance(space, spaces.Discrete | spaces.Box),
@@ -32,7 +33,8 @@ def find_spaces(steps: Steps, train: Array, space: Any, kind: str, bounds: tuple
         require(bounds is None, "data.action_range is for continuous actions, and these are discrete.")
         return Spaces(observations, facts.labels or _numbered(steps, space), masked=steps.mask is not None)
     require(steps.mask is None, "The log has action masks, but its actions are continuous. Set data.action_type.")
-    low, high = action[train].min(0).astype(float), action[train].max(0).astype(float)
+    low = action[train].min(0).astype(float)
+    high = action[train].max(0).astype(float)
     if bounds is not None:
         low[:], high[:] = bounds
     elif isinstance(space, spaces.Box):
@@ -56,7 +58,8 @@ def encoded_actions(steps: Steps, found: Spaces) -> Array:
         require(steps.action.shape[1] == len(found.actions), f"An action should be {len(found.actions)} numbers.")
         return steps.action.astype(np.float32)
     require(steps.facts.labels or found.numbered, f"The actions should be the words {listing(found.actions)}.")
-    first, count = 0 if steps.facts.labels else int(found.actions[0]), len(found.actions)
+    first = 0 if steps.facts.labels else int(found.actions[0])
+    count = len(found.actions)
     index = steps.action[:, 0].astype(np.float64) - first
     _refuse(steps, ~np.isin(index, np.arange(count)), [first], [first + count - 1])
     action = index.astype(np.int64)

@@ -124,7 +124,8 @@ def _d3rlpy_1(arrays: Any, name: str, observation: Array, action: Array, reward:
 
 def _d3rlpy_2(arrays: Any, name: str) -> Steps:
     """Version 2.0 stacks episodes of one length, and 2.1 has arrays for each episode."""
-    stacked, episodes = "total_size" in arrays, []
+    stacked = "total_size" in arrays
+    episodes = []
 
     def read(key: str, episode: int) -> Array:
         key = key if stacked else f"{key}_{episode}"

@@ -62,7 +62,8 @@ class Steps:
 
     def without_final_rows(self, final: Array) -> "Steps":
         """For logs in which an episode's last state has a row to itself, with no action."""
-        moves, kept = np.roll(final & ~self.first, -1), np.flatnonzero(~final)
+        moves = np.roll(final & ~self.first, -1)
+        kept = np.flatnonzero(~final)
         whole = replace(self, terminal=self.terminal | (moves & np.roll(self.terminal, -1)), last=self.last | moves)
         require(len(kept), f"{self.where(0)}: no episode has a step, only a state.")
         parts: dict[str, Any] = {name: array[kept] for name, array in _arrays(whole).items()}
@@ -86,7 +87,8 @@ def checked_steps(
     given = {"observations": observation, "actions": action, "rewards": reward, "terminals": terminal}
     given |= {"timeouts": timeout, "next observations": next_observation, "action masks": mask}
     arrays = {key: np.atleast_1d(array) for key, array in given.items() if array is not None}
-    where, count = where or (lambda row: f"{name}, step {row}"), len(arrays["rewards"])
+    where = where or (lambda row: f"{name}, step {row}")
+    count = len(arrays["rewards"])
     lengths = ", ".join(f"{len(array):,} {key}" for key, array in arrays.items())
     require(all(len(array) == count for array in arrays.values()), f"{name} has arrays of unequal length: {lengths}.")
     require(count, f"{name} has no steps.")
@@ -113,7 +115,8 @@ def checked_steps(
     )
     mask = None if mask is None else arrays["action masks"] > 0
     next_mask = None if mask is None else np.roll(mask, -1, 0) | last[:, None]  # unknown after an end, so all allowed
-    reward, split = arrays["rewards"][:, 0].astype(np.float64), np.full(count, UNSTATED)
+    reward = arrays["rewards"][:, 0].astype(np.float64)
+    split = np.full(count, UNSTATED)
     return Steps(
         observation,
         arrays["actions"],
@@ -136,7 +139,8 @@ def joined(parts: Sequence[Steps]) -> Steps:
     shapes = [{name: array.shape[1:] for name, array in _arrays(part).items()} for part in parts]
     for part, shape in zip(parts, shapes, strict=True):
         require(shape == shapes[0], f"{part.where(0)}: its arrays differ in shape from those of {parts[0].where(0)}.")
-    starts, places = np.cumsum([0, *(len(part.reward) for part in parts)]), [part.where for part in parts]
+    starts = np.cumsum([0, *(len(part.reward) for part in parts)])
+    places = [part.where for part in parts]
 
     def where(row: int) -> str:
         index = int(np.searchsorted(starts, row, "right")) - 1

@@ -22,7 +22,8 @@ from litpolicy.tasks.transitions.environment import Environment, flatten, refuse
 from .arrays import array, opened_arrays
 from .log import Facts, Steps, checked_steps, joined
 
-MAIN, METADATA = "main_data.hdf5", "metadata.json"
+MAIN = "main_data.hdf5"
+METADATA = "metadata.json"
 _ID = re.compile(r"(?:hf://(?P<owner>[\w-]+)/(?<!/datasets/))?(?P<id>(?:[\w-]+/)*[\w-]+-v\d+)")
 _ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -79,7 +80,8 @@ def _steps(stated: dict[str, Any], episodes: Iterator[tuple[str, Any]], name: st
 
 
 def _space(stated: dict[str, Any], name: str) -> Any:
-    kind, parts = stated["type"], stated.get("subspaces")
+    kind = stated["type"]
+    parts = stated.get("subspaces")
     if kind == "Dict":
         return spaces.Dict({key: _space(part, name) for key, part in stated["subspaces"].items()})
     if kind == "Tuple":

@@ -36,7 +36,8 @@ def find_environment(
         return None, steps.facts.action_space
     with env:
         observation, mask = environment.observe(env, *env.reset(seed=0))
-    mismatch, size = f"{environment.id} does not match the data:", steps.observation.shape[1]
+    mismatch = f"{environment.id} does not match the data:"
+    size = steps.observation.shape[1]
     require(len(observation) == size, f"{mismatch} it observes {len(observation)} numbers, and the log {size}.")
     require(mask is not None or steps.mask is None, f"{mismatch} it gives no action_mask, and the log has them.")
     return environment, env.action_space

@@ -35,7 +35,8 @@ def read_steps(keys: Any, trained: Spaces | None, warnings: Warnings) -> tuple[S
             if split is not None:
                 parts[-1].split[:] = SPLITS.index(split)
         return joined(parts), {}
-    table, given = spread_lists(read_table(path)), keys["columns"] or {}
+    table = spread_lists(read_table(path))
+    given = keys["columns"] or {}
     roles = find_roles(table, {**given, "observation": trained.observations} if trained else given, warnings)
     labels = trained.actions if trained and trained.discrete and not trained.numbered else None
     return table_steps(table, roles, keys["time_format"], labels), roles

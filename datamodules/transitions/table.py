@@ -64,7 +64,9 @@ def _nested(cell: Any) -> Array:
 
 def find_roles(table: Table, given: Mapping[str, str | list[str] | None], warnings: Warnings) -> Roles:
     """The columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
-    every, free, roles = [*SINGLE, *SEVERAL], list(table.frame.columns), Roles()
+    every = [*SINGLE, *SEVERAL]
+    free = list(table.frame.columns)
+    roles = Roles()
     require(set(given) <= set(every), f"data.columns has no role {listing(set(given) - set(every))}: {listing(every)}.")
     has = f"It has: {listing(free)}."
     for role, names in given.items():
@@ -112,7 +114,8 @@ def matrix(table: Table, names: list[str], optional: Array | None = None) -> Arr
 
 def table_steps(table: Table, roles: Roles, time_format: str | None, labels: list[str] | None) -> Steps:
     """Rows are put in order by episode and step. A last row without an action holds the episode's final state."""
-    split, count = stated_splits(table, next(iter(roles["split"]), None)), len(table.frame)
+    split = stated_splits(table, next(iter(roles["split"]), None))
+    count = len(table.frame)
     order, ends = _order(table, roles, split, time_format)
     final = table.frame[roles["action"]].isna().all(axis="columns").to_numpy()
     action, labels = _actions(table, roles["action"], final, labels)

@@ -49,9 +49,14 @@ class Algorithm(LightningModule):
         super().__init__()
         require(0 <= lr < math.inf, f"model.lr must be at least 0, not {lr}.")
         require((max_grad_norm or 0) >= 0, "model.max_grad_norm must be at least 0; 0 or null turns clipping off.")
-        self.lr, self.max_grad_norm, self.seed = lr, max_grad_norm, run_seed()
-        self.train_means, self.eval_means = Means([*self.metric_names, "grad_norm"]), Means(self.metric_names)
-        self.record, self.warnings, self.position = Record(), Warnings(), Position()
+        self.lr = lr
+        self.max_grad_norm = max_grad_norm
+        self.seed = run_seed()
+        self.train_means = Means([*self.metric_names, "grad_norm"])
+        self.eval_means = Means(self.metric_names)
+        self.record = Record()
+        self.warnings = Warnings()
+        self.position = Position()
         self.update_seconds: deque[float] = deque(maxlen=1000)
         self.figures: dict[str, Any] = {}  # of the test, for the report
         self.total_updates: int | None = None
@@ -60,7 +65,10 @@ class Algorithm(LightningModule):
         self._as_of: tuple[int, int] | None = None
         self._batches: list[Any] = []
         self._shape: RunShape | None = None
-        self._skips_in_a_row, self._clock, self._logged_at, self._current_lr = 0, 0.0, 0, lr
+        self._skips_in_a_row = 0
+        self._clock = 0.0
+        self._logged_at = 0
+        self._current_lr = lr
         self._validation_period: int | None = None
 
     # What a subclass supplies
@@ -159,7 +167,8 @@ class Algorithm(LightningModule):
                 parameter.grad = parameter.grad.to_dense()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         sum_in_place(gradients, self.trainer.world_size)
-        norm, optimizer = torch.nn.utils.get_total_norm(gradients), self.trainer.optimizers[0]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        optimizer = self.trainer.optimizers[0]
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_before_optimizer_step(self.trainer, self, optimizer)
         if finite := self.count_step(size := norm.item()):
@@ -256,7 +265,8 @@ class Algorithm(LightningModule):
     ) -> None:
         """Run one update."""
         assert optimizer_closure is not None
-        trainer, strategy = self.trainer, self.trainer.strategy
+        trainer = self.trainer
+        strategy = self.trainer.strategy
         # DDP's own reduction stays off: it needs every process to run the same backward passes.
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             optimizer_closure()
@@ -267,7 +277,8 @@ class Algorithm(LightningModule):
         (torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed)(seed)
         # The axis of `self.log`, which Lightning moves on by one when it resumes within an epoch.
         trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
-        batches, self._batches = self._batches, []
+        batches = self._batches
+        self._batches = []
         self.update(batches)
         done = self.position.batches + len(batches) * trainer.world_size
         if batch_idx + 1 == trainer.num_training_batches:
@@ -279,7 +290,8 @@ class Algorithm(LightningModule):
         """Keep time, log now and then, and see that the last weights are validated too."""
         trainer = self.trainer
         if self.global_step == self.total_updates or trainer.should_stop:
-            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+            trainer.should_stop = True
+            trainer.check_val_every_n_epoch = 1
         if not self._batches:
             self.update_seconds.append(self._tick())
             period = vars(trainer)["log_every_n_steps"]
@@ -355,8 +367,11 @@ class Algorithm(LightningModule):
         per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * per_epoch) if limit > 0]
         self.total_updates = min(limits, default=None)
-        self._validation_period, self._logged_at = trainer.check_val_every_n_epoch, self.global_step
-        self._batches, self._clock, self.stopped_between_updates = [], time.perf_counter(), False
+        self._validation_period = trainer.check_val_every_n_epoch
+        self._logged_at = self.global_step
+        self._batches = []
+        self._clock = time.perf_counter()
+        self.stopped_between_updates = False
 
     def _catch_up(self, epoch: int) -> None:
         """After a resume, call the callbacks that have `on_resume`, and make up for a validation that broke off."""
@@ -371,7 +386,8 @@ class Algorithm(LightningModule):
 
     def _tick(self) -> float:
         now = time.perf_counter()
-        elapsed, self._clock = now - self._clock, now
+        elapsed = now - self._clock
+        self._clock = now
         self.record.training_seconds += elapsed
         return elapsed
 

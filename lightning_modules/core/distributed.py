@@ -37,4 +37,5 @@ def sum_in_place(tensors: Sequence[Tensor], processes: int) -> None:
             dist.all_reduce(flat)
             for part, total in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):
                 part.copy_(total.view_as(part))
-            bucket, size = [], 0
+            bucket = []
+            size = 0

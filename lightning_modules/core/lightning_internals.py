@@ -40,7 +40,8 @@ def amend_teardown(trainer: Trainer) -> None:
     def teardown() -> None:
         if trainer.interrupted:
             atexit.unregister(distributed._destroy_dist_connection)
-        module, optimizers = strategy.lightning_module, strategy.optimizers
+        module = strategy.lightning_module
+        optimizers = strategy.optimizers
         vars(module)["cpu"] = lambda: module
         strategy.optimizers = []
         try:

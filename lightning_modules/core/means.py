@@ -34,7 +34,8 @@ class Means(Metric):
     def include(self, names: Iterable[str]) -> None:
         """Make room for names that were not known at the start. Every process must add the same, in the same order."""
         if new := [name for name in names if name not in self.names]:
-            totals, self.names = torch.nn.functional.pad(self.totals, (0, len(new))), self.names + new
+            totals = torch.nn.functional.pad(self.totals, (0, len(new)))
+            self.names = self.names + new
             self.add_state("totals", torch.zeros_like(totals), dist_reduce_fx="sum")
             self.totals = totals
 

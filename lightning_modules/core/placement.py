@@ -16,7 +16,8 @@ def rows_per_update(trainer: Trainer, batch_size: int) -> int:
 
 def placement(trainer: Trainer, batch_size: int) -> str:
     """The devices, the processes, the precision and the rows in an update."""
-    device, processes = trainer.strategy.root_device, trainer.world_size
+    device = trainer.strategy.root_device
+    processes = trainer.world_size
     where = f"the {device.type.upper()}"
     if device.type == "cuda":
         visible = torch.cuda.device_count() * trainer.num_nodes
@@ -36,7 +37,8 @@ def placement(trainer: Trainer, batch_size: int) -> str:
 
 def placement_warnings(trainer: Trainer) -> list[str]:
     """What is unused, untested or missing."""
-    device, processes = trainer.strategy.root_device, trainer.world_size
+    device = trainer.strategy.root_device
+    processes = trainer.world_size
     warnings = []
     if device.type == "mps":
         warnings.append(

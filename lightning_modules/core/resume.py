@@ -36,7 +36,8 @@ class Position:
             was.fingerprint == now.fingerprint,
             f"The data or its settings have changed since the checkpoint. Restore them, {_AFRESH}",
         )
-        old, new = was.batches_per_update, now.batches_per_update
+        old = was.batches_per_update
+        new = now.batches_per_update
         require(
             was.batch_size * old == now.batch_size * new,
             "The checkpoint's global batch (data.batch_size x trainer.accumulate_grad_batches x processes) is "
@@ -51,7 +52,8 @@ class Position:
         """
         limit = -1 if trainer.max_epochs is None else trainer.max_epochs
         require(limit < 0 or self.epoch <= limit, f"The checkpoint is past trainer.max_epochs. Raise it, {_AFRESH}")
-        loop, processes = checkpoint["loops"]["fit_loop"], trainer.world_size
+        loop = checkpoint["loops"]["fit_loop"]
+        processes = trainer.world_size
         begun = self.epoch + bool(self.batches_in_epoch)
         epochs = dict(zip(_STAGES, (begun, begun, self.epoch, self.epoch), strict=True))
         loop["epoch_progress"] = {"total": dict(epochs), "current": dict(epochs)}

@@ -31,7 +31,8 @@ def check_trainer(trainer: Trainer) -> None:
 
 def check_validation_interval(trainer: Trainer, batches: int) -> None:
     """Lightning raises on this only after the model has loaded, and with a traceback."""
-    interval, limit = trainer.val_check_interval, trainer.limit_train_batches
+    interval = trainer.val_check_interval
+    limit = trainer.limit_train_batches
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     require(batches or not limit, f"trainer.limit_train_batches={limit} leaves no batch to train on.")
     if isinstance(interval, int) and trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches:

@@ -153,7 +153,8 @@ class LanguageAlgorithm(LanguageWeights):
 
     def evaluated_rows(self, split: str) -> int:
         """How many rows of `val` or `test` the Trainer's limits allow."""
-        limit, size = getattr(self.trainer, f"limit_{split}_batches"), self.data.size(split)
+        limit = getattr(self.trainer, f"limit_{split}_batches")
+        size = self.data.size(split)
         per_batch = self.data.batch_size * self.trainer.world_size
         return int(min(size, limit * per_batch if isinstance(limit, int) else math.ceil(limit * size)))
 

@@ -67,12 +67,14 @@ class JudgedAlgorithm(LanguageAlgorithm):
         require(eval_generations >= 0, "model.eval_generations must be at least 0.")
         self._entries = list(rewards) if isinstance(rewards, list | tuple) else [] if rewards is None else [rewards]
         self.hparams["rewards"] = list(map(describe, self._entries)) or None  # a checkpoint holds no code
-        self.sampling, self.seconds = Sampling(temperature, top_k, top_p), defaultdict[str, float](float)
+        self.sampling = Sampling(temperature, top_k, top_p)
+        self.seconds = defaultdict[str, float](float)
 
     @cached_property
     def judge(self) -> Judge:
         """The rewards, imported."""
-        keys, entries = self.hparams, self._entries or self.data.rewards()
+        keys = self.hparams
+        entries = self._entries or self.data.rewards()
         require(entries, f"{type(self.data).__name__} brings no reward. Set model.rewards, as in my_file.py:my_reward.")
         rewards = find_rewards(entries, keys["reward_weights"], lambda: self.source.tokenizer)
         return Judge(rewards, keys["reward_timeout"], keys["reward_workers"], keys["on_reward_error"] == "skip")
@@ -97,7 +99,8 @@ class JudgedAlgorithm(LanguageAlgorithm):
         """For each row, one judged answer for each of its seeds."""
         from transformers import TrainerState
 
-        examples, prompts = self.data.examples(split, rows), self.data.prompts(split, rows)
+        examples = self.data.examples(split, rows)
+        prompts = self.data.prompts(split, rows)
         asked = [(e, Request(p, seed)) for e, p, own in zip(examples, prompts, seeds, strict=True) if e for seed in own]
         with self._timed("sampling"):
             answers = self.sample([request for _, request in asked])
@@ -115,9 +118,11 @@ class JudgedAlgorithm(LanguageAlgorithm):
     def everyone(self, work: Callable[[], list[T]]) -> list[T]:
         """Join the results of all processes. If one fails, all stop here, with the weights still fit to save."""
         try:
-            results, error = work(), None
+            results = work()
+            error = None
         except BaseException as caught:  # a task's own code may call sys.exit, as a reward may
-            results, error = [], as_failure(caught)
+            results = []
+            error = as_failure(caught)
         account = None
         if error is not None:
             status = 2 if isinstance(error, UsageError) else 1
@@ -170,13 +175,15 @@ class JudgedAlgorithm(LanguageAlgorithm):
 
     def evaluate(self, split: str) -> dict[str, float]:
         """Answer each held-out prompt greedily, and k times with draws that are the same at every evaluation."""
-        count, keys = self.evaluated_rows(split), self.hparams
+        count = self.evaluated_rows(split)
+        keys = self.hparams
         mine = list(range(self.global_rank, count, self.trainer.world_size))
 
         def work() -> list[tuple[int, Group]]:
             groups = []
             for at in progress(range(0, len(mine), PROMPTS_AT_ONCE), f"Answering {split}", "batch"):
-                rows, draws = mine[at : at + PROMPTS_AT_ONCE], range(keys["eval_generations"])
+                rows = mine[at : at + PROMPTS_AT_ONCE]
+                draws = range(keys["eval_generations"])
                 seeds = [[None, *(derive_seed(self.seed, split, row, draw) for draw in draws)] for row in rows]
                 groups += self.ask(split, rows, seeds)
             return list(zip(mine, groups, strict=True))

@@ -9,7 +9,8 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages, Tokeniser
 from litpolicy.runtime.markup import block
 
-SHOWN_ANSWERS, SHOWN_CHARACTERS = 4, 600
+SHOWN_ANSWERS = 4
+SHOWN_CHARACTERS = 600
 BEFORE = "Before training"
 
 

@@ -81,7 +81,8 @@ class RolloutAlgorithm(JudgedAlgorithm):
 
         A group whose rewards are all equal is replaced by a new prompt's, up to `resamples` times.
         """
-        stride, size = self.trainer.world_size, self.data.batch_size
+        stride = self.trainer.world_size
+        size = self.data.batch_size
         # A slot is a place in the global batch, which is the same however that batch is split.
         rows = {
             (number * stride + self.global_rank) * size + offset: row
@@ -99,7 +100,8 @@ class RolloutAlgorithm(JudgedAlgorithm):
         return self._latest
 
     def _draw(self, rows: dict[int, int], resamples: int) -> list[tuple[int, int, Group]]:
-        drawn, generations = [], range(self.hparams["num_generations"])
+        drawn = []
+        generations = range(self.hparams["num_generations"])
         for retry in range(resamples + 1):
             key = self.seed, "train", self.global_step
             seeds = [[derive_seed(*key, slot, retry, generation) for generation in generations] for slot in rows]

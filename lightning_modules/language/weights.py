@@ -198,7 +198,8 @@ class LanguageWeights(Algorithm):
 
     def _require_same_start(self, checkpoint: dict[str, Any]) -> None:
         """The weights decide whether this is the run's model, wherever it now lies and however its path is typed."""
-        stored, name = checkpoint["litpolicy"], self.hparams["model_name_or_path"]
+        stored = checkpoint["litpolicy"]
+        name = self.hparams["model_name_or_path"]
         if stored.get("starting_weights", self._start) == self._start:
             return
         typed = checkpoint["hyper_parameters"]["model_name_or_path"]

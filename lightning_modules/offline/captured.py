@@ -20,10 +20,13 @@ class CapturedUpdates:
     """Takes over the updates that have one full batch on one process, once a replay has proved itself."""
 
     def __init__(self, iql: Any) -> None:
-        trainer, hook = iql.trainer, Callback.on_before_optimizer_step
+        trainer = iql.trainer
+        hook = Callback.on_before_optimizer_step
         watched = any(type(callback).on_before_optimizer_step is not hook for callback in trainer.callbacks)
         self.open = iql.device.type in DEVICES and trainer.world_size == 1 and trainer.precision == "32-true"
-        self.open, self.iql, self._steps = self.open and not watched, iql, dict[bool, _Step]()
+        self.open = self.open and not watched
+        self.iql = iql
+        self._steps = dict[bool, _Step]()
         self._graphs = Graphs()
 
     def release(self) -> None:
@@ -59,8 +62,11 @@ class _Step:
     """Forward, backward, clipping, Adam and the targets."""
 
     def __init__(self, iql: Any, with_policy: bool, graphs: Graphs) -> None:
-        self.iql, self.with_policy, self._names = iql, with_policy, list[str]()
-        self.optimizer, self.weights = iql.trainer.optimizers[0], iql.trained[with_policy]
+        self.iql = iql
+        self.with_policy = with_policy
+        self._names = list[str]()
+        self.optimizer = iql.trainer.optimizers[0]
+        self.weights = iql.trained[with_policy]
         self._lr = torch.zeros((), device=iql.device)
         self._graphs = graphs
 
@@ -74,7 +80,8 @@ class _Step:
         """Whether a replay ends as the uncaptured step does. It leaves the weights and the optimiser as they were."""
         state = [*self.weights, *self.iql.followers[0]]
         state += [value for weight in self.weights for value in self.optimizer.state[weight].values()]
-        before, results = [tensor.detach().clone() for tensor in state], []
+        before = [tensor.detach().clone() for tensor in state]
+        results = []
         self._lr.fill_(self.optimizer.param_groups[0]["lr"])
         for run in (self._run, self._run, self._step):  # the first call captures
             try:
@@ -99,7 +106,8 @@ class _Step:
         if self.iql.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(self.weights, self.iql.clip_norm, norm)
         optimizer = self.optimizer
-        (group,), finite = optimizer.param_groups, norm.isfinite().float()
+        (group,) = optimizer.param_groups
+        finite = norm.isfinite().float()
         own = {key: group[key] for key in ("lr", "capturable")}
         group.update(lr=self._lr, capturable=norm.is_cuda)
         optimizer.found_inf = 1 - finite  # the fused step's own way to skip without asking the host

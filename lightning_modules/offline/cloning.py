@@ -13,7 +13,8 @@ BATCH = 512
 
 def clone_behaviour(data: OfflineData, scaler: Scaler, sizes: list[int], seed: int) -> Actor:
     """Fit a network to the training split's actions by maximum likelihood."""
-    count, spaces = data.size("train"), data.spaces()
+    count = data.size("train")
+    spaces = data.spaces()
     updates = max(50, data.cloning_epochs * min(EPOCH_LIMIT, count // BATCH))
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -17,7 +17,8 @@ class MLPs(nn.Module):
     def __init__(self, count: int, sizes: list[int], dropout: float = 0.0) -> None:
         super().__init__()
         self.dropout = dropout
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         for inputs, outputs in pairwise(sizes):
             bound = 1 / math.sqrt(inputs)  # as nn.Linear
             self.weights.append(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
@@ -72,7 +73,8 @@ class Actor(MLPs):
         if self.log_std is None:
             logits = output if mask is None else output.masked_fill(~mask, -torch.inf)
             return logits.log_softmax(1).gather(1, action)[:, 0], (logits.argmax(1) == action[:, 0]).float().mean()
-        error, log_std = action - output.tanh(), self.log_std.clamp(-5, 2)
+        error = action - output.tanh()
+        log_std = self.log_std.clamp(-5, 2)
         log_prob = -((error / log_std.exp()).square() / 2 + log_std + math.log(math.tau) / 2).sum(1)
         return log_prob, (error.abs() < 0.2).float().mean()  # within a tenth of the range
 

@@ -18,7 +18,9 @@ def save_onnx(policy: "Policy", file: Path) -> None:
     import onnx
     from onnx import TensorProto, helper, numpy_helper
 
-    spaces, nodes, constants = policy._spaces, list[Any](), list[Any]()
+    spaces = policy._spaces
+    nodes = list[Any]()
+    constants = list[Any]()
 
     def apply(operator: str, *inputs: Any, **attributes: Any) -> str:
         names = []
@@ -40,7 +42,8 @@ def save_onnx(policy: "Policy", file: Path) -> None:
         apply("ArgMax", x, axis=1, keepdims=0)
         output = helper.make_tensor_value_info("action", TensorProto.INT64, ["batch"])
     else:
-        low, high = np.array(spaces.low), np.array(spaces.high)
+        low = np.array(spaces.low)
+        high = np.array(spaces.high)
         x = apply("Add", apply("Mul", apply("Tanh", x), (high - low) / 2), (high + low) / 2)
         apply("Min", apply("Max", x, low), high)
         output = helper.make_tensor_value_info("action", TensorProto.FLOAT, ["batch", len(spaces.actions)])

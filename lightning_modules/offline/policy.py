@@ -50,8 +50,12 @@ class Policy:
     """
 
     def __init__(self, layers: list[tuple[Floats, Floats]], mean: Floats, std: Floats, spaces: Spaces) -> None:
-        self._layers, self._mean, self._std, self._spaces = layers, mean, std, spaces
-        self.observation_names, self.action_names = spaces.observations, spaces.actions
+        self._layers = layers
+        self._mean = mean
+        self._std = std
+        self._spaces = spaces
+        self.observation_names = spaces.observations
+        self.action_names = spaces.actions
 
     def act(self, observations: ArrayLike, mask: ArrayLike | None = None) -> Any:
         """The action for one observation (size,), or an array of them for several (..., size).
@@ -94,7 +98,8 @@ def save_policy(policy: Policy, folder: Path, reward_mean: float, reward_std: fl
     """Write `model.safetensors`, `scaler.npz`, `config.json` and `policy.onnx`."""
     tensors = {}
     for index, (weight, bias) in enumerate(policy._layers):
-        tensors[f"layers.{index}.weight"], tensors[f"layers.{index}.bias"] = weight, bias
+        tensors[f"layers.{index}.weight"] = weight
+        tensors[f"layers.{index}.bias"] = bias
     save_file(tensors, folder / "model.safetensors")
     np.savez(folder / "scaler.npz", mean=policy._mean, std=policy._std, reward_mean=reward_mean, reward_std=reward_std)
     config = {

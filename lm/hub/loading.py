@@ -96,7 +96,8 @@ def is_recurrent(model: Any) -> bool:
 def merged(model: Any) -> Any:
     """A PEFT model as a plain one. It changes the model that it is given."""
     base = model.get_base_model()
-    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    inputs = base.get_input_embeddings()
+    outputs = base.get_output_embeddings()
     adapted = any(hasattr(layer, "base_layer") or hasattr(layer, "modules_to_save") for layer in (inputs, outputs))
     if adapted and getattr(base.config, "tie_word_embeddings", False):
         # Each end has a change of its own, which one shared matrix cannot hold.

@@ -16,20 +16,23 @@ class BlockAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
         """Block by block, through the kernel behind `scaled_dot_product_attention`."""
-        output, sums = query.new_empty(query.shape), []
+        output = query.new_empty(query.shape)
+        sums = []
         for block in blocks:
             found, log_sum = _FORWARD(*_inputs(query, key, value, block), attn_mask=block[2], scale=scale)
             _grouped(output[block[0]], key).copy_(found)
             sums.append(log_sum)
         ctx.save_for_backward(query, key, value, output, *sums)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.blocks = blocks
+        ctx.scale = scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         """Gather each block's keys again, and add their gradients back where they came from."""
         query, key, value, output, *sums = ctx.saved_tensors
-        for_query, totals = query.new_empty(query.shape), [torch.zeros(x.shape) for x in (key, value)]
+        for_query = query.new_empty(query.shape)
+        totals = [torch.zeros(x.shape) for x in (key, value)]
         for block, log_sum in zip(ctx.blocks, sums, strict=True):
             rows, keys, bias = block
             arguments = _grouped(grad[rows], key), *_inputs(query, key, value, block), _grouped(output[rows], key)

@@ -42,7 +42,8 @@ class Step:
     def hidden(self, window: int | None) -> Tensor:
         """(rows, 1, 1, keys): padding, what is not yet written, and what has left the window."""
         if window not in self._hidden:
-            layer, length = self.layers[0], self.prompt_length[:, None]
+            layer = self.layers[0]
+            length = self.prompt_length[:, None]
             stem = torch.arange(layer.stem[0].shape[1], device=length.device).expand(len(length), -1)
             rest = self.stem_length + torch.arange(layer.rest[0].shape[2], device=length.device).expand(len(length), -1)
             written = torch.arange(self.width, device=length.device).expand(len(length), -1)
@@ -80,7 +81,8 @@ def decode_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """(rows, heads, 1, size) -> (rows, 1, heads, size). It stores the new keys and values."""
-    layer, (rows, heads, _, size) = step.layers[step.calls], key.shape
+    layer = step.layers[step.calls]
+    (rows, heads, _, size) = key.shape
     step.calls += 1
     for store, new in zip(layer.own, (key, value), strict=True):
         store[:rows].index_copy_(2, step.column, new.to(store.dtype))

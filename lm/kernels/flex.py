@@ -60,7 +60,8 @@ def _prove(like: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | N
 
 
 def _flex(inputs: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | None) -> Tensor:
-    length, size = inputs[0].shape[2], mask.seq_lengths[0]
+    length = inputs[0].shape[2]
+    size = mask.seq_lengths[0]
     padded = [functional.pad(x, (0, 0, 0, size - length)).contiguous() for x in _with_equal_heads(inputs)]
     capped = None if cap is None else lambda score, batch, head, i, j: (score / cap).tanh() * cap
     # Each bucket compiles for training and for evaluation. Past the limit, torch would fall back to dense scores.

@@ -16,7 +16,8 @@ Forward = Callable[..., Tensor]
 
 def fuse(model: Any) -> list[nn.Module]:
     """Give every layer that has one its faster forward. Returns those layers; `del layer.forward` undoes it."""
-    changed, head = [], getattr(model.get_output_embeddings(), "weight", None)
+    changed = []
+    head = getattr(model.get_output_embeddings(), "weight", None)
     for layer in model.modules():
         tied = type(layer) is nn.Embedding and layer.weight is head and head.is_cpu and layer.max_norm is None
         forward = _tied_embedding if tied else _faster(layer)
@@ -103,7 +104,9 @@ def _lora(layer: Any, x: Tensor, *others: Any, **options: Any) -> Any:
     """One of the adapter's product and the base's is added straight into the other."""
     if others or options or layer.merged or layer.disable_adapters:
         return type(layer).forward(layer, x, *others, **options)
-    down, up, flat = layer.lora_A["default"], layer.lora_B["default"], x.reshape(-1, x.shape[-1])
+    down = layer.lora_A["default"]
+    up = layer.lora_B["default"]
+    flat = x.reshape(-1, x.shape[-1])
     weight, bias = weight_and_bias(layer.base_layer)
     autocasts = torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if autocasts else weight.dtype
@@ -129,7 +132,8 @@ def _rms_norm(layer: Any, x: Tensor) -> Any:
 
 
 def _gated(layer: Any, x: Tensor) -> Any:
-    gate, up = layer.gate_proj(x), layer.up_proj(x)
+    gate = layer.gate_proj(x)
+    up = layer.up_proj(x)
     if torch.is_grad_enabled():
         return layer.down_proj(_Gate.apply(gate, up))  # type: ignore[no-untyped-call]
     return layer.down_proj(functional.silu(gate).mul_(up))
@@ -146,7 +150,8 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, weight, scale), wanted = ctx.saved_tensors, [True, ctx.needs_input_grad[1], False]
+        (x, weight, scale) = ctx.saved_tensors
+        wanted = [True, ctx.needs_input_grad[1], False]
         arguments = grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(*arguments)
         return for_x.add_((grad @ weight)[..., None] * scale / len(weight)), for_weight, None

@@ -54,7 +54,8 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Any:
-        (weights, total, row, token), grad = ctx.saved_tensors, grad / ctx.temperature
+        (weights, total, row, token) = ctx.saved_tensors
+        grad = grad / ctx.temperature
         weights.mul_((torch.zeros_like(total).index_add_(0, row, grad) / -total)[:, None])
         weights.view(-1).index_add_(0, row * weights.shape[1] + token, grad)
         return weights, None, None, None, None
@@ -79,9 +80,11 @@ def score_targets(
         return _Pick.apply(head(hidden), row, token, temperature, entropy)  # type: ignore[no-untyped-call]
 
     positions, row, uses = predictor.unique(return_inverse=True, return_counts=True)
-    order, size = row.argsort(stable=True), max(1, CHUNK_LOGITS // vocabulary)
+    order = row.argsort(stable=True)
+    size = max(1, CHUNK_LOGITS // vocabulary)
     members = order.split([int(part.sum()) for part in uses.cpu().split(size)])
-    chunks, results = states.index_select(0, positions).split(size), []
+    chunks = states.index_select(0, positions).split(size)
+    results = []
     for number, (hidden, chosen) in enumerate(zip(chunks, members, strict=True)):
         arguments = hidden, row[chosen] - number * size, target[chosen]
         # Backward starts with the last chunk, so only the others need to forget their logits and compute them again.

@@ -53,12 +53,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.weight, ctx.transposed = weight, transposed  # gradient checkpointing hands back a copy, without a gradient
+        ctx.weight = weight  # gradient checkpointing hands back a copy, without a gradient
+        ctx.transposed = transposed
         return times(x, weight.T if transposed else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight), (needs_x, needs_weight, needs_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight) = ctx.saved_tensors
+        (needs_x, needs_weight, needs_bias, _) = ctx.needs_input_grad
         for_x = times(grad, weight if ctx.transposed else weight.T) if needs_x else None
         for_weight = None
         if needs_weight:

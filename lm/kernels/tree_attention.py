@@ -41,7 +41,8 @@ class Tree:
     def blocks(self, window: int | None, dtype: torch.dtype) -> list[Block]:
         """Each block of queries, with the keys that it sees."""
         if (dtype, window) not in self._masks:
-            index, blocks = torch.arange(len(self.end), device=self.end.device), []
+            index = torch.arange(len(self.end), device=self.end.device)
+            blocks = []
             for queries in index.split(QUERY_BLOCK):
                 # Outside the block itself, only the ancestors of its first token.
                 keys = index[(index <= queries[-1]) & (self.end > queries[0])]
@@ -56,7 +57,8 @@ class Tree:
     def block_mask(self, window: int | None) -> BlockMask:
         """For FlexAttention, over the row padded to its bucket. Padding sees only itself."""
         if (True, window) not in self._masks:
-            length, size = len(self.end), flex.bucket(len(self.end))
+            length = len(self.end)
+            size = flex.bucket(len(self.end))
             depth = functional.pad(self.depth, (0, size - length))
             end = torch.cat([self.end, torch.arange(length, size, device=self.end.device) + 1])
             start = torch.arange(0, size, flex.BLOCK, device=end.device)
@@ -111,7 +113,8 @@ def tree_attention(
         proven = tree.proven.setdefault(sliding_window, set())
         output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, proven)
         return output.transpose(1, 2).contiguous(), None
-    blocks, outputs = tree.blocks(sliding_window, query.dtype), []
+    blocks = tree.blocks(sliding_window, query.dtype)
+    outputs = []
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
         rows = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
         return BlockAttention.apply(*rows, blocks, scale)[None], None  # type: ignore[no-untyped-call]

@@ -25,10 +25,14 @@ class Wave:
     def __init__(
         self, requests: list[Request], limits: list[int], sampling: Sampling, ends: Callable[[list[int]], bool]
     ) -> None:
-        self.requests, self.limits, self.sampling, self.ends = requests, limits, sampling, ends
+        self.requests = requests
+        self.limits = limits
+        self.sampling = sampling
+        self.ends = ends
         self.ids: list[list[int]] = [[] for _ in requests]
         self.log_probs: list[list[float]] = [[] for _ in requests]
-        self.entropy, self.stopped = [0.0] * len(requests), [False] * len(requests)
+        self.entropy = [0.0] * len(requests)
+        self.stopped = [False] * len(requests)
         self.live = list(range(len(requests)))
         # One number for each token, from the request's own generator: no draw depends on what else is in the wave.
         self._uniforms = [

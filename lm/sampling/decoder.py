@@ -22,7 +22,10 @@ class Decoder:
     """
 
     def __init__(self, engine: Engine, prompts: Sequence[tuple[int, ...]], counts: list[int], new_tokens: int) -> None:
-        self.engine, self.prompts, self.counts, self.new_tokens = engine, prompts, counts, new_tokens
+        self.engine = engine
+        self.prompts = prompts
+        self.counts = counts
+        self.new_tokens = new_tokens
         self.layers: list[cache.Layer] = []
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=engine.device)
         self._stem = stem_length(prompts)
@@ -42,7 +45,8 @@ class Decoder:
         self._move(parents)
         self._forget_finished_prompts()
         rows = len(parents)
-        ids, owners = [0] * rows, [0] * rows
+        ids = [0] * rows
+        owners = [0] * rows
         for slot, token, prompt in zip(self._slots, tokens, self._prompt_of, strict=True):
             ids[slot] = token
             owners[slot] = prompt
@@ -67,7 +71,8 @@ class Decoder:
 
     def _move(self, parents: list[int]) -> None:
         """Keep the rows in the first slots of the cache, copying as few as possible."""
-        sources, heirs = [self._slots[parent] for parent in parents], dict[int, int]()
+        sources = [self._slots[parent] for parent in parents]
+        heirs = dict[int, int]()
         for row, slot in enumerate(sources):
             heirs.setdefault(slot, row)
         free = (slot for slot in range(len(parents)) if slot not in heirs)
@@ -84,6 +89,7 @@ class Decoder:
     def _forget_finished_prompts(self) -> None:
         live = sorted(set(self._prompt_of))
         if 2 * len(live) <= len(self.lengths):
-            self.lengths, self._prompt_of = self.lengths[live], [live.index(prompt) for prompt in self._prompt_of]
+            self.lengths = self.lengths[live]
+            self._prompt_of = [live.index(prompt) for prompt in self._prompt_of]
             for layer in self.layers:
                 layer.rest = layer.rest[0][live], layer.rest[1][live]

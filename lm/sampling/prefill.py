@@ -30,7 +30,9 @@ def prefill(engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int) -> 
     """Run distinct, sorted prompts in passes of at most `budget` tokens."""
     stem = stem_length(prompts)
     depths = torch.arange(max(map(len, prompts)), device=engine.device)
-    logits, stems, rests_by_pass = [], [], []
+    logits = []
+    stems = []
+    rests_by_pass = []
     for work in tree_passes({index: Tokens.of(prompt, [0]) for index, prompt in enumerate(prompts)}, budget):
         tree = engine.tree(work)
         tree.kept = []

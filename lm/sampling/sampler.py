@@ -58,12 +58,15 @@ class Sampler:
         return self(requests)
 
     def _write(self, requests: Sequence[Request]) -> list[Answer]:
-        engine, answers, kind = self.engine, dict[int, Answer](), self.engine.device.type
+        engine = self.engine
+        answers = dict[int, Answer]()
+        kind = self.engine.device.type
         # Autocast's cache stays off: weights cast here have no gradient, and training would pick them up.
         precision = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
         with evaluating(engine.model), torch.no_grad(), precision, decoding_weights(engine):
             for members in self._waves(requests):
-                asked, ends = [requests[i] for i in members], partial(self.stops.reached, tokeniser=self.tokeniser)
+                asked = [requests[i] for i in members]
+                ends = partial(self.stops.reached, tokeniser=self.tokeniser)
                 wave = Wave(asked, [self._limit(request) for request in asked], self.sampling, ends)
                 if not self._is_fast(asked[0]):
                     _generate(engine, wave)
@@ -93,12 +96,17 @@ class Sampler:
         """Requests that fit in memory together. Sorting puts those that share their opening side by side."""
         # Only rows of one length go through `generate` together: not every model ignores padding.
         kinds = [0 if self._is_fast(request) else len(request.prompt) for request in requests]
-        members, prompts, stem, longest = list[int](), 0, 0, 0
+        members = list[int]()
+        prompts = 0
+        stem = 0
+        longest = 0
         for index in sorted(range(len(requests)), key=lambda index: (kinds[index], requests[index].prompt)):
-            prompt, before = requests[index].prompt, requests[members[-1]].prompt if members else None
+            prompt = requests[index].prompt
+            before = requests[members[-1]].prompt if members else None
             if before is not None:
                 shares = not kinds[index]
-                prompts, longest = prompts + (prompt != before or not shares), max(longest, len(prompt))
+                prompts = prompts + (prompt != before or not shares)
+                longest = max(longest, len(prompt))
                 stem = min(stem, shared_length(prompt, before)) * shares
                 cached = self._cache_size(len(members) + 1, prompts, stem, longest)
                 full = len(members) == MAX_ROWS or cached > self._capacity
@@ -106,7 +114,9 @@ class Sampler:
                     yield members
                     members = []
             if not members:
-                prompts, stem, longest = 1, len(prompt), len(prompt)
+                prompts = 1
+                stem = len(prompt)
+                longest = len(prompt)
             members.append(index)
         yield members
 
@@ -172,10 +182,12 @@ def _generate(engine: Engine, wave: Wave) -> None:
     def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.full((len(ids),), not wave.live, device=ids.device)
 
-    model, ids = engine.plain(), torch.tensor([request.prompt for request in wave.requests], device=engine.device)
+    model = engine.plain()
+    ids = torch.tensor([request.prompt for request in wave.requests], device=engine.device)
     base = engine.base
     # Whatever a call leaves unset is inherited from the model's own config, so that is put aside.
-    own, base.generation_config = base.generation_config, GenerationConfig()
+    own = base.generation_config
+    base.generation_config = GenerationConfig()
     try:
         model.generate(
             input_ids=ids,

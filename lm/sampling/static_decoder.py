@@ -81,7 +81,8 @@ class StaticDecoder:
         return min(self._shape.rows, power_of_two(max(answers, FEWEST_ROWS)))
 
     def _model_state(self) -> tuple[object, ...]:
-        model, device = self.engine.model, self.engine.device
+        model = self.engine.model
+        device = self.engine.device
         tensors = chain(model.parameters(), model.buffers(), self.engine.static_cache.weights.values())
         return device, torch.is_autocast_enabled(device.type), *(tensor.data_ptr() for tensor in tensors)
 
@@ -107,7 +108,8 @@ class StaticDecoder:
 
     def _replay(self) -> Tensor:
         """Replay this shape's graph. A shape's first replay is compared with the plain step."""
-        graphs, key = self.engine.static_cache.graphs, (self._shape, self._cells)
+        graphs = self.engine.static_cache.graphs
+        key = (self._shape, self._cells)
         try:
             if key in graphs:
                 return graphs.replay(key, self._ids, self._layout)

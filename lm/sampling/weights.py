@@ -110,13 +110,15 @@ class _Shared:
     """One product for several layers: the first to be called on an input computes it, and each takes its part once."""
 
     def __init__(self, product: Product, sizes: list[int]) -> None:
-        self.product, self.sizes = product, sizes
+        self.product = product
+        self.sizes = sizes
         self._inputs: Tensor | None = None
         self._parts: dict[int, Tensor] = {}
 
     def part(self, index: int, inputs: Tensor) -> Tensor:
         if inputs is not self._inputs or index not in self._parts:
-            self._inputs, self._parts = inputs, dict(enumerate(self.product(inputs).split_with_sizes(self.sizes, -1)))
+            self._inputs = inputs
+            self._parts = dict(enumerate(self.product(inputs).split_with_sizes(self.sizes, -1)))
         part = self._parts.pop(index)
         if not self._parts:
             self._inputs = None
@@ -165,7 +167,8 @@ def _product(weight: Tensor, bias: Tensor | None, *, packs: bool) -> Product:
     if not packs:
         return partial(functional.linear, weight=weight, bias=bias)
     # BLAS would lay the whole matrix out anew for each token, which costs as much as the product.
-    packed, linear = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS), torch.ops.mkldnn._linear_pointwise
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
+    linear = torch.ops.mkldnn._linear_pointwise
     return lambda inputs: linear.default(inputs, packed, bias, "none", [], "")
 
 

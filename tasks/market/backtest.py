@@ -36,11 +36,13 @@ def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Tr
     span = slice(rows.start, rows.stop)
     trace = simulate(market, rules, rows, ready, trader)
     closes_period = np.append(np.diff(market.resolved[span]) > 0, True)
-    traded, is_up = trace.outlay > 0, trace.action <= len(rules.stakes)
+    traded = trace.outlay > 0
+    is_up = trace.action <= len(rules.stakes)
     ask = np.where(is_up, market.up_ask[span], market.down_ask[span])
     won = market.outcome[span] == np.where(is_up, 1, -1)
     fees = np.sum(trace.outlay * rules.fee(ask) / (ask + rules.fee(ask)))
-    time, log_returns = market.time[span][closes_period], trace.log_growth[closes_period]
+    time = market.time[span][closes_period]
+    log_returns = trace.log_growth[closes_period]
     return _scored(time, log_returns, market.step, traded.sum(), won[traded].sum(), fees)
 
 
@@ -53,7 +55,9 @@ def pooled(parts: list[Backtest], step: float) -> Backtest:
 
 
 def _scored(time: Array, log_returns: Array, step: float, trades: float, wins: float, fees: float) -> Backtest:
-    returns, curve, annualise = np.expm1(log_returns), np.cumsum(log_returns), math.sqrt(YEAR / step)
+    returns = np.expm1(log_returns)
+    curve = np.cumsum(log_returns)
+    annualise = math.sqrt(YEAR / step)
     metrics = {
         "total_return": math.expm1(curve[-1]) if curve[-1] < 700 else math.inf,
         "log_return": curve[-1],
@@ -73,7 +77,8 @@ def _ratio(top: float, bottom: float) -> float:
 
 def baselines(rules: Rules, temperature: float, seed: int) -> dict[str, Trader]:
     """The traders that need no training."""
-    draw, count = random.Random(seed).randrange, len(rules.actions)
+    draw = random.Random(seed).randrange
+    count = len(rules.actions)
     smallest_up = 1 + rules.stakes.index(min(rules.stakes))
     return {
         "stay_out": lambda row, account: 0,

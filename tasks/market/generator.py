@@ -18,8 +18,12 @@ def generate(rows: int, edge: float, seed: int) -> tuple[pd.DataFrame, Array]:
     """
     rng = np.random.default_rng(seed)
     mid = rng.uniform(0.46, 0.54, rows).round(2)
-    flow, size, draw = rng.normal(size=rows), np.abs(rng.normal(size=rows)), rng.random(rows)
-    probability, move, previous = np.empty(rows), np.empty(rows), 0.0
+    flow = rng.normal(size=rows)
+    size = np.abs(rng.normal(size=rows))
+    draw = rng.random(rows)
+    probability = np.empty(rows)
+    move = np.empty(rows)
+    previous = 0.0
     for row in range(rows):
         probability[row] = mid[row] + edge * np.tanh(flow[row] - 0.5 * previous)
         previous = move[row] = size[row] if draw[row] < probability[row] else -size[row]

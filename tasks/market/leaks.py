@@ -40,7 +40,8 @@ def outcome_runs(market: Market, stop: int) -> float | None:
     outcome = market.outcome[market.last_row[market.last_row < stop]]
     if len(outcome) < MIN_ROWS:
         return None
-    repeats, up = float(np.mean(outcome[1:] == outcome[:-1])), float(np.mean(outcome > 0))
+    repeats = float(np.mean(outcome[1:] == outcome[:-1]))
+    up = float(np.mean(outcome > 0))
     by_chance = up**2 + (1 - up) ** 2
     margin = 4 * np.sqrt(by_chance * (1 - by_chance) / len(outcome))
     return repeats if repeats > by_chance + max(0.2, margin) else None

@@ -62,7 +62,9 @@ def simulate(
     up_gain, down_gain = (gain.tolist() for gain in _gains(market, rules, span))
     paid_at = np.minimum(market.paid_at[span], rows.stop).tolist()
     choices = [(side == "up", stake) for side, stake in rules.actions]
-    limit, steps, growths = rules.max_exposure, array("f"), array("d")
+    limit = rules.max_exposure
+    steps = array("f")
+    growths = array("d")
 
     # This loop runs millions of times, so it compares where `min` and `max` would read better.
     drawdown, worst, on_up, on_down = FLAT
@@ -79,24 +81,31 @@ def simulate(
             reward, up, down = (outlay * if_up, outlay, 0.0) if is_up else (outlay * if_down, 0.0, outlay)
             before = held.get(paid)
             held[paid] = (before[0] + reward, before[1] + up, before[2] + down) if before else (reward, up, down)
-            on_up, on_down = on_up + up, on_down + down
+            on_up = on_up + up
+            on_down = on_down + down
         else:
             outlay = 0.0
         if due := held.pop(row + 1, None):
             factor = 1 + due[0]
-            growth, new = math.log(factor), 1 - (1 - drawdown) * factor
+            growth = math.log(factor)
+            new = 1 - (1 - drawdown) * factor
             if new > worst:
-                reward, worst = reward - rules.risk_lambda * (new - worst), new
+                reward = reward - rules.risk_lambda * (new - worst)
+                worst = new
             if new > drawdown and new > rules.soft_dd_limit:
                 reward -= rules.soft_dd_penalty * (new - max(drawdown, rules.soft_dd_limit))
-            drawdown, on_up, on_down = new if new > 0 else 0.0, 0.0, 0.0
+            drawdown = new if new > 0 else 0.0
+            on_up = 0.0
+            on_down = 0.0
             for later, (profit, up, down) in held.items():
                 held[later] = (profit / factor, up / factor, down / factor)
-                on_up, on_down = on_up + up / factor, on_down + down / factor
+                on_up = on_up + up / factor
+                on_down = on_down + down / factor
         steps.fromlist([*account, drawdown, worst, on_up, on_down, action, outlay, reward])
         growths.append(growth)
         if drawdown >= restart_at:
-            (drawdown, worst, on_up, on_down), held = FLAT, {}
+            (drawdown, worst, on_up, on_down) = FLAT
+            held = {}
     table = np.asarray(steps).reshape(-1, 11)
     return Trace(
         table[:, :4], table[:, 4:8], table[:, 8].astype(np.int64), table[:, 9], table[:, 10], np.asarray(growths)
@@ -120,7 +129,8 @@ def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:
     """
     draw = random.Random(seed).random
     sizes = [stake / max(rules.stakes) / temperature for _, stake in rules.actions]
-    count, per_exposure = len(sizes), 4 / rules.max_exposure
+    count = len(sizes)
+    per_exposure = 4 / rules.max_exposure
 
     def trader(row: int, account: Account) -> int:
         caution = 0.1 + account[0] + per_exposure * (account[2] + account[3])

@@ -24,7 +24,9 @@ def episodes(market: Market, rows: range, ready: Array, span_days: float, stride
     """Overlapping windows within each unbroken run of ready rows. A run shorter than the span is one episode."""
     flags = np.concatenate([[False], ready[rows.start : rows.stop], [False]])
     for first, stop in np.flatnonzero(np.diff(flags)).reshape(-1, 2) + rows.start:
-        time, start, end = market.time[first:stop], 0, 0
+        time = market.time[first:stop]
+        start = 0
+        end = 0
         while max(start, end) < len(time):
             opened = int(time[start])
             end = int(np.searchsorted(time, min(opened + int(span_days * DAY), int(time[-1]) + 1)))

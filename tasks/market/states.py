@@ -75,7 +75,9 @@ class States:
 
     def to(self, device: torch.device) -> None:
         """Keep the store on the device where batches are gathered."""
-        self.known, self.past, self.resolved = self.known.to(device), self.past.to(device), self.resolved.to(device)
+        self.known = self.known.to(device)
+        self.past = self.past.to(device)
+        self.resolved = self.resolved.to(device)
 
     def gather(self, rows: Tensor, accounts: Tensor) -> Tensor:
         """States (batch, size) of ready rows (batch,) with their accounts (batch, 4)."""

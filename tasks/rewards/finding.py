@@ -40,7 +40,8 @@ def find_rewards(entries: Sequence[Any], weights: Sequence[float] | None, tokeni
     weights = [1.0] * len(entries) if weights is None else weights
     require(len(weights) == len(entries), f"model.reward_weights has {len(weights)} for {len(entries)} rewards.")
     require(all(map(math.isfinite, weights)), "model.reward_weights must be finite numbers.")
-    modules, found = dict[Path, ModuleType](), dict[str, Named]()
+    modules = dict[Path, ModuleType]()
+    found = dict[str, Named]()
     for entry, weight in zip(entries, weights, strict=True):
         function, folder = _guarded(entry, tokenizer, modules)
         inner = getattr(function, "func", function)  # of a partial
@@ -69,7 +70,8 @@ def _guarded(entry: Any, tokenizer: Callable[[], Any], modules: dict[Path, Modul
 
 
 def _function(entry: Any, tokenizer: Callable[[], Any], modules: dict[Path, ModuleType]) -> Reward:
-    target, arguments = entry, dict[str, Any]()
+    target = entry
+    arguments = dict[str, Any]()
     if isinstance(entry, dict):
         well_formed = isinstance(entry.get("class_path"), str) and set(entry) <= {"class_path", "init_args"}
         arguments = entry.get("init_args") or {}

@@ -28,7 +28,8 @@ class ModelReward:
 
     def load(self, device: torch.device) -> None:
         """Get ready, outside the time limit of a call."""
-        self.model, self.device = self.model.to(device), device
+        self.model = self.model.to(device)
+        self.device = device
 
 
 class ClassifierReward(ModelReward):
@@ -50,11 +51,13 @@ class ClassifierReward(ModelReward):
     ) -> None:
         from transformers import AutoConfig, AutoTokenizer
 
-        self.name_or_path, self.include_prompt = name_or_path, include_prompt
+        self.name_or_path = name_or_path
+        self.include_prompt = include_prompt
         self.__name__ = name_or_path.rstrip("/").rpartition("/")[2]
         with self._explaining():
             self._location = locate(name_or_path, None, Warnings())
-        self.config, self.tokenizer = self._load(AutoConfig), self._load(AutoTokenizer, truncation_side="left")
+        self.config = self._load(AutoConfig)
+        self.tokenizer = self._load(AutoTokenizer, truncation_side="left")
         kinds = self.config.architectures or ["ForSequenceClassification"]
         require(
             any(kind.endswith("ForSequenceClassification") for kind in kinds),
@@ -99,11 +102,9 @@ class ClassifierReward(ModelReward):
         """Text beyond the classifier's length loses its start, so that the completion is what it reads."""
         self.load(self.device)
         rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
-        distinct, scores, pad = (
-            sorted(set(rows), key=len),
-            dict[Any, float](),
-            self.config.get_text_config().pad_token_id,
-        )
+        distinct = sorted(set(rows), key=len)
+        scores = dict[Any, float]()
+        pad = self.config.get_text_config().pad_token_id
         size = 1 if pad is None else BATCH  # a decoder finds its last token by the padding
         for batch in (distinct[start : start + size] for start in range(0, len(distinct), size)):
             with torch.no_grad():
@@ -131,11 +132,14 @@ class ModuleReward(ModelReward):
     """`forward(input_ids, attention_mask)` gets prompt and completion, padded on the right."""
 
     def __init__(self, module: nn.Module, pad: int) -> None:
-        self.model, self.pad, self.__name__ = module.eval(), pad, type(module).__name__
+        self.model = module.eval()
+        self.pad = pad
+        self.__name__ = type(module).__name__
 
     def __call__(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[Any]:
         """The module returns (batch,) or (batch, 1), as a tensor or as `.logits`."""
-        rows, scores = [(*prompt, *ids) for prompt, ids in zip(prompt_ids, completion_ids, strict=True)], []
+        rows = [(*prompt, *ids) for prompt, ids in zip(prompt_ids, completion_ids, strict=True)]
+        scores = []
         for start in range(0, len(rows), BATCH):
             with torch.no_grad():
                 output = self.model(**_padded(rows[start : start + BATCH], self.pad, self.device))

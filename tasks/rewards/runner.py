@@ -64,7 +64,8 @@ class Judge:
             return self._judge(cases, trainer_state)
 
     def _judge(self, cases: Sequence[Case], trainer_state: Any) -> list[Verdict]:
-        verdicts, calls = [Verdict() for _ in cases], []
+        verdicts = [Verdict() for _ in cases]
+        calls = []
         # What runs in the background starts first.
         for reward in sorted(self.rewards, key=self._blocks):
             slices = 1 if isinstance(reward.function, ModelReward) else self.workers
@@ -118,7 +119,8 @@ def _columns(cases: Sequence[Case]) -> dict[str, list[Any]]:
     """Copies, so that a reward that changes its arguments harms nothing."""
     rows = []
     for case in cases:
-        example, text = case.example, case.answer.plain_text
+        example = case.example
+        text = case.answer.plain_text
         prompt = example.completion if example.prompt is None else example.prompt
         given = {
             "prompts": prompt,

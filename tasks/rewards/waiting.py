@@ -89,7 +89,8 @@ def _interrupted_at(deadline: float) -> Iterator[None]:
     A thread signals a call that is waiting. It cannot run while a regular expression holds the interpreter's lock, so
     the kernel's CPU timer sends the same signal.
     """
-    done, main = threading.Event(), threading.get_ident()
+    done = threading.Event()
+    main = threading.get_ident()
     seconds = max(deadline - time.monotonic(), 1e-3)
 
     def interrupt(*_: object) -> None:

@@ -11,7 +11,9 @@ from litpolicy.errors import UsageError, brief
 
 from .sandbox import QueryError, Result, run
 
-RUNS, RIGHT_WIDTH, OVERLAP = 0.05, 0.05, 0.4  # partial credit
+RUNS = 0.05  # partial credit
+RIGHT_WIDTH = 0.05
+OVERLAP = 0.4
 GOLD_PATIENCE = 10  # a gold query has passed once, and must not fail later because the machine is busy
 _FENCED = re.compile(r"```(?:[ \t]*(?:sqlite3?|sql)\b|[\w-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
 _WORDS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|(\w+|[()])""", re.DOTALL)
@@ -45,7 +47,8 @@ def compare(found: Result, gold: Result, *, ordered: bool) -> float:
     if found.width != gold.width or not gold.rows:
         return credit
     rows = list(zip(*map(_snapped, zip(*found.rows, *gold.rows, strict=True)), strict=True))
-    ours, theirs = rows[: len(found.rows)], rows[len(found.rows) :]
+    ours = rows[: len(found.rows)]
+    theirs = rows[len(found.rows) :]
     shared = (Counter(ours) & Counter(theirs)).total()
     if shared == len(ours) == len(theirs) and (ours == theirs or not ordered):
         return 1.0
@@ -69,7 +72,8 @@ class Grader:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.grade, self._gold = lru_cache(4096)(self._grade), lru_cache(16)(self._run_gold)
+        self.grade = lru_cache(4096)(self._grade)
+        self._gold = lru_cache(16)(self._run_gold)
 
     def _grade(self, answer: str, gold_sql: str, database: str) -> float:
         try:

@@ -33,7 +33,8 @@ class Result:
 class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-I", "-S", worker.__file__]
-        pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+        pipe = subprocess.PIPE
+        quiet = subprocess.DEVNULL
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True)
         self.close = weakref.finalize(self, _end, self.process)
         self.ask([__file__, None, 0], 60)  # so that starting up never counts against a query's time

@@ -105,7 +105,8 @@ def write_shop(file: Path) -> None:
     prices = [cents / 100 for cents in rng.sample(range(500, 20_000), len(goods))]
     products = [(i + 1, *good, prices[i], rng.randrange(100)) for i, good in enumerate(goods)]
     people = [(i + 1, name, CITIES[i % len(CITIES)], rng.randint(18, 70)) for i, name in enumerate(SLOTS["customer"])]
-    orders, items = [], []
+    orders = []
+    items = []
     for order in range(1, 901):
         basket = {product: rng.randint(1, 4) for product in rng.sample(range(len(goods)), rng.randint(1, 3))}
         total = round(sum(prices[product] * quantity for product, quantity in basket.items()), 2)

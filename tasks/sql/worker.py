@@ -49,7 +49,8 @@ def tables(connection: sqlite3.Connection) -> list[dict[str, Any]]:
 
 def query(connection: sqlite3.Connection, sql: str, seconds: float) -> dict[str, Any]:
     """The rows of one reading statement, and the columns that it reads."""
-    reads, deadline = set(), time.monotonic() + seconds
+    reads = set()
+    deadline = time.monotonic() + seconds
 
     def authorise(action: int, first: str | None, second: str | None, *_: object) -> int:
         if action == sqlite3.SQLITE_READ:
@@ -64,7 +65,9 @@ def query(connection: sqlite3.Connection, sql: str, seconds: float) -> dict[str,
     connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     connection.set_authorizer(authorise)
     connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
-    cursor, rows, size = connection.execute(sql), list[Any](), 0
+    cursor = connection.execute(sql)
+    rows = list[Any]()
+    size = 0
     if cursor.description is None:
         return {"error": "it is not a query"}
     for row in cursor:

@@ -59,7 +59,8 @@ class Expression:
 
     def text(self, constants: tuple[float, ...] = ()) -> str:
         """In a standard spelling, with each C replaced by its value if there are values."""
-        text, values = ast.unparse(self.tree), iter(constants)
+        text = ast.unparse(self.tree)
+        values = iter(constants)
         return re.sub(CONSTANT, lambda _: f"({next(values)!r})", text) if constants else text
 
     def __call__(self, inputs: Mapping[str, Any], constants: Any = ()) -> Any:
@@ -109,7 +110,8 @@ def _value(node: Any, inputs: Mapping[str, Any], constants: Iterator[float]) -> 
     if isinstance(node, ast.Constant):
         return np.float64(node.value)  # type: ignore[arg-type]
     if isinstance(node, ast.BinOp):
-        function, children = BINARY[_SYMBOLS[type(node.op)]], [node.left, node.right]
+        function = BINARY[_SYMBOLS[type(node.op)]]
+        children = [node.left, node.right]
     else:
         is_call = isinstance(node, ast.Call)
         function, children = (FUNCTIONS[node.func.id], node.args) if is_call else (np.negative, [node.operand])

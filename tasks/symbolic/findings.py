@@ -36,7 +36,8 @@ def plot(formula: Formula, points: dict[str, Points], names: list[str], file: Pa
     """The formula over its one variable, or else its predictions against the target, which is the last name."""
     from matplotlib.figure import Figure
 
-    figure, curve = Figure(figsize=(6.4, 4.4), dpi=110, layout="constrained"), len(names) == 2
+    figure = Figure(figsize=(6.4, 4.4), dpi=110, layout="constrained")
+    curve = len(names) == 2
     axes = figure.subplots()
     for split, part in reversed(points.items()):
         some = part[:: 1 + len(part.target) // 2000]

@@ -52,8 +52,11 @@ class Fitter:
     """Turns answers into formulas, and remembers each expression's fit."""
 
     def __init__(self, language: Language, points: dict[str, Points], length_cost: float) -> None:
-        self.language, self.points, self.length_cost = language, points, length_cost
-        self.formula, self.r2 = lru_cache(1 << 16)(self._formula), lru_cache(1 << 16)(self._r2)
+        self.language = language
+        self.points = points
+        self.length_cost = length_cost
+        self.formula = lru_cache(1 << 16)(self._formula)
+        self.r2 = lru_cache(1 << 16)(self._r2)
 
     def expression_in(self, answer: str) -> str | None:
         """The standard spelling of what stands before the closing quote, if it is valid on the training points."""
@@ -87,7 +90,8 @@ class Fitter:
 def _fitted(expression: Expression, points: Points) -> tuple[float, ...]:
     from scipy.optimize import minimize
 
-    some, scale = points[:: math.ceil(len(points.target) / FITTED_POINTS)], points.target.std()
+    some = points[:: math.ceil(len(points.target) / FITTED_POINTS)]
+    scale = points.target.std()
 
     def error(constants: Array) -> float:
         # The logarithm keeps a target of any size, and an overflow, within the line search's reach.

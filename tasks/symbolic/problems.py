@@ -8,7 +8,8 @@ import numpy as np
 from .expression import BINARY, CONSTANT, FUNCTIONS, Language, parse
 from .fitting import Points
 
-TRAINING_POINTS, HELD_OUT_POINTS = 20, 100
+TRAINING_POINTS = 20
+HELD_OUT_POINTS = 100
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Problem:
 
     def points(self, count: int, seed: int) -> Points:
         """Drawn uniformly."""
-        names, rng = ("x_1", "x_2")[: 1 + ("x_2" in self.formula)], np.random.default_rng(seed)
+        names = ("x_1", "x_2")[: 1 + ("x_2" in self.formula)]
+        rng = np.random.default_rng(seed)
         inputs = {name: rng.uniform(self.low, self.high, count) for name in names}
         expression = parse(self.formula, Language(names, (*BINARY, *FUNCTIONS), constants=False))
         assert expression is not None
@@ -57,7 +59,8 @@ def random_expression(language: Language, rng: random.Random) -> str:
         forms = {"variable": 2.0, "**": 2.0} | ({"*": 1.5, "/": 0.5} if depth else {})
         forms = {form: weight for form, weight in forms.items() if form in ("variable", *operators)}
         forms |= {name: 4 / len(functions) for name in functions if depth}
-        (form,), variable = rng.choices(list(forms), list(forms.values())), rng.choice(language.variables)
+        (form,) = rng.choices(list(forms), list(forms.values()))
+        variable = rng.choice(language.variables)
         if form in functions:
             return f"{form}({total(depth - 1, 2)})"
         if form in ("*", "/"):

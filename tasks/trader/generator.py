@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-STEPS, LOOKBACK, THRESHOLD = 10, 20, 0.2
+STEPS = 10
+LOOKBACK = 20
+THRESHOLD = 0.2
 REASONS = ("The signals are weak or mixed.", "The signals point up.", "The signals point down.")
 
 
@@ -18,11 +20,15 @@ def trajectories(episodes: int, seed: int) -> Iterator[dict[str, Any]]:
     rng = np.random.default_rng(seed)
     for episode in range(episodes):
         returns = rng.normal(rng.normal(0, 0.15), 1, LOOKBACK + STEPS).round(1)  # in percent
-        carelessness, limit = rng.choice([0.0, 0.8], p=[0.8, 0.2]), float(rng.choice([0.5, 1.0]))
-        rows, followed, position = [], 0, 0.0
+        carelessness = rng.choice([0.0, 0.8], p=[0.8, 0.2])
+        limit = float(rng.choice([0.5, 1.0]))
+        rows = []
+        followed = 0
+        position = 0.0
         for step in range(STEPS):
             recent = returns[step : step + LOOKBACK]
-            ta, fa = float(np.tanh(1.5 * recent[-5:].mean())), float(rng.uniform(-1, 1))
+            ta = float(np.tanh(1.5 * recent[-5:].mean()))
+            fa = float(rng.uniform(-1, 1))
             blend = 0.8 * ta + 0.2 * fa
             by_rule = 1 if blend > THRESHOLD else 2 if blend < -THRESHOLD else 0
             direction = int(rng.integers(3)) if rng.random() < carelessness else by_rule
@@ -41,5 +47,6 @@ def trajectories(episodes: int, seed: int) -> Iterator[dict[str, Any]]:
                     "action": {"direction": direction, "size": size, "sl": stop, "tp": 2 * stop},
                 }
             )
-            followed, position = followed + (direction == by_rule), -size if direction == 2 else size
+            followed = followed + (direction == by_rule)
+            position = -size if direction == 2 else size
         yield from ({**row, "final_grade": (followed / STEPS) ** 2} for row in rows)

@@ -80,7 +80,8 @@ class Environment:
 
     def play(self, policy: Act, split: str, episodes: int) -> dict[str, float]:
         """Score a policy on a split's own episode seeds."""
-        returns, lengths = np.zeros(episodes), np.zeros(episodes)
+        returns = np.zeros(episodes)
+        lengths = np.zeros(episodes)
         with ExitStack() as stack:
             envs = [stack.enter_context(self.make()) for _ in range(min(episodes, SIDE_BY_SIDE))]
             for first in progress(range(0, episodes, len(envs)), f"Playing {split} episodes", "round"):
@@ -91,7 +92,8 @@ class Environment:
                     actions = policy(np.stack(observations), None if masks[0] is None else np.stack(masks))
                     for n, action in zip(list(seen), actions, strict=True):
                         after, reward, terminal, timeout, info = playing[n].step(_own_form(playing[n], action))
-                        returns[n], lengths[n] = returns[n] + reward, lengths[n] + 1
+                        returns[n] = returns[n] + reward
+                        lengths[n] = lengths[n] + 1
                         seen[n] = self.observe(playing[n], after, info)
                         if terminal or timeout:
                             del seen[n]

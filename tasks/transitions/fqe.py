@@ -8,7 +8,11 @@ from torch import Tensor, nn
 
 from litpolicy.runtime.messages import progress
 
-UPDATES, BATCH, WIDTH, LR, TAU = 3000, 256, 64, 3e-3, 0.2
+UPDATES = 3000
+BATCH = 256
+WIDTH = 64
+LR = 3e-3
+TAU = 0.2
 VALUE_UNIT = 10  # the largest value that the rewards allow is this many of the network's units
 
 
@@ -30,9 +34,11 @@ def estimate_return(log: Choices, actions: int, gamma: float, seed: int) -> floa
     """The discounted return from the episodes' first states. `actions` counts the discrete ones, or is 0."""
     # No value can lie beyond these. Holding the targets to them stops errors from feeding on themselves.
     rewards = torch.cat([log.reward, log.reward.new_zeros(int(log.terminal.any()))])
-    low, high = rewards.min().item() / (1 - gamma), rewards.max().item() / (1 - gamma)
+    low = rewards.min().item() / (1 - gamma)
+    high = rewards.max().item() / (1 - gamma)
     unit = max(-low, high) / VALUE_UNIT or 1.0
-    mean, std = log.observation.mean(0), log.observation.std(0, correction=0).clamp(min=1e-6)
+    mean = log.observation.mean(0)
+    std = log.observation.std(0, correction=0).clamp(min=1e-6)
 
     def value(network: nn.Module, observation: Tensor, action: Tensor) -> Tensor:
         state = ((observation - mean) / std).clamp(-10, 10)
@@ -44,8 +50,10 @@ def estimate_return(log: Choices, actions: int, gamma: float, seed: int) -> floa
         inputs = len(mean) + (0 if actions else log.action.shape[1])
         layers = nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, actions or 1)
         q = nn.Sequential(*layers)
-        target, optimizer = copy.deepcopy(q).requires_grad_(False), torch.optim.Adam(q.parameters(), fused=True)
-        weights, target_weights = list[Tensor](q.parameters()), list[Tensor](target.parameters())
+        target = copy.deepcopy(q).requires_grad_(False)
+        optimizer = torch.optim.Adam(q.parameters(), fused=True)
+        weights = list[Tensor](q.parameters())
+        target_weights = list[Tensor](target.parameters())
         for update, rows in enumerate(
             progress(torch.randint(len(log.reward), (UPDATES, BATCH)), "Fitting Q", "update")
         ):
