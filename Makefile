@@ -6,7 +6,7 @@ APART := $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
 
 SIMULATED := $(BIN)/python tests/simulated_cuda/run.py
 
-.PHONY: setup iql test test-cpu test-gpu gpu-check lint
+.PHONY: setup iql test test-cpu test-gpu gpu-check lint quick docs
 
 setup: .venv/product
 
@@ -26,13 +26,21 @@ test-gpu: .venv/dev
 gpu-check:
 	$(if $(wildcard .venv/product),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
+# Lint, types, and the tests that start no process and train no whole job.
+quick: lint
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -q --ignore tests/gpu -m "not slow" $(ARGS)
+
+# Rewrites the manual's tables of keys from the constructors.
+docs: .venv/dev
+	$(BIN)/python docs/keys.py
+
 # mypy and import-linter need the checkout to be called litpolicy, so they see it through a link.
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/litpolicy" && cd "$$link" && \
 	$(BIN)/mypy --config-file litpolicy/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" -p litpolicy \
-		--exclude '^litpolicy/(benchmarks|build|dist|examples|runs|tests|venv)/' && \
+		--exclude '^litpolicy/(benchmarks|build|dist|docs|examples|runs|tests|venv)/' && \
 	$(BIN)/lint-imports --config litpolicy/pyproject.toml --no-cache
 
 .venv/product: pyproject.toml constraints.txt

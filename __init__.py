@@ -1,1 +1,5 @@
 """Train policies from demonstrations, rewards or logged decisions."""
+
+from litpolicy.runtime import aliases
+
+aliases.install()

@@ -61,7 +61,8 @@ def _run(arguments: list[str]) -> None:
     except SIGTERMException:
         raise SystemExit(143) from None  # Lightning's own exit status for it is 0
     except BaseException as error:
-        if status := stop_status(error):
+        status = stop_status(error)
+        if status:
             raise SystemExit(status) from None
         message = str(error) if isinstance(error, UsageError) else summary_of(error)
         if message is None:
@@ -73,7 +74,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _see_to_exit(status: int) -> None:
-    """Python waits at exit for a reward's hung threads, and NCCL for peers that are in a collective."""
+    """Make sure that the process ends. Python would wait for a reward's hung threads, and NCCL for its peers."""
     import torch.distributed as dist
 
     for stream in (sys.stdout, sys.stderr):

@@ -24,7 +24,7 @@ class Stopped(SystemExit):
 
 
 def stop_status(error: BaseException | None) -> int | None:
-    """The exit status of the signal behind an error, if there is one. Libraries wrap whatever passes through them."""
+    """Find the exit status of a signal behind an error. Libraries wrap whatever passes through them."""
     seen: list[BaseException] = []
     while error is not None and error not in seen:  # a chain can be a ring
         seen.append(error)
@@ -42,7 +42,7 @@ def summarise(error: Exception, summary: str) -> None:
 
 
 def summary_of(error: BaseException) -> str | None:
-    """That line, if the error has one."""
+    """Return the line to print in place of an error's traceback, if it has one."""
     return str(error) if isinstance(error, RunError) else vars(error).get("litpolicy_summary")
 
 
@@ -53,14 +53,14 @@ def require(condition: object, message: str) -> None:
 
 
 def listing(names: Iterable[object], limit: int = 25) -> str:
-    """Names for a message, cut short so that the message stays one line."""
+    """Join names for a message, cut short so that the message stays one line."""
     items = [brief(name, 40) for name in names]
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
 
 
 def brief(value: object, limit: int = 200) -> str:
-    """Foreign text (a cell, a library's error) as one short printable line."""
+    """Turn foreign text, such as a cell or a library's error, into one short printable line."""
     text = " ".join(str(value)[: limit * 4].split())
     text = "".join(character if character.isprintable() else "?" for character in text)
     return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -6,4 +6,4 @@ from turns import update_ended
 
 class Clock(Callback):
     def on_train_batch_end(self, trainer, module, *arguments):
-        update_ended(sampling=getattr(module, "seconds", {}).get("sampling", 0))
+        update_ended(sampling=module.collector.seconds["sampling"] if hasattr(module, "collector") else 0)

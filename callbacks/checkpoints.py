@@ -3,7 +3,7 @@
 import math
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -13,11 +13,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.lightning_internals import is_trial, stop_watching_children
 from litpolicy.runtime.messages import log
 
 from .run.checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
-from .run.folder import folder_of, is_trial
-from .run.processes import stop_watching_children
+from .run.folder import folder_of
 from .run.signals import StopSignals
 
 
@@ -47,28 +47,28 @@ class Checkpoints(Checkpoint):
         self._signals.release()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning has set its own handlers since `setup`."""
+        """Take the signals over again: Lightning has set its own handlers since `setup`."""
         self._signals.catch()
 
     on_test_start = on_predict_start = on_validation_start
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """There is no work to lose yet, so a signal still ends the run at once."""
+        """Start the timer. There is no work to lose yet, so a signal still ends the run at once."""
         self._saved_time = time.monotonic()
         self._saved = _progress(trainer, pl_module)
         self._signals.catch()
 
     on_resume = on_train_start
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        """Between two updates, all processes do what any of them has reason to."""
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
+        """Between two updates, save or stop on all processes if any of them has reason to."""
         self._signals.deferring = True
         if batch_idx % trainer.accumulate_grad_batches == 0:
             minutes = math.inf if self.every_minutes is None else self.every_minutes
             self._save_or_stop(trainer, pl_module, due=time.monotonic() - self._saved_time >= 60 * minutes)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning runs checkpoint callbacks last, so early stopping has already judged this validation."""
+        """Save. Lightning runs checkpoint callbacks last, so early stopping has already judged this validation."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._save(trainer, pl_module)
 
@@ -78,7 +78,7 @@ class Checkpoints(Checkpoint):
         self._signals.deferring = False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """A failing reward costs no work."""
+        """Save if the error left the weights sound, so that a failing reward costs no work."""
         if trainer.state.fn == "fit" and trainer.global_step and cast(Algorithm, pl_module).stopped_between_updates:
             self._save(trainer, pl_module)
             log.info(f"Saved a checkpoint after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
@@ -118,6 +118,6 @@ class Checkpoints(Checkpoint):
 
 
 def _progress(trainer: Trainer, module: LightningModule) -> tuple[object, ...]:
-    """What must have changed for a new checkpoint to be worth writing."""
+    """Return what must have changed for a new checkpoint to be worth writing."""
     algorithm = cast(Algorithm, module)
     return trainer.global_step, algorithm.validation_due, algorithm.record.best_update, algorithm.record.best_val

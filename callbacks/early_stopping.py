@@ -1,18 +1,22 @@
 """Stop when validation stops improving, and end with the best weights."""
 
 import math
-from typing import Any, Literal, cast
+from typing import cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.lightning_internals import is_trial
+from litpolicy.runtime.aliases import MINIMISED_ENDINGS
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
+from .checkpoints import Checkpoints
 from .run.best_weights import BestWeights
-from .run.folder import is_trial
+from .run.checkpoint_files import BEST
 
-LOWER_IS_BETTER = ("loss", "perplexity", "drawdown", "fees", "kl")
+LOWER_IS_BETTER = ("loss", "perplexity", "kl", *MINIMISED_ENDINGS)  # endings; a task names its own metrics
 SAME_SCORE = {"32-true": 1e-3, "bf16-mixed": 2e-2}  # the relative change that other hardware can explain
 
 
@@ -20,9 +24,10 @@ class EarlyStopping(Callback):
     """Select the best weights on validation, and stop once they no longer improve.
 
     Args:
-        monitor: The validation metric that says what is best, such as val/sharpe. Unset: the algorithm's own.
+        monitor: The validation metric that says what is best, such as val/loss. Unset: the algorithm's own.
         patience: How many validations without a gain end the run. Unset: it never stops early.
-        mode: Whether lower or higher is better. Unset: lower for losses, perplexity, drawdown, fees and KL.
+        mode: Whether lower or higher is better. Unset: lower for losses, perplexity, KL and the metrics of which
+            the task says so.
         min_delta: The smallest change that counts as a gain.
     """
 
@@ -30,7 +35,7 @@ class EarlyStopping(Callback):
         self,
         monitor: str | None = None,
         patience: int | None = None,
-        mode: Literal["min", "max"] | None = None,
+        mode: Mode | None = None,
         min_delta: float = 0.0,
     ) -> None:
         require(patience is None or patience >= 1, "early_stopping.patience must be at least 1, or null.")
@@ -46,18 +51,23 @@ class EarlyStopping(Callback):
         self._waited = 0
         self._judged_at = -1
         self._best = BestWeights()
-        self._resumed_from: dict[str, Any] = {}
+        self._resumed_from: Checkpoint = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        """The best score itself is in the module's record."""
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Find out whether checkpoints will hold the best weights."""
+        savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, Checkpoints)]
+        self._best.file = savers[0].folder / BEST if savers else None
+
+    def state_dict(self) -> Json:
+        """Return the count of the patience. The best score itself is in the module's record."""
         return {"waited": self._waited, "judged_at": self._judged_at}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """See `state_dict`."""
+    def load_state_dict(self, state_dict: Json) -> None:
+        """Take up the count of the patience."""
         self._waited = state_dict["waited"]
         self._judged_at = state_dict["judged_at"]
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
         """Keep hold of the checkpoint until `on_resume`. It is mapped from its file, and takes no memory."""
         if trainer.state.fn == "fit":
             self._resumed_from = checkpoint
@@ -120,10 +130,11 @@ class EarlyStopping(Callback):
                 "nor counts against the patience."
             )
             return
-        module.validation_due = module.stopped_between_updates = True  # so the run is saved, and validated again
+        module.stopped_between_updates = True  # so that the run is saved
+        module.validation_due = True  # and validated again when it resumes
         raise UsageError(f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
 
-    def _take_new_scores(self, module: Algorithm, scores: dict[str, float]) -> None:
+    def _take_new_scores(self, module: Algorithm, scores: Metrics) -> None:
         record = module.record
         name = self._goal(module)[0]
         if name not in scores or scores.get("reward_failures", 0) > record.best_val.get("reward_failures", 0):
@@ -148,15 +159,17 @@ class EarlyStopping(Callback):
         return self.patience is not None and self._waited >= self.patience
 
     def _goal(self, module: Algorithm) -> tuple[str, int]:
+        """Return the monitor's name within a split, and the sign that makes higher better."""
         monitor, mode = module.default_monitor()
+        name = (self.monitor or monitor).removeprefix("val/")
         if self.monitor is not None:
-            monitor = self.monitor
-            mode = "min" if self.monitor.endswith(LOWER_IS_BETTER) else "max"
-        return monitor.removeprefix("val/"), 1 if (self.mode or mode) == "max" else -1
+            is_minimised = name in module.data.lower_is_better or name.endswith(LOWER_IS_BETTER)
+            mode = "min" if is_minimised else "max"
+        return name, 1 if (self.mode or mode) == "max" else -1
 
 
 def _validations(trainer: Trainer, module: LightningModule) -> float:
-    """About how many validations the whole run has, the closing one included."""
+    """Estimate how many validations the whole run has, the closing one included."""
     if not trainer.enable_validation or not cast(Algorithm, module).data.is_scored("val"):
         return 0
     epochs = trainer.max_epochs or -1

@@ -1,4 +1,4 @@
-"""`export/`, and its upload."""
+"""Write a run's `export/`, and upload it."""
 
 import os
 import shutil
@@ -9,12 +9,13 @@ from typing import cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.lightning_internals import is_trial
 from litpolicy.runtime.messages import log
 
 from .reporting.model_card import model_card
 from .run import hub
 from .run.export_files import CARD, REPORT, is_already_tested, sealed, updating
-from .run.folder import folder_of, is_trial, on_main_process
+from .run.folder import folder_of, on_main_process
 
 
 class Export(Callback):
@@ -30,7 +31,7 @@ class Export(Callback):
         self.merge_lora = merge_lora
         self.repo_id = repo_id
         self.private = private
-        self._upload_after_fit = True  # the command line uploads later, once the report has the test results
+        self.upload_after_fit = True  # the command line uploads later, once the report has the test results
         self._folder: Path | None = None
         self._checked = False
         self._written = False
@@ -39,16 +40,16 @@ class Export(Callback):
         """Check the token and its access before any time is spent."""
         if stage == "fit":
             self._folder = folder_of(trainer) / "export"
-            self._check_access(trainer)
+            self.check_access(trainer)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """What the test reports may be something that it found itself, so that belongs in the export."""
+        """Export the task's findings again, since the test may have added to them."""
         if self._written and self._folder is not None and trainer.ckpt_path is None:
             with updating(self._folder) as scratch:
                 cast(Algorithm, pl_module).data.export(scratch)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """By now the best weights are restored and the report is written, whatever the order of the callbacks."""
+        """Write the export. By now the best weights and the report are in place, whatever the callbacks' order."""
         if self._folder is None or not trainer.is_global_zero or is_trial(trainer):
             return
         module = cast(Algorithm, pl_module)
@@ -65,15 +66,18 @@ class Export(Callback):
         elif stage == "test" and self._written and trainer.ckpt_path is None:
             with updating(folder) as scratch:
                 _describe(module, scratch)
-        if stage == "fit" and self._upload_after_fit:
-            self._upload()
+        if stage == "fit" and self.upload_after_fit:
+            self.upload()
 
-    def _check_access(self, trainer: Trainer) -> None:
-        if (repo_id := self.repo_id) is not None and not self._checked and not is_trial(trainer):
+    def check_access(self, trainer: Trainer) -> None:
+        """Prove, once, that the upload can work."""
+        repo_id = self.repo_id
+        if repo_id is not None and not self._checked and not is_trial(trainer):
             self.repo_id = on_main_process(trainer, lambda: hub.check_access(repo_id, private=self.private))
             self._checked = True
 
-    def _upload(self) -> None:
+    def upload(self) -> None:
+        """Upload the export, if that was asked for. A failure is reported, and does not fail the run."""
         if self.repo_id is None or self._folder is None or not self._written:
             return
         try:
@@ -93,7 +97,7 @@ def _describe(module: Algorithm, folder: Path) -> None:
 
 
 def _findings(module: Algorithm) -> list[str]:
-    """The names of the task's own files, to which a test may have added."""
+    """List the names of the task's own files, to which a test may have added."""
     with tempfile.TemporaryDirectory() as folder:
         module.data.export(Path(folder))
         return os.listdir(folder)

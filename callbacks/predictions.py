@@ -9,7 +9,8 @@ import pandas as pd
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import listing, require
-from litpolicy.lightning_modules.core.distributed import gathered
+from litpolicy.lightning_modules.core.distributed import all_gather
+from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.messages import log
 
@@ -35,7 +36,7 @@ class Predictions(Callback):
         """Find out now, not after the work, whether the file can be written."""
         if stage != "predict" or not trainer.is_global_zero:
             return
-        source = getattr(getattr(trainer, "datamodule", None), "path", None)
+        source = getattr(datamodule_of(trainer), "path", None)
         require(
             source is None or Path(source).expanduser().resolve() != self.output.resolve(),
             f"output: {self.output} is the input, which would be lost. Choose another file.",
@@ -48,7 +49,7 @@ class Predictions(Callback):
         trainer: Trainer,
         pl_module: LightningModule,
         outputs: Any,
-        batch: Any,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
@@ -58,7 +59,7 @@ class Predictions(Callback):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Join the tables of all processes."""
-        frames = [frame for share in gathered(self._frames, trainer.world_size) for frame in share]
+        frames = [frame for share in all_gather(self._frames, trainer.world_size) for frame in share]
         self._frames = []
         if trainer.is_global_zero and frames:
             table = pd.concat(frames).sort_values("row")
@@ -85,8 +86,8 @@ def _write_csv(table: pd.DataFrame, file: Path) -> None:
     table.rename(columns=_cell).to_csv(file, index=False, quoting=quoting)
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+def _cell(value: object) -> Any:
+    """Prepare a cell for a CSV file. An apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and (value.startswith(("\t", "\r")) or value.lstrip().startswith(FORMULA_SIGNS)):

@@ -1,19 +1,21 @@
-"""`train_report.json` and `report.html`."""
+"""Write `train_report.json` and `report.html`."""
 
 import statistics
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.lightning_internals import is_trial
 from litpolicy.lightning_modules.core.placement import rows_per_update
 from litpolicy.runtime.formats import VERSIONS, without_secrets, write_json
+from litpolicy.runtime.types import Json
 
 from .reporting.page import write_page
 from .run.export_files import REPORT, is_already_tested
-from .run.folder import folder_of, is_trial
+from .run.folder import folder_of
 
 
 class Report(Callback):
@@ -23,10 +25,10 @@ class Report(Callback):
         config: The config to record. Unset: the arguments of the algorithm and its data.
     """
 
-    def __init__(self, config: dict[str, Any] | None = None) -> None:
+    def __init__(self, config: Json | None = None) -> None:
         self.config = config
         self._file: Path | None = None
-        self._command: str | None = None  # that repeats the run
+        self.command: str | None = None  # that repeats the run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Find the run folder."""
@@ -39,7 +41,7 @@ class Report(Callback):
         module = cast(Algorithm, pl_module)
         if not is_already_tested(self._file.parent, module):
             report = self._report(trainer, module)
-            write_page(self._file.parent, report, module, self._command)
+            write_page(self._file.parent, report, module, self.command)
             write_json(self._file, report)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,12 +49,12 @@ class Report(Callback):
         if trainer.ckpt_path is None:
             self.on_fit_end(trainer, pl_module)
 
-    def _report(self, trainer: Trainer, module: Algorithm) -> dict[str, Any]:
+    def _report(self, trainer: Trainer, module: Algorithm) -> Json:
         record = module.record
         data = module.data
         device = trainer.strategy.root_device
-        arguments = {"model": dict(module.hparams), "data": dict(data.hparams)}
-        seconds = list(module.update_seconds)[1:]
+        arguments = {"model": module.arguments, "data": data.arguments}
+        seconds = list(module.clock.update_seconds)[1:]
         return {
             "format_version": VERSIONS["report"],
             "algorithm": type(module).__name__,

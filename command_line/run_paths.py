@@ -2,15 +2,17 @@
 
 import glob
 from pathlib import Path
-from typing import Any
+
+from jsonargparse import Namespace
 
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.types import Json
 
 PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "rewards"), "data": ("path", "database")}
 
 
-def starting_folders(file: Path, config: dict[str, Any]) -> list[Path]:
-    """Where the run that a config records may have been started, the likeliest first."""
+def starting_folders(file: Path, config: Json) -> list[Path]:
+    """List where the run that a config records may have been started, the likeliest first."""
     folders = []
     trainer = config.get("trainer")
     root = Path(trainer.get("default_root_dir") or "runs") if isinstance(trainer, dict) else Path("runs")
@@ -23,7 +25,7 @@ def starting_folders(file: Path, config: dict[str, Any]) -> list[Path]:
     return folders
 
 
-def relocate(settings: Any, config: dict[str, Any], folders: list[Path]) -> None:
+def relocate(settings: Namespace, config: Json, folders: list[Path]) -> None:
     """Change the config's relative paths that lead nowhere from here, but somewhere from one of the folders."""
     for section, keys in PATH_KEYS.items():
         arguments = settings[section].get("init_args")
@@ -38,7 +40,7 @@ def relocate(settings: Any, config: dict[str, Any], folders: list[Path]) -> None
                     log.info(f"{section}.{key}: found where the run was started, as {arguments[key]}")
 
 
-def _found(value: Any, folders: list[Path]) -> Any:
+def _found(value: object, folders: list[Path]) -> object:
     if isinstance(value, list):
         return [_found(entry, folders) for entry in value]
     if isinstance(value, dict) and "class_path" in value:
@@ -49,6 +51,6 @@ def _found(value: Any, folders: list[Path]) -> Any:
 
 
 def _exists(value: str, folder: Path) -> bool:
-    """A value may be a glob, or a file with a name after a colon."""
+    """Whether a value names something in a folder. It may be a glob, or a file with a name after a colon."""
     paths = filter(None, (value, value.rpartition(":")[0]))
     return any((folder / path).exists() or glob.glob(path, root_dir=folder, recursive=True) for path in paths)

@@ -1,6 +1,8 @@
 """What the command line shows: our own messages, and no library notice that a user cannot act on."""
 
+import io
 import logging
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -34,7 +36,7 @@ class _MainProcess(logging.Handler):
 
 
 def _thread_failed(arguments: threading.ExceptHookArgs) -> None:
-    """TensorBoard's writer raises its error again in the main thread, which explains it."""
+    """Report a thread's error, unless it is TensorBoard's writer's, which the main thread raises and explains."""
     is_writer = type(arguments.thread).__module__.startswith("tensorboard")
     if not (is_writer and isinstance(arguments.exc_value, OSError)):
         threading.__excepthook__(arguments)
@@ -46,8 +48,11 @@ def terminal() -> Iterator[None]:
     handler = _MainProcess()
     levels = {
         log: logging.INFO,
-        **{logging.getLogger(f"lightning.{n}"): logging.WARNING for n in ("pytorch", "fabric")},
+        logging.getLogger("lightning.pytorch"): logging.WARNING,
+        logging.getLogger("lightning.fabric"): logging.WARNING,
     }
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the run
+        sys.stdout.reconfigure(errors="backslashreplace")
     before = {logger: logger.level for logger in levels}
     thread_hook = threading.excepthook
     threading.excepthook = _thread_failed

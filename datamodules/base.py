@@ -1,26 +1,44 @@
 """What every DataModule gives the algorithms and the callbacks."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from litpolicy.errors import require
+from litpolicy.runtime.arguments import constructor_arguments
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.seeds import run_seed
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.outcome import Outcome
 
-from .loader import Loader
-
-SPLITS = ("train", "val", "test")
+from .loader import Loader, Shuffle
+from .readers.files import FileOptions
 
 
 class Data(LightningDataModule):
-    """Splits, loaders and warnings. A subclass reads its data when first asked, and only once."""
+    """Splits, loaders, and the words for a task's results. A subclass reads its data when first asked, and only once.
 
-    def __init__(self, batch_size: int, val_fraction: float, test_fraction: float, seed: int | None) -> None:
+    Attributes:
+        headline_metric: The metric that the default `headline` is about.
+        lower_is_better: The task's metrics of which less is better.
+        compared_metrics: The columns of the table that compares the policy with its baselines.
+        training_position: Returns the epoch, and how many of its batches are done. The algorithm sets it.
+    """
+
+    headline_metric: ClassVar[str | None] = None
+    lower_is_better: ClassVar[tuple[str, ...]] = ()
+    compared_metrics: ClassVar[tuple[str, ...]] = ()
+    path: str | None = None
+
+    def __init__(
+        self, batch_size: int, val_fraction: float, test_fraction: float, seed: int | None, encoding: str | None = None
+    ) -> None:
         super().__init__()
         require(batch_size >= 1, f"data.batch_size must be at least 1, not {batch_size}.")
         require(
@@ -32,33 +50,57 @@ class Data(LightningDataModule):
         self.test_fraction = test_fraction
         self.seed = run_seed() if seed is None else seed
         self.warnings = Warnings()
+        self.file_options = FileOptions(encoding, self.warnings)
+        self.arguments: Json = {}
+        self.training_position: Callable[[], tuple[int, int]] = _at_the_start
+
+    def remember_arguments(self) -> None:
+        """Record the calling constructor's arguments, and a subclass's, for checkpoints and the report."""
+        frame = inspect.currentframe()
+        self.save_hyperparameters(logger=False, frame=frame and frame.f_back)
+        self.arguments = constructor_arguments(self)
+
+    # The examples
 
     def size(self, split: str) -> int:
-        """How many examples `train`, `val`, `test` or `predict` has."""
+        """Count the examples of `train`, `val`, `test` or `predict`."""
         raise NotImplementedError
 
     def is_scored(self, split: str) -> bool:
         """Whether there is anything to evaluate for `val` or `test`."""
         return bool(self.size(split))
 
-    def fetch(self, split: str, indices: Tensor) -> Any:
-        """The batch that holds these examples of a split."""
+    def fetch(self, split: str, indices: Tensor) -> object:
+        """Return the batch that holds these examples of a split."""
         raise NotImplementedError
 
-    def describe(self) -> dict[str, Any]:
-        """The report's `dataset`. Its `fingerprint` changes whenever the training examples do."""
+    def describe(self) -> Json:
+        """Return the report's `dataset`. Its `fingerprint` changes whenever the training examples do."""
         raise NotImplementedError
+
+    # The results
+
+    def headline(self, outcome: Outcome) -> str:
+        """Finish the sentence "On the test split, …", without its full stop."""
+        candidates = (self.headline_metric, "reward", "loss", *outcome.scores)
+        return outcome.change(next(name for name in candidates if name in outcome.scores))
+
+    def remarks(self, outcome: Outcome) -> list[str]:
+        """Return sentences that tell how to read the table of results."""
+        return []
 
     def export(self, folder: Path) -> None:
         """Add what the task has found to the export."""
 
-    def earlier_folds(self) -> list[dict[str, Any]]:
-        """For walk-forward evaluation: the changed settings of each run that comes before this one."""
+    def earlier_folds(self) -> list[Json]:
+        """For walk-forward evaluation, return the changed settings of each run that comes before this one."""
         return []
 
     def pool(self, earlier: "Data") -> None:
         """Have this run's test take in that of an earlier fold."""
         raise NotImplementedError
+
+    # Lightning's hooks
 
     def setup(self, stage: str) -> None:
         """Read and check the training data now, so that a mistake in it costs no download."""
@@ -69,24 +111,28 @@ class Data(LightningDataModule):
             )
 
     def train_dataloader(self) -> Loader:
-        """Shuffled anew for each epoch."""
-        return self._loader("train", self.seed)
+        """Load the training split, shuffled anew for each epoch."""
+        return self._loader("train", Shuffle(self.seed, self.training_position))
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        """No loader at all where there is no validation split."""
+        """Load the validation split. Without one, there is no loader."""
         return self._loader("val") if self.is_scored("val") else []
 
     def test_dataloader(self) -> Loader | list[Loader]:
-        """No loader at all where there is no test split."""
+        """Load the test split. Without one, there is no loader."""
         return self._loader("test") if self.is_scored("test") else []
 
     def predict_dataloader(self) -> Loader:
-        """Every row of `path`."""
+        """Load every row of `path`."""
         return self._loader("predict")
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Batches are made where they are used, so Lightning need not walk through them."""
+    def transfer_batch_to_device(self, batch: object, device: torch.device, dataloader_idx: int) -> object:
+        """Leave a batch where it is. Batches are made on the device that uses them."""
         return batch
 
-    def _loader(self, split: str, seed: int | None = None) -> Loader:
-        return Loader(self.size(split), partial(self.fetch, split), self.batch_size, self.trainer, seed)
+    def _loader(self, split: str, shuffle: Shuffle | None = None) -> Loader:
+        return Loader(self.size(split), partial(self.fetch, split), self.batch_size, self.trainer, shuffle)
+
+
+def _at_the_start() -> tuple[int, int]:
+    return 0, 0

@@ -2,20 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Json
+
+
+class Shuffle(NamedTuple):
+    """What makes a loader one for training: its order is a function of the seed and the epoch."""
+
+    seed: int
+    position: Callable[[], tuple[int, int]]  # the epoch, and how many of its batches are done
 
 
 class Loader:
     """Deals one global order out to the processes, a batch at a time.
 
-    Nothing is padded or dropped, so at the end of an epoch a process may get a short or empty batch. With a seed it
-    is a training loader: the order is a function of the seed and the epoch, and the position is the trainer's own.
+    Nothing is padded or dropped, so at the end of an epoch a process may get a short or empty batch.
 
     Args:
         count: How many examples there are.
@@ -23,34 +30,38 @@ class Loader:
     """
 
     def __init__(
-        self, count: int, fetch: Callable[[Tensor], Any], batch_size: int, trainer: Trainer | None, seed: int | None
+        self,
+        count: int,
+        fetch: Callable[[Tensor], object],
+        batch_size: int,
+        trainer: Trainer | None,
+        shuffle: Shuffle | None,
     ) -> None:
         self.count = count
         self.fetch = fetch
         self.batch_size = batch_size
-        self.trainer = trainer
-        self.seed = seed
-        self.rank, self.processes = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        self.shuffle = shuffle
+        self.rank = trainer.global_rank if trainer else 0
+        self.processes = trainer.world_size if trainer else 1
 
     def __len__(self) -> int:
         return max(1, math.ceil(self.count / (self.batch_size * self.processes)))
 
-    def __iter__(self) -> Iterator[Any]:
-        # A generator: it reads the trainer's position at the first batch, after any checkpoint has been restored.
+    def __iter__(self) -> Iterator[object]:
+        # As a generator, this reads the position at the first batch, after any checkpoint has been restored.
         order = torch.arange(self.count)
         first = 0
-        if self.seed is not None:
-            epoch = self.trainer.current_epoch if self.trainer else 0
-            first = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed if self.trainer else 0
-            generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
+        if self.shuffle is not None:
+            epoch, first = self.shuffle.position()
+            generator = torch.Generator().manual_seed(derive_seed(self.shuffle.seed, "order", epoch))
             order = torch.randperm(self.count, generator=generator)
         for batch in range(first, len(self)):
             start = (batch * self.processes + self.rank) * self.batch_size
             yield self.fetch(order[start : start + self.batch_size])
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tells Lightning that this loader resumes. The checkpoint already holds the trainer's position."""
+    def state_dict(self) -> Json:
+        """Tell Lightning that this loader resumes. The checkpoint already holds the trainer's position."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """See `state_dict`."""
+    def load_state_dict(self, state: Json) -> None:
+        """Do nothing; see `state_dict`."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from litpolicy.tasks.market.market import Array
+from litpolicy.runtime.types import Array, Json, Metrics
 
 from .base import Data
 from .loader import Loader
@@ -21,11 +21,11 @@ class Act(Protocol):
     """A greedy policy."""
 
     def __call__(self, observations: Array, mask: Array | None = None, /) -> Any:
-        """The action for one raw observation, or for each of several."""
+        """Choose the action for one raw observation, or for each of several."""
 
 
 class Transitions(NamedTuple):
-    """A batch of logged steps, with raw observations and rewards."""
+    """A batch of logged transitions, with raw observations and rewards."""
 
     observation: Tensor  # (batch, size)
     action: Tensor  # (batch,) indices, or (batch, size) numbers
@@ -55,7 +55,7 @@ class Spaces(NamedTuple):
         return self.discrete and all(name.removeprefix("-").isdecimal() for name in self.actions)
 
     def unit(self, action: Tensor) -> Tensor:
-        """Actions as networks take them: (batch, 1) indices, or (batch, size) with the bounds at -1 and 1."""
+        """Put actions as networks take them: (batch, 1) indices, or (batch, size) with the bounds at -1 and 1."""
         if self.discrete:
             return action.view(-1, 1)
         low = _on_device(tuple(self.low or ()), action.device)
@@ -66,12 +66,12 @@ class Spaces(NamedTuple):
 @lru_cache(16)
 @torch.inference_mode(False)
 def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Copied once: a CUDA graph cannot hold a copy from the host."""
+    """Copy bounds to a device, once: a CUDA graph cannot hold a copy from the host."""
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 class Statistics(NamedTuple):
-    """Of the training split alone."""
+    """The observations' and rewards' statistics, from the training split alone."""
 
     mean: Tensor
     std: Tensor
@@ -85,13 +85,13 @@ class Statistics(NamedTuple):
 class Evaluation:
     """How a policy did in the task itself."""
 
-    metrics: dict[str, float]
-    findings: dict[str, Any] = field(default_factory=dict)  # go straight under the report's `results`
+    metrics: Metrics
+    findings: Json = field(default_factory=dict)  # go straight under the report's `results`
     figures: dict[str, "Figure"] = field(default_factory=dict)
 
 
 class OfflineData(Data):
-    """Logged decisions. `fetch` returns `Transitions` on the training device."""
+    """Logged decisions, and a way to score a policy that was learned from them."""
 
     cloning_epochs = 5  # of the behaviour-cloning baseline
     _introduced = False
@@ -114,27 +114,32 @@ class OfflineData(Data):
             self.introduce()
 
     def predict_dataloader(self) -> Loader:
-        """One item, for `decide`: a market's account carries over from row to row, so its table cannot be cut up."""
-        return Loader(1, lambda indices: indices, 1, self.trainer, None)
+        """Load one item, for `decide`. A task may carry state from row to row, so its table cannot be cut up."""
+        return Loader(1, torch.clone, 1, self.trainer, None)
+
+    def fetch(self, split: str, indices: Tensor) -> Transitions:
+        """Gather a batch on the training device."""
+        raise NotImplementedError
 
     def introduce(self) -> None:
         """Log what was loaded."""
 
     def spaces(self) -> Spaces:
-        """What the networks take and give."""
+        """Describe what the networks take and give."""
         raise NotImplementedError
 
     def statistics(self) -> Statistics:
-        """What the scalers are fitted on."""
+        """Compute what the scalers are fitted on."""
         raise NotImplementedError
 
-    def evaluate(self, split: str, policy: Act, rivals: dict[str, Act], share: float = 1.0) -> Evaluation:
-        """Run a policy on the first `share` of a held-out split, beside the task's baselines and any rivals."""
+    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
+        """Run a policy on the first `share` of a held-out split, beside its own baselines and the given ones."""
         raise NotImplementedError
 
     def examples(self, split: str, policy: Act) -> list[dict[str, str]]:
-        """A few held-out steps for the report: what the log did, and what the policy does."""
-        if not (size := self.size(split)):
+        """Show a few held-out transitions for the report: what the log did, and what the policy does."""
+        size = self.size(split)
+        if not size:
             return []
         batch = self.fetch(split, torch.linspace(0, size - 1, 6).long().unique())
         spaces = self.spaces()
@@ -154,5 +159,5 @@ class OfflineData(Data):
         ]
 
     def decide(self, policy: Act) -> "pd.DataFrame":
-        """The policy's action for each row of the data."""
+        """Make a table of the policy's action for each row of the data."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""A new algorithm, outside the package: REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024).
+"""A new loss on rollouts, outside the package: REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024).
 
 litpolicy fit --config grpo.yaml --model rloo.RLOO
 """
@@ -10,9 +10,10 @@ from litpolicy.lightning_modules import RolloutAlgorithm
 
 
 def leave_one_out(rewards):
-    """(prompts, answers): each reward less the mean of the others. A NaN means no reward, and gets 0."""
-    others = (rewards.nansum(1, keepdim=True) - rewards) / ((~rewards.isnan()).sum(1, keepdim=True) - 1)
-    return (rewards - others).nan_to_num(0.0)
+    """Take the mean of the others off each reward of (prompts, answers). A NaN means no reward, and gets 0."""
+    sum_of_others = rewards.nansum(1, keepdim=True) - rewards
+    count_of_others = (~rewards.isnan()).sum(1, keepdim=True) - 1
+    return (rewards - sum_of_others / count_of_others).nan_to_num(0.0)
 
 
 class RLOO(RolloutAlgorithm):
@@ -30,19 +31,20 @@ class RLOO(RolloutAlgorithm):
         super().__init__(model_name_or_path, num_generations=num_generations, kl_coef=kl_coef, **settings)
 
     def update(self, batches):
-        rollout = self.roll_out(batches)  # sampled and judged, on all processes
+        rollout = self.roll_out(batches)  # sampled and rewarded, on all processes
         rewards = rollout.rewards.to(self.device, torch.float32)
-        count = len(rollout.rewards)
+        count = len(rewards)
         pieces = self.pieces(rollout, torch.arange(count))  # this process's share, as packed passes
 
         if self.reference:
-            gaps = self.log_probs(rollout, pieces) - self.log_probs(rollout, pieces, self.reference)
-            kl = self.global_sum(torch.zeros_like(rewards).index_add(0, rollout.sequence, gaps))
-            rewards = rewards - self.hparams["kl_coef"] * kl
+            log_ratios = self.log_probs(rollout, pieces) - self.log_probs(rollout, pieces, self.reference)
+            kl = self.global_sum(torch.zeros_like(rewards).index_add(0, rollout.sequence, log_ratios))
+            rewards = rewards - self.kl_coef * kl
             self.log_mean({"sequence_kl": kl.mean()}, count)
 
-        advantages = leave_one_out(rewards.view(-1, self.hparams["num_generations"])).flatten()
+        advantages = leave_one_out(rewards.view(-1, self.num_generations)).flatten()
         for piece in pieces:
             weights = advantages[rollout.sequence[piece.places]]
-            (-(weights * self.score(piece).log_probs).sum() / count).backward()
+            loss = -(weights * self.score(piece).log_probs).sum() / count
+            loss.backward()
         self.apply_gradients(self.trained_parameters())

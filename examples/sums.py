@@ -14,10 +14,12 @@ def last_number(text):
 
 
 def closeness(completions, total):
-    """1 for the right sum, and a little for a near one, so that a weak model gets a signal too."""
-    answers = [last_number(completion[0]["content"]) for completion in completions]
-    pairs = zip(answers, total, strict=True)
-    return [0.0 if answer is None else 1 / (1 + abs(answer - right)) for answer, right in pairs]
+    """Give 1 for the right sum, and a little for a near one, so that a weak model gets a signal too."""
+    rewards = []
+    for completion, right in zip(completions, total, strict=True):
+        answer = last_number(completion[0]["content"])
+        rewards.append(0.0 if answer is None else 1 / (1 + abs(answer - right)))
+    return rewards
 
 
 class Sums(TextData):
@@ -27,14 +29,15 @@ class Sums(TextData):
         largest: The largest number to add.
     """
 
-    metric_names = ("accuracy",)
+    metric_names = ("accuracy", "error")
+    lower_is_better = ("error",)
 
     def __init__(self, largest: int = 20, **settings):
         super().__init__(**settings)
         self.largest = largest
 
     def generate(self):
-        """Rows in any shape that TextData reads. SFT learns the output; a reward gets the other columns."""
+        """Yield rows in any shape that TextData reads. SFT learns the output; a reward gets the other columns."""
         for a in range(self.largest + 1):
             for b in range(self.largest + 1):
                 yield {"instruction": f"What is {a} + {b}?", "output": str(a + b), "total": a + b}
@@ -43,4 +46,11 @@ class Sums(TextData):
         return [closeness]
 
     def score(self, example, answer):
-        return {"accuracy": float(last_number(answer.text) == example.columns["total"])}
+        """Measure one held-out answer. One without a number counts as saying 0."""
+        said = last_number(answer.text)
+        right = example.columns["total"]
+        return {"accuracy": float(said == right), "error": abs((said or 0) - right)}
+
+    def headline(self, outcome):
+        scores = outcome.scores
+        return f"{scores['accuracy']:.0%} of the sums are right, and the mean error is {scores['error']:.3g}"

@@ -1,10 +1,11 @@
-"""The algorithms."""
+"""The algorithms, and the classes to write new ones on."""
 
 from .grpo import GRPO
 from .iql import IQL
 from .language.rollout_algorithm import RolloutAlgorithm
+from .offline.algorithm import OfflineAlgorithm
 from .offline.policy import Policy, load_policy
 from .ppo import PPO
 from .sft import SFT
 
-__all__ = ["GRPO", "IQL", "PPO", "SFT", "Policy", "RolloutAlgorithm", "load_policy"]
+__all__ = ["GRPO", "IQL", "PPO", "SFT", "OfflineAlgorithm", "Policy", "RolloutAlgorithm", "load_policy"]

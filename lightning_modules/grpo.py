@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 
 from .language.losses import MAX_LOG_RATIO, clipped_loss
@@ -20,7 +21,7 @@ Aggregation = Literal["dapo", "grpo", "dr_grpo"]
 
 
 def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
-    """(groups, generations) -> the same. A NaN stays out of the statistics, and gets an advantage of 0."""
+    """Compare each reward of (groups, generations) with its group's mean. A NaN is left out, and gets 0."""
     lowest = rewards.nan_to_num(math.inf).amin(1, keepdim=True)
     shifted = rewards - lowest  # equal rewards become exactly 0, where subtracting their mean would leave a residue
     advantages = (shifted - shifted.nanmean(1, keepdim=True)).nan_to_num(0.0)
@@ -28,24 +29,30 @@ def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
         return advantages
     compared = rewards if scale == "group" else rewards.view(1, -1)
     squares = (compared - compared.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
-    spread = (squares / ((~compared.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)).sqrt()
-    return advantages / (spread + 1e-4)
+    counts = (~compared.isnan()).sum(1, keepdim=True)
+    deviation = (squares / (counts - 1).clamp(min=1)).sqrt()
+    return advantages / (deviation + 1e-4)
 
 
 def token_weights(lengths: Tensor, aggregation: Aggregation, max_new_tokens: int) -> Tensor:
-    """(sequences,): what each token of a sequence weighs in the loss of one optimiser step."""
-    counted = {"dapo": lengths.float().mean(), "grpo": lengths, "dr_grpo": lengths.new_tensor(max_new_tokens)}
-    return torch.ones_like(lengths) / (len(lengths) * counted[aggregation])
+    """Return what each token of a sequence weighs in the loss of one optimiser step: (sequences,)."""
+    if aggregation == "dapo":
+        counted = lengths.float().mean()
+    elif aggregation == "grpo":
+        counted = lengths
+    else:
+        counted = lengths.new_tensor(max_new_tokens)
+    return torch.ones_like(lengths) / (len(lengths) * counted)
 
 
 def k3(log_probs: Tensor, reference: Tensor) -> Tensor:
-    """Schulman's estimate of KL(π ‖ π_ref) from each sampled token."""
+    """Estimate KL(π ‖ π_ref) from each sampled token, as Schulman does."""
     difference = (reference - log_probs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return difference.expm1() - difference
 
 
 def sequence_means(values: Tensor, sequence: Tensor) -> Tensor:
-    """(tokens,): each value replaced by the mean of its sequence."""
+    """Replace each of (tokens,) by the mean of its sequence."""
     _, index, lengths = sequence.unique(return_inverse=True, return_counts=True)
     means: Tensor = values.new_zeros(len(lengths)).index_add(0, index, values) / lengths
     return means[index]
@@ -89,58 +96,67 @@ class GRPO(RolloutAlgorithm):
     ) -> None:
         require(num_generations >= 2, "model.num_generations must be at least 2: GRPO compares a prompt's answers.")
         super().__init__(model_name_or_path, num_generations=num_generations, kl_coef=kl_coef, **settings)
-        self.clip = epsilon, epsilon if epsilon_high is None else epsilon_high
-        require(min(self.clip) >= 0, "model.epsilon and model.epsilon_high must be at least 0.")
+        self.scale_rewards = scale_rewards
+        self.loss_type = loss_type
+        self.epsilon_low = epsilon
+        self.epsilon_high = epsilon if epsilon_high is None else epsilon_high
+        self.ratio_level = ratio_level
+        self.num_iterations = num_iterations
+        self.max_resamples = max_resamples
+        self.importance_cap = importance_cap
+        require(min(epsilon, self.epsilon_high) >= 0, "model.epsilon and model.epsilon_high must be at least 0.")
         require(num_iterations >= 1, "model.num_iterations must be at least 1.")
         require(max_resamples >= 0, "model.max_resamples must be at least 0.")
         require(importance_cap is None or importance_cap >= 1, "model.importance_cap must be at least 1, or null.")
 
-    def update(self, batches: list[list[int]]) -> None:
+    def update(self, batches: list[list[Row]]) -> None:
         """Sample, score, compare within each group, and step."""
-        keys = self.hparams
-        rollout = self.roll_out(batches, keys["max_resamples"])
-        advantages = group_advantages(
-            rollout.rewards.view(-1, keys["num_generations"]), keys["scale_rewards"]
-        ).flatten()
+        rollout = self.roll_out(batches, self.max_resamples)
+        rewards = rollout.rewards.view(-1, self.num_generations)
+        advantages = group_advantages(rewards, self.scale_rewards).flatten()
 
         # Without a KL penalty, an advantage of 0 gives no gradient: the sequence needs no pass, but still counts.
         useful = (advantages != 0) | (self.reference is not None)
         weights = torch.zeros(len(advantages), device=self.device)
-        steps = []
+        steps = []  # the pieces of each optimiser step
         for minibatch in self.minibatches(torch.arange(len(advantages))):
-            weights[minibatch] = token_weights(rollout.lengths[minibatch], keys["loss_type"], keys["max_new_tokens"])
+            weights[minibatch] = token_weights(rollout.lengths[minibatch], self.loss_type, self.max_new_tokens)
             steps.append(self.pieces(rollout, minibatch[useful[minibatch]]))
 
         pieces = [piece for step in steps for piece in step]
-        old = self.log_probs(rollout, pieces) if len(steps) * keys["num_iterations"] > 1 else None
+        takes_several_steps = len(steps) * self.num_iterations > 1
+        old = self.log_probs(rollout, pieces) if takes_several_steps else None
         reference = self.log_probs(rollout, pieces, self.reference) if self.reference else None
         advantages = advantages.to(weights)
-        for step in steps * keys["num_iterations"]:
+        for step in steps * self.num_iterations:
             for piece in step:
                 losses = self.token_losses(rollout, piece, advantages, old, reference)
-                (losses * weights[rollout.sequence[piece.places]]).sum().backward()
+                loss = (losses * weights[rollout.sequence[piece.places]]).sum()
+                loss.backward()
             self.apply_gradients(self.trained_parameters())
 
     def token_losses(
         self, rollout: Rollout, piece: Piece, advantages: Tensor, old: Tensor | None, reference: Tensor | None
     ) -> Tensor:
-        """The loss of each token in one pass. advantages: (sequences,); old and reference: the rollout's (tokens,)."""
-        keys = self.hparams
+        """Compute the loss of each token in one pass.
+
+        advantages: (sequences,). old and reference: log-probabilities of all the rollout's (tokens,).
+        """
         sequence = rollout.sequence[piece.places]
         log_probs = self.score(piece).log_probs
         old = log_probs.detach() if old is None else old[piece.places]  # before any step, π_old is π
         log_ratio = log_probs - old
-        gap = old - rollout.sampled[piece.places]
+        sampler_gap = old - rollout.sampled[piece.places]
 
-        compared = sequence_means(log_ratio, sequence) if keys["ratio_level"] == "sequence" else log_ratio
-        losses, clipped = clipped_loss(compared, advantages[sequence], *self.clip)
-        if keys["importance_cap"] is not None:
-            losses = losses * gap.exp().clamp(max=keys["importance_cap"])
-        metrics = {"clipped": clipped.float().mean(), "sampler_gap": gap.abs().mean()}
+        compared = sequence_means(log_ratio, sequence) if self.ratio_level == "sequence" else log_ratio
+        losses, clipped = clipped_loss(compared, advantages[sequence], self.epsilon_low, self.epsilon_high)
+        if self.importance_cap is not None:
+            losses = losses * sampler_gap.exp().clamp(max=self.importance_cap)
+        metrics = {"clipped": clipped.float().mean(), "sampler_gap": sampler_gap.abs().mean()}
         if reference is not None:
             # The factor ρ is 1 in value at the first step, but makes this the gradient of the KL itself.
             kl = k3(log_probs, reference[piece.places])
-            losses = losses + keys["kl_coef"] * kl * log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+            losses = losses + self.kl_coef * kl * log_ratio.clamp(max=MAX_LOG_RATIO).exp()
             metrics["kl"] = kl.mean()
         self.train_means.update(metrics, len(log_probs))
         return losses

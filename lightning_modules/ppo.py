@@ -11,11 +11,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.critic import Critic
 from litpolicy.lm.engine import Engine
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Checkpoint, Json
 
 from .core.distributed import sum_in_place
 from .language.losses import clipped_loss
@@ -24,35 +26,40 @@ from .language.rollout_algorithm import RolloutAlgorithm
 
 
 def token_rewards(scores: Tensor, kl: Tensor, lengths: Tensor, kl_coef: float) -> Tensor:
-    """(tokens,): the KL penalty, plus each sequence's score at its last token."""
+    """Give each of (tokens,) its KL penalty, and each sequence's last token its score too."""
     return (-kl_coef * kl).index_add(0, lengths.cumsum(0) - 1, scores)
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
-    """(tokens,): generalised advantage estimates. A token's value is that of the state before it."""
-    real = torch.arange(int(lengths.max()) + 1, device=lengths.device) < lengths[:, None]  # (sequences, longest + 1)
-    rewards, values = (x.new_zeros(real.shape).masked_scatter(real, x) for x in (rewards, values))
+    """Compute generalised advantage estimates for (tokens,). A token's value is that of the state before it."""
+    is_token = torch.arange(int(lengths.max()) + 1, device=lengths.device) < lengths[:, None]  # (sequences, steps + 1)
+    rewards = rewards.new_zeros(is_token.shape).masked_scatter(is_token, rewards)
+    values = values.new_zeros(is_token.shape).masked_scatter(is_token, values)
     advantages = torch.zeros_like(rewards)
-    for t in reversed(range(real.shape[1] - 1)):
-        surprise = rewards[:, t] + gamma * values[:, t + 1] - values[:, t]
-        advantages[:, t] = surprise + gamma * lam * advantages[:, t + 1]
-    return advantages[real]
+    for t in reversed(range(is_token.shape[1] - 1)):
+        td_error = rewards[:, t] + gamma * values[:, t + 1] - values[:, t]
+        advantages[:, t] = td_error + gamma * lam * advantages[:, t + 1]
+    return advantages[is_token]
 
 
 def whitened(values: Tensor) -> Tensor:
-    """Mean 0 and variance 1. A single value becomes 0."""
+    """Scale values to mean 0 and variance 1. A single value becomes 0."""
     centred = values - values.mean()
-    return centred / (centred.square().sum() / max(len(values) - 1, 1) + 1e-8).sqrt()
+    variance = centred.square().sum() / max(len(values) - 1, 1)
+    return centred / (variance + 1e-8).sqrt()
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
-    """Half of each token's squared error, which gains nothing from moving further than `clip` from the old value."""
-    return torch.maximum((values - returns).square(), (values.clamp(old - clip, old + clip) - returns).square()) / 2
+    """Return half of each squared error. Moving further than `clip` from the old value gains nothing."""
+    plain = (values - returns).square()
+    clipped = (values.clamp(old - clip, old + clip) - returns).square()
+    return torch.maximum(plain, clipped) / 2
 
 
 def kl_step(kl: float, target: float, sequences: int, horizon: int) -> float:
-    """The factor by which β moves after an update with this KL for each sequence."""
-    return 1 + min(max(kl / target - 1, -0.2), 0.2) * min(sequences / horizon, 1)
+    """Return the factor by which β moves after an update with this KL for each sequence."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return 1 + error * min(sequences / horizon, 1)
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,6 @@ class PPO(RolloutAlgorithm):
         *("reward", "kl", "sequence_kl", "kl_coef", "entropy", "completion_length", "policy_loss", "value_loss"),
         *("explained_variance", "ratio", "clipped", "sampler_gap"),
     )
-    fixed_on_resume = (*RolloutAlgorithm.fixed_on_resume, "critic")
 
     def __init__(
         self,
@@ -115,26 +121,39 @@ class PPO(RolloutAlgorithm):
         )
         require(min(ppo_epochs, kl_horizon) >= 1, "model.ppo_epochs and model.kl_horizon must be at least 1.")
         require(0 <= gamma <= 1 and 0 <= lam <= 1, "model.gamma and model.lam must be from 0 to 1.")
-        for key in ("epsilon", "value_clip", "value_coef", "missing_eos_penalty"):
-            require(0 <= self.hparams[key] < math.inf, f"model.{key} must be at least 0.")
+        require(0 <= epsilon < math.inf, "model.epsilon must be at least 0.")
+        require(0 <= value_clip < math.inf, "model.value_clip must be at least 0.")
+        require(0 <= value_coef < math.inf, "model.value_coef must be at least 0.")
+        require(0 <= missing_eos_penalty < math.inf, "model.missing_eos_penalty must be at least 0.")
         require(
             kl_target is None or min(kl_target, kl_coef) > 0, "model.kl_target and its model.kl_coef must be above 0."
         )
+        self.kl_target = kl_target
+        self.kl_horizon = kl_horizon
+        self.ppo_epochs = ppo_epochs
+        self.gamma = gamma
+        self.lam = lam
+        self.epsilon = epsilon
+        self.value_clip = value_clip
+        self.value_coef = value_coef
+        self.critic_kind = critic
+        self.missing_eos_penalty = missing_eos_penalty
         self.kl_factor = 1.0  # what the controller has made of kl_coef
 
-    def update(self, batches: list[list[int]]) -> None:
+    def update(self, batches: list[list[Row]]) -> None:
         """Sample and score, estimate advantages, then take several epochs of clipped steps."""
         rollout = self.roll_out(batches).rewarded()
         if not rollout.samples:
             return
-        targets, measured = self.targets(rollout)
-        for epoch in range(self.hparams["ppo_epochs"]):
+        targets, first_pass = self.targets(rollout)
+        for epoch in range(self.ppo_epochs):
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "minibatches", self.global_step, epoch))
             for minibatch in self.minibatches(torch.randperm(len(rollout.samples), generator=generator)):
                 tokens = rollout.lengths[minibatch].sum()
                 for piece in self.pieces(rollout, minibatch.sort().values):
-                    log_probs, values = measured.pop() if measured else self.log_probs_and_values(piece)
-                    (self.token_losses(log_probs, values, piece.places, targets).sum() / tokens).backward()
+                    log_probs, values = first_pass.pop() if first_pass else self.log_probs_and_values(piece)
+                    loss = self.token_losses(log_probs, values, piece.places, targets).sum() / tokens
+                    loss.backward()
                 self.apply_gradients(self.trained_parameters())
 
     def targets(self, rollout: Rollout) -> tuple[Targets, list[tuple[Tensor, Tensor]]]:
@@ -142,83 +161,89 @@ class PPO(RolloutAlgorithm):
 
         Where the first step would repeat that very pass, its results are returned too, with their graph.
         """
-        keys = self.hparams
-        pieces = self.pieces(rollout, torch.arange(len(rollout.samples)))
         unstopped = torch.tensor([not sample.answer.stopped for sample in rollout.samples])
-        scores = (rollout.rewards - keys["missing_eos_penalty"] * unstopped).to(rollout.sampled)
+        scores = (rollout.rewards - self.missing_eos_penalty * unstopped).to(rollout.sampled)
         self.critic.start_at(scores.mean())
+
+        pieces = self.pieces(rollout, torch.arange(len(rollout.samples)))
+        reference = self.log_probs(rollout, pieces, self.reference) if self.reference else None
+        is_reused = len(pieces) == 1 and self.num_minibatches == 1
+        with torch.set_grad_enabled(is_reused):
+            measured = [self.log_probs_and_values(piece) for piece in pieces]
         log_probs = torch.zeros_like(rollout.sampled)
         values = torch.zeros_like(rollout.sampled)
-        reference = self.log_probs(rollout, pieces, self.reference) if self.reference else log_probs
-        with torch.set_grad_enabled(reused := len(pieces) == keys["num_minibatches"] == 1):
-            measured = [self.log_probs_and_values(piece) for piece in pieces]
-        for piece, pair in zip(pieces, measured, strict=True):
-            log_probs[piece.places], values[piece.places] = (tensor.detach() for tensor in pair)
-        kl = log_probs - reference
+        for piece, (piece_log_probs, piece_values) in zip(pieces, measured, strict=True):
+            log_probs[piece.places] = piece_log_probs.detach()
+            values[piece.places] = piece_values.detach()
+        kl = torch.zeros_like(log_probs) if reference is None else log_probs - reference
         sum_in_place([log_probs, values, kl], self.trainer.world_size)
 
-        kl_coef = keys["kl_coef"] * (self.kl_factor if keys["kl_target"] else 1)
+        kl_coef = self.kl_coef * self.kl_factor if self.kl_target else self.kl_coef
         rewards = token_rewards(scores, kl, rollout.lengths, kl_coef)
-        advantages = gae(rewards, values, rollout.lengths, keys["gamma"], keys["lam"])
+        advantages = gae(rewards, values, rollout.lengths, self.gamma, self.lam)
         returns = advantages + values
 
         metrics: dict[str, Tensor | float] = {"sampler_gap": (log_probs - rollout.sampled).abs().mean()}
-        if (variance := returns.var(correction=0)) > 1e-12:
+        variance = returns.var(correction=0)
+        if variance > 1e-12:
             metrics["explained_variance"] = 1 - advantages.var(correction=0) / variance
         if self.reference:
             sequence_kl = kl.sum().item() / len(scores)
-            metrics |= {"kl": kl.mean(), "sequence_kl": sequence_kl, "kl_coef": kl_coef}
-            if keys["kl_target"] and math.isfinite(sequence_kl):
-                self.kl_factor *= kl_step(sequence_kl, keys["kl_target"], len(scores), keys["kl_horizon"])
+            metrics.update(kl=kl.mean(), sequence_kl=sequence_kl, kl_coef=kl_coef)
+            if self.kl_target and math.isfinite(sequence_kl):
+                self.kl_factor *= kl_step(sequence_kl, self.kl_target, len(scores), self.kl_horizon)
         self.train_means.update(metrics, len(scores))
-        return Targets(log_probs, values, whitened(advantages), returns), measured if reused else []
+        return Targets(log_probs, values, whitened(advantages), returns), measured if is_reused else []
 
-    def token_losses(self, log_probs: Tensor, values: Tensor, at: Tensor, targets: Targets) -> Tensor:
-        """The loss of each token in one pass. `at` is where they are in the rollout."""
-        keys = self.hparams
-        log_ratio = log_probs - targets.log_probs[at]
-        policy, clipped = clipped_loss(log_ratio, targets.advantages[at], keys["epsilon"], keys["epsilon"])
-        value = value_loss(values, targets.values[at], targets.returns[at], keys["value_clip"])
+    def token_losses(self, log_probs: Tensor, values: Tensor, places: Tensor, targets: Targets) -> Tensor:
+        """Compute the loss of each token in one pass. `places` is where they are in the rollout."""
+        log_ratio = log_probs - targets.log_probs[places]
+        policy, clipped = clipped_loss(log_ratio, targets.advantages[places], self.epsilon, self.epsilon)
+        value = value_loss(values, targets.values[places], targets.returns[places], self.value_clip)
         metrics = {"policy_loss": policy, "value_loss": value, "ratio": log_ratio.exp(), "clipped": clipped.float()}
-        self.train_means.update({name: tensor.mean() for name, tensor in metrics.items()}, len(at))
-        losses: Tensor = policy + keys["value_coef"] * value
-        return losses
+        self.train_means.update({name: tensor.mean() for name, tensor in metrics.items()}, len(places))
+        return policy + self.value_coef * value
 
     def log_probs_and_values(self, piece: Piece) -> tuple[Tensor, Tensor]:
-        """With a shared backbone, one forward pass gives both."""
+        """Run the policy and the critic on one pass. With a shared backbone, one forward gives both."""
         scores = self.score(piece)
         with self.autocast():
-            return scores.log_probs, self.critic(piece.work, scores)
+            return scores.log_probs, self.critic(piece.inputs, scores)
 
     # The critic and the controller, in memory and on disk
 
     def add_networks(self) -> list[Engine]:
-        """The value head."""
-        self.critic = Critic(self.model, separate=self.hparams["critic"] == "separate")
-        if self.critic.load(self.source):
+        """Make the critic, from an earlier export's if there is one."""
+        self.critic = Critic(self.lm.network, separate=self.critic_kind == "separate")
+        if self.critic.load(self.lm.source):
             log.info("The value head continues from that export's.")
         return [self.critic.engine] if self.critic.engine else []
 
     def trained_networks(self) -> int:
-        """A separate critic keeps activations of its own."""
-        return 1 if self.hparams["critic"] == "shared" else 2
+        """Count a separate critic, which keeps activations of its own."""
+        return 1 if self.critic_kind == "shared" else 2
 
     def bytes_per_trained_weight(self) -> int:
-        """A separate critic is a second model to train."""
-        own = super().bytes_per_trained_weight()
-        return own if self.hparams["critic"] == "shared" else 2 * own - 4 * bool(self.hparams["kl_coef"])
+        """Count a separate critic as a second model to train, which needs no reference."""
+        policy = super().bytes_per_trained_weight()
+        critic = policy - 4 if self.kl_coef else policy
+        return policy if self.critic_kind == "shared" else policy + critic
+
+    def fixed_settings(self) -> Json:
+        """Add the kind of critic."""
+        return super().fixed_settings() | {"critic": self.critic_kind}
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
-        """A plain causal LM, with the value head in a file beside it."""
+        """Write a plain causal LM, with the value head in a file beside it."""
         super().export(folder, merge_lora=merge_lora)
         self.critic.save(folder)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Add the controller's state."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["ppo"] = {"kl_factor": self.kl_factor}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """See `on_save_checkpoint`."""
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Take up the controller's state."""
         super().on_load_checkpoint(checkpoint)
         self.kl_factor = checkpoint["ppo"]["kl_factor"]

@@ -1,31 +1,34 @@
 """Supervised fine-tuning: learn to write the demonstrated answers."""
 
 import math
-from typing import Any, Literal, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores, evaluating
-from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Answer
+from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import progress
+from litpolicy.runtime.types import Metrics, Mode
 
-from .core.distributed import gathered
+from .core.distributed import all_gather
 from .core.means import mean_by_name
 from .language.algorithm import LanguageAlgorithm
 from .language.display import SHOWN_ANSWERS
+from .language.encoders import Demonstrations
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:
-    """One pass's part of the mean cross-entropy over the whole update, so that every token weighs the same."""
+    """Return one pass's part of the mean cross-entropy over the whole update, so that all tokens weigh the same."""
     return -log_probs.sum() / total_targets
 
 
 def token_metrics(scores: Scores) -> dict[str, Tensor]:
-    """Means over one pass's targets."""
+    """Average the loss and the accuracy over one pass's targets."""
     return {"loss": -scores.log_probs.mean(), "token_accuracy": scores.is_top.float().mean()}
 
 
@@ -55,87 +58,97 @@ class SFT(LanguageAlgorithm):
         super().__init__(model_name_or_path, **settings)
         require(min(val_answers, test_answers) >= 0, "model.val_answers and model.test_answers must be at least 0.")
         require(router_loss_coef >= 0, "model.router_loss_coef must be at least 0.")
+        self.lm.settings.use_dropout = use_dropout
+        self.router_loss_coef = router_loss_coef
         self.val_answers = val_answers
         self.test_answers = test_answers
 
     def prepare_rows(self) -> None:
         """Tokenise the demonstrations."""
+        source = self.lm.source
+        has_router = hasattr(source.config.get_text_config(), "output_router_logits")
         require(
-            not self.hparams["router_loss_coef"]
-            or hasattr(self.source.config.get_text_config(), "output_router_logits"),
-            f"model.router_loss_coef is for mixtures of experts, and {self.source.base} is not one.",
+            has_router or not self.router_loss_coef,
+            f"model.router_loss_coef is for mixtures of experts, and {source.base} is not one.",
         )
-        self.data.tokenise(self.tokeniser, self.source.max_positions)
+        self.data.tokenise(Demonstrations(self.lm.tokeniser, source.max_positions))
 
-    def update(self, batches: list[list[Tokens]]) -> None:
+    def update(self, batches: list[list[Row]]) -> None:
         """Pack all the update's rows together, add up the passes' gradients, and step once."""
-        sequences = [tokens for batch in batches for tokens in batch]
+        sequences = [tokens for batch in batches for row in batch for tokens in row.sequences]
         total = self.global_count(sum(tokens.count for tokens in sequences))
-        router_weight = self.hparams["router_loss_coef"]
-        with explaining_out_of_memory():
-            for work in self.training_passes(sequences):
-                with self.autocast():
-                    scores = self.engine.score(work, router_loss=router_weight > 0)
-                loss = sft_loss(scores.log_probs, total)
-                metrics = token_metrics(scores)
-                if scores.router_loss is not None:
-                    loss = loss + router_weight * scores.router_loss * len(work.target) / total
-                    metrics["router_loss"] = scores.router_loss
-                loss.backward()
-                self.train_means.update(metrics, len(work.target))
-            self.apply_gradients(self.trained_parameters())
+        passes = self.lm.passes(sequences)
+        if len(passes) > 1:
+            for weight in self.trained_parameters():  # made among the activations, gradients would leave holes
+                weight.grad = torch.zeros_like(weight)
+        for inputs in passes:
+            with self.autocast():
+                scores = self.lm.score(inputs, router_loss=self.router_loss_coef > 0)
+            loss = sft_loss(scores.log_probs, total)
+            metrics = token_metrics(scores)
+            if scores.router_loss is not None:
+                loss = loss + self.router_loss_coef * scores.router_loss * len(inputs.target) / total
+                metrics["router_loss"] = scores.router_loss
+            loss.backward()
+            self.train_means.update(metrics, len(inputs.target))
+        self.apply_gradients(self.trained_parameters())
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        """Perplexity comes from the mean loss; a mean of perplexities would be another number."""
+    def summarise(self, means: Metrics) -> Metrics:
+        """Add the perplexity of the mean loss. A mean of perplexities would be another number."""
         if "loss" not in means:
             return means
-        return {**means, "perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
+        perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])
+        return {**means, "perplexity": perplexity}
 
-    def default_monitor(self) -> tuple[str, Literal["min", "max"]]:
-        """The held-out loss."""
+    # Evaluation
+
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Select on the held-out loss."""
         return "val/loss", "min"
 
-    def validation_step(self, batch: list[Tokens], batch_idx: int) -> None:
-        """The loss on held-out rows."""
-        for work in self.passes(batch):
-            self.eval_means.update(token_metrics(self.engine.score(work)), len(work.target))
+    def validation_step(self, batch: list[Row], batch_idx: int) -> None:
+        """Measure the loss on held-out rows."""
+        for inputs in self.lm.passes([tokens for row in batch for tokens in row.sequences]):
+            self.eval_means.update(token_metrics(self.lm.score(inputs)), len(inputs.target))
 
     test_step = validation_step
 
-    def evaluate_start(self, split: str) -> dict[str, float]:
-        """The loss, and the answers that are shown. An untrained model seldom stops, so more would take long."""
+    def evaluate_start(self, split: str) -> Metrics:
+        """Measure the loss, and write only the answers that are shown: an untrained model seldom stops."""
         count = self.evaluated_rows(split)
-        processes = self.trainer.world_size
-        with evaluating(self.model), torch.no_grad(), self.autocast(), explaining_out_of_memory():
-            batches = torch.arange(count)[self.global_rank :: processes].split(self.data.batch_size)
+        batches = torch.arange(count)[self.global_rank :: self.trainer.world_size].split(self.data.batch_size)
+        with evaluating(self.lm.network), torch.no_grad(), self.autocast(), explaining_out_of_memory():
             for rows in progress(batches, f"Scoring {split} before training", "batch"):
-                self.validation_step(cast(list[Tokens], self.data.fetch(split, rows)), 0)
+                self.validation_step(self.data.fetch(split, rows), 0)
         if split == "test" or not self.evaluated_rows("test"):  # the split that the report shows
-            self._score_answers(split, min(count, SHOWN_ANSWERS, getattr(self, f"{split}_answers")), review=False)
+            wanted = self.test_answers if split == "test" else self.val_answers
+            self._answer(split, min(wanted, SHOWN_ANSWERS))
         return self.summarise(self.eval_means.take())
 
     def on_validation_epoch_end(self) -> None:
-        """Publish the loss, and answer some of the rows."""
+        """Publish the loss, and the task's metrics on some answers."""
         self._publish("val", 0 if self.trainer.sanity_checking else self.val_answers)
 
     def on_test_epoch_end(self) -> None:
-        """As for validation."""
+        """Do the same for the test."""
         self._publish("test", self.test_answers)
 
     def _publish(self, split: str, answers: int) -> None:
-        answers = min(answers, self.evaluated_rows(split))
-        self.publish(split, {**self.summarise(self.eval_means.take()), **self._score_answers(split, answers)})
+        metrics = self.summarise(self.eval_means.take())
+        answered = self._answer(split, answers if self.data.metric_names else min(answers, SHOWN_ANSWERS))
+        self.publish(split, metrics | self._task_metrics(split, answered))
 
-    def _score_answers(self, split: str, count: int, *, review: bool = True) -> dict[str, float]:
-        """Answer the first rows of a held-out split, show a few in TensorBoard, and return the task's metrics."""
-        count = count if self.data.metric_names else min(count, SHOWN_ANSWERS)
-        examples = self.data.examples(split, list(range(self.global_rank, count, self.trainer.world_size)))
-        asked = [example for example in examples if example and example.prompt is not None]
-        answers = [written or Answer("", "", stopped=False) for written in self.answers(asked)]
-        self.show_answers(split, asked, answers)
-        if not review:
-            return {}
-        scored = [(answer, self.data.score(example, answer)) for example, answer in zip(asked, answers, strict=True)]
-        if not (scored := [pair for share in gathered(scored, self.trainer.world_size) for pair in share]):
+    def _answer(self, split: str, count: int) -> list[tuple[Example, Answer]]:
+        """Answer this process's share of the first rows of a held-out split, and show a few."""
+        rows = range(self.global_rank, min(count, self.evaluated_rows(split)), self.trainer.world_size)
+        examples = [example for example in self.data.examples(split, rows) if example and example.prompt is not None]
+        answers = [answer or Answer("", "", stopped=False) for answer in self.greedy_answers(examples)]
+        self.show_answers(split, examples, answers)
+        return list(zip(examples, answers, strict=True))
+
+    def _task_metrics(self, split: str, answered: list[tuple[Example, Answer]]) -> Metrics:
+        mine = [(answer, self.data.score(example, answer)) for example, answer in answered]
+        scored = [pair for share in all_gather(mine, self.trainer.world_size) for pair in share]
+        if not scored:
             return {}
         return mean_by_name(scores for _, scores in scored) | self.data.review(split, [answer for answer, _ in scored])

@@ -1,8 +1,9 @@
 """A value for each state: a head on the policy's hidden states, or on a backbone of its own."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +15,27 @@ from .hub.location import require_complete
 from .hub.source import Source, loading
 from .packing import Pass
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 FILE = "value_head.safetensors"
 
 
 class Critic(nn.Module):
     """A separate backbone starts as a copy of the policy. It shares whatever is frozen, such as LoRA's base."""
 
-    def __init__(self, policy: Any, *, separate: bool) -> None:
+    def __init__(self, policy: "PreTrainedModel", *, separate: bool) -> None:
         super().__init__()
         self.head = nn.Linear(policy.get_output_embeddings().weight.shape[1], 1)
         for weight in self.head.parameters():
             nn.init.zeros_(weight)  # random values would put noise into the first advantages, and into the backbone
         frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
         self.backbone = copy.deepcopy(policy, frozen) if separate else None
-        self.engine = Engine(self.backbone) if separate else None
+        self.engine = None if self.backbone is None else Engine(self.backbone)
 
-    def forward(self, work: Pass, policy: Scores) -> Tensor:
-        """(targets,): the value of the state before each, in fp32."""
-        hidden = policy.hidden if self.engine is None else self.engine.hidden(work)
+    def forward(self, inputs: Pass, policy: Scores) -> Tensor:
+        """Return the value of the state before each target of a pass, in fp32."""
+        hidden = policy.hidden if self.engine is None else self.engine.hidden(inputs)
         with torch.autocast(hidden.device.type, enabled=False):
             values: Tensor = self.head(hidden.float())
         return values[:, 0]
@@ -63,9 +67,14 @@ class Critic(nn.Module):
         with loading(source.named.name), safe_open(path, "pt") as file:
             check_version("export", int((file.metadata() or {}).get("format_version", 0)), path)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if fits := {n: w.shape for n, w in weights.items()} == {n: w.shape for n, w in self._trained().items()}:
+        fits = _shapes(weights) == _shapes(self._trained())
+        if fits:
             self.load_state_dict(weights, strict=False)
         return fits
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}

@@ -4,19 +4,23 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
 from litpolicy.errors import brief
+from litpolicy.runtime.transformers_internals import attention_of, set_attention
+from litpolicy.runtime.types import Json
 
-from .kernels import decode_attention as cache
-from .kernels import tree_attention as attention
+from .kernels import decode_attention, tree_attention
 from .kernels.flex import FlexError
 from .kernels.head import Head, score_targets
 from .kernels.static_cache import StaticCache
 from .packing import Pass, Tokens, padded_passes, tree_passes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
 
@@ -63,11 +67,11 @@ class Engine:
         closed: The fast paths that have failed, each with its warning.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "PreTrainedModel") -> None:
         from transformers import AttentionInterface
 
-        AttentionInterface.register(attention.NAME, attention.tree_attention)
-        AttentionInterface.register(cache.NAME, cache.decode_attention)
+        AttentionInterface.register(tree_attention.NAME, tree_attention.tree_attention)
+        AttentionInterface.register(decode_attention.NAME, decode_attention.decode_attention)
         self.model = model
         self.config = model.config.get_text_config()
         self.packs = False
@@ -81,7 +85,7 @@ class Engine:
         self.closed: dict[FastPath, str] = {}
         self.static_cache = StaticCache()
         self._flex_proven: dict[int | None, set[Hashable]] = {}
-        self._own_attention = self.config._attn_implementation
+        self._own_attention = attention_of(self.config)
 
     @property
     def device(self) -> torch.device:
@@ -90,9 +94,10 @@ class Engine:
         return device
 
     @property
-    def base(self) -> Any:
+    def base(self) -> "PreTrainedModel":
         """The transformers model, within any PEFT wrapper."""
-        return getattr(self.model, "get_base_model", lambda: self.model)()
+        unwrap = getattr(self.model, "get_base_model", None)
+        return self.model if unwrap is None else unwrap()
 
     def close(self, path: FastPath, problem: object) -> None:
         """Stop using a fast path, and those that need it, for the rest of the run."""
@@ -100,7 +105,7 @@ class Engine:
         self.close_as(path, f"{WITHOUT[path].format(self.config.model_type)}: {reason}.")
 
     def close_as(self, path: FastPath, warning: str) -> None:
-        """`close`, with the warning that another process gave."""
+        """Close a fast path with a given warning, such as that of another process."""
         self.closed[path] = warning
         self._turn_off(path)
 
@@ -133,72 +138,79 @@ class Engine:
         return [*passes, *padded_passes(long, 1)]
 
     def score(
-        self, work: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
+        self, inputs: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
     ) -> Scores:
         """Run one pass. With gradient checkpointing, call backward before running the model in any other way."""
-        extra: dict[str, Any] = (
-            {"output_router_logits": router_loss} if hasattr(self.config, "output_router_logits") else {}
-        )
+        extra: Json = {}
+        if hasattr(self.config, "output_router_logits"):
+            extra["output_router_logits"] = router_loss
         head: Callable[[Tensor], Tensor]
         if self.head is None:
-            output = self.forward(work, output_hidden_states=True, **extra)
+            output = self.forward(inputs, output_hidden_states=True, **extra)
             head = Tensor.float
             states = output.logits
             hidden = output.hidden_states[-1]
         else:
-            with self.intercepting_head(lambda hidden: hidden[..., :1, :]) as seen:
-                output = self.forward(work, **extra)
+            with self.intercepting_head(_first_position) as seen:
+                output = self.forward(inputs, **extra)
             head = self.head
             states = seen[0]
             hidden = seen[0]
-        predictor = work.predictor.to(states.device)
-        target = work.target.to(states.device)
-        options: dict[str, Any] = {
-            "vocabulary": output.logits.shape[-1],
-            "temperature": temperature,
-            "entropy": entropy,
-        }
-        results = score_targets(head, states.flatten(0, -2), predictor, target, **options)
-        return Scores(*results, hidden.flatten(0, -2)[predictor], output.aux_loss if router_loss else None)
+        predictor = inputs.predictor.to(states.device)
+        target = inputs.target.to(states.device)
+        log_probs, entropies, is_top = score_targets(
+            head,
+            states.flatten(0, -2),
+            predictor,
+            target,
+            vocabulary=output.logits.shape[-1],
+            temperature=temperature,
+            entropy=entropy,
+        )
+        return Scores(
+            log_probs, entropies, is_top, hidden.flatten(0, -2)[predictor], output.aux_loss if router_loss else None
+        )
 
-    def hidden(self, work: Pass) -> Tensor:
-        """`score`'s hidden states alone, without the cost of the head."""
+    def hidden(self, inputs: Pass) -> Tensor:
+        """Compute `score`'s hidden states alone, without the cost of the head."""
         if self.head is None:
-            return self.score(work).hidden
-        with self.intercepting_head(lambda hidden: hidden[..., :1, :]) as seen:
-            self.forward(work)
-        return seen[0].flatten(0, -2)[work.predictor.to(seen[0].device)]
+            return self.score(inputs).hidden
+        with self.intercepting_head(_first_position) as seen:
+            self.forward(inputs)
+        return seen[0].flatten(0, -2)[inputs.predictor.to(seen[0].device)]
 
-    def forward(self, work: Pass, tree: attention.Tree | None = None, **options: Any) -> Any:
-        """The model's own forward on a pass."""
-        ids = work.ids.to(self.device)
-        if work.mask is not None:
-            return self.plain()(input_ids=ids, attention_mask=work.mask.to(ids.device), use_cache=False, **options)
-        tree = tree or self.tree(work)
-        self.config._attn_implementation = attention.NAME
+    def forward(self, inputs: Pass, tree: tree_attention.Tree | None = None, **options: object) -> Any:
+        """Call the model's own forward on a pass, and return its output."""
+        ids = inputs.ids.to(self.device)
+        if inputs.mask is not None:
+            return self.plain()(input_ids=ids, attention_mask=inputs.mask.to(ids.device), use_cache=False, **options)
+        tree = tree or self.tree(inputs)
+        set_attention(self.config, tree_attention.NAME)
         try:
             return self.model(input_ids=ids, position_ids=tree.depth[None], tree=tree, use_cache=False, **options)
         except FlexError as error:
             self.close("flex", error)
         tree.start_again_without_flex()  # all of it, since gradient checkpointing must find each layer as it ran
-        return self.forward(work, tree, **options)
+        return self.forward(inputs, tree, **options)
 
-    def decode(self, ids: Tensor, positions: Tensor, step: cache.Step) -> Tensor:
-        """The logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
-        self.config._attn_implementation = cache.NAME
+    def decode(self, ids: Tensor, positions: Tensor, step: decode_attention.Step) -> Tensor:
+        """Compute the logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
+        set_attention(self.config, decode_attention.NAME)
         output = self.model(input_ids=ids[:, None], position_ids=positions[:, None], step=step, use_cache=False)
         logits: Tensor = output.logits[:, 0]
         return logits
 
-    def tree(self, work: Pass) -> attention.Tree:
-        """A packed pass's layout, on the model's device."""
-        assert work.depth is not None
-        assert work.end is not None
-        return attention.Tree(work.depth.to(self.device), work.end.to(self.device), self.flex, self._flex_proven)
+    def tree(self, inputs: Pass) -> tree_attention.Tree:
+        """Move a packed pass's layout to the model's device."""
+        assert inputs.depth is not None
+        assert inputs.end is not None
+        return tree_attention.Tree(
+            inputs.depth.to(self.device), inputs.end.to(self.device), self.flex, self._flex_proven
+        )
 
-    def plain(self) -> Any:
-        """The model with its own attention, to call or save as transformers would."""
-        self.config._attn_implementation = self._own_attention
+    def plain(self) -> "PreTrainedModel":
+        """Give the model its own attention back, and return it, to call or save as transformers would."""
+        set_attention(self.config, self._own_attention)
         return self.model
 
     @contextmanager
@@ -206,21 +218,26 @@ class Engine:
         """Collect what the model hands to its output layer, and hand that layer something else."""
         seen: list[Tensor] = []
 
-        def hook(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            seen.append(inputs[0])
-            return replace(inputs[0]), *inputs[1:]
+        def hook(layer: torch.nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            seen.append(arguments[0])
+            return replace(arguments[0]), *arguments[1:]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(hook):
             yield seen
 
 
+def _first_position(hidden: Tensor) -> Tensor:
+    """Keep one position for the model's own head, whose logits we do not use."""
+    return hidden[..., :1, :]
+
+
 def _tokens(passes: list[Pass]) -> int:
-    return sum(work.ids.numel() for work in passes)
+    return sum(inputs.ids.numel() for inputs in passes)
 
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Afterwards every layer is as it was, so gradient checkpointing stays on."""
+    """Put a model in eval mode for a while. Every layer gets its own mode back, so checkpointing stays on."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

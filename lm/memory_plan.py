@@ -2,33 +2,36 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from litpolicy.errors import require
-from litpolicy.runtime.memory import (
-    WAYS_OUT,
-    attention_width,
-    available_bytes,
-    cache_bytes_per_token,
-    cached_tokens,
-    free_bytes,
-    room_for_copies,
-)
+from litpolicy.runtime.memory import WAYS_OUT, available_bytes, free_bytes
 from litpolicy.runtime.messages import Warnings, log
+from litpolicy.runtime.types import Json
 
-from .hub.loading import add_adapter, lora_settings
+from .hub.loading import embedding_shape
+from .hub.lora import add_adapter, lora_settings
 from .hub.source import Source, loading
 from .kernels.head import CHUNK_LOGITS
 from .kernels.static_cache import MAX_ROWS
+from .sampling.sizes import (
+    PREFILLED_PER_TRAINED_TOKEN,
+    attention_width,
+    cache_bytes_per_token,
+    cached_tokens,
+    room_for_copies,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 USABLE = 0.95  # the allocator wastes the rest
 GPU_PASS = 4096
 CPU_PASS = 1024
 SMALLEST_PASS = 256
 SHORT_ROW = 512  # a job is refused only if it cannot even hold this much of its longest row
-PREFILLED_PER_TRAINED_TOKEN = 4  # a pass without a gradient keeps far less
 SIZING_KEYS = (  # of a LoRA config: those that decide how many weights it has
     *("r", "rank_pattern", "target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
     *("layers_to_transform", "layers_pattern"),
@@ -36,16 +39,23 @@ SIZING_KEYS = (  # of a LoRA config: those that decide how many weights it has
 
 
 @dataclass(frozen=True)
-class Job:
-    """What decides a job's memory, beside the model."""
+class Workload:
+    """What an algorithm asks of a model."""
 
     device: torch.device
     dtype: torch.dtype  # of the arithmetic, and of frozen weights
-    lora: dict[str, Any] | None
     bytes_per_trained_weight: int  # with its gradient, the optimiser's state and any reference or critic
     trained_networks: int  # that each keep their activations; 0 outside training
-    gradient_checkpointing: bool
     longest_row: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """What decides a job's memory, beside the model's shape."""
+
+    workload: Workload
+    lora: Json | None
+    gradient_checkpointing: bool
     tokens_per_pass: int | None  # the user's choice
 
 
@@ -63,7 +73,7 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        """All of it."""
+        """The sum of the parts."""
         return self.weights + self.training_state + self.sampler + self.activations
 
     @property
@@ -92,18 +102,19 @@ class MemoryPlanner:
     def __init__(self, source: Source, job: Job, processes: int) -> None:
         self.name = source.base
         self.job = job
+        self.workload = job.workload
         self.processes = processes
-        self.available = free_bytes(job.device) // (processes if job.device.type == "cpu" else 1)
+        self.available = free_bytes(self.workload.device) // (processes if self.workload.device.type == "cpu" else 1)
         self.config = source.config.get_text_config()
         model = _empty_model(source, job.lora)
         self.trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.frozen = sum(weight.numel() for weight in model.parameters()) - self.trained
-        self.vocabulary, self.width = model.get_input_embeddings().weight.shape[-2:]
+        self.vocabulary, self.width = embedding_shape(model)
 
     def choose(self, warnings: Warnings) -> MemoryPlan:
-        """The plan with the user's pass size, or else the largest that fits. Refuses a job that plainly cannot."""
+        """Return the plan with the user's pass size, or else the largest that fits. Refuse a job that cannot fit."""
         plan = self._largest()
-        on_gpu = self.job.device.type == "cuda"
+        on_gpu = self.workload.device.type == "cuda"
         if not plan.fits:
             warnings.add(f"The largest pass may not fit in memory: it needs {plan}. {WAYS_OUT}")
         elif on_gpu:
@@ -117,68 +128,66 @@ class MemoryPlanner:
         return plan
 
     def _largest(self) -> MemoryPlan:
-        job = self.job
-        smallest = self.plan(SMALLEST_PASS, min(job.longest_row, SHORT_ROW))
-        needed = smallest.total if job.device.type == "cuda" else smallest.weights + smallest.training_state
+        smallest = self.plan(SMALLEST_PASS, min(self.workload.longest_row, SHORT_ROW))
+        needed = smallest.total if self.workload.device.type == "cuda" else smallest.weights + smallest.training_state
         count = (self.trained + self.frozen) / 1e9
         require(
             needed <= USABLE * self.available,
             f"{self.name} has {count:.2g} billion weights, and needs {smallest}, and a twentieth to spare. {WAYS_OUT}",
         )
-        if job.tokens_per_pass is not None:
-            return self.plan(job.tokens_per_pass)
-        budget = GPU_PASS if job.device.type == "cuda" else CPU_PASS
+        if self.job.tokens_per_pass is not None:
+            return self.plan(self.job.tokens_per_pass)
+        budget = GPU_PASS if self.workload.device.type == "cuda" else CPU_PASS
         while budget > SMALLEST_PASS and not self.plan(budget).fits:
             budget //= 2
         return self.plan(budget)
 
     def plan(self, budget: int, tokens: int | None = None) -> MemoryPlan:
-        """The estimate for a budget, whose largest pass has so many tokens. Unset: the budget, or the longest row."""
-        job = self.job
-        tokens = max(budget, job.longest_row) if tokens is None else tokens
-        weights = self.frozen * job.dtype.itemsize + 4 * self.trained
-        state = (job.bytes_per_trained_weight - 4) * self.trained
-        cast = 2 * self.trained if job.dtype == torch.bfloat16 else 0  # autocast's copies, and the sampler's
+        """Estimate the memory for a budget. `tokens` is the largest pass; unset, the budget or the longest row."""
+        tokens = max(budget, self.workload.longest_row) if tokens is None else tokens
+        weights = self.frozen * self.workload.dtype.itemsize + 4 * self.trained
+        state = (self.workload.bytes_per_trained_weight - 4) * self.trained
+        cast = 2 * self.trained if self.workload.dtype == torch.bfloat16 else 0  # autocast's copies, and the sampler's
         sampler = 0
-        if job.device.type == "cuda":  # elsewhere the sampler's memory is free again before training needs it
-            sampler += cached_tokens(self.config, budget, job.device) * self._cache_bytes()
-            sampler += int(min(cast, room_for_copies(weights + 12 * self.trained, job.device)))
-            sampler += MAX_ROWS * self.vocabulary * job.dtype.itemsize
+        if self.workload.device.type == "cuda":  # elsewhere the sampler's memory is free again before training needs it
+            sampler += cached_tokens(self.config, budget, self.workload.device) * self._cache_bytes()
+            sampler += int(min(cast, room_for_copies(weights + 12 * self.trained, self.workload.device)))
+            sampler += MAX_ROWS * self.vocabulary * self.workload.dtype.itemsize
         logits = 12 * min(tokens * self.vocabulary, CHUNK_LOGITS)
-        training = job.trained_networks * (cast + tokens * self._activation_bytes())
+        training = self.workload.trained_networks * (cast + tokens * self._activation_bytes())
         prefill = max(PREFILLED_PER_TRAINED_TOKEN * budget, tokens) * (self._layer_bytes() + 2 * self._cache_bytes())
         return MemoryPlan(weights, state, sampler, max(training + logits, prefill), self.available, budget, tokens)
 
     def _cache_bytes(self) -> int:
-        return cache_bytes_per_token(self.config) * (4 + self.job.dtype.itemsize) // 8
+        return cache_bytes_per_token(self.config) * (4 + self.workload.dtype.itemsize) // 8
 
     def _activation_bytes(self) -> int:
-        """What one token keeps for the backward pass, in all layers."""
+        """Return what one token keeps for the backward pass, in all layers."""
         layers: int = self.config.num_hidden_layers
         if not self.job.gradient_checkpointing:
             return (layers + 1) * self._layer_bytes()
-        residual = 4 if self.job.lora is None else self.job.dtype.itemsize
+        residual = 4 if self.job.lora is None else self.workload.dtype.itemsize
         return int(layers * self.width * residual + 2 * self._layer_bytes())
 
     def _layer_bytes(self) -> int:
-        """What one token keeps in one layer: for the norms, for attention with its padding, and for the MLP."""
+        """Return what one token keeps in one layer: for the norms, for attention with its padding, and for the MLP."""
         config = self.config
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * self.width
         inner *= getattr(config, "num_experts_per_tok", None) or 1
-        mixed = self.job.lora is None and self.job.dtype == torch.bfloat16  # then each layer casts its input anew
+        mixed = self.job.lora is None and self.workload.dtype == torch.bfloat16  # then each layer casts its input anew
         numbers = (9 if mixed else 4) * self.width + 7 * attention_width(config) + 3 * inner
         if config.model_type.startswith("gemma"):  # it has four norms, which work in fp32
             numbers += 9 * self.width
-        return int(numbers * self.job.dtype.itemsize)
+        return int(numbers * self.workload.dtype.itemsize)
 
 
-def _empty_model(source: Source, lora: dict[str, Any] | None) -> Any:
+def _empty_model(source: Source, lora: Json | None) -> "PreTrainedModel":
     from transformers import AutoModelForCausalLM
 
     with loading(source.base), torch.device("meta"):
         config = copy.deepcopy(source.config)
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
         if lora is None:
             return model
         settings = source.adapter_settings or lora_settings(lora)

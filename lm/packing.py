@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Array = NDArray[Any]
+from litpolicy.runtime.types import Array
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Tokens:
 
     @classmethod
     def of(cls, prompt: Iterable[int], completion: Iterable[int]) -> "Tokens":
-        """A prompt followed by a completion that is all targets."""
+        """Join a prompt and a completion that is all targets."""
         given = list(prompt)
         ids = np.array([*given, *completion], np.int64)
         return cls(ids, np.arange(len(ids)) >= max(1, len(given)))
@@ -54,7 +52,8 @@ def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
     members: list[int] = []
     size = 0
     for index in sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes()):
-        new = len(inputs[index]) - (shared_length(inputs[members[-1]], inputs[index]) if members else 0)
+        shared = shared_length(inputs[members[-1]], inputs[index]) if members else 0
+        new = len(inputs[index]) - shared
         if members and size + new > budget:
             yield _tree(members, inputs, batch, size)
             members = []
@@ -67,16 +66,16 @@ def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
 
 
 def shared_length(first: Array | Sequence[int], second: Array | Sequence[int]) -> int:
-    """How many tokens two sequences start with in common."""
+    """Count the tokens that two sequences start with in common."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length
 
 
 def _tree(members: list[int], inputs: dict[int, Array], batch: dict[int, Tokens], size: int) -> Pass:
-    """Sorted sequences, laid out depth first: each adds what it does not share with the one before."""
+    """Lay sorted sequences out depth first: each adds what it does not share with the one before."""
     ids, depth, end = np.empty((3, size), np.int64)
-    path = np.empty(0, np.int64)
+    path = np.empty(0, np.int64)  # where the previous sequence's tokens are
     used = 0
     predictors = []
     targets = []
@@ -92,8 +91,14 @@ def _tree(members: list[int], inputs: dict[int, Array], batch: dict[int, Tokens]
         end[path] = used
         predictors.append(path[np.flatnonzero(tokens.is_target) - 1])
         targets.append(tokens.ids[tokens.is_target])
-    layout = {"depth": torch.from_numpy(depth), "end": torch.from_numpy(end)}
-    return Pass(members, torch.from_numpy(ids)[None], _joined(predictors), _joined(targets), **layout)
+    return Pass(
+        sequences=members,
+        ids=torch.from_numpy(ids)[None],
+        predictor=_joined(predictors),
+        target=_joined(targets),
+        depth=torch.from_numpy(depth),
+        end=torch.from_numpy(end),
+    )
 
 
 def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
@@ -107,7 +112,8 @@ def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
         ids, mask = np.zeros((2, len(members), length), np.int64)
         predictors = []
         targets = []
-        for row, tokens in enumerate(batch[index] for index in members):
+        for row, index in enumerate(members):
+            tokens = batch[index]
             ids[row, : len(tokens.ids)] = tokens.ids
             mask[row, : len(tokens.ids)] = 1
             predictors.append(row * length + np.flatnonzero(tokens.is_target) - 1)

@@ -15,7 +15,7 @@ class Reference:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within this, the model is the reference. Never enter it between a forward pass and its backward."""
+        """Make the model the reference for a while. Never do so between a forward pass and its backward."""
         self._swap()
         try:
             yield

@@ -3,21 +3,27 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.runtime.transformers_internals import attention_is_replaceable
 
 from .engine import Engine, FastPath, evaluating
-from .hub.loading import is_recurrent
+from .hub.loading import embedding_shape
+from .hub.lora import is_recurrent
 from .kernels.fused import fuse
 from .kernels.head import Head
 from .packing import Tokens, padded_passes, tree_passes
 from .sampling.decoder import Decoder
 from .sampling.static_decoder import StaticDecoder
 from .sampling.weights import decoding_weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # The relative error of a position's logits that is always put down to rounding.
 FP32_TOLERANCE = 5e-4
@@ -32,7 +38,9 @@ def self_check(engine: Engine) -> list[str]:
     FlexAttention and CUDA graphs are only switched on here. They are checked on each real shape as it comes.
     """
     on_cuda = engine.device.type == "cuda"
-    engine.flex = engine.static_decoding = engine.replays = False
+    engine.flex = False
+    engine.static_decoding = False
+    engine.replays = False
     with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
         check = _Check(engine)
         _attempt(engine, "fused", check.fused_layers)
@@ -72,20 +80,20 @@ class _Check:
             self.tolerance = max(BF16_TOLERANCE, SPREADS * self._spread())
 
     def fused_layers(self) -> str | None:
-        work = next(padded_passes(self.batch, 1))
-        expected = self.engine.forward(work).logits
+        inputs = next(padded_passes(self.batch, 1))
+        expected = self.engine.forward(inputs).logits
         self.engine.fused += fuse(self.engine.model)
-        return (
-            "fused ones do not give its logits" if self._differs(self.engine.forward(work).logits, expected) else None
-        )
+        if self._differs(self.engine.forward(inputs).logits, expected):
+            return "fused ones do not give its logits"
+        return None
 
     def head(self) -> str | None:
         engine = self.engine
         head = Head.of(engine.model.get_output_embeddings(), engine.config)
-        work = next(padded_passes(self.batch, 1))
+        inputs = next(padded_passes(self.batch, 1))
         for gain in (1, 64):  # a soft cap shows only on large logits
-            with engine.intercepting_head(lambda hidden, gain=gain: hidden * gain) as seen:  # type: ignore[misc]
-                expected = engine.forward(work).logits
+            with engine.intercepting_head(partial(torch.mul, other=gain)) as seen:
+                expected = engine.forward(inputs).logits
             if len(seen) != 1 or self._differs(head(seen[0] * gain), expected):
                 return "its output head is of an unknown kind"
         engine.head = head
@@ -96,13 +104,13 @@ class _Check:
         config = self.engine.config
         if is_recurrent(engine.base):
             return "it has recurrent or convolutional layers"
-        if not getattr(engine.base, "_supports_attention_backend", False):
+        if not attention_is_replaceable(engine.base):
             return "its attention cannot be replaced"
-        work = next(tree_passes(self.batch, ALL_IN_ONE))
-        alone = [next(padded_passes({index: self.batch[index]}, 1)) for index in work.sequences]
+        inputs = next(tree_passes(self.batch, ALL_IN_ONE))
+        alone = [next(padded_passes({index: self.batch[index]}, 1)) for index in inputs.sequences]
         expected = torch.cat([engine.forward(single).logits[0, :-1] for single in alone])
-        tree = engine.tree(work)
-        found = engine.forward(work, tree).logits[0, work.predictor.to(engine.device)]
+        tree = engine.tree(inputs)
+        found = engine.forward(inputs, tree).logits[0, inputs.predictor.to(engine.device)]
         windows = tree.windows_seen
         if len(windows) < config.num_hidden_layers or self._differs(found, expected):
             return "a packed row does not give the logits of separate rows"
@@ -150,9 +158,9 @@ class _Check:
         return sorted(tuple(self.batch[index].ids[:9].tolist()) for index in (0, 2, 3))
 
     def _compare_decoded(self, found: Tensor, sequences: list[tuple[int, ...]]) -> str | None:
-        (work,) = padded_passes({index: Tokens.of(ids, [0]) for index, ids in enumerate(sequences)}, ALL_IN_ONE)
-        expected = self.engine.forward(work).logits.flatten(0, 1)[work.predictor.to(self.engine.device)]
-        if self._differs(found[work.sequences], expected):
+        (inputs,) = padded_passes({index: Tokens.of(ids, [0]) for index, ids in enumerate(sequences)}, ALL_IN_ONE)
+        expected = self.engine.forward(inputs).logits.flatten(0, 1)[inputs.predictor.to(self.engine.device)]
+        if self._differs(found[inputs.sequences], expected):
             return "decoding from shared keys and values does not give its own logits"
         return None
 
@@ -160,36 +168,37 @@ class _Check:
         return not _largest_error(found, expected) <= self.tolerance
 
     def _spread(self) -> float:
-        """How far the plain path is from itself, once nudged embeddings make every later rounding fall anew."""
+        """Measure how far the plain path is from itself, once nudged embeddings make every later rounding fall anew."""
 
-        def nudge(layer: torch.nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
+        def nudge(layer: torch.nn.Module, arguments: object, embedded: Tensor) -> Tensor:
             noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0)).to(embedded.device)
             return (embedded * (1 + noise * torch.finfo(torch.bfloat16).eps / 2)).to(embedded.dtype)
 
-        (work,) = padded_passes(self.batch, ALL_IN_ONE)
-        real = work.predictor.to(self.engine.device)
-        plain = self.engine.forward(work).logits.flatten(0, 1)[real]
+        (inputs,) = padded_passes(self.batch, ALL_IN_ONE)
+        real = inputs.predictor.to(self.engine.device)
+        plain = self.engine.forward(inputs).logits.flatten(0, 1)[real]
         with self.engine.model.get_input_embeddings().register_forward_hook(nudge):
-            nudged = self.engine.forward(work).logits.flatten(0, 1)[real]
+            nudged = self.engine.forward(inputs).logits.flatten(0, 1)[real]
         return _largest_error(nudged, plain)
 
 
 def _branching_batch(engine: Engine) -> dict[int, Tokens]:
-    """Two roots, one with branches at two depths, and a sequence that is another's prefix."""
-    vocabulary = engine.model.get_input_embeddings().weight.shape[0]
+    """Make a batch of two roots, one with branches at two depths, and a sequence that is another's prefix."""
+    vocabulary, _ = embedding_shape(engine.model)
     a, b, c, d = torch.randint(min(vocabulary, 2000), (4, 9), generator=torch.Generator().manual_seed(0)).tolist()
     sequences = [a + b, a + c, a[:4] + d, a[:7], d + a[:3]]
     return {index: Tokens.of(ids[:1], ids[1:]) for index, ids in enumerate(sequences)}
 
 
 def _largest_error(found: Tensor, expected: Tensor) -> float:
-    """The largest relative error of any position's logits. A shift of all of them changes no probability."""
-    found, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (found, expected))
+    """Return the largest relative error of any position's logits. Shifting all of them changes no probability."""
+    found = found.float() - found.float().mean(-1, keepdim=True)
+    expected = expected.float() - expected.float().mean(-1, keepdim=True)
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())
 
 
-def _length_dependent_beyond(config: Any) -> float:
-    """The length past which a row's result depends on the longest row beside it, or on a mask that we do not build."""
+def _length_dependent_beyond(config: "PreTrainedConfig") -> float:
+    """Return the length past which a row's result depends on the rows beside it, or on a mask that we do not build."""
     limits = [getattr(config, "attention_chunk_size", None) or math.inf]
     # A dynamic RoPE changes only past the model's own limit, which no row may pass.
     rope = getattr(config, "rope_parameters", None) or {}

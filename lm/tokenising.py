@@ -5,15 +5,19 @@ import re
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.types import Array, Json
 
 from .packing import Tokens
 
-Messages = list[dict[str, Any]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Messages = list[Json]
 
 
 @dataclass(frozen=True)
@@ -22,20 +26,25 @@ class Example:
 
     prompt: str | Messages | None
     completion: str | Messages | None = None
-    tools: list[Any] | None = None
+    tools: list[Json] | None = None
     learn_prompt_turns: bool = False  # whether assistant turns within the prompt are demonstrations too
     plain_prompt: str | None = None  # stands in for a message prompt where the tokenizer has no template
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: Json = field(default_factory=dict)
+
+    @property
+    def asked(self) -> str | Messages | None:
+        """What the model is to go on from: the prompt, or for plain text the text itself."""
+        return self.completion if self.prompt is None else self.prompt
 
 
-def is_demonstration(message: dict[str, Any]) -> bool:
-    """An assistant's turn, unless it has OpenAI's `weight` of 0."""
+def is_demonstration(message: Json) -> bool:
+    """Whether a turn is one to learn: the assistant's, unless it has OpenAI's `weight` of 0."""
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
 @cache
 def with_date(template: str, day: date) -> str:
-    """A chat template whose `strftime_now` gives the start of that day. A function cannot be passed to it."""
+    """Make a chat template's `strftime_now` give the start of a day. A function cannot be passed to it."""
     if "strftime_now" not in template:
         return template
     codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuUwWxXyYzZ]", template)))
@@ -50,7 +59,9 @@ class Tokeniser:
         day: What a template that prints today's date is told. Unset: today.
     """
 
-    def __init__(self, tokenizer: Any, stop_token_ids: list[int], day: date | None = None) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stop_token_ids: list[int], day: date | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self._own_stops = stop_token_ids
         self.day = day or date.today()
@@ -74,20 +85,20 @@ class Tokeniser:
         parts = rules, self.tokenizer.chat_template, self._own_stops, self._start, day
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def decode(self, ids: Any, *, special: bool = True) -> str:
-        """The text of some tokens, with or without the special ones."""
+    def decode(self, ids: list[int] | Array, *, special: bool = True) -> str:
+        """Return the text of some tokens, with or without the special ones."""
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode([int(token) for token in ids], **options))
 
     def prompt(self, example: Example) -> list[int]:
-        """The ids from which the model is to go on."""
+        """Return the ids from which the model is to go on."""
         prompt = self._prompt_of(example)
         if isinstance(prompt, list):
             return self._encode(self._render(prompt, example.tools, answer_next=True))
         return self._encode_plain(str(example.completion) if prompt is None else prompt)
 
     def demonstration(self, example: Example) -> list[Tokens]:
-        """The sequences to learn from: one, unless the template rewrites earlier turns."""
+        """Return the sequences to learn from: one, unless the template rewrites earlier turns."""
         prompt = self._prompt_of(example)
         completion = example.completion
         if not isinstance(prompt, list):
@@ -97,7 +108,7 @@ class Tokeniser:
             return [Tokens.of(start, self._stopped(answer))]
         assert not isinstance(completion, str)
         messages = prompt + (completion or [])
-        sequences = list[Tokens]()
+        sequences: list[Tokens] = []
         for turn in range(1 if example.learn_prompt_turns else len(prompt), len(messages)):
             if is_demonstration(messages[turn]):
                 # Each turn is learned in the context that the model would have had when writing it.
@@ -111,7 +122,7 @@ class Tokeniser:
     def _prompt_of(self, example: Example) -> str | Messages | None:
         return example.plain_prompt if example.plain_prompt and not self.tokenizer.chat_template else example.prompt
 
-    def _turn(self, messages: Messages, tools: list[Any] | None) -> Tokens:
+    def _turn(self, messages: Messages, tools: list[Json] | None) -> Tokens:
         before = self._render(messages[:-1], tools, answer_next=True)
         whole = self._render(messages, tools)
         require(
@@ -122,14 +133,13 @@ class Tokeniser:
         prompt = self._encode(before)
         answer = self._continuation(prompt, self._encode(whole), whole[len(before) :])
         ends = [index for index, token in enumerate(answer) if token in self._turn_end]
-        ends = ends or [
-            index for index, token in enumerate(answer) if token in self._own_stops
-        ]  # a tool call may differ
+        if not ends:  # a tool call may end in another stop token
+            ends = [index for index, token in enumerate(answer) if token in self._own_stops]
         # Whatever the template puts after the token that ends the turn is never generated.
         return Tokens.of(prompt, answer[: ends[-1] + 1] if ends else self._stopped(answer))
 
     def _continuation(self, prompt: list[int], whole: list[int], text: str) -> list[int]:
-        """The tokens of `text` after a prompt that must keep its own, even where the two would merge."""
+        """Tokenise `text` after a prompt that must keep its own, even where the two would merge."""
         if whole[: len(prompt)] == prompt:
             return whole[len(prompt) :]
         alone = self._encode(text)
@@ -168,14 +178,14 @@ class Tokeniser:
         special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         return [token for token in self._encode(text.rpartition(marker)[2]) if token in special][:1]
 
-    def _render(self, messages: Messages, tools: list[Any] | None, *, answer_next: bool = False) -> str:
+    def _render(self, messages: Messages, tools: list[Json] | None, *, answer_next: bool = False) -> str:
         require(
             self.tokenizer.chat_template,
             "this is a conversation, but the model's tokenizer has no chat template. Use an instruct model, or give a "
             "Jinja file with model.chat_template.",
         )
         try:
-            options = {"tools": tools, "add_generation_prompt": answer_next, "tokenize": False}
+            options: Json = {"tools": tools, "add_generation_prompt": answer_next, "tokenize": False}
             template = with_date(self.tokenizer.get_chat_template(tools=tools), self.day)
             return str(self.tokenizer.apply_chat_template(messages, chat_template=template, **options))
         except Exception as error:  # a template is a program, and may raise anything

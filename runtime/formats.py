@@ -7,9 +7,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 from litpolicy.errors import require
+
+from .types import Json
+
+T = TypeVar("T")
 
 # Raise one only together with a migration, and a test that opens a file of every earlier version.
 VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1}
@@ -42,7 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _sync_folder(folder: Path) -> None:
-    """So that a rename outlasts a power cut, where the system can promise that."""
+    """Write a folder's entries to disk, where the system allows it, so that a rename outlasts a power cut."""
     with suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)
         try:
@@ -51,23 +55,29 @@ def _sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
-def without_secrets(config: Any) -> Any:
-    """A config in which keys such as a logger's `api_key` are null."""
+def without_secrets(config: T) -> T:
+    """Return a copy of a config in which keys such as a logger's `api_key` are null."""
     if isinstance(config, dict):
-        return {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
-    return [without_secrets(item) for item in config] if isinstance(config, list | tuple) else config
+        cleaned = {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
+        return cast(T, cleaned)
+    if isinstance(config, list | tuple):
+        return cast(T, [without_secrets(item) for item in config])
+    return config
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Json) -> None:
     """Write strict JSON: a number that is not finite becomes null."""
+    text = json.dumps(finite(content), indent=2, allow_nan=False, default=str)
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps(finite(content), indent=2, allow_nan=False, default=str) + "\n", "utf-8")
+        scratch.write_text(text + "\n", "utf-8")
 
 
-def finite(value: Any) -> Any:
-    """A value as strict JSON holds it."""
+def finite(value: object) -> object:
+    """Return a value as strict JSON holds it, with None for each NaN and infinity."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

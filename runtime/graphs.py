@@ -59,7 +59,8 @@ class Graphs:
     def replay(self, key: Hashable, *inputs: Tensor) -> Tensor:
         """Run a captured function on new inputs. The next replay of any graph may overwrite the result."""
         captured = self._captured[key]
-        torch._foreach_copy_(captured.inputs, inputs)
+        for place, tensor in zip(captured.inputs, inputs, strict=True):
+            place.copy_(tensor)
         captured.graph.replay()
         return captured.output
 
@@ -71,7 +72,7 @@ class Graphs:
 
 
 def _without_waiting(function: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
-    """A model that waits for the GPU, as a router does, raises here and not halfway through a capture."""
+    """Run a function, and raise if it waits for the GPU, as a router does. A capture would fail halfway."""
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Sequence
 
 
 def code(text: str) -> str:
-    """Inline code on one line."""
+    """Format text as inline code on one line."""
     fence = _fence(text, 1)
     padding = " " if "`" in text else ""
     return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
 
 
 def block(text: str, language: str = "text") -> str:
-    """A fenced block that nothing in the text can close."""
+    """Format text as a fenced block that nothing in the text can close."""
     fence = _fence(text, 3)
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A table of cells that are already Markdown."""
+    """Format a table of cells that are already Markdown."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 

@@ -4,9 +4,11 @@ import logging
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from tqdm.auto import tqdm
+
+from .types import Json
 
 T = TypeVar("T")
 log = logging.getLogger("litpolicy")
@@ -22,13 +24,26 @@ class Warnings(list[str]):
             log.warning("Warning: %s", message)
 
 
-def bar_options() -> dict[str, Any]:
-    """A bar that shows only once a phase has proved long, only on the main process, and seldom in a log file."""
+def number(value: float | None) -> str:
+    """Format a number with four significant digits, and without an exponent for ordinary sizes."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def counted(count: int, one: str, several: str | None = None) -> str:
+    """Put a count before its noun: `1 row`, `2,000 rows`."""
+    noun = one if count == 1 else several or f"{one}s"
+    return f"{count:,} {noun}"
+
+
+def bar_options() -> Json:
+    """Return tqdm's options for a bar that shows only in a long phase, on the main process, and seldom in a log."""
     is_main = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
     wait, interval = (2, 0.2) if sys.stderr.isatty() else (30, 30)
     return {"delay": wait, "mininterval": interval, "maxinterval": 60, "leave": False, "disable": not is_main}
 
 
 def progress(items: Iterable[T], name: str, unit: str) -> Iterable[T]:
-    """The items, with such a bar."""
+    """Iterate over the items, with a progress bar if that takes long."""
     return cast(Iterable[T], tqdm(items, name, unit=unit, **bar_options()))

@@ -19,7 +19,7 @@ _libc: ctypes.CDLL | None = None  # set once the command line has changed its se
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, which must then map and zero its pages in every update."""
+    """Have glibc reuse freed memory. It would hand each large tensor back, to be mapped and zeroed in every update."""
     global _libc
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         _libc = ctypes.CDLL(None)
@@ -29,7 +29,7 @@ def keep_freed_memory() -> None:
 
 
 def stop_keeping_freed_memory() -> None:
-    """For a model that needs the room: what is kept has gaps, and adds to any checkpoint that is read."""
+    """Undo `keep_freed_memory`, for a model that needs the room: the memory that is kept has gaps."""
     if _libc is not None:
         _libc.mallopt(M_MMAP_MAX, 1 << 16)
         _libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # where glibc's own two limits would settle
@@ -37,20 +37,20 @@ def stop_keeping_freed_memory() -> None:
 
 
 def hand_back_freed_memory() -> None:
-    """Once, before something large that cannot reuse it."""
+    """Return freed memory to the system now. Call it before something large that cannot reuse that memory."""
     if _libc is not None:
         _libc.malloc_trim(0)
 
 
 def limit_kernel_caches() -> None:
-    """oneDNN, and torch's layer above it, keep a kernel for each of 1,024 shapes: 1.5 GB once lengths vary."""
+    """Limit how many kernels oneDNN keeps. Its default of 1,024 shapes takes 1.5 GB once lengths vary."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each is read at the first product
         os.environ.setdefault(name, str(CACHED_KERNELS))
 
 
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
-    """Numbers below 1e-38 count as 0. Adam's moments decay to them, and a CPU takes a hundred times as long on each."""
+    """Treat numbers below 1e-38 as 0. Adam's moments decay to them, and a CPU is a hundred times slower on them."""
     for dtype in (np.float32, np.float64):
         np.finfo(dtype)  # NumPy looks at the smallest numbers once, and would warn
     torch.set_flush_denormal(True)  # threads that start later inherit it

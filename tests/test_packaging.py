@@ -12,6 +12,11 @@ import pytest
 from support.running import ROOT, SMALL_IQL, report
 
 
+def source_files():
+    packages = [top for top in ROOT.iterdir() if (top / "__init__.py").is_file()]
+    return [*ROOT.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
+
+
 def test_every_subpackage_is_listed_for_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     tops = [folder for folder in ROOT.iterdir() if (folder / "__init__.py").is_file()]
@@ -23,11 +28,21 @@ def test_every_library_that_the_source_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     named = [*project["dependencies"], *project["optional-dependencies"]["trackio"]]
     declared = {re.split(r"[\[<>=]", name)[0].replace("-", "_") for name in named} | {"litpolicy", "yaml"}
-    folders = [ROOT.glob("*.py"), *(top.rglob("*.py") for top in ROOT.iterdir() if (top / "__init__.py").is_file())]
-    nodes = [node for files in folders for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    nodes = [node for file in source_files() for node in ast.walk(ast.parse(file.read_text()))]
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     assert {name.split(".")[0] for name in imported} - declared - sys.stdlib_module_names == set()
+
+
+def test_a_library_of_one_task_is_imported_only_when_that_task_runs():
+    program = f"import runpy, sys; runpy.run_path({str(ROOT / 'cli.py')!r}); import litpolicy.command_line.commands"
+    imported = run(sys.executable, "-c", f"{program}; print(*sys.modules)").split()
+    assert not {"gymnasium", "h5py", "onnx", "peft", "datasets"} & set(imported)
+
+
+def test_no_source_reads_lightnings_copy_of_the_settings():
+    nodes = [node for file in source_files() for node in ast.walk(ast.parse(file.read_text()))]
+    assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and "hparams" in node.attr]
 
 
 def test_the_oldest_peft_that_is_allowed_is_one_that_transformers_loads_our_adapters_with():

@@ -12,7 +12,7 @@ from support.models import sft_line
 from support.running import ROOT, cli, fit, report
 
 
-@pytest.fixture(autouse=True, params=sorted((ROOT / "tests/stored").iterdir()), ids=lambda folder: folder.name)
+@pytest.fixture(autouse=True, params=sorted((ROOT / "tests/stored").glob("v?")), ids=lambda folder: folder.name)
 def stored(request, tmp_path):
     shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
 

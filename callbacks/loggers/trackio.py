@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from litpolicy.callbacks.run import hub
 from litpolicy.errors import require
+from litpolicy.runtime.types import Json
 
 
 class TrackioLogger(Logger):
@@ -30,7 +31,7 @@ class TrackioLogger(Logger):
         self._project = project
         self._name = name
         self._space_id = space_id
-        self._config = dict[str, Any]()
+        self._config: Json = {}
         self._private = private
 
     @property
@@ -44,21 +45,22 @@ class TrackioLogger(Logger):
         return self._name
 
     @rank_zero_only
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Trackio takes them when the run opens. They are the first thing logged, so the Space is checked here."""
+    def log_hyperparams(self, params: object, *args: object, **kwargs: object) -> None:
+        """Keep the settings until the run opens. They are the first thing logged, so the Space is checked here."""
         if self._space_id is not None and self._private:
             hub.refuse_public_space(self._space_id)
         self._config.update(params if isinstance(params, Mapping) else vars(params))
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Against updates."""
+        """Log scalars against the update."""
         self._run.log({name: float(value) for name, value in metrics.items() if name != "epoch"}, step)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         """Flush. The test that follows training opens the same run again."""
-        if run := vars(self).pop("_run", None):
+        run = vars(self).pop("_run", None)
+        if run is not None:
             self._name = run.name
             run.finish()
 
@@ -66,7 +68,7 @@ class TrackioLogger(Logger):
     def _run(self) -> Any:
         import trackio
 
-        options: dict[str, Any] = {"space_id": self._space_id, "resume": "allow" if self._name else "never"}
+        options: Json = {"space_id": self._space_id, "resume": "allow" if self._name else "never"}
         return trackio.init(
             self._project, self._name, config=self._config, embed=False, private=self._private, **options
         )

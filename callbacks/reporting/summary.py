@@ -1,61 +1,67 @@
-"""The few lines that end a command."""
+"""A run's results as a sentence and a table. The task supplies the words."""
 
 import shlex
 from pathlib import Path
-from typing import Any
 
-from .headline import number
+from litpolicy.datamodules.base import Data
+from litpolicy.runtime.messages import number
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.outcome import Outcome
 
-COMPARED: tuple[str, ...] = (
-    "total_return",
-    "log_return",
-    "sharpe",
-    "sortino",
-    "max_drawdown",
-    "trades",
-    "hit_rate",
-    "fees",
-)
-COMPARED += ("return", "return_error", "episode_length", "estimated_return")
+Table = list[list[str]]  # its first row is the header
 
 
-def held_out(results: dict[str, Any], splits: tuple[str, ...]) -> list[str]:
-    """The splits that have scores, each after its scores from before training where there are any."""
+def headline(results: Json, data: Data) -> str:
+    """State the result of the test in one sentence, or else that of validation."""
+    outcome = Outcome.of(results)
+    if not outcome.scores:
+        return "Nothing was held out, so this run does not show whether the policy is any good."
+    if outcome.split == "test":
+        return f"On the test split, {data.headline(outcome)}."
+    return f"On the validation split, which also chose the weights, {data.headline(outcome)}."
+
+
+def held_out(results: Json, splits: tuple[str, ...]) -> list[str]:
+    """List the splits that have scores, each after its scores from before training where there are any."""
     return [key for split in splits if results[split] for key in (f"{split}_before", split) if results.get(key)]
 
 
-def score_table(results: dict[str, Any], splits: tuple[str, ...]) -> list[list[str]]:
-    """The held-out scores, beside the baselines where there are any. The first row is the header."""
+def score_table(results: Json, splits: tuple[str, ...], data: Data) -> Table:
+    """Tabulate the held-out scores: with a row for each baseline if there are any, or else one for each metric."""
     shown = held_out(results, splits)
-    baselines = results.get("baselines") if "test" in splits else None
-    if baselines:
-        columns = [name for name in COMPARED if name in results["test"]]
-        rows = {f"policy ({split})": results[split] for split in shown}
-        rows |= {f"  fold {index}": fold for index, fold in enumerate(results.get("folds", ()), 1)} | baselines
-        return [["", *columns], *([name, *(number(row.get(key)) for key in columns)] for name, row in rows.items())]
+    if "test" in splits and results.get("baselines"):
+        return _beside_baselines(results, shown, data)
     names = dict.fromkeys(name for split in shown for name in results[split])
     body = [[name, *(number(results[split].get(name)) for split in shown)] for name in names]
     return [["", *shown], *body] if body else []
 
 
-def summary(results: dict[str, Any], splits: tuple[str, ...]) -> str:
-    """That table as text, and how to read it."""
-    cells = score_table(results, splits)
-    tested = "test" in splits and "baselines" in results
+def _beside_baselines(results: Json, shown: list[str], data: Data) -> Table:
+    columns = [name for name in data.compared_metrics or results["test"] if name in results["test"]]
+    rows = {f"policy ({split})": results[split] for split in shown}
+    for index, fold in enumerate(results.get("folds", ()), 1):
+        rows[f"  fold {index}"] = fold
+    rows.update(results["baselines"])
+    body = [[name, *(number(row.get(column)) for column in columns)] for name, row in rows.items()]
+    return [["", *columns], *body]
+
+
+def summary(results: Json, splits: tuple[str, ...], data: Data) -> str:
+    """Write the table of scores as text, with the task's remarks on how to read it."""
+    cells = score_table(results, splits, data)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
-    if tested and "evaluation" in results:
-        lines.append(f"The score is {results['evaluation']}. `behaviour` is the policy that made the log.")
-    if tested and "verdict" in results:
-        low = results["test"]["log_return_low"]
-        high = results["test"]["log_return_high"]
-        lines.append(f"Verdict: {results['verdict']} (95% interval of the test log return: {low:.3g} to {high:.3g})")
+    if "test" in splits:
+        lines += data.remarks(Outcome.of(results))
     return "\n".join(lines)
 
 
 def where_to_look(folder: Path) -> str:
-    """The run's files."""
-    return (
-        f"Run folder:  {folder}\nReport:      {folder / 'report.html'}\nExport:      {folder / 'export'}\n"
-        f"TensorBoard: tensorboard --logdir {shlex.quote(str(folder.parent))}"
-    )
+    """List a run's files."""
+    lines = [
+        f"Run folder:  {folder}",
+        f"Report:      {folder / 'report.html'}",
+        f"Export:      {folder / 'export'}",
+        f"TensorBoard: tensorboard --logdir {shlex.quote(str(folder.parent))}",
+    ]
+    return "\n".join(lines)

@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torch import Tensor
 
-from litpolicy.callbacks.checkpoints import Checkpoints
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.lightning_internals import run_validation
+from litpolicy.lightning_modules.core.lightning_internals import run_validation, unobserved
 from litpolicy.lightning_modules.core.record import Record
+from litpolicy.runtime.types import Checkpoint, Json, Metrics
 
-from .checkpoint_files import BEST, read_checkpoint
+from .checkpoint_files import read_checkpoint
 from .export_files import stored_report
 from .folder import on_main_process
 
@@ -25,22 +23,27 @@ class _Moment:
 
     epoch: int
     update: int
-    data_state: dict[str, Any] | None
+    data_state: Json | None
 
     @classmethod
-    def of(cls, checkpoint: dict[str, Any], module: Algorithm) -> "_Moment":
+    def of(cls, checkpoint: Checkpoint, module: Algorithm) -> "_Moment":
         return cls(checkpoint["epoch"], checkpoint["global_step"], checkpoint.get(type(module.data).__qualname__))
 
 
 class BestWeights:
-    """They are in best.ckpt, or without checkpoints in memory. Only the main process need be able to read them."""
+    """Holds a run's best weights. Only the main process need be able to read them.
+
+    Attributes:
+        file: The checkpoint that they are saved to. Without one, they are kept in memory.
+    """
 
     def __init__(self) -> None:
+        self.file: Path | None = None
         self._in_memory: dict[str, Tensor] | None = None
 
     def keep(self, module: Algorithm) -> None:
         """Note the current weights as the best, unless a checkpoint is about to."""
-        if _best_file(module.trainer) is None:
+        if self.file is None:
             self._in_memory = {key: value.detach().cpu().clone() for key, value in module.state_dict().items()}
 
     def restore(self, module: Algorithm) -> None:
@@ -49,12 +52,12 @@ class BestWeights:
             return
         found, _ = self._load(module)
         if not found:
-            on_main_process(module.trainer, lambda: _protect_export(module))
+            on_main_process(module.trainer, lambda: _protect_export(module, self.file))
             module.warnings.add("The best weights are from before this run and are gone, so the last ones are kept.")
             module.record.best_update = None
             module.record.best_val = {}
 
-    def score_again(self, module: Algorithm, current: dict[str, Any]) -> dict[str, float]:
+    def score_again(self, module: Algorithm, current: Checkpoint) -> Metrics:
         """Validate them, and go back to the weights of the `current` checkpoint. No metrics if they are gone."""
         if module.record.best_update == module.global_step:
             return _validate_quietly(module, _Moment.of(current, module))
@@ -68,7 +71,7 @@ class BestWeights:
         trainer = module.trainer
         weights = self._in_memory
         moment = None
-        file = _best_file(trainer)
+        file = self.file
         if trainer.is_global_zero and file is not None and file.is_file():
             stored = read_checkpoint(file)
             weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
@@ -84,14 +87,8 @@ class BestWeights:
         return found, moment
 
 
-def _best_file(trainer: Trainer) -> Path | None:
-    savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, Checkpoints)]
-    return savers[0].folder / BEST if savers else None
-
-
-def _protect_export(module: Algorithm) -> None:
+def _protect_export(module: Algorithm, file: Path | None) -> None:
     """Refuse to replace a finished run's export by its last weights."""
-    file = _best_file(module.trainer)
     if file is None:
         return
     run = file.parent.parent
@@ -104,21 +101,20 @@ def _protect_export(module: Algorithm) -> None:
     )
 
 
-def _validate_quietly(module: Algorithm, moment: _Moment) -> dict[str, float]:
-    """The metrics of the loaded weights, as they would have been at that moment. No callback or logger sees them."""
-    trainer: Any = module.trainer
+def _validate_quietly(module: Algorithm, moment: _Moment) -> Metrics:
+    """Validate the loaded weights as at an earlier moment. No callback or logger sees it, and no record keeps it."""
     data_state = module.data.state_dict()
-    before = trainer.callbacks, trainer.loggers, module.record, module.validation_due
-    trainer.callbacks = []
-    trainer.loggers = []
+    record = module.record
+    validation_due = module.validation_due
     module.record = Record()
     try:
         if moment.data_state:
             module.data.load_state_dict(moment.data_state)
-        with module.as_of(moment.epoch, moment.update):
-            run_validation(trainer)
+        with unobserved(module.trainer), module.as_of(moment.epoch, moment.update):
+            run_validation(module.trainer)
         return dict(module.record.results["val"])
     finally:
-        trainer.callbacks, trainer.loggers, module.record, module.validation_due = before
+        module.record = record
+        module.validation_due = validation_due
         if moment.data_state:
             module.data.load_state_dict(data_state)

@@ -5,7 +5,6 @@ import pickle
 import shutil
 import zipfile
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -13,27 +12,29 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.process import hand_back_freed_memory
+from litpolicy.runtime.types import Checkpoint
 
 LAST = "last.ckpt"
 BEST = "best.ckpt"
 PREVIOUS = "previous.ckpt"
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> Checkpoint:
     """Load tensors and plain values only, after checking the file's checksums, which torch does not."""
     require(path.is_file(), f"The checkpoint {path} does not exist.")
     hand_back_freed_memory()  # the file is mapped, beside whatever the heap holds
-    if (checkpoint := _intact(path)) is None:
-        before = path.with_name(PREVIOUS)
-        offered = path.name == LAST and before.is_file() and _intact(before)
-        way_out = (
-            f" To go on from update {offered['global_step']:,} instead, use --ckpt_path {before}" if offered else ""
-        )
-        raise UsageError(f"{path} is damaged, or is not a litpolicy checkpoint.{way_out}")
-    return checkpoint
+    checkpoint = _intact(path)
+    if checkpoint is not None:
+        return checkpoint
+    message = f"{path} is damaged, or is not a litpolicy checkpoint."
+    before = path.with_name(PREVIOUS)
+    offered = _intact(before) if path.name == LAST else None
+    if offered is not None:
+        message += f" To go on from update {offered['global_step']:,} instead, use --ckpt_path {before}"
+    raise UsageError(message)
 
 
-def _intact(path: Path) -> dict[str, Any] | None:
+def _intact(path: Path) -> Checkpoint | None:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
@@ -41,7 +42,7 @@ def _intact(path: Path) -> dict[str, Any] | None:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
     except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
         return None
-    return cast(dict[str, Any], checkpoint) if isinstance(checkpoint, dict) and "litpolicy" in checkpoint else None
+    return checkpoint if isinstance(checkpoint, dict) and "litpolicy" in checkpoint else None
 
 
 def duplicate(source: Path, target: Path) -> None:
@@ -54,10 +55,10 @@ def duplicate(source: Path, target: Path) -> None:
 
 
 class AtomicIO(TorchCheckpointIO):
-    """Lightning's own writer builds the file in memory and may move it across file systems."""
+    """Writes checkpoints atomically. Lightning's writer builds them in memory, and may move them across disks."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        """Beside its place, and then renamed."""
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
+        """Write a checkpoint beside its place, and then rename it."""
         try:
             with replacing(Path(path)) as scratch:
                 torch.save(checkpoint, scratch)
@@ -67,6 +68,6 @@ class AtomicIO(TorchCheckpointIO):
                 f"Cannot write {path} ({cause}). The earlier checkpoints are intact: go on with --ckpt_path last."
             ) from error
 
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """See `read_checkpoint`."""
+    def load_checkpoint(self, path: str | Path, *args: object, **kwargs: object) -> Checkpoint:
+        """Read a checkpoint with `read_checkpoint`."""
         return read_checkpoint(Path(path))

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.formats import finite
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.types import Json
 
 REPORT = "train_report.json"
 CARD = "README.md"
@@ -30,8 +30,8 @@ def is_weights(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in WEIGHTS)
 
 
-def stored_report(run: Path) -> dict[str, Any]:
-    """The report in a run folder, or nothing."""
+def stored_report(run: Path) -> Json:
+    """Read the report in a run folder. Without one, the result is empty."""
     try:
         return dict(json.loads((run / REPORT).read_text("utf-8")))
     except (OSError, ValueError):
@@ -67,8 +67,9 @@ def updating(export: Path) -> Iterator[Path]:
             _keep_edited_card(export)
         shutil.copytree(scratch, export, copy_function=_move, dirs_exist_ok=True)
         if any(map(is_weights, names)):
-            for stale in (name for name in os.listdir(export) if is_weights(name) and name not in names):
-                (export / stale).unlink()
+            for name in os.listdir(export):
+                if is_weights(name) and name not in names:
+                    (export / name).unlink()
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -80,7 +81,7 @@ def _move(source: str, target: str) -> None:
 
 
 def sealed(card: str) -> str:
-    """A model card with a checksum, by which a later export sees whether it was edited."""
+    """Add a checksum to a model card, by which a later export sees whether it was edited."""
     return f"{card}{_SEAL}{hashlib.sha256(card.encode()).hexdigest()[:12]} -->\n"
 
 

@@ -20,13 +20,8 @@ T = TypeVar("T")
 
 
 def folder_of(trainer: Trainer) -> Path:
-    """Where a Trainer's run leaves its files. Every process must call this together."""
+    """Find where a Trainer's run leaves its files. Every process must call this together."""
     return Path(trainer.log_dir or trainer.default_root_dir)
-
-
-def is_trial(trainer: Trainer) -> bool:
-    """Whether this is a `fast_dev_run`, which leaves nothing behind."""
-    return bool(vars(trainer)["fast_dev_run"])
 
 
 def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
@@ -45,7 +40,7 @@ def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:
 
 @contextmanager
 def explaining_disk_errors() -> Iterator[None]:
-    """A full disk or a read-only folder, whichever writer meets it first, and whatever exception that makes of it."""
+    """Turn a full disk or a read-only folder into the short error, whatever exception a writer makes of it."""
     try:
         yield
     except Exception as error:
@@ -62,7 +57,7 @@ def explaining_disk_errors() -> Iterator[None]:
 
 
 def require_writable(folder: Path, way_out: str) -> None:
-    """Find out before the work, by trying: permissions, mounts and quotas all have a say."""
+    """Refuse a folder that cannot be written in. It is tried, since permissions, mounts and quotas all have a say."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -87,7 +82,7 @@ class Runs:
         self._made: Path | None = None
 
     def weights(self, asked: str | None) -> Path | None:
-        """The checkpoint that `--ckpt_path` names, or else the selected run's best."""
+        """Find the checkpoint that `--ckpt_path` names, or else the selected run's best."""
         if asked is not None and asked not in ("best", "last"):
             require(Path(asked).expanduser().is_file(), f"ckpt_path: {asked} does not exist.")
             return Path(asked).expanduser()
@@ -102,23 +97,10 @@ class Runs:
 
     def open(self, asked: str | None) -> tuple[Path, Path | None]:
         """Lock the folder to train in. Returns it, and the checkpoint to continue from."""
-        checkpoint: Path | None
-        if asked == "last":
-            folder = self.selected or self._newest() or self._make()
-            checkpoint = folder / "checkpoints" / LAST
-            checkpoint = checkpoint if checkpoint.is_file() else None
-            if checkpoint is None and (folder / "export").exists():  # training afresh would overwrite it
-                log.info(f"{folder} is finished and has no checkpoint, so a new run starts.")
-                folder = self._make()
-        else:
-            checkpoint = self.weights(asked) if asked else None
-            # Going on from an older checkpoint must not overwrite what came after it.
-            in_place = checkpoint is not None and checkpoint.parts[-2:] == ("checkpoints", LAST)
-            folder = checkpoint.parent.parent if checkpoint and in_place else self._make()
-            if checkpoint and not in_place and checkpoint.with_name(BEST).is_file():
-                duplicate(checkpoint.with_name(BEST), folder / "checkpoints" / BEST)
-        for place in (folder, *(part for part in (folder / "checkpoints", folder / "export") if part.is_dir())):
-            require_writable(place, "Make it writable, or go on from a copy of the run.")
+        folder, checkpoint = self._where_last_stopped() if asked == "last" else self._starting_from(asked)
+        for place in (folder, folder / "checkpoints", folder / "export"):
+            if place.is_dir():
+                require_writable(place, "Make it writable, or go on from a copy of the run.")
         self._lock = FileLock(folder / ".lock")
         try:
             self._lock.acquire(timeout=0)
@@ -127,6 +109,27 @@ class Runs:
             raise UsageError(f"{folder} is in use by another job. Wait for it, or use another --name.") from error
         if checkpoint:
             log.info(f"Continuing from {checkpoint}")
+        return folder, checkpoint
+
+    def _where_last_stopped(self) -> tuple[Path, Path | None]:
+        folder = self.selected or self._newest() or self._make()
+        checkpoint = folder / "checkpoints" / LAST
+        if checkpoint.is_file():
+            return folder, checkpoint
+        if (folder / "export").exists():  # training afresh would overwrite it
+            log.info(f"{folder} is finished and has no checkpoint, so a new run starts.")
+            return self._make(), None
+        return folder, None
+
+    def _starting_from(self, asked: str | None) -> tuple[Path, Path | None]:
+        checkpoint = self.weights(asked) if asked else None
+        if checkpoint is None:
+            return self._make(), None
+        if checkpoint.parts[-2:] == ("checkpoints", LAST):
+            return checkpoint.parent.parent, checkpoint
+        folder = self._make()  # going on from an older checkpoint must not overwrite what came after it
+        if checkpoint.with_name(BEST).is_file():
+            duplicate(checkpoint.with_name(BEST), folder / "checkpoints" / BEST)
         return folder, checkpoint
 
     def release(self, *, discard: bool = False) -> None:
@@ -141,7 +144,7 @@ class Runs:
         return max(found, key=_number, default=None)
 
     def _make(self) -> Path:
-        """The next free version. Of two jobs that race for a number, only one can make its folder."""
+        """Make the next free version. Of two jobs that race for a number, only one can make its folder."""
         while self._made is None:
             newest = self._newest()
             folder = self.root / f"version_{_number(newest) + 1 if newest else 0}"

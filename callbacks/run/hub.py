@@ -5,7 +5,7 @@ from pathlib import Path
 
 from litpolicy.errors import UsageError, brief, require
 
-from .export_files import is_weights
+from .export_files import WEIGHTS
 
 
 def check_access(repo_id: str, *, private: bool) -> str:
@@ -32,7 +32,7 @@ def check_access(repo_id: str, *, private: bool) -> str:
 
 
 def refuse_public_space(space_id: str) -> None:
-    """Asking for a private Space does nothing to one that exists."""
+    """Refuse a Space that exists and is public: asking for a private one would not change it."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -48,24 +48,20 @@ def refuse_public_space(space_id: str) -> None:
 
 
 def upload(folder: Path, repo_id: str) -> None:
-    """Send the folder as one commit."""
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+    """Send the folder, and remove the weight files of an earlier export that it does not have."""
+    from huggingface_hub import HfApi
 
-    api = HfApi()
-    files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
-    stale = [name for name in api.list_repo_files(repo_id) if name not in files and is_weights(name)]
-    operations: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationDelete(name) for name in stale]
-    operations += [CommitOperationAdd(name, file) for name, file in files.items()]
-    api.create_commit(repo_id, operations, commit_message="Upload a policy trained with litpolicy")
+    message = "Upload a policy trained with litpolicy"
+    HfApi().upload_folder(repo_id=repo_id, folder_path=folder, delete_patterns=list(WEIGHTS), commit_message=message)
 
 
 def retry_command(folder: Path, repo_id: str, *, private: bool) -> str:
-    """The shell line that uploads the folder."""
+    """Write the shell line that uploads the folder."""
     return shlex.join(["hf", "upload", repo_id, str(folder), ".", *(["--private"] if private else [])])
 
 
 def reason(error: Exception) -> str:
-    """A client's error in a few words, without the token, should a server have echoed it."""
+    """Put a client's error in a few words, without the token, should a server have echoed it."""
     from huggingface_hub import get_token
 
     token = get_token()

@@ -44,7 +44,7 @@ class Peers:
         self._ended = False
 
     def connect(self, trainer: Trainer) -> bool:
-        """Every process must call this together. Returns whether this one has all its connections."""
+        """Connect the processes, which must all call this together. Returns whether this one has its connections."""
         one_node = trainer.num_nodes == 1
         if trainer.is_global_zero:
             with _listen(one_node=one_node) as server:
@@ -64,7 +64,7 @@ class Peers:
         return len(self._connections) == (trainer.world_size - 1 if trainer.is_global_zero else 1)
 
     def wait_for_failure(self, seconds: float) -> Ending | None:
-        """The first failure, if one is heard of within so long."""
+        """Return the first failure, if one is heard of within so long."""
         self._heard.wait(seconds)
         return self.failure
 
@@ -75,7 +75,10 @@ class Peers:
 
     def _accept(self, server: socket.socket, token: str, count: int) -> None:
         deadline = time.monotonic() + CONNECT_SECONDS
-        while len(self._connections) < count and (left := deadline - time.monotonic()) > 0:
+        while len(self._connections) < count:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
             with suppress(OSError, ValueError):
                 server.settimeout(left)
                 connection, _ = server.accept()
@@ -86,11 +89,8 @@ class Peers:
 
     def _watch(self, rank: int, connection: socket.socket) -> None:
         ending = Ending(1, f"Process {rank} is gone: it was killed, perhaps for lack of memory, or its node was lost.")
-        line = b""
         with suppress(OSError, ValueError):
-            while not line.endswith(b"\n") and (part := connection.recv(MAX_LINE)):
-                line += part
-            ending = Ending(*json.loads(line.partition(b"\n")[0]))
+            ending = Ending(*json.loads(_read_line(connection)))
         with self._lock:
             if not ending.status or self._ended or self.failure is not None:
                 return
@@ -107,6 +107,17 @@ class Peers:
     def _forget(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()
+
+
+def _read_line(connection: socket.socket) -> bytes:
+    """Read one line. A file object would keep the connection open in a forked child."""
+    received = b""
+    while b"\n" not in received:
+        part = connection.recv(MAX_LINE)
+        if not part:
+            break
+        received += part
+    return received.partition(b"\n")[0]
 
 
 def _listen(*, one_node: bool) -> socket.socket:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from subprocess import Popen
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from litpolicy.errors import RunError, Stopped, UsageError, brief, require, stop_status, summary_of
+from litpolicy.lightning_modules.core.lightning_internals import stop_watching_children
 from litpolicy.runtime.messages import Warnings, log
 
 from .peers import Ending, Peers
@@ -23,7 +24,7 @@ GRACE_SECONDS = 5  # for this process to notice another's failure by itself, and
 
 
 def launched_shape() -> dict[str, int]:
-    """`trainer.devices` and `trainer.num_nodes`, where torchrun or srun has settled them."""
+    """Return `trainer.devices` and `trainer.num_nodes`, where torchrun or srun has settled them."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         total = int(env["WORLD_SIZE"])
@@ -38,7 +39,7 @@ def launched_shape() -> dict[str, int]:
 
 
 def environment_without_srun(num_nodes: int) -> LightningEnvironment | None:
-    """In a SLURM job that has no launcher, we start the processes. Lightning would take srun to have done so."""
+    """Have Lightning start the processes in a SLURM job without srun. It would take them to be started already."""
     if launched_shape() or not SLURMEnvironment.detect():
         return None
     require(num_nodes == 1, f"trainer.num_nodes={num_nodes} needs a launcher. Start the command with srun.")
@@ -46,7 +47,7 @@ def environment_without_srun(num_nodes: int) -> LightningEnvironment | None:
 
 
 def announce_automatic_devices(trainer: Trainer, warnings: Warnings) -> None:
-    """`devices: auto` takes every GPU, or under a launcher as many as it has started processes."""
+    """Say what `devices: auto` has taken: every GPU, or under a launcher as many as it has started processes."""
     if trainer.strategy.root_device.type != "cuda":
         return
     visible = torch.cuda.device_count()
@@ -62,24 +63,16 @@ def announce_automatic_devices(trainer: Trainer, warnings: Warnings) -> None:
         )
 
 
-def stop_watching_children(trainer: Trainer) -> list[Any]:
-    """Lightning kills the main process when one that it started exits with any status but 0."""
-    watched = getattr(trainer.strategy.launcher, "procs", [])
-    children = list(watched)
-    watched[:] = []
-    return children
-
-
 @contextmanager
 def failing_together(trainer: Trainer, warnings: Warnings) -> Iterator[None]:
-    """When one process fails or dies, all end within seconds, and report that and not their lost connection."""
+    """End all processes within seconds when one fails or dies. They report that, and not their lost connection."""
     if trainer.world_size == 1:
         yield
         return
-    children: list[Any] = []
+    children: list[Popen[bytes]] = []
 
     def leave(failure: Ending) -> None:
-        """The main thread may be deep in a collective, where no exception can reach it."""
+        """Exit from another thread. The main one may be deep in a collective, where no exception can reach it."""
         time.sleep(GRACE_SECONDS)
         os.write(2, f"\nError: {failure.message}\n".encode())
         _end(children)
@@ -104,7 +97,7 @@ def failing_together(trainer: Trainer, warnings: Warnings) -> Iterator[None]:
 
 @contextmanager
 def refusing_exits() -> Iterator[None]:
-    """A `sys.exit()` in a user's task or callback must not look like a finished run."""
+    """Turn a `sys.exit()` in a user's task or callback into a failure. It would look like a finished run."""
     try:
         yield
     except SystemExit as stop:
@@ -119,16 +112,18 @@ def refusing_exits() -> Iterator[None]:
 def _ending(rank: int, error: BaseException) -> Ending:
     if isinstance(error, Stopped) and error.together:
         return Ending(0)  # the others are leaving too, and the main one may still have to requeue the job
-    if status := stop_status(error):
+    status = stop_status(error)
+    if status:
         return Ending(status, f"Process {rank} was stopped by a signal.")
     if isinstance(error, UsageError):
         return Ending(2, f"Process {rank} failed: {brief(error, 600)}")
-    if summary := summary_of(error):
+    summary = summary_of(error)
+    if summary:
         return Ending(1, f"Process {rank} failed: {summary}")
     return Ending(1, f"Process {rank} failed with {type(error).__name__}: {brief(error, 400)}")
 
 
-def _end(children: list[Any]) -> None:
+def _end(children: list[Popen[bytes]]) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
     for child in children:
         with suppress(Exception):

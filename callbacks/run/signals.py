@@ -4,17 +4,18 @@ import os
 import signal
 import subprocess
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
 
 from litpolicy.errors import Stopped, brief
+from litpolicy.lightning_modules.core.lightning_internals import cluster_of, forget_signal_handler
 from litpolicy.runtime.messages import log
 
 
 class StopSignals:
-    """While `deferring`, a signal is only noted, for the training loop to act on. Otherwise it ends the process.
+    """Handles signals. While `deferring`, one is noted for the training loop to act on; else it ends the process.
 
     Lightning's own handlers would break off a validation, talk to other processes from within a handler, and under
     SLURM write a checkpoint of their own that later runs load unasked.
@@ -24,7 +25,7 @@ class StopSignals:
         self.trainer = trainer
         self.deferring = False
         self.received = 0
-        cluster = trainer._accelerator_connector.cluster_environment
+        cluster = cluster_of(trainer)
         slurm = cluster if isinstance(cluster, SLURMEnvironment) else None
         self._requeue_on = slurm.requeue_signal if slurm and slurm.auto_requeue else None
         if slurm is None and SLURMEnvironment.detect() and "SLURM_STEP_ID" not in os.environ:  # a job without srun
@@ -42,8 +43,7 @@ class StopSignals:
         """Put the earlier handlers back."""
         for number, handler in self._before.items():
             signal.signal(number, handler or signal.SIG_DFL)
-            # After an exception, Lightning restores the handlers that it found, which were ours.
-            self.trainer._signal_connector._original_handlers.pop(number, None)
+            forget_signal_handler(self.trainer, number)  # the one that Lightning found was ours
 
     def leave(self, number: int, *, together: bool = False) -> NoReturn:
         """Exit with the shell's status for that signal. SIGTERM never requeues: `scancel` sends it too."""
@@ -53,7 +53,7 @@ class StopSignals:
             _requeue()
         raise Stopped(number, together=together)
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if not self.deferring or number == self.received == signal.SIGINT:
             self.leave(number)
         if number == signal.SIGINT and self.trainer.is_global_zero:

@@ -1,23 +1,31 @@
-"""Rows kept on disk as a memory-mapped `datasets.Dataset`, and reused by later runs and other processes."""
+"""Rows kept on disk by `datasets`, memory-mapped, and reused by later runs and other processes."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 from filelock import FileLock
 
-from litpolicy.errors import UsageError, brief
-from litpolicy.runtime.formats import replacing
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.messages import bar_options
+from litpolicy.runtime.types import Array, Json
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+ROWS_PER_BATCH = 256
+ROWS_PER_PROCESS = 10_000  # with fewer, starting another process takes longer than it saves
+MAX_PROCESSES = 8
 
 
 @contextmanager
 def cache_folder() -> Iterator[Path]:
-    """Our folder in the `datasets` cache, to write in."""
+    """Yield our folder in the `datasets` cache, to write in."""
     import datasets
 
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "litpolicy"
@@ -28,40 +36,89 @@ def cache_folder() -> Iterator[Path]:
         raise UsageError(f"Cannot write to {folder} ({brief(error)}). Set HF_DATASETS_CACHE.") from error
 
 
-def stored(key: object, schema: Any, rows: Callable[[], Iterable[dict[str, Any]]]) -> Any:
-    """The rows for a key, which must cover everything that they depend on. They are made only if not yet stored."""
-    import datasets
+def cached_rows(key: object, schema: pa.Schema, rows: Callable[[], Iterator[Json]], name: str) -> "Dataset":
+    """Return the rows stored under a key, which must cover all that they depend on. They are made if need be."""
+    from datasets import Dataset, Features
+    from datasets.exceptions import DatasetGenerationError
 
-    name = hashlib.sha256(repr((key, _code_version())).encode()).hexdigest()[:32]
-    with cache_folder() as folder:
-        file = folder / f"{name}.arrow"
-        with FileLock(file.with_suffix(".lock")):
-            if not file.is_file():
-                source = iter(rows())
-                with (
-                    replacing(file) as scratch,
-                    pa.OSFile(str(scratch), "wb") as sink,
-                    pa.ipc.new_stream(sink, schema) as writer,
-                ):
-                    while batch := list(islice(source, 256)):
-                        writer.write_table(pa.Table.from_pylist(batch, schema))
-    return datasets.Dataset.from_file(str(file))
+    def at_least_one_row() -> Iterator[Json]:
+        remaining = rows()
+        first = next(remaining, None)
+        require(first is not None, f"{name} has no rows.")
+        assert first is not None
+        yield first
+        yield from remaining
+
+    features = Features.from_arrow_schema(schema)
+    with cache_folder() as folder, _progress_bars(shown=False):
+        try:
+            return Dataset.from_generator(at_least_one_row, features, str(folder), fingerprint=_fingerprint(key))
+        except DatasetGenerationError as error:
+            raise (error.__cause__ or error) from None
 
 
-def column(dataset: Any, name: str) -> Any:
-    """One column of numbers as a NumPy array."""
-    return dataset.data.column(name).to_numpy()
+def cached_map(
+    key: object, schema: pa.Schema, rows: "Dataset", function: Callable[[Mapping[str, list[str]]], Json], title: str
+) -> "Dataset":
+    """Like `cached_rows`, for a function of batches of other rows. Many rows are shared out among processes."""
+    from datasets import Features
+
+    fingerprint = _fingerprint(key)
+    processes = min(len(rows) // ROWS_PER_PROCESS, _usable_cores(), MAX_PROCESSES)
+    is_long = len(rows) >= ROWS_PER_PROCESS and not bar_options()["disable"]
+    with cache_folder() as folder, FileLock(folder / f"{fingerprint}.lock"), _progress_bars(shown=is_long):
+        return rows.map(
+            function,
+            batched=True,
+            batch_size=ROWS_PER_BATCH,
+            remove_columns=rows.column_names,
+            features=Features.from_arrow_schema(schema),
+            cache_file_name=str(folder / f"{fingerprint}.arrow"),
+            new_fingerprint=fingerprint,
+            load_from_cache_file=True,
+            num_proc=processes if processes > 1 else None,
+            desc=title,
+        )
+
+
+def column(dataset: "Dataset", name: str) -> Array:
+    """Return one column of numbers as a NumPy array."""
+    values: Array = dataset.data.column(name).to_numpy()
+    return values
 
 
 def digest(text: str | bytes) -> int:
-    """A hash that fits an int64 column."""
+    """Hash text into a number that fits an int64 column."""
     content = text.encode(errors="replace") if isinstance(text, str) else text
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big", signed=True)
 
 
+@contextmanager
+def _progress_bars(*, shown: bool) -> Iterator[None]:
+    import datasets
+
+    hide = not shown and not datasets.are_progress_bars_disabled()
+    if hide:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            datasets.enable_progress_bars()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _fingerprint(key: object) -> str:
+    return hashlib.sha256(repr((key, _code_version())).encode()).hexdigest()[:32]
+
+
 @cache
 def _code_version() -> str:
-    """Rows made by other code are never reused."""
+    """Hash the source that makes rows, so that rows made by other code are never reused."""
     root = Path(__file__).parents[2]
-    files = sorted(file for folder in ("datamodules", "lm", "tasks") for file in (root / folder).rglob("*.py"))
+    folders = ("datamodules", "lightning_modules/language", "lm", "tasks")
+    files = sorted(file for folder in folders for file in (root / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

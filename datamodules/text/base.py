@@ -1,4 +1,4 @@
-"""What every text DataModule shares: rows on disk, splits, and tokens once an algorithm brings a tokenizer."""
+"""What every text DataModule shares: rows on disk, splits, and tokens once an algorithm brings its encoder."""
 
 import hashlib
 import inspect
@@ -7,30 +7,33 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from torch import Tensor
 
-from litpolicy.datamodules.base import SPLITS, Data
-from litpolicy.datamodules.readers.cache import column, digest, stored
+from litpolicy.datamodules.base import Data
+from litpolicy.datamodules.readers.cache import cached_map, cached_rows, column, digest
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
-from litpolicy.datamodules.readers.splits import assign_splits, split_index
+from litpolicy.datamodules.readers.splits import SPLITS, assign_splits, split_index
 from litpolicy.errors import UsageError, require
-from litpolicy.lm.packing import Array, Tokens
 from litpolicy.lm.sampling.requests import Answer
-from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import log, progress
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.rewards import Reward
 
-from . import tokens as text_tokens
+from . import tokens
 from .sources import RowSource
+from .tokens import Encoder, LengthLimit, Row
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 DEFAULT_MAX_LENGTH = 4096
 OTHER_TEXT = "For chats or prompts of your own, add --data TextData."
@@ -56,10 +59,15 @@ class Converted:
 
 
 class TextRows(Data):
-    """A subclass supplies `source` and `convert`, and perhaps metrics and rewards for the model's answers."""
+    """Rows of text. A subclass supplies `source` and `convert`, and perhaps metrics and rewards for the answers.
 
-    metric_names: ClassVar[tuple[str, ...]] = ()  # what `score` and `review` return
-    stop_strings: ClassVar[tuple[str, ...]] = ()  # where an answer ends, unless the model's key is set
+    Attributes:
+        metric_names: What `score` and `review` return.
+        stop_strings: Where an answer ends, unless the model's key is set.
+    """
+
+    metric_names: ClassVar[tuple[str, ...]] = ()
+    stop_strings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -72,121 +80,107 @@ class TextRows(Data):
         val_fraction: float,
         test_fraction: float,
         seed: int | None,
+        encoding: str | None,
     ) -> None:
-        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         require(max_length is None or max_length >= 2, "data.max_length must be at least 2.")
         require(max_rows is None or max_rows >= 1, "data.max_rows must be at least 1.")
         self.path = path
         self.max_length = max_length
         self.cut = cut
         self.max_rows = max_rows
-        self._tokens: Any = None  # one row for each of `_chosen`
-        self._tokens_key: object = None
         self.split_seed = self.seed
-        self._prompts_only = False
+        self._tokenised: Dataset | None = None  # one row for each of `_chosen`, in the order of the file
+        self._tokens_key: object = None
 
     # What a subclass supplies
 
     def source(self) -> RowSource:
-        """The raw rows."""
+        """Find the raw rows."""
         raise NotImplementedError
 
-    def convert(self, row: dict[str, Any]) -> Converted:
-        """One raw row as an example. A `UsageError` gets the row's place put before it."""
+    def convert(self, row: Json) -> Converted:
+        """Turn one raw row into an example. A `UsageError` gets the row's place put before it."""
         raise NotImplementedError
 
     def rewards(self) -> list[Reward]:
-        """The task's own rewards, in TRL's signature."""
+        """Return the task's own rewards, in TRL's signature."""
         return []
 
-    def score(self, example: Example, answer: Answer) -> dict[str, float]:
-        """The task's metrics for one answer."""
+    def score(self, example: Example, answer: Answer) -> Metrics:
+        """Compute the task's metrics for one answer."""
         return {}
 
-    def review(self, split: str, answers: Sequence[Answer]) -> dict[str, float]:
-        """The task's metrics over the answers of all processes, each of which calls this with the same."""
+    def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
+        """Compute the task's metrics over the answers of all processes, each of which calls this with the same."""
         return {}
 
     def prompt_format(self) -> Example:
-        """A prompt with placeholders, for the model card."""
+        """Return a prompt with placeholders, for the model card."""
         raise NotImplementedError
 
     # What an algorithm calls
 
     def size(self, split: str) -> int:
-        """Rows in a split. Tokenising may drop some."""
+        """Count the rows in a split. Tokenising may drop some."""
         return len(self._rows) if split == "predict" else len(self._members[split])
 
-    def examples(self, split: str, indices: list[int]) -> list[Example | None]:
-        """Rows of a split. Only `predict` has rows without a prompt."""
-        rows = indices if split == "predict" else self._chosen[self._members[split][indices]].tolist()
+    def examples(self, split: str, numbers: Sequence[int]) -> list[Example | None]:
+        """Return rows of a split as text. Only `predict` has rows without a prompt."""
+        rows = numbers if split == "predict" else self._members[split][list(numbers)].tolist()
         return [self._example(row) for row in rows]
 
-    def fetch(self, split: str, indices: Tensor) -> list[Tokens] | list[int]:
-        """The sequences to learn from, or where the model writes its own answers, the rows' numbers."""
-        if split == "predict" or self._prompts_only:
-            return indices.tolist()
-        rows = self._members[split][indices.numpy()].tolist()
-        return [tokens for row in rows for tokens in text_tokens.sequences_of(self._tokens[row])]
+    def token_rows(self, split: str, numbers: Sequence[int]) -> list[Row]:
+        """Return rows of a split as tokens. Those of `predict` are not tokenised, and have only their numbers."""
+        if split == "predict":
+            return [Row(number, []) for number in numbers]
+        places = self._places(self._members[split][list(numbers)]).tolist()
+        sequences = [tokens.sequences_of(self._tokens[place]) for place in places]
+        return list(map(Row, numbers, sequences))
 
-    def prompts(self, split: str, indices: list[int]) -> list[list[int]]:
-        """Some rows' prompt ids, once only prompts are tokenised."""
-        return [self._tokens[row]["ids"][0] for row in self._members[split][indices].tolist()]
+    def fetch(self, split: str, indices: Tensor) -> list[Row]:
+        """Return a batch of tokenised rows."""
+        return self.token_rows(split, indices.tolist())
 
     def column_names(self, until: set[str]) -> list[str]:
-        """The columns that a reward can ask for. Rows may differ, so they are read until some names have all shown."""
-        names: dict[str, Any] = {}
-        for example in filter(None, map(self._example, self._chosen.tolist())):
-            if until <= (names := names | example.columns).keys():
-                break
-        return list(names)
+        """List the columns that a reward can ask for. Rows may differ, so they are read until some have all shown."""
+        columns: Json = {}
+        for row in self._chosen.tolist():
+            example = self._example(row)
+            if example is not None:
+                columns.update(example.columns)
+                if until <= columns.keys():
+                    break
+        return list(columns)
 
-    def tokenise(self, tokeniser: Tokeniser, max_positions: int | None, new_tokens: int | None = None) -> None:
-        """Tokenise the demonstrations, or given `new_tokens` the prompts. Drop unusable rows, and show one."""
-        limit = self.max_length or min(max_positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
-        require(
-            limit <= (max_positions or limit), f"data.max_length={limit} is over the model's limit of {max_positions}."
-        )
-        limits = text_tokens.Limits(limit, self.cut, max_positions, new_tokens)
-        self._prompts_only = bool(new_tokens)
-        key = (self._key, digest(self._chosen.tobytes()), tokeniser.fingerprint, limits)
+    def tokenise(self, encoder: Encoder) -> None:
+        """Tokenise the rows as an algorithm learns from them. Drop and count those that it cannot use."""
+        limit = self._length_limit(encoder.max_positions)
+        key = (self._key, digest(self._in_order.tobytes()), encoder.key, limit)
         if key == self._tokens_key:
             return
-
-        def make() -> Iterator[dict[str, Any]]:
-            rows = (self._rows[row] for row in progress(self._chosen.tolist(), "Tokenising", "row"))
-            examples = ((row["place"], Example(**json.loads(row["example"]))) for row in rows)
-            return text_tokens.tokenised(examples, tokeniser, limits)
-
-        self._tokens = stored(key, text_tokens.SCHEMA, make)
+        encode = partial(tokens.encode_batch, encoder, limit)
+        self._tokenised = cached_map(key, tokens.SCHEMA, self._rows.select(self._in_order), encode, "Tokenising")
         self._tokens_key = key
-        fate = column(self._tokens, "fate")
-        for code, reason in text_tokens.fate_reasons(limits).items():
-            self._count(self._chosen[fate == code], "cut" if code == text_tokens.CUT else "dropped", reason)
-        usable = fate <= text_tokens.CUT
-        self._require_rows(usable.any())
-        self._members = {name: np.flatnonzero((self._splits == index) & usable) for index, name in enumerate(SPLITS)}
-        facts = self.describe()
-        sizes = ", ".join(f"{split} {count:,}" for split, count in facts["splits"].items())
-        log.info(
-            f"Data: {facts['source']}: {facts['kept']:,} rows kept, {facts['cut']:,} cut, {facts['dropped']:,} dropped"
-        )
-        shown = text_tokens.marked(text_tokens.sequences_of(self._tokens[int(usable.argmax())])[-1], tokeniser)
-        title = "One prompt" if new_tokens else "One row, with what is trained between >>> and <<<"
-        log.info(f"  {sizes}. {title}:\n{textwrap.indent(shown, '  | ', bool)}")
+        is_usable = column(self._tokens, "longest") > 0
+        for problem, has_it in _problems(self._tokens).items():
+            self._count(self._in_order[has_it & is_usable], "cut", problem)
+            self._count(self._in_order[has_it & ~is_usable], "dropped", problem)
+        self._require_rows(is_usable.any())
+        usable = is_usable[self._places(self._chosen)]
+        self._members = {name: self._chosen[(self._splits == index) & usable] for index, name in enumerate(SPLITS)}
+        self._introduce(encoder, self._chosen[usable][:1])
 
     def longest_row(self) -> int:
-        """The most tokens in any tokenised sequence, or 0 before there is one."""
-        if self._tokens is None:
-            return 0
-        return int(pc.max(pc.list_value_length(pc.list_flatten(self._tokens.data.column("ids")))).as_py() or 0)
+        """Return the most tokens in any tokenised sequence, or 0 before there is one."""
+        return 0 if self._tokenised is None else int(column(self._tokens, "longest").max())
 
-    def describe(self) -> dict[str, Any]:
-        """Counts, once the rows are tokenised."""
-        fate = column(self._tokens, "fate")
-        kept = int((fate == text_tokens.KEPT).sum())
-        cut = int((fate == text_tokens.CUT).sum())
-        trained = column(self._tokens, "digest")[self._members["train"]]
+    def describe(self) -> Json:
+        """Count the rows, once they are tokenised."""
+        is_usable = column(self._tokens, "longest") > 0
+        cut = sum(int((has_it & is_usable).sum()) for has_it in _problems(self._tokens).values())
+        kept = int(is_usable.sum()) - cut
+        trained = column(self._tokens, "digest")[self._places(self._members["train"])]
         return {
             "source": self.path or "generated data",
             "generated": self.path is None,
@@ -198,6 +192,35 @@ class TextRows(Data):
             "splits": {split: self.size(split) for split in SPLITS},
         }
 
+    # Tokens
+
+    @property
+    def _tokens(self) -> "Dataset":
+        assert self._tokenised is not None, "an algorithm must call `tokenise` first"
+        return self._tokenised
+
+    def _places(self, rows: Array) -> Array:
+        """Find rows of the file among the tokenised ones."""
+        return np.searchsorted(self._in_order, rows)
+
+    def _length_limit(self, max_positions: int | None) -> LengthLimit:
+        limit = self.max_length or min(max_positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+        require(
+            limit <= (max_positions or limit), f"data.max_length={limit} is over the model's limit of {max_positions}."
+        )
+        return LengthLimit(limit, self.cut)
+
+    def _introduce(self, encoder: Encoder, row: Array) -> None:
+        """Log the counts, and show one row as the model sees it."""
+        facts = self.describe()
+        sizes = ", ".join(f"{split} {count:,}" for split, count in facts["splits"].items())
+        log.info(
+            f"Data: {facts['source']}: {facts['kept']:,} rows kept, {facts['cut']:,} cut, {facts['dropped']:,} dropped"
+        )
+        sequences = tokens.sequences_of(self._tokens[self._places(row).item()])
+        shown = tokens.marked(sequences[-1], encoder.tokeniser)
+        log.info(f"  {sizes}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
+
     # Reading and splitting
 
     @cached_property
@@ -205,22 +228,21 @@ class TextRows(Data):
         return self.source()
 
     @cached_property
-    def _key(self) -> object:
-        settings = {key: value for key, value in self.hparams.items() if key not in _NOT_IN_ROWS}
-        own_code = getattr(inspect.getmodule(type(self)), "__file__", None)  # a user's subclass may change
-        code = Path(own_code).read_bytes() if own_code and Path(own_code).is_file() else os.urandom(8)
+    def _key(self) -> int:
+        """Changes whenever the converted rows might: with the source, the settings, or a subclass's code."""
+        settings = {key: value for key, value in self.arguments.items() if key not in _NOT_IN_ROWS}
+        file = getattr(inspect.getmodule(type(self)), "__file__", None)
+        code = Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)
         return digest(repr((type(self).__qualname__, code, settings, self._source.key)))
 
     @cached_property
-    def _rows(self) -> Any:
-        rows = stored(self._key, _SCHEMA, self._converted)
-        require(len(rows), f"{self.path} has no rows.")
-        return rows
+    def _rows(self) -> "Dataset":
+        return cached_rows(self._key, _SCHEMA, self._converted, self.path or "The generated data")
 
-    def _converted(self) -> Iterator[dict[str, Any]]:
-        for place, row, split in progress(self._source.rows(), "Reading", "row"):
+    def _converted(self) -> Iterator[Json]:
+        for place, raw, split in progress(self._source.rows(), "Reading", "row"):
             try:
-                row = {column_key(name): value for name, value in row.items()} | row  # `Answer` is `answer` too
+                row = {column_key(name): value for name, value in raw.items()} | raw  # `Answer` is `answer` too
                 result = self.convert(row)
                 example = json.dumps(result.example and vars(result.example), ensure_ascii=False, default=str)
                 require(len(example) <= 3 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
@@ -243,35 +265,40 @@ class TextRows(Data):
 
     @cached_property
     def _chosen(self) -> Array:
-        """The rows that pass the filter and the cap, in a seeded order."""
-        problems = self._rows.data.column("problem").combine_chunks().dictionary_encode()
-        codes = problems.indices.to_numpy()
+        """The rows that have no problem and are within `max_rows`, in a seeded order."""
         passes = np.ones(len(self._rows), bool)
-        for code, problem in enumerate(problems.dictionary.to_pylist()):
-            if problem:
-                passes[codes == code] = False
-                self._count(np.flatnonzero(codes == code), "dropped", problem)
+        for problem, has_it in _problems(self._rows).items():
+            passes[has_it] = False
+            self._count(np.flatnonzero(has_it), "dropped", problem)
         self._require_rows(passes.any())
         rows = np.random.default_rng(derive_seed(self.split_seed, "rows")).permutation(np.flatnonzero(passes))
         self._count(rows[self.max_rows or len(rows) :], "dropped", f"they are beyond data.max_rows={self.max_rows}")
         return rows[: self.max_rows]
 
     @cached_property
+    def _in_order(self) -> Array:
+        """The chosen rows in the order of the file, so that runs with other seeds share their tokens."""
+        return np.sort(self._chosen)
+
+    @cached_property
     def _splits(self) -> Array:
-        groups, stated = (column(self._rows, name)[self._chosen] for name in ("group", "split"))
+        """The split of each chosen row, as an index into `SPLITS`."""
+        groups = column(self._rows, "group")[self._chosen]
+        stated = column(self._rows, "split")[self._chosen]
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
         splits = assign_splits(groups, stated, fractions, derive_seed(self.split_seed, "splits"))
         for name, fraction in fractions.items():
             if fraction and SPLITS.index(name) not in splits:
                 self.warnings.add(f"There are too few distinct prompts or episodes to hold out a {name} split.")
-        if shared := int(np.isin(groups[splits > 0], groups[splits == 0]).sum()):
+        shared = int(np.isin(groups[splits > 0], groups[splits == 0]).sum())
+        if shared:
             self.warnings.add(f"{shared:,} held-out rows share a prompt or an episode with training rows.")
         return splits
 
     @cached_property
     def _members(self) -> dict[str, Array]:
-        """Each split's positions within `_chosen`."""
-        return {name: np.flatnonzero(self._splits == index) for index, name in enumerate(SPLITS)}
+        """The rows of each split."""
+        return {name: self._chosen[self._splits == index] for index, name in enumerate(SPLITS)}
 
     def _count(self, rows: Array, fate: str, reason: str) -> None:
         if len(rows):
@@ -279,4 +306,12 @@ class TextRows(Data):
             self.warnings.add(f"{len(rows):,} of {len(self._rows):,} rows are {fate}: {reason} (first at {first}).")
 
     def _require_rows(self, any_left: object) -> None:
-        require(any_left, f"No row is left to use. {' '.join(w for w in self.warnings if 'dropped' in w)}")
+        reasons = " ".join(warning for warning in self.warnings if "dropped" in warning)
+        require(any_left, f"No row is left to use. {reasons}")
+
+
+def _problems(rows: "Dataset") -> dict[str, Array]:
+    """Return each distinct problem of some stored rows, with a mask of the rows that have it."""
+    problems = rows.data.column("problem").combine_chunks().dictionary_encode()
+    codes = problems.indices.to_numpy()
+    return {problem: codes == code for code, problem in enumerate(problems.dictionary.to_pylist()) if problem}

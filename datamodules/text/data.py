@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.types import Json
 
 from .base import Converted, TextRows
 from .shapes import ROLES, to_example
@@ -19,6 +20,7 @@ class TextData(TextRows):
     Args:
         path: JSON Lines, JSON, CSV or Parquet: a file, folder, glob, hf:// URL or Hub data set id.
         subset: The configuration of a Hub data set that has several.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
             completion, text, instruction, input, system, history and tools.
         system_prompt: Replaces or adds the system message, or goes before a string prompt. Empty removes it.
@@ -36,6 +38,7 @@ class TextData(TextRows):
         path: str | None = None,
         *,
         subset: str | None = None,
+        encoding: str | None = None,
         columns: dict[str, str] | None = None,
         system_prompt: str | None = None,
         max_length: int | None = None,
@@ -55,8 +58,9 @@ class TextData(TextRows):
             val_fraction=val_fraction,
             test_fraction=test_fraction,
             seed=seed,
+            encoding=encoding,
         )
-        self.save_hyperparameters(logger=False)
+        self.remember_arguments()
         self.subset = subset
         self.columns = columns or {}
         self.system_prompt = system_prompt
@@ -64,20 +68,20 @@ class TextData(TextRows):
         require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
 
     def source(self) -> RowSource:
-        """The files or the Hub data set, or else a subclass's own rows."""
+        """Find the files or the Hub data set, or else a subclass's own rows."""
         if self.path is None:
             return generated_rows(self.seed, self.generate)
         names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
-        return find_rows(self.path, self.subset, names, self.warnings)
+        return find_rows(self.path, self.subset, names, self.file_options)
 
-    def generate(self) -> Iterable[dict[str, Any]]:
-        """A subclass's rows, for when there is no `path`."""
+    def generate(self) -> Iterable[Json]:
+        """Yield a subclass's own rows, for when there is no `path`."""
         raise UsageError("TextData has no built-in rows. Set data.path.")
 
-    def convert(self, row: dict[str, Any]) -> Converted:
-        """Rows with the same prompt stay in one split."""
+    def convert(self, row: Json) -> Converted:
+        """Recognise a row's shape. Rows with the same prompt stay in one split."""
         example = to_example(row, self.columns, self.system_prompt)
-        asked = example.completion if example.prompt is None else example.prompt
+        asked = example.asked
         turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
         said = [turn["content"] for turn in turns if turn["role"] != "system"]
         if not "".join(said).strip():
@@ -85,7 +89,7 @@ class TextData(TextRows):
         return Converted(example, json.dumps(asked, default=str))
 
     def prompt_format(self) -> Example:
-        """In the form of the first row, with none of its text."""
+        """Return a prompt in the form of the first row, with none of its text."""
         (first,) = self.examples("train", [0])
         assert first is not None
         if not isinstance(first.prompt, list):

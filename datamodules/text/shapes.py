@@ -8,6 +8,7 @@ from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import structured
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.tokenising import Example, Messages
+from litpolicy.runtime.types import Json
 
 # For each role, the names that are tried in turn.
 ROLES = {
@@ -21,6 +22,7 @@ ROLES = {
     "history": ("history",),
     "tools": ("tools",),
 }
+SHAPES = ("messages", "prompt", "instruction", "text")  # the roles that decide how a row is read
 SPEAKERS = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
@@ -29,30 +31,20 @@ SPEAKERS = {
 }
 
 
-def to_example(row: dict[str, Any], mapping: dict[str, str], system_prompt: str | None) -> Example:
-    """A chat, prompt/completion, query, text, ShareGPT or Alpaca row, in one form."""
-    cells = {column_key(name): value for name, value in row.items()}
-    if (
-        isinstance(cells.get("instances"), list)
-        and len(cells["instances"]) == 1
-        and isinstance(cells["instances"][0], dict)
-    ):
-        cells |= cells["instances"][0]  # Self-Instruct's form of an Alpaca row
-    found = {role: cells.get(column_key(name)) for role, name in mapping.items()}
-    # A mapped column settles the row's shape, whatever else the row has.
-    shapes = ("messages", "prompt", "instruction", "text")
-    ignored = {*mapping, *(shapes if set(shapes) & set(mapping) else ())}
-    free = {name: value for name, value in cells.items() if name not in map(column_key, mapping.values())}
-    for role, names in ROLES.items():
-        if role not in ignored:
-            found[role] = next((free[name] for name in names if free.get(name) is not None), None)
+def to_example(row: Json, mapping: dict[str, str], system_prompt: str | None) -> Example:
+    """Turn a chat, prompt/completion, query, text, ShareGPT or Alpaca row into one form."""
+    cells = _cells(row)
+    found = _find_roles(cells, mapping)
     # Only these must be there: a file to predict on has no completion, and a JSON row may leave out what is optional.
-    missing = [name for role, name in mapping.items() if role in shapes and column_key(name) not in cells]
+    missing = [name for role, name in mapping.items() if role in SHAPES and column_key(name) not in cells]
     require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(row)}.")
 
     tools = structured(found["tools"]) or None
-    require(tools is None or isinstance(tools, list), "'tools' must be a list.")
-    system = system_prompt if system_prompt is not None else _text(found["system"], "system") or None
+    if tools is not None and not isinstance(tools, list):
+        raise UsageError("'tools' must be a list.")
+    system = system_prompt
+    if system is None:
+        system = _text(found["system"], "system") or None
     if found.get("messages"):
         example = _conversation(_messages(structured(found["messages"])))
     elif found.get("instruction") is not None:
@@ -63,30 +55,56 @@ def to_example(row: dict[str, Any], mapping: dict[str, str], system_prompt: str 
         require(not system_prompt, "data.system_prompt does not apply to plain text, which has no prompt.")
         return Example(None, _text(found["text"], "text"), columns=row)
     else:
-        known = {name for role in shapes for name in ROLES[role]} | {
-            column_key(mapping[role]) for role in shapes if role in mapping
-        }
-        require(
-            known & set(cells),
-            f"no messages, prompt, instruction or text column. It has: {listing(row)}. Map them, as in "
-            "--data.columns.prompt question --data.columns.completion answer.",
-        )
+        _require_a_shape(row, cells, mapping)
         return Example("", columns=row)
-    return replace(
-        example, prompt=_instructed(example.prompt, system, system_prompt is not None), tools=tools, columns=row
+    prompt = _with_system(example.prompt, system, overrides=system_prompt is not None)
+    return replace(example, prompt=prompt, tools=tools, columns=row)
+
+
+def _cells(row: Json) -> Json:
+    cells = {column_key(name): value for name, value in row.items()}
+    instances = cells.get("instances")
+    if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
+        cells.update(instances[0])  # Self-Instruct's form of an Alpaca row
+    return cells
+
+
+def _find_roles(cells: Json, mapping: dict[str, str]) -> Json:
+    """Find the cell of each role: as mapped, or else by name. A mapped column settles the row's shape."""
+    found = {role: cells.get(column_key(name)) for role, name in mapping.items()}
+    settled = set(mapping)
+    if settled & set(SHAPES):
+        settled.update(SHAPES)
+    mapped = set(map(column_key, mapping.values()))
+    for role, names in ROLES.items():
+        if role not in settled:
+            values = (cells.get(name) for name in names if name not in mapped)
+            found[role] = next((value for value in values if value is not None), None)
+    return found
+
+
+def _require_a_shape(row: Json, cells: Json, mapping: dict[str, str]) -> None:
+    """Tell a row whose text is empty from a file that has no column for it."""
+    known = {name for role in SHAPES for name in ROLES[role]}
+    known.update(column_key(mapping[role]) for role in SHAPES if role in mapping)
+    require(
+        known & set(cells),
+        f"no messages, prompt, instruction or text column. It has: {listing(row)}. Map them, as in "
+        "--data.columns.prompt question --data.columns.completion answer.",
     )
 
 
-def _instructed(prompt: Any, system: str | None, overrides: bool) -> str | Messages:
-    """An empty `data.system_prompt` removes the rows' own."""
+def _with_system(prompt: str | Messages | None, system: str | None, *, overrides: bool) -> str | Messages | None:
+    """Put a system message before a prompt. An empty `data.system_prompt` removes the row's own."""
     if system is None or not prompt:
-        return prompt  # type: ignore[no-any-return]
+        return prompt
     if isinstance(prompt, str):
         return f"{system}\n\n{prompt}" if system else prompt
-    has_own = prompt[0]["role"] == "system"
-    if has_own and not overrides:
-        return list(prompt)
-    return [*([{"role": "system", "content": system}] if system else []), *prompt[has_own:]]
+    if prompt[0]["role"] == "system":
+        if not overrides:
+            return prompt
+        prompt = prompt[1:]
+    return [_message("system", system), *prompt] if system else prompt
 
 
 def _conversation(messages: Messages) -> Example:
@@ -95,11 +113,11 @@ def _conversation(messages: Messages) -> Example:
     return Example(messages, learn_prompt_turns=True)
 
 
-def _alpaca(found: dict[str, Any], system: str | None) -> Example:
+def _alpaca(found: Json, system: str | None) -> Example:
     request = "\n\n".join(filter(str.strip, (_text(found[role], role) for role in ("instruction", "input"))))
     if not request:
         return Example("")
-    history = structured(found["history"]) or []
+    history: Any = structured(found["history"]) or []
     require(
         all(isinstance(pair, list) and len(pair) == 2 for pair in history),
         "'history' must list [question, answer] pairs.",
@@ -127,7 +145,7 @@ def _pair(prompt: Any, completion: Any) -> Example:
 
 
 def _messages_if_any(cell: Any) -> Any:
-    """A string is a conversation only if it is the JSON of one; any other JSON is text to learn."""
+    """Read a cell as a conversation if it is one, or the JSON of one. Any other JSON is text to learn."""
     value = structured(cell)
     spoken = (
         isinstance(value, list) and value and all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in value)
@@ -146,7 +164,9 @@ def _messages(turns: Any) -> Messages:
         content = turn.pop("content", turn.pop("value", ""))
         role = str(speaker).strip().lower()
         if role == "function_call":  # ShareGPT's form of a tool call
-            role, content, turn["tool_calls"] = "assistant", "", [{"type": "function", "function": structured(content)}]
+            turn["tool_calls"] = [{"type": "function", "function": structured(content)}]
+            role = "assistant"
+            content = ""
         require(role in SPEAKERS, f"unknown role '{brief(speaker, 40)}'. Use system, user, assistant or tool.")
         if "tool_calls" in turn:
             turn["tool_calls"] = _tool_calls(structured(turn["tool_calls"]))
@@ -156,8 +176,8 @@ def _messages(turns: Any) -> Messages:
     return messages
 
 
-def _tool_calls(calls: Any) -> list[Any]:
-    """OpenAI stores arguments as JSON text; chat templates expect an object, and would quote it twice."""
+def _tool_calls(calls: Any) -> list[Json]:
+    """Check tool calls, and parse their arguments. OpenAI stores those as text, which a template would quote twice."""
     require(
         isinstance(calls, list) and all(isinstance(call, dict) for call in calls),
         "tool_calls must be a list of objects.",
@@ -168,11 +188,11 @@ def _tool_calls(calls: Any) -> list[Any]:
     return list(calls)
 
 
-def _message(role: str, content: str) -> dict[str, Any]:
+def _message(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 
-def _is_parts(value: Any) -> bool:
+def _is_parts(value: object) -> bool:
     return isinstance(value, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
     )

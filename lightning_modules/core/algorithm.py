@@ -1,4 +1,4 @@
-"""What the algorithms share: one update for each global batch, however that batch is split.
+"""What all algorithms share: one update for each global batch, however that batch is split.
 
 `training_step` only collects batches. When Lightning would step the optimiser, `update` gets all of them at once,
 so it can weigh its loss by the global count. A stock Trainer thus keeps `accumulate_grad_batches` and
@@ -6,44 +6,56 @@ so it can weigh its loss by the global count. A stock Trainer thus keeps `accumu
 """
 
 import math
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
-from litpolicy import datamodules
 from litpolicy.datamodules.base import Data
-from litpolicy.errors import UsageError, require
+from litpolicy.errors import require
+from litpolicy.runtime.arguments import constructor_arguments
 from litpolicy.runtime.formats import VERSIONS, check_version
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import derive_seed, run_seed
+from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
+from . import lightning_internals as internals
 from .distributed import sum_in_place
-from .lightning_internals import amend_teardown, before_training, run_validation
+from .gradients import clip_and_step, sum_gradients
 from .means import Means
 from .placement import placement, placement_warnings
-from .record import Record
-from .resume import Position, RunShape
-from .trainer_checks import check_trainer, check_validation_interval
+from .record import Clock, Record
+from .resume import Position, RunShape, keep_new_settings, require_same_settings
+from .trainer_checks import check_data, check_trainer, check_validation_interval
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_SKIPS_IN_A_ROW = 10
 
 
 class Algorithm(LightningModule):
-    """A subclass supplies `prepare`, `update`, `lr_factor`, `export` and its evaluation steps."""
+    """The update loop. A subclass supplies `prepare`, `update`, `lr_factor`, `export` and its evaluation steps.
+
+    Attributes:
+        metric_names: What goes into `train_means` and `eval_means`.
+        code_arguments: The constructor's arguments that may hold code, which is never stored.
+        arguments: What the constructor was given, for the report.
+        figures: The test's plots, for the report.
+        stopped_between_updates: Whether an error has stopped all processes at once, so that a checkpoint is sound.
+        validation_due: Whether a validation has begun and not ended, so that a resumed run must make up for it.
+    """
 
     data_type: ClassVar[type[Data]] = Data
-    metric_names: ClassVar[tuple[str, ...]] = ()  # what goes into `train_means` and `eval_means`
-    fixed_on_resume: ClassVar[tuple[str, ...]] = ()  # keys that the stored weights depend on
+    metric_names: ClassVar[tuple[str, ...]] = ()
+    code_arguments: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, lr: float, max_grad_norm: float | None) -> None:
         super().__init__()
@@ -52,22 +64,25 @@ class Algorithm(LightningModule):
         self.lr = lr
         self.max_grad_norm = max_grad_norm
         self.seed = run_seed()
+        self.arguments: Json = {}
+        given = constructor_arguments(self)
+        self.remember_arguments({key: value for key, value in given.items() if key not in self.code_arguments})
         self.train_means = Means([*self.metric_names, "grad_norm"])
         self.eval_means = Means(self.metric_names)
         self.record = Record()
+        self.clock = Clock()
         self.warnings = Warnings()
+        self.figures: dict[str, Figure] = {}
         self.position = Position()
-        self.update_seconds: deque[float] = deque(maxlen=1000)
-        self.figures: dict[str, Any] = {}  # of the test, for the report
         self.total_updates: int | None = None
-        self.stopped_between_updates = False  # by an error on all processes at once, so a checkpoint is still sound
-        self.validation_due = False  # one has begun and not ended, so a resumed run must make up for it
+        self.stopped_between_updates = False
+        self.validation_due = False
         self._as_of: tuple[int, int] | None = None
-        self._batches: list[Any] = []
+        self._batches: list[object] = []
         self._shape: RunShape | None = None
         self._skips_in_a_row = 0
-        self._clock = 0.0
         self._logged_at = 0
+        self._peak_rates: list[float] = []  # of each parameter group
         self._current_lr = lr
         self._validation_period: int | None = None
 
@@ -82,15 +97,15 @@ class Algorithm(LightningModule):
         raise NotImplementedError
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """One optimiser. Its learning rate is set before each update."""
+        """Make the one optimiser. Each parameter group's learning rate is its peak, which `lr_factor` scales."""
         raise NotImplementedError
 
     def lr_factor(self, update: int) -> float:
-        """The share of the peak learning rate for an update."""
+        """Return the share of the peak learning rate for an update."""
         raise NotImplementedError
 
-    def default_monitor(self) -> tuple[str, Literal["min", "max"]]:
-        """The validation metric that says which weights are best."""
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Name the validation metric that says which weights are best."""
         raise NotImplementedError
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
@@ -98,19 +113,23 @@ class Algorithm(LightningModule):
         raise NotImplementedError
 
     def usage(self) -> str:
-        """The model card's Markdown on how to load and call the export."""
+        """Write the model card's Markdown on how to load and call the export."""
         raise NotImplementedError
 
+    def fixed_settings(self) -> Json:
+        """Return the settings that the stored weights depend on, by key. A checkpoint with others is refused."""
+        return {}
+
     def preferred_precision(self, trainer: Trainer) -> str:
-        """What the command line uses where `trainer.precision` is not set."""
+        """Choose the precision that the command line uses where `trainer.precision` is not set."""
         return "32-true"
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        """The metrics to publish for some means. A subclass may derive more from them."""
+    def summarise(self, means: Metrics) -> Metrics:
+        """Turn some means into the metrics to publish. A subclass may derive more from them."""
         return means
 
-    def provenance(self) -> dict[str, Any]:
-        """What the report records, beside the config, of where the starting weights came from."""
+    def provenance(self) -> Json:
+        """Return what the report records, beside the config, of where the starting weights came from."""
         return {}
 
     # What a subclass calls
@@ -118,8 +137,7 @@ class Algorithm(LightningModule):
     @property
     def data(self) -> Data:
         """The Trainer's DataModule."""
-        data: Data = self.trainer.datamodule  # type: ignore[attr-defined]
-        return data
+        return cast(Data, internals.datamodule_of(self.trainer))
 
     @property
     def evaluated_moment(self) -> tuple[int, int]:
@@ -128,25 +146,30 @@ class Algorithm(LightningModule):
 
     @contextmanager
     def as_of(self, epoch: int, update: int) -> Iterator[None]:
-        """Within this, an evaluation is that of an earlier moment."""
+        """Evaluate as at an earlier moment, for a while."""
         self._as_of = epoch, update
         try:
             yield
         finally:
             self._as_of = None
 
+    def remember_arguments(self, arguments: Json) -> None:
+        """Record constructor arguments for the report, for checkpoints, and for a subclass that looks them up."""
+        self.arguments = self.arguments | arguments
+        self.save_hyperparameters(arguments, logger=False)
+
     def autocast(self) -> AbstractContextManager[None]:
-        """The Trainer's precision, for a forward pass inside `update`."""
+        """Use the Trainer's precision, for a forward pass inside `update`."""
         return self.trainer.precision_plugin.forward_context()
 
     def global_count(self, count: int) -> int:
-        """A count, summed over all processes."""
+        """Sum a count over all processes."""
         if self.trainer.world_size == 1:
             return count
         return int(self.global_sum(torch.tensor(int(count), device=self.device)))
 
     def global_sum(self, tensor: Tensor) -> Tensor:
-        """A tensor, summed over all processes in place."""
+        """Sum a tensor over all processes, in place."""
         sum_in_place([tensor], self.trainer.world_size)
         return tensor
 
@@ -160,28 +183,18 @@ class Algorithm(LightningModule):
 
         Returns whether the step was taken: a gradient that is not finite never reaches the weights.
         """
-        for parameter in parameters:
-            if parameter.grad is None:  # this process had no work
-                parameter.grad = torch.zeros_like(parameter)
-            elif parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        sum_in_place(gradients, self.trainer.world_size)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        optimizer = self.trainer.optimizers[0]
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            callback.on_before_optimizer_step(self.trainer, self, optimizer)
-        if finite := self.count_step(size := norm.item()):
-            if self.clip_norm and size > self.clip_norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
-            optimizer.step()
-        optimizer.zero_grad()
-        return finite
+        return self.count_step(self.step_optimizer(parameters).item())
 
-    @property
-    def clip_norm(self) -> float | None:
-        """The norm that gradients are clipped to."""
-        return self.max_grad_norm if self.trainer.gradient_clip_val is None else self.trainer.gradient_clip_val
+    def step_optimizer(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Do the part of `apply_gradients` that runs on the device, and return the gradient's norm."""
+        trainer = self.trainer
+        optimizer = trainer.optimizers[0]
+        norm = sum_gradients(parameters, trainer.world_size)
+        for callback in internals.callbacks_of(trainer):
+            callback.on_before_optimizer_step(trainer, self, optimizer)
+        max_norm = self.max_grad_norm if trainer.gradient_clip_val is None else trainer.gradient_clip_val
+        clip_and_step(optimizer, parameters, norm, max_norm)
+        return norm
 
     def count_step(self, norm: float) -> bool:
         """Log a gradient's norm, or count its step as skipped. Returns whether it is finite."""
@@ -198,15 +211,7 @@ class Algorithm(LightningModule):
         )
         return False
 
-    def evaluated_share(self, split: str) -> float:
-        """How much of `val` or `test` the Trainer's limits let it run."""
-        trainer = self.trainer
-        if split == "test":
-            return trainer.num_test_batches[0] / len(self.data.test_dataloader())
-        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        return batches[0] / len(self.data.val_dataloader())
-
-    def publish(self, split: str, metrics: dict[str, float]) -> None:
+    def publish(self, split: str, metrics: Metrics) -> None:
         """Send metrics, the same on every process, to the loggers, the callbacks and the report."""
         if self.trainer.sanity_checking:
             return
@@ -216,87 +221,89 @@ class Algorithm(LightningModule):
             on_device = {name: torch.tensor(value, device=self.device) for name, value in named.items()}
             self.log_dict(on_device, sync_dist=True)
             return
-        self.validation_due = self.validation_due and split != "val"
+        if split == "val":
+            self.validation_due = False
         self.record.remember(split, self.global_step, metrics)
         # `self.log` costs a millisecond a key, and would count batches on the axis.
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in named.items()})
         for logger in self.loggers:
             logger.log_metrics(named, step=self.global_step)
 
-    # Lightning's hooks
+    # The loop
 
     def check(self, trainer: Trainer, data: object) -> None:
         """Refuse what cannot work, before anything is loaded."""
         check_trainer(trainer)
-        if not isinstance(data, self.data_type):
-            choices = " or ".join(sorted(_public_subclasses(self.data_type)))
-            raise UsageError(f"{type(self).__name__} cannot learn from {type(data).__name__}. Use --data {choices}.")
+        check_data(type(self).__name__, self.data_type, data)
 
     def setup(self, stage: str) -> None:
-        """Check the Trainer and the data."""
-        self.check(self.trainer, getattr(self.trainer, "datamodule", None))
-        amend_teardown(self.trainer)
+        """Check the Trainer and the data, and have the networks made."""
+        trainer = self.trainer
+        self.check(trainer, internals.datamodule_of(trainer))
+        internals.amend_teardown(trainer)
+        self.data.training_position = partial(internals.training_position, trainer)
         if stage == "fit":
-            log.info(placement(self.trainer, self.data.batch_size))
-            for warning in placement_warnings(self.trainer):
+            log.info(placement(trainer, self.data.batch_size))
+            for warning in placement_warnings(trainer):
                 self.warnings.add(warning)
         self.prepare(stage)
         if stage == "fit":
-            check_validation_interval(self.trainer, len(self.data.train_dataloader()))
+            check_validation_interval(trainer, len(self.data.train_dataloader()))
             self._shape = self._run_shape()
 
     def on_train_start(self) -> None:
-        """See `_start_counting`."""
+        """Size the schedule, and start the clock."""
         self._start_counting()
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def training_step(self, batch: object, batch_idx: int) -> Tensor:
         """Collect the batch. Lightning insists on a loss, which `backward` then ignores."""
         self._batches.append(batch)
         return torch.zeros(())
 
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """`update` runs its own backward passes."""
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
+        """Do nothing: `update` runs its own backward passes."""
 
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
-        """`apply_gradients` clears the gradients."""
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: object) -> None:
+        """Do nothing: `apply_gradients` clears the gradients."""
 
     def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+        self, epoch: int, batch_idx: int, optimizer: object, optimizer_closure: Callable[[], object] | None = None
     ) -> None:
-        """Run one update."""
+        """Collect the last batch of an update, and run the update."""
         assert optimizer_closure is not None
         trainer = self.trainer
-        strategy = self.trainer.strategy
+        strategy = trainer.strategy
         # DDP's own reduction stays off: it needs every process to run the same backward passes.
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             optimizer_closure()
-        self._current_lr = self.lr * self.lr_factor(self.global_step)
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = self._current_lr
-        seed = derive_seed(self.seed, "update", self.global_step, self.global_rank)  # for dropout
-        (torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed)(seed)
-        # The axis of `self.log`, which Lightning moves on by one when it resumes within an epoch.
-        trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
+        self._set_learning_rates()
+        self._seed_dropout()
+        internals.set_logged_step(trainer, self.global_step)
         batches = self._batches
         self._batches = []
-        self.update(batches)
+        self.run_update(batches)
         done = self.position.batches + len(batches) * trainer.world_size
         if batch_idx + 1 == trainer.num_training_batches:
             self.position = Position(epoch + 1, 0, done)
         else:
             self.position = Position(epoch, (batch_idx + 1) * trainer.world_size, done)
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def run_update(self, batches: list[Any]) -> None:
+        """Call `update`. A family of algorithms puts here what must surround each of its updates."""
+        self.update(batches)
+
+    def on_train_batch_end(self, outputs: object, batch: object, batch_idx: int) -> None:
         """Keep time, log now and then, and see that the last weights are validated too."""
         trainer = self.trainer
         if self.global_step == self.total_updates or trainer.should_stop:
             trainer.should_stop = True
             trainer.check_val_every_n_epoch = 1
-        if not self._batches:
-            self.update_seconds.append(self._tick())
-            period = vars(trainer)["log_every_n_steps"]
-            if trainer.should_stop or (period and self.global_step % period == 0):
-                self._log_training()
+        if self._batches:  # the update is still being collected
+            return
+        self.record.training_seconds += self.clock.end_update()
+        period = internals.logging_period(trainer)
+        if trainer.should_stop or (period and self.global_step % period == 0):
+            self._log_training()
 
     def on_validation_start(self) -> None:
         """Bring the training metrics up to date, since a checkpoint follows."""
@@ -308,58 +315,12 @@ class Algorithm(LightningModule):
         """Keep validation and checkpoints out of the time of an update."""
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self.validation_due = False
-            self._tick()
+            self.record.training_seconds += self.clock.restart()
 
     def on_train_end(self) -> None:
         """Log the updates since the last line, and leave the Trainer as it was."""
         self._log_training()
         self.trainer.check_val_every_n_epoch = self._validation_period
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the format version, the position and the record."""
-        self.record.warnings = list(self.warnings)
-        checkpoint["litpolicy"] = {
-            "format_version": VERSIONS["checkpoint"],
-            "algorithm": type(self).__name__,
-            "position": asdict(self.position),
-            "record": asdict(self.record),
-            "update_seconds": list(self.update_seconds),
-            "shape": self._shape and asdict(self._shape),
-            "validation_due": self.validation_due,
-            "train_means": self.train_means.stored(self.trainer.world_size),
-            "skips_in_a_row": self._skips_in_a_row,
-        }
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint that does not fit this run, and take up its position."""
-        stored = checkpoint.get("litpolicy", {})
-        check_version("checkpoint", stored.get("format_version"), "The file given as ckpt_path")
-        name = type(self).__name__
-        require(stored["algorithm"] == name, f"The checkpoint is from {stored['algorithm']}, not {name}.")
-        for key in self.fixed_on_resume:
-            was = checkpoint["hyper_parameters"][key]
-            require(was == self.hparams[key], f"The checkpoint has model.{key}={was}, which cannot change.")
-        if self._shape is None or self.trainer.state.fn != "fit":
-            return
-        self._shape = self._run_shape()  # the checkpoint's date may have changed the rows
-        self.position = Position(**stored["position"]).moved(RunShape(**stored["shape"]), self._shape)
-        self.position.write_into(checkpoint, self.trainer)
-        self.record = Record(**stored["record"])
-        # The stored optimiser would bring back its old settings along with its state.
-        stored_groups = checkpoint["optimizer_states"][0]["param_groups"]
-        for old, new in zip(stored_groups, self.configure_optimizers().param_groups, strict=True):
-            old.update({key: value for key, value in new.items() if key != "params"})
-        self.update_seconds.extend(stored["update_seconds"])
-        self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
-        self.validation_due = stored.get("validation_due", False)
-        self._skips_in_a_row = stored.get("skips_in_a_row", 0)
-        if "train_means" in stored:
-            self.train_means.restore(stored["train_means"], self.global_rank, self.trainer.world_size)
-        before_training(self.trainer, partial(self._catch_up, checkpoint["epoch"]))
-
-    def _run_shape(self) -> RunShape:
-        batches = self.trainer.accumulate_grad_batches * self.trainer.world_size
-        return RunShape(self.data.describe()["fingerprint"], self.seed, self.data.batch_size, batches)
 
     def _start_counting(self) -> None:
         """Size the schedule. Doing so any earlier would make Lightning forget a restored position."""
@@ -367,35 +328,83 @@ class Algorithm(LightningModule):
         per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * per_epoch) if limit > 0]
         self.total_updates = min(limits, default=None)
+        self.stopped_between_updates = False
+        self._peak_rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
         self._validation_period = trainer.check_val_every_n_epoch
         self._logged_at = self.global_step
         self._batches = []
-        self._clock = time.perf_counter()
-        self.stopped_between_updates = False
+        self.clock.restart()
 
-    def _catch_up(self, epoch: int) -> None:
-        """After a resume, call the callbacks that have `on_resume`, and make up for a validation that broke off."""
-        self._start_counting()
-        for callback in reversed(self.trainer.callbacks):  # type: ignore[attr-defined]
-            if hasattr(callback, "on_resume"):  # checkpoints come last in that list, and must take the signals first
-                callback.on_resume(self.trainer, self)
-        if self.validation_due and self.trainer.enable_validation:
-            with self.as_of(epoch, self.global_step):
-                run_validation(self.trainer)
-        self.validation_due = False
+    def _set_learning_rates(self) -> None:
+        factor = self.lr_factor(self.global_step)
+        groups = self.trainer.optimizers[0].param_groups
+        for group, peak in zip(groups, self._peak_rates, strict=True):
+            group["lr"] = peak * factor
+        self._current_lr = groups[0]["lr"]
 
-    def _tick(self) -> float:
-        now = time.perf_counter()
-        elapsed = now - self._clock
-        self._clock = now
-        self.record.training_seconds += elapsed
-        return elapsed
+    def _seed_dropout(self) -> None:
+        seed = derive_seed(self.seed, "update", self.global_step, self.global_rank)
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes far longer
+        else:
+            torch.manual_seed(seed)
 
     def _log_training(self) -> None:
         if self._logged_at != self.global_step:
             self._logged_at = self.global_step
             self.publish("train", {**self.summarise(self.train_means.take()), "lr": self._current_lr})
 
+    # Checkpoints
 
-def _public_subclasses(base: type) -> set[str]:
-    return {name for name in datamodules.__all__ if base in getattr(getattr(datamodules, name), "__mro__", ())}
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add the format version, the position and the record."""
+        self.record.warnings = list(self.warnings)
+        checkpoint["litpolicy"] = {
+            "format_version": VERSIONS["checkpoint"],
+            "algorithm": type(self).__name__,
+            "fixed_settings": self.fixed_settings(),
+            "position": asdict(self.position),
+            "record": asdict(self.record),
+            "update_seconds": list(self.clock.update_seconds),
+            "shape": self._shape and asdict(self._shape),
+            "validation_due": self.validation_due,
+            "train_means": self.train_means.stored(self.trainer.world_size),
+            "skips_in_a_row": self._skips_in_a_row,
+        }
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Refuse a checkpoint that does not fit this run, and in `fit` take up its position."""
+        stored = checkpoint.get("litpolicy", {})
+        check_version("checkpoint", stored.get("format_version"), "The file given as ckpt_path")
+        name = type(self).__name__
+        require(stored["algorithm"] == name, f"The checkpoint is from {stored['algorithm']}, not {name}.")
+        require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
+        if self._shape is None or self.trainer.state.fn != "fit":
+            return
+        self._shape = self._run_shape()  # the checkpoint's date may have changed the rows
+        self.position = Position(**stored["position"]).moved(RunShape(**stored["shape"]), self._shape)
+        self.position.write_into(checkpoint, self.trainer)
+        keep_new_settings(checkpoint, self.configure_optimizers())
+        self.record = Record(**stored["record"])
+        self.clock.update_seconds.extend(stored["update_seconds"])
+        self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
+        self.validation_due = stored.get("validation_due", False)
+        self._skips_in_a_row = stored.get("skips_in_a_row", 0)
+        if "train_means" in stored:
+            self.train_means.restore(stored["train_means"], self.global_rank, self.trainer.world_size)
+        internals.before_training(self.trainer, partial(self._catch_up, checkpoint["epoch"]))
+
+    def _run_shape(self) -> RunShape:
+        batches = self.trainer.accumulate_grad_batches * self.trainer.world_size
+        return RunShape(self.data.describe()["fingerprint"], self.seed, self.data.batch_size, batches)
+
+    def _catch_up(self, epoch: int) -> None:
+        """After a resume, call the callbacks that have `on_resume`, and make up for a validation that broke off."""
+        self._start_counting()
+        for callback in reversed(internals.callbacks_of(self.trainer)):
+            if hasattr(callback, "on_resume"):  # checkpoints come last in that list, and must take the signals first
+                callback.on_resume(self.trainer, self)
+        if self.validation_due and self.trainer.enable_validation:
+            with self.as_of(epoch, self.global_step):
+                internals.run_validation(self.trainer)
+        self.validation_due = False

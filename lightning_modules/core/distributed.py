@@ -1,7 +1,7 @@
 """Sums and lists over the processes of a run. With one process they cost nothing."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,11 +11,11 @@ T = TypeVar("T")
 BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
 
 
-def gathered(value: T, processes: int) -> list[T]:
-    """Every process's value, by rank."""
+def all_gather(value: T, processes: int) -> list[T]:
+    """Collect every process's value, in the order of their ranks."""
     if processes == 1:
         return [value]
-    values: list[Any] = [None] * processes
+    values = [value] * processes
     with torch.inference_mode(False):  # gloo writes to its buffers from another thread
         dist.all_gather_object(values, value)
     return values

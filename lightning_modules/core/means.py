@@ -2,17 +2,19 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from .distributed import gathered
+from litpolicy.errors import UsageError
+from litpolicy.runtime.types import Json, Metrics
+
+from .distributed import all_gather
 
 
-def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Each name's mean over the rows that have it."""
+def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
+    """Average each name over the rows that have it."""
     columns: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
@@ -21,7 +23,7 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 class Means(Metric):
-    """One state for all the names: an update costs two additions, and a result one synchronisation."""
+    """Weighted means by name. They share one tensor, so that reading them all takes one synchronisation."""
 
     full_state_update = False
     totals: Tensor  # (2, names): weighted sums, then weights
@@ -33,7 +35,8 @@ class Means(Metric):
 
     def include(self, names: Iterable[str]) -> None:
         """Make room for names that were not known at the start. Every process must add the same, in the same order."""
-        if new := [name for name in names if name not in self.names]:
+        new = [name for name in names if name not in self.names]
+        if new:
             totals = torch.nn.functional.pad(self.totals, (0, len(new)))
             self.names = self.names + new
             self.add_state("totals", torch.zeros_like(totals), dist_reduce_fx="sum")
@@ -43,28 +46,35 @@ class Means(Metric):
         """Add means that were each taken over `weight` items. Any of the names may be absent."""
         if weight and values:
             means = torch.stack([torch.as_tensor(value).detach().to(self.totals) for value in values.values()])
-            index = torch.tensor([self.names.index(name) for name in values], device=means.device)
-            self.totals.index_add_(1, index, torch.stack([means, torch.ones_like(means)]), alpha=weight)
+            self.totals.index_add_(1, self._index(values), torch.stack([means, torch.ones_like(means)]), alpha=weight)
 
     def compute(self) -> Tensor:
-        """The sums and weights of all processes."""
+        """Return the sums and weights of all processes."""
         return self.totals.clone()
 
-    def take(self) -> dict[str, float]:
-        """The means since the last call. Every process must call this together."""
+    def take(self) -> Metrics:
+        """Return the means since the last call, and start anew. Every process must call this together."""
         self.update({}, 0)  # a process may have had no work, which torchmetrics would warn about
         sums, weights = self.compute().view(2, -1).tolist()
         self.reset()
         return {name: total / weight for name, total, weight in zip(self.names, sums, weights, strict=True) if weight}
 
-    def stored(self, processes: int) -> dict[str, Any]:
-        """What has not been taken yet, for a checkpoint. Every process must call this together."""
-        return {"names": list(self.names), "totals": gathered(self.totals.tolist(), processes)}
+    def stored(self, processes: int) -> Json:
+        """Return what has not been taken yet, for a checkpoint. Every process must call this together."""
+        return {"names": list(self.names), "totals": all_gather(self.totals.tolist(), processes)}
 
-    def restore(self, stored: dict[str, Any], rank: int, processes: int) -> None:
+    def restore(self, stored: Json, rank: int, processes: int) -> None:
         """Take up this process's share of what `stored` gave, on any number of processes."""
         self.include(stored["names"])
-        index = torch.tensor([self.names.index(name) for name in stored["names"]], device=self.totals.device)
+        index = self._index(stored["names"])
         self.totals.zero_()
         for totals in stored["totals"][rank::processes]:
             self.totals.index_add_(1, index, self.totals.new_tensor(totals))
+
+    def _index(self, names: Iterable[str]) -> Tensor:
+        columns = []
+        for name in names:
+            if name not in self.names:
+                raise UsageError(f"The algorithm logs {name}, which is not among its metric_names. Add it there.")
+            columns.append(self.names.index(name))
+        return torch.tensor(columns, device=self.totals.device)

@@ -6,37 +6,39 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Trainer
 
+from litpolicy.runtime.messages import counted
+
 DEVICE_FILES = Path("/dev")
 
 
 def rows_per_update(trainer: Trainer, batch_size: int) -> int:
-    """The global batch."""
+    """Return the size of the global batch."""
     return batch_size * trainer.accumulate_grad_batches * trainer.world_size
 
 
 def placement(trainer: Trainer, batch_size: int) -> str:
-    """The devices, the processes, the precision and the rows in an update."""
+    """Say in one line what a run uses: the devices, the processes, the precision and the rows in an update."""
     device = trainer.strategy.root_device
     processes = trainer.world_size
     where = f"the {device.type.upper()}"
     if device.type == "cuda":
         visible = torch.cuda.device_count() * trainer.num_nodes
-        where = f"{processes} of {_counted(visible, 'GPU', 'GPUs')} ({torch.cuda.get_device_name(device)})"
+        where = f"{processes} of {counted(visible, 'GPU')} ({torch.cuda.get_device_name(device)})"
     nodes = f" on {trainer.num_nodes} nodes" if trainer.num_nodes > 1 else ""
     factors = [f"data.batch_size {batch_size}"]
     if trainer.accumulate_grad_batches > 1:
         factors.append(f"{trainer.accumulate_grad_batches} accumulated batches")
     if processes > 1:
         factors.append(f"{processes} processes")
-    rows = _counted(rows_per_update(trainer, batch_size), "row", "rows")
+    rows = counted(rows_per_update(trainer, batch_size), "row")
     return (
-        f"Running on {where}, in {_counted(processes, 'process', 'processes')}{nodes}, at precision "
+        f"Running on {where}, in {counted(processes, 'process', 'processes')}{nodes}, at precision "
         f"{trainer.precision}, with {rows} in an update ({' x '.join(factors)})."
     )
 
 
 def placement_warnings(trainer: Trainer) -> list[str]:
-    """What is unused, untested or missing."""
+    """List the devices and processes that are unused, untested or missing."""
     device = trainer.strategy.root_device
     processes = trainer.world_size
     warnings = []
@@ -67,7 +69,3 @@ def _has_nvidia_card() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     unallotted = "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ
     return not hidden and not unallotted and any(DEVICE_FILES.glob("nvidia[0-9]*"))
-
-
-def _counted(count: int, one: str, several: str) -> str:
-    return f"{count:,} {one if count == 1 else several}"

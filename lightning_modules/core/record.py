@@ -1,30 +1,34 @@
 """What a run has found so far. It is stored in every checkpoint and ends up in the report."""
 
+import time
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+
+from litpolicy.runtime.types import Json, Metrics
 
 MAX_POINTS = 300
 
 
 @dataclass
 class Record:
-    """Plain values only, so that a checkpoint loads with `weights_only=True`."""
+    """A run's results, curves and examples. They are plain values, so that a checkpoint loads with `weights_only`."""
 
-    results: dict[str, Any] = field(default_factory=lambda: {"train": {}, "val": {}, "test": {}})
+    results: Json = field(default_factory=lambda: {"train": {}, "val": {}, "test": {}})
     best_update: int | None = None
-    best_val: dict[str, float] = field(default_factory=dict)
+    best_val: Metrics = field(default_factory=dict)
     skipped_updates: int = 0
     training_seconds: float = 0.0
     warnings: list[str] = field(default_factory=list)
-    history: dict[str, list[tuple[int, dict[str, float]]]] = field(default_factory=dict)  # each split's curves
+    history: dict[str, list[tuple[int, Metrics]]] = field(default_factory=dict)  # each split's curves
     examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # each split's, as the report shows them
 
-    def remember(self, split: str, update: int, metrics: dict[str, float]) -> None:
+    def remember(self, split: str, update: int, metrics: Metrics) -> None:
         """Add a point to the curves. Past the limit, the point that is closest to its neighbours goes."""
         points = self.history.setdefault(split, [])
         points.append((update, dict(metrics)))
         if len(points) > MAX_POINTS:
-            del points[min(range(1, MAX_POINTS), key=lambda index: points[index + 1][0] - points[index - 1][0])]
+            gaps = {index: points[index + 1][0] - points[index - 1][0] for index in range(1, MAX_POINTS)}
+            del points[min(gaps, key=gaps.__getitem__)]
 
     def supersede_starting_scores(self) -> None:
         """Put the scores from before training where nothing compares them with later ones."""
@@ -32,6 +36,30 @@ class Record:
             if name in self.results:
                 self.results.setdefault("superseded", {})[name] = self.results.pop(name)
 
-    def final_results(self) -> dict[str, Any]:
-        """The results of the weights that are kept: validation is that of the best update, where there is one."""
+    def final_results(self) -> Json:
+        """Return the results of the weights that are kept: validation is that of the best update, if there is one."""
         return {**self.results, "val": self.best_val or self.results["val"]}
+
+
+class Clock:
+    """Times the updates.
+
+    Attributes:
+        update_seconds: How long each of the latest took.
+    """
+
+    def __init__(self) -> None:
+        self.update_seconds: deque[float] = deque(maxlen=1000)
+        self._started = time.perf_counter()
+
+    def restart(self) -> float:
+        """Start timing anew, and return the seconds since the last start."""
+        now = time.perf_counter()
+        elapsed = now - self._started
+        self._started = now
+        return elapsed
+
+    def end_update(self) -> float:
+        """Count the seconds since the last start as one update, and return them."""
+        self.update_seconds.append(self.restart())
+        return self.update_seconds[-1]

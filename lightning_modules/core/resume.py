@@ -1,14 +1,16 @@
-"""A run's position, in a form that means the same for any number of processes."""
+"""Resuming: a run's position, which means the same for any number of processes, and what must not have changed."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
 from litpolicy.errors import require
+from litpolicy.runtime.types import Checkpoint, Json
+
+from .lightning_internals import write_loop_state
 
 _AFRESH = "or start a new run without --ckpt_path."
-_STAGES = ("ready", "started", "processed", "completed")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Position:
     batches: int = 0
 
     def moved(self, was: RunShape, now: RunShape) -> "Position":
-        """The same place in a run that splits its updates in another way. Any other change is refused."""
+        """Return the same place in a run that splits its updates in another way. Any other change is refused."""
         require(was.seed == now.seed, f"The checkpoint has seed_everything={was.seed}. Restore it, {_AFRESH}")
         require(
             was.fingerprint == now.fingerprint,
@@ -45,22 +47,31 @@ class Position:
         )
         return Position(self.epoch, self.batches_in_epoch * new // old, self.batches * new // old)
 
-    def write_into(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
-        """Rewrite a checkpoint's loop state as "just after an update, with any validation done".
-
-        Lightning stores the hook that it happened to be in, and counts each process's batches, half an update or not.
-        """
+    def write_into(self, checkpoint: Checkpoint, trainer: Trainer) -> None:
+        """Make a checkpoint resume at this position, with the Trainer's number of processes."""
         limit = -1 if trainer.max_epochs is None else trainer.max_epochs
         require(limit < 0 or self.epoch <= limit, f"The checkpoint is past trainer.max_epochs. Raise it, {_AFRESH}")
-        loop = checkpoint["loops"]["fit_loop"]
-        processes = trainer.world_size
-        begun = self.epoch + bool(self.batches_in_epoch)
-        epochs = dict(zip(_STAGES, (begun, begun, self.epoch, self.epoch), strict=True))
-        loop["epoch_progress"] = {"total": dict(epochs), "current": dict(epochs)}
-        loop["epoch_loop.batch_progress"] = _batches(self.batches // processes, self.batches_in_epoch // processes)
-        loop["epoch_loop.val_loop.batch_progress"] = _batches(0, 0)
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
+        write_loop_state(
+            checkpoint,
+            epoch=self.epoch,
+            batches_in_epoch=self.batches_in_epoch // trainer.world_size,
+            batches=self.batches // trainer.world_size,
+        )
 
 
-def _batches(total: int, current: int) -> dict[str, Any]:
-    return {"total": dict.fromkeys(_STAGES, total), "current": dict.fromkeys(_STAGES, current), "is_last_batch": False}
+def require_same_settings(checkpoint: Checkpoint, settings: Json, arguments: Json) -> None:
+    """Refuse a checkpoint whose weights were made with other settings."""
+    stored = checkpoint["litpolicy"].get("fixed_settings")
+    if stored is None:  # an older checkpoint has only the constructor's arguments, so like is compared with like
+        stored = checkpoint["hyper_parameters"]
+        settings = {key: arguments.get(key, value) for key, value in settings.items()}
+    for key, value in settings.items():
+        was = stored.get(key, value)
+        require(was == value, f"The checkpoint has model.{key}={was}, which cannot change.")
+
+
+def keep_new_settings(checkpoint: Checkpoint, optimizer: Optimizer) -> None:
+    """Write a new optimiser's settings into a checkpoint, whose optimiser would bring back its old ones."""
+    stored_groups = checkpoint["optimizer_states"][0]["param_groups"]
+    for old, new in zip(stored_groups, optimizer.param_groups, strict=True):
+        old.update({key: value for key, value in new.items() if key != "params"})

@@ -7,7 +7,7 @@ Decay = Literal["cosine", "linear", "constant"]
 
 
 def lr_factor(update: int, total: int | None, decay: Decay, warmup: int = 0) -> float:
-    """The share of the peak rate for an update, counted from 0. A run without a known end does not decay."""
+    """Return the share of the peak rate for an update, counted from 0. Without a known end there is no decay."""
     if update < warmup:
         return (update + 1) / warmup
     if total is None or decay == "constant":

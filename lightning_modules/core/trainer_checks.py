@@ -1,13 +1,16 @@
-"""Refuse the Trainer settings that the algorithms cannot honour."""
+"""Refuse the Trainer settings and the data that the algorithms cannot honour."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
-from litpolicy.errors import require
+from litpolicy import datamodules
+from litpolicy.errors import UsageError, require
+
+from .lightning_internals import overfits
 
 
 def check_trainer(trainer: Trainer) -> None:
-    """Each refusal names the key to use instead."""
+    """Refuse unsupported settings, each with the key to use instead."""
     strategy = trainer.strategy
     require(
         isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
@@ -23,14 +26,14 @@ def check_trainer(trainer: Trainer) -> None:
         "trainer.gradient_clip_algorithm must be norm. Set the norm with model.max_grad_norm.",
     )
     require(
-        not vars(trainer)["overfit_batches"],
+        not overfits(trainer),
         "trainer.overfit_batches is not supported. Use trainer.limit_train_batches.",
     )
     require(trainer.accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
 
 
 def check_validation_interval(trainer: Trainer, batches: int) -> None:
-    """Lightning raises on this only after the model has loaded, and with a traceback."""
+    """Refuse an interval that no epoch reaches. Lightning would raise only after the model has loaded."""
     interval = trainer.val_check_interval
     limit = trainer.limit_train_batches
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
@@ -41,3 +44,12 @@ def check_validation_interval(trainer: Trainer, batches: int) -> None:
             f"trainer.val_check_interval={interval} is longer than an epoch of {batches} batches. Lower it, or set "
             "trainer.check_val_every_n_epoch to null to count across epochs.",
         )
+
+
+def check_data(algorithm: str, needed: type, data: object) -> None:
+    """Refuse data of another kind than the algorithm learns from, and name the classes that fit."""
+    if isinstance(data, needed):
+        return
+    public = {name: getattr(datamodules, name) for name in sorted(datamodules.__all__)}
+    choices = [name for name, value in public.items() if isinstance(value, type) and issubclass(value, needed)]
+    raise UsageError(f"{algorithm} cannot learn from {type(data).__name__}. Use --data {' or '.join(choices)}.")

@@ -1,8 +1,7 @@
-"""What the language-model algorithms share: their keys, passes, the optimiser, answers and the export."""
+"""What the language-model algorithms share: their keys, their model, the optimiser, answers and the export."""
 
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -10,26 +9,36 @@ from typing import Any, Literal, cast
 
 import pandas as pd
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
 from litpolicy.datamodules.text.base import TextRows
-from litpolicy.errors import require
+from litpolicy.datamodules.text.tokens import Row
+from litpolicy.errors import listing, require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
+from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import saving
-from litpolicy.lm.hub.loading import lora_settings
-from litpolicy.lm.packing import Pass, Tokens
+from litpolicy.lm.hub.lora import is_adapter, lora_settings
+from litpolicy.lm.memory_plan import Workload
+from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
-from litpolicy.lm.sampling.sampler import Sampler
-from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.lm.self_check import self_check
+from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.torch_internals import hide_from_ddp
+from litpolicy.runtime.types import Checkpoint, Json, Metrics
 
-from .display import BEFORE, compared, prediction_table, showcase
-from .weights import LanguageWeights
+from . import display, starting_weights
+from .fast_paths import agree_on_fast_paths
 
 
-class LanguageAlgorithm(LanguageWeights):
+class LanguageAlgorithm(Algorithm):
     """Trains a causal language model.
 
     Args:
@@ -56,14 +65,13 @@ class LanguageAlgorithm(LanguageWeights):
     """
 
     data_type = TextRows
-    sampling = Sampling()
 
     def __init__(
         self,
         model_name_or_path: str,
         *,
         revision: str | None = None,
-        lora: dict[str, Any] | None = None,
+        lora: Json | None = None,
         lr: float = 2e-5,
         warmup_steps: int = 0,
         lr_decay: Decay = "linear",
@@ -80,178 +88,301 @@ class LanguageAlgorithm(LanguageWeights):
         trust_remote_code: bool = False,
     ) -> None:
         super().__init__(lr, max_grad_norm)
-        self.save_hyperparameters(logger=False, ignore="rewards")
-        for key in ("warmup_steps", "weight_decay"):
-            require(self.hparams[key] >= 0, f"model.{key} must be at least 0.")
-        for key in ("max_tokens_per_pass", "max_new_tokens"):
-            require(self.hparams[key] is None or self.hparams[key] >= 1, f"model.{key} must be at least 1.")
+        require(warmup_steps >= 0, "model.warmup_steps must be at least 0.")
+        require(weight_decay >= 0, "model.weight_decay must be at least 0.")
+        require(max_new_tokens >= 1, "model.max_new_tokens must be at least 1.")
+        require(
+            max_tokens_per_pass is None or max_tokens_per_pass >= 1, "model.max_tokens_per_pass must be at least 1."
+        )
         require(all(stop_strings or ()), "model.stop_strings must not hold an empty string.")
         if lora is not None:
             lora_settings(lora)
-        self._day = date.today()
+        settings = ModelSettings(
+            name_or_path=model_name_or_path,
+            revision=revision,
+            lora=lora,
+            max_tokens_per_pass=max_tokens_per_pass,
+            gradient_checkpointing=gradient_checkpointing,
+            chat_template=chat_template,
+            trust_remote_code=trust_remote_code,
+        )
+        self.lm = LanguageModel(settings, self.warnings)
+        self.sampling = Sampling()
+        self.warmup_steps = warmup_steps
+        self.lr_decay = lr_decay
+        self.optimizer_name = optimizer
+        self.weight_decay = weight_decay
+        self.max_new_tokens = max_new_tokens
+        self.stop_token_ids = stop_token_ids
+        self.stop_strings = stop_strings
+        self.evaluate_before = evaluate_before
+        self._trained: dict[str, Tensor] = {}
+        self._engines: list[Engine] = []
+        self._checked_on: torch.device | None = None
+        self._has_rows = False
+        self._exported_adapter = False
 
-    # Rows
+    # What a subclass supplies
+
+    def prepare_rows(self) -> None:
+        """Give the data an encoder, to have the rows tokenised in the form that this algorithm learns from."""
+        raise NotImplementedError
+
+    def evaluate_start(self, split: str) -> Metrics:
+        """Compute the metrics of a held-out split, outside Lightning's loops."""
+        raise NotImplementedError
+
+    def add_networks(self) -> list[Engine]:
+        """Make whatever is trained beside the language model, and return any engines that it has."""
+        return []
+
+    def longest_row(self) -> int:
+        """Return the most tokens that one sequence may have, for the memory plan."""
+        return self.data.longest_row()
+
+    def trained_networks(self) -> int:
+        """Count the language models that keep activations for the backward pass, for the memory plan."""
+        return 1
+
+    def bytes_per_trained_weight(self) -> int:
+        """Return the size of a weight with its gradient and the optimiser's state, for the memory plan."""
+        return 16 if self.optimizer_name == "adamw" else 8
+
+    # Getting ready
 
     @property
     def data(self) -> TextRows:
         """The text rows."""
         return cast(TextRows, super().data)
 
-    @cached_property
-    def tokeniser(self) -> Tokeniser:
-        """Text to tokens and back."""
-        return Tokeniser(self.source.tokenizer, self.source.stop_token_ids, self._day)
+    def preferred_precision(self, trainer: Trainer) -> str:
+        """Choose bf16 on a GPU that has units for it."""
+        is_fast = isinstance(trainer.accelerator, CUDAAccelerator) and torch.cuda.get_device_capability()[0] >= 8
+        return "bf16-mixed" if is_fast else "32-true"
 
     def prepare(self, stage: str) -> None:
         """Check all that can be checked from the small files, and only then load the weights."""
-        self._day = self.trainer.strategy.broadcast(self._day)
-        if stage != "predict":
+        self.lm.day = self.trainer.strategy.broadcast(self.lm.day)
+        self._has_rows = stage != "predict"
+        if self._has_rows:
             self.prepare_rows()
             self.data.setup(stage)
-        super().prepare(stage)
+        if not self.lm.is_loaded:
+            workload = Workload(
+                device=self.trainer.strategy.root_device,
+                dtype=torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32,
+                bytes_per_trained_weight=self.bytes_per_trained_weight() if stage == "fit" else 4,
+                trained_networks=self.trained_networks() if stage == "fit" else 0,
+                longest_row=self.longest_row(),
+            )
+            self.lm.plan_memory(workload, self.trainer.num_devices)
+            self._load(workload.dtype)
 
-    def longest_row(self) -> int:
-        """The longest tokenised row."""
-        return self.data.longest_row()
+    def _load(self, frozen_dtype: torch.dtype) -> None:
+        self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
+        self.model = self.lm.network  # as a submodule, so that Lightning moves it to the device
+        self._engines = [self.lm.engine, *self.add_networks()]
+        self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        # DDP would keep a second copy of every gradient, though we sum them ourselves. It insists on one weight.
+        smallest = min(self.trained_parameters(), key=Tensor.numel)
+        every = self.named_parameters(remove_duplicate=False)
+        hide_from_ddp(self, [name for name, weight in every if weight is not smallest])
+        total = sum(weight.numel() for weight in self.parameters())
+        trained = sum(weight.numel() for weight in self.trained_parameters())
+        log.info(f"Model: {self.lm.settings.name_or_path}, training {trained:,} of {total:,} weights")
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the run's date."""
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"]["date"] = self._day.isoformat()
+    def check_engines(self) -> None:
+        """Prove the fast paths, once the model is on its device."""
+        if self._checked_on != self.lm.engine.device:
+            self._checked_on = self.lm.engine.device
+            for engine in self._engines:
+                self_check(engine)
+            self.share_closed_paths()
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A run has one date, its first. Rows whose template has printed another are tokenised again."""
-        day = date.fromisoformat(checkpoint.get("litpolicy", {}).get("date", self._day.isoformat()))
-        if day != self._day:
-            self._day = day
-            vars(self).pop("tokeniser", None)
-            if self._trainer is not None and self.trainer.state.fn != "predict" and self.tokeniser.prints_the_date:
-                log.info(f"The chat template prints the date, which for this run is {day}.")
-                self.prepare_rows()
-        super().on_load_checkpoint(checkpoint)
+    def share_closed_paths(self) -> None:
+        """Tell the other processes of a fast path that has failed on a shape which this one met first."""
+        agree_on_fast_paths(self._engines, self.warnings, self.trainer.world_size)
 
-    def prepare_rows(self) -> None:
-        """Have the data tokenised, in the form that this algorithm learns from."""
-        raise NotImplementedError
+    on_fit_start = on_test_start = on_predict_start = check_engines
+    on_predict_end = share_closed_paths
+
+    def on_validation_start(self) -> None:
+        """Prove the fast paths, where validation is all that the Trainer runs."""
+        super().on_validation_start()
+        self.check_engines()
 
     # Training
 
-    def on_train_start(self) -> None:
-        """Score the starting weights."""
-        super().on_train_start()
-        if self.global_step == 0 and self.hparams["evaluate_before"]:
-            for split in ("val", "test"):
-                if metrics := self.evaluate_start(split):
-                    self.record.results[f"{split}_before"] = metrics
-            if "val_before" in self.record.results:
-                self.publish("val", self.record.results["val_before"])
-            self._clock = time.perf_counter()
-
-    def evaluate_start(self, split: str) -> dict[str, float]:
-        """The metrics of a held-out split, outside Lightning's loops."""
-        raise NotImplementedError
-
-    def evaluated_rows(self, split: str) -> int:
-        """How many rows of `val` or `test` the Trainer's limits allow."""
-        limit = getattr(self.trainer, f"limit_{split}_batches")
-        size = self.data.size(split)
-        per_batch = self.data.batch_size * self.trainer.world_size
-        return int(min(size, limit * per_batch if isinstance(limit, int) else math.ceil(limit * size)))
-
-    def passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
-        """An update's sequences as forward passes."""
-        if any(len(tokens.ids) > self.engine.packs_up_to for tokens in sequences):
-            self.warnings.add(
-                f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
-            )
-        # A row that nearly fills a pass would leave no room for those that share its prompt, and each would repeat it.
-        longest = 0 if self.hparams["max_tokens_per_pass"] else max((len(t.ids) for t in sequences), default=0)
-        return self.engine.passes(sequences, self.budget_for(longest * 3 // 2))
-
-    def training_passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
-        """Gradients that several passes will add into are made first: among activations they would leave holes."""
-        if len(passes := self.passes(sequences)) > 1:
-            for weight in self.trained_parameters():
-                weight.grad = torch.zeros_like(weight)
-        return passes
+    def trained_parameters(self) -> list[Tensor]:
+        """Return all the weights, or under LoRA the adapter's, with those of any network beside the model."""
+        return list(self._trained.values())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """AdamW, or Adafactor with a learning rate that means the same as Adam's."""
+        """Make AdamW, or Adafactor with a learning rate that means the same as Adam's."""
         weights = self.trained_parameters()
         groups = [
-            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": self.hparams["weight_decay"]},
+            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        if self.hparams["optimizer"] == "adamw":
+        if self.optimizer_name == "adamw":
             return torch.optim.AdamW(groups, self.lr, fused=True)
         from transformers.optimization import Adafactor
 
         return Adafactor(groups, self.lr, scale_parameter=False, relative_step=False)
 
     def lr_factor(self, update: int) -> float:
-        """Warm-up, then decay."""
-        return lr_factor(update, self.total_updates, self.hparams["lr_decay"], self.hparams["warmup_steps"])
+        """Warm up, then decay."""
+        return lr_factor(update, self.total_updates, self.lr_decay, self.warmup_steps)
+
+    def on_train_start(self) -> None:
+        """Score the starting weights."""
+        super().on_train_start()
+        if self.global_step > 0 or not self.evaluate_before:
+            return
+        for split in ("val", "test"):
+            metrics = self.evaluate_start(split)
+            if metrics:
+                self.record.results[f"{split}_before"] = metrics
+        if "val_before" in self.record.results:
+            self.publish("val", self.record.results["val_before"])
+        self.clock.restart()
+
+    def run_update(self, batches: list[list[Row]]) -> None:
+        """Run an update, with a short error if it runs out of memory."""
+        with explaining_out_of_memory():
+            self.update(batches)
+        self.share_closed_paths()
+
+    def publish(self, split: str, metrics: Metrics) -> None:
+        """Publish metrics, after sharing any fast path that their evaluation closed."""
+        self.share_closed_paths()
+        super().publish(split, metrics)
+
+    def evaluated_rows(self, split: str) -> int:
+        """Count the rows of `val` or `test` that the Trainer's limits allow."""
+        limit = self.trainer.limit_val_batches if split == "val" else self.trainer.limit_test_batches
+        size = self.data.size(split)
+        if isinstance(limit, int):
+            return min(size, limit * self.data.batch_size * self.trainer.world_size)
+        return min(size, math.ceil(limit * size))
 
     # Answers
 
     @cached_property
     def stops(self) -> Stops:
         """Where an answer ends."""
-        ids = self.hparams["stop_token_ids"]
-        ids = self.tokeniser.stop_token_ids if ids is None else ids
-        strings = self.hparams["stop_strings"]
-        strings = self.data.stop_strings if strings is None and self._trainer else strings
-        return Stops(self.hparams["max_new_tokens"], ids, list(strings or ()))
-
-    def answers(self, examples: Sequence[Example | None]) -> list[Answer | None]:
-        """Greedy answers. A row without a prompt, or whose prompt leaves no room, has none."""
-        limit = self.source.max_positions
-        prompts = {index: self.tokeniser.prompt(example) for index, example in enumerate(examples) if example}
-        prompts = {index: ids for index, ids in prompts.items() if 0 < len(ids) < (limit or len(ids) + 1)}
-        by_index = dict(zip(prompts, self.sample([Request(ids) for ids in prompts.values()]), strict=True))
-        return [by_index.get(index) for index in range(len(examples))]
+        ids = self.lm.tokeniser.stop_token_ids if self.stop_token_ids is None else self.stop_token_ids
+        strings = self.data.stop_strings if self.stop_strings is None else self.stop_strings
+        return Stops(self.max_new_tokens, ids, list(strings))
 
     def sample(self, requests: Sequence[Request]) -> list[Answer]:
-        """One answer for each request."""
-        limits = self.budget, self.source.max_positions
-        with explaining_out_of_memory(), self.autocast():
-            return Sampler(self.engine, self.tokeniser, self.stops, self.sampling, *limits)(requests)
+        """Write one answer for each request."""
+        with self.autocast():
+            return self.lm.sample(requests, self.stops, self.sampling)
+
+    def greedy_answers(self, examples: Sequence[Example | None]) -> list[Answer | None]:
+        """Answer each row. One without a prompt, or whose prompt leaves no room, has no answer."""
+        limit = self.lm.source.max_positions or math.inf
+        requests = {}
+        for index, example in enumerate(examples):
+            prompt = self.lm.tokeniser.prompt(example) if example else []
+            if 0 < len(prompt) < limit:
+                requests[index] = Request(prompt)
+        answers = dict(zip(requests, self.sample(list(requests.values())), strict=True))
+        return [answers.get(index) for index in range(len(examples))]
 
     def show_answers(self, split: str, examples: Sequence[Example], answers: Sequence[Answer]) -> None:
-        """Put the first few in TensorBoard, and keep them for the report."""
-        if examples:
-            stage = "After training" if split == "test" else f"After update {self.global_step:,}"
-            stage = BEFORE if self.trainer.state.fn == "fit" and not self.global_step else stage
-            self.record.examples[split] = compared(self.record.examples.get(split, []), examples, answers, stage)
-            self.show_text(f"{split}/answers", showcase(examples, answers, self.tokeniser))
+        """Put the first few answers in TensorBoard, and keep them for the report."""
+        if not examples:
+            return
+        if self.trainer.state.fn == "fit" and self.global_step == 0:
+            stage = display.BEFORE
+        elif split == "test":
+            stage = "After training"
+        else:
+            stage = f"After update {self.global_step:,}"
+        earlier = self.record.examples.get(split, [])
+        self.record.examples[split] = display.report_rows(earlier, examples, answers, stage)
+        self.show_text(f"{split}/answers", display.first_answers(examples, answers, self.lm.tokeniser))
 
     def show_text(self, tag: str, markdown: str) -> None:
-        """Only TensorBoard takes text."""
+        """Log text to TensorBoard, the only logger that takes any."""
         if isinstance(self.logger, TensorBoardLogger):
             self.logger.experiment.add_text(tag, markdown, self.global_step)
 
-    def predict_step(self, batch: list[int], batch_idx: int) -> pd.DataFrame:
-        """The answer to each row's prompt."""
-        examples = self.data.examples("predict", batch)
-        table = prediction_table(batch, examples, self.answers(examples))
+    def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
+        """Answer each row's prompt."""
+        numbers = [row.number for row in batch]
+        examples = self.data.examples("predict", numbers)
+        table = display.prediction_table(numbers, examples, self.greedy_answers(examples))
         for note in filter(None, table["note"]):
             self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
         return table
 
+    # Checkpoints hold only what is trained
+
+    def fixed_settings(self) -> Json:
+        """Return the settings that decide which tensors a checkpoint holds."""
+        return {"lora": self.lm.settings.lora, "optimizer": self.optimizer_name}
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the trained weights alone, so that a LoRA run stores no base model."""
+        if args or kwargs:  # a wrapper is collecting its children
+            return super().state_dict(*args, **kwargs)
+        return {name: weight.detach() for name, weight in self._trained.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        """Load trained weights. Every one must be there, and nothing else."""
+        odd = sorted({name for name, _ in _shapes(state_dict) ^ _shapes(self._trained)})
+        require(not odd, f"The checkpoint's weights do not fit this model: {listing(odd, 3)}.")
+        result = super().load_state_dict(state_dict, strict=False)
+        result.missing_keys.clear()  # the frozen weights
+        return result
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add what identifies the starting weights, and the run's date."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"].update(starting_weights.identify(self.lm), date=self.lm.day.isoformat())
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Take up the run's date, and require its model."""
+        stored_day = checkpoint.get("litpolicy", {}).get("date")
+        if stored_day is not None:
+            self._take_up_day(date.fromisoformat(stored_day))
+        super().on_load_checkpoint(checkpoint)
+        if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
+            self._load(torch.float32)
+        starting_weights.require_same_start(self.lm, checkpoint)
+
+    def _take_up_day(self, day: date) -> None:
+        """Keep to the run's first date. Rows whose template has printed another are tokenised again."""
+        if day == self.lm.day:
+            return
+        self.lm.day = day
+        if self._has_rows and self.lm.tokeniser.prints_the_date:
+            log.info(f"The chat template prints the date, which for this run is {day}.")
+            self.prepare_rows()
+
     # Export
 
+    def provenance(self) -> Json:
+        """Return the commit of each Hub repository that the model came from."""
+        return {"hub_commits": self.lm.source.commits}
+
     def export(self, folder: Path, *, merge_lora: bool) -> None:
-        """A `save_pretrained` folder."""
-        self._exported_adapter = saving.is_adapter(self.model) and not merge_lora
-        name = type(self).__name__
-        saving.save_model(self.engine.plain(), self.source, self.stops, folder, algorithm=name, merge_lora=merge_lora)
+        """Write a `save_pretrained` folder."""
+        self._exported_adapter = is_adapter(self.lm.network) and not merge_lora
+        self.lm.save(folder, self.stops, algorithm=type(self).__name__, merge_lora=merge_lora)
         self.data.export(folder)
 
     def usage(self) -> str:
-        """For the model card."""
+        """Write the model card's section on loading and prompting."""
+        source = self.lm.source
         example = self.data.prompt_format()
-        chat = isinstance(example.prompt, list) and bool(self.source.tokenizer.chat_template)
-        prompt = self.tokeniser.decode(self.tokeniser.prompt(example))
-        return saving.usage(
-            self.source.base, self.stops, adapter=self._exported_adapter, chat=chat, prompt_format=prompt
-        )
+        is_chat = isinstance(example.prompt, list) and bool(source.tokenizer.chat_template)
+        prompt = self.lm.tokeniser.decode(self.lm.tokeniser.prompt(example))
+        return saving.usage(source.base, self.stops, adapter=self._exported_adapter, chat=is_chat, prompt_format=prompt)
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    return {(name, weight.shape) for name, weight in weights.items()}

@@ -1,147 +1,213 @@
-"""A language model whose answers are judged by rewards: asking, judging, and held-out scores."""
+"""Collect samples for an algorithm: have the model answer prompts, run the rewards, and score held-out splits."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
+from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import RunError, UsageError, brief, listing, require, summary_of
-from litpolicy.lightning_modules.core.distributed import gathered
+from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.means import mean_by_name
-from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.tasks.rewards.finding import describe, find_rewards
+from litpolicy.runtime.types import Metrics
+from litpolicy.tasks.rewards.finding import find_rewards
 from litpolicy.tasks.rewards.guard import as_failure
 from litpolicy.tasks.rewards.models import ModelReward
-from litpolicy.tasks.rewards.runner import Case, Judge
+from litpolicy.tasks.rewards.runner import Completion, RewardResult, RewardRunner
 
 from .algorithm import LanguageAlgorithm
-from .rollout import Group, Sample, held_out_metrics
+from .metrics import held_out_metrics
+from .rollout import Group, Sample, has_signal
 
 T = TypeVar("T")
-Entry = str | dict[str, Any]
 PROMPTS_AT_ONCE = 64  # in evaluation, whatever data.batch_size is
 
 
-class JudgedAlgorithm(LanguageAlgorithm):
-    """Samples answers, and has them judged.
+@dataclass(frozen=True)
+class RewardSettings:
+    """Which rewards to run, and how. `RolloutAlgorithm` documents each."""
 
-    Args:
-        rewards: One or a list of file.py:name, import paths, reward-model ids or folders, or class_path entries; from
-            Python, also functions and modules. Unset: the data's own.
-        reward_weights: One for each reward. Unset: all 1.
-        reward_timeout: The seconds that one call of a reward may take.
-        reward_workers: Above 1, each reward function is called on this many slices of a batch, in parallel threads.
-        on_reward_error: If a reward raises, hangs or returns nonsense, stop with a checkpoint, or skip those answers.
-        temperature: Divides the logits, in sampling and in the loss.
-        top_k: Sample from this many likeliest tokens. Unset: from all.
-        top_p: Sample from the likeliest tokens that hold this share of the probability.
-        eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
-        pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
+    entries: Sequence[object]
+    weights: Sequence[float] | None
+    timeout: float
+    workers: int
+    on_error: Literal["stop", "skip"]
+
+    def __post_init__(self) -> None:
+        require(0 < self.timeout < 1e8, "model.reward_timeout must be above 0 and below 1e8 seconds.")
+        require(1 <= self.workers <= 1024, "model.reward_workers must be from 1 to 1,024.")
+
+
+class Draw(NamedTuple):
+    """A group that was sampled for training."""
+
+    slot: int  # its place in the global batch, which is the same however that batch is split
+    retry: int  # 0, unless it replaces a group whose rewards were equal
+    group: Group
+
+
+class Collector:
+    """Samples answers from an algorithm's model, and has them rewarded.
+
+    Attributes:
+        seconds: The time spent on `sampling` and on the `reward` since this was last cleared.
     """
 
-    def __init__(
-        self,
-        model_name_or_path: str,
-        *,
-        rewards: Entry | list[Entry] | Callable[..., Any] | Sequence[Entry | Callable[..., Any]] | None = None,
-        reward_weights: list[float] | None = None,
-        reward_timeout: float = 300.0,
-        reward_workers: int = 1,
-        on_reward_error: Literal["stop", "skip"] = "stop",
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        eval_generations: int = 4,
-        pass_reward: float | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(model_name_or_path, **settings)
-        require(0 < reward_timeout < 1e8, "model.reward_timeout must be above 0 and below 1e8 seconds.")
-        require(1 <= reward_workers <= 1024, "model.reward_workers must be from 1 to 1,024.")
-        require(eval_generations >= 0, "model.eval_generations must be at least 0.")
-        self._entries = list(rewards) if isinstance(rewards, list | tuple) else [] if rewards is None else [rewards]
-        self.hparams["rewards"] = list(map(describe, self._entries)) or None  # a checkpoint holds no code
-        self.sampling = Sampling(temperature, top_k, top_p)
-        self.seconds = defaultdict[str, float](float)
+    def __init__(self, algorithm: LanguageAlgorithm, rewards: RewardSettings) -> None:
+        self.algorithm = algorithm
+        self.settings = rewards
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+
+    # Rewards
 
     @cached_property
-    def judge(self) -> Judge:
+    def runner(self) -> RewardRunner:
         """The rewards, imported."""
-        keys = self.hparams
-        entries = self._entries or self.data.rewards()
-        require(entries, f"{type(self.data).__name__} brings no reward. Set model.rewards, as in my_file.py:my_reward.")
-        rewards = find_rewards(entries, keys["reward_weights"], lambda: self.source.tokenizer)
-        return Judge(rewards, keys["reward_timeout"], keys["reward_workers"], keys["on_reward_error"] == "skip")
+        data = self.algorithm.data
+        settings = self.settings
+        entries = settings.entries or data.rewards()
+        require(entries, f"{type(data).__name__} brings no reward. Set model.rewards, as in my_file.py:my_reward.")
+        rewards = find_rewards(entries, settings.weights, lambda: self.algorithm.lm.source.tokenizer)
+        return RewardRunner(rewards, settings.timeout, settings.workers, skip_failures=settings.on_error == "skip")
 
-    def prepare_rows(self) -> None:
-        """Find the rewards and the columns that they need, then tokenise the prompts."""
-        for reward in self.judge.rewards:
-            columns = self.data.column_names(until=reward.needs)
+    def check_columns(self) -> None:
+        """Import the rewards, and refuse data that lacks a column which one of them needs."""
+        for reward in self.runner.rewards:
+            columns = self.algorithm.data.column_names(until=reward.needs)
+            missing = sorted(reward.needs - set(columns))
             require(
-                reward.needs <= set(columns),
-                f"The reward {reward.name} needs the column {listing(sorted(reward.needs - set(columns)))}, but the "
-                f"data has: {listing(columns)}.",
+                not missing,
+                f"The reward {reward.name} needs the column {listing(missing)}, but the data has: {listing(columns)}.",
             )
-        self.data.tokenise(self.tokeniser, self.source.max_positions, self.stops.max_new_tokens)
 
-    def longest_row(self) -> int:
-        """The longest prompt with the longest answer."""
-        longest = super().longest_row() + self.stops.max_new_tokens
-        return min(longest, self.source.max_positions or longest)
+    def count_failures(self, groups: Sequence[Group]) -> Metrics:
+        """Warn once for each reward whose failures are skipped, and return their share."""
+        if not self.runner.skip_failures:
+            return {}
+        warnings = self.algorithm.warnings
+        failures = [sample.reward.failure for group in groups for sample in group]
+        for failure in filter(None, failures):
+            name, _, cause = failure.partition(": ")
+            opening = f"Answers on which the reward {name} fails are skipped."
+            if not any(warning.startswith(opening) for warning in warnings):
+                warnings.add(f"{opening} The first failure: {cause}")
+        return {"reward_failures": sum(map(bool, failures)) / len(failures)}
 
-    def ask(self, split: str, rows: list[int], seeds: Sequence[Sequence[int | None]]) -> list[Group]:
-        """For each row, one judged answer for each of its seeds."""
+    def _run_rewards(self, completions: list[Completion]) -> list[RewardResult]:
         from transformers import TrainerState
 
-        examples = self.data.examples(split, rows)
-        prompts = self.data.prompts(split, rows)
-        asked = [(e, Request(p, seed)) for e, p, own in zip(examples, prompts, seeds, strict=True) if e for seed in own]
-        with self._timed("sampling"):
-            answers = self.sample([request for _, request in asked])
-        cases = [Case(e, request.prompt, answer) for (e, request), answer in zip(asked, answers, strict=True)]
-        for reward in self.judge.rewards:
+        algorithm = self.algorithm
+        for reward in self.runner.rewards:
             if isinstance(reward.function, ModelReward):
-                reward.function.load(self.device)
-                reward.function.day = self.tokeniser.day
-        steps = self.total_updates or max(self.trainer.max_steps, 1)
+                reward.function.load(algorithm.device)
+                reward.function.day = algorithm.lm.day
+        epoch, update = algorithm.evaluated_moment
+        total_updates = algorithm.total_updates or max(algorithm.trainer.max_steps, 1)
         with self._timed("reward"):
-            verdicts = self.judge(cases, TrainerState(*self.evaluated_moment, steps))
-        samples = (Sample(case.prompt_ids, case.answer, verdict) for case, verdict in zip(cases, verdicts, strict=True))
-        return [list(islice(samples, len(own))) for own in seeds]
+            return self.runner(completions, TrainerState(epoch, update, total_updates))
 
-    def everyone(self, work: Callable[[], list[T]]) -> list[T]:
+    # Sampling
+
+    def sample_groups(self, split: str, rows: Sequence[Row], seeds: Sequence[Sequence[int | None]]) -> list[Group]:
+        """Sample and reward a group for each row, with one answer for each of its seeds. None means greedy."""
+        examples = []
+        requests = []
+        texts = self.algorithm.data.examples(split, [row.number for row in rows])
+        for row, example, row_seeds in zip(rows, texts, seeds, strict=True):
+            assert example is not None
+            prompt = row.sequences[0].ids.tolist()
+            examples += [example] * len(row_seeds)
+            requests += [Request(prompt, seed) for seed in row_seeds]
+        with self._timed("sampling"):
+            answers = self.algorithm.sample(requests)
+        completions = list(map(Completion, examples, [request.prompt for request in requests], answers))
+        samples = map(_sample, completions, self._run_rewards(completions))
+        return [list(islice(samples, len(row_seeds))) for row_seeds in seeds]
+
+    def draw(self, batches: Sequence[Sequence[Row]], generations: int, resamples: int) -> list[Draw]:
+        """Sample this process's part of an update, and return the draws of all processes, in the order of the slots."""
+        algorithm = self.algorithm
+        rows: dict[int, Row] = {}
+        for number, batch in enumerate(batches):
+            first_slot = (number * algorithm.trainer.world_size + algorithm.global_rank) * algorithm.data.batch_size
+            rows.update(enumerate(batch, first_slot))
+        draws = self._from_all_processes(lambda: self._draw_slots(rows, generations, resamples))
+        return sorted(draws, key=lambda draw: (draw.slot, draw.retry))
+
+    def _draw_slots(self, rows: dict[int, Row], generations: int, resamples: int) -> list[Draw]:
+        """Sample a group for each slot. One with equal rewards is followed by a new prompt's, `resamples` times."""
+        data = self.algorithm.data
+        key = self.algorithm.seed, "train", self.algorithm.global_step
+        draws = []
+        for retry in range(resamples + 1):
+            seeds = [[derive_seed(*key, slot, retry, index) for index in range(generations)] for slot in rows]
+            groups = dict(zip(rows, self.sample_groups("train", list(rows.values()), seeds), strict=True))
+            draws += [Draw(slot, retry, group) for slot, group in groups.items()]
+            tied = [slot for slot, group in groups.items() if not has_signal(group)]
+            if not tied or retry == resamples:
+                break
+            numbers = [derive_seed(*key, slot, retry) % data.size("train") for slot in tied]
+            rows = dict(zip(tied, data.token_rows("train", numbers), strict=True))
+        return draws
+
+    # Evaluation
+
+    def evaluate(self, split: str, generations: int, pass_reward: float | None) -> Metrics:
+        """Answer each held-out prompt greedily, and `generations` times with the same draws at every evaluation."""
+        algorithm = self.algorithm
+        data = algorithm.data
+        count = algorithm.evaluated_rows(split)
+        mine = range(algorithm.global_rank, count, algorithm.trainer.world_size)
+        by_row = dict(self._from_all_processes(lambda: self._answer_rows(split, mine, generations)))
+        if not by_row:
+            return {}
+        groups = [by_row[row] for row in range(count)]
+        examples = [example for example in data.examples(split, range(count)) if example]
+        greedy = [group[0].answer for group in groups]
+        algorithm.show_answers(split, examples, greedy)
+        scores = self._from_all_processes(lambda: [data.score(examples[row], greedy[row]) for row in mine])
+        review = data.review(split, [sample.answer for group in groups for sample in group[1:] or group])
+        if pass_reward is None:
+            pass_reward = sum(max(reward.weight, 0) for reward in self.runner.rewards)
+        metrics = mean_by_name(held_out_metrics(group, pass_reward) for group in groups)
+        return metrics | mean_by_name(scores) | review | self.count_failures(groups)
+
+    def _answer_rows(self, split: str, numbers: range, generations: int) -> list[tuple[int, Group]]:
+        seed = self.algorithm.seed
+        groups = []
+        for start in progress(range(0, len(numbers), PROMPTS_AT_ONCE), f"Answering {split}", "batch"):
+            part = numbers[start : start + PROMPTS_AT_ONCE]
+            seeds = [[None, *(derive_seed(seed, split, row, index) for index in range(generations))] for row in part]
+            groups += self.sample_groups(split, self.algorithm.data.token_rows(split, part), seeds)
+        return list(zip(numbers, groups, strict=True))
+
+    # Processes and time
+
+    def _from_all_processes(self, work: Callable[[], list[T]]) -> list[T]:
         """Join the results of all processes. If one fails, all stop here, with the weights still fit to save."""
+        results: list[T] = []
+        error = None
+        account = None
         try:
             results = work()
-            error = None
         except BaseException as caught:  # a task's own code may call sys.exit, as a reward may
-            results = []
             error = as_failure(caught)
-        account = None
-        if error is not None:
             status = 2 if isinstance(error, UsageError) else 1
             account = summary_of(error) or f"{type(error).__name__}: {brief(error, 400)}", status
-        shares = gathered((results, account), self.trainer.world_size)
+        shares = all_gather((results, account), self.algorithm.trainer.world_size)
         for rank, (_, failure) in enumerate(shares):
             if failure:
-                self.stopped_between_updates = True
+                self.algorithm.stopped_between_updates = True
                 raise error or RunError(f"Process {rank} failed: {failure[0]}", failure[1])
         return [result for share, _ in shares for result in share]
-
-    def note_failures(self, groups: Sequence[Group]) -> dict[str, float]:
-        """Warn once for each reward whose failures are skipped, and return their share."""
-        failures = [sample.verdict.failure for group in groups for sample in group]
-        for name, _, why in (failure.partition(": ") for failure in failures if failure):
-            opening = f"Answers on which the reward {name} fails are skipped."
-            if not any(warning.startswith(opening) for warning in self.warnings):
-                self.warnings.add(f"{opening} The first failure: {why}")
-        return {"reward_failures": sum(map(bool, failures)) / len(failures)} if self.judge.skip_failures else {}
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -149,54 +215,7 @@ class JudgedAlgorithm(LanguageAlgorithm):
         yield
         self.seconds[phase] += time.perf_counter() - start
 
-    # Evaluation
 
-    def default_monitor(self) -> tuple[str, Literal["min", "max"]]:
-        """The reward of greedy answers to held-out prompts."""
-        return "val/reward", "max"
-
-    def validation_step(self, batch: list[int], batch_idx: int) -> None:
-        """Nothing yet: sampling is much faster in batches larger than those of training."""
-
-    test_step = validation_step
-
-    def on_validation_epoch_end(self) -> None:
-        """See `evaluate`."""
-        if not self.trainer.sanity_checking:
-            self.publish("val", self.evaluate("val"))
-
-    def on_test_epoch_end(self) -> None:
-        """See `evaluate`."""
-        self.publish("test", self.evaluate("test"))
-
-    def evaluate_start(self, split: str) -> dict[str, float]:
-        """See `evaluate`."""
-        return self.evaluate(split)
-
-    def evaluate(self, split: str) -> dict[str, float]:
-        """Answer each held-out prompt greedily, and k times with draws that are the same at every evaluation."""
-        count = self.evaluated_rows(split)
-        keys = self.hparams
-        mine = list(range(self.global_rank, count, self.trainer.world_size))
-
-        def work() -> list[tuple[int, Group]]:
-            groups = []
-            for at in progress(range(0, len(mine), PROMPTS_AT_ONCE), f"Answering {split}", "batch"):
-                rows = mine[at : at + PROMPTS_AT_ONCE]
-                draws = range(keys["eval_generations"])
-                seeds = [[None, *(derive_seed(self.seed, split, row, draw) for draw in draws)] for row in rows]
-                groups += self.ask(split, rows, seeds)
-            return list(zip(mine, groups, strict=True))
-
-        groups = [group for _, group in sorted(self.everyone(work), key=lambda pair: pair[0])]
-        if not groups:
-            return {}
-        passing = keys["pass_reward"]
-        passing = sum(max(reward.weight, 0) for reward in self.judge.rewards) if passing is None else passing
-        examples = [example for example in self.data.examples(split, list(range(count))) if example]
-        greedy = [group[0].answer for group in groups]
-        self.show_answers(split, examples, greedy)
-        scores = self.everyone(lambda: [self.data.score(examples[row], greedy[row]) for row in mine])
-        review = self.data.review(split, [sample.answer for group in groups for sample in group[1:] or group])
-        metrics = mean_by_name(held_out_metrics(group, passing) for group in groups)
-        return metrics | mean_by_name(scores) | review | self.note_failures(groups)
+def _sample(completion: Completion, reward: RewardResult) -> Sample:
+    answer = completion.answer
+    return Sample(Tokens.of(completion.prompt_ids, answer.ids), answer.log_probs, answer, reward)

@@ -7,15 +7,17 @@ import pandas as pd
 
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages, Tokeniser
-from litpolicy.runtime.markup import block
+from litpolicy.runtime.markup import block, code
+
+from .rollout import Sample
 
 SHOWN_ANSWERS = 4
 SHOWN_CHARACTERS = 600
 BEFORE = "Before training"
 
 
-def showcase(examples: Sequence[Example], answers: Sequence[Answer], tokeniser: Tokeniser) -> str:
-    """Markdown for the first few, with each prompt as the model saw it."""
+def first_answers(examples: Sequence[Example], answers: Sequence[Answer], tokeniser: Tokeniser) -> str:
+    """Write the first few answers as Markdown, with each prompt as the model saw it."""
     parts = [
         f"Prompt\n\n{block(tokeniser.decode(tokeniser.prompt(example)))}\n\nAnswer\n\n{block(answer.text)}"
         for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False)
@@ -23,15 +25,16 @@ def showcase(examples: Sequence[Example], answers: Sequence[Answer], tokeniser: 
     return "\n\n---\n\n".join(parts)
 
 
-def compared(
+def report_rows(
     earlier: list[dict[str, str]], examples: Sequence[Example], answers: Sequence[Answer], stage: str
 ) -> list[dict[str, str]]:
-    """The report's rows for the first few: the prompt, the answer before training, this one, and the data's own."""
+    """Make the report's rows: the prompt, the answer before training, this one, and the data's own."""
     before = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}
     rows: list[dict[str, str]] = []
     for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
-        prompt = _said(example.completion if example.prompt is None else example.prompt)
-        prompt = prompt if len(prompt) <= SHOWN_CHARACTERS else "…" + prompt[-SHOWN_CHARACTERS:]
+        prompt = _said(example.asked)
+        if len(prompt) > SHOWN_CHARACTERS:
+            prompt = "…" + prompt[-SHOWN_CHARACTERS:]
         texts = {BEFORE: before[prompt]} if prompt in before else {}
         texts[stage] = answer.text[: 3 * SHOWN_CHARACTERS]
         if example.prompt is not None and example.completion:
@@ -42,15 +45,15 @@ def compared(
 
 
 def _said(text: str | Messages | None) -> str:
-    """Of a conversation, its last turn."""
+    """Return a text, or the last turn of a conversation."""
     return str(text[-1]["content"]) if isinstance(text, list) and text else str(text or "")
 
 
 def prediction_table(rows: list[int], examples: list[Example | None], answers: list[Answer | None]) -> pd.DataFrame:
-    """One line for each row, answered or not."""
+    """Make a table with one line for each row, answered or not."""
     lines = []
     for row, example, answer in zip(rows, examples, answers, strict=True):
-        prompt = "" if example is None else example.completion if example.prompt is None else example.prompt
+        prompt = "" if example is None else example.asked
         why_not = "no usable prompt" if example is None else "prompt too long for the model"
         lines.append(
             {
@@ -62,3 +65,18 @@ def prediction_table(rows: list[int], examples: list[Example | None], answers: l
             }
         )
     return pd.DataFrame(lines)
+
+
+def best_and_worst(samples: Sequence[Sample], tokeniser: Tokeniser) -> dict[str, str]:
+    """Write a page of Markdown for the sample with the highest reward, and one for that with the lowest."""
+    rewarded = [sample for sample in samples if sample.reward.total is not None]
+    if not rewarded:
+        return {}
+    rewarded.sort(key=lambda sample: sample.reward.total or 0)
+    return {"best": _sample_page(rewarded[-1], tokeniser), "worst": _sample_page(rewarded[0], tokeniser)}
+
+
+def _sample_page(sample: Sample, tokeniser: Tokeniser) -> str:
+    facts = {"total": sample.reward.total, **sample.reward.parts, **sample.reward.extras}
+    line = ", ".join(code(f"{name}: {str(value)[:500]}") for name, value in facts.items())
+    return f"{line}\n\n{block(sample.answer.text)}\n\nPrompt\n\n{block(tokeniser.decode(sample.prompt))}"

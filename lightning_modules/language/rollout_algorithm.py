@@ -2,38 +2,55 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
-from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lm.engine import Scores
-from litpolicy.lm.hub.loading import lora_settings
+from litpolicy.lm.hub.lora import lora_settings
 from litpolicy.lm.reference import Reference
-from litpolicy.runtime.memory import explaining_out_of_memory
-from litpolicy.runtime.seeds import derive_seed
+from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
+from litpolicy.tasks.rewards.finding import describe
 
-from .collector import JudgedAlgorithm
-from .rollout import Group, Piece, Rollout, best_and_worst, has_signal, sample_metrics, spread_metrics
+from .algorithm import LanguageAlgorithm
+from .collector import Collector, RewardSettings
+from .display import best_and_worst
+from .encoders import Prompts
+from .metrics import training_metrics
+from .rollout import Group, Piece, Rollout, has_signal
 
+Entry = str | Json
 SILENT_UPDATES = 10  # without a signal, before the warning
 MAX_GAP = {"32-true": 0.01, "bf16-mixed": 0.25}  # a mean difference in log-probability that rounding cannot explain
 
 
-class RolloutAlgorithm(JudgedAlgorithm):
-    """Learns from its own judged answers.
+class RolloutAlgorithm(LanguageAlgorithm):
+    """Learns from rewards for its own answers. A subclass writes `update`.
 
     Args:
         num_generations: Answers sampled for each prompt.
         kl_coef: The weight β of the KL penalty against the starting policy. At 0 no reference is kept.
         num_minibatches: Optimiser steps in one pass over a rollout.
+        rewards: One or a list of file.py:name, import paths, reward-model ids or folders, or class_path entries; from
+            Python, also functions and modules. Unset: the data's own.
+        reward_weights: One for each reward. Unset: all 1.
+        reward_timeout: The seconds that one call of a reward may take.
+        reward_workers: Above 1, each reward function is called on this many slices of a batch, in parallel threads.
+        on_reward_error: If a reward raises, hangs or returns nonsense, stop with a checkpoint, or skip those answers.
+        temperature: Divides the logits, in sampling and in the loss.
+        top_k: Sample from this many likeliest tokens. Unset: from all.
+        top_p: Sample from the likeliest tokens that hold this share of the probability.
+        eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
+        pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
     """
 
-    adapter_dropout = False  # any dropout would make the ratio differ from 1 before a step is taken
+    code_arguments = ("rewards",)
 
     def __init__(
         self,
@@ -42,120 +59,168 @@ class RolloutAlgorithm(JudgedAlgorithm):
         num_generations: int,
         kl_coef: float,
         num_minibatches: int = 1,
+        rewards: Entry | list[Entry] | Callable[..., Any] | Sequence[Entry | Callable[..., Any]] | None = None,
+        reward_weights: list[float] | None = None,
+        reward_timeout: float = 300.0,
+        reward_workers: int = 1,
+        on_reward_error: Literal["stop", "skip"] = "stop",
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        eval_generations: int = 4,
+        pass_reward: float | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
         require(min(num_generations, num_minibatches) >= 1, "model.num_generations and num_minibatches start at 1.")
         require(0 <= kl_coef < math.inf, "model.kl_coef must be at least 0.")
-        if lora_settings(self.hparams["lora"] or {}).get("lora_dropout"):
-            self.warnings.add(
-                f"model.lora's dropout is off in {type(self).__name__}, where it would distort the ratio."
-            )
+        require(eval_generations >= 0, "model.eval_generations must be at least 0.")
+        self.num_generations = num_generations
+        self.kl_coef = kl_coef
+        self.num_minibatches = num_minibatches
+        self.eval_generations = eval_generations
+        self.pass_reward = pass_reward
+        self.sampling = Sampling(temperature, top_k, top_p)
+
+        entries = _listed(rewards)
+        self.remember_arguments({"rewards": list(map(describe, entries)) or None})  # a checkpoint holds no code
+        reward_settings = RewardSettings(entries, reward_weights, reward_timeout, reward_workers, on_reward_error)
+        self.collector = Collector(self, reward_settings)
+
+        self.lm.settings.adapter_dropout = False  # it would make the ratio differ from 1 before a step is taken
+        if lora_settings(self.lm.settings.lora or {}).get("lora_dropout"):
+            name = type(self).__name__
+            self.warnings.add(f"model.lora's dropout is off in {name}, where it would distort the ratio.")
         self.train_means.include(["resampled", "seconds/sampling", "seconds/reward", "seconds/training"])
-        self.reference: Reference | None = None
-        self._latest: Rollout | None = None
+        self.latest_rollout: Rollout | None = None
         self._silent_updates = 0
 
-    def bytes_per_trained_weight(self) -> int:
-        """The reference is one more copy."""
-        return super().bytes_per_trained_weight() + 4 * bool(self.hparams["kl_coef"])
+    # What `update` calls
 
-    def prepare(self, stage: str) -> None:
-        """The reference is taken before any checkpoint is loaded, so a resumed run has the same one."""
-        super().prepare(stage)
-        if stage == "fit" and self.hparams["kl_coef"] and self.reference is None:
-            self.reference = Reference([weight for weight in self.model.parameters() if weight.requires_grad])
+    @property
+    def reference(self) -> Reference | None:
+        """The starting policy, to pass to `log_probs`. There is none where `kl_coef` is 0."""
+        return self.lm.reference
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the count behind the warning of no signal."""
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"]["silent_updates"] = self._silent_updates
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """See `on_save_checkpoint`."""
-        super().on_load_checkpoint(checkpoint)
-        self._silent_updates = checkpoint["litpolicy"].get("silent_updates", 0)
-
-    def roll_out(self, batches: list[list[int]], resamples: int = 0) -> Rollout:
-        """Sample and judge this process's prompts, and return the samples of all processes.
+    def roll_out(self, batches: list[list[Row]], resamples: int = 0) -> Rollout:
+        """Sample and reward this process's prompts, and return the samples of all processes.
 
         A group whose rewards are all equal is replaced by a new prompt's, up to `resamples` times.
         """
-        stride = self.trainer.world_size
-        size = self.data.batch_size
-        # A slot is a place in the global batch, which is the same however that batch is split.
-        rows = {
-            (number * stride + self.global_rank) * size + offset: row
-            for number, batch in enumerate(batches)
-            for offset, row in enumerate(batch)
-        }
-        drawn = sorted(self.everyone(lambda: self._draw(rows, resamples)), key=lambda entry: entry[:2])
-        kept = {slot: group for slot, _, group in drawn}
-        self._observe([group for _, retry, group in drawn if retry == 0], list(kept.values()))
-        if replacements := [sample.answer for _, retry, group in drawn if retry for sample in group]:
+        draws = self.collector.draw(batches, self.num_generations, resamples)
+        kept = list({draw.slot: draw.group for draw in draws}.values())  # each slot's last draw
+        self._log_first_draws([draw.group for draw in draws if draw.retry == 0])
+        self._warn_without_signal(kept)
+        replacements = [sample.answer for draw in draws if draw.retry > 0 for sample in draw.group]
+        if replacements:
             self.data.review("train", replacements)  # for the task to remember
         if resamples:
-            self.train_means.update({"resampled": len(drawn) / len(kept) - 1}, 1)
-        self._latest = Rollout([sample for group in kept.values() for sample in group], self.device)
-        return self._latest
-
-    def _draw(self, rows: dict[int, int], resamples: int) -> list[tuple[int, int, Group]]:
-        drawn = []
-        generations = range(self.hparams["num_generations"])
-        for retry in range(resamples + 1):
-            key = self.seed, "train", self.global_step
-            seeds = [[derive_seed(*key, slot, retry, generation) for generation in generations] for slot in rows]
-            groups = dict(zip(rows, self.ask("train", list(rows.values()), seeds), strict=True))
-            drawn += [(slot, retry, group) for slot, group in groups.items()]
-            silent = [slot for slot, group in groups.items() if not has_signal(group)]
-            if not (rows := {slot: derive_seed(*key, slot, retry) % self.data.size("train") for slot in silent}):
-                break
-        return drawn
+            self.train_means.update({"resampled": len(draws) / len(kept) - 1}, 1)
+        self.latest_rollout = Rollout([sample for group in kept for sample in group], self.device)
+        return self.latest_rollout
 
     def minibatches(self, order: Tensor) -> list[Tensor]:
-        """The sequences of each optimiser step, cut from the global rollout."""
-        return [part for part in order.tensor_split(self.hparams["num_minibatches"]) if len(part)]
+        """Cut the global rollout's sequences into those of each optimiser step."""
+        return [part for part in order.tensor_split(self.num_minibatches) if len(part)]
 
     def pieces(self, rollout: Rollout, sequences: Tensor) -> list[Piece]:
-        """This process's share of some sequences, as passes. Neighbours stay together, since they share a prompt."""
+        """Pack this process's share of some sequences into passes. Neighbours share a prompt, so they stay together."""
         mine = sequences.tensor_split(self.trainer.world_size)[self.global_rank].tolist()
-        passes = self.passes([rollout.tokens(index) for index in mine])
-        return [Piece(work, rollout.places(mine[index] for index in work.sequences)) for work in passes]
+        passes = self.lm.passes([rollout.samples[index].tokens for index in mine])
+        return [Piece(inputs, rollout.places(mine[index] for index in inputs.sequences)) for inputs in passes]
 
     def score(self, piece: Piece) -> Scores:
-        """One pass, at the sampling temperature."""
+        """Run one pass, at the sampling temperature."""
         with self.autocast():
-            return self.engine.score(piece.work, temperature=self.sampling.temperature)
+            return self.lm.score(piece.inputs, temperature=self.sampling.temperature)
 
     def log_probs(self, rollout: Rollout, pieces: Sequence[Piece], reference: Reference | None = None) -> Tensor:
-        """(tokens,), without a gradient, under the policy or else a reference. Tokens outside the pieces get 0."""
+        """Compute (tokens,) without a gradient, under the policy or a reference. Tokens outside the pieces get 0."""
         found = torch.zeros_like(rollout.sampled)
         with torch.no_grad(), reference.active() if reference else nullcontext():
             for piece in pieces:
                 found[piece.places] = self.score(piece).log_probs
         return found
 
+    # Getting ready
+
+    def prepare_rows(self) -> None:
+        """Find the rewards and the columns that they need, then tokenise the prompts."""
+        self.collector.check_columns()
+        self.data.tokenise(Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens))
+
+    def prepare(self, stage: str) -> None:
+        """Take the reference before any checkpoint is loaded, so that a resumed run has the same one."""
+        super().prepare(stage)
+        if stage == "fit" and self.kl_coef:
+            self.lm.keep_reference()
+
+    def longest_row(self) -> int:
+        """Return the length of the longest prompt with the longest answer."""
+        longest = super().longest_row() + self.max_new_tokens
+        return min(longest, self.lm.source.max_positions or longest)
+
+    def bytes_per_trained_weight(self) -> int:
+        """Count the reference as one more copy."""
+        return super().bytes_per_trained_weight() + (4 if self.kl_coef else 0)
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add the count behind the warning of no signal."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"]["silent_updates"] = self._silent_updates
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Take up that count."""
+        super().on_load_checkpoint(checkpoint)
+        self._silent_updates = checkpoint["litpolicy"].get("silent_updates", 0)
+
+    # Evaluation
+
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Select on the reward of greedy answers to held-out prompts."""
+        return "val/reward", "max"
+
+    def validation_step(self, batch: list[Row], batch_idx: int) -> None:
+        """Do nothing yet: sampling is much faster in batches larger than those of training."""
+
+    test_step = validation_step
+
+    def evaluate_start(self, split: str) -> Metrics:
+        """Score a held-out split."""
+        return self.collector.evaluate(split, self.eval_generations, self.pass_reward)
+
+    def on_validation_epoch_end(self) -> None:
+        """Score the validation split."""
+        if not self.trainer.sanity_checking:
+            self.publish("val", self.collector.evaluate("val", self.eval_generations, self.pass_reward))
+
+    def on_test_epoch_end(self) -> None:
+        """Score the test split."""
+        self.publish("test", self.collector.evaluate("test", self.eval_generations, self.pass_reward))
+
     # What is logged
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        """Time the phases of an update."""
+    def run_update(self, batches: list[list[Row]]) -> None:
+        """Run an update, and time its phases."""
         start = time.perf_counter()
-        self.seconds.clear()
-        with explaining_out_of_memory():
-            super().optimizer_step(*args, **kwargs)
-        phases = {f"seconds/{phase}": self.seconds[phase] for phase in ("sampling", "reward")}
-        self.train_means.update({**phases, "seconds/training": time.perf_counter() - start - sum(phases.values())}, 1)
+        seconds = self.collector.seconds
+        seconds.clear()
+        super().run_update(batches)
+        phases = {f"seconds/{phase}": seconds[phase] for phase in ("sampling", "reward")}
+        phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())
+        self.train_means.update(phases, 1)
 
-    def _observe(self, first: list[Group], kept: list[Group]) -> None:
-        """Metrics are those of the first draw: resampling would bias them."""
-        answers = [sample.answer for group in first for sample in group]
-        means = mean_by_name(sample_metrics(sample) for group in first for sample in group)
-        means["entropy"] = sum(answer.entropy for answer in answers) / sum(len(answer.ids) for answer in answers)
-        means |= spread_metrics(first) | self.data.review("train", answers) | self.note_failures(first)
-        self.log_mean(means, len(answers))
-        compared = kept if self.hparams["num_generations"] > 1 else [[group[0] for group in kept]]
-        silent = len(compared[0]) > 1 and not any(map(has_signal, compared))
-        self._silent_updates = self._silent_updates + 1 if silent else 0
+    def _log_first_draws(self, groups: list[Group]) -> None:
+        """Log the groups as first drawn, since resampling would bias their metrics."""
+        answers = [sample.answer for group in groups for sample in group]
+        metrics = training_metrics(groups) | self.data.review("train", answers) | self.collector.count_failures(groups)
+        self.log_mean(metrics, len(answers))
+
+    def _warn_without_signal(self, groups: list[Group]) -> None:
+        if self.num_generations == 1:  # then the answers to all prompts are compared
+            groups = [[sample for group in groups for sample in group]]
+        is_silent = len(groups[0]) > 1 and not any(map(has_signal, groups))
+        self._silent_updates = self._silent_updates + 1 if is_silent else 0
         if self._silent_updates == SILENT_UPDATES:
             self.warnings.add(
                 f"For {SILENT_UPDATES} updates in a row, the answers compared had equal rewards or none, so nothing "
@@ -163,10 +228,10 @@ class RolloutAlgorithm(JudgedAlgorithm):
                 "model.temperature, model.num_generations or model.max_new_tokens."
             )
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+    def summarise(self, means: Metrics) -> Metrics:
         """Show the latest rollout's best and worst answers, and warn of what the means reveal."""
-        if self._latest is not None:
-            for title, page in best_and_worst(self._latest.samples, self.tokeniser).items():
+        if self.latest_rollout is not None:
+            for title, page in best_and_worst(self.latest_rollout.samples, self.lm.tokeniser).items():
                 self.show_text(f"train/{title}", page)
         if means.get("sampler_gap", 0) > MAX_GAP[self.trainer.precision]:
             self.warnings.add(
@@ -174,8 +239,14 @@ class RolloutAlgorithm(JudgedAlgorithm):
                 "(train/sampler_gap). Set trainer.precision to 32-true, or GRPO's model.importance_cap to 3."
             )
         others = means.get("seconds/sampling", 0) + means.get("seconds/training", 0)
-        if means.get("seconds/reward", 0) > max(others, 2) and self.judge.workers == 1:
+        if means.get("seconds/reward", 0) > max(others, 2) and self.collector.settings.workers == 1:
             self.warnings.add(
                 "The rewards take most of each update. If they wait for something, set model.reward_workers."
             )
         return means
+
+
+def _listed(rewards: object) -> list[object]:
+    if rewards is None:
+        return []
+    return list(rewards) if isinstance(rewards, list | tuple) else [rewards]

@@ -1,124 +1,122 @@
-"""IQL's whole update without a wait for the device, so that CUDA can replay it as one graph.
+"""Replay a whole training step as one CUDA graph. On a GPU, small networks cost their launches and little else."""
 
-On a GPU, small networks cost their launches and little else. On a CPU the same code can run uncaptured.
-"""
-
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from litpolicy.datamodules.offline import Transitions
 from litpolicy.errors import brief
+from litpolicy.lightning_modules.core.lightning_internals import callbacks_of
 from litpolicy.runtime.graphs import Graphs
+from litpolicy.runtime.messages import Warnings
 
-DEVICES = ("cuda",)
+
+class StepResult(NamedTuple):
+    """What a training step leaves to be logged."""
+
+    metrics: Sequence[tuple[Mapping[str, Tensor | float], int]]  # the means over each batch, and its size
+    norm: Tensor | float  # of the gradient
 
 
-class CapturedUpdates:
-    """Takes over the updates that have one full batch on one process, once a replay has proved itself."""
+Step = Callable[[list[Transitions]], StepResult]
 
-    def __init__(self, iql: Any) -> None:
-        trainer = iql.trainer
+
+class CapturedSteps:
+    """Replays the steps that have one full batch on one GPU, once a replay has proved itself. Others run as they are.
+
+    Args:
+        targets: The weights that a step changes beside the optimiser's.
+
+    Attributes:
+        is_open: Whether steps may be replayed.
+    """
+
+    def __init__(self, trainer: Trainer, batch_size: int, targets: list[Tensor], warnings: Warnings) -> None:
+        device = trainer.strategy.root_device
         hook = Callback.on_before_optimizer_step
-        watched = any(type(callback).on_before_optimizer_step is not hook for callback in trainer.callbacks)
-        self.open = iql.device.type in DEVICES and trainer.world_size == 1 and trainer.precision == "32-true"
-        self.open = self.open and not watched
-        self.iql = iql
-        self._steps = dict[bool, _Step]()
+        is_watched = any(type(callback).on_before_optimizer_step is not hook for callback in callbacks_of(trainer))
+        is_plain = trainer.world_size == 1 and trainer.precision == "32-true" and not is_watched
+        self._optimizer = trainer.optimizers[0]
+        self.is_open = device.type == "cuda" and is_plain and bool(self._optimizer.defaults.get("fused"))
+        self._batch_size = batch_size
+        self._targets = targets
+        self._warnings = warnings
         self._graphs = Graphs()
+        self._names: dict[Hashable, list[str]] = {}  # of each graph's metrics
+        self._rates = [torch.zeros((), device=device) for _ in self._optimizer.param_groups]
 
     def release(self) -> None:
         """Free the graphs now, before a later fold or run captures its own."""
         self._graphs.clear()
 
-    def update(self, batches: list[Transitions], *, with_policy: bool) -> bool:
-        """Returns whether it made the update."""
-        iql = self.iql
-        if not self.open or len(batches) > 1 or len(batches[0].action) < iql.data.batch_size:
-            return False
-        batch = [part for part in batches[0] if part is not None]
-        if with_policy not in self._steps:
-            if not all(weight in iql.trainer.optimizers[0].state for weight in iql.trained[with_policy]):
-                return False  # Adam makes its state in a weight's first step
-            self._steps[with_policy] = _Step(iql, with_policy, self._graphs)
-            try:
-                problem = None if self._steps[with_policy].agrees(batch) else "a replay gives other weights"
-            except Exception as error:  # whatever the driver makes of it
-                problem = brief(error, 100)
-            if problem:
-                iql.warnings.add(f"Updates are not replayed as a CUDA graph: {problem}.")
-                self.open = False
-                self.release()
-                return False
-        metrics = self._steps[with_policy](batch)
-        iql.count_step(metrics.pop("grad_norm"))
-        iql.train_means.update(metrics, len(batch[0]))
-        return True
+    def run(self, key: Hashable, step: Step, weights: Sequence[Tensor], batches: list[Transitions]) -> StepResult:
+        """Take a step that changes some weights: by replaying the graph of this key, or else by calling it."""
+        if not self.is_open or len(batches) > 1 or len(batches[0].action) < self._batch_size:
+            return step(batches)
+        inputs = [part for part in batches[0] if part is not None]
+        for rate, group in zip(self._rates, self._optimizer.param_groups, strict=True):
+            rate.fill_(group["lr"])
+        if key not in self._graphs:
+            has_state = all(weight in self._optimizer.state for weight in weights)  # Adam makes it in a first step
+            if not has_state or not self._capture(key, step, weights, inputs):
+                return step(batches)
+        *values, norm = self._graphs.replay(key, *inputs).tolist()
+        metrics = dict(zip(self._names[key], values, strict=True))
+        return StepResult([(metrics, self._batch_size)], norm)
 
-
-class _Step:
-    """Forward, backward, clipping, Adam and the targets."""
-
-    def __init__(self, iql: Any, with_policy: bool, graphs: Graphs) -> None:
-        self.iql = iql
-        self.with_policy = with_policy
-        self._names = list[str]()
-        self.optimizer = iql.trainer.optimizers[0]
-        self.weights = iql.trained[with_policy]
-        self._lr = torch.zeros((), device=iql.device)
-        self._graphs = graphs
-
-    def __call__(self, batch: list[Tensor]) -> dict[str, float]:
-        """Update at the optimiser's current rate. Returns the metrics, with `grad_norm`."""
-        self._lr.fill_(self.optimizer.param_groups[0]["lr"])
-        values = self._run(*batch).tolist()
-        return dict(zip(self._names, values, strict=True))
-
-    def agrees(self, batch: list[Tensor]) -> bool:
-        """Whether a replay ends as the uncaptured step does. It leaves the weights and the optimiser as they were."""
-        state = [*self.weights, *self.iql.followers[0]]
-        state += [value for weight in self.weights for value in self.optimizer.state[weight].values()]
-        before = [tensor.detach().clone() for tensor in state]
-        results = []
-        self._lr.fill_(self.optimizer.param_groups[0]["lr"])
-        for run in (self._run, self._run, self._step):  # the first call captures
-            try:
-                with torch.random.fork_rng([self._lr.device] if self._lr.is_cuda else []):
-                    results.append([run(*batch).clone(), *(tensor.detach().clone() for tensor in state)])
-            finally:
-                self.optimizer.zero_grad()
-                with torch.no_grad():
-                    torch._foreach_copy_(state, before)
-        return all(torch.allclose(a, b, rtol=1e-3, atol=1e-6) for a, b in zip(*results[1:], strict=True))
-
-    def _run(self, *batch: Tensor) -> Tensor:
-        if not self._lr.is_cuda:
-            return self._step(*batch)
-        if self.with_policy not in self._graphs:
-            return self._graphs.capture(self.with_policy, self._step, *batch)
-        return self._graphs.replay(self.with_policy, *batch)
-
-    def _step(self, *batch: Tensor) -> Tensor:
-        metrics = self.iql.gradients(Transitions(*batch), 1.0, with_policy=self.with_policy)
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
-        if self.iql.clip_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.weights, self.iql.clip_norm, norm)
-        optimizer = self.optimizer
-        (group,) = optimizer.param_groups
-        finite = norm.isfinite().float()
-        own = {key: group[key] for key in ("lr", "capturable")}
-        group.update(lr=self._lr, capturable=norm.is_cuda)
-        optimizer.found_inf = 1 - finite  # the fused step's own way to skip without asking the host
+    def _capture(self, key: Hashable, step: Step, weights: Sequence[Tensor], inputs: list[Tensor]) -> bool:
+        """Capture a step, and check that a replay ends as the step itself does. Nothing is learned meanwhile."""
+        state = [*weights, *self._targets]
+        state += [value for weight in weights for value in self._optimizer.state[weight].values()]
+        on_device = partial(self._on_device, key, step)
         try:
-            optimizer.step()
+            self._try_out(state, lambda: self._graphs.capture(key, on_device, *inputs))
+            replayed = self._try_out(state, lambda: self._graphs.replay(key, *inputs))
+            expected = self._try_out(state, lambda: on_device(*inputs))
+            if all(map(partial(torch.allclose, rtol=1e-3, atol=1e-6), replayed, expected)):
+                return True
+            problem = "a replay gives other weights"
+        except Exception as error:  # whatever the driver makes of it
+            problem = brief(error, 100)
+        self._warnings.add(f"Updates are not replayed as a CUDA graph: {problem}.")
+        self.is_open = False
+        self.release()
+        return False
+
+    def _try_out(self, state: list[Tensor], run: Callable[[], Tensor]) -> list[Tensor]:
+        """Run a step, and undo it. Returns its result, and the state as the step left it."""
+        before = [tensor.detach().clone() for tensor in state]
+        try:
+            with torch.random.fork_rng([state[0].device]):
+                return [run().clone(), *(tensor.detach().clone() for tensor in state)]
         finally:
-            group.update(own)
-            del optimizer.found_inf
-        optimizer.zero_grad()
-        with torch.no_grad():
-            for target, weight in zip(*self.iql.followers, strict=True):
-                target.lerp_(weight, self.iql.hparams["tau"] * finite)
-        self._names = [*metrics, "grad_norm"]
-        return torch.stack([*metrics.values(), norm]).detach()
+            self._optimizer.zero_grad()
+            with torch.no_grad():
+                for tensor, earlier in zip(state, before, strict=True):
+                    tensor.copy_(earlier)
+
+    def _on_device(self, key: Hashable, step: Step, *inputs: Tensor) -> Tensor:
+        """Run a step from tensors to one tensor, as a graph needs it: its metrics, and then the norm."""
+        with self._rates_on_device():
+            result = step([Transitions(*inputs)])
+        metrics, _ = result.metrics[0]
+        self._names[key] = list(metrics)
+        return torch.stack([torch.as_tensor(value) for value in (*metrics.values(), result.norm)]).detach()
+
+    @contextmanager
+    def _rates_on_device(self) -> Iterator[None]:
+        """Have the optimiser read its learning rates from tensors, which can change between replays."""
+        groups = self._optimizer.param_groups
+        before = [{"lr": group["lr"], "capturable": group["capturable"]} for group in groups]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group.update(lr=rate, capturable=True)
+        try:
+            yield
+        finally:
+            for group, settings in zip(groups, before, strict=True):
+                group.update(settings)

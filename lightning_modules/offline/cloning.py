@@ -22,7 +22,7 @@ def clone_behaviour(data: OfflineData, scaler: Scaler, sizes: list[int], seed: i
         optimizer = torch.optim.Adam(network.parameters(), lr=1e-3)
         for _ in progress(range(updates), "Behaviour cloning", "update"):
             batch = data.fetch("train", torch.randint(count, (BATCH,)))
-            log_prob, _ = network.judge(scaler(batch.observation), spaces.unit(batch.action), batch.mask)
+            log_prob, _ = network.log_prob(scaler(batch.observation), spaces.unit(batch.action), batch.mask)
             torch.autograd.backward(-log_prob.mean())
             optimizer.step()
             optimizer.zero_grad()

@@ -1,8 +1,8 @@
-"""IQL's small networks."""
+"""The small networks of offline algorithms."""
 
 import math
-from itertools import chain, pairwise
-from typing import Any
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -25,25 +25,31 @@ class MLPs(nn.Module):
             self.biases.append(torch.empty(count, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(batch, inputs) -> (networks, batch, outputs), in fp32."""
-        layers: list[Any] = list(zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True))
-        if products.USE_ONEDNN and products.suits(x, layers[-2][0][0]):  # which has no batched product
-            return torch.stack([self._one(x, tensors) for tensors in zip(*chain(*layers), strict=True)])
-        x = x.expand(len(layers[0][0]), -1, -1)
-        for weight, bias in layers[:-1]:
+        """Run all the networks: (batch, inputs) -> (networks, batch, outputs), in fp32."""
+        weights: list[Tensor] = list(self.weights.parameters(recurse=False))
+        biases: list[Tensor] = list(self.biases.parameters(recurse=False))
+        if products.USE_ONEDNN and products.suits(x, weights[-2][0]):  # oneDNN has no batched product
+            each = zip(_by_network(weights), _by_network(biases), strict=True)
+            return torch.stack([self._one(x, own_weights, own_biases) for own_weights, own_biases in each])
+        x = x.expand(len(weights[0]), -1, -1)
+        for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
             x = self._activate(torch.baddbmm(bias, x, weight))
-        weight, bias = layers[-1]
         with torch.autocast(x.device.type, enabled=False):  # an advantage is a small difference of large values
-            return torch.baddbmm(bias, x.float(), weight)
+            return torch.baddbmm(biases[-1], x.float(), weights[-1])
 
-    def _one(self, x: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
-        """One of the networks, from its weights and biases in turn."""
-        for weight, bias in zip(tensors[:-2:2], tensors[1:-2:2], strict=True):
+    def _one(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
+        """Run one of the networks."""
+        for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
             x = self._activate(products.linear(x, weight, bias[0], transposed=True))
-        return torch.addmm(tensors[-1], x, tensors[-2])
+        return torch.addmm(biases[-1], x, weights[-1])
 
     def _activate(self, x: Tensor) -> Tensor:
         return dropout(x.relu_(), self.dropout) if self.training and self.dropout else x.relu_()
+
+
+def _by_network(layers: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """Take stacked layers apart into the layers of each network."""
+    return list(zip(*(layer.unbind() for layer in layers), strict=True))
 
 
 class Critics(MLPs):
@@ -55,24 +61,28 @@ class Critics(MLPs):
         self.discrete = spaces.discrete
 
     def of(self, state: Tensor, action: Tensor) -> Tensor:
-        """(2, batch), for actions as `Spaces.unit` gives them."""
-        values: Tensor = self(state if self.discrete else torch.cat([state, action], 1))
-        return (values.gather(2, action.expand(2, -1, -1)) if self.discrete else values)[..., 0]
+        """Return both twins' values (2, batch), for actions as `Spaces.unit` gives them."""
+        if self.discrete:
+            values: Tensor = self(state).gather(2, action.expand(2, -1, -1))
+        else:
+            values = self(torch.cat([state, action], 1))
+        return values[..., 0]
 
 
 class Actor(MLPs):
-    """Categorical, or Gaussian with a mean within the bounds and a deviation that does not depend on the state."""
+    """A policy: categorical, or Gaussian with a mean within the bounds and a deviation that ignores the state."""
 
     def __init__(self, sizes: list[int], spaces: Spaces, dropout: float = 0.0) -> None:
         super().__init__(1, [*sizes, len(spaces.actions)], dropout)
         self.log_std = None if spaces.discrete else nn.Parameter(torch.zeros(len(spaces.actions)))
 
-    def judge(self, state: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each action's log-probability (batch,), and how often the greedy one agrees with it."""
+    def log_prob(self, state: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return each action's log-probability (batch,), and how often the greedy one agrees with it."""
         output = self(state)[0]
         if self.log_std is None:
             logits = output if mask is None else output.masked_fill(~mask, -torch.inf)
-            return logits.log_softmax(1).gather(1, action)[:, 0], (logits.argmax(1) == action[:, 0]).float().mean()
+            agrees = logits.argmax(1) == action[:, 0]
+            return logits.log_softmax(1).gather(1, action)[:, 0], agrees.float().mean()
         error = action - output.tanh()
         log_std = self.log_std.clamp(-5, 2)
         log_prob = -((error / log_std.exp()).square() / 2 + log_std + math.log(math.tau) / 2).sum(1)
@@ -80,7 +90,7 @@ class Actor(MLPs):
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Dropout that on a CPU cuts each random word into four draws: drawing them is most of its cost there."""
+    """Apply dropout. On a CPU each random word is cut into four draws, since drawing is most of the cost there."""
     if x.device.type != "cpu":
         return nn.functional.dropout(x, rate)
     words = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
@@ -101,5 +111,5 @@ class Scaler(nn.Module):
         self.register_buffer("std", torch.where(std > 1e-6 * mean.abs(), std, 1.0).float())
 
     def forward(self, observation: Tensor) -> Tensor:
-        """(..., size) -> (..., size)."""
+        """Standardise and clip observations (..., size)."""
         return (observation - self.mean).div_(self.std).clamp_(-self.CLIP, self.CLIP)

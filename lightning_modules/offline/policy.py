@@ -1,4 +1,4 @@
-"""A trained IQL policy by itself: what is evaluated, exported and loaded again."""
+"""A trained offline policy by itself: what is evaluated, exported and loaded again."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from litpolicy.datamodules.offline import Spaces
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.formats import VERSIONS, check_version, write_json
+from litpolicy.runtime.types import Json, Metrics
 
 from .networks import MLPs, Scaler
 from .onnx_graph import save_onnx
@@ -20,12 +21,12 @@ Floats = NDArray[np.float32]
 
 
 def usage(spaces: Spaces) -> str:
-    """The model card's section on acting."""
+    """Write the model card's section on acting."""
     call = "policy.act(observation, mask)" if spaces.masked else "policy.act(observation)"
     shown = "policy.action_names[action]" if spaces.discrete else "dict(zip(policy.action_names, action))"
-    last = (
-        "take the largest output" if spaces.discrete else "map the tanh of the output onto the bounds in `config.json`"
-    )
+    last = "map the tanh of the output onto the bounds in `config.json`"
+    if spaces.discrete:
+        last = "take the largest output"
     return f"""\
 ```python
 from litpolicy.lightning_modules import load_policy
@@ -58,7 +59,7 @@ class Policy:
         self.action_names = spaces.actions
 
     def act(self, observations: ArrayLike, mask: ArrayLike | None = None) -> Any:
-        """The action for one observation (size,), or an array of them for several (..., size).
+        """Choose the action for one observation (size,), or an array of them for several (..., size).
 
         A discrete action is an index into `action_names`, and `mask` (..., actions) says which are allowed.
         """
@@ -86,7 +87,7 @@ class Policy:
 
 
 def snapshot(network: MLPs, scaler: Scaler, spaces: Spaces) -> Policy:
-    """A copy of a network in NumPy, which answers for one observation several times faster than torch."""
+    """Copy a network to NumPy, which answers for one observation several times faster than torch."""
     layers = [
         (weight[0].detach().T.cpu().numpy().copy(), bias[0, 0].detach().cpu().numpy().copy())
         for weight, bias in zip(network.weights, network.biases, strict=True)
@@ -94,17 +95,18 @@ def snapshot(network: MLPs, scaler: Scaler, spaces: Spaces) -> Policy:
     return Policy(layers, scaler.mean.cpu().numpy(), scaler.std.cpu().numpy(), spaces)
 
 
-def save_policy(policy: Policy, folder: Path, reward_mean: float, reward_std: float, data: dict[str, Any]) -> None:
+def save_policy(policy: Policy, folder: Path, algorithm: str, rewards: Metrics, data: Json) -> None:
     """Write `model.safetensors`, `scaler.npz`, `config.json` and `policy.onnx`."""
     tensors = {}
     for index, (weight, bias) in enumerate(policy._layers):
         tensors[f"layers.{index}.weight"] = weight
         tensors[f"layers.{index}.bias"] = bias
     save_file(tensors, folder / "model.safetensors")
-    np.savez(folder / "scaler.npz", mean=policy._mean, std=policy._std, reward_mean=reward_mean, reward_std=reward_std)
+    scaler: Json = {"mean": policy._mean, "std": policy._std}
+    np.savez(folder / "scaler.npz", **scaler, reward_mean=rewards["mean"], reward_std=rewards["std"])
     config = {
         "format_version": VERSIONS["export"],
-        "algorithm": "IQL",
+        "algorithm": algorithm,
         "action_type": "discrete" if policy._spaces.discrete else "continuous",
         "action_low": policy._spaces.low,
         "action_high": policy._spaces.high,
@@ -115,11 +117,11 @@ def save_policy(policy: Policy, folder: Path, reward_mean: float, reward_std: fl
         "observations": policy.observation_names,
     }
     write_json(folder / "config.json", config)
-    save_onnx(policy, folder / "policy.onnx")
+    save_onnx(policy._layers, policy._mean, policy._std, policy._spaces, folder / "policy.onnx")
 
 
 def load_policy(folder: str | Path) -> Policy:
-    """Load the `export/` folder of an IQL run. Nothing in it is unpickled."""
+    """Load the `export/` folder of IQL or another offline algorithm. Nothing in it is unpickled."""
     folder = Path(folder)
     try:
         config = json.loads((folder / "config.json").read_text("utf-8"))

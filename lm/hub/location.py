@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.types import Json
 
 CONFIGS = ("adapter_config.json", "config.json")
 # transformers does without these when their download fails, and so loses stop tokens or the chat template.
@@ -33,18 +33,18 @@ class Location:
     cache_only: bool = False
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Json:
         """What `from_pretrained` needs beside the name."""
         return {} if self.commit is None else {"revision": self.commit, "local_files_only": self.cache_only}
 
     def file(self, name: str) -> Path | None:
-        """One of the files, on this machine, or None if the model has no such file."""
+        """Fetch one of the files to this machine. Returns None if the model has no such file."""
         if name not in self.files:
             return None
         return Path(self.name, name) if self.commit is None else _download(self.name, name, self.options)
 
-    def json(self, name: str) -> dict[str, Any] | None:
-        """The content of such a file."""
+    def json(self, name: str) -> Json | None:
+        """Read one of the files as JSON. Returns None if the model has no such file."""
         file = self.file(name)
         return None if file is None else dict(json.loads(file.read_text("utf-8")))
 
@@ -89,7 +89,7 @@ def _cached(name: str, revision: str | None) -> Location | None:
     return None
 
 
-def _download(name: str, file: str, options: dict[str, Any]) -> Path:
+def _download(name: str, file: str, options: Json) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:

@@ -3,19 +3,26 @@
 import copy
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.runtime.formats import VERSIONS, write_json
 from litpolicy.runtime.markup import block, code
+from litpolicy.runtime.types import Json
 
-from .loading import merged, noise_settings
+from .loading import noise_settings
+from .lora import is_adapter, merged
 from .source import EXPORT_FILE, Source, quiet_bars
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def save_model(model: Any, source: Source, stops: Stops, folder: Path, *, algorithm: str, merge_lora: bool) -> None:
+
+def save_model(
+    model: "PreTrainedModel", source: Source, stops: Stops, folder: Path, *, algorithm: str, merge_lora: bool
+) -> None:
     """Write the weights or the adapter, the tokenizer, and settings that decode as the evaluation did."""
     from transformers import GenerationConfig
 
@@ -36,32 +43,31 @@ def save_model(model: Any, source: Source, stops: Stops, folder: Path, *, algori
         with warnings.catch_warnings(), quiet_bars():
             warnings.filterwarnings("ignore", ".*save_embedding_layers")
             # The vocabulary never changes, so an adapter needs no copy of the embeddings.
-            model.save_pretrained(folder, **({"save_embedding_layers": False} if is_adapter(model) else {}))
+            options: Json = {"save_embedding_layers": False} if is_adapter(model) else {}
+            model.save_pretrained(folder, **options)
     finally:
         config.update(in_training)
     generation.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
     facts = {"format_version": VERSIONS["export"], "algorithm": algorithm, "stop_strings": stops.strings}
-    write_json(folder / EXPORT_FILE, facts | ({"hub_commits": source.commits} if source.commits else {}))
+    if source.commits:
+        facts["hub_commits"] = source.commits
+    write_json(folder / EXPORT_FILE, facts)
 
 
-def _copy_on_host(model: Any) -> Any:
-    """A copy in fp32, made weight by weight, since a GPU may have no room for a second model."""
+def _copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
+    """Copy a model to the host in fp32, weight by weight, since a GPU may have no room for a second model."""
     copies = {
         id(weight): torch.nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), weight.requires_grad)
         for weight in model.parameters()
     }
-    return copy.deepcopy(model, copies).to("cpu", torch.float32)
-
-
-def is_adapter(model: Any) -> bool:
-    """Whether a model is wrapped by PEFT."""
-    return hasattr(model, "get_base_model")
+    on_host: torch.nn.Module = copy.deepcopy(model, copies)
+    return on_host.to("cpu", torch.float32)
 
 
 def usage(base: str, stops: Stops, *, adapter: bool, chat: bool, prompt_format: str) -> str:
-    """The model card's section on loading and prompting. It shows no row of the data."""
+    """Write the model card's section on loading and prompting. It shows no row of the data."""
     base = Path(base).name if Path(base).is_absolute() else base  # the card may be uploaded
     loader = "AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM"
     imports = [

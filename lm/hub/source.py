@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.formats import check_version
 from litpolicy.runtime.messages import Warnings, bar_options
+from litpolicy.runtime.types import Json
 
 from .location import Location, locate
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 EXPORT_FILE = "litpolicy.json"
 
@@ -22,10 +26,10 @@ class Source:
 
     named: Location  # what the user named: the adapter, or else the base
     weights: Location  # where the full weights are
-    adapter_settings: dict[str, Any] | None  # of a PEFT adapter on top of them
+    adapter_settings: Json | None  # of a PEFT adapter on top of them
     exported_by: str | None  # the algorithm, if it is one of our exports
-    config: Any
-    tokenizer: Any
+    config: "PreTrainedConfig"
+    tokenizer: "PreTrainedTokenizerBase"
     stop_token_ids: list[int]
     trust_remote_code: bool
 
@@ -36,7 +40,7 @@ class Source:
 
     @property
     def adapter(self) -> str | None:
-        """That of the adapter, if there is one."""
+        """The Hub id or the folder of the adapter, if there is one."""
         return None if self.adapter_settings is None else self.named.name
 
     @property
@@ -54,7 +58,7 @@ class Source:
 
 @contextmanager
 def quiet_bars() -> Iterator[None]:
-    """transformers draws a bar for reading or writing weights, however short that is."""
+    """Show transformers' bars for reading and writing weights only when that takes long."""
     from transformers.utils.logging import set_tqdm_hook
 
     before = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | bar_options()))
@@ -134,11 +138,15 @@ def find_source(
         template = Path(chat_template).expanduser()
         require(template.is_file(), f"model.chat_template: the file {chat_template} does not exist.")
         tokenizer.chat_template = template.read_text("utf-8-sig")
-    stated = generation.get("eos_token_id")
-    stops = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
-    stops = [token for token in dict.fromkeys(stops) if token is not None]
+    stops = _stop_token_ids(tokenizer.eos_token_id, generation.get("eos_token_id"))
     exported_by = None if export is None else export.get("algorithm")
     return Source(named, weights, adapter, exported_by, config, tokenizer, stops, trust_remote_code)
+
+
+def _stop_token_ids(end_of_text: int | None, stated: int | list[int] | None) -> list[int]:
+    """Join the tokenizer's end of text and the generation config's stop tokens, without repeats."""
+    others = stated if isinstance(stated, list) else [stated]
+    return [token for token in dict.fromkeys([end_of_text, *others]) if token is not None]
 
 
 def _check_name(name: str, revision: str | None) -> None:
@@ -154,7 +162,7 @@ def _check_name(name: str, revision: str | None) -> None:
     require(revision is None, f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
 
 
-def _refuse_quantised(config: Any, name: str) -> None:
+def _refuse_quantised(config: "PreTrainedConfig", name: str) -> None:
     for part in (config, config.get_text_config()):
         settings = getattr(part, "quantization_config", None)
         if settings and not settings.get("dequantize"):

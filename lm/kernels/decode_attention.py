@@ -6,7 +6,6 @@ what it has written so far.
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class Step:
     _hidden: dict[int | None, Tensor] = field(default_factory=dict)
 
     def hidden(self, window: int | None) -> Tensor:
-        """(rows, 1, 1, keys): padding, what is not yet written, and what has left the window."""
+        """Mask padding, what is not yet written, and what has left the window: (rows, 1, 1, keys)."""
         if window not in self._hidden:
             layer = self.layers[0]
             length = self.prompt_length[:, None]
@@ -56,7 +55,7 @@ class Step:
 
 
 def grid(owners: list[int], prompts: int, cells: int) -> tuple[list[int], list[int]]:
-    """`Step`'s `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
+    """Compute `Step`'s `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
     cell_of_row = []
     row_of_cell = [0] * (prompts * cells)
     used = Counter[int]()
@@ -78,16 +77,17 @@ def decode_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
-    """(rows, heads, 1, size) -> (rows, 1, heads, size). It stores the new keys and values."""
+    """Store a step's keys and values, and attend to the cache: (rows, heads, 1, size) -> (rows, 1, heads, size)."""
     layer = step.layers[step.calls]
     (rows, heads, _, size) = key.shape
     step.calls += 1
     for store, new in zip(layer.own, (key, value), strict=True):
         store[:rows].index_copy_(2, step.column, new.to(store.dtype))
     with torch.autocast(query.device.type, enabled=False):
-        queries = query.float().reshape(rows, heads, -1, size) * (size**-0.5 if scaling is None else scaling)
+        scale = size**-0.5 if scaling is None else scaling
+        queries = query.float().reshape(rows, heads, -1, size) * scale
         keys, values = (store[:rows, :, : step.width] for store in layer.own)
         has_rest = layer.rest[0].numel() > 0  # one prompt is all stem
         rest = [_by_rest(queries, layer.rest[0].mT, step)] if has_rest else []
@@ -105,13 +105,13 @@ def decode_attention(
 
 
 def _by_stem(left: Tensor, right: Tensor) -> Tensor:
-    """(rows, heads, r, a) x (heads, a, b): one product for all rows."""
+    """Multiply (rows, heads, r, a) by (heads, a, b), in one product for all rows."""
     rows, heads, repeats, _ = left.shape
     return left.transpose(0, 1).flatten(1, 2).bmm(right).view(heads, rows, repeats, right.shape[-1]).transpose(0, 1)
 
 
 def _by_rest(left: Tensor, right: Tensor, step: Step) -> Tensor:
-    """(rows, heads, r, a) x (prompts, heads, a, b): one product for each prompt's rows."""
+    """Multiply (rows, heads, r, a) by (prompts, heads, a, b), in one product for each prompt's rows."""
     grid = left[step.row_of_cell].transpose(1, 2)  # (prompts, heads, cells, r, a)
     product: Tensor = (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])
     return product.transpose(1, 2).flatten(0, 1)[step.cell_of_row]

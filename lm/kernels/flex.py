@@ -1,6 +1,6 @@
 """Compiled FlexAttention. Each kind of input compiles a kernel of its own, so each is checked when it first comes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.runtime.torch_internals import recompile_limit
 
 BLOCK = 128
 CHECKED_QUERIES = 192  # spread over the row: plain attention for all would take the row's length squared
@@ -21,12 +22,12 @@ class FlexError(Exception):
 
 
 def bucket(length: int) -> int:
-    """The next power of two: few shapes to compile, and blocks of padding are skipped anyway."""
+    """Round a length up to a power of two. That leaves few shapes to compile, and padding is skipped anyway."""
     return max(4 * BLOCK, 1 << (length - 1).bit_length())
 
 
 def attend(inputs: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | None, proven: set[Hashable]) -> Tensor:
-    """Queries, keys and values (1, heads, length, size) -> the same. Raises `FlexError` where it cannot be trusted."""
+    """Attend on queries, keys and values (1, heads, length, size). Raises `FlexError` where it cannot be trusted."""
     tensors = ((x.shape[1], x.shape[3], x.dtype, x.requires_grad) for x in inputs)
     kind = (mask.seq_lengths, scale, cap, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *tensors)
     try:
@@ -53,10 +54,17 @@ def _prove(like: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | N
         for output in (_flex(inputs, mask, scale, cap)[:, :, queries], _plain(inputs, queries, mask, scale, cap)):
             gradients = torch.autograd.grad(output.float().square().sum(), trained) if trained else ()
             results.append([output.detach(), *gradients])
-    for part in (slice(1), slice(1, None)) if trained else (slice(1),):
-        found, expected = (torch.cat([x.float().flatten() for x in result[part]]) for result in results)
-        if not (found - expected).norm() <= TOLERANCE * expected.norm() + 1e-3:
-            raise ValueError("its results differ from plain attention's")
+    found, expected = results
+    _require_close(found[:1], expected[:1])
+    if trained:
+        _require_close(found[1:], expected[1:])
+
+
+def _require_close(found_parts: list[Tensor], expected_parts: list[Tensor]) -> None:
+    found = torch.cat([part.float().flatten() for part in found_parts])
+    expected = torch.cat([part.float().flatten() for part in expected_parts])
+    if not (found - expected).norm() <= TOLERANCE * expected.norm() + 1e-3:
+        raise ValueError("its results differ from plain attention's")
 
 
 def _flex(inputs: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | None) -> Tensor:
@@ -65,7 +73,7 @@ def _flex(inputs: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | 
     padded = [functional.pad(x, (0, 0, 0, size - length)).contiguous() for x in _with_equal_heads(inputs)]
     capped = None if cap is None else lambda score, batch, head, i, j: (score / cap).tanh() * cap
     # Each bucket compiles for training and for evaluation. Past the limit, torch would fall back to dense scores.
-    with torch._dynamo.config.patch(recompile_limit=64):
+    with recompile_limit(64):
         output: Tensor = _kernel(inputs[0].device.type)(*padded, score_mod=capped, block_mask=mask, scale=scale)
     return output[:, :, :length]
 
@@ -87,5 +95,5 @@ def _with_equal_heads(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @cache
-def _kernel(device_type: str) -> Any:
+def _kernel(device_type: str) -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False) if device_type == "cuda" else flex_attention

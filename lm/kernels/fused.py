@@ -3,24 +3,29 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from litpolicy.runtime.torch_internals import layer_norm_backward, silu_backward
+
 from . import products
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Forward = Callable[..., Tensor]
 
 
-def fuse(model: Any) -> list[nn.Module]:
+def fuse(model: "PreTrainedModel") -> list[nn.Module]:
     """Give every layer that has one its faster forward. Returns those layers; `del layer.forward` undoes it."""
     changed = []
     head = getattr(model.get_output_embeddings(), "weight", None)
     for layer in model.modules():
         tied = type(layer) is nn.Embedding and layer.weight is head and head.is_cpu and layer.max_norm is None
-        forward = _tied_embedding if tied else _faster(layer)
+        forward: Forward | None = _tied_embedding if tied else _faster(layer)
         if forward and "forward" not in vars(layer):  # or else it has another library's hook
             layer.forward = partial(forward, layer)
             changed.append(layer)
@@ -43,7 +48,7 @@ def is_plain_lora(layer: Any) -> bool:
 
 
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """A linear layer's weight as (outputs, inputs), however it is stored, and its bias."""
+    """Return a linear layer's weight as (outputs, inputs), however it is stored, and its bias."""
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T, layer.bias
 
 
@@ -58,6 +63,7 @@ def add_base_product(change: Tensor, x: Tensor, weight: Tensor, bias: Tensor | N
 
 
 def _faster(layer: Any) -> Forward | None:
+    """Choose a layer's faster forward, if it has one."""
     from transformers.pytorch_utils import Conv1D
 
     name = type(layer).__name__
@@ -75,33 +81,35 @@ def _faster(layer: Any) -> Forward | None:
     return None
 
 
-def _agrees(layer: Any, forward: Forward, like: Tensor) -> bool:
-    """Layers of one name differ in details, such as a factor or a clamp, so each is tried on small and large inputs."""
+def _agrees(layer: nn.Module, forward: Forward, like: Tensor) -> bool:
+    """Try a forward on small and large inputs. Layers of one name differ in details, such as a factor or a clamp."""
     if len(inspect.signature(layer.forward).parameters) != 1:
         return False
     x = torch.randn(1, 2, len(like), generator=torch.Generator().manual_seed(0)) * torch.tensor([[1e-3], [300.0]])
     try:
-        found, expected = (function(x.to(like)).float() for function in (partial(forward, layer), layer.forward))
-        return bool(((found - expected).norm(dim=-1) <= 8 * torch.finfo(like.dtype).eps * expected.norm(dim=-1)).all())
+        found = forward(layer, x.to(like)).float()
+        expected = layer.forward(x.to(like)).float()
+        tolerance = 8 * torch.finfo(like.dtype).eps * expected.norm(dim=-1)
+        return bool(((found - expected).norm(dim=-1) <= tolerance).all())
     except (AttributeError, RuntimeError):
         return False
 
 
-def _tied_embedding(layer: Any, ids: Tensor) -> Tensor:
-    """Its few rows of gradient are added to the head's, with no second matrix as large as the vocabulary."""
+def _tied_embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
+    """Embed with a sparse gradient, which is added to the head's without a second matrix of that size."""
     return functional.embedding(ids, layer.weight, layer.padding_idx, sparse=True)
 
 
-def _gelu(layer: Any, x: Tensor) -> Tensor:
+def _gelu(layer: nn.Module, x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
 
 
-def _linear(layer: Any, x: Tensor) -> Any:
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
     return products.linear(x, layer.weight, layer.bias, transposed=type(layer) is not nn.Linear)
 
 
-def _lora(layer: Any, x: Tensor, *others: Any, **options: Any) -> Any:
-    """One of the adapter's product and the base's is added straight into the other."""
+def _lora(layer: Any, x: Tensor, *others: object, **options: object) -> Any:
+    """Run a LoRA layer, adding one of its two products straight into the other."""
     if others or options or layer.merged or layer.disable_adapters:
         return type(layer).forward(layer, x, *others, **options)
     down = layer.lora_A["default"]
@@ -140,7 +148,7 @@ def _gated(layer: Any, x: Tensor) -> Any:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """A CPU has no kernel for it, but LayerNorm's backward with a mean of 0 differs by one term only."""
+    """RMSNorm on a CPU, which has no kernel for it. LayerNorm's backward with a mean of 0 differs by one term."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -150,10 +158,9 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, weight, scale) = ctx.saved_tensors
-        wanted = [True, ctx.needs_input_grad[1], False]
-        arguments = grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
-        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(*arguments)
+        x, weight, scale = ctx.saved_tensors
+        mean = torch.zeros_like(scale)
+        for_x, for_weight = layer_norm_backward(grad, x, mean, scale, weight, for_weight=ctx.needs_input_grad[1])
         return for_x.add_((grad @ weight)[..., None] * scale / len(weight)), for_weight, None
 
 
@@ -168,4 +175,4 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)
+        return silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)

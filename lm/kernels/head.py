@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 CHUNK_LOGITS = 1 << 25  # numbers in one chunk's logits: 128 MB in fp32
 
@@ -20,17 +23,18 @@ class Head:
     cap: float | None
 
     @classmethod
-    def of(cls, layer: nn.Module, config: Any) -> "Head":
+    def of(cls, layer: nn.Module, config: "PreTrainedConfig") -> "Head":
         """Read the scale and the soft cap from a config. The self-check proves that nothing was missed."""
 
-        def setting(*names: str) -> Any:
-            return next((value for name in names if (value := getattr(config, name, None))), None)
+        def setting(*names: str) -> float | None:
+            values = [getattr(config, name, None) for name in names]
+            return next(filter(None, values), None)
 
         scale = (setting("logit_scale", "lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
         return cls(layer, scale, setting("final_logit_softcapping", "logits_soft_cap"))
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """(..., width) -> (..., vocabulary), in fp32."""
+        """Compute logits in fp32: (..., width) -> (..., vocabulary)."""
         logits: Tensor = self.layer(hidden).float()
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
@@ -40,10 +44,14 @@ class _Pick(torch.autograd.Function):
     """Log-softmax at some tokens. The logits' memory is reused for the probabilities, and again for their gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, row: Tensor, token: Tensor, temperature: float, entropy: bool) -> Any:
+    def forward(
+        ctx: Any, logits: Tensor, row: Tensor, token: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, ...]:
         largest, likeliest = logits.max(-1, keepdim=True)
         shifted = logits.detach().sub_(largest)
-        picked = (shifted if temperature == 1 else shifted.div_(temperature))[row, token]
+        if temperature != 1:
+            shifted.div_(temperature)
+        picked = shifted[row, token]
         total = shifted.exp_().sum(-1)
         spread = torch.special.entr(shifted / total[:, None]).sum(-1) if entropy else torch.zeros_like(total)
         extras = spread[row], likeliest[row, 0] == token
@@ -53,7 +61,7 @@ class _Pick(torch.autograd.Function):
         return picked - total.log()[row], *extras
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         (weights, total, row, token) = ctx.saved_tensors
         grad = grad / ctx.temperature
         weights.mul_((torch.zeros_like(total).index_add_(0, row, grad) / -total)[:, None])
@@ -71,7 +79,7 @@ def score_targets(
     temperature: float,
     entropy: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each target: its log-probability, the entropy there (0 unless asked for), and whether it is the likeliest.
+    """Return each target's log-probability, the entropy there (0 unless asked for), and whether it is the likeliest.
 
     states: (positions, width); predictor and target: (targets,). A branch point's state goes through the head once.
     """

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from litpolicy.runtime.torch_internals import has_onednn_linear, onednn_linear
+
 LARGE = 1 << 16  # weights in a matrix from which either is worth a call into Python
 SLICE = 1 << 21  # numbers of a weight that oneDNN is given at once, since it copies them
 
 
 def has_onednn() -> bool:
     """Whether oneDNN has fast fp32 kernels here."""
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_onednn_linear() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _mkl_is_slow() -> bool:
-    """Torch's BLAS leaves AVX-512 unused on AMD, whose mark is SSE4a, and so runs at half of oneDNN's rate."""
-    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    """Whether this is an AMD CPU (marked by SSE4a) whose AVX-512 torch's BLAS leaves unused, at half of the rate."""
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(has_onednn() and torch.backends.mkl.is_available() and features.get("sse4a") and features["avx512_f"])
 
 
@@ -31,24 +33,24 @@ def suits(x: Tensor, weight: Tensor) -> bool:
     return plain and weight.numel() >= LARGE and x.numel() > 0
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool = False) -> Any:
-    """`functional.linear`. A transposed weight is (inputs, outputs)."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool = False) -> Tensor:
+    """Compute `functional.linear`. A transposed weight is (inputs, outputs)."""
     if suits(x, weight) and (USE_ONEDNN or weight.grad is not None):
-        output = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, transposed)  # type: ignore[no-untyped-call]
+        flat = x.reshape(-1, x.shape[-1])
+        output: Tensor = _Linear.apply(flat, weight, bias, transposed)  # type: ignore[no-untyped-call]
         return output if x.ndim == 2 else output.unflatten(0, x.shape[:-1])  # changing a view would cost a copy
     return functional.linear(x, weight.T if transposed else weight, bias)
 
 
 def times(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, without a gradient."""
+    """Compute x @ weight.T + bias, without a gradient."""
     if not USE_ONEDNN:
         return functional.linear(x, weight, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return product
+    return onednn_linear(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
-    """An update's later passes add into the weight's gradient, with no second such matrix."""
+    """A linear layer whose backward adds straight into the weight's gradient, with no second such matrix."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -58,10 +60,12 @@ class _Linear(torch.autograd.Function):
         return times(x, weight.T if transposed else weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight) = ctx.saved_tensors
         (needs_x, needs_weight, needs_bias, _) = ctx.needs_input_grad
-        for_x = times(grad, weight if ctx.transposed else weight.T) if needs_x else None
+        for_x = None
+        if needs_x:
+            for_x = times(grad, weight if ctx.transposed else weight.T)
         for_weight = None
         if needs_weight:
             left, right = (x.T, grad) if ctx.transposed else (grad.T, x)
@@ -79,5 +83,9 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, keep: bool) -> Te
         return total.addmm_(left, right, beta=int(keep))
     rows = max(1, SLICE // total.shape[1])
     for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-        (part.add_ if keep else part.copy_)(times(factor, right.T))
+        product = times(factor, right.T)
+        if keep:
+            part.add_(product)
+        else:
+            part.copy_(product)
     return total

@@ -16,7 +16,7 @@ NEW_TOKENS_STEP = 16
 
 
 def power_of_two(count: int) -> int:
-    """The smallest that is at least `count`."""
+    """Return the smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
@@ -32,7 +32,7 @@ class Shape:
 
     @classmethod
     def holding(cls, rows: int, prompts: int, stem: int, longest: int, new_tokens: int) -> "Shape":
-        """The shape for prompts of up to `longest` tokens, of which they share `stem`."""
+        """Choose the shape for prompts of up to `longest` tokens, of which they share `stem`."""
         return cls(
             rows=power_of_two(rows),
             prompts=power_of_two(prompts),
@@ -79,7 +79,7 @@ class StaticCache:
         self._made_for = model_state
 
     def layers(self, shape: Shape) -> list[Layer]:
-        """A cache of this shape. Where a row or a prompt lies does not depend on the number of rows."""
+        """View the memory as a cache of this shape. A row's place does not depend on the number of rows."""
         layers = []
         for keys, values in self._blocks:
             stem, rest, own = zip(_parts(keys, shape), _parts(values, shape), strict=True)
@@ -87,7 +87,7 @@ class StaticCache:
         return layers
 
     def clear(self) -> None:
-        """Free all of it."""
+        """Free the cache, the graphs and the copied weights."""
         self.graphs.clear()
         self.weights.clear()
         self._blocks.clear()

@@ -5,7 +5,6 @@ Stock models call `tree_attention` through transformers' `AttentionInterface`, s
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +28,8 @@ class Tree:
     proven: dict[int | None, set[Hashable]] = field(default_factory=dict)  # FlexAttention's kinds of input, by window
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
-    _masks: dict[tuple[object, int | None], Any] = field(default_factory=dict)
+    _blocks: dict[tuple[torch.dtype, int | None], list[Block]] = field(default_factory=dict)
+    _flex_masks: dict[int | None, BlockMask] = field(default_factory=dict)
 
     def start_again_without_flex(self) -> None:
         """Forget what an unfinished forward has left here."""
@@ -39,8 +39,8 @@ class Tree:
             self.kept.clear()
 
     def blocks(self, window: int | None, dtype: torch.dtype) -> list[Block]:
-        """Each block of queries, with the keys that it sees."""
-        if (dtype, window) not in self._masks:
+        """Cut the row into blocks of queries, each with the keys that it sees."""
+        if (dtype, window) not in self._blocks:
             index = torch.arange(len(self.end), device=self.end.device)
             blocks = []
             for queries in index.split(QUERY_BLOCK):
@@ -49,14 +49,13 @@ class Tree:
                 visible = _visible(self.depth, self.end, window, queries[:, None], keys)
                 needed = visible.any(0)
                 bias = torch.where(visible[:, needed], 0, -torch.inf).to(dtype)
-                blocks.append((slice(int(queries[0]), int(queries[-1]) + 1), keys[needed], bias))
-            self._masks[dtype, window] = blocks
-        masks: list[Block] = self._masks[dtype, window]
-        return masks
+                blocks.append(Block(slice(int(queries[0]), int(queries[-1]) + 1), keys[needed], bias))
+            self._blocks[dtype, window] = blocks
+        return self._blocks[dtype, window]
 
     def block_mask(self, window: int | None) -> BlockMask:
-        """For FlexAttention, over the row padded to its bucket. Padding sees only itself."""
-        if (True, window) not in self._masks:
+        """Make FlexAttention's mask, over the row padded to its bucket. Padding sees only itself."""
+        if window not in self._flex_masks:
             length = len(self.end)
             size = flex.bucket(len(self.end))
             depth = functional.pad(self.depth, (0, size - length))
@@ -65,15 +64,14 @@ class Tree:
             ends = end.view(-1, flex.BLOCK)
             touched = (start <= start[:, None]) & (ends.amax(1) > start[:, None])  # (query blocks, key blocks)
             whole = (start < start[:, None]) & (ends.amin(1) >= start[:, None] + flex.BLOCK) & (window is None)
-            self._masks[True, window] = BlockMask.from_kv_blocks(
+            self._flex_masks[window] = BlockMask.from_kv_blocks(
                 *_listed(touched & ~whole),
                 *_listed(whole),
                 BLOCK_SIZE=flex.BLOCK,
                 mask_mod=lambda batch, head, query, key: _visible(depth, end, window, query, key),
                 seq_lengths=(size, size),
             )
-        mask: BlockMask = self._masks[True, window]
-        return mask
+        return self._flex_masks[window]
 
 
 def _visible(depth: Tensor, end: Tensor, window: int | None, query: Tensor, key: Tensor) -> Tensor:
@@ -98,9 +96,12 @@ def tree_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
-    """(1, heads, length, size) -> (1, length, heads, size). Keys and values may have fewer heads."""
+    """Attend from each token to its ancestors in the tree.
+
+    (1, heads, length, size) -> (1, length, heads, size). Keys and values may have fewer heads.
+    """
     if attention_mask is not None or others.get("s_aux") is not None or others.get("position_bias") is not None:
         raise NotImplementedError("its attention has a bias of its own")
     tree.windows_seen.append(sliding_window)

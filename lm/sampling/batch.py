@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from litpolicy.errors import require
-from litpolicy.lm.packing import Array
+from litpolicy.runtime.types import Array
 
 from .draws import Sampling, draw
 from .requests import Request
 
 
-class Wave:
-    """Answers are numbered as the requests are.
+class DecodingBatch:
+    """Answers that are decoded side by side. They are numbered as the requests are.
 
     Args:
         limits: The most tokens in each answer.
@@ -34,7 +34,7 @@ class Wave:
         self.entropy = [0.0] * len(requests)
         self.stopped = [False] * len(requests)
         self.live = list(range(len(requests)))
-        # One number for each token, from the request's own generator: no draw depends on what else is in the wave.
+        # One number for each token, from the request's own generator: no draw depends on what else is in the batch.
         self._uniforms = [
             np.full(limit, -1.0) if request.seed is None else np.random.default_rng(request.seed).random(limit)
             for request, limit in zip(requests, limits, strict=True)
@@ -55,7 +55,7 @@ class Wave:
         self.live = [answer for answer in self.live if not self._is_finished(answer)]
 
     def uniforms(self, device: torch.device) -> Tensor:
-        """Every number that the answers will draw with: (answers, longest limit)."""
+        """Return every number that the answers will draw with: (answers, longest limit)."""
         points = np.full((len(self.limits), max(self.limits)), -1.0)
         for row, own in zip(points, self._uniforms, strict=True):
             row[: len(own)] = own

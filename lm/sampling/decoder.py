@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels import decode_attention as cache
+from litpolicy.lm.kernels.decode_attention import Layer, Step, grid
 
 from .prefill import prefill, stem_length
 
@@ -26,7 +26,7 @@ class Decoder:
         self.prompts = prompts
         self.counts = counts
         self.new_tokens = new_tokens
-        self.layers: list[cache.Layer] = []
+        self.layers: list[Layer] = []
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=engine.device)
         self._stem = stem_length(prompts)
         self._slots = list(range(len(prompts)))  # where in the cache each row is
@@ -37,11 +37,11 @@ class Decoder:
         """Run the prompts, and keep their keys and values. There is one row for each prompt."""
         found = prefill(self.engine, self.prompts, budget)
         for stem, rest in zip(found.stems, found.rests, strict=True):
-            self.layers.append(cache.Layer(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
+            self.layers.append(Layer(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
         return found.logits
 
     def step(self, parents: list[int], tokens: list[int]) -> Tensor:
-        """Row i continues the last call's row `parents[i]` with `tokens[i]`. So rows branch, and finished ones go."""
+        """Continue the last call's row `parents[i]` with `tokens[i]`, as row i. Rows may branch, or end."""
         self._move(parents)
         self._forget_finished_prompts()
         rows = len(parents)
@@ -50,7 +50,7 @@ class Decoder:
         for slot, token, prompt in zip(self._slots, tokens, self._prompt_of, strict=True):
             ids[slot] = token
             owners[slot] = prompt
-        cell_of_row, row_of_cell = cache.grid(owners, len(self.lengths), max(Counter(owners).values()))
+        cell_of_row, row_of_cell = grid(owners, len(self.lengths), max(Counter(owners).values()))
         inputs = torch.tensor([self._column, *ids, *owners, *cell_of_row, *row_of_cell], device=self.engine.device)
         self._column += 1
         return self._forward(rows, inputs)[self._slots]
@@ -63,7 +63,7 @@ class Decoder:
         column, ids, owners, cell_of_row, row_of_cell = inputs.tensor_split([1, 1 + rows, 1 + 2 * rows, 1 + 3 * rows])
         lengths = self.lengths[owners]
         cells = row_of_cell.view(len(self.lengths), -1)
-        step = cache.Step(self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells)
+        step = Step(self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells)
         return self.engine.decode(ids, lengths + column, step)
 
     def _room(self, like: Tensor) -> Tensor:
@@ -72,19 +72,21 @@ class Decoder:
     def _move(self, parents: list[int]) -> None:
         """Keep the rows in the first slots of the cache, copying as few as possible."""
         sources = [self._slots[parent] for parent in parents]
-        heirs = dict[int, int]()
+        first_child: dict[int, int] = {}  # the row that takes over each parent's slot
         for row, slot in enumerate(sources):
-            heirs.setdefault(slot, row)
-        free = (slot for slot in range(len(parents)) if slot not in heirs)
-        self._slots = [
-            slot if heirs[slot] == row and slot < len(parents) else next(free) for row, slot in enumerate(sources)
-        ]
+            first_child.setdefault(slot, row)
+        free = (slot for slot in range(len(parents)) if slot not in first_child)
+        self._slots = []
+        for row, slot in enumerate(sources):
+            stays = first_child[slot] == row and slot < len(parents)
+            self._slots.append(slot if stays else next(free))
         self._prompt_of = [self._prompt_of[parent] for parent in parents]
         moves = [pair for pair in zip(sources, self._slots, strict=True) if pair[0] != pair[1]]
         if moves and self._column:
             old, new = torch.tensor(moves, device=self.engine.device).T
-            for store in (store for layer in self.layers for store in layer.own):
-                store[new, :, : self._column] = store[old, :, : self._column]
+            for layer in self.layers:
+                for store in layer.own:
+                    store[new, :, : self._column] = store[old, :, : self._column]
 
     def _forget_finished_prompts(self) -> None:
         live = sorted(set(self._prompt_of))

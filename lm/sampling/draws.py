@@ -24,13 +24,12 @@ class Sampling:
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens and their log-probabilities (rows, draws), and each row's entropy (rows,).
+    """Draw tokens. Returns them and their log-probabilities (rows, draws), and each row's entropy (rows,).
 
     logits: (rows, vocabulary); uniforms: (rows, draws), in [0, 1), or negative for the likeliest token.
     """
-    log_probs = (logits if sampling.temperature == 1 else logits.float() / sampling.temperature).log_softmax(
-        -1, torch.float32
-    )
+    scaled = logits if sampling.temperature == 1 else logits.float() / sampling.temperature
+    log_probs = scaled.log_softmax(-1, torch.float32)
     probs = log_probs.exp()
     entropy = -log_probs.clamp(min=-1e4).mul_(probs).sum(-1)
     can_look = uniforms.is_cpu  # on a GPU, to skip the kind of draw that no row wants would cost a wait

@@ -22,7 +22,7 @@ class Prefilled:
 
 
 def stem_length(prompts: Sequence[tuple[int, ...]]) -> int:
-    """How many tokens all of some sorted prompts start with."""
+    """Count the tokens that all of some sorted prompts start with."""
     return shared_length(prompts[0], prompts[-1])
 
 
@@ -33,12 +33,12 @@ def prefill(engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int) -> 
     logits = []
     stems = []
     rests_by_pass = []
-    for work in tree_passes({index: Tokens.of(prompt, [0]) for index, prompt in enumerate(prompts)}, budget):
-        tree = engine.tree(work)
+    for inputs in tree_passes({index: Tokens.of(prompt, [0]) for index, prompt in enumerate(prompts)}, budget):
+        tree = engine.tree(inputs)
         tree.kept = []
-        last = work.predictor.to(engine.device)
+        last = inputs.predictor.to(engine.device)
         with engine.intercepting_head(partial(torch.index_select, dim=1, index=last)):
-            logits.append(engine.forward(work, tree).logits[0])
+            logits.append(engine.forward(inputs, tree).logits[0])
         index = torch.arange(len(tree.end), device=engine.device)
         off_path = (index > last[:, None]) | (tree.end <= last[:, None])
         # A prompt's own tokens come first, in order. What follows them is padding, and never seen.

@@ -23,16 +23,22 @@ class Stops:
 
     def reached(self, ids: list[int], tokeniser: Tokeniser) -> bool:
         """Whether the newest token ends the answer."""
-        if ids[-1] in self.token_ids or not self.strings:
-            return ids[-1] in self.token_ids
+        if ids[-1] in self.token_ids:
+            return True
+        if not self.strings:
+            return False
         # A token holds at least a byte. The margin covers the space that a decoder drops at the start.
-        tail = tokeniser.decode(ids[-max(len(string.encode()) for string in self.strings) - 4 :])
+        longest = max(len(string.encode()) for string in self.strings)
+        tail = tokeniser.decode(ids[-longest - 4 :])
         return any(string in tail for string in self.strings)
 
     def text(self, ids: list[int], tokeniser: Tokeniser, *, special: bool) -> str:
-        """An answer's text: without its stop token, and up to the end of its stop string."""
-        text = tokeniser.decode(ids[:-1] if ids and ids[-1] in self.token_ids else ids, special=special)
-        return text[: min((text.index(s) + len(s) for s in self.strings if s in text), default=None)]
+        """Decode an answer: without its stop token, and up to the end of its stop string."""
+        if ids and ids[-1] in self.token_ids:
+            ids = ids[:-1]
+        text = tokeniser.decode(ids, special=special)
+        ends = [text.index(string) + len(string) for string in self.strings if string in text]
+        return text[: min(ends, default=None)]
 
 
 @dataclass(frozen=True)

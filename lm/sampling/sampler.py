@@ -13,20 +13,20 @@ from torch import Tensor
 from litpolicy.errors import UsageError
 from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.kernels.static_cache import MAX_ROWS, Shape
-from litpolicy.lm.memory_plan import PREFILLED_PER_TRAINED_TOKEN
 from litpolicy.lm.packing import shared_length
 from litpolicy.lm.tokenising import Tokeniser
-from litpolicy.runtime.memory import cached_tokens, is_out_of_memory
+from litpolicy.runtime.memory import is_out_of_memory
 from litpolicy.runtime.messages import progress
 
-from .batch import Wave
+from .batch import DecodingBatch
 from .decoder import Decoder
 from .draws import Sampling, draw
 from .requests import Answer, Request, Stops
+from .sizes import PREFILLED_PER_TRAINED_TOKEN, cached_tokens
 from .static_decoder import StaticDecoder
 from .weights import decoding_weights
 
-STEPS_PER_READ = 4  # on a GPU. Each read waits for the device, and a wave may run on for the rest of these steps.
+STEPS_PER_READ = 4  # on a GPU. Each read waits for the device, and a batch may run on for the rest of these steps.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Sampler:
     """Each answer is what its request would get alone, up to the rounding of the logits.
 
     Attributes:
-        budget: The tokens of a training pass. The answers are written in waves that need no more memory than one.
+        budget: The tokens of a training pass. The answers are written in batches that need no more memory than one.
         max_positions: A prompt must be shorter than this, and an answer ends there.
     """
 
@@ -46,7 +46,7 @@ class Sampler:
     max_positions: int | None
 
     def __call__(self, requests: Sequence[Request]) -> list[Answer]:
-        """One answer for each request."""
+        """Write one answer for each request."""
         if not requests:
             return []
         try:
@@ -59,22 +59,22 @@ class Sampler:
 
     def _write(self, requests: Sequence[Request]) -> list[Answer]:
         engine = self.engine
-        answers = dict[int, Answer]()
+        answers: dict[int, Answer] = {}
         kind = self.engine.device.type
         # Autocast's cache stays off: weights cast here have no gradient, and training would pick them up.
         precision = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
         with evaluating(engine.model), torch.no_grad(), precision, decoding_weights(engine):
-            for members in self._waves(requests):
+            for members in self._batches(requests):
                 asked = [requests[i] for i in members]
                 ends = partial(self.stops.reached, tokeniser=self.tokeniser)
-                wave = Wave(asked, [self._limit(request) for request in asked], self.sampling, ends)
+                batch = DecodingBatch(asked, [self._limit(request) for request in asked], self.sampling, ends)
                 if not self._is_fast(asked[0]):
-                    _generate(engine, wave)
+                    _generate(engine, batch)
                 elif engine.static_decoding:
-                    _decode_on_device(engine, wave, PREFILLED_PER_TRAINED_TOKEN * self.budget, self._capacity)
+                    _decode_on_device(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget, self._capacity)
                 else:
-                    _decode(engine, wave, PREFILLED_PER_TRAINED_TOKEN * self.budget)
-                answers |= {member: self._answer(wave, index) for index, member in enumerate(members)}
+                    _decode(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget)
+                answers |= {member: self._answer(batch, index) for index, member in enumerate(members)}
         return [answers[index] for index in range(len(requests))]
 
     @cached_property
@@ -87,103 +87,105 @@ class Sampler:
         return stem + prompts * (longest - stem) + rows * self.stops.max_new_tokens
 
     def _limit(self, request: Request) -> int:
-        return min(self.stops.max_new_tokens, (self.max_positions or 1 << 62) - len(request.prompt))
+        if self.max_positions is None:
+            return self.stops.max_new_tokens
+        return min(self.stops.max_new_tokens, self.max_positions - len(request.prompt))
 
     def _is_fast(self, request: Request) -> bool:
         return self.engine.decodes and len(request.prompt) + self._limit(request) <= self.engine.packs_up_to
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        """Requests that fit in memory together. Sorting puts those that share their opening side by side."""
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """Group requests that fit in memory together. Sorting puts those that share their opening side by side."""
         # Only rows of one length go through `generate` together: not every model ignores padding.
         kinds = [0 if self._is_fast(request) else len(request.prompt) for request in requests]
-        members = list[int]()
-        prompts = 0
-        stem = 0
-        longest = 0
+        members: list[int] = []
+        prompts = stem = longest = 0
         for index in sorted(range(len(requests)), key=lambda index: (kinds[index], requests[index].prompt)):
             prompt = requests[index].prompt
-            before = requests[members[-1]].prompt if members else None
-            if before is not None:
-                shares = not kinds[index]
-                prompts = prompts + (prompt != before or not shares)
+            if members:
+                before = requests[members[-1]].prompt
+                shares_cache = kinds[index] == 0
+                if prompt != before or not shares_cache:
+                    prompts += 1
                 longest = max(longest, len(prompt))
-                stem = min(stem, shared_length(prompt, before)) * shares
+                stem = min(stem, shared_length(prompt, before)) if shares_cache else 0
                 cached = self._cache_size(len(members) + 1, prompts, stem, longest)
-                full = len(members) == MAX_ROWS or cached > self._capacity
-                if full or kinds[index] != kinds[members[-1]]:
+                is_full = len(members) == MAX_ROWS or cached > self._capacity
+                if is_full or kinds[index] != kinds[members[-1]]:
                     yield members
                     members = []
             if not members:
                 prompts = 1
-                stem = len(prompt)
-                longest = len(prompt)
+                stem = longest = len(prompt)
             members.append(index)
         yield members
 
-    def _answer(self, wave: Wave, index: int) -> Answer:
-        ids = wave.ids[index]
-        text, plain_text = (self.stops.text(ids, self.tokeniser, special=special) for special in (True, False))
-        return Answer(text, plain_text, wave.stopped[index], ids, wave.log_probs[index], wave.entropy[index])
+    def _answer(self, batch: DecodingBatch, index: int) -> Answer:
+        ids = batch.ids[index]
+        text = self.stops.text(ids, self.tokeniser, special=True)
+        plain_text = self.stops.text(ids, self.tokeniser, special=False)
+        return Answer(text, plain_text, batch.stopped[index], ids, batch.log_probs[index], batch.entropy[index])
 
 
 @torch.inference_mode()  # a tenth less time for each small operation
-def _decode(engine: Engine, wave: Wave, prefill_budget: int) -> None:
-    """Answers share a row for as long as they agree."""
-    counts = Counter(tuple(request.prompt) for request in wave.requests)
+def _decode(engine: Engine, batch: DecodingBatch, prefill_budget: int) -> None:
+    """Decode on a CPU, where answers share a row for as long as they agree."""
+    counts = Counter(tuple(request.prompt) for request in batch.requests)
     prompts = {prompt: row for row, prompt in enumerate(counts)}
-    row_of = {answer: prompts[tuple(request.prompt)] for answer, request in enumerate(wave.requests)}
-    with closing(Decoder(engine, list(counts), list(counts.values()), max(wave.limits))) as decoder:
-        wave.advance(decoder.prefill(prefill_budget), row_of)
-        for _ in progress(range(1, max(wave.limits)), "Writing answers", "token"):
-            if not wave.live:
+    row_of = {answer: prompts[tuple(request.prompt)] for answer, request in enumerate(batch.requests)}
+    with closing(Decoder(engine, list(counts), list(counts.values()), max(batch.limits))) as decoder:
+        batch.advance(decoder.prefill(prefill_budget), row_of)
+        for _ in progress(range(1, max(batch.limits)), "Writing answers", "token"):
+            if not batch.live:
                 break
-            rows: dict[tuple[int, int], int] = {}
-            row_of = {a: rows.setdefault((row_of[a], wave.ids[a][-1]), len(rows)) for a in wave.live}
-            wave.advance(decoder.step([parent for parent, _ in rows], [token for _, token in rows]), row_of)
+            rows: dict[tuple[int, int], int] = {}  # from a parent row and a token to the new row
+            for answer in batch.live:
+                row_of[answer] = rows.setdefault((row_of[answer], batch.ids[answer][-1]), len(rows))
+            batch.advance(decoder.step([parent for parent, _ in rows], [token for _, token in rows]), row_of)
 
 
 @torch.inference_mode()
-def _decode_on_device(engine: Engine, wave: Wave, prefill_budget: int, capacity: int) -> None:
-    """Each token is drawn on the device and fed back there. The host reads them now and then, to find the ends."""
+def _decode_on_device(engine: Engine, batch: DecodingBatch, prefill_budget: int, capacity: int) -> None:
+    """Decode on a GPU, where each token is drawn and fed back. The host reads them now and then, to find the ends."""
     prompts: dict[tuple[int, ...], int] = {}
-    owners = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in wave.requests]
-    steps = max(wave.limits)
-    longest = max(len(request.prompt) + limit for request, limit in zip(wave.requests, wave.limits, strict=True))
+    owners = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in batch.requests]
+    steps = max(batch.limits)
+    longest = max(len(request.prompt) + limit for request, limit in zip(batch.requests, batch.limits, strict=True))
     decoder = StaticDecoder(engine, list(prompts), owners, steps, longest - 1)
     logits = decoder.prefill(prefill_budget, capacity)
-    uniforms = wave.uniforms(logits.device)
-    answers = list(wave.live)  # the one in each row
+    uniforms = batch.uniforms(logits.device)
+    answers = list(batch.live)  # the one in each row
     unread = []
     for step in progress(range(steps), "Writing answers", "token"):
-        tokens, log_probs, entropy = draw(logits, uniforms[:, step, None], wave.sampling)
+        tokens, log_probs, entropy = draw(logits, uniforms[:, step, None], batch.sampling)
         tokens = tokens[:, 0]
         unread.append(torch.stack([tokens.float(), log_probs[:, 0], entropy], 1))
         if len(unread) == STEPS_PER_READ or step == steps - 1:
-            wave.extend(answers, torch.stack(unread))
+            batch.extend(answers, torch.stack(unread))
             unread.clear()
-            if not wave.live:
+            if not batch.live:
                 break
-            if decoder.gains_from_keeping(len(wave.live)):
-                kept = decoder.keep([answers.index(answer) for answer in wave.live])
-                answers = list(wave.live)
+            if decoder.gains_from_keeping(len(batch.live)):
+                kept = decoder.keep([answers.index(answer) for answer in batch.live])
+                answers = list(batch.live)
                 tokens = tokens[kept]
                 uniforms = uniforms[kept]
         logits = decoder.step(tokens)
 
 
-def _generate(engine: Engine, wave: Wave) -> None:
-    """The model's own `generate` keeps its state. The draws and the stops are still ours."""
+def _generate(engine: Engine, batch: DecodingBatch) -> None:
+    """Decode through the model's own `generate`, which keeps its state. The draws and the stops are still ours."""
     from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        wave.advance(logits, {answer: answer for answer in wave.live})
-        return torch.zeros_like(logits).scatter_(1, ids.new_tensor([written[-1:] for written in wave.ids]), 1.0)
+        batch.advance(logits, {answer: answer for answer in batch.live})
+        return torch.zeros_like(logits).scatter_(1, ids.new_tensor([written[-1:] for written in batch.ids]), 1.0)
 
-    def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.full((len(ids),), not wave.live, device=ids.device)
+    def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+        return torch.full((len(ids),), not batch.live, device=ids.device)
 
-    model = engine.plain()
-    ids = torch.tensor([request.prompt for request in wave.requests], device=engine.device)
+    model: Any = engine.plain()  # transformers' types do not know that it can generate
+    ids = torch.tensor([request.prompt for request in batch.requests], device=engine.device)
     base = engine.base
     # Whatever a call leaves unset is inherited from the model's own config, so that is put aside.
     own = base.generation_config
@@ -192,7 +194,7 @@ def _generate(engine: Engine, wave: Wave) -> None:
         model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            generation_config=GenerationConfig(max_new_tokens=max(wave.limits), do_sample=False, use_cache=True),
+            generation_config=GenerationConfig(max_new_tokens=max(batch.limits), do_sample=False, use_cache=True),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels import decode_attention as cache
+from litpolicy.lm.kernels.decode_attention import Step, grid
 from litpolicy.lm.kernels.static_cache import Shape, power_of_two
 from litpolicy.runtime.memory import is_out_of_memory
 
@@ -70,8 +70,9 @@ class StaticDecoder:
     def keep(self, rows: list[int]) -> Tensor:
         """Go on with these rows alone. Returns them as a tensor on the device."""
         index = torch.tensor(rows, device=self.engine.device)
-        for store in (store for layer in self._layers for store in layer.own):
-            store[: len(rows), :, : self._column] = store[index, :, : self._column]
+        for layer in self._layers:
+            for store in layer.own:
+                store[: len(rows), :, : self._column] = store[index, :, : self._column]
         self._owners = [self._owners[row] for row in rows]
         self._shape = replace(self._shape, rows=self._rows_for(len(rows)))
         self._lay_out()
@@ -90,7 +91,7 @@ class StaticDecoder:
         """Send all that varies within a shape to the device. Padding rows copy the first, and nothing reads them."""
         padding = self._shape.rows - len(self._owners)
         lengths = [len(self.prompts[owner]) for owner in self._owners]
-        cell_of_row, row_of_cell = cache.grid(self._owners, self._shape.prompts, self._cells)
+        cell_of_row, row_of_cell = grid(self._owners, self._shape.prompts, self._cells)
         numbers = [self._column, self._stem, self._last_position]
         numbers += lengths + lengths[:1] * padding + cell_of_row + cell_of_row[:1] * padding + row_of_cell
         self._layout = torch.tensor(numbers, device=self.engine.device)
@@ -102,7 +103,7 @@ class StaticDecoder:
         sizes = [1, 1, 1, shape.rows, shape.rows, shape.prompts * self._cells]
         column, stem, last_position, lengths, cell_of_row, row_of_cell = layout.split(sizes)
         cells = row_of_cell.view(shape.prompts, self._cells)
-        step = cache.Step(self._layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
+        step = Step(self._layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
         logits = self.engine.decode(ids, torch.minimum(lengths + column, last_position), step)
         return self.engine.static_cache.logits[: shape.rows].copy_(logits)
 

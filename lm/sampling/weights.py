@@ -12,7 +12,9 @@ from torch.nn import functional
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
 from litpolicy.lm.kernels.products import has_onednn
-from litpolicy.runtime.memory import room_for_copies
+from litpolicy.runtime.torch_internals import onednn_linear, onednn_packed
+
+from .sizes import room_for_copies
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read one input, so one product serves
 PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows works.
@@ -29,7 +31,7 @@ def decoding_weights(engine: Engine) -> Iterator[None]:
     room = room_for_copies(sum(map(_bytes, engine.model.parameters())), device)
     # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
     copies = engine.static_cache.weights if engine.static_decoding else {}
-    before: dict[nn.Module, Any] = {}
+    before: dict[nn.Module, Product | None] = {}
     try:
         for layers in _groups(engine.model):
             own = _base(layers[0]).weight.dtype
@@ -62,8 +64,10 @@ def decoding_weights(engine: Engine) -> Iterator[None]:
                 layer.forward = earlier
 
 
-def _together(layers: list[Any], dtype: torch.dtype, copies: dict[Hashable, Tensor], *, packs: bool) -> list[Product]:
-    """The forwards of sibling layers, which share one product."""
+def _together(
+    layers: list[nn.Module], dtype: torch.dtype, copies: dict[Hashable, Tensor], *, packs: bool
+) -> list[Product]:
+    """Make the forwards of sibling layers, which share one product."""
     weights, biases = zip(*map(_merged, layers), strict=True)
     weight = _cast(_joined(weights), dtype, copies, (layers[0], "weight"))
     bias = None if biases[0] is None else _cast(_joined(biases), dtype, copies, (layers[0], "bias"))
@@ -75,7 +79,7 @@ def _together(layers: list[Any], dtype: torch.dtype, copies: dict[Hashable, Tens
 
 
 def _apart(layer: Any, dtype: torch.dtype, copies: dict[Hashable, Tensor]) -> Product:
-    """A forward that keeps the adapter's products apart from the base's, as training does.
+    """Make a forward that keeps the adapter's products apart from the base's, as training does.
 
     Merging would round a young adapter away in bf16, and in fp32 would take a second copy of the base.
     """
@@ -99,7 +103,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], ke
 
 
 def _refreshed(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], key: Hashable) -> Tensor:
-    """The tensor's values, at the address that this key had before."""
+    """Copy a tensor to the address that this key had before."""
     key = key, dtype, tensor.device
     if key not in copies:
         copies[key] = torch.empty_like(tensor, dtype=dtype)
@@ -125,8 +129,8 @@ class _Shared:
         return part
 
 
-def _groups(module: nn.Module) -> Iterator[list[Any]]:
-    """Each plain linear or plain LoRA layer, alone or with its siblings."""
+def _groups(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """Yield each plain linear or plain LoRA layer, alone or with its siblings."""
     if _is_linear(module):
         yield [module]
     elif not hasattr(module, "base_layer"):  # any other kind of adapter decodes as it is
@@ -151,15 +155,16 @@ def _base(layer: Any) -> Any:
 
 
 def _merged(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight as (outputs, inputs), with any adapter added, and the bias."""
+    """Return the weight as (outputs, inputs), with any adapter added, and the bias."""
     weight, bias = weight_and_bias(_base(layer))
     if is_plain_lora(layer):
-        up, down = (part["default"].weight for part in (layer.lora_B, layer.lora_A))
+        up = layer.lora_B["default"].weight
+        down = layer.lora_A["default"].weight
         weight = torch.addmm(weight, up, down, alpha=layer.scaling["default"])
     return weight, bias
 
 
-def _joined(parts: Any) -> Tensor:
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
@@ -167,11 +172,9 @@ def _product(weight: Tensor, bias: Tensor | None, *, packs: bool) -> Product:
     if not packs:
         return partial(functional.linear, weight=weight, bias=bias)
     # BLAS would lay the whole matrix out anew for each token, which costs as much as the product.
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
-    linear = torch.ops.mkldnn._linear_pointwise
-    return lambda inputs: linear.default(inputs, packed, bias, "none", [], "")
+    return partial(onednn_linear, weight=onednn_packed(weight, PACKED_ROWS), bias=bias)
 
 
 def _bytes(tensor: Tensor) -> int:
-    """Counting a trained weight's gradient and Adam's two moments."""
+    """Return a weight's bytes, with a trained one's gradient and Adam's two moments."""
     return tensor.numel() * tensor.element_size() * (4 if tensor.requires_grad else 1)

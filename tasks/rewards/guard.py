@@ -26,7 +26,7 @@ class ExitError(Exception):
 
 
 def as_failure(error: BaseException) -> Exception:
-    """What a reward raised, as an ordinary exception. A real request to stop is raised again."""
+    """Turn what a reward raised into an ordinary exception. A real request to stop is raised again."""
     if isinstance(error, Exception):
         return error
     if isinstance(error, Stopped) or (isinstance(error, KeyboardInterrupt) and _ctrl_c_raises_here()):
@@ -42,7 +42,7 @@ def _ctrl_c_raises_here() -> bool:
 
 
 def what_happened(error: Exception) -> str:
-    """An error with its message, and where it was raised: in the reward's own code, and at the deepest."""
+    """Describe an error, and where it was raised: in the reward's own code, and at the deepest."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     places = dict.fromkeys(f"{Path(frame.filename).name}, line {frame.lineno}" for frame in frames[:1] + frames[-1:])
     said = str(error) if isinstance(error, ExitError) else f"{type(error).__name__}: {brief(error, 300)}"

@@ -74,7 +74,7 @@ class ClassifierReward(ModelReward):
         self.index = index.get(str(label).lower(), 0)
         self.output = output or ("logit" if label is None else "probability")
 
-    def _load(self, loader: Any, **options: Any) -> Any:
+    def _load(self, loader: Any, **options: object) -> Any:
         with self._explaining(), without_hub_kernels():
             place = self._location
             return loader.from_pretrained(place.name, trust_remote_code=False, **place.options, **options)
@@ -90,7 +90,7 @@ class ClassifierReward(ModelReward):
             ) from error
 
     def load(self, device: torch.device) -> None:
-        """The weights are read only once everything cheap has been checked."""
+        """Read the weights, which is left until everything cheap has been checked."""
         from transformers import AutoModelForSequenceClassification
 
         if self.model is None:
@@ -99,14 +99,15 @@ class ClassifierReward(ModelReward):
         super().load(device)
 
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        """Text beyond the classifier's length loses its start, so that the completion is what it reads."""
+        """Score each text. One beyond the classifier's length loses its start, so that the completion is read."""
         self.load(self.device)
         rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
         distinct = sorted(set(rows), key=len)
-        scores = dict[Any, float]()
+        scores: dict[tuple[int, ...], float] = {}
         pad = self.config.get_text_config().pad_token_id
         size = 1 if pad is None else BATCH  # a decoder finds its last token by the padding
-        for batch in (distinct[start : start + size] for start in range(0, len(distinct), size)):
+        for start in range(0, len(distinct), size):
+            batch = distinct[start : start + size]
             with torch.no_grad():
                 logits = self.model(**_padded(batch, pad or 0, self.device)).logits.float()
             if self.output == "probability":
@@ -122,24 +123,24 @@ class ClassifierReward(ModelReward):
             text = self.tokenizer.apply_chat_template(prompt + completion, tokenize=False, chat_template=template)
         else:
             before = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n\n" for turn in prompt)
-            text = before * self.include_prompt + completion_text(completion)
+            text = (before if self.include_prompt else "") + completion_text(completion)
         limit = min(self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", None) or 1 << 20)
         ids = self.tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
         return list(ids) or [self.tokenizer.eos_token_id or 0]
 
 
 class ModuleReward(ModelReward):
-    """`forward(input_ids, attention_mask)` gets prompt and completion, padded on the right."""
+    """A module as a reward. Its `forward(input_ids, attention_mask)` gets prompt and answer, padded on the right."""
 
     def __init__(self, module: nn.Module, pad: int) -> None:
         self.model = module.eval()
         self.pad = pad
         self.__name__ = type(module).__name__
 
-    def __call__(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[Any]:
-        """The module returns (batch,) or (batch, 1), as a tensor or as `.logits`."""
+    def __call__(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[float]:
+        """Score each row. The module returns (batch,) or (batch, 1), as a tensor or as `.logits`."""
         rows = [(*prompt, *ids) for prompt, ids in zip(prompt_ids, completion_ids, strict=True)]
-        scores = []
+        scores: list[float] = []
         for start in range(0, len(rows), BATCH):
             with torch.no_grad():
                 output = self.model(**_padded(rows[start : start + BATCH], self.pad, self.device))

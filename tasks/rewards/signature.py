@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,12 +15,12 @@ MAX_REWARD = 1e18  # its square is still finite in fp32
 
 
 def completion_text(completion: Any) -> str:
-    """The text of a completion, which for a chat prompt is a list of one message."""
+    """Return the text of a completion, which for a chat prompt is a list of one message."""
     return str(completion if isinstance(completion, str) else completion[-1]["content"])
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedReward:
     """A reward, with the name that it is logged by and its weight in the total."""
 
     name: str
@@ -40,20 +40,27 @@ class Named:
     @property
     def needs(self) -> set[str]:
         """The data columns that it cannot be called without."""
-        named = (p for p in self._parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-        return {p.name for p in named if p.default is p.empty and p.name not in GIVEN}
+        needed = set()
+        for parameter in self._parameters:
+            is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if is_named and parameter.default is parameter.empty and parameter.name not in GIVEN:
+                needed.add(parameter.name)
+        return needed
 
-    def keywords(self, offered: Mapping[str, Any], rows: int) -> dict[str, Any]:
-        """What it takes of all that is offered. A needed column that these rows lack is None for each."""
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
-        names: Collection[str] = offered if takes_all else [p.name for p in self._parameters if p.name in offered]
-        return {name: [None] * rows for name in self.needs} | {name: offered[name] for name in names}
+    def keywords(self, offered: Mapping[str, object], rows: int) -> dict[str, object]:
+        """Select what it takes of all that is offered. A needed column that these rows lack is None for each."""
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
+        named = {parameter.name for parameter in self._parameters}
+        keywords: dict[str, object] = {name: [None] * rows for name in self.needs}
+        keywords.update({name: value for name, value in offered.items() if takes_all or name in named})
+        return keywords
 
-    def checked(self, returned: Any, rows: int) -> list[float | None]:
-        """One finite number or None for each completion."""
+    def checked(self, returned: object, rows: int) -> list[float | None]:
+        """Require one finite number or None for each completion, and return them."""
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         wanted = f"The reward {self.name} must return one number or None for each of the {rows} completions"
-        require(isinstance(values, list | tuple), f"{wanted}, but it returned {brief(repr(returned), 60)}.")
+        if not isinstance(values, list | tuple):
+            raise UsageError(f"{wanted}, but it returned {brief(repr(returned), 60)}.")
         require(len(values) == rows, f"{wanted}, but it returned {len(values)}.")
         numbers: list[float | None] = []
         for value in values:

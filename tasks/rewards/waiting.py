@@ -5,11 +5,10 @@ import inspect
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
 
 from .guard import as_failure
 
@@ -17,14 +16,14 @@ _REPEAT_SECONDS = 0.2
 
 
 class _Overdue(BaseException):
-    """Not an `Exception`, so that a reward's own `except Exception` does not swallow it."""
+    """Breaks off a call at its deadline. It is no `Exception`, so that a reward's own handler does not swallow it."""
 
 
-def in_this_thread(call: Callable[[], Any], deadline: float) -> Future[Any]:
-    """Call it here, where it may use signals and thread-bound connections. Past the deadline the future stays open."""
+def in_this_thread(call: Callable[[], object], deadline: float) -> Future[object]:
+    """Call a function here, where it may use signals and its connections. Past the deadline the future stays open."""
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "setitimer"):
         return in_a_thread(call)
-    future: Future[Any] = Future()
+    future: Future[object] = Future()
     try:
         with _interrupted_at(deadline):
             _settle(future, call)
@@ -33,17 +32,17 @@ def in_this_thread(call: Callable[[], Any], deadline: float) -> Future[Any]:
     return future
 
 
-def in_a_thread(call: Callable[[], Any]) -> Future[Any]:
-    """A daemon thread, and not an executor's, which would keep the process alive if the call hangs."""
-    future: Future[Any] = Future()
+def in_a_thread(call: Callable[[], object]) -> Future[object]:
+    """Call a function in a daemon thread. An executor's would keep the process alive if the call hangs."""
+    future: Future[object] = Future()
     threading.Thread(target=_settle, args=(future, call), daemon=True).start()
     return future
 
 
-def on_the_loop(call: Callable[[], Any]) -> Future[Any]:
+def on_the_loop(call: Callable[[], Awaitable[object]]) -> Future[object]:
     """Start an async function. Cancelling the future cancels it."""
 
-    async def run() -> Any:
+    async def run() -> object:
         try:
             return await call()
         except asyncio.CancelledError:
@@ -57,7 +56,7 @@ def on_the_loop(call: Callable[[], Any]) -> Future[Any]:
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, since async clients belong to the loop that they were first used on."""
+    """Start the run's one event loop. Async clients belong to the loop that they were first used on."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:
@@ -69,12 +68,13 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
+def _settle(future: Future[object], call: Callable[[], object]) -> None:
     future.set_running_or_notify_cancel()
     try:
         result = call()
         if inspect.isawaitable(result):  # an async function behind a plain wrapper
-            result = on_the_loop(lambda: result).result()
+            pending = result
+            result = on_the_loop(lambda: pending).result()
         future.set_result(list(result) if isinstance(result, Iterator) else result)
     except _Overdue:
         raise
@@ -84,7 +84,7 @@ def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
 
 @contextmanager
 def _interrupted_at(deadline: float) -> Iterator[None]:
-    """SIGALRM is left to the reward, since many set their own alarms.
+    """Raise `_Overdue` in the main thread at a deadline. SIGALRM is left to the reward, since many set their own.
 
     A thread signals a call that is waiting. It cannot run while a regular expression holds the interpreter's lock, so
     the kernel's CPU timer sends the same signal.

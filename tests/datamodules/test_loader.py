@@ -3,15 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from litpolicy.datamodules.loader import Loader
+from litpolicy.datamodules.loader import Loader, Shuffle
 
 
 def batches(count, size, rank, processes, epoch=0, done=0):
-    loop = SimpleNamespace(
-        epoch_loop=SimpleNamespace(batch_progress=SimpleNamespace(current=SimpleNamespace(completed=done)))
-    )
-    trainer = SimpleNamespace(global_rank=rank, world_size=processes, current_epoch=epoch, fit_loop=loop)
-    return list(Loader(count, lambda indices: indices.tolist(), size, trainer, seed=7))
+    trainer = SimpleNamespace(global_rank=rank, world_size=processes)
+    return list(Loader(count, lambda indices: indices.tolist(), size, trainer, Shuffle(7, lambda: (epoch, done))))
 
 
 @pytest.mark.parametrize("seed", range(20))

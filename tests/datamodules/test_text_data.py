@@ -11,10 +11,12 @@ import pytest
 import torch
 
 from litpolicy.datamodules import TextData
-from litpolicy.datamodules.readers import records
+from litpolicy.datamodules.readers import cache, records
+from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.splits import UNSTATED, assign_splits
 from litpolicy.datamodules.text.tokens import marked
 from litpolicy.errors import UsageError
+from litpolicy.lightning_modules.language.encoders import Demonstrations
 from litpolicy.lm.tokenising import Tokeniser
 from support.models import CHATML, chat, chats, tokenizer, write_rows
 
@@ -29,12 +31,13 @@ def load(source, template=CHATML, **settings):
     path = write_rows(source) if isinstance(source, list) else source
     data = TextData(str(path), **{"val_fraction": 0, "test_fraction": 0, **settings})
     data.reader = Tokeniser(tokenizer(template), [0])
-    data.tokenise(data.reader, 5000)
+    data.tokenise(Demonstrations(data.reader, 5000))
     return data
 
 
 def shown(data, split="train"):
-    return sorted(marked(tokens, data.reader) for tokens in data.fetch(split, torch.arange(data.size(split))))
+    rows = data.fetch(split, torch.arange(data.size(split)))
+    return sorted(marked(tokens, data.reader) for row in rows for tokens in row.sequences)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +142,7 @@ def test_the_json_stream_does_not_depend_on_where_its_chunks_end(monkeypatch, se
     indent = rng.choice([None, 1])
     text = json.dumps(rows, indent=indent) if seed % 2 else "\n".join(json.dumps(row, indent=indent) for row in rows)
     Path("rows.json").write_text(text)
-    found = list(records.read_records(Path("rows.json"), ()))
+    found = list(records.read_records(Path("rows.json"), (), FileOptions()))
     assert [row for _, row in found] == rows
     assert all("{" in text.split("\n")[int(place.split()[-1]) - 1] for place, _ in found)
 
@@ -216,7 +219,24 @@ def test_rows_stay_on_disk():
     tracemalloc.stop()
     assert data.size("train") == 13_500
     assert peak < Path("rows.jsonl").stat().st_size / 2
-    assert isinstance(data._rows.data, datasets.table.MemoryMappedTable)
+
+
+def test_many_rows_are_tokenised_by_several_processes_to_the_same_tokens(monkeypatch):
+    alone = load(chats(40))
+    monkeypatch.setattr(cache, "ROWS_PER_PROCESS", 10)
+    shared = load(chats(40))  # the file is written anew, so nothing is reused
+    assert shown(shared) == shown(alone)
+    assert shared.describe() == alone.describe()
+    with pytest.raises(UsageError, match=r"rows\.jsonl, line 1: .*no chat template"):
+        load(chats(40), template=None)
+
+
+def test_another_seed_reuses_the_tokens(monkeypatch):
+    first = load(chats(40), seed=1)
+    monkeypatch.setattr(Demonstrations, "encode", None)
+    second = load("rows.jsonl", seed=2)
+    assert shown(second) == shown(first)
+    assert second.describe()["fingerprint"] != first.describe()["fingerprint"]
 
 
 @pytest.mark.parametrize("path", ["tester/chats", "hf://datasets/tester/chats/data"])

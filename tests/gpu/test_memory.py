@@ -53,7 +53,7 @@ def test_the_estimate_is_near_the_peak_and_a_job_that_it_lets_through_fits(simul
     before = simulated.allocated
     trainer = Trainer(max_steps=2, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
     trainer.fit(model, datamodule=TextData(rows, batch_size=4, val_fraction=0.025, test_fraction=0))
-    assert 0.6 < (simulated.peak - before) / model.memory_plan.total < 1.05
+    assert 0.6 < (simulated.peak - before) / model.lm.memory_plan.total < 1.05
 
 
 def test_a_card_that_the_default_pass_would_overflow_trains_in_smaller_ones(simulated):
@@ -61,5 +61,5 @@ def test_a_card_that_the_default_pass_would_overflow_trains_in_smaller_ones(simu
     model = GRPO(save_model("qwen2", **SMALL), lora={"r": 8}, rewards=even_share, max_new_tokens=24, stop_token_ids=[])
     trainer = Trainer(max_steps=1, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
     trainer.fit(model, datamodule=TextData(write_rows(prompts()), batch_size=16, val_fraction=0, test_fraction=0))
-    assert model.budget < 4096
+    assert model.lm.budget < 4096
     assert model.warnings == []

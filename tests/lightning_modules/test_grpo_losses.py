@@ -9,6 +9,7 @@ from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import GRPO
 from litpolicy.lightning_modules.grpo import group_advantages, k3, token_weights
 from litpolicy.lightning_modules.language.losses import clipped_loss
+from litpolicy.lm.model import LanguageModel
 from support import rewards
 from support.callbacks import Steps
 from support.models import VOCABULARY, prompts, save_model, write_rows
@@ -91,7 +92,7 @@ def test_advantages_losses_and_gradients_equal_trl_on_the_same_rollout(monkeypat
     peer.current_gradient_accumulation_steps = 1
     peer.model.train()
     batch = peer._generate_and_score_completions([dict(rows[tuple(ids)]) for ids in prompt_ids])
-    found = group_advantages(module._latest.rewards.view(6, 4), ours.get("scale_rewards", "group"))
+    found = group_advantages(module.latest_rollout.rewards.view(6, 4), ours.get("scale_rewards", "group"))
     torch.testing.assert_close(found.flatten().float(), batch["advantages"], rtol=0, atol=1e-4)
 
     for step, loss in zip(steps, losses, strict=True):
@@ -121,10 +122,12 @@ def test_the_gradient_is_the_same_however_the_update_is_split(settings):
 
 def test_tied_groups_get_no_pass(monkeypatch):
     save_model()
-    passed, passes = [], GRPO.passes
-    monkeypatch.setattr(GRPO, "passes", lambda self, sequences: passed.extend(sequences) or passes(self, sequences))
+    passed, passes = [], LanguageModel.passes
+    monkeypatch.setattr(
+        LanguageModel, "passes", lambda self, sequences: passed.extend(sequences) or passes(self, sequences)
+    )
     module, _ = one_update()
-    assert len(passed) == (group_advantages(module._latest.rewards.view(6, 4)) != 0).sum() <= 16
+    assert len(passed) == (group_advantages(module.latest_rollout.rewards.view(6, 4)) != 0).sum() <= 16
 
 
 def test_a_sampler_that_disagrees_is_logged_warned_of_and_corrected_up_to_the_cap(monkeypatch):

@@ -7,10 +7,9 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from litpolicy.callbacks import EarlyStopping, Export, Report
-from litpolicy.datamodules import MarketData, TransitionData
+from litpolicy.datamodules import MarketData
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL, load_policy
-from litpolicy.lightning_modules.offline import captured as iql_captured
 from support.callbacks import terminate_after
 from support.running import QUIET, SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights
 
@@ -65,38 +64,17 @@ def test_training_equals_a_plain_loop_with_one_optimiser_for_each_network():
     assert [torch.equal(actor[i], actor[i + 1]) for i in range(4)] == [False, True, False, True]
 
 
-@pytest.mark.parametrize("clip", [None, 0.01])
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
-def test_the_update_that_cuda_captures_equals_the_plain_one(monkeypatch, env_id, clip):
-    def train(**settings):
-        module = IQL(hidden_dim=8, lr=1e-2, max_grad_norm=clip, **settings)
-        data = TransitionData(env_id=env_id, generated_steps=1000, batch_size=100)
-        Trainer(max_steps=12, limit_val_batches=0, accelerator="cpu", **QUIET).fit(module, datamodule=data)
-        return module
+def test_a_parameter_groups_own_learning_rate_is_respected():
+    class SlowActor(IQL):
+        def configure_optimizers(self):
+            critics = [*self.q.parameters(), *self.value.parameters()]
+            return torch.optim.AdamW([{"params": critics}, {"params": self.actor.parameters(), "lr": 1e-5}], 1e-2)
 
-    plain = train()
-    monkeypatch.setattr(iql_captured, "DEVICES", ("cpu",))
-    whole = train()
-    assert (len(plain._captured._steps), len(whole._captured._steps), whole.warnings) == (0, 2, [])
-    torch.testing.assert_close(whole.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-6)
-    assert whole.record.results["train"] == pytest.approx(plain.record.results["train"], rel=1e-4)
-
-    before, batch = copy.deepcopy(whole.state_dict()), whole.data.fetch("train", torch.arange(100))
-    assert whole._captured.update([batch._replace(reward=batch.reward * math.inf)], with_policy=True)
-    torch.testing.assert_close(whole.state_dict(), before, rtol=0, atol=0)
-    assert whole.record.skipped_updates == 1
-
-    monkeypatch.setattr(iql_captured._Step, "__init__", lambda step, *given: made(step, *given) or spoil(step))
-    fallen_back = train()
-    assert "not replayed as a CUDA graph" in fallen_back.warnings[0]
-    torch.testing.assert_close(fallen_back.state_dict(), plain.state_dict(), rtol=0, atol=0)
-
-
-made = iql_captured._Step.__init__
-
-
-def spoil(step):
-    step._run = lambda *batch: step._step(*(part.flip(0) if index else part for index, part in enumerate(batch)))
+    module, states = SlowActor(hidden_dim=8), States()
+    Trainer(max_steps=2, callbacks=[states], accelerator="cpu", **QUIET).fit(module, datamodule=small_data())
+    (_, before), (_, after) = states.seen
+    moved = {name: (after[name] - before[name]).abs().max().item() for name in ("q.weights.0", "actor.weights.0")}
+    assert moved == pytest.approx({"q.weights.0": 1e-2, "actor.weights.0": 1e-5}, rel=0.02)  # Adam's first step
 
 
 def test_any_split_of_the_global_batch_gives_the_same_run():

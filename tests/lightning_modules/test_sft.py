@@ -36,7 +36,7 @@ def test_every_token_weighs_the_same_however_the_update_is_split(family, accumul
     rows = [{"prompt": chat(f"say {i}"), "completion": "ha " * (1 + i * i % 7)} for i in range(12)]
     module, found = one_update(rows, accumulate, max_tokens_per_pass=budget, lora=lora)
 
-    tokenizer, model, losses = AutoTokenizer.from_pretrained("model"), module.engine.plain(), []
+    tokenizer, model, losses = AutoTokenizer.from_pretrained("model"), module.lm.engine.plain(), []
     for row in rows:
         prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=True)["input_ids"]
         ids = torch.tensor(prompt + tokenizer.encode(row["completion"] + "<|im_end|>"))

@@ -10,10 +10,10 @@ from litpolicy.lm.hub.loading import load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling import sampler
+from litpolicy.lm.sampling import sizes as sizes_of
 from litpolicy.lm.sampling.draws import Sampling, draw
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
-from litpolicy.runtime import memory
 from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, PADDED, VOCABULARY, save_model
 
@@ -143,7 +143,7 @@ def test_a_large_rollout_is_split_to_fit_the_memory_bound(monkeypatch):
     monkeypatch.setattr(sampler, "Decoder", Measured)
     assert len(sampler_for(engine, budget=10)(requests(20))) == 100
     assert len(sizes) > 5
-    assert max(sizes) <= 10 * memory.CACHED_PER_TRAINED_TOKEN
+    assert max(sizes) <= 10 * sizes_of.CACHED_PER_TRAINED_TOKEN
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba"])
@@ -168,7 +168,7 @@ def test_an_answer_ends_at_its_first_stop_token_or_string(family):
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_lora_is_merged_where_it_can_be_and_the_weights_never_change(monkeypatch, family, lora, share, capability):
     engine, _ = engine_for(family, lora=lora)
-    monkeypatch.setattr(memory, "COPY_SHARE", share)
+    monkeypatch.setattr(sizes_of, "COPY_SHARE", share)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     before, calls = {name: weight.clone() for name, weight in engine.model.state_dict().items()}, []
     adapter = next(module for name, module in engine.model.named_modules() if name.endswith("lora_A.default"))
@@ -184,7 +184,7 @@ def test_lora_is_merged_where_it_can_be_and_the_weights_never_change(monkeypatch
 
 def test_sampling_under_autocast_leaves_every_weight_its_gradient(monkeypatch):
     engine, _ = engine_for("llama", lora={"r": 4})
-    monkeypatch.setattr(memory, "COPY_SHARE", 0)  # so that autocast casts the trained weights themselves
+    monkeypatch.setattr(sizes_of, "COPY_SHARE", 0)  # so that autocast casts the trained weights themselves
     with torch.autocast("cpu", torch.bfloat16):
         (answer,) = sampler_for(engine)([Request(STEM, 0)])
         log_probs = engine.score(engine.passes([Tokens.of(STEM, answer.ids)], 99)[0]).log_probs

@@ -8,6 +8,8 @@ import psutil
 import torch
 from lightning.pytorch import Callback
 
+from litpolicy.lightning_modules import RolloutAlgorithm
+
 SAVE_STEPS = "--trainer.callbacks+=support.callbacks.Steps"
 
 
@@ -45,12 +47,13 @@ class Steps(Callback):
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         trained = {name.removeprefix("model."): w for name, w in module.named_parameters() if w.requires_grad}
-        samples = module._latest.samples if hasattr(module, "_latest") else []
+        samples = module.latest_rollout.samples if isinstance(module, RolloutAlgorithm) else []
+        assert samples or not isinstance(module, RolloutAlgorithm)
         self.steps.append(
             {
                 "weights": {name: weight.detach().clone() for name, weight in trained.items()},
                 "gradients": {name: w.grad.clone() for name, w in trained.items() if w.grad is not None},
-                "samples": [(sample.prompt, sample.answer.ids, sample.verdict.total) for sample in samples],
+                "samples": [(sample.prompt, sample.answer.ids, sample.reward.total) for sample in samples],
             }
         )
 

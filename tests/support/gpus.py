@@ -46,7 +46,7 @@ class SpoilFlex(Callback):
             flex._kernel = lambda device_type: fails
 
     def on_train_end(self, trainer, module):
-        Path(f"flex{trainer.global_rank}").write_text(str(module.engine.flex))
+        Path(f"flex{trainer.global_rank}").write_text(str(module.lm.engine.flex))
 
 
 class RunOutOfMemory(Callback):
@@ -57,5 +57,5 @@ class RunOutOfMemory(Callback):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
         if trainer.global_step == 2 and trainer.global_rank == trainer.world_size - 1:
-            module.engine.score = too_much
+            module.lm.engine.score = too_much
         Path(f"pid{trainer.global_rank}").write_text(str(os.getpid()))

@@ -16,22 +16,22 @@ from litpolicy.errors import UsageError
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.tasks.rewards.finding import find_rewards
-from litpolicy.tasks.rewards.runner import Case, Judge
+from litpolicy.tasks.rewards.runner import Completion, RewardRunner
 from support.models import chat, config, tokenizer
 
 TEXTS = ["<think>\nso\n</think>\nyes", "no", "the answer is yes", ""]
 
 
-def judge(entries, weights=None, seconds=20, workers=1, skip=False, prompt=None):
+def run_rewards(entries, weights=None, seconds=20, workers=1, skip=False, prompt=None):
     cases = [
-        Case(Example(prompt or chat("is it?"), columns={"n": n}), [5, 6], Answer(text, text, True, [7] * n + [0]))
+        Completion(Example(prompt or chat("is it?"), columns={"n": n}), [5, 6], Answer(text, text, True, [7] * n + [0]))
         for n, text in enumerate(TEXTS)
     ]
-    return Judge(find_rewards(entries, weights, tokenizer), seconds, workers, skip)(cases, None)
+    return RewardRunner(find_rewards(entries, weights, tokenizer), seconds, workers, skip)(cases, None)
 
 
 def totals(*arguments, **options):
-    return [verdict.total for verdict in judge(*arguments, **options)]
+    return [result.total for result in run_rewards(*arguments, **options)]
 
 
 def test_trls_own_rewards_work_unchanged():
@@ -50,11 +50,11 @@ def test_a_reward_gets_trls_keywords_in_the_prompts_own_form():
         keywords["log_extra"]("note", list("abcd"))
         return np.arange(4)
 
-    verdicts = judge([reward])
+    results = run_rewards([reward])
     assert (seen["prompts"][1], seen["completions"][1]) == (chat("is it?"), [{"role": "assistant", "content": "no"}])
     assert (seen["completion_ids"][1], seen["n"], seen["trainer_state"]) == ([7, 0], [0, 1, 2, 3], None)
-    assert (verdicts[2].total, verdicts[2].metrics, verdicts[2].extras) == (2, {"mine": 3}, {"note": "c"})
-    judge([reward], prompt="plain")
+    assert (results[2].total, results[2].metrics, results[2].extras) == (2, {"mine": 3}, {"note": "c"})
+    run_rewards([reward], prompt="plain")
     assert (seen["prompts"], seen["completions"]) == (["plain"] * 4, TEXTS)
 
 
@@ -63,9 +63,9 @@ def test_weights_add_up_and_none_means_does_not_apply():
         n.reverse()  # which the next reward must not see
         return [1 if value % 2 == 0 else None for value in n]
 
-    verdicts = judge([odd, lambda n: [None, *map(torch.tensor, n[1:])], partial(odd)], [2, 0.5, 0])
-    assert [verdict.total for verdict in verdicts] == [None, 2.5, 1, 3.5]
-    assert verdicts[3].parts == {"odd": 1, "lambda": 3, "odd_2": 1}
+    results = run_rewards([odd, lambda n: [None, *map(torch.tensor, n[1:])], partial(odd)], [2, 0.5, 0])
+    assert [result.total for result in results] == [None, 2.5, 1, 3.5]
+    assert results[3].parts == {"odd": 1, "lambda": 3, "odd_2": 1}
 
 
 def test_files_import_paths_and_classes():
@@ -77,7 +77,7 @@ def test_files_import_paths_and_classes():
     Path("in_the_working_folder.py").write_text("async def one(n): return (1,) * len(n)")
     letters = {"class_path": "support.rewards.Mentions", "init_args": {"letter": "|"}}
     entries = ["my dir/math.py:three", "in_the_working_folder.one", "support.rewards:Length", letters]
-    assert judge(entries)[2].parts == {"three": 3, "one": 1, "Length": 4, "Mentions": 2}
+    assert run_rewards(entries)[2].parts == {"three": 3, "one": 1, "Length": 4, "Mentions": 2}
 
 
 @pytest.mark.parametrize("template", [False, True])
@@ -96,7 +96,7 @@ def test_a_classifier_reads_with_its_own_tokenizer_and_gives_the_chosen_label(te
     entry = {"class_path": "litpolicy.tasks.rewards.ClassifierReward", "init_args": arguments}
     assert totals([entry]) == pytest.approx(logits[:, 0].tolist(), abs=1e-5)
     with pytest.raises(UsageError, match=r"\(BAD, GOOD\), as in judge:GOOD"):
-        judge(["judge"])
+        run_rewards(["judge"])
 
 
 def test_async_rewards_and_slices_really_run_at_the_same_time():
@@ -147,9 +147,9 @@ async def awaits(n):
 @pytest.mark.parametrize(("reward", "workers"), [(sleeps, 1), (sleeps, 2), (swallows, 1), (backtracks, 1), (awaits, 1)])
 def test_a_reward_that_hangs_is_stopped_or_skipped(reward, workers):
     with pytest.raises(UsageError, match=f"{reward.__name__} took longer than model.reward_timeout=0.2"):
-        judge([reward], seconds=0.2, workers=workers)
-    verdicts = judge([reward, lambda n: n], seconds=0.2, workers=workers, skip=True)
-    assert [(verdict.total, reward.__name__ in verdict.failure) for verdict in verdicts] == [(None, True)] * 4
+        run_rewards([reward], seconds=0.2, workers=workers)
+    results = run_rewards([reward, lambda n: n], seconds=0.2, workers=workers, skip=True)
+    assert [(result.total, reward.__name__ in result.failure) for result in results] == [(None, True)] * 4
 
 
 @pytest.mark.parametrize(
@@ -170,4 +170,4 @@ def test_a_wrong_result_names_the_reward(returned, expected):
         return returned
 
     with pytest.raises(UsageError, match=f"The reward mine must .* 4 completions, but .*{re.escape(expected)}"):
-        judge([mine])
+        run_rewards([mine])

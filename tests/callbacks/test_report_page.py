@@ -1,3 +1,4 @@
+import base64
 import re
 import shlex
 from html.parser import HTMLParser
@@ -19,6 +20,10 @@ class Page(HTMLParser):
         self.tags, self.text = [], ""
         self.feed((run / "report.html").read_text())
 
+    @property
+    def pictures(self):
+        return {found.get("alt"): found["src"] for tag, found in self.tags if tag == "img"}
+
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
 
@@ -36,23 +41,26 @@ def test_a_language_run_shows_before_and_after_and_its_text_stays_text(line, mea
         assert part in page.text
     for part in (ATTACK, "<b>yes</b>", "<i>.jsonl", "1 of 31 rows are dropped"):
         assert part in page.text
-    assert not {"script", "img", "i", "link"} & {tag for tag, _ in page.tags}
-    assert {measure, "grad_norm"} <= {found.get("aria-label") for tag, found in page.tags if tag == "svg"}
+    assert not {"script", "i", "link"} & {tag for tag, _ in page.tags}
+    assert all(source.startswith("data:image/") for source in page.pictures.values())
+    assert {measure, "grad_norm"} <= set(page.pictures)
 
 
 def test_a_market_run_shows_its_baselines_and_a_command_that_repeats_it():
     run = fit(*SMALL_IQL, name="my run")
     page, results = Page(run), report(run)["results"]
     assert all(name in page.text for name in (*results["baselines"], "Verdict", "market is generated", "In the log"))
-    assert [found["src"][:22] for tag, found in page.tags if tag == "img"] == ["data:image/png;base64,"]
+    assert page.pictures["equity"].startswith("data:image/png;base64,")
     cli(*shlex.split(re.search(r"litpolicy (fit .*)", page.text)[1]))
     assert report(Path("runs/my run/version_1"))["results"] == results
 
 
 def test_curves_outlive_a_restart_and_stay_small(monkeypatch):
     def curves(run):
-        found = [found["points"] for tag, found in Page(run).tags if tag == "polyline"]
-        return found[0], [len(points.split()) for points in found]
+        """The corners of the training line and of the validation line, in the plot of one loss."""
+        picture = base64.b64decode(Page(run).pictures["q_loss"].partition(",")[2]).decode()
+        lines = re.findall(r'<path d="([^"]+)"[^>]*stroke-width: 1.5', picture)
+        return [re.findall(r"[ML] [\d. ]+", line) for line in lines]
 
     monkeypatch.setattr(record, "MAX_POINTS", 8)
     line = (*SMALL_IQL, "--trainer.log_every_n_steps=1")
@@ -60,7 +68,7 @@ def test_curves_outlive_a_restart_and_stay_small(monkeypatch):
         fit(*line, *terminate_after(10))
     resumed = curves(fit(*line, "--ckpt_path=last"))
     assert resumed == curves(fit(*line, name="unbroken"))
-    assert max(resumed[1]) == 8
+    assert [len(corners) for corners in resumed] == [8, 2]
 
 
 @pytest.mark.parametrize("line", [sft_line, ppo_line])

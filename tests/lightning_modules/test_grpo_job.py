@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 import torch
 
+from litpolicy.lightning_modules import SFT
+from litpolicy.lm.sampling.requests import Answer
 from support.callbacks import SAVE_STEPS, terminate_after
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import cli, command, events, fit, in_subprocess, report, scalars, weights
@@ -169,7 +171,6 @@ def test_every_text_data_set_works_with_its_own_reward_and_bf16():
     small = (f"--model.model_name_or_path={save_model('qwen2')}", "--model.max_new_tokens=4", "--trainer.max_steps=2")
     small = (*small, "--trainer.limit_val_batches=2", "--trainer.limit_test_batches=2", "--trainer.accelerator=cpu")
     warm = fit("--config=sft.yaml", "--data=SQLData", *small, name="warm")
-    assert report(warm)["results"]["test"]["execution_accuracy"] == 0
     shop = fit("--config=grpo_qwen.yaml", *small, "--trainer.devices=1", "--trainer.strategy=auto", name="shop")
     assert {"reward/execution", "execution_accuracy", "pass_at_k"} < set(report(shop)["results"]["test"])
     assert report(shop)["dataset"]["splits"] == report(warm)["dataset"]["splits"]
@@ -209,3 +210,14 @@ def test_mistakes_are_named_before_the_weights_are_read(refused, hub, flag, expe
     Path(save_model(folder="bare"), "model.safetensors").unlink()
     assert expected in refused("fit", *grpo_line("bare", write_rows(prompts())), flag)
     assert not list(Path().glob("runs/*/*"))
+
+
+def test_execution_accuracy_is_the_share_of_answers_with_the_gold_rows(monkeypatch):
+    def gold_for_every_other_row(self, examples):
+        texts = [example.columns["sql"] if index % 2 else "SELECT 1" for index, example in enumerate(examples)]
+        return [Answer(text, text, stopped=True) for text in texts]
+
+    monkeypatch.setattr(SFT, "greedy_answers", gold_for_every_other_row)
+    small = (f"--model.model_name_or_path={save_model()}", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
+    run = fit("--config=sft.yaml", "--data=SQLData", "--data.max_rows=60", "--model.test_answers=8", *small)
+    assert report(run)["results"]["test"]["execution_accuracy"] == 0.5

@@ -165,6 +165,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(monkeypatch, cap
 
     line = *job(algorithm), *SHORT
     save_model(template="{{ strftime_now('%d %b %Y %H:%M') }}" + CHATML)
+    monkeypatch.setattr("litpolicy.lm.model.date", Day)
     monkeypatch.setattr(language, "date", Day)
     monkeypatch.setenv("DAY", "1")
     cli(*line, "--name=whole")

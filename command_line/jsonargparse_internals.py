@@ -1,0 +1,26 @@
+"""The one place that reaches into the private parts of jsonargparse, and of the argparse beneath it."""
+
+from argparse import ArgumentParser
+from typing import Union, get_args, get_origin
+
+
+def keys_of(parser: ArgumentParser) -> list[str]:
+    """List the keys that a parser and its subcommands take."""
+    keys = []
+    for action in parser._actions:
+        keys.append(action.dest)
+        if isinstance(action.choices, dict):
+            keys += [key for command in action.choices.values() for key in keys_of(command)]
+    return keys
+
+
+def prefer_whole_numbers(parser: ArgumentParser) -> None:
+    """Have each key that takes an int or a float try the int first: to the Trainer, 1 is one batch and 1.0 is all.
+
+    The parser takes the first type of a union that fits, and typing's cache lets earlier imports decide the order.
+    """
+    for action in parser._actions:
+        hint = getattr(action, "_typehint", None)
+        if get_origin(hint) is Union and {int, float} <= set(get_args(hint)):
+            kinds = sorted(get_args(hint), key=lambda kind: kind is not int)
+            vars(action)["_typehint"] = Union[tuple(kinds)]  # noqa: UP007

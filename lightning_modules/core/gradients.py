@@ -1,0 +1,41 @@
+"""From each process's gradients to one optimiser step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from litpolicy.runtime.torch_internals import skipping_step_if
+
+from .distributed import sum_in_place
+
+
+def sum_gradients(parameters: Sequence[Tensor], processes: int) -> Tensor:
+    """Replace each gradient by its sum over the processes, and return their norm."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is None:  # this process had no work
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+        gradients.append(parameter.grad)
+    sum_in_place(gradients, processes)
+    return torch.nn.utils.get_total_norm(gradients)
+
+
+def clip_and_step(
+    optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], norm: Tensor, max_norm: float | None
+) -> None:
+    """Clip the gradients, step unless their norm is not finite, and clear them.
+
+    With a fused optimiser on a GPU, the host never reads the norm. So this can be part of a CUDA graph.
+    """
+    on_host = not (norm.is_cuda and optimizer.defaults.get("fused"))
+    if max_norm and (not on_host or norm > max_norm):
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    if not on_host:
+        with skipping_step_if(optimizer, ~norm.isfinite()):
+            optimizer.step()
+    elif norm.isfinite():
+        optimizer.step()
+    optimizer.zero_grad()

@@ -1,0 +1,51 @@
+"""What is logged about samples and their groups."""
+
+import re
+import statistics
+from collections.abc import Sequence
+
+from litpolicy.lightning_modules.core.means import mean_by_name
+from litpolicy.runtime.types import Metrics
+
+from .rollout import Group, Sample, has_signal
+
+
+def sample_metrics(sample: Sample) -> Metrics:
+    """Return what is averaged over samples. A reward that does not apply is absent."""
+    result = sample.reward
+    metrics = {} if result.total is None else {"reward": result.total}
+    for name, value in result.parts.items():
+        metrics[f"reward/{name}"] = value
+    metrics["completion_length"] = sample.tokens.count
+    metrics["truncated"] = not sample.answer.stopped
+    for name, value in result.metrics.items():
+        metrics["logged/" + re.sub(r"[^\w./-]", "_", name)] = value
+    return metrics
+
+
+def training_metrics(groups: Sequence[Group]) -> Metrics:
+    """Return an update's means, each reward's standard deviation, and the share of groups with equal rewards."""
+    samples = [sample for group in groups for sample in group]
+    rows = [sample_metrics(sample) for sample in samples]
+    means = mean_by_name(rows)
+    metrics = dict(means)
+    tokens = sum(sample.tokens.count for sample in samples)
+    metrics["entropy"] = sum(sample.answer.entropy for sample in samples) / tokens
+    for name in means:
+        if name.startswith("reward"):
+            spread = statistics.pstdev(row[name] for row in rows if name in row)
+            metrics[name.replace("reward", "reward_std", 1)] = spread
+    if len(groups[0]) > 1:
+        metrics["no_signal"] = statistics.fmean(not has_signal(group) for group in groups)
+    return metrics
+
+
+def held_out_metrics(group: Group, pass_reward: float) -> Metrics:
+    """Return the metrics of one prompt, whose group is its greedy answer followed by its sampled ones."""
+    greedy, *sampled = group
+    metrics = sample_metrics(greedy)
+    totals = [sample.reward.total for sample in sampled if sample.reward.total is not None]
+    if totals:
+        metrics["sampled_reward"] = statistics.fmean(totals)
+        metrics["pass_at_k"] = max(totals) >= pass_reward - 1e-9
+    return metrics

@@ -1,0 +1,347 @@
+"""What algorithms on logged decisions share: scaling, the gradient step, evaluation beside baselines, the export."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar, cast
+
+import pandas as pd
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor, nn
+
+from litpolicy.datamodules.offline import Act, OfflineData, Spaces, Statistics, Transitions
+from litpolicy.errors import UsageError, require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.schedules import lr_factor
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
+
+from .captured import CapturedSteps, StepResult
+from .cloning import clone_behaviour
+from .networks import Actor, MLPs, Scaler
+from .policy import Policy, save_policy, snapshot, usage
+
+Network = TypeVar("Network", bound=nn.Module)
+Losses = Callable[[Transitions], dict[str, Tensor]]
+_CHECKPOINT_KEY = "iql"  # part of the stored format, for every offline algorithm
+
+
+class OfflineAlgorithm(Algorithm):
+    """Learns a policy from logged decisions. A subclass writes `make_networks` and `losses`.
+
+    Args:
+        hidden_dim: The width of every network.
+        num_layers: Hidden layers in every network.
+        gamma: The discount.
+        tau: How far the target networks move towards their sources in each update.
+        reward_normalisation: By the training split. std divides by the deviation, and standard also subtracts the
+            mean; returns makes the episodes' returns span 1,000 and minus_one subtracts 1, as in IQL's paper.
+        reward_scale: What rewards are multiplied by, in place of the normalisation's own factor.
+        lr: The peak learning rate, which decays to 0 along a cosine.
+        weight_decay: AdamW's weight decay.
+        max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
+    """
+
+    data_type = OfflineData
+    actor: Actor  # the network whose greedy action is evaluated and exported
+
+    def __init__(
+        self,
+        *,
+        hidden_dim: int = 256,
+        num_layers: int = 2,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        reward_normalisation: Literal["std", "standard", "returns", "minus_one", "none"] = "std",
+        reward_scale: float | None = None,
+        lr: float = 3e-4,
+        weight_decay: float = 1e-4,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_grad_norm)
+        require(hidden_dim > 0, "model.hidden_dim must be above 0.")
+        require(num_layers > 0, "model.num_layers must be above 0.")
+        require(reward_scale is None or reward_scale > 0, "model.reward_scale must be above 0.")
+        require(weight_decay >= 0, "model.weight_decay must be at least 0.")
+        require(0 <= gamma <= 1 and 0 < tau <= 1, "model.gamma and model.tau must lie between 0 and 1.")
+        self.hidden_dim = hidden_dim
+        self.num_layers = num_layers
+        self.gamma = gamma
+        self.tau = tau
+        self.reward_normalisation = reward_normalisation
+        self.weight_decay = weight_decay
+        self._given_reward_scale = reward_scale
+        self._reward_statistics: Metrics = {}
+        self._spaces: Spaces | None = None
+        self._targets: list[tuple[nn.Module, nn.Module]] = []  # each with its source
+        self._target_weights: list[tuple[Tensor, Tensor]] = []
+
+    # What a subclass supplies
+
+    def make_networks(self) -> None:
+        """Set `self.actor` and any other networks. The run's seed decides their starting weights."""
+        raise NotImplementedError
+
+    def losses(self, batch: Transitions) -> dict[str, Tensor]:
+        """Return means over a batch, named as in `metric_names`. Those whose names end in `loss` are minimised."""
+        raise NotImplementedError
+
+    def update(self, batches: list[Transitions]) -> None:
+        """Take one step on the sum of the losses."""
+        self.learn(batches, self.losses, self.trained_parameters())
+
+    # What a subclass calls
+
+    @property
+    def data(self) -> OfflineData:
+        """The logged decisions."""
+        return cast(OfflineData, super().data)
+
+    @property
+    def spaces(self) -> Spaces:
+        """The observations and the actions that the networks were made for."""
+        if self._spaces is None:
+            name = type(self).__name__
+            raise UsageError(f"{name} has no trained weights yet. Pass --config RUN/config.yaml, or --ckpt_path.")
+        return self._spaces
+
+    @property
+    def sizes(self) -> list[int]:
+        """The width of a network's input, and of each hidden layer."""
+        return [len(self.spaces.observations), *[self.hidden_dim] * self.num_layers]
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are multiplied by, so that advantages have a useful size whatever their unit."""
+        if self._given_reward_scale is not None:
+            return self._given_reward_scale
+        statistics = self._reward_statistics
+        if self.reward_normalisation in ("minus_one", "none"):
+            return 1.0
+        divisor = statistics.get("range", 0) / 1000 if self.reward_normalisation == "returns" else statistics["std"]
+        return 1 / (divisor or statistics["max"] or 1.0)
+
+    @property
+    def reward_shift(self) -> float:
+        """What is taken off each reward. By default nothing: where episodes end, that changes the best policy."""
+        if self.reward_normalisation == "standard":
+            return self._reward_statistics["mean"]
+        return 1.0 if self.reward_normalisation == "minus_one" else 0.0
+
+    def scaled(self, batch: Transitions) -> Transitions:
+        """Put a batch as networks take it: standardised observations, normalised rewards, and `Spaces.unit` actions."""
+        return Transitions(
+            observation=self.scaler(batch.observation),
+            action=self.spaces.unit(batch.action),
+            reward=(batch.reward.view(-1) - self.reward_shift) * self.reward_scale,
+            next_observation=self.scaler(batch.next_observation),
+            terminal=batch.terminal.view(-1).float(),
+            mask=batch.mask,
+        )
+
+    def new_actor(self, dropout: float = 0.0) -> Actor:
+        """Make a network with one output for each action, or for each number in a continuous one."""
+        return Actor(self.sizes, self.spaces, dropout)
+
+    def target_of(self, network: Network) -> Network:
+        """Make a frozen copy of a network, without dropout, which moves towards it by `tau` after each step."""
+        target = copy.deepcopy(network).requires_grad_(False)
+        if isinstance(target, MLPs):
+            target.dropout = 0.0
+        self._targets.append((target, network))
+        return target
+
+    def trained_parameters(self) -> list[Tensor]:
+        """Return the weights of all networks but the targets."""
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def learn(
+        self, batches: list[Transitions], losses: Losses, weights: Sequence[Tensor], graph: Hashable | None = None
+    ) -> None:
+        """Take one optimiser step for some weights, move the targets, and log the metrics.
+
+        Steps that are given the same `graph` must do the same work, and may then be replayed as one CUDA graph.
+        """
+        step = partial(self._step, losses, weights)
+        result = step(batches) if graph is None else self.captured.run(graph, step, weights, batches)
+        for metrics, count in result.metrics:
+            self.train_means.update(metrics, count)
+        self.count_step(float(result.norm))
+
+    def _step(self, losses: Losses, weights: Sequence[Tensor], batches: list[Transitions]) -> StepResult:
+        """Do all of an update that runs on the device. On one GPU it never waits for that, so it can be captured."""
+        total = self.global_count(sum(len(batch.action) for batch in batches))
+        metrics = []
+        for batch in batches:
+            count = len(batch.action)
+            if count:
+                with self.autocast():
+                    results = losses(batch)
+                loss = sum(value for name, value in results.items() if name.endswith("loss"))
+                torch.autograd.backward(cast(Tensor, loss) * (count / total))
+                metrics.append((results, count))
+        norm = self.step_optimizer(weights)
+        rate = norm.isfinite() * self.tau  # after a skipped step, the targets stay too
+        with torch.no_grad():
+            for target, source in self._target_weights:
+                target.lerp_(source, rate)
+        return StepResult(metrics, norm)
+
+    # Getting ready
+
+    def prepare(self, stage: str) -> None:
+        """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
+        if stage == "fit" and self._spaces is None:
+            self.build(self.data.spaces(), self.data.statistics())
+
+    def build(self, spaces: Spaces, statistics: Statistics) -> None:
+        """Make the scaler and the networks."""
+        self._spaces = spaces
+        self.scaler = Scaler(statistics.mean, statistics.std)
+        self._reward_statistics = {
+            "mean": statistics.reward_mean,
+            "std": statistics.reward_std,
+            "max": statistics.reward_max,
+            "range": statistics.return_range,
+        }
+        self._targets = []
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
+            self.make_networks()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Make one AdamW. It passes over weights, decay included, in updates that give them no gradient."""
+        return torch.optim.AdamW(self.trained_parameters(), self.lr, weight_decay=self.weight_decay, fused=True)
+
+    def lr_factor(self, update: int) -> float:
+        """Decay along a cosine."""
+        return lr_factor(update, self.total_updates, "cosine")
+
+    def on_train_start(self) -> None:
+        """List the targets' weights once: walking the modules would cost as much as a small update's arithmetic."""
+        super().on_train_start()
+        self._target_weights = []
+        for target, source in self._targets:
+            self._target_weights += zip(target.parameters(), source.parameters(), strict=True)
+        targets = [target for target, _ in self._target_weights]
+        self.captured = CapturedSteps(self.trainer, self.data.batch_size, targets, self.warnings)
+
+    def on_train_end(self) -> None:
+        """Free the graphs."""
+        super().on_train_end()
+        self.captured.release()
+
+    # Checkpoints
+
+    def fixed_settings(self) -> Json:
+        """Return the settings that size the networks."""
+        return {"hidden_dim": self.hidden_dim, "num_layers": self.num_layers}
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add what the networks were sized by, and what rewards are normalised by."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[_CHECKPOINT_KEY] = {"spaces": list(self.spaces), "rewards": self._reward_statistics}
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Make networks that fit the stored weights."""
+        super().on_load_checkpoint(checkpoint)
+        spaces = Spaces(*checkpoint[_CHECKPOINT_KEY]["spaces"])
+        rewards = checkpoint[_CHECKPOINT_KEY]["rewards"]
+        if self._spaces != spaces:
+            weights = checkpoint["state_dict"]
+            moments = weights["scaler.mean"], weights["scaler.std"]
+            self.build(spaces, Statistics(*moments, rewards["mean"], rewards["std"], rewards["max"]))
+        self._reward_statistics = rewards
+
+    # Evaluation and export
+
+    def policy(self, network: MLPs | None = None) -> Policy:
+        """Copy the greedy policy as it is now."""
+        require(
+            self.spaces == self.data.spaces(),
+            "The data's states or actions are not those trained on. Restore its settings.",
+        )
+        return snapshot(network or self.actor, self.scaler, self.spaces)
+
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Select on what the policy earns in the task; the losses say little about that."""
+        return self.data.monitor, "max"
+
+    def validation_step(self, batch: Transitions, batch_idx: int) -> None:
+        """Measure the losses on held-out transitions."""
+        if len(batch.action):
+            self.eval_means.update(self.losses(batch), len(batch.action))
+
+    test_step = validation_step
+
+    def on_validation_start(self) -> None:
+        """Refuse data that does not fit, before any network sees it."""
+        super().on_validation_start()
+        self.policy()
+
+    def on_test_start(self) -> None:
+        """Do the same for the test."""
+        self.policy()
+
+    def on_validation_epoch_end(self) -> None:
+        """Run the policy in the task."""
+        self._evaluate("val", {})
+
+    def on_test_epoch_end(self) -> None:
+        """Run the policy in the task, beside behaviour cloning."""
+        baselines: dict[str, Act] = {}
+        if self.trainer.is_global_zero and self.data.size("train"):
+            clone = clone_behaviour(self.data, self.scaler, self.sizes, derive_seed(self.seed, "cloning"))
+            baselines["behaviour_cloning"] = self.policy(clone).act
+        self._evaluate("test", baselines)
+
+    def _evaluate(self, split: str, baselines: dict[str, Act]) -> None:
+        """Evaluate on the main process, and publish on all."""
+        metrics: Metrics = {}
+        findings: Json = {}
+        if self.trainer.is_global_zero:
+            act = self.policy().act
+            evaluation = self.data.evaluate(split, act, baselines, self._evaluated_share(split))
+            metrics = evaluation.metrics
+            findings = evaluation.findings
+            self.figures.update(evaluation.figures)
+            self.record.examples[split] = self.data.examples(split, act)
+            if isinstance(self.logger, TensorBoardLogger):
+                for name, figure in evaluation.figures.items():
+                    self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
+        metrics, findings = self.trainer.strategy.broadcast((metrics, findings))
+        self.record.results.update(findings)
+        self.publish(split, self.summarise(self.eval_means.take()) | metrics)
+
+    def _evaluated_share(self, split: str) -> float:
+        """Return how much of `val` or `test` the Trainer's limits let it run."""
+        trainer = self.trainer
+        if split == "test":
+            return trainer.num_test_batches[0] / len(self.data.test_dataloader())
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        return batches[0] / len(self.data.val_dataloader())
+
+    def summarise(self, means: Metrics) -> Metrics:
+        """Warn when a logged `value` passes anything that the rewards could add up to."""
+        value = abs(means.get("value", 0.0))
+        largest_reward = (self._reward_statistics["max"] + abs(self.reward_shift)) * self.reward_scale
+        if value > 1 and value * (1 - self.gamma) > 2 * largest_reward:
+            self.warnings.add(
+                f"The values are blowing up: they exceed what rewards scaled by {self.reward_scale:.3g} can add up to. "
+                "Lower model.lr or model.gamma, or IQL's model.expectile."
+            )
+        return means
+
+    def predict_step(self, batch: Tensor, batch_idx: int) -> pd.DataFrame | None:
+        """Make a table with the action for each row of the data."""
+        return self.data.decide(self.policy().act) if len(batch) else None
+
+    def export(self, folder: Path, *, merge_lora: bool) -> None:
+        """Write the policy and its scaler."""
+        save_policy(self.policy(), folder, type(self).__name__, self._reward_statistics, self.data.state_dict())
+
+    def usage(self) -> str:
+        """Write the model card's section on acting."""
+        return usage(self.data.spaces())

@@ -1,0 +1,103 @@
+"""LoRA adapters: their settings, adding one to a model, and merging one into it."""
+
+import dataclasses
+import warnings
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.transformers_internals import is_stateful
+from litpolicy.runtime.types import Json
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import PreTrainedModel
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
+
+
+def lora_settings(given: Json) -> Json:
+    """Check `model.lora`, and return it under PEFT's own names."""
+    from peft import LoraConfig
+
+    settings = {_PEFT_NAMES.get(key, key): value for key, value in given.items()}
+    unknown = set(settings) - {field.name for field in dataclasses.fields(LoraConfig) if field.init}
+    require(not unknown, f"model.lora has no key {listing(sorted(unknown))}. Use r, alpha or any of PEFT's LoraConfig.")
+    rank = settings.get("r", 1)
+    require(isinstance(rank, int) and rank >= 1, f"model.lora.r must be a whole number above 0, not {rank}.")
+    return settings
+
+
+def is_adapter(model: "PreTrainedModel") -> bool:
+    """Whether a model is wrapped by PEFT. The wrapper passes every attribute on, so it is typed as the model is."""
+    return hasattr(model, "get_base_model")
+
+
+def is_recurrent(model: "PreTrainedModel") -> bool:
+    """Whether a model has layers that carry state along the row, which no attention mask can stop."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    return is_stateful(model) or bool(kinds - _ATTENTION_LAYERS)
+
+
+def add_adapter(model: "PreTrainedModel", lora: Json, base_commit: str | None = None) -> "PreTrainedModel":
+    """Wrap a model in a new LoRA adapter. It records the commit, so that its export finds this very base."""
+    from peft import LoraConfig, get_peft_model
+
+    settings = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}
+    settings.setdefault("lora_alpha", 2 * settings["r"])
+    layers = dict(model.named_modules())
+    if settings["target_modules"] == "all-linear" and is_recurrent(model):
+        # Recurrent layers read two of their weights directly, and would never see an adapter on them.
+        linear = {name.rpartition(".")[2] for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)}
+        settings["target_modules"] = sorted(linear - {"out_proj", "dt_proj", "lm_head"})
+    if settings["target_modules"] == "all-linear":
+        # Some routers are linear layers by inheritance only: they return several tensors, which LoRA cannot add to.
+        routers = [name for name, layer in layers.items() if type(layer).__name__.endswith("Router")]
+        settings.setdefault("exclude_modules", routers or None)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # PEFT and `merged` handle them
+            wrapped = get_peft_model(model, LoraConfig(**settings))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"model.lora: {brief(error)}") from error
+    wrapped.peft_config["default"].revision = base_commit
+    return cast("PreTrainedModel", wrapped)
+
+
+def merged(model: Any) -> "PreTrainedModel":
+    """Merge a PEFT model's adapter into its weights, in place, and return the plain model."""
+    base = model.get_base_model()
+    inputs = base.get_input_embeddings()
+    outputs = base.get_output_embeddings()
+    adapted = any(hasattr(layer, "base_layer") or hasattr(layer, "modules_to_save") for layer in (inputs, outputs))
+    if adapted and getattr(base.config, "tie_word_embeddings", False):
+        # Each end has a change of its own, which one shared matrix cannot hold.
+        head = getattr(outputs, "base_layer", getattr(outputs, "original_module", outputs))
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = False
+        base.config.get_text_config().tie_word_embeddings = False
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie")
+        plain: PreTrainedModel = model.merge_and_unload()
+    return plain
+
+
+def require_same_adapter(stored: "PeftConfig", lora: Json, name: str) -> None:
+    """Refuse settings that differ from those of the adapter which is to be continued."""
+    for key, value in lora_settings(lora).items():
+        was = getattr(stored, key)
+        if key == "target_modules" and not isinstance(was, str):  # PEFT stores the layers that a setting chose
+            same = isinstance(value, str) or _last_names(was) == _last_names(value)
+        else:
+            same = was == value
+        require(
+            same,
+            f"The adapter {name} has {key}={brief(was, 80)}, not model.lora's {brief(value, 80)}. Match it to continue "
+            "that adapter, or export it with export.merge_lora to start a new one on top.",
+        )
+
+
+def _last_names(paths: list[str]) -> set[str]:
+    return {path.rpartition(".")[2] for path in paths}
