@@ -3,7 +3,7 @@
 python benchmarks/speed.py [WORKLOAD ...]
 
 Each peer is installed in an environment of its own and timed twice: as its reference job sets it up, and tuned.
-Run it on a quiet machine. It prints a Markdown table, which docs/speed.md explains.
+Run it on a quiet machine. It prints a Markdown table, whose figures docs/results.md explains.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 # GRPO for text-to-SQL at laptop size. As it is, it trains on a generated shop; add --data.path and --data.database for
-# your own, or --data TextData --data.path FILE --model.rewards FILE.py:NAME for any task. Results are in docs/sql.md.
+# your own, or --data TextData --data.path FILE --model.rewards FILE.py:NAME for any task.
+# Times and results are in docs/results.md.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.GRPO

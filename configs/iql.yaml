@@ -1,5 +1,5 @@
 # IQL on five-minute up/down markets. As it is, it trains on a generated market with a planted edge;
-# add --data.path for your own table. Times and results are in docs/markets.md.
+# add --data.path for your own table. Times and results are in docs/results.md.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.IQL

@@ -1,5 +1,5 @@
 # SFT of a small trading policy. As it is, it trains on generated trajectories; add --data.path for your own, or
-# --data TextData --data.path FILE for any chat or text file. Times and results are in docs/sft.md.
+# --data TextData --data.path FILE for any chat or text file. Times and results are in docs/results.md.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.SFT

@@ -1,4 +1,4 @@
-# The full-size recipe: all weights of a 1.5B model, in fp32, on a CPU. Memory and time are in docs/sft.md.
+# The full-size recipe: all weights of a 1.5B model, in fp32, on a CPU. Memory and time are in docs/results.md.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.SFT

@@ -1,36 +1,66 @@
-"""The manual: its commands and its Python run, its links lead somewhere, and it names the keys that exist."""
+"""The manual: its commands and its Python run, its links lead somewhere, and its tables of keys are current."""
 
+import ast
 import inspect
+import json
 import re
 import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from statistics import mean
 from string import Template
+from types import SimpleNamespace
 
 import pytest
+import yaml
 from lightning.pytorch import Trainer
 
-from litpolicy import callbacks, datamodules, lightning_modules
+from litpolicy import datamodules
 from support.manual import small, write_named_files
 from support.models import save_model, write_rows
-from support.running import ROOT, cli, report
+from support.running import ROOT, cli, scalars
+
+keys = SimpleNamespace(**runpy.run_path(str(ROOT / "docs/keys.py")))
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# `.ci/run` is the first. The others are run by test_clusters.py, or need no more than the environment that this has.
-ELSEWHERE = (
-    "make test",
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+# These are the checks themselves, are run by other tests, are benchmarks, or only set up the environment.
+NOT_RUN_HERE = (
+    ".ci/run",
+    "make docs",
     "make gpu-check",
-    "python tests/simulated_cuda/",
-    "torchrun ",
-    "source .venv/bin/activate",
+    "make lint",
+    "make quick",
+    "make setup",
+    "make test",
     "python benchmarks/",
+    "python docs/keys.py",
+    "python tests/simulated_cuda/",
+    "source .venv/bin/activate",
+    "torchrun ",
 )
+# Public classes that no config names: base classes, values, and callbacks that the command line adds by itself.
+NOT_CONFIGURED = {"OfflineAlgorithm", "Policy", "Predictions", "Report", "Reward", "RolloutAlgorithm"}
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if line.strip() and not line.startswith(("#", *NOT_RUN_HERE))]
+
+
+def pages_with_commands():
+    """The page on rewards is left out, because it has tests of its own."""
+    return [page for page in PAGES if commands(page) and page.stem != "rewards"]
 
 
 def run_line(line, variables):
@@ -51,7 +81,7 @@ def run_line(line, variables):
         cli(*small(words[2:]))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh") and p.stem != "rewards"], ids=lambda p: p.stem)
+@pytest.mark.parametrize("page", pages_with_commands(), ids=lambda page: page.stem)
 def test_what_a_page_shows_runs(page, monkeypatch, hub):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("TRACKIO_DIR", str(Path("trackio").resolve()))
@@ -59,15 +89,18 @@ def test_what_a_page_shows_runs(page, monkeypatch, hub):
     for text in blocks(page, "yaml"):
         Path(text.split()[1]).write_text(text)  # its first line is a comment with its name
     variables = {"HF_USER": "tester"}
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if not line.startswith(ELSEWHERE):
+    try:
+        for line in commands(page):
+            reports_before = len(list(Path("runs").glob("*/*/report.html")))
             run_line(line, variables)
-    for source in blocks(page, "python"):
-        Path("shown.py").write_text(source)
-        runpy.run_path("shown.py")
-    for name in ("rloo", "sums"):
-        sys.modules.pop(name, None)
-    assert list(Path("runs").glob("*/*/report.html")) or page.stem in ("speed", "gpus")
+            if line.startswith("python cli.py fit") and "fast_dev_run" not in line:
+                assert len(list(Path("runs").glob("*/*/report.html"))) == reports_before + 1, line
+        for source in blocks(page, "python"):
+            Path("shown.py").write_text(source)
+            runpy.run_path("shown.py")
+    finally:
+        for example in EXAMPLES:
+            sys.modules.pop(example.stem, None)
 
 
 def test_the_sample_log_reads():
@@ -76,50 +109,136 @@ def test_the_sample_log_reads():
     assert (facts["steps"], facts["state_size"], facts["actions"]) == (2, 2, ["left", "right"])
 
 
-def keys(*classes):
-    constructors = (cls.__init__ for leaf in classes for cls in getattr(leaf, "__mro__", ()))
-    named = (p for f in constructors if inspect.isfunction(f) for p in inspect.signature(f).parameters.values())
-    return {p.name for p in named if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)} - {"self"}
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_tables_of_keys_are_current(page):
+    assert text_of(page) == keys.with_current_tables(text_of(page)), "Run `make docs`."
 
 
-def test_every_key_that_is_named_exists_and_every_algorithm_key_is_named():
-    text = "".join(page.read_text() for page in PAGES)
-    public = {"model": lightning_modules, "data": datamodules}
-    known = {name: keys(*(getattr(package, cls) for cls in package.__all__)) for name, package in public.items()}
-    known |= {"trainer": keys(Trainer), "early_stopping": keys(callbacks.EarlyStopping)}
-    known |= {"export": keys(callbacks.Export), "checkpoints": keys(callbacks.Checkpoints)}
-    named = set(re.findall(rf"(?:`|--)({'|'.join(known)})\.(\w+)", text))
-    others = {"help", "safetensors", "predict", "log_dir", "largest"}  # a flag, a file, Python, and an example's key
-    assert {(section, key) for section, key in named if key not in known[section] | others} == set()
-    algorithms = keys(*(getattr(lightning_modules, name) for name in ("SFT", "GRPO", "PPO", "IQL")))
-    assert {key for key in algorithms if not re.search(rf"`(model\.)?{key}[`:]", text)} == set()
+def test_every_class_that_a_config_can_name_has_a_table():
+    tables = {block["name"] for page in PAGES for block in keys.BLOCK.finditer(text_of(page))}
+    assert tables == {keys.TOP_LEVEL, *keys.public_classes()} - NOT_CONFIGURED
+
+
+def tabulated_defaults(name):
+    rows = re.findall(r"^\| `(?:\w+\.)?(\w+)` \| `?(.*?)`? \|", keys.table(name), re.MULTILINE)
+    return dict(rows)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        ("SFT", "TextData"),
+        ("SFT", "TraderData"),
+        ("GRPO", "SQLData"),
+        ("PPO", "SymbolicData"),
+        ("IQL", "MarketData"),
+        ("IQL", "TransitionData"),
+    ],
+)
+def test_the_tables_have_the_keys_and_defaults_of_the_command_line(model, data, capsys):
+    required = [] if model == "IQL" else ["--model.model_name_or_path=required"]
+    with pytest.raises(SystemExit):
+        cli("fit", "--model", model, *required, "--data", data, "--print_config")
+    config = yaml.safe_load(capsys.readouterr().out)
+    del config["trainer"]
+    sections = {
+        model: config.pop("model")["init_args"],
+        data: config.pop("data")["init_args"],
+        "EarlyStopping": config.pop("early_stopping"),
+        "Checkpoints": config.pop("checkpoints"),
+        "Export": config.pop("export"),
+        keys.TOP_LEVEL: config,
+    }
+    for name, defaults in sections.items():
+        shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in defaults.items()}
+        assert tabulated_defaults(name) == shown, name
+
+
+def test_every_key_that_a_page_mentions_exists():
+    text = "".join(map(text_of, PAGES))
+    known = set(re.findall(r"^\| `(\w+\.\w+)` \|", "".join(b[0] for b in keys.BLOCK.finditer(text)), re.MULTILINE))
+    known |= {f"trainer.{name}" for name in (*inspect.signature(Trainer).parameters, *dir(Trainer))}
+    for example in EXAMPLES:
+        arguments = [node.arg for node in ast.walk(ast.parse(text_of(example))) if isinstance(node, ast.arg)]
+        known |= {f"{section}.{name}" for section in ("model", "data") for name in arguments}
+    mentioned = re.findall(r"(?:`|--)((?:model|data|trainer|early_stopping|checkpoints|export)\.\w+)", text)
+    flags_and_files = (".help", ".py", ".safetensors")
+    assert {key for key in mentioned if not key.endswith(flags_and_files)} - known == set()
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text_of(page)):
         file = page.parent / target if target else page
         assert file.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors(file), f"{target}#{anchor}"
 
 
-@pytest.mark.parametrize("rows", ["made up", "gsm8k"])
-def test_train_on_your_own_reward(request, rows):
-    (source,), (command,) = blocks(ROOT / "docs/rewards.md", "python"), blocks(ROOT / "docs/rewards.md", "sh")
-    assert len(source.splitlines()) <= 10
-    Path("numeric.py").write_text(source)
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", text_of(ROOT / "README.md")))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+# Appended to the manual's reward, to record what each call was given and what it returned.
+RECORDER = """
+import json
+
+shown = correct
+
+
+def correct(prompts, completions, answer):
+    rewards = shown(completions, answer)
+    questions = [prompt[-1]["content"] for prompt in prompts]
+    with open("calls.jsonl", "a") as file:
+        print(json.dumps({"questions": questions, "golds": answer, "rewards": rewards}), file=file)
+    return rewards
+"""
+
+
+def read_rows(file):
+    with open(file, encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def train_on_the_shown_reward(updates):
+    """Run the command of the page on rewards, and return the reward's calls, of which there is one for each update."""
+    (source,) = blocks(ROOT / "docs/rewards.md", "python")
+    (command,) = commands(ROOT / "docs/rewards.md")
+    Path("numeric.py").write_text(source + RECORDER)
+    tiny = (f"--model.model_name_or_path={save_model()}", "--model.max_new_tokens=30", "--data.max_rows=200")
+    steps = (f"--trainer.max_steps={updates}", "--trainer.log_every_n_steps=1")
+    no_evaluation = ("--data.val_fraction=0", "--data.test_fraction=0")
+    cli(*shlex.split(command)[2:], *tiny, *steps, *no_evaluation)
+    calls = read_rows("calls.jsonl")
+    assert len(calls) == updates
+    return calls
+
+
+def test_the_shown_reward_compares_last_numbers():
+    Path("numeric.py").write_text(*blocks(ROOT / "docs/rewards.md", "python"))
     answers = [[{"content": text}] for text in ("2 + 2 is 1,200.", "-3.0", "none", "1200 or 7")]
     golds = ["so 600*2\n#### 1200", "#### -3", "#### 5", "#### 1,200"]
     assert runpy.run_path("numeric.py")["correct"](answers, golds) == [1, 1, 0, 0]
 
-    if rows == "gsm8k":
-        Path("train.jsonl").symlink_to(request.getfixturevalue("real_data") / "gsm8k/train.jsonl")
-    else:
-        write_rows([{"question": f"{i} % 9?", "answer": f"#### {i % 9}"} for i in range(200)], "train.jsonl")
-    small = (f"--model.model_name_or_path={save_model()}", "--model.max_new_tokens=30", "--trainer.max_steps=8")
-    cli(*shlex.split(command.replace("\\\n", ""))[2:], *small, "--data.max_rows=200")
-    train = report(Path("runs/grpo/version_0"))["results"]["train"]
-    assert 0 <= train["reward/correct"] < 0.5
-    assert train["reward/correct"] > 0 or rows == "gsm8k"  # a random model hits a single digit now and then
+
+def test_a_run_logs_what_the_shown_reward_returns():
+    write_rows([{"question": f"{i} % 9?", "answer": f"#### {i % 9}"} for i in range(200)], "train.jsonl")
+    returned = [mean(call["rewards"]) for call in train_on_the_shown_reward(updates=8)]
+    assert any(returned)  # a random model hits a single digit now and then
+    logged = scalars(Path("runs/grpo/version_0"), "train/reward/correct")
+    assert list(logged.values()) == pytest.approx(returned)
+
+
+def test_the_shown_reward_gets_the_gold_answer_of_each_gsm8k_question(real_data):
+    Path("train.jsonl").symlink_to(real_data / "gsm8k/train.jsonl")
+    golds = {row["question"].strip(): row["answer"] for row in read_rows("train.jsonl")}
+    for call in train_on_the_shown_reward(updates=2):
+        assert len(set(call["questions"])) > 1
+        assert call["golds"] == [golds[question.strip()] for question in call["questions"]]
