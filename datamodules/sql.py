@@ -4,11 +4,11 @@ import math
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
-from litpolicy.lm.tokenising import Example
+from litpolicy.lm.tokenising import Example, Messages
+from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.rewards import Reward, completion_text
 from litpolicy.tasks.sql import prompt, sandbox, shop
 from litpolicy.tasks.sql.reward import Grader, bare_sql
@@ -27,6 +27,7 @@ class SQLData(TextRows):
         path: Rows of question and sql, or Spider's or BIRD's; any source that TextData takes. Unset: generated
             questions about a generated shop.
         database: A SQLite file, a folder of them chosen by each row's db_id, or `shop` for the generated one.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         system_prompt: Replaces the instruction.
         schema_style: The prompt shows one line for each table, or the full CREATE statements.
         query_seconds: The time limit of one query.
@@ -41,12 +42,14 @@ class SQLData(TextRows):
     """
 
     metric_names = ("execution_accuracy",)
+    headline_metric = "execution_accuracy"
 
     def __init__(
         self,
         path: str | None = None,
         *,
         database: str | None = None,
+        encoding: str | None = None,
         system_prompt: str | None = None,
         schema_style: prompt.SchemaStyle = "compact",
         query_seconds: float = 2.0,
@@ -66,8 +69,9 @@ class SQLData(TextRows):
             val_fraction=val_fraction,
             test_fraction=test_fraction,
             seed=seed,
+            encoding=encoding,
         )
-        self.save_hyperparameters(logger=False)
+        self.remember_arguments()
         require(0 < query_seconds < math.inf, "data.query_seconds must be above 0.")
         require(path is None or database, f"Set data.database to the SQLite file that {path} asks about. {OTHER_TEXT}")
         require(path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
@@ -76,36 +80,39 @@ class SQLData(TextRows):
         self.split_seed = seed or 0
         self.instruction = prompt.INSTRUCTION if system_prompt is None else system_prompt
         self._grader = Grader(query_seconds)
-        self._schemas = dict[Path, str]()
+        self._schemas: dict[Path, str] = {}
 
     def source(self) -> RowSource:
-        """The rows depend on the databases too: on their schemas, and on which gold queries run."""
-        if len(self._databases) == 1:
-            self._schema(*self._databases.values())
-        files = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in self._databases.values()]
+        """Find the questions. Their key covers the databases, which decide the prompts and which gold queries run."""
+        databases = list(self._databases.values())
+        if len(databases) == 1:
+            self._schema(databases[0])  # so that a damaged file is not blamed on the first row
+        files = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in databases]
         if self.path is not None:
-            found = find_rows(self.path, None, ("question", "sql", "query"), self.warnings)
+            found = find_rows(self.path, None, ("question", "sql", "query"), self.file_options)
             return RowSource((found.key, files), found.rows)
         self.warnings.add("data.path is not set, so the shop database and its questions are generated.")
         return generated_rows(files, shop.questions)
 
-    def convert(self, row: dict[str, Any]) -> Converted:
-        """A question without a gold query can still be answered by `predict`."""
+    def convert(self, row: Json) -> Converted:
+        """Turn a question into a demonstration. One without a gold query can still be answered by `predict`."""
         require("question" in row, f"a row needs question and sql, but it has: {listing(row)}. {OTHER_TEXT}")
-        db_id = chosen_id(row.get("db_id") if Path(self.database).expanduser().is_dir() else None, self._databases)
+        is_folder = Path(self.database).expanduser().is_dir()
+        db_id = chosen_id(row.get("db_id") if is_folder else None, self._databases)
         database = self._databases[db_id]
-        question, evidence = (str(row.get(name) or "").strip() for name in ("question", "evidence"))
+        question = str(row.get("question") or "").strip()
+        evidence = str(row.get("evidence") or "").strip()
         if not question:
             return Converted(None, "", "they have no question")
-        asked = prompt.messages(self.instruction, self._schema(database), question, evidence)
+        messages = prompt.messages(self.instruction, self._schema(database), question, evidence)
         group = repr((db_id, question.lower().split()))
-        # Spider's `sql` is a parse tree, and its text is in `query`.
-        gold = next((bare_sql(row[name]) for name in ("sql", "query") if isinstance(row.get(name), str)), "")
+        gold = _gold_query(row)
         if not gold:
-            return Converted(Example(asked), group, "they have no gold query in sql or query")
-        columns = {**row, "question": question, "sql": gold, "db_id": db_id}
-        columns["task_name"] = str(row.get("task_name") or row.get("difficulty") or "")
-        example = Example(asked, [{"role": "assistant", "content": gold}], columns=columns)
+            return Converted(Example(messages), group, "they have no gold query in sql or query")
+
+        task_name = str(row.get("task_name") or row.get("difficulty") or "")
+        columns = {**row, "question": question, "sql": gold, "db_id": db_id, "task_name": task_name}
+        example = Example(messages, [{"role": "assistant", "content": gold}], columns=columns)
         try:
             sandbox.run(database, gold, self._grader.seconds)
         except sandbox.QueryError as error:
@@ -114,29 +121,35 @@ class SQLData(TextRows):
         return Converted(example, group)
 
     def rewards(self) -> list[Reward]:
-        """See `execution`."""
+        """Reward answers by `execution`."""
         return [self.execution]
 
-    def execution(self, completions: list[Any], sql: list[str], database: list[str]) -> list[float]:
-        """The reward: 1 for the gold query's rows, 0 for an error, and at most 0.5 for anything between."""
-        return list(map(self._grader.grade, map(completion_text, completions), sql, database))
+    def execution(self, completions: list[str | Messages], sql: list[str], database: list[str]) -> list[float]:
+        """Run each answer: 1 for the gold query's rows, 0 for an error, and at most 0.5 for anything between."""
+        return [
+            self._grader.grade(completion_text(completion), gold, file)
+            for completion, gold, file in zip(completions, sql, database, strict=True)
+        ]
 
-    def score(self, example: Example, answer: Answer) -> dict[str, float]:
-        """Whether the rows are exactly right, overall and under the row's task name."""
+    def score(self, example: Example, answer: Answer) -> Metrics:
+        """Check whether the rows are exactly right, overall and under the row's task name."""
         columns = example.columns
         right = float(self._grader.grade(answer.plain_text, columns["sql"], columns["database"]) == 1)
-        by_task = {f"execution_accuracy/{columns['task_name']}": right} if columns["task_name"] in self._tasks else {}
-        return {"execution_accuracy": right, **by_task}
+        metrics = {"execution_accuracy": right}
+        if columns["task_name"] in self._task_names:
+            metrics[f"execution_accuracy/{columns['task_name']}"] = right
+        return metrics
 
     def prompt_format(self) -> Example:
-        """Without the schema, which may be private."""
-        shape = (
-            "{table}({column}, {column} -> {table it refers to})" if self.schema_style == "compact" else "{CREATE …}"
-        )
-        return Example(prompt.messages(self.instruction, shape, "{question}"))
+        """Return a prompt with placeholders, and without the schema, which may be private."""
+        if self.schema_style == "compact":
+            schema = "{table}({column}, {column} -> {table it refers to})"
+        else:
+            schema = "{CREATE …}"
+        return Example(prompt.messages(self.instruction, schema, "{question}"))
 
     def _example(self, row: int) -> Example | None:
-        """The file's path is added only here, so that a run still resumes after its data has moved."""
+        """Add the database's path to a row. It is not stored, so that a run still resumes after its data has moved."""
         example = super()._example(row)
         if example is not None and "db_id" in example.columns:
             example.columns["database"] = str(self._databases[example.columns["db_id"]])
@@ -147,12 +160,25 @@ class SQLData(TextRows):
         return find_databases(self.database)
 
     @cached_property
-    def _tasks(self) -> set[str]:
-        held_out = (self.examples(split, list(range(self.size(split)))) for split in ("val", "test"))
-        names = {example.columns["task_name"] for examples in held_out for example in examples if example}
-        return {name for name in names if re.fullmatch(r"[\w .-]{1,40}", name)} if len(names) <= MAX_TASKS else set()
+    def _task_names(self) -> set[str]:
+        """The task names of the held-out rows that get a metric of their own."""
+        names: set[str] = set()
+        for split in ("val", "test"):
+            examples = self.examples(split, list(range(self.size(split))))
+            names.update(example.columns["task_name"] for example in examples if example)
+        if len(names) > MAX_TASKS:
+            return set()
+        return {name for name in names if re.fullmatch(r"[\w .-]{1,40}", name)}
 
     def _schema(self, database: Path) -> str:
         if database not in self._schemas:
             self._schemas[database] = prompt.schema_text(sandbox.tables(database), self.schema_style)
         return self._schemas[database]
+
+
+def _gold_query(row: Json) -> str:
+    """Find a row's gold query, or "". Spider's `sql` is a parse tree, and its text is in `query`."""
+    for name in ("sql", "query"):
+        if isinstance(row.get(name), str):
+            return bare_sql(row[name])
+    return ""

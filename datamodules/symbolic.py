@@ -3,9 +3,9 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
@@ -13,21 +13,32 @@ from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.formats import VERSIONS, write_json
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Json, Metrics
+from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.rewards import Reward
-from litpolicy.tasks.symbolic import findings
+from litpolicy.tasks.symbolic import findings, wording
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
 from litpolicy.tasks.symbolic.fitting import EXACT, INVALID, Fitter, Points
-from litpolicy.tasks.symbolic.problems import NGUYEN, random_expression
+from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, random_expression
 
 from .readers.cache import digest
-from .readers.points import nguyen_points, table_points
-from .text.base import Converted, TextRows
+from .readers.points import choose_columns, table_points
+from .readers.tables import read_table
+from .text.base import OTHER_TEXT, Converted, TextRows
 from .text.sources import RowSource
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
 HELD_OUT_ROWS = 16
 MAX_EXAMPLE_SIZE = 15
 MAX_ATTEMPTS = 1000
+
+
+@dataclass(frozen=True)
+class _Regression:
+    """The points to explain, by split, and the names of the inputs followed by that of the target."""
+
+    points: dict[str, Points]
+    names: list[str]
 
 
 class SymbolicData(TextRows):
@@ -40,6 +51,7 @@ class SymbolicData(TextRows):
         nguyen: Which of the twelve, where there is no path.
         target: The column to explain. Unset: y or target.
         inputs: The columns that become x_1, x_2 and so on. Unset: all the others.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         operators: Any of + - * / ** abs sqrt exp log sin cos tan asin. Unset: + - * / ** sin cos exp log.
         constants: Whether an expression may hold C, each of which is fitted on the training points.
         system_prompt: Goes before the prompt.
@@ -53,6 +65,7 @@ class SymbolicData(TextRows):
     """
 
     metric_names = ("valid_fraction", "best_r2")
+    headline_metric = wording.HEADLINE_METRIC
     stop_strings = ('"',)
 
     def __init__(
@@ -62,6 +75,7 @@ class SymbolicData(TextRows):
         nguyen: int = 1,
         target: str | None = None,
         inputs: list[str] | None = None,
+        encoding: str | None = None,
         operators: list[str] | None = None,
         constants: bool = False,
         system_prompt: str | None = None,
@@ -72,104 +86,159 @@ class SymbolicData(TextRows):
         batch_size: int = 32,
         seed: int | None = None,
     ) -> None:
-        shares = {"val_fraction": val_fraction, "test_fraction": test_fraction}
-        super().__init__(path, max_length=None, cut=False, max_rows=None, batch_size=batch_size, seed=seed, **shares)
-        self.save_hyperparameters(logger=False)
+        super().__init__(
+            path,
+            max_length=None,
+            cut=False,
+            max_rows=None,
+            batch_size=batch_size,
+            val_fraction=val_fraction,
+            test_fraction=test_fraction,
+            seed=seed,
+            encoding=encoding,
+        )
+        self.remember_arguments()
+        self.nguyen = nguyen
+        self.target = target
+        self.inputs = inputs
         self.operators = tuple(operators or DEFAULT_OPERATORS)
+        self.constants = constants
+        self.system_prompt = system_prompt
+        self.length_cost = length_cost
+        self.rows_per_epoch = rows
         self.split_seed = seed or 0
-        unknown = [name for name in self.operators if name not in (*BINARY, *FUNCTIONS)]
-        require(not unknown, f"data.operators has no {listing(unknown)}. There are: {' '.join([*BINARY, *FUNCTIONS])}.")
+        known = [*BINARY, *FUNCTIONS]
+        unknown = [name for name in self.operators if name not in known]
+        require(not unknown, f"data.operators has no {listing(unknown)}. There are: {' '.join(known)}.")
         require(nguyen in NGUYEN, f"data.nguyen must be from 1 to {len(NGUYEN)}, not {nguyen}.")
         require(path or not (target or inputs), "data.target and data.inputs name columns of data.path: set that too.")
         require(rows >= 1 and 0 <= length_cost < math.inf, "data.rows must be at least 1, and data.length_cost 0.")
-        self._found: list[str] = []  # the best expressions sampled in training
-        self._tested: list[str] = []  # the same after a test, with that test's own samples
+        self._training_front: list[str] = []  # the best expressions sampled in training
+        self._test_front: list[str] = []  # the same after a test, with that test's own samples
+
+    # The points
 
     @cached_property
-    def _table(self) -> tuple[dict[str, Points], list[str]]:
-        keys = self.hparams
+    def fitter(self) -> Fitter:
+        """Fits and scores expressions. It holds the language and the points of each split."""
+        points = self._regression.points
+        language = Language(tuple(points["train"].inputs), self.operators, self.constants)
+        return Fitter(language, points, self.length_cost)
+
+    @cached_property
+    def _regression(self) -> _Regression:
         fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        if self.path is not None:
-            points, names = table_points(self.path, keys["inputs"], keys["target"], fractions, self.split_seed)
-            inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
-            sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
-            log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
-            return points, names
-        self.warnings.add(f"data.path is not set, so the points are generated from Nguyen-{keys['nguyen']}.")
-        return nguyen_points(keys["nguyen"], fractions, self.split_seed)
+        if self.path is None:
+            self.warnings.add(f"data.path is not set, so the points are generated from Nguyen-{self.nguyen}.")
+            points = nguyen_points(self.nguyen, fractions, self.split_seed)
+            return _Regression(points, [*points["train"].inputs, "y"])
+        table = read_table(self.path, self.file_options)
+        names = choose_columns(table, self.inputs, self.target, OTHER_TEXT)
+        points = table_points(table, names, fractions, self.split_seed)
+        inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
+        sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
+        log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
+        return _Regression(points, names)
 
-    @cached_property
-    def _fitter(self) -> Fitter:
-        points = self._table[0]
-        language = Language(tuple(points["train"].inputs), self.operators, self.hparams["constants"])
-        return Fitter(language, points, self.hparams["length_cost"])
+    # The rows
 
     def source(self) -> RowSource:
-        """A row's `points` says which points score its answers, and its `table` which table they are from."""
-        points = self._fitter.points
-        language = self._fitter.language
-        table = digest(b"".join(v.tobytes() for part in points.values() for v in (*part.inputs.values(), part.target)))
-        # Validity is judged without fitting, which would take minutes over all the rows.
-        unfitted = Fitter(Language(language.variables, language.operators, constants=False), points, 0)
+        """Generate the rows. A row's `points` names the split that scores its answers, and its `table` their hash."""
+        arrays = [array for part in self.fitter.points.values() for array in (*part.inputs.values(), part.target)]
+        table = digest(b"".join(array.tobytes() for array in arrays))
+        return RowSource((table, self.split_seed), lambda: self._random_rows(table))
 
-        def usable(text: str) -> bool:
-            found = unfitted.expression_in(text.replace("C", "1") + '"')
-            return found is not None and unfitted.size(found) <= MAX_EXAMPLE_SIZE
+    def _random_rows(self, table: int) -> Iterator[tuple[str, Json, str | None]]:
+        language = self.fitter.language
+        # Validity is judged with each C as 1, since fitting would take minutes over all the rows.
+        unfitted = Fitter(replace(language, constants=False), self.fitter.points, 0)
+        for split in self.fitter.points:
+            rng = random.Random(derive_seed(self.split_seed, "expressions", split))
+            for number in range(self.rows_per_epoch if split == "train" else HELD_OUT_ROWS):
+                text = _valid_expression(language, unfitted, rng)
+                yield f"{split} row {number}", {"id": number, "text": text, "points": split, "table": table}, split
 
-        def rows() -> Iterator[tuple[str, dict[str, Any], str | None]]:
-            for split in points:
-                rng = random.Random(derive_seed(self.split_seed, "expressions", split))
-                for number in range(self.hparams["rows"] if split == "train" else HELD_OUT_ROWS):
-                    tries = (random_expression(language, rng) for _ in range(MAX_ATTEMPTS))
-                    text = next(filter(usable, tries), language.variables[0])
-                    yield f"{split} row {number}", {"id": number, "text": text, "points": split, "table": table}, split
-
-        return RowSource((table, self.split_seed), rows)
-
-    def convert(self, row: dict[str, Any]) -> Converted:
-        """The completion closes the JSON object that the prompt opens."""
-        columns = {name: row[name] for name in ("points", "table")}
+    def convert(self, row: Json) -> Converted:
+        """Turn an expression into a demonstration, whose completion closes the JSON object that the prompt opens."""
+        columns = {"points": row["points"], "table": row["table"]}
         example = Example(self.prompt_format().prompt, row["text"] + '"}', columns=columns)
         return Converted(example, f"{row['points']} {row['id']}")
 
+    def prompt_format(self) -> Example:
+        """Return the prompt itself, which holds none of the table."""
+        prompt = self.fitter.language.prompt
+        return Example(f"{self.system_prompt}\n\n{prompt}" if self.system_prompt else prompt)
+
+    # Scoring
+
     def rewards(self) -> list[Reward]:
-        """See `r2`."""
+        """Reward answers by `r2`."""
         return [self.r2]
 
     def r2(self, completions: list[str], points: list[str]) -> list[float]:
-        """The reward: R² clipped to [−1, 1], less the cost of length, and −1 for anything invalid."""
-        return list(map(self._fitter.reward, map(self._fitter.expression_in, completions), points))
+        """Score each answer by R² clipped to [−1, 1], less the cost of length. Anything invalid gets −1."""
+        return [
+            self.fitter.reward(self.fitter.expression_in(completion), split)
+            for completion, split in zip(completions, points, strict=True)
+        ]
 
-    def review(self, split: str, answers: Sequence[Answer]) -> dict[str, float]:
-        """`best_r2` is the split's R² of the expression that fits the training points best, of these and all before."""
-        texts = [self._fitter.expression_in(answer.plain_text) for answer in answers]
-        best = findings.front([*self._found, *filter(None, texts)], self._fitter)
+    def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
+        """Add the answers to the best expressions so far.
+
+        `best_r2` is the split's R² of the expression that fits the training points best, of these and all before.
+        """
+        texts = [self.fitter.expression_in(answer.plain_text) for answer in answers]
+        valid = [text for text in texts if text]
+        front = findings.pareto_front([*self._training_front, *valid], self.fitter)
         if split == "train":
-            self._found = best
-            self._tested = []
+            self._training_front = front
+            self._test_front = []
         elif split == "test":
-            self._tested = best
-        r2 = self._fitter.r2(best[-1], split) if best else None
-        metrics = {"valid_fraction": sum(map(bool, texts)) / len(texts), "best_r2": INVALID if r2 is None else r2}
-        return metrics if split == "train" else metrics | {"exact": float(metrics["best_r2"] >= EXACT)}
+            self._test_front = front
+        r2 = self.fitter.r2(front[-1], split) if front else None
+        metrics = {"valid_fraction": len(valid) / len(texts), "best_r2": INVALID if r2 is None else r2}
+        if split != "train":
+            metrics["exact"] = float(metrics["best_r2"] >= EXACT)
+        return metrics
+
+    # The results
+
+    def headline(self, outcome: Outcome) -> str:
+        """Say how well the best expression fits."""
+        return wording.headline(outcome) or super().headline(outcome)
 
     def export(self, folder: Path) -> None:
-        """The best expressions, and a plot of the one that fits best."""
-        if (best := self._tested or self._found) and (formula := self._fitter.formula(best[-1])):
-            points, names = self._table
-            facts = {"variables": dict(zip(points["train"].inputs, names, strict=False)), "target": names[-1]}
-            found = {"expressions": findings.listed(best, self._fitter)}
-            write_json(folder / "expressions.json", {"format_version": VERSIONS["export"], **facts, **found})
-            findings.plot(formula, points, names, folder / "fit.png")
+        """Write the best expressions, and a plot of the one that fits best."""
+        front = self._test_front or self._training_front
+        formula = self.fitter.formula(front[-1]) if front else None
+        if formula is None:
+            return
+        points = self._regression.points
+        names = self._regression.names
+        content = {
+            "format_version": VERSIONS["export"],
+            "variables": dict(zip(points["train"].inputs, names[:-1], strict=True)),
+            "target": names[-1],
+            "expressions": findings.describe_front(front, self.fitter),
+        }
+        write_json(folder / "expressions.json", content)
+        findings.plot(formula, points, names, folder / "fit.png")
 
-    def prompt_format(self) -> Example:
-        """The prompt itself, which holds none of the table."""
-        return Example("\n\n".join(filter(None, (self.hparams["system_prompt"], self._fitter.language.prompt))))
+    def state_dict(self) -> Json:
+        """Store the best expressions so far."""
+        return {"found": list(self._training_front)}
 
-    def state_dict(self) -> dict[str, Any]:
-        """What has been found is part of a checkpoint."""
-        return {"found": list(self._found)}
+    def load_state_dict(self, state_dict: Json) -> None:
+        """Restore the best expressions. On another table, only those that are still valid there are kept."""
+        texts = [self.fitter.expression_in(f'{text}"') for text in state_dict["found"]]
+        self._training_front = [text for text in texts if text]
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """On another table, only what is still valid there is kept."""
-        self._found = list(filter(None, (self._fitter.expression_in(f'{text}"') for text in state_dict["found"])))
+
+def _valid_expression(language: Language, unfitted: Fitter, rng: random.Random) -> str:
+    """Draw expressions until one is small and is finite on the training points, or else settle for a variable."""
+    for _ in range(MAX_ATTEMPTS):
+        text = random_expression(language, rng)
+        found = unfitted.expression_in(text.replace("C", "1") + '"')
+        if found is not None and unfitted.size(found) <= MAX_EXAMPLE_SIZE:
+            return text
+    return language.variables[0]

@@ -2,27 +2,40 @@
 
 import hashlib
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.base import SPLITS, Data
+from litpolicy.datamodules.base import Data
 from litpolicy.datamodules.offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
+from litpolicy.datamodules.readers.files import column_key
+from litpolicy.datamodules.readers.splits import SPLITS
 from litpolicy.errors import listing, require
-from litpolicy.runtime.messages import log, progress
+from litpolicy.runtime import messages
+from litpolicy.runtime.messages import progress
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.tasks.market import backtest as bt
-from litpolicy.tasks.market import generator
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.market import generator, wording
+from litpolicy.tasks.market.backtest import (
+    Backtest,
+    backtest,
+    bootstrap_interval,
+    equity_figure,
+    pooled,
+    untrained_traders,
+    verdict,
+)
 from litpolicy.tasks.market.market import ASSUMED_ASK
 from litpolicy.tasks.market.simulator import Rules, Trader, behaviour, simulate
 from litpolicy.tasks.market.states import States
+from litpolicy.tasks.outcome import Outcome
 
 from .log import MarketLog
+from .preparing import PreparedMarket, market_table, prepare_market
 from .schema import Schema
-from .source import Prepared, market_table, prepare
+from .settings import MarketSettings
 
 
 class MarketData(OfflineData):
@@ -37,6 +50,7 @@ class MarketData(OfflineData):
         trusted_columns: Columns to accept although they seem to give the outcome away.
         level_columns: Features to turn into returns or changes. Unset: those that wander on the training rows.
         time_format: A strptime format for the times. Unset: ISO, epoch, or the one format that fits.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         history_length: Rows, and resolved markets, in a state.
         max_gap: A pause longer than this many markets cuts histories and episodes.
         stakes: The shares of equity that one decision can spend on Up or on Down, fee included.
@@ -62,6 +76,8 @@ class MarketData(OfflineData):
     """
 
     monitor = "val/log_return"
+    lower_is_better = wording.LOWER_IS_BETTER
+    compared_metrics = wording.COMPARED_METRICS
 
     def __init__(
         self,
@@ -73,6 +89,7 @@ class MarketData(OfflineData):
         trusted_columns: list[str] | None = None,
         level_columns: list[str] | None = None,
         time_format: str | None = None,
+        encoding: str | None = None,
         history_length: int = 30,
         max_gap: float = 3.0,
         stakes: tuple[float, ...] = (0.005, 0.01, 0.02),
@@ -96,106 +113,164 @@ class MarketData(OfflineData):
         batch_size: int = 512,
         seed: int | None = None,
     ) -> None:
-        super().__init__(batch_size, val_fraction, test_fraction, seed)
-        self.save_hyperparameters(logger=False)
-        positive = ("history_length", "behavioral_temperature", "restart_drawdown", "generated_rows")
-        for key in (*positive, "episode_span_days", "episode_stride_days"):
-            require(self.hparams[key] > 0, f"data.{key} must be above 0.")
-        for key in ("fee_rate", "fee_exponent", "risk_lambda", "soft_dd_penalty", "soft_dd_limit", "embargo"):
-            require((self.hparams[key] or 0) >= 0, f"data.{key} must be at least 0.")
-        require(1 <= (folds if fold is None else fold) <= folds <= 100, "data.fold is from 1 to data.folds, up to 100.")
-        require(folds == 1 or test_fraction, "data.folds cuts up the test rows, so data.test_fraction must be above 0.")
-        require(max_gap >= 1, "data.max_gap must be at least 1.")
-        require(0 <= planted_edge <= 0.45, "data.planted_edge must lie between 0 and 0.45.")
-        require(
-            stakes and 0 < min(stakes) <= max(stakes) <= max_exposure < 1,
-            "data.stakes are shares of equity: above 0 and at most data.max_exposure, which is below 1.",
-        )
+        super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
+        self.remember_arguments()
         self.path = path
         self.rules = Rules(
             tuple(stakes), max_exposure, fee_rate, fee_exponent, risk_lambda, soft_dd_penalty, soft_dd_limit
         )
-        self._schema: Schema | None = None
+        self.settings = MarketSettings(
+            path=path,
+            columns=columns or {},
+            features=_column_keys(features),
+            known_at_decision=_column_keys(known_at_decision),
+            trusted_columns=_column_keys(trusted_columns),
+            level_columns=_column_keys(level_columns),
+            time_format=time_format,
+            history_length=history_length,
+            max_gap=max_gap,
+            rules=self.rules,
+            behavioral_temperature=behavioral_temperature,
+            restart_drawdown=restart_drawdown,
+            episode_span_days=episode_span_days,
+            episode_stride_days=episode_stride_days,
+            val_fraction=val_fraction,
+            test_fraction=test_fraction,
+            embargo=embargo,
+            folds=folds,
+            fold=fold,
+            generated_rows=generated_rows,
+            planted_edge=planted_edge,
+            seed=self.seed,
+        )
+        self._trained_schema: Schema | None = None
         self._logs: dict[str, MarketLog] = {}
-        self._earlier: list[dict[str, bt.Backtest]] = []  # each earlier fold's tests, by trader
-        self._tested: dict[str, bt.Backtest] = {}
+        self._test_backtests: dict[str, Backtest] = {}  # by trader
+        self._earlier_backtests: list[dict[str, Backtest]] = []  # the same for each earlier fold
+
+    # The transitions
+
+    @cached_property
+    def prepared(self) -> PreparedMarket:
+        """The market, read and split when it is first needed."""
+        return prepare_market(self.settings, self._trained_schema, self.file_options)
+
+    @property
+    def schema(self) -> Schema:
+        """How tables are read: as by the trained policy, if there is one."""
+        return self._trained_schema or self.prepared.schema
+
+    def behaviour_log(self, split: str) -> MarketLog:
+        """Return a split's transitions. The behaviour policy trades its episodes when they are first needed."""
+        prepared = self.prepared
+        settings = self.settings
+        if split not in self._logs:
+            trader = behaviour(self.rules, settings.behavioral_temperature, derive_seed(self.seed, SPLITS.index(split)))
+            self._logs[split] = MarketLog.of(
+                (rows, simulate(prepared.market, self.rules, rows, prepared.ready, trader, settings.restart_drawdown))
+                for rows in progress(prepared.episodes.get(split, ()), f"Simulating {split}", "episode")
+            )
+        return self._logs[split]
 
     def size(self, split: str) -> int:
-        """Transitions in a split. Counting them does not yet simulate them."""
-        return sum(len(episode) - 1 for episode in self._loaded.episodes.get(split, ()))
+        """Count a split's transitions, without simulating them."""
+        return sum(len(episode) - 1 for episode in self.prepared.episodes.get(split, ()))
 
     def fetch(self, split: str, indices: Tensor) -> Transitions:
-        """A batch, gathered on the training device."""
-        loaded = self._loaded
-        transitions = self._log(split)
-        if transitions.row.device != self.device:
-            transitions = self._logs[split] = transitions.to(self.device)
-            loaded.states.to(self.device)
-        return transitions.gather(loaded.states, indices)
+        """Gather a batch on the training device."""
+        states = self.prepared.states
+        log = self.behaviour_log(split)
+        if log.row.device != self.device:
+            log = log.to(self.device)
+            self._logs[split] = log
+            states.to(self.device)
+        return log.gather(states, indices)
 
     def spaces(self) -> Spaces:
-        """The state's layout and the actions."""
+        """Name the numbers of a state, and the actions."""
         actions = [f"{side}_{stake:g}" if stake else side for side, stake in self.rules.actions]
-        return Spaces((self._schema or self._loaded.schema).layout.names, actions)
+        return Spaces(self.schema.layout.names, actions)
 
     def statistics(self) -> Statistics:
-        """Of the training rows."""
-        train = self._log("train")
-        mean, std = self._loaded.states.moments(self._loaded.splits["train"].stop, train.account)
-        reward = train.reward.cpu().numpy().astype(np.float64)
-        starts = np.cumsum([0, *(len(episode) - 1 for episode in self._loaded.episodes["train"][:-1])])
-        spread = np.ptp(np.add.reduceat(reward, starts))
-        return Statistics(mean, std, *map(float, (reward.mean(), reward.std(), np.abs(reward).max(), spread)))
-
-    def evaluate(self, split: str, policy: Act, rivals: dict[str, Act], share: float = 1.0) -> Evaluation:
-        """Backtest a policy. On the test split, add the baselines and the verdict."""
-        data = self._loaded
-        rows = data.splits[split]
-        rows = rows[: max(2, round(len(rows) * share))]
-        traders = {name: _trader(data.states, act) for name, act in {"policy": policy, **rivals}.items()}
-        if split == "test":
-            traders |= bt.baselines(self.rules, self.hparams["behavioral_temperature"], derive_seed(self.seed, "rival"))
-            if data.true_probability is not None:
-                traders["planted_rule"] = generator.planted_rule(data.market, self.rules, data.true_probability)
-        results = {
-            name: bt.backtest(data.market, self.rules, rows, data.ready, t)
-            for name, t in progress(traders.items(), "Backtesting", "trader")
-        }
-        if split != "test":
-            return Evaluation(results["policy"].metrics)
-        self._tested = results
-        folds = [*self._earlier, results]
-        results = {name: bt.pooled([fold[name] for fold in folds], data.market.step) for name in results}
-        result = results["policy"]
-        each = [fold["policy"].period() | fold["policy"].metrics for fold in folds]
-        low, high = bt.bootstrap_interval(result.log_returns, derive_seed(self.seed, "bootstrap"))
-        verdict = bt.verdict(result, (low, high))
-        baselines = {name: r.metrics for name, r in results.items() if name != "policy"}
-        return Evaluation(
-            {**result.metrics, "log_return_low": low, "log_return_high": high},
-            {"verdict": verdict, "baselines": baselines, **({"folds": each} if self._earlier else {})},
-            {"equity": bt.equity_figure(results, f"Test period: {verdict}")},
+        """Measure the states and rewards of the training rows."""
+        prepared = self.prepared
+        log = self.behaviour_log("train")
+        mean, std = prepared.states.moments(prepared.splits["train"].stop, log.account)
+        reward = log.reward.cpu().numpy().astype(np.float64)
+        lengths = [len(episode) - 1 for episode in prepared.episodes["train"]]
+        returns = np.add.reduceat(reward, np.cumsum([0, *lengths[:-1]]))
+        return Statistics(
+            mean,
+            std,
+            reward_mean=float(reward.mean()),
+            reward_std=float(reward.std()),
+            reward_max=float(np.abs(reward).max()),
+            return_range=float(np.ptp(returns)),
         )
 
-    def earlier_folds(self) -> list[dict[str, Any]]:
-        """This run is the last fold, which is trained on the most rows."""
-        return [] if self.hparams["fold"] else [{"fold": fold} for fold in range(1, self.hparams["folds"])]
+    # Running a policy
+
+    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
+        """Backtest a policy. On the test split, add the untrained baselines and the verdict."""
+        prepared = self.prepared
+        rows = prepared.splits[split]
+        rows = rows[: max(2, round(len(rows) * share))]
+        traders = {name: _as_trader(prepared.states, act) for name, act in {"policy": policy, **baselines}.items()}
+        if split == "test":
+            traders |= self._untrained_traders()
+        backtests = {
+            name: backtest(prepared.market, self.rules, rows, prepared.ready, trader)
+            for name, trader in progress(traders.items(), "Backtesting", "trader")
+        }
+        if split != "test":
+            return Evaluation(backtests["policy"].metrics)
+        self._test_backtests = backtests
+        return self._pooled_test([*self._earlier_backtests, backtests])
+
+    def _untrained_traders(self) -> dict[str, Trader]:
+        prepared = self.prepared
+        traders = untrained_traders(self.rules, self.settings.behavioral_temperature, derive_seed(self.seed, "rival"))
+        if prepared.true_probability is not None:
+            traders["planted_rule"] = generator.planted_rule(prepared.market, self.rules, prepared.true_probability)
+        return traders
+
+    def _pooled_test(self, folds: list[dict[str, Backtest]]) -> Evaluation:
+        """Join the test periods of all folds, and decide whether the policy's return is more than luck."""
+        results = {name: pooled([fold[name] for fold in folds], self.prepared.market.step) for name in folds[-1]}
+        policy = results["policy"]
+        low, high = bootstrap_interval(policy.log_returns, derive_seed(self.seed, "bootstrap"))
+        findings: Json = {
+            "verdict": verdict(policy, (low, high)),
+            "baselines": {name: result.metrics for name, result in results.items() if name != "policy"},
+        }
+        if len(folds) > 1:
+            findings["folds"] = [fold["policy"].period() | fold["policy"].metrics for fold in folds]
+        metrics = {**policy.metrics, "log_return_low": low, "log_return_high": high}
+        return Evaluation(metrics, findings, {"equity": equity_figure(results, f"Test period: {findings['verdict']}")})
+
+    def earlier_folds(self) -> list[Json]:
+        """List the folds before this run, which is the last fold and is trained on the most rows."""
+        if self.settings.fold:
+            return []
+        return [{"fold": fold} for fold in range(1, self.settings.folds)]
 
     def pool(self, earlier: Data) -> None:
-        """Only the main process has backtests."""
+        """Keep an earlier fold's backtests for this run's test. Only the main process has any."""
         assert isinstance(earlier, MarketData)
-        self._earlier += [earlier._tested] if earlier._tested else []
+        if earlier._test_backtests:
+            self._earlier_backtests.append(earlier._test_backtests)
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""
-        table = market_table(self.hparams, self.seed, self.warnings)[0]
-        schema = self._schema or self._loaded.schema
-        reading = schema.read(table, self.warnings, self.hparams["time_format"], to_act=True)
+        table, _ = market_table(self.settings, self.file_options)
+        layout = self.schema.layout
+        reading = self.schema.read(table, self.warnings, self.settings.time_format, to_act=True)
         market = reading.market
-        length = schema.layout.history_length
+        length = layout.history_length
         ready = market.ready(length)
         require(ready.any(), f"{table.name} is too short: a decision needs {length} resolved markets before it.")
-        trace = simulate(market, self.rules, range(len(market)), ready, _trader(States(market, schema.layout), policy))
+        trace = simulate(market, self.rules, range(len(market)), ready, _as_trader(States(market, layout), policy))
+
         count = len(table.frame)
         action = np.zeros(count, np.int64)
         stake = np.zeros(count)
@@ -214,81 +289,84 @@ class MarketData(OfflineData):
             }
         )
 
+    # Reporting
+
+    def headline(self, outcome: Outcome) -> str:
+        """Say what the policy returned after fees, and whether that is more than luck."""
+        return wording.headline(outcome) or super().headline(outcome)
+
+    def remarks(self, outcome: Outcome) -> list[str]:
+        """State the test's verdict."""
+        return wording.remarks(outcome)
+
     def introduce(self) -> None:
         """Say what the table holds."""
         facts = self.describe()
         counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
         shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
-        log.info(f"Data: {facts['source']}, {facts['rows']:,} rows in {facts['markets']:,} markets")
-        log.info(f"  transitions: {counts}; state size {facts['state_size']}")
-        log.info(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
-        log.info(f"  known once resolved: {listing(facts['known_once_resolved'])}")
-        log.info(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
+        say = messages.log.info
+        say(f"Data: {facts['source']}, {facts['rows']:,} rows in {facts['markets']:,} markets")
+        say(f"  transitions: {counts}; state size {facts['state_size']}")
+        say(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
+        say(f"  known once resolved: {listing(facts['known_once_resolved'])}")
+        say(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
 
-    def describe(self) -> dict[str, Any]:
-        """Counts, periods and columns."""
-        data = self._loaded
-        train = self._log("train")
+    def describe(self) -> Json:
+        """Return the counts, periods and columns for the report."""
+        prepared = self.prepared
+        market = prepared.market
+        log = self.behaviour_log("train")
         spaces = self.spaces()
         digest = hashlib.sha256()
-        for tensor in (train.row, train.action, train.reward, data.states.known, data.states.past):
+        for tensor in (log.row, log.action, log.reward, prepared.states.known, prepared.states.past):
             digest.update(tensor.cpu().numpy().tobytes())
-        shares = torch.bincount(train.action, minlength=len(spaces.actions)) / len(train)
+        shares = torch.bincount(log.action, minlength=len(spaces.actions)) / len(log)
         splits = {
             split: {
                 "rows": len(rows),
                 "transitions": self.size(split),
-                "from": pd.Timestamp(data.market.time[rows[0]], tz="UTC").isoformat(),
-                "to": pd.Timestamp(data.market.time[rows[-1]], tz="UTC").isoformat(),
+                "from": pd.Timestamp(market.time[rows[0]], tz="UTC").isoformat(),
+                "to": pd.Timestamp(market.time[rows[-1]], tz="UTC").isoformat(),
             }
-            for split, rows in data.splits.items()
+            for split, rows in prepared.splits.items()
         }
         return {
-            "source": self.path or f"a generated market with a planted edge of {self.hparams['planted_edge']:g}",
+            "source": self.path or f"a generated market with a planted edge of {self.settings.planted_edge:g}",
             "generated": self.path is None,
             "fingerprint": digest.hexdigest()[:16],
-            "rows": len(data.market),
-            "markets": len(data.market.last_row),
-            "step_seconds": data.market.step / 1e9,
-            "assumed_ask": None if "up_ask" in data.schema.roles else ASSUMED_ASK,
-            "known_at_decision": list(data.schema.layout.known),
-            "known_once_resolved": list(data.schema.layout.past),
+            "rows": len(market),
+            "markets": len(market.last_row),
+            "step_seconds": market.step / 1e9,
+            "assumed_ask": None if "up_ask" in prepared.schema.roles else ASSUMED_ASK,
+            "known_at_decision": list(prepared.schema.layout.known),
+            "known_once_resolved": list(prepared.schema.layout.past),
             "state_size": len(spaces.observations),
             "splits": splits,
             "action_distribution": dict(zip(spaces.actions, shares.tolist(), strict=True)),
-            "positive_reward_share": float((train.reward > 0).float().mean()),
+            "positive_reward_share": float((log.reward > 0).float().mean()),
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """How the table was read, so that a trained policy reads any later table the same way."""
-        return {"schema": (self._schema or self._loaded.schema).as_dict()}
+    # Checkpoints
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """See `state_dict`."""
-        self._schema = Schema.from_dict(state_dict["schema"])
-        trained = self._schema.layout.history_length
+    def state_dict(self) -> Json:
+        """Store how the table was read, so that a trained policy reads any later table the same way."""
+        return {"schema": self.schema.as_dict()}
+
+    def load_state_dict(self, state_dict: Json) -> None:
+        """Adopt a trained policy's way of reading tables, and forget whatever was read in another way."""
+        self._trained_schema = Schema.from_dict(state_dict["schema"])
+        length = self._trained_schema.layout.history_length
         require(
-            trained == self.hparams["history_length"], f"The checkpoint was trained with data.history_length={trained}."
+            length == self.settings.history_length, f"The checkpoint was trained with data.history_length={length}."
         )
-        if "_loaded" in vars(self) and self._loaded.schema != self._schema:
-            del self._loaded
+        if "prepared" in vars(self) and self.prepared.schema != self._trained_schema:
+            del self.prepared
             self._logs.clear()
 
-    @cached_property
-    def _loaded(self) -> Prepared:
-        return prepare(self.hparams, self.seed, self._schema, self.warnings)
 
-    def _log(self, split: str) -> MarketLog:
-        data = self._loaded
-        keys = self.hparams
-        if split not in self._logs:
-            trader = behaviour(self.rules, keys["behavioral_temperature"], derive_seed(self.seed, SPLITS.index(split)))
-            self._logs[split] = MarketLog.of(
-                (part, simulate(data.market, self.rules, part, data.ready, trader, keys["restart_drawdown"]))
-                for part in progress(data.episodes.get(split, ()), f"Simulating {split}", "episode")
-            )
-        return self._logs[split]
+def _column_keys(names: list[str] | None) -> list[str] | None:
+    return None if names is None else [column_key(name) for name in names]
 
 
-def _trader(states: States, policy: Act) -> Trader:
+def _as_trader(states: States, policy: Act) -> Trader:
     return lambda row, account: int(policy(states.at(row, account)))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.tables import Table, read_table
 from litpolicy.errors import require
 from litpolicy.runtime.formats import check_version
-from litpolicy.runtime.messages import Warnings
-from litpolicy.tasks.market.market import Array
+from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.states import States
 
 from .schema import Schema
@@ -24,8 +24,9 @@ def market_observation(
     staked_up: float = 0.0,
     staked_down: float = 0.0,
     time_format: str | None = None,
+    encoding: str | None = None,
 ) -> Array:
-    """The raw observation for the newest row of a table, whose outcome may still be empty.
+    """Build the raw observation for the newest row of a table, whose outcome may still be empty.
 
     Args:
         export: A run's `export/` folder.
@@ -35,19 +36,26 @@ def market_observation(
         staked_up: The share of equity held on Up in markets that have not resolved.
         staked_down: The same for Down.
         time_format: As `data.time_format`.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
     """
+    options = FileOptions(encoding)
+    schema = _exported_schema(export)
+    rows = Table.of(table, "The table") if isinstance(table, pd.DataFrame) else read_table(str(table), options)
+    reading = schema.read(rows, options.warnings, time_format, to_act=True)
+    market = reading.market
+    newest = reading.time.argmax()
+    require(market.time[-1] == reading.time[newest], f"{rows.where(newest)}: this row is unusable.")
+    # One market more than the history, because its oldest return is measured from the market before.
+    needed = schema.layout.history_length + 1
+    require(market.ready(needed)[-1], f"{rows.name} needs {needed} resolved markets, without a long gap.")
+    account = (drawdown, max(drawdown, max_drawdown), staked_up, staked_down)
+    return States(market, schema.layout).at(len(market) - 1, account)
+
+
+def _exported_schema(export: str | Path) -> Schema:
     file = Path(export) / "config.json"
     require(file.is_file(), f"{export} is not an export: it has no config.json.")
     config = json.loads(file.read_text("utf-8"))
     check_version("export", config.get("format_version"), file)
     require("schema" in config["data"], f"{export} was not trained on a market.")
-    schema = Schema.from_dict(config["data"]["schema"])
-    rows = Table.of(table, "The table") if isinstance(table, pd.DataFrame) else read_table(str(table))
-    reading = schema.read(rows, Warnings(), time_format, to_act=True)
-    market = reading.market
-    length = schema.layout.history_length
-    require(market.time[-1] == reading.time.max(), f"{rows.where(int(reading.time.argmax()))}: this row is unusable.")
-    # One market more than the history, because its oldest return is measured from the market before.
-    require(market.ready(length + 1)[-1], f"{rows.name} needs {length + 1} resolved markets, without a long gap.")
-    account = (drawdown, max(drawdown, max_drawdown), staked_up, staked_down)
-    return States(market, schema.layout).at(len(market) - 1, account)
+    return Schema.from_dict(config["data"]["schema"])

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from litpolicy.datamodules.offline import Transitions
+from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.simulator import Trace
-from litpolicy.tasks.market.states import States
+from litpolicy.tasks.market.states import ACCOUNT, States
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,31 @@ class MarketLog:
 
     @classmethod
     def of(cls, episodes: Iterable[tuple[range, Trace]]) -> "MarketLog":
-        """Join episodes. The last step of each has no next state within it, and makes no transition."""
-        no_accounts = np.empty((0, 4), np.float32)
-        parts = [(np.empty(0, np.int64), no_accounts, np.empty(0, np.int64), np.empty(0, np.float32), no_accounts)]
+        """Join episodes. The last row of each has no next state within it, and makes no transition."""
+        # Each list starts with an empty array, so that a split without episodes makes an empty log.
+        row: list[Array] = [np.empty(0, np.int64)]
+        account: list[Array] = [np.empty((0, len(ACCOUNT)), np.float32)]
+        action: list[Array] = [np.empty(0, np.int64)]
+        reward: list[Array] = [np.empty(0, np.float32)]
+        next_account: list[Array] = [np.empty((0, len(ACCOUNT)), np.float32)]
         for rows, trace in episodes:
-            steps = trace.account[:-1], trace.action[:-1], trace.reward[:-1], trace.next_account[:-1]
-            parts.append((np.arange(rows.start, rows.stop - 1), *steps))
-        return cls(*(torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True)))
+            row.append(np.arange(rows.start, rows.stop - 1))
+            account.append(trace.account[:-1])
+            action.append(trace.action[:-1])
+            reward.append(trace.reward[:-1])
+            next_account.append(trace.next_account[:-1])
+        columns = (row, account, action, reward, next_account)
+        return cls(*(torch.from_numpy(np.concatenate(parts)) for parts in columns))
 
     def __len__(self) -> int:
         return len(self.row)
 
     def to(self, device: torch.device) -> "MarketLog":
-        """The same log on a device."""
+        """Return the same log on a device."""
         return MarketLog(*(tensor.to(device) for tensor in vars(self).values()))
 
     def gather(self, states: States, indices: Tensor) -> Transitions:
-        """A batch. Markets go on after an episode ends, so every end is a timeout and none is terminal."""
+        """Gather a batch. Markets go on after an episode ends, so every end is a timeout and none is terminal."""
         indices = indices.to(self.row.device)
         row = self.row[indices]
         reward = self.reward[indices]

@@ -1,4 +1,4 @@
-"""Which SQLite file a question is about."""
+"""Find the SQLite file that a question is about."""
 
 import hashlib
 from pathlib import Path
@@ -16,10 +16,10 @@ ENDINGS = (".sqlite", ".sqlite3", ".db")
 
 
 def find_databases(name: str) -> dict[str, Path]:
-    """The files that `data.database` stands for, by `db_id`. A folder may keep each in a subfolder, as Spider does."""
+    """Find the files of `data.database`, by `db_id`. A folder may keep each in a subfolder, as Spider does."""
     path = Path(name).expanduser()
     if name == SHOP and not path.exists():
-        return {SHOP: _shop()}
+        return {SHOP: _shop_file()}
     require(path.exists(), f"data.database: {name} does not exist.")
     if not path.is_dir():
         return {path.stem: path.resolve()}
@@ -30,7 +30,7 @@ def find_databases(name: str) -> dict[str, Path]:
 
 
 def chosen_id(db_id: object, databases: dict[str, Path]) -> str:
-    """A row's database. Its `db_id` is looked up, and never becomes part of a path."""
+    """Return the key of a row's database. Its `db_id` is looked up, and never becomes part of a path."""
     if len(databases) == 1 and db_id in (None, ""):
         return next(iter(databases))
     require(db_id not in (None, ""), "data.database is a folder of several databases, so each row needs a db_id.")
@@ -38,9 +38,11 @@ def chosen_id(db_id: object, databases: dict[str, Path]) -> str:
     return str(db_id)
 
 
-def _shop() -> Path:
+def _shop_file() -> Path:
+    """Return the generated shop, which is written to the cache once for each version of its code."""
     with cache_folder() as folder:
-        file = folder / f"shop-{hashlib.sha256(Path(shop.__file__).read_bytes()).hexdigest()[:16]}.sqlite"
+        version = hashlib.sha256(Path(shop.__file__).read_bytes()).hexdigest()[:16]
+        file = folder / f"shop-{version}.sqlite"
         with FileLock(file.with_suffix(".lock")):
             if not file.is_file():
                 with replacing(file) as scratch:

@@ -1,44 +1,65 @@
-"""From a file's bytes to text."""
+"""Find a text file's encoding, with chardet."""
 
-import codecs
+import re
 from collections.abc import Iterable
-from itertools import pairwise
 
 from litpolicy.errors import UsageError
-from litpolicy.runtime.messages import log
+from litpolicy.runtime.messages import Warnings
 
-# What Windows, and Excel on it, saves text in: Western first, since it wins a tie.
-WINDOWS = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "cp950")
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+UTF_8 = "utf-8-sig"  # reads UTF-8 with or without a byte-order mark
+UNICODE = ("utf-8", UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# What Windows, and Excel on it, saves text in. chardet finds Turkish by its model of ISO 8859-9, a subset of cp1254.
+WINDOWS = (
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "iso8859-9", "cp1255", "cp1256"),
+    *("cp932", "cp949", "cp950", "gb18030"),
+)
+SAMPLE_BYTES = 200_000  # chardet reads no further
+LEAD_BYTES = 64  # how much of a line is sampled before its first byte that is not ASCII
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
+_WIDE_OPENING = re.compile(rb"\xff\xfe|\xfe\xff|.?\x00", re.DOTALL)
 
 
-def encoding_of(chunks: Iterable[bytes], name: object) -> str:
-    """By a byte-order mark, or else by the first chunk that is not ASCII. Anything but Unicode is a guess, and said."""
-    from charset_normalizer import from_bytes
+def encoding_of(chunks: Iterable[bytes], name: object, warnings: Warnings) -> str:
+    """Name the codec that decodes a file, and warn if it is not Unicode, since it is then a guess.
 
+    Args:
+        chunks: The file's bytes, in pieces.
+        name: What messages call the file.
+        warnings: Where the guess is noted.
+    """
+    sample = _sample(chunks)
+    if not sample:
+        return UTF_8
+
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=(*UNICODE, *WINDOWS), prefer_superset=True, compat_names=False)
+    encoding = found["encoding"]
+    if encoding is None and found["mime_type"] == "application/octet-stream":
+        raise UsageError(f"{name} is not text in UTF-8, UTF-16 or a Windows encoding. Save it as UTF-8.")
+    if encoding is None or encoding == "utf-8":  # None: a line starts as another type of file does, as with `ID3`
+        return UTF_8
+    if encoding not in UNICODE:
+        warnings.add(
+            f"{name} is not UTF-8, and is read as {encoding}. If letters look wrong, save it as UTF-8 or, for a data "
+            "file, set data.encoding."
+        )
+    return encoding
+
+
+def _sample(chunks: Iterable[bytes]) -> bytes:
+    """Collect the lines that are not ASCII, from anywhere in a file. An ASCII opening says nothing about the rest."""
+    sample = bytearray()
     for number, chunk in enumerate(chunks):
-        if number == 0 and (marked := next((kind for mark, kind in _MARKS.items() if chunk.startswith(mark)), None)):
-            return marked
-        if number == 0 and b"\0" in chunk[:2] and chunk.count(0) > len(chunk) / 4:
-            return "utf-16-le" if chunk[0] else "utf-16-be"
+        if number == 0 and _WIDE_OPENING.match(chunk):
+            return chunk  # leaving lines out would break the alignment of UTF-16
         if chunk.isascii():
             continue
-        text = codecs.getincrementaldecoder("utf-8")("replace").decode(chunk)
-        if 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
-            break  # mostly UTF-8: a stray byte in it is an error, and no reason to misread the rest
-        sample = b"\n".join(line for line in chunk.splitlines() if not line.isascii())
-        matches = list(from_bytes(sample, cp_isolation=list(WINDOWS), threshold=0.5, preemptive_behaviour=False))
-        if not matches:
-            raise UsageError(f"{name} is not text in UTF-8, UTF-16 or a Windows encoding. Save it as UTF-8.")
-        plausible = [match for match in matches if match.chaos <= matches[0].chaos + 0.1]
-        # Accented letters stand alone or in pairs among plain ones. Other scripts fill whole words.
-        runs = 3 * sum(byte > 127 and after > 127 for byte, after in pairwise(sample))
-        western = runs < sum(byte > 127 for byte in sample) and any(
-            "cp1252" in m.could_be_from_charset for m in plausible
-        )
-        encoding = "cp1252" if western else matches[0].encoding
-        log.warning(
-            f"Warning: {name} is not UTF-8, and is read as {encoding}. If letters look wrong, save it as UTF-8."
-        )
-        return encoding
-    return "utf-8-sig"
+        for line in chunk.splitlines(keepends=True):
+            first = None if line.isascii() else _NOT_ASCII.search(line)
+            if first is not None:
+                start = max(0, first.start() - LEAD_BYTES)
+                sample += line[start:].replace(b"\0", b"")  # NULs within a cell could pass for UTF-16
+            if len(sample) >= SAMPLE_BYTES:
+                return bytes(sample)
+    return bytes(sample)

@@ -1,53 +1,55 @@
-"""The points to explain: the user's table, or a Nguyen problem's."""
+"""Read the points that symbolic regression is to explain."""
 
 import numpy as np
 
-from litpolicy.datamodules.base import SPLITS
-from litpolicy.datamodules.text.base import OTHER_TEXT
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.lm.packing import Array
-from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array
 from litpolicy.tasks.symbolic.fitting import Points
-from litpolicy.tasks.symbolic.problems import HELD_OUT_POINTS, NGUYEN, TRAINING_POINTS
 
-from .cells import numbers
+from .cells import read_numbers
 from .files import column_key
-from .splits import assign_splits, stated_splits
-from .tables import Table, read_table
+from .splits import SPLITS, assign_splits, stated_splits
+from .tables import Table
 
 MAX_INPUTS = 32
 MAX_POINTS = 1_000_000
 TARGET_NAMES = ("y", "target")
+TEXT_COLUMNS = {"messages", "prompt", "instruction", "query"}
 
 
-def nguyen_points(problem: int, fractions: dict[str, float], seed: int) -> tuple[dict[str, Points], list[str]]:
-    """The points of each split, and the names of the inputs and the target. Held-out points are drawn afresh."""
-    counts = {"train": TRAINING_POINTS} | {split: HELD_OUT_POINTS for split, share in fractions.items() if share}
-    points = {split: NGUYEN[problem].points(count, derive_seed(seed, split)) for split, count in counts.items()}
-    return points, [*points["train"].inputs, "y"]
+def choose_columns(table: Table, inputs: list[str] | None, target: str | None, text_hint: str) -> list[str]:
+    """Name the input columns, followed by the target.
 
-
-def table_points(
-    path: str, inputs: list[str] | None, target: str | None, fractions: dict[str, float], seed: int
-) -> tuple[dict[str, Points], list[str]]:
-    """As `nguyen_points`. Rows with the same inputs stay in one split."""
-    table = read_table(path)
+    `text_hint` ends the message about a missing target, where the table seems to hold chats or prompts.
+    """
+    path = table.name
     columns = [name for name in table.frame.columns if name != "split"]
     require(len(table.frame) <= MAX_POINTS, f"{path} has more than the limit of {MAX_POINTS:,} rows.")
-    goal = column_key(target) if target else next((name for name in TARGET_NAMES if name in columns), None)
-    other = f" {OTHER_TEXT}" if {"messages", "prompt", "instruction", "query"} & set(columns) else ""
-    require(goal, f"{path} has no column called y or target. Set data.target to one of: {listing(columns)}.{other}")
-    names = [*(map(column_key, inputs) if inputs else (name for name in columns if name != goal)), str(goal)]
+    target = column_key(target) if target else next((name for name in TARGET_NAMES if name in columns), None)
+    if not target:
+        hint = f" {text_hint}" if TEXT_COLUMNS & set(columns) else ""
+        raise UsageError(
+            f"{path} has no column called y or target. Set data.target to one of: {listing(columns)}.{hint}"
+        )
+    inputs = [column_key(name) for name in inputs] if inputs else [name for name in columns if name != target]
+    names = [*inputs, target]
     missing = [name for name in names if name not in columns]
     require(not missing, f"{path} has no column {listing(missing)}. It has: {listing(columns)}.")
     require(len(set(names)) == len(names), "data.inputs must name each column once, and not the target.")
-    require(2 <= len(names) <= MAX_INPUTS + 1, f"Set data.inputs to between 1 and {MAX_INPUTS} columns of {path}.")
-    *values, wanted = (_finite(table, name) for name in names)
-    whole = Points({f"x_{number}": column for number, column in enumerate(values, 1)}, wanted)
-    groups = np.unique(np.stack(values, 1), axis=0, return_inverse=True)[1].ravel()
-    splits = assign_splits(groups, stated_splits(table, "split"), fractions, seed)
+    require(1 <= len(inputs) <= MAX_INPUTS, f"Set data.inputs to between 1 and {MAX_INPUTS} columns of {path}.")
+    return names
+
+
+def table_points(table: Table, names: list[str], fractions: dict[str, float], seed: int) -> dict[str, Points]:
+    """Read the columns that `choose_columns` named, by split. Rows with the same inputs stay in one split."""
+    path = table.name
+    inputs = [_finite_numbers(table, name) for name in names[:-1]]
+    target = _finite_numbers(table, names[-1])
+    whole = Points({f"x_{number}": column for number, column in enumerate(inputs, 1)}, target)
+    _, groups = np.unique(np.stack(inputs, 1), axis=0, return_inverse=True)
+    splits = assign_splits(groups.ravel(), stated_splits(table, "split"), fractions, seed)
     points = {split: whole[splits == index] for index, split in enumerate(SPLITS) if index in splits}
-    require(np.ptp(wanted) > 0, f"The target '{goal}' of {path} is constant, so there is nothing to explain.")
+    require(np.ptp(target) > 0, f"The target '{names[-1]}' of {path} is constant, so there is nothing to explain.")
     require("train" in points, f"No row of {path} is left to train on. Lower data.val_fraction and data.test_fraction.")
     for split, part in points.items():
         require(
@@ -55,14 +57,20 @@ def table_points(
             f"The target is constant in the {len(part.target)} {split} rows of {path}, so R² has no meaning there. Add "
             "rows, or change data.val_fraction and data.test_fraction.",
         )
-    return points, names
+    return points
 
 
-def _finite(table: Table, name: str) -> Array:
-    values = numbers(table.frame[name])
-    if len(bad := np.flatnonzero(~(np.abs(values) < 1e150))):
-        cell = table.frame[name].iloc[bad[:1]]
-        wrong = "not a number" if np.isnan(values[bad[0]]) else "over the limit of 1e150"
-        what = "is missing" if cell.isna().all() else f"is '{brief(cell.iloc[0], 40)}', {wrong}"
-        raise UsageError(f"{table.where(bad[0])}: '{name}' {what}. Correct it, or choose columns with data.inputs.")
-    return values
+def _finite_numbers(table: Table, name: str) -> Array:
+    values = read_numbers(table.frame[name])
+    bad = ~(np.abs(values) < 1e150)
+    if not bad.any():
+        return values
+    row = int(bad.argmax())
+    cells = table.frame[name]
+    if cells.isna().iloc[row]:
+        fault = "is missing"
+    elif np.isnan(values[row]):
+        fault = f"is '{brief(cells.iloc[row], 40)}', not a number"
+    else:
+        fault = f"is '{brief(cells.iloc[row], 40)}', over the limit of 1e150"
+    raise UsageError(f"{table.where(row)}: '{name}' {fault}. Correct it, or choose columns with data.inputs.")

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,136 +12,201 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.types import Json
 
-from .files import ARROW_FILES, TEXT_TABLES, file_encoding, opened, sniff
+from .dialect import Dialect, find_dialect
+from .files import ARROW_FILES, PARQUET_FILES, TEXT_TABLES, FileOptions, file_encoding, opened
 from .sources import ending
 
-Record = tuple[str, dict[str, Any]]  # a place, and a row
+Record = tuple[str, Json]  # a place, and a row
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_NESTING = 64
 TOO_LONG = "is over the limit of 16 Mi characters for a row."
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING}."
 _CHUNK = 1 << 20
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_WRAPPERS = ("data", "rows", "records", "examples", "items")  # an object that only holds the list of rows
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that the encoding lacks
+_WRAPPERS = ("data", "rows", "records", "examples", "items")  # the key of an object that only holds the list of rows
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
-def read_records(file: Path, names: Collection[str]) -> Iterator[Record]:
-    """A file's rows, never all in memory. `names` are columns by which a CSV's header can be recognised."""
+def read_records(file: Path, names: Collection[str], options: FileOptions) -> Iterator[Record]:
+    """Yield a file's rows, never all in memory. `names` are columns by which a CSV's header can be recognised."""
     with opened(file) as stream:
         if ending(file) in ARROW_FILES:
-            rows = (row for batch in _batches(file, stream) for row in batch.to_pylist())
-            yield from ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
+            yield from _arrow_rows(file, stream)
             return
-        newline = "" if ending(file) in TEXT_TABLES else None
-        text = io.TextIOWrapper(stream, file_encoding(file), "surrogateescape", newline)
-        yield from _csv_rows(file, text, names) if ending(file) in TEXT_TABLES else _json_rows(file, text)
+        encoding = file_encoding(file, options)
+        if ending(file) in TEXT_TABLES:
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+            yield from _csv_rows(file, text, find_dialect(file, encoding, names))
+        else:
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape")
+            yield from _JsonReader(file, text).rows()
 
 
-def arrow_table(file: Path, stream: IO[bytes]) -> Any:
-    """All of a Parquet, Feather or Arrow file."""
-    if ending(file) in (".parquet", ".pq"):
+def structured(cell: object) -> Any:
+    """Parse a list or an object that a table had to store as JSON text. Any other cell is returned as it is."""
+    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+        return cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+    require(not _is_too_deep(value), f"a cell {_TOO_DEEP}")
+    return value
+
+
+def _require_decoded(text: str, place: str) -> None:
+    require(text.isascii() or not _UNDECODED.search(text), f"{place} mixes two encodings. Save the file as UTF-8.")
+
+
+# Parquet and Arrow
+
+
+def arrow_table(file: Path, stream: IO[bytes]) -> pa.Table:
+    """Read all of a Parquet, Feather or Arrow file."""
+    if ending(file) in PARQUET_FILES:
         return pyarrow.parquet.read_table(stream)
     return _ipc_reader(stream).read_all()
 
 
-def _batches(file: Path, stream: IO[bytes]) -> Any:
-    if ending(file) in (".parquet", ".pq"):
-        return pyarrow.parquet.ParquetFile(stream).iter_batches(256)
+def _arrow_rows(file: Path, stream: IO[bytes]) -> Iterator[Record]:
+    rows = (row for batch in _arrow_batches(file, stream) for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield f"{file}, row {number}", row
+
+
+def _arrow_batches(file: Path, stream: IO[bytes]) -> Iterable[pa.RecordBatch]:
+    if ending(file) in PARQUET_FILES:
+        yield from pyarrow.parquet.ParquetFile(stream).iter_batches(256)
+        return
     reader = _ipc_reader(stream)
-    return map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from reader
 
 
-def _ipc_reader(stream: IO[bytes]) -> Any:
-    """Feather is Arrow's file form; `datasets` writes its stream form."""
+def _ipc_reader(stream: IO[bytes]) -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
+    """Open either form of Arrow. Feather is its file form, and `datasets` writes its stream form."""
     is_file = stream.read(6) == b"ARROW1"
     stream.seek(0)
     return pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
 
-def _require_text(text: str, place: str) -> None:
-    require(text.isascii() or not _UNDECODED.search(text), f"{place} mixes two encodings. Save the file as UTF-8.")
+# CSV
 
 
-def _csv_rows(file: Path, text: IO[str], names: Collection[str]) -> Iterator[Record]:
-    """Every cell stays text: `007` and `NA` are prompts like any other."""
-    dialect = sniff(file, names)
+def _csv_rows(file: Path, text: IO[str], dialect: Dialect) -> Iterator[Record]:
+    """Yield the rows below the header. Every cell stays text: `007` and `NA` are prompts like any other."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    line = 1  # where the current row starts
 
     def next_line() -> str:
         found = text.readline(MAX_ROW_CHARACTERS + 1)
         require(len(found) <= MAX_ROW_CHARACTERS, f"{file}, line {line} {TOO_LONG}")
         return found
 
-    lines = iter(next_line, "")
-    spaced = any(name.startswith(" ") for name in dialect.header[1:])  # otherwise a leading space is part of the text
-    reader = csv.reader(lines, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced)
-    line = 1
+    header = dialect.header
+    spaced = any(name.startswith(" ") for name in header[1:])  # otherwise a leading space is part of the text
+    reader = csv.reader(iter(next_line, ""), delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced)
     try:
         for cells in reader:
-            place = f"{file}, line {line}"
-            width = len(dialect.header)
             if line > dialect.skip + 1 and any(cell.strip() for cell in cells):
-                require(
-                    not any(cells[width:]), f"{place} has more cells than the header. Quote text that holds commas."
-                )
-                _require_text("".join(cells), place)
-                yield place, {name: cell for name, cell in zip(dialect.header, cells, strict=False) if name.strip()}
+                place = f"{file}, line {line}"
+                surplus = cells[len(header) :]
+                require(not any(surplus), f"{place} has more cells than the header. Quote text that holds commas.")
+                _require_decoded("".join(cells), place)
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
             line = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"{file}, line {line} is not valid CSV: {error}.") from error
 
 
-def _json_rows(file: Path, text: IO[str]) -> Iterator[Record]:
-    """Objects one after another, on one line each or not, and within an array or not."""
-    decode = json.JSONDecoder().raw_decode
-    buffer = ""
-    at = 0
-    line = 1
-    more = True
-    in_array = False
-    while True:
-        gap = _BETWEEN_ROWS.match(buffer, at)
-        assert gap is not None
-        line = line + gap[0].count("\n")
-        at = gap.end()
-        place = f"{file}, line {line}"
-        if buffer.startswith("]" if in_array else "[", at):
-            in_array = not in_array
-            at = at + 1
-            continue
-        if at == len(buffer) and not more:
-            require(not in_array, f"{file} ends before its JSON array does. Was it cut off?")
-            return
+# JSON
+
+
+class _JsonReader:
+    """Reads objects one after another, whether or not each has a line to itself, and within an array or not."""
+
+    def __init__(self, file: Path, text: IO[str]) -> None:
+        self._file = file
+        self._text = text
+        self._decode = json.JSONDecoder().raw_decode
+        self._buffer = ""
+        self._position = 0  # within the buffer
+        self._line = 1  # of that position, within the file
+        self._has_more = True
+
+    def rows(self) -> Iterator[Record]:
+        """Yield every row of the file."""
+        in_array = False
+        while True:
+            gap = _BETWEEN_ROWS.match(self._buffer, self._position)
+            assert gap is not None
+            self._advance(gap.end())
+            if self._buffer.startswith("]" if in_array else "[", self._position):
+                in_array = not in_array
+                self._position += 1
+                continue
+            if self._position == len(self._buffer) and not self._has_more:
+                require(not in_array, f"{self._file} ends before its JSON array does. Was it cut off?")
+                return
+            place = f"{self._file}, line {self._line}"
+            found = self._next_object(place)
+            if found is None:
+                self._read_more(place)
+                continue
+            for row in _unwrapped(found):
+                yield place, row
+
+    def _next_object(self, place: str) -> Json | None:
+        """Decode and check the object at the current position. Return None if the buffer ends before it does."""
+        buffer = self._buffer
+        start = self._position
         try:
-            row, end = decode(buffer, at)
+            value, end = self._decode(buffer, start)
         except RecursionError:
-            raise UsageError(f"{place} is nested deeper than the limit of {MAX_NESTING}.") from None
+            raise UsageError(f"{place} {_TOO_DEEP}") from None
         except ValueError as error:
-            # No JSON token spans lines, so an error before the buffer's last line is not for want of more text.
-            if buffer.find("\n", wrong := getattr(error, "pos", at)) >= 0 or not more:
-                raise UsageError(
-                    f"{place} is not valid JSON: {_json_fault(error, buffer[wrong : wrong + 2])}."
-                ) from None
-            require(len(buffer) - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
-            chunk = text.read(max(_CHUNK, len(buffer) - at))
-            buffer = buffer[at:] + chunk
-            at = 0
-            more = bool(chunk)
-            continue
-        require(isinstance(row, dict), f'{place} is not a JSON object. Each row must be one, such as {{"text": "…"}}.')
-        require(end - at <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
-        require(not too_deep(row), f"{place} is nested deeper than the limit of {MAX_NESTING}.")
-        _require_text(buffer[at:end], place)
-        line = line + buffer.count("\n", at, end)
-        at = end
-        inner = next(iter(row.values())) if len(row) == 1 and next(iter(row)) in _WRAPPERS else None
-        wraps = isinstance(inner, list) and all(isinstance(item, dict) for item in inner)
-        yield from ((place, item) for item in (inner if wraps and inner else [row]))
+            wrong = getattr(error, "pos", start)
+            # No JSON token spans lines, so only an error in the buffer's last line can be for want of more text.
+            if self._has_more and buffer.find("\n", wrong) < 0:
+                return None
+            raise UsageError(f"{place} is not valid JSON: {_json_fault(error, buffer[wrong : wrong + 2])}.") from None
+        if not isinstance(value, dict):
+            raise UsageError(f'{place} is not a JSON object. Each row must be one, such as {{"text": "…"}}.')
+        require(end - start <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
+        require(not _is_too_deep(value), f"{place} {_TOO_DEEP}")
+        _require_decoded(buffer[start:end], place)
+        self._advance(end)
+        return value
+
+    def _advance(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self, place: str) -> None:
+        """Drop what is used up, and at least double the rest, so that a long row is parsed only a few times."""
+        rest = self._buffer[self._position :]
+        require(len(rest) <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
+        chunk = self._text.read(max(_CHUNK, len(rest)))
+        self._buffer = rest + chunk
+        self._position = 0
+        self._has_more = bool(chunk)
+
+
+def _unwrapped(value: Json) -> list[Json]:
+    """Return the rows within an object such as `{"data": [...]}`. Any other object is itself a row."""
+    if len(value) == 1:
+        ((key, inner),) = value.items()
+        if key in _WRAPPERS and isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
+            return inner
+    return [value]
 
 
 def _json_fault(error: ValueError, found: str) -> str:
-    """The parser's own words say what it expected, and not what the writer did."""
+    """Say what the writer did wrong. The parser's own words say only what it expected."""
     reason = str(getattr(error, "msg", error))
     if found.startswith(("//", "/*", "#", "``")):
         return "it has a comment or a code fence. Remove that"
@@ -150,23 +215,12 @@ def _json_fault(error: ValueError, found: str) -> str:
     return brief(reason, 80)
 
 
-def too_deep(value: Any) -> bool:
+def _is_too_deep(value: Json | list[object]) -> bool:
     """Whether lists and objects are nested beyond the limit."""
     level = [value]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
             return False
     return True
-
-
-def structured(cell: Any) -> Any:
-    """A list or an object that a table had to store as JSON text. Anything else is returned as it is."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        try:
-            value = json.loads(cell)
-        except (ValueError, RecursionError):
-            return cell
-        require(not too_deep(value), f"a cell is nested deeper than the limit of {MAX_NESTING}.")
-        return value
-    return cell

@@ -1,4 +1,4 @@
-"""From `data.path` to local files: a file, a folder, a glob, an `hf://` URL or a Hub data set id."""
+"""Find the local files for `data.path`: a file, a folder, a glob, an `hf://` URL or a Hub data set id."""
 
 import glob
 import re
@@ -23,22 +23,25 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 def ending(path: PurePath) -> str:
-    """The ending that names a file's format, looking through compression: `.csv` for `a.CSV.gz`."""
-    return (PurePath(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    """Return the ending that names a file's format, looking through compression: `.csv` for `a.CSV.gz`."""
+    if path.suffix.lower() in COMPRESSIONS:
+        path = PurePath(path.stem)
+    return path.suffix.lower()
 
 
 def is_hub_id(path: str, endings: Collection[str]) -> bool:
     """Whether a path is `owner/name`, and not the misspelt name of something on this machine."""
-    return bool(_HUB_ID.fullmatch(path)) and not Path(path).parent.exists() and not _typed(path, endings)
+    return bool(_HUB_ID.fullmatch(path)) and not Path(path).parent.exists() and not _is_data_file(path, endings)
 
 
 def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
-    """The local files that a path stands for, each with the split that its name gives it, if any."""
+    """Find the local files that a path stands for, each with the split that its name gives it.
+
+    Names give splits only where at least one of them says `train`.
+    """
     local = Path(path).expanduser()
     if local.is_file():
-        require(ending(local) not in (".xlsx", ".xls", ".ods"), f"{path} is a spreadsheet. Save its sheet as CSV.")
-        other = " For logged episodes, use iql_logs.yaml." if ending(local) in (".h5", ".hdf5", ".npz") else ""
-        require(ending(local) in endings, f"{path} has an unknown file type. Use one of: {listing(endings)}.{other}")
+        _require_known_type(path, ending(local), endings)
         return {local: None}
     if local.is_dir():
         files = {str(file.relative_to(local)): file for file in local.rglob("*") if file.is_file()}
@@ -46,23 +49,36 @@ def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
         files = _download(path, endings)
     else:
         require("://" not in path, "data.path takes local paths, hf:// URLs and Hub ids. Download other URLs first.")
-        matches = [Path(name) for name in glob.glob(str(local), recursive=True) if Path(name).is_file()]
-        require(matches, f"data.path: {path} does not exist.")
-        fixed = len(Path(re.split(r"[*?\[]", str(local))[0] + "x").parts) - 1
-        files = {str(Path(*file.parts[fixed:])): file for file in matches}
-    names = sorted(name for name in files if _typed(name, endings))
+        files = _glob(str(local))
+        require(files, f"data.path: {path} does not exist.")
+    names = sorted(name for name in files if _is_data_file(name, endings))
     require(names, f"data.path: {path} holds no data file. Looked for: {listing(endings)}.")
     splits = {files[name]: _split_of(name) for name in names}
     return splits if "train" in splits.values() else dict.fromkeys(splits)
 
 
-def _typed(name: str, endings: Collection[str]) -> bool:
+def _require_known_type(path: str, found: str, endings: Collection[str]) -> None:
+    require(found not in (".xlsx", ".xls", ".ods"), f"{path} is a spreadsheet. Save its sheet as CSV.")
+    hint = " For logged episodes, use iql_logs.yaml." if found in (".h5", ".hdf5", ".npz") else ""
+    require(found in endings, f"{path} has an unknown file type. Use one of: {listing(endings)}.{hint}")
+
+
+def _glob(pattern: str) -> dict[str, Path]:
+    """Find the files that match, by their names below the pattern's fixed folders, which must not name a split."""
+    matches = [Path(name) for name in glob.glob(pattern, recursive=True) if Path(name).is_file()]
+    before_wildcard = re.split(r"[*?\[]", pattern)[0]
+    fixed_folders = len(Path(before_wildcard + "name").parent.parts)
+    return {str(Path(*file.parts[fixed_folders:])): file for file in matches}
+
+
+def _is_data_file(name: str, endings: Collection[str]) -> bool:
     path = PurePath(name)
     hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
     return ending(path) in endings and not hidden and path.name not in _NOT_DATA
 
 
 def _split_of(name: str) -> str | None:
+    """Return the split that the last telling word of a name stands for."""
     words = re.split(r"[^a-z]+", name.lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
@@ -77,7 +93,7 @@ def _download(path: str, endings: Collection[str]) -> dict[str, Path]:
     inside = parts["inside"].rstrip("/")
     revision = unquote(parts["revision"] or "main")
     try:  # both calls fall back on the cache where the Hub is out of reach
-        if _typed(inside, endings) and not glob.has_magic(inside):
+        if _is_data_file(inside, endings) and not glob.has_magic(inside):
             return {inside: Path(hf_hub_download(repo, inside, repo_type="dataset", revision=revision))}
         patterns = _hub_patterns(inside, endings)
         folder = Path(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=patterns))
@@ -91,8 +107,8 @@ def _download(path: str, endings: Collection[str]) -> dict[str, Path]:
 
 
 def _hub_patterns(inside: str, endings: Collection[str]) -> list[str]:
-    """What a folder or a glob within a repository stands for, so that no other kind of file is downloaded."""
-    suffixes = [ending + compression for ending in endings for compression in ("", *COMPRESSIONS)]
+    """Spell out a folder or a glob within a repository, so that no other kind of file is downloaded."""
+    suffixes = [suffix + compression for suffix in endings for compression in ("", *COMPRESSIONS)]
     any_case = ["".join(f"[{letter}{letter.upper()}]" for letter in suffix) for suffix in suffixes]
     patterns = [f"{inside}/*{suffix}".lstrip("/") for suffix in any_case]
     return [inside, *patterns] if glob.has_magic(inside) else patterns

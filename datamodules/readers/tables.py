@@ -1,17 +1,30 @@
-"""A whole table in memory, from CSV, JSON, Parquet or Feather files as people save them."""
+"""Read a whole table into memory, from CSV, JSON, Parquet or Feather files as people save them."""
 
 import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from litpolicy.errors import UsageError, listing, require
+from litpolicy.runtime.types import Array
 
-from .files import DATA_FILES, HEAD_BYTES, JSON_FILES, MAX_COLUMNS, TEXT_TABLES, chunks, column_key, opened, sniff
+from .dialect import find_dialect
+from .files import (
+    ARROW_FILES,
+    DATA_FILES,
+    HEAD_BYTES,
+    JSON_FILES,
+    TEXT_TABLES,
+    FileOptions,
+    chunks,
+    column_key,
+    file_encoding,
+    opened,
+    require_column_limit,
+)
 from .records import arrow_table, read_records
 from .sources import ending, find_files
 
@@ -23,52 +36,64 @@ class Table:
     frame: pd.DataFrame
     name: str
     files: list[tuple[int, str]]  # each file's first row, and how to begin naming a place in it
-    places: np.ndarray[Any, Any]  # each row's line in a text file, or its number in any other
+    places: Array  # each row's line in a text file, or its number in any other
 
     @classmethod
     def of(cls, frame: pd.DataFrame, name: str) -> "Table":
-        """A table that is already in memory."""
+        """Wrap a table that is already in memory."""
         frame = _tidy(frame, name)
         return cls(frame.reset_index(drop=True), name, [(0, f"{name}, row")], np.arange(len(frame)) + 1)
 
-    def where(self, row: int) -> str:
-        """A row's place, for a message."""
-        return f"{[label for first, label in self.files if first <= row][-1]} {self.places[row]}"
+    def where(self, row: int | np.integer) -> str:
+        """Name a row's place, for a message."""
+        labels = [label for first, label in self.files if first <= row]
+        return f"{labels[-1]} {self.places[row]}"
 
 
-def first_row(flags: "pd.Series[bool]") -> int:
-    """The table's number for the first flagged row."""
+def first_row(flags: pd.Series) -> int:
+    """Return the table's number for the first flagged row."""
     return int(flags.index[int(flags.argmax())])
 
 
-def read_table(path: str) -> Table:
-    """Every file that a path stands for, as one table. Files named after splits fill a `split` column."""
+def read_table(path: str, options: FileOptions) -> Table:
+    """Read every file that a path stands for, as one table. Files named after splits fill a `split` column."""
     frames: list[pd.DataFrame] = []
     files = []
-    places = []
-    found = find_files(path, DATA_FILES)
-    found = {file: split for file, split in found.items() if ending(file) != ".json"} or found  # beside tables: notes
-    for file, split in found.items():
-        read = _read_text if ending(file) in TEXT_TABLES else _read_json if ending(file) in JSON_FILES else _read_binary
-        frame = _tidy(read(file), str(file))
-        unit = "row" if read is _read_binary else "line"
+    for file, split in _table_files(path).items():
+        frame = _tidy(_read_file(file, options), str(file))
         require(len(frame), f"{file} has no rows.")
         if split is not None:
             frame["split"] = split
-        if frames and (odd := set(frame.columns) ^ set(frames[0].columns)):
-            raise UsageError(f"{file} differs from the other files of {path} in its columns: {listing(sorted(odd))}.")
+        if frames:
+            odd = sorted(set(frame.columns) ^ set(frames[0].columns))
+            require(not odd, f"{file} differs from the other files of {path} in its columns: {listing(odd)}.")
+        unit = "row" if ending(file) in ARROW_FILES else "line"
         files.append((sum(map(len, frames)), f"{file}, {unit}"))
-        places.append(frame.index.to_numpy())
         frames.append(frame)
-    return Table(pd.concat(frames, ignore_index=True), path, files, np.concatenate(places))
+    places = np.concatenate([frame.index.to_numpy() for frame in frames])
+    return Table(pd.concat(frames, ignore_index=True), path, files, places)
 
 
-def _read_text(file: Path) -> pd.DataFrame:
-    dialect = sniff(file)
-    with opened(file) as stream:  # pandas would take a line of any length into memory
-        for chunk in chunks(stream):
-            tail = len(chunk) - max(chunk.rfind(b"\n", 0, -1), chunk.rfind(b"\r", 0, -2)) - 1
-            require(tail < HEAD_BYTES, f"{file} has a line that is over the limit of 1 MiB.")
+def _table_files(path: str) -> dict[Path, str | None]:
+    """Find a table's files. Beside other data files, a .json file is taken to be a note."""
+    found = find_files(path, DATA_FILES)
+    without_notes = {file: split for file, split in found.items() if ending(file) != ".json"}
+    return without_notes or found
+
+
+def _read_file(file: Path, options: FileOptions) -> pd.DataFrame:
+    """Read one file into a frame whose index holds each row's place in it."""
+    if ending(file) in TEXT_TABLES:
+        return _read_csv(file, options)
+    if ending(file) in JSON_FILES:
+        return _read_json(file, options)
+    return _read_arrow(file)
+
+
+def _read_csv(file: Path, options: FileOptions) -> pd.DataFrame:
+    encoding = file_encoding(file, options)
+    dialect = find_dialect(file, encoding)
+    _refuse_long_lines(file)
     with opened(file) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are dealt with cell by cell
         warnings.simplefilter("error", pd.errors.ParserWarning)
@@ -78,7 +103,7 @@ def _read_text(file: Path) -> pd.DataFrame:
                 sep=dialect.delimiter,
                 skiprows=dialect.skip,
                 decimal=dialect.decimal,
-                encoding=dialect.encoding,
+                encoding=encoding,
                 encoding_errors="replace",  # a damaged cell is then no number, and is dealt with as such
                 skip_blank_lines=False,
                 skipinitialspace=True,
@@ -87,34 +112,49 @@ def _read_text(file: Path) -> pd.DataFrame:
         except pd.errors.ParserWarning as error:
             raise UsageError(f"{file}: rows have more cells than the header has names.") from error
     frame.columns = pd.Index(dialect.header[: frame.shape[1]])  # pandas would rename repeated names
-    frame.index = pd.RangeIndex(dialect.skip + 2, dialect.skip + 2 + len(frame))
+    first_line = dialect.skip + 2
+    frame.index = pd.RangeIndex(first_line, first_line + len(frame))
     if dialect.decimal == ",":
-        for position in [i for i, dtype in enumerate(frame.dtypes) if not pd.api.types.is_numeric_dtype(dtype)]:
-            cells = frame.iloc[:, position].astype("string")
-            frame.isetitem(position, cells.str.replace(r"^[^,]*\d,\d+\W*$", _decimal_point, regex=True).array)
+        _replace_decimal_commas(frame)
     return frame
 
 
-def _decimal_point(number: re.Match[str]) -> str:
-    return number[0].replace(".", "").replace(",", ".")
+def _refuse_long_lines(file: Path) -> None:
+    """Refuse a line over the limit, since pandas would take one of any length into memory."""
+    with opened(file) as stream:
+        for chunk in chunks(stream):
+            last_break = max(chunk.rfind(b"\n", 0, -1), chunk.rfind(b"\r", 0, -2))
+            require(len(chunk) - last_break - 1 < HEAD_BYTES, f"{file} has a line that is over the limit of 1 MiB.")
 
 
-def _read_json(file: Path) -> pd.DataFrame:
+def _replace_decimal_commas(frame: pd.DataFrame) -> None:
+    """Turn `1.234,5 €` into `1234.5 €`, in the columns that pandas left as text."""
+
+    def with_point(number: re.Match[str]) -> str:
+        return number[0].replace(".", "").replace(",", ".")
+
+    for position, dtype in enumerate(frame.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            cells = frame.iloc[:, position].astype("string")
+            frame.isetitem(position, cells.str.replace(r"^[^,]*\d,\d+\W*$", with_point, regex=True).array)
+
+
+def _read_json(file: Path, options: FileOptions) -> pd.DataFrame:
     lines = []
     rows = []
-    names = set[str]()
-    for place, row in read_records(file, ()):
+    names: set[str] = set()
+    for place, row in read_records(file, (), options):
         lines.append(int(place.rpartition(" ")[2]))
         rows.append(row)
         names.update(row)
-        require(len(names) <= MAX_COLUMNS, f"{file} has more than the limit of {MAX_COLUMNS} columns.")
+        require_column_limit(len(names), file)
     return pd.DataFrame(rows, index=lines)
 
 
-def _read_binary(file: Path) -> pd.DataFrame:
+def _read_arrow(file: Path) -> pd.DataFrame:
     with opened(file) as stream:
         frame: pd.DataFrame = arrow_table(file, stream).to_pandas()
-    require(frame.shape[1] <= MAX_COLUMNS, f"{file} has more than the limit of {MAX_COLUMNS} columns.")
+    require_column_limit(frame.shape[1], file)
     frame = _index_as_column(frame)
     frame.index = pd.RangeIndex(1, len(frame) + 1)
     return frame
@@ -128,10 +168,10 @@ def _index_as_column(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Plain column names, and no blank rows, nameless columns or saved row numbers."""
+    """Give the columns plain names, and drop blank rows, nameless columns and saved row numbers."""
     frame = _index_as_column(frame)
     keys = [column_key(column) for column in frame.columns]
-    if keys and not keys[0] and "time" not in keys and re.match(r"\d{4}-\d\d-\d\d", str(frame.iloc[:1, 0].sum())):
+    if keys and not keys[0] and "time" not in keys and _starts_with_a_date(frame):
         keys[0] = "time"  # pandas saves a nameless index of times like this
     keep = [bool(key) and not re.fullmatch(r"unnamed_\d+|index|level_0", key) for key in keys]
     frame = frame.set_axis(keys, axis="columns").loc[:, keep]
@@ -139,3 +179,7 @@ def _tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     require(repeated.empty, f"{name} has more than one column named {listing(repeated)}. Rename one.")
     blank = frame.isna().all(axis="columns")
     return frame[~blank] if blank.any() else frame
+
+
+def _starts_with_a_date(frame: pd.DataFrame) -> bool:
+    return len(frame) > 0 and re.match(r"\d{4}-\d\d-\d\d", str(frame.iloc[0, 0])) is not None

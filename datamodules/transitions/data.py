@@ -4,41 +4,61 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.base import SPLITS
 from litpolicy.datamodules.offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
-from litpolicy.datamodules.readers.splits import assign_splits
+from litpolicy.datamodules.readers.splits import SPLITS, TRAIN, assign_splits
 from litpolicy.errors import listing, require
-from litpolicy.lm.packing import Array
-from litpolicy.runtime.messages import log
+from litpolicy.runtime import messages
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array, Json, Metrics
+from litpolicy.tasks.outcome import Outcome
+from litpolicy.tasks.transitions import wording
 from litpolicy.tasks.transitions.environment import Environment, return_metrics
 
-from .actions import encoded_actions, find_spaces
-from .log import Steps
-from .scoring import estimate, find_environment
-from .sources import read_observations, read_steps, record_random_play
+from .actions import ActionType, encode_actions, find_spaces
+from .log import Log
+from .roles import Roles
+from .scoring import estimate_on_log, find_environment
+from .sources import read_log, read_observations, record_random_play
 
-ESTIMATE = (
-    "There is no environment to evaluate in, so estimated_return is an estimate, by fitted Q evaluation on held-out "
-    "episodes. It is discounted, and can be far off where the policy leaves what the log covers."
-)
+DEFAULT_ENVIRONMENT = "CartPole-v1"
 
 
 @dataclass(frozen=True)
-class _Log:
-    steps: Steps
+class PreparedLog:
+    """A log that is checked, split and ready for a policy."""
+
+    log: Log
     spaces: Spaces
-    action: Array  # encoded
-    split: Array  # of each row
+    action: Array  # of each row, encoded
+    split: Array  # of each row, as an index into `SPLITS`
+    rows: dict[str, Array]  # those of each split that are transitions
     environment: Environment | None
-    columns: dict[str, list[str]]
+    roles: Roles  # empty unless the log came from a table
+
+    def transitions(self, split: str, device: torch.device | None = None) -> Transitions:
+        """Copy all of a split's transitions into tensors."""
+        log = self.log
+        rows = self.rows[split]
+
+        def tensor(array: Array) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        # What follows a terminal is never used, and may be NaN, so the state itself stands in for it.
+        next_observation = np.where(log.terminal[rows, None], log.observation[rows], log.next_observation[rows])
+        return Transitions(
+            observation=tensor(log.observation[rows]),
+            action=tensor(self.action[rows]),
+            reward=tensor(log.reward[rows].astype(np.float32)),
+            next_observation=tensor(next_observation),
+            terminal=tensor(log.terminal[rows]),
+            mask=None if log.mask is None else tensor(log.mask[rows]),
+        )
 
 
 class TransitionData(OfflineData):
@@ -52,6 +72,7 @@ class TransitionData(OfflineData):
         columns: A table's column or columns for a role, where they are not found by name; null for none. The roles
             are episode, step, observation, action, reward, terminal, timeout, done, next_observation, mask and split.
         time_format: A strptime format, where a table's steps are ordered by times.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         action_type: auto takes one column of whole numbers or of words as discrete.
         action_range: The bounds of continuous actions. Unset: the environment's, the file's, or the training rows'.
         val_episodes: Episodes played in the environment for each validation.
@@ -65,6 +86,7 @@ class TransitionData(OfflineData):
     """
 
     cloning_epochs = 25
+    compared_metrics = wording.COMPARED_METRICS
 
     def __init__(
         self,
@@ -74,7 +96,8 @@ class TransitionData(OfflineData):
         use_env: bool = True,
         columns: dict[str, str | list[str] | None] | None = None,
         time_format: str | None = None,
-        action_type: Literal["auto", "discrete", "continuous"] = "auto",
+        encoding: str | None = None,
+        action_type: ActionType = "auto",
         action_range: tuple[float, float] | None = None,
         val_episodes: int = 20,
         test_episodes: int = 100,
@@ -85,173 +108,214 @@ class TransitionData(OfflineData):
         batch_size: int = 256,
         seed: int | None = None,
     ) -> None:
-        super().__init__(batch_size, val_fraction, test_fraction, seed)
-        self.save_hyperparameters(logger=False)
-        for key in ("val_episodes", "test_episodes", "generated_steps"):
-            require(self.hparams[key] >= 1, f"data.{key} must be at least 1.")
+        super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
+        self.remember_arguments()
+        require(val_episodes >= 1, "data.val_episodes must be at least 1.")
+        require(test_episodes >= 1, "data.test_episodes must be at least 1.")
+        require(generated_steps >= 1, "data.generated_steps must be at least 1.")
         require(0 <= estimate_gamma < 1, "data.estimate_gamma must be at least 0 and below 1.")
         require(action_range is None or action_range[0] < action_range[1], "data.action_range must be [low, high].")
         self.path = path
-        self._trained: Spaces | None = None
-        self._mask_columns: list[str] = []
-        self._tensors: dict[str, Transitions] = {}
+        self.env_id = env_id
+        self.use_env = use_env
+        self.columns = columns or {}
+        self.time_format = time_format
+        self.action_type = action_type
+        self.action_range = action_range
+        self.val_episodes = val_episodes
+        self.test_episodes = test_episodes
+        self.estimate_gamma = estimate_gamma
+        self.generated_steps = generated_steps
+        self._trained_spaces: Spaces | None = None
+        self._trained_mask_columns: list[str] = []
+        self._on_device: dict[str, Transitions] = {}
+
+    # The transitions
+
+    @cached_property
+    def prepared(self) -> PreparedLog:
+        """The log, read and split when it is first needed."""
+        trained = self._trained_spaces
+        log, roles = self._read()
+        lost = int((~log.is_transition).sum())
+        if lost:
+            self.warnings.add(f"{lost:,} steps end in a timeout without a next observation, and are not learned from.")
+        fractions = {"val": self.val_fraction, "test": self.test_fraction}
+        split = assign_splits(log.episode, log.split, fractions, self.seed)
+        train = split == TRAIN
+        require(trained or train.any(), "No episode is left to train on. Lower data.val_fraction or add data.")
+
+        environment = None
+        action_space = log.metadata.action_space
+        if self.use_env:
+            environment, action_space = find_environment(log, self.env_id, self.warnings)
+        spaces = trained or find_spaces(log, train, action_space, self.action_type, self.action_range)
+        size = log.observation.shape[1]
+        require(size == len(spaces.observations), f"The policy takes {len(spaces.observations)} numbers, not {size}.")
+        rows = {name: np.flatnonzero(log.is_transition & (split == index)) for index, name in enumerate(SPLITS)}
+        return PreparedLog(log, spaces, encode_actions(log, spaces), split, rows, environment, roles)
+
+    def _read(self) -> tuple[Log, Roles]:
+        if self.path is not None:
+            return read_log(self.path, self.file_options, self.columns, self.time_format, self._trained_spaces)
+        self.warnings.add("data.path is not set, so the log is generated by random play.")
+        environment = Environment(self.env_id or DEFAULT_ENVIRONMENT)
+        return record_random_play(environment, self.generated_steps, self.seed), {}
+
+    def size(self, split: str) -> int:
+        """Count a split's transitions."""
+        return len(self.prepared.rows[split])
+
+    def fetch(self, split: str, indices: Tensor) -> Transitions:
+        """Gather a batch on the training device."""
+        if split not in self._on_device or self._on_device[split].reward.device != self.device:
+            self._on_device[split] = self.prepared.transitions(split, self.device)
+        indices = indices.to(self.device)
+        parts = self._on_device[split]
+        return Transitions._make(None if part is None else part.index_select(0, indices) for part in parts)
+
+    def spaces(self) -> Spaces:
+        """Return the spaces of the trained policy, or else those of the log."""
+        return self._trained_spaces or self.prepared.spaces
+
+    def statistics(self) -> Statistics:
+        """Measure the observations and rewards of the training episodes."""
+        prepared = self.prepared
+        rows = prepared.rows["train"]
+        observation = prepared.log.observation[rows]
+        reward = prepared.log.reward[rows]
+        returns, _ = prepared.log.episode_returns(prepared.split == TRAIN)
+        return Statistics(
+            mean=torch.tensor(observation.mean(0, dtype=np.float64)),
+            std=torch.tensor(observation.std(0, dtype=np.float64)),
+            reward_mean=float(reward.mean()),
+            reward_std=float(reward.std()),
+            reward_max=float(np.abs(reward).max()),
+            return_range=float(np.ptp(returns)),
+        )
+
+    # Running a policy
 
     @property
     def monitor(self) -> str:
-        """Measured where that is possible, and else estimated."""
-        return "val/return" if self._log.environment else "val/estimated_return"
-
-    def size(self, split: str) -> int:
-        """Transitions in a split."""
-        return len(self._rows[split])
+        """The return, measured where that is possible and else estimated."""
+        return "val/return" if self.prepared.environment else "val/estimated_return"
 
     def is_scored(self, split: str) -> bool:
-        """An environment needs no held-out episodes."""
-        return bool(self.size(split) or self._log.environment)
+        """Whether a split can be evaluated. An environment needs no held-out episodes."""
+        return bool(self.size(split) or self.prepared.environment)
 
-    def fetch(self, split: str, indices: Tensor) -> Transitions:
-        """A batch, gathered on the training device."""
-        if split not in self._tensors or self._tensors[split].reward.device != self.device:
-            self._tensors[split] = self._transitions(self._rows[split], self.device)
-        indices = indices.to(self.device)
-        return Transitions._make(
-            part if part is None else part.index_select(0, indices) for part in self._tensors[split]
-        )
-
-    def spaces(self) -> Spaces:
-        """Those of the trained policy, if there is one."""
-        return self._trained or self._log.spaces
-
-    def statistics(self) -> Statistics:
-        """Of the training episodes."""
-        steps = self._log.steps
-        rows = self._rows["train"]
-        mean, std = (torch.tensor(f(steps.observation[rows], 0, np.float64)) for f in (np.mean, np.std))
-        reward = steps.reward[rows]
-        spread = np.ptp(self._returns(self._log.split == 0)[0])
-        return Statistics(mean, std, *map(float, (reward.mean(), reward.std(), np.abs(reward).max(), spread)))
-
-    def evaluate(self, split: str, policy: Act, rivals: dict[str, Act], share: float = 1.0) -> Evaluation:
-        """Play, or else estimate. The test adds the policy that made the log."""
-        environment = self._log.environment
-        episodes = math.ceil(self.hparams[f"{split}_episodes"] * share)
-
-        def score(act: Act | None) -> dict[str, float]:
-            if environment is None:
-                held_out = self._log.steps, self.spaces(), self._rows[split], self._transitions(self._rows[split])
-                settings = self.hparams["estimate_gamma"], derive_seed(self.seed, "estimate")
-                return {"estimated_return": estimate(*held_out, act, *settings)}
-            if act is None:
-                return return_metrics(*self._returns(self._log.split >= 0))
-            return environment.play(lambda x, mask: act(x, mask if self.spaces().masked else None), split, episodes)
-
+    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
+        """Play in the environment, or else estimate. The test adds the baselines and the policy that made the log."""
         if split != "test":
-            return Evaluation(score(policy))
-        baselines = {name: score(act) for name, act in {"behaviour": None, **rivals}.items()}
+            return Evaluation(self._score(split, policy, share))
+        policies = {"behaviour": None, **baselines}
+        scores = {name: self._score(split, baseline, share) for name, baseline in policies.items()}
+        environment = self.prepared.environment
         method = f"measured in {environment.id}" if environment else "an estimate, by fitted Q evaluation"
-        return Evaluation(score(policy), {"evaluation": method, "baselines": baselines})
+        return Evaluation(self._score(split, policy, share), {"evaluation": method, "baselines": scores})
+
+    def _score(self, split: str, policy: Act | None, share: float) -> Metrics:
+        """Score a policy, or without one the policy that made the log."""
+        prepared = self.prepared
+        spaces = self.spaces()
+        if prepared.environment is None:
+            rows = prepared.rows[split]
+            batch = prepared.transitions(split)
+            seed = derive_seed(self.seed, "estimate")
+            estimate = estimate_on_log(prepared.log, spaces, rows, batch, policy, self.estimate_gamma, seed)
+            return {"estimated_return": estimate}
+        if policy is None:
+            return return_metrics(*prepared.log.episode_returns(slice(None)))
+
+        def player(observations: Array, masks: Array | None) -> Array:
+            actions: Array = policy(observations, masks if spaces.masked else None)
+            return actions
+
+        episodes = self.test_episodes if split == "test" else self.val_episodes
+        return prepared.environment.play(player, split, math.ceil(episodes * share))
 
     def decide(self, policy: Act) -> pd.DataFrame:
-        """The action for each row: its value in the log's own terms, or a column for each of its numbers."""
+        """Choose an action for each row: its value in the log's own terms, or a column for each of its numbers."""
         spaces = self.spaces()
         if self.path is None:
-            observation = self._log.steps.observation
-            mask = self._log.steps.mask
+            observation = self.prepared.log.observation
+            mask = self.prepared.log.mask
         else:
-            observation, mask = read_observations(self.path, spaces, self._mask_columns)
+            observation, mask = read_observations(self.path, self.file_options, spaces, self._trained_mask_columns)
         require(mask is not None or not spaces.masked, f"{self.path} has no action masks, as the training log had.")
         action = policy(observation, mask if spaces.masked else None)
         names = np.array(spaces.actions, int if spaces.numbered else object)
         columns = {"action": names[action]} if spaces.discrete else dict(zip(names, action.T, strict=True))
         return pd.DataFrame({"row": np.arange(len(action)), **columns})
 
-    def describe(self) -> dict[str, Any]:
-        """Counts, returns and spaces."""
-        data = self._log
-        steps = self._log.steps
+    # Reporting
+
+    def headline(self, outcome: Outcome) -> str:
+        """Compare the policy's return with that of the log."""
+        return wording.headline(outcome) or super().headline(outcome)
+
+    def remarks(self, outcome: Outcome) -> list[str]:
+        """Say whether the test's score is measured or estimated."""
+        return wording.remarks(outcome)
+
+    def describe(self) -> Json:
+        """Return the counts, returns and spaces for the report."""
+        prepared = self.prepared
+        log = prepared.log
         spaces = self.spaces()
         digest = hashlib.sha256()
-        for part in self._transitions(self._rows["train"]):
-            digest.update(b"" if part is None else part.numpy().tobytes())
-        episodes = np.bincount(data.split[steps.last], minlength=len(SPLITS)).tolist()
+        for part in prepared.transitions("train"):
+            if part is not None:
+                digest.update(part.numpy().tobytes())
+        episodes = np.bincount(prepared.split[log.last], minlength=len(SPLITS)).tolist()
+        splits = {
+            split: {"episodes": count, "transitions": self.size(split)}
+            for split, count in zip(SPLITS, episodes, strict=True)
+        }
         return {
-            "source": self.path or f"random play, generated in {self.hparams['env_id'] or 'CartPole-v1'}",
+            "source": self.path or f"random play, generated in {self.env_id or DEFAULT_ENVIRONMENT}",
             "generated": self.path is None,
             "fingerprint": digest.hexdigest()[:16],
             "episodes": sum(episodes),
-            "steps": len(steps.reward),
-            "terminals": int(steps.terminal.sum()),
-            "timeouts": int((steps.last & ~steps.terminal).sum()),
-            "mean_return": float(steps.reward.sum() / sum(episodes)),
+            "steps": len(log.reward),
+            "terminals": int(log.terminal.sum()),
+            "timeouts": int((log.last & ~log.terminal).sum()),
+            "mean_return": float(log.reward.sum() / sum(episodes)),
             "state_size": len(spaces.observations),
             "action_type": "discrete" if spaces.discrete else "continuous",
             "actions": spaces.actions,
-            "environment": data.environment and data.environment.id,
-            "splits": {s: {"episodes": n, "transitions": self.size(s)} for s, n in zip(SPLITS, episodes, strict=True)},
+            "environment": prepared.environment.id if prepared.environment else None,
+            "splits": splits,
         }
 
     def introduce(self) -> None:
         """Say what the log holds."""
         facts = self.describe()
-        log.info(
-            "Data: {source}, {episodes:,} episodes, {steps:,} steps, mean return {mean_return:.1f}".format(**facts)
+        sizes = ", ".join(f"{split} {self.size(split):,}" for split in SPLITS)
+        say = messages.log.info
+        say(
+            f"Data: {facts['source']}, {facts['episodes']:,} episodes, {facts['steps']:,} steps, "
+            f"mean return {facts['mean_return']:.1f}"
         )
-        log.info("  ends: {terminals:,} terminal, {timeouts:,} by timeout".format(**facts))
-        log.info("  transitions: " + ", ".join(f"{split} {self.size(split):,}" for split in SPLITS))
-        log.info(f"  observations: {listing(self.spaces().observations, 8)}")
-        log.info(f"  {facts['action_type']} actions: {listing(facts['actions'], 8)}")
+        say(f"  ends: {facts['terminals']:,} terminal, {facts['timeouts']:,} by timeout")
+        say(f"  transitions: {sizes}")
+        say(f"  observations: {listing(self.spaces().observations, 8)}")
+        say(f"  {facts['action_type']} actions: {listing(facts['actions'], 8)}")
         if facts["environment"] is None and (self.size("val") or self.size("test")):
-            self.warnings.add(ESTIMATE)
+            self.warnings.add(wording.ESTIMATE_WARNING)
 
-    def state_dict(self) -> dict[str, Any]:
-        """So that a trained policy reads any later log in the same way."""
-        masks = self._mask_columns if self._trained else self._log.columns.get("mask", [])
+    # Checkpoints
+
+    def state_dict(self) -> Json:
+        """Store the spaces and mask columns, so that a trained policy reads any later log in the same way."""
+        masks = self._trained_mask_columns if self._trained_spaces else self.prepared.roles.get("mask", [])
         return {"spaces": list(self.spaces()), "mask_columns": masks}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """See `state_dict`."""
-        self._trained = Spaces(*state_dict["spaces"])
-        self._mask_columns = state_dict["mask_columns"]
-        if "_log" in vars(self) and self._log.spaces != self._trained:
-            del self._log
-            self._tensors.clear()
-
-    @cached_property
-    def _log(self) -> _Log:
-        keys = self.hparams
-        trained = self._trained
-        columns = dict[str, list[str]]()
-        if self.path is None:
-            self.warnings.add("data.path is not set, so the log is generated by random play.")
-            environment = Environment(keys["env_id"] or "CartPole-v1")
-            steps = record_random_play(environment, keys["generated_steps"], self.seed)
-        else:
-            steps, columns = read_steps(keys, trained, self.warnings)
-        if lost := int((~steps.usable).sum()):
-            self.warnings.add(f"{lost:,} steps end in a timeout without a next observation, and are not learned from.")
-        fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        split = assign_splits(steps.episode, steps.split, fractions, self.seed)
-        require(trained or (split == 0).any(), "No episode is left to train on. Lower data.val_fraction or add data.")
-        played, space = find_environment(steps, keys["env_id"], self.warnings, use=keys["use_env"])
-        spaces = trained or find_spaces(steps, split == 0, space, keys["action_type"], keys["action_range"])
-        size = steps.observation.shape[1]
-        require(size == len(spaces.observations), f"The policy takes {len(spaces.observations)} numbers, not {size}.")
-        return _Log(steps, spaces, encoded_actions(steps, spaces), split, played, columns)
-
-    @cached_property
-    def _rows(self) -> dict[str, Array]:
-        usable = self._log.steps.usable
-        split = self._log.split
-        return {name: np.flatnonzero(usable & (split == index)) for index, name in enumerate(SPLITS)}
-
-    def _transitions(self, rows: Array, device: torch.device | None = None) -> Transitions:
-        steps = self._log.steps
-        after = np.where(steps.terminal[rows, None], steps.observation[rows], steps.next_observation[rows])  # unused
-        parts = [steps.observation[rows], self._log.action[rows], steps.reward[rows].astype(np.float32), after]
-        parts += [steps.terminal[rows], *([] if steps.mask is None else [steps.mask[rows]])]
-        return Transitions(*(torch.from_numpy(part).to(device) for part in parts))
-
-    def _returns(self, chosen: Array) -> tuple[Array, Array]:
-        """The return and the length of each episode among some rows."""
-        _, episode, lengths = np.unique(self._log.steps.episode[chosen], return_inverse=True, return_counts=True)
-        return np.bincount(episode, self._log.steps.reward[chosen]), lengths
+    def load_state_dict(self, state_dict: Json) -> None:
+        """Adopt a trained policy's way of reading logs, and forget whatever was read in another way."""
+        self._trained_spaces = Spaces(*state_dict["spaces"])
+        self._trained_mask_columns = state_dict["mask_columns"]
+        if "prepared" in vars(self) and self.prepared.spaces != self._trained_spaces:
+            del self.prepared
+            self._on_device.clear()

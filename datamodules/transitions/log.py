@@ -3,32 +3,37 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from litpolicy.datamodules.readers.splits import UNSTATED
 from litpolicy.errors import UsageError, require
-from litpolicy.lm.packing import Array
-from litpolicy.tasks.transitions.environment import Environment, refuse_images
+from litpolicy.runtime.types import Array
+from litpolicy.tasks.transitions.environment import Environment
+from litpolicy.tasks.transitions.observations import refuse_images
 
+if TYPE_CHECKING:
+    from litpolicy.tasks.transitions.observations import Space
+
+Where = Callable[[int], str]  # names a row's place, for a message
 LARGEST = 1e30  # fp32 holds it, with room to spare
 
 
 @dataclass(frozen=True)
-class Facts:
+class Metadata:
     """What a file says of itself, beside its arrays."""
 
     observation_names: list[str] | None = None
     action_names: list[str] | None = None  # of the action columns
     labels: list[str] | None = None  # where actions were words: action i is labels[i]
     discrete: bool | None = None
-    action_space: Any = None  # Gymnasium's
+    action_space: "Space | None" = None
     environment: Environment | None = None
 
 
 @dataclass(frozen=True)
-class Steps:
+class Log:
     """Episodes end to end. Row i is a state, what was done in it, and what came of that."""
 
     observation: Array  # (rows, size)
@@ -40,8 +45,8 @@ class Steps:
     mask: Array | None  # (rows, actions): what was allowed
     next_mask: Array | None
     split: Array  # as stated
-    where: Callable[[int], str]  # a row's place, for a message
-    facts: Facts
+    where: Where
+    metadata: Metadata
 
     @cached_property
     def first(self) -> Array:
@@ -55,22 +60,28 @@ class Steps:
         return episode
 
     @cached_property
-    def usable(self) -> Array:
-        """Whether a row is a transition: a timeout needs the state that followed it, and a terminal does not."""
-        usable: Array = self.terminal | ~np.isnan(self.next_observation[:, 0])
-        return usable
+    def is_transition(self) -> Array:
+        """Whether a row can be learned from: a timeout needs the state that followed it, and a terminal does not."""
+        complete: Array = self.terminal | ~np.isnan(self.next_observation[:, 0])
+        return complete
 
-    def without_final_rows(self, final: Array) -> "Steps":
-        """For logs in which an episode's last state has a row to itself, with no action."""
-        moves = np.roll(final & ~self.first, -1)
+    def episode_returns(self, chosen: Array | slice) -> tuple[Array, Array]:
+        """Compute the return and the length of each episode among some rows."""
+        _, episode, lengths = np.unique(self.episode[chosen], return_inverse=True, return_counts=True)
+        return np.bincount(episode, self.reward[chosen]), lengths
+
+    def without_final_rows(self, final: Array) -> "Log":
+        """Drop the rows that hold only an episode's last state, and move their end flags to the row before."""
         kept = np.flatnonzero(~final)
-        whole = replace(self, terminal=self.terminal | (moves & np.roll(self.terminal, -1)), last=self.last | moves)
         require(len(kept), f"{self.where(0)}: no episode has a step, only a state.")
-        parts: dict[str, Any] = {name: array[kept] for name, array in _arrays(whole).items()}
-        return replace(self, **parts, where=lambda row: self.where(int(kept[row])))
+        before_final = np.roll(final & ~self.first, -1)
+        terminal = self.terminal | (before_final & np.roll(self.terminal, -1))
+        flagged = replace(self, terminal=terminal, last=self.last | before_final)
+        arrays: dict[str, Any] = {name: array[kept] for name, array in _arrays(flagged).items()}
+        return replace(self, **arrays, where=lambda row: self.where(int(kept[row])))
 
 
-def checked_steps(
+def build_log(
     name: str,
     observation: Array,
     action: Array,
@@ -80,67 +91,88 @@ def checked_steps(
     *,
     next_observation: Array | None = None,
     mask: Array | None = None,
-    where: Callable[[int], str] | None = None,
-    facts: Facts | None = None,
-) -> Steps:
+    where: Where | None = None,
+    metadata: Metadata | None = None,
+) -> Log:
     """Check a log's arrays. Where both flags are set the terminal wins, and an unfinished episode is a timeout."""
-    given = {"observations": observation, "actions": action, "rewards": reward, "terminals": terminal}
-    given |= {"timeouts": timeout, "next observations": next_observation, "action masks": mask}
-    arrays = {key: np.atleast_1d(array) for key, array in given.items() if array is not None}
     where = where or (lambda row: f"{name}, step {row}")
+    given = {
+        "observations": observation,
+        "actions": action,
+        "rewards": reward,
+        "terminals": terminal,
+        "timeouts": timeout,
+        "next observations": next_observation,
+        "action masks": mask,
+    }
+    arrays = {key: np.atleast_1d(array) for key, array in given.items() if array is not None}
     count = len(arrays["rewards"])
     lengths = ", ".join(f"{len(array):,} {key}" for key, array in arrays.items())
     require(all(len(array) == count for array in arrays.values()), f"{name} has arrays of unequal length: {lengths}.")
     require(count, f"{name} has no steps.")
     refuse_images(observation.shape[1:], observation.dtype, name)
-    for key, array in arrays.items():
-        require(array.dtype.kind in "biuf" and array.size, f"{name}: its {key} are not numbers.")
-        arrays[key] = array = array.reshape(count, -1)
-        if (bad := ~(np.abs(array, dtype=np.float32) < LARGEST).all(1)).any():
-            raise UsageError(f"{where(int(bad.argmax()))}: the {key} hold NaN, or a number that is infinite or huge.")
-        one_each = key in ("rewards", "terminals", "timeouts")
-        require(array.shape[1] == 1 or not one_each, f"{name} has {array.shape[1]} {key} for each step, not one.")
-        if key in ("terminals", "timeouts", "action masks") and (bad := ~np.isin(array, (0, 1)).all(1)).any():
-            raise UsageError(f"{where(int(bad.argmax()))}: the {key} must be 0 or 1, or true or false.")
+    arrays = {key: _checked_matrix(array, key, name, where) for key, array in arrays.items()}
 
-    terminal, timeout = (arrays.get(key, np.zeros((count, 1)))[:, 0] > 0 for key in ("terminals", "timeouts"))
-    last = terminal | timeout
+    no_flags = np.zeros((count, 1))
+    terminal = arrays.get("terminals", no_flags)[:, 0] > 0
+    last = terminal | (arrays.get("timeouts", no_flags)[:, 0] > 0)
     require(last.any(), f"{name} has no end flags. Mark the last step of each episode in terminals or timeouts.")
     last[-1] = True
+
     observation = arrays["observations"].astype(np.float32, copy=False)
-    following = np.where(last[:, None], np.float32(np.nan), np.roll(observation, -1, 0))
-    following = arrays.get("next observations", following).astype(np.float32, copy=False)
+    if next_observation is None:
+        next_observation = np.where(last[:, None], np.float32(np.nan), np.roll(observation, -1, 0))
+    else:
+        next_observation = arrays["next observations"].astype(np.float32, copy=False)
     require(
-        following.shape == observation.shape, f"{name}: its next observations differ in size from its observations."
+        next_observation.shape == observation.shape,
+        f"{name}: its next observations differ in size from its observations.",
     )
-    mask = None if mask is None else arrays["action masks"] > 0
-    next_mask = None if mask is None else np.roll(mask, -1, 0) | last[:, None]  # unknown after an end, so all allowed
-    reward = arrays["rewards"][:, 0].astype(np.float64)
-    split = np.full(count, UNSTATED)
-    return Steps(
-        observation,
-        arrays["actions"],
-        reward,
-        terminal,
-        last,
-        following,
-        mask,
-        next_mask,
-        split,
-        where,
-        facts or Facts(),
+
+    next_mask = None
+    if mask is not None:
+        mask = arrays["action masks"] > 0
+        next_mask = np.roll(mask, -1, 0) | last[:, None]  # unknown after an end, so all actions are allowed
+    return Log(
+        observation=observation,
+        action=arrays["actions"],
+        reward=arrays["rewards"][:, 0].astype(np.float64),
+        terminal=terminal,
+        last=last,
+        next_observation=next_observation,
+        mask=mask,
+        next_mask=next_mask,
+        split=np.full(count, UNSTATED),
+        where=where,
+        metadata=metadata or Metadata(),
     )
 
 
-def joined(parts: Sequence[Steps]) -> Steps:
-    """Several logs as one."""
+def _checked_matrix(array: Array, key: str, name: str, where: Where) -> Array:
+    """Check that one of a log's arrays holds what its key stands for, and reshape it to (rows, columns)."""
+    require(array.dtype.kind in "biuf" and array.size, f"{name}: its {key} are not numbers.")
+    array = array.reshape(len(array), -1)
+    finite = (np.abs(array, dtype=np.float32) < LARGEST).all(1)
+    if not finite.all():
+        raise UsageError(f"{where(int(finite.argmin()))}: the {key} hold NaN, or a number that is infinite or huge.")
+    if key in ("rewards", "terminals", "timeouts"):
+        require(array.shape[1] == 1, f"{name} has {array.shape[1]} {key} for each step, not one.")
+    if key in ("terminals", "timeouts", "action masks"):
+        binary = np.isin(array, (0, 1)).all(1)
+        if not binary.all():
+            raise UsageError(f"{where(int(binary.argmin()))}: the {key} must be 0 or 1, or true or false.")
+    return array
+
+
+def join_logs(parts: Sequence[Log]) -> Log:
+    """Put logs end to end. The first one's metadata stands for all."""
     if len(parts) == 1:
         return parts[0]
     shapes = [{name: array.shape[1:] for name, array in _arrays(part).items()} for part in parts]
     for part, shape in zip(parts, shapes, strict=True):
         require(shape == shapes[0], f"{part.where(0)}: its arrays differ in shape from those of {parts[0].where(0)}.")
     starts = np.cumsum([0, *(len(part.reward) for part in parts)])
-    places = [part.where for part in parts]
+    places = [part.where for part in parts]  # so that `where` does not keep the parts' arrays alive
 
     def where(row: int) -> str:
         index = int(np.searchsorted(starts, row, "right")) - 1
@@ -150,6 +182,6 @@ def joined(parts: Sequence[Steps]) -> Steps:
     return replace(parts[0], **arrays, where=where)
 
 
-def _arrays(steps: Steps) -> dict[str, Array]:
-    values = {field.name: getattr(steps, field.name) for field in fields(steps)}
+def _arrays(log: Log) -> dict[str, Array]:
+    values = {field.name: getattr(log, field.name) for field in fields(log)}
     return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}

@@ -1,68 +1,82 @@
 """The two ways to score a policy on a log: in an environment that fits it, or by an estimate."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from litpolicy.datamodules.offline import Act, Spaces, Transitions
 from litpolicy.errors import UsageError, require
-from litpolicy.lm.packing import Array
 from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.environment import Environment
-from litpolicy.tasks.transitions.fqe import Choices, estimate_return
+from litpolicy.tasks.transitions.fqe import FQEInputs, estimate_return
 
-from .log import Steps
+from .log import Log
+
+if TYPE_CHECKING:
+    from litpolicy.tasks.transitions.observations import Space
 
 
-def find_environment(
-    steps: Steps, asked: str | None, warnings: Warnings, *, use: bool
-) -> tuple[Environment | None, Any]:
-    """The environment to play in, if it fits the log, and the action space that is stated anywhere."""
-    own = steps.facts.environment
-    options = own.options if own and asked and asked.rpartition(":")[2] == own.id else {}
-    environment = Environment(asked, options) if asked else own
-    if environment is None or not use:
-        return None, steps.facts.action_space
+def find_environment(log: Log, env_id: str | None, warnings: Warnings) -> tuple[Environment | None, "Space | None"]:
+    """Find the environment to play in and check that it fits the log. Return it with the action space.
+
+    Without an environment, the action space is the one that the file states, if any.
+    """
+    environment = log.metadata.environment
+    if env_id and environment and env_id.rpartition(":")[2] == environment.id:
+        environment = Environment(env_id, environment.options)  # the log's own, perhaps with its package named
+    elif env_id:
+        environment = Environment(env_id)
+    if environment is None:
+        return None, log.metadata.action_space
     try:
         env = environment.make()
     except UsageError:
-        if asked:
+        if env_id:
             raise
         warnings.add(
             f"The data names {environment.id}, which is not registered. To evaluate in it, install its package "
             f"and set data.env_id to PACKAGE:{environment.id}."
         )
-        return None, steps.facts.action_space
+        return None, log.metadata.action_space
     with env:
-        observation, mask = environment.observe(env, *env.reset(seed=0))
+        observation, mask = environment.reset(env, seed=0)
     mismatch = f"{environment.id} does not match the data:"
-    size = steps.observation.shape[1]
+    size = log.observation.shape[1]
     require(len(observation) == size, f"{mismatch} it observes {len(observation)} numbers, and the log {size}.")
-    require(mask is not None or steps.mask is None, f"{mismatch} it gives no action_mask, and the log has them.")
+    require(mask is not None or log.mask is None, f"{mismatch} it gives no action_mask, and the log has them.")
     return environment, env.action_space
 
 
-def estimate(
-    steps: Steps, spaces: Spaces, rows: Array, batch: Transitions, policy: Act | None, gamma: float, seed: int
+def estimate_on_log(
+    log: Log, spaces: Spaces, rows: Array, batch: Transitions, policy: Act | None, gamma: float, seed: int
 ) -> float:
-    """Without a policy, that of the log: with actions left out, what is fitted is the value of what was done."""
-    starts = rows[steps.first[rows]]
+    """Estimate a policy's discounted return by fitted Q evaluation on some rows, whose transitions are `batch`.
 
-    def act(observations: Array, masks: Array | None, at: Array) -> Tensor:
+    Without a policy, estimate that of the log: when all actions count as one, the fit is the value of what was done.
+    """
+    starts = rows[log.first[rows]]
+
+    def choose(observations: Array, masks: Array | None, at: Array) -> Tensor:
         if policy is None:
-            return torch.zeros(len(at), 1, dtype=torch.int64)
+            return _one_action(len(at))
         return spaces.unit(torch.from_numpy(policy(observations, None if masks is None else masks[at])))
 
-    choices = Choices(
+    inputs = FQEInputs(
         observation=batch.observation,
-        action=spaces.unit(batch.action) if policy else act(steps.observation, None, rows),
+        action=_one_action(len(rows)) if policy is None else spaces.unit(batch.action),
         reward=batch.reward,
         terminal=batch.terminal,
         next_observation=batch.next_observation,
-        next_action=act(batch.next_observation.numpy(), steps.next_mask, rows),
-        first_observation=torch.from_numpy(steps.observation[starts]),
-        first_action=act(steps.observation[starts], steps.mask, starts),
+        next_action=choose(batch.next_observation.numpy(), log.next_mask, rows),
+        first_observation=torch.from_numpy(log.observation[starts]),
+        first_action=choose(log.observation[starts], log.mask, starts),
     )
-    count = 1 if policy is None else len(spaces.actions) if spaces.discrete else 0
-    return estimate_return(choices, count, gamma, seed)
+    if policy is None:
+        return estimate_return(inputs, 1, gamma, seed)
+    return estimate_return(inputs, len(spaces.actions) if spaces.discrete else 0, gamma, seed)
+
+
+def _one_action(rows: int) -> Tensor:
+    return torch.zeros(rows, 1, dtype=torch.int64)

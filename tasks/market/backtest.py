@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .market import YEAR, Array, Market
+from litpolicy.runtime.types import Array, Metrics
+
+from .market import YEAR, Market
 from .simulator import Rules, Trader, behaviour, simulate
 
 if TYPE_CHECKING:
@@ -23,11 +25,12 @@ class Backtest:
 
     time: Array  # (periods,): one period for each moment at which a market resolves
     log_returns: Array  # (periods,)
-    metrics: dict[str, float]
+    metrics: Metrics
 
     def period(self) -> dict[str, str | float]:
-        """Its first and last moments, in UTC."""
-        first, last = np.datetime_as_string(self.time[[0, -1]].astype("datetime64[ns]"), "s", "UTC").tolist()
+        """Return the first and last moments, in UTC."""
+        ends = self.time[[0, -1]].astype("datetime64[ns]")
+        first, last = np.datetime_as_string(ends, "s", "UTC").tolist()
         return {"from": first, "to": last}
 
 
@@ -47,9 +50,11 @@ def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Tr
 
 
 def pooled(parts: list[Backtest], step: float) -> Backtest:
-    """Periods end to end, as if each took over the equity of the one before."""
-    time, log_returns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("time", "log_returns"))
-    trades, fees = (sum(part.metrics[name] for part in parts) for name in ("trades", "fees"))
+    """Join backtests end to end, as if each took over the equity of the one before."""
+    time = np.concatenate([part.time for part in parts])
+    log_returns = np.concatenate([part.log_returns for part in parts])
+    trades = sum(part.metrics["trades"] for part in parts)
+    fees = sum(part.metrics["fees"] for part in parts)
     wins = sum(round(part.metrics["trades"] * part.metrics["hit_rate"]) for part in parts)
     return _scored(time, log_returns, step, trades, wins, fees)
 
@@ -58,25 +63,28 @@ def _scored(time: Array, log_returns: Array, step: float, trades: float, wins: f
     returns = np.expm1(log_returns)
     curve = np.cumsum(log_returns)
     annualise = math.sqrt(YEAR / step)
+    deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
+    downside_deviation = math.sqrt(np.mean(np.minimum(returns, 0) ** 2))
+    peak = np.maximum.accumulate(np.maximum(curve, 0))
     metrics = {
         "total_return": math.expm1(curve[-1]) if curve[-1] < 700 else math.inf,
         "log_return": curve[-1],
-        "sharpe": _ratio(returns.mean(), returns.std(ddof=1) if len(returns) > 1 else 0.0) * annualise,
-        "sortino": _ratio(returns.mean(), math.sqrt(np.mean(np.minimum(returns, 0) ** 2))) * annualise,
-        "max_drawdown": abs(math.expm1((curve - np.maximum.accumulate(np.maximum(curve, 0))).min())),
+        "sharpe": _ratio(returns.mean(), deviation) * annualise,
+        "sortino": _ratio(returns.mean(), downside_deviation) * annualise,
+        "max_drawdown": abs(math.expm1((curve - peak).min())),
         "trades": trades,
         "hit_rate": _ratio(wins, trades),
         "fees": fees,
     }
-    return Backtest(time, log_returns, {name: float(x) for name, x in metrics.items()})
+    return Backtest(time, log_returns, {name: float(value) for name, value in metrics.items()})
 
 
 def _ratio(top: float, bottom: float) -> float:
     return top / bottom if bottom > 0 else 0.0
 
 
-def baselines(rules: Rules, temperature: float, seed: int) -> dict[str, Trader]:
-    """The traders that need no training."""
+def untrained_traders(rules: Rules, temperature: float, seed: int) -> dict[str, Trader]:
+    """Make the baselines that need no training."""
     draw = random.Random(seed).randrange
     count = len(rules.actions)
     smallest_up = 1 + rules.stakes.index(min(rules.stakes))
@@ -89,24 +97,26 @@ def baselines(rules: Rules, temperature: float, seed: int) -> dict[str, Trader]:
 
 
 def bootstrap_interval(log_returns: Array, seed: int) -> tuple[float, float]:
-    """A 95% interval of the total log return, by the circular block bootstrap with blocks of √n periods."""
+    """Estimate a 95% interval of the total log return, by the circular block bootstrap with blocks of √n periods."""
     count = len(log_returns)
     length = max(1, round(math.sqrt(count)))
     blocks = math.ceil(count / length)
-    running = np.concatenate([[0.0], np.cumsum(np.concatenate([log_returns, log_returns[:length]]))])
+    wrapped = np.concatenate([log_returns, log_returns[:length]])
+    running = np.concatenate([[0.0], np.cumsum(wrapped)])
     block_sums = running[length : length + count] - running[:count]
     draws = np.random.default_rng(seed).integers(count, size=(RESAMPLES, blocks))
-    low, high = np.quantile(block_sums[draws].sum(axis=1) * count / (blocks * length), [0.025, 0.975])
+    totals = block_sums[draws].sum(axis=1) * count / (blocks * length)
+    low, high = np.quantile(totals, [0.025, 0.975])
     return float(low), float(high)
 
 
 def verdict(result: Backtest, interval: tuple[float, float]) -> str:
-    """`edge` only when the whole interval lies above zero, on enough trades to trust it."""
+    """Say `edge` only when the whole interval lies above zero, on enough trades to trust it."""
     return "edge" if interval[0] > 0 and result.metrics["trades"] >= MIN_TRADES else "no edge"
 
 
 def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
-    """Equity curves on a logarithmic scale, the first one stressed."""
+    """Plot equity curves on a logarithmic scale, with the first one stressed."""
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.figure import Figure
 
@@ -119,7 +129,8 @@ def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
         label = name.replace("_", " ")
         axes.plot(time[::every], equity[::every], label=label, linewidth=1.3 if rank else 2.8, zorder=2 if rank else 3)
     axes.set(yscale="log", ylabel="Equity after fees (start = 1)", title=title)
-    axes.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=7))  # with 6, no step fits some spans
+    ticks = AutoDateLocator(minticks=3, maxticks=7)  # with 6, no step fits some spans
+    axes.xaxis.set_major_locator(ticks)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, columnspacing=1, handlelength=1.2)

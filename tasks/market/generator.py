@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from .market import Array, Market
+from litpolicy.runtime.types import Array
+
+from .market import Market
 from .simulator import Rules, Trader
 
 KNOWN_AT_DECISION = ("order_flow",)
@@ -11,7 +13,7 @@ VOLATILITY = 0.001
 
 
 def generate(rows: int, edge: float, seed: int) -> tuple[pd.DataFrame, Array]:
-    """A table of five-minute markets, and each row's true probability of Up.
+    """Generate a table of five-minute markets, and each row's true probability of Up.
 
     The asks are fair but for two things that they ignore: order flow, known at the decision, pushes the price on,
     and the previous market's move tends to reverse. Together they shift the probability by up to `edge`.
@@ -26,7 +28,8 @@ def generate(rows: int, edge: float, seed: int) -> tuple[pd.DataFrame, Array]:
     previous = 0.0
     for row in range(rows):
         probability[row] = mid[row] + edge * np.tanh(flow[row] - 0.5 * previous)
-        previous = move[row] = size[row] if draw[row] < probability[row] else -size[row]
+        move[row] = size[row] if draw[row] < probability[row] else -size[row]
+        previous = move[row]
     table = pd.DataFrame(
         {
             "time": pd.date_range("2025-01-01", periods=rows, freq="5min", tz="UTC"),
@@ -41,10 +44,11 @@ def generate(rows: int, edge: float, seed: int) -> tuple[pd.DataFrame, Array]:
 
 
 def planted_rule(market: Market, rules: Rules, probability: Array) -> Trader:
-    """The trader who knows each true probability, and takes the action with the highest expected log return."""
+    """Make the trader who knows each true probability, and takes the action with the highest expected log return."""
     expected = [np.zeros(len(market))]
     for side, stake in rules.actions[1:]:
-        chance, ask = (probability, market.up_ask) if side == "up" else (1 - probability, market.down_ask)
+        chance = probability if side == "up" else 1 - probability
+        ask = market.up_ask if side == "up" else market.down_ask
         gain = 1 / (ask + rules.fee(ask)) - 1
         expected.append(chance * np.log1p(stake * gain) + (1 - chance) * np.log1p(-stake))
     best: list[int] = np.argmax(expected, axis=0).tolist()

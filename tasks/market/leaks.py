@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from .market import Array, Market
+from litpolicy.runtime.types import Array
+
+from .market import Market
 
 MIN_ROWS = 100
 BINS = 64
@@ -16,7 +18,7 @@ def are_payouts(up_ask: Array, down_ask: Array, outcome: Array) -> bool:
 
 
 def giveaway(values: Array, market: Market) -> float | None:
-    """The share of outcomes that a series calls by itself, if that is too good to be true.
+    """Return the share of outcomes that a series predicts by itself, if that is too good to be true.
 
     Too good is at least 90% right, with under a third of the errors of backing the favourite. `values` covers the
     market's first rows. The rule is fitted on every other row and scored on the rest.
@@ -25,18 +27,20 @@ def giveaway(values: Array, market: Market) -> float | None:
     if count < MIN_ROWS:
         return None
     outcome = market.outcome[:count]
-    edges = np.unique(np.quantile(values, np.linspace(0, 1, min(BINS, count // 25) + 1)))
+    levels = np.linspace(0, 1, min(BINS, count // 25) + 1)
+    edges = np.unique(np.quantile(values, levels))
     # Values that equal an edge get a bin of their own, which keeps the levels of a flag apart.
     bins = np.searchsorted(edges, values, side="left") + np.searchsorted(edges, values, side="right")
     votes = np.bincount(bins[::2], outcome[::2], minlength=2 * len(edges) + 1)
-    error = float(np.mean(np.where(votes[bins[1::2]] >= 0, 1, -1) != outcome[1::2]))
+    predicted = np.where(votes[bins[1::2]] >= 0, 1, -1)
+    error = float(np.mean(predicted != outcome[1::2]))
     favourite = np.where(market.up_ask[:count] >= market.down_ask[:count], 1, -1)
     expected_error = min(np.mean(favourite != outcome), np.mean(outcome > 0), np.mean(outcome < 0))
     return 1 - error if error <= 0.1 and error < expected_error / 3 else None
 
 
 def outcome_runs(market: Market, stop: int) -> float | None:
-    """The share of markets that end as the one before, if it suggests that one market fills several rows."""
+    """Return the share of markets that end as the one before, if it suggests that one market fills several rows."""
     outcome = market.outcome[market.last_row[market.last_row < stop]]
     if len(outcome) < MIN_ROWS:
         return None

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from litpolicy.runtime.types import Array
+
 ASSUMED_ASK = 0.51
 YEAR = 365 * 24 * 3600 * 10**9  # nanoseconds; these markets never close
 
@@ -58,8 +57,9 @@ class Market:
         return np.maximum.accumulate(np.where(after_gap, np.arange(len(self)), 0))
 
     def ready(self, history_length: int) -> Array:
-        """Which rows have a full history that spans no long gap."""
+        """Flag the rows that have a full history, which spans no long gap."""
         # Every market that opened before the gap is out of bounds, even one that resolves after it.
-        markets_before = np.concatenate([[0], np.maximum.accumulate(self.market) + 1])[self.stretch_start]
-        ready: Array = self.resolved - markets_before >= history_length
+        opened_before_row = np.concatenate([[0], np.maximum.accumulate(self.market) + 1])
+        opened_before_gap = opened_before_row[self.stretch_start]
+        ready: Array = self.resolved - opened_before_gap >= history_length
         return ready

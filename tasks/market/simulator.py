@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .market import Array, Market
+from litpolicy.runtime.types import Array
+
+from .market import Market
 
 Account = tuple[float, float, float, float]  # drawdown, maximum drawdown, open stakes on Up, on Down
 Trader = Callable[[int, Account], int]  # (row, account) -> action
@@ -30,10 +32,11 @@ class Rules:
     @property
     def actions(self) -> list[tuple[str, float]]:
         """The side and the share of equity of each action. Action 0 stays out."""
-        return [("stay_out", 0.0), *((side, stake) for side in ("up", "down") for stake in self.stakes)]
+        bets = [(side, stake) for side in ("up", "down") for stake in self.stakes]
+        return [("stay_out", 0.0), *bets]
 
     def fee(self, ask: Array) -> Array:
-        """The taker fee for one share."""
+        """Compute the taker fee for one share."""
         fee: Array = self.fee_rate * (ask * (1 - ask)) ** self.fee_exponent
         return fee
 
@@ -59,71 +62,82 @@ def simulate(
     cost: the account shows nothing of an outcome until the market resolves.
     """
     span = slice(rows.start, rows.stop)
-    up_gain, down_gain = (gain.tolist() for gain in _gains(market, rules, span))
+    up_gains = _gains(rules, market.up_ask[span], market.outcome[span], side=1).tolist()
+    down_gains = _gains(rules, market.down_ask[span], market.outcome[span], side=-1).tolist()
     paid_at = np.minimum(market.paid_at[span], rows.stop).tolist()
     choices = [(side == "up", stake) for side, stake in rules.actions]
     limit = rules.max_exposure
-    steps = array("f")
+    records = array("f")
     growths = array("d")
 
-    # This loop runs millions of times, so it compares where `min` and `max` would read better.
-    drawdown, worst, on_up, on_down = FLAT
+    # This loop runs millions of times, so it has no helper functions, and compares where `min` would read better.
+    drawdown, max_drawdown, on_up, on_down = FLAT
     held: dict[int, tuple[float, float, float]] = {}  # row at which they are paid -> profit, staked on Up, on Down
-    for row, can_act, paid, if_up, if_down in zip(rows, ready[span].tolist(), paid_at, up_gain, down_gain, strict=True):
-        account = (drawdown, worst, on_up, on_down)
+    per_row = zip(rows, ready[span].tolist(), paid_at, up_gains, down_gains, strict=True)
+    for row, can_act, paid, up_gain, down_gain in per_row:
+        account = (drawdown, max_drawdown, on_up, on_down)
         action = trader(row, account) if can_act else 0
         is_up, outlay = choices[action]
         if outlay > limit - on_up - on_down:
             outlay = limit - on_up - on_down
-        reward = growth = 0.0
+        reward = 0.0
+        growth = 0.0
+
+        # Place the stake. The decision is credited with its own result: only the learner sees that, so nothing leaks.
         if outlay > 1e-9:
-            # The decision is credited with its own result. Only the learner sees rewards, so nothing leaks.
-            reward, up, down = (outlay * if_up, outlay, 0.0) if is_up else (outlay * if_down, 0.0, outlay)
+            reward = outlay * (up_gain if is_up else down_gain)
+            up = outlay if is_up else 0.0
+            down = 0.0 if is_up else outlay
             before = held.get(paid)
             held[paid] = (before[0] + reward, before[1] + up, before[2] + down) if before else (reward, up, down)
-            on_up = on_up + up
-            on_down = on_down + down
+            on_up += up
+            on_down += down
         else:
             outlay = 0.0
-        if due := held.pop(row + 1, None):
+
+        # Settle what resolves before the next row, and restate the open stakes as shares of the new equity.
+        due = held.pop(row + 1, None)
+        if due:
             factor = 1 + due[0]
             growth = math.log(factor)
-            new = 1 - (1 - drawdown) * factor
-            if new > worst:
-                reward = reward - rules.risk_lambda * (new - worst)
-                worst = new
-            if new > drawdown and new > rules.soft_dd_limit:
-                reward -= rules.soft_dd_penalty * (new - max(drawdown, rules.soft_dd_limit))
-            drawdown = new if new > 0 else 0.0
+            new_drawdown = 1 - (1 - drawdown) * factor
+            if new_drawdown > max_drawdown:
+                reward -= rules.risk_lambda * (new_drawdown - max_drawdown)
+                max_drawdown = new_drawdown
+            if new_drawdown > drawdown and new_drawdown > rules.soft_dd_limit:
+                reward -= rules.soft_dd_penalty * (new_drawdown - max(drawdown, rules.soft_dd_limit))
+            drawdown = new_drawdown if new_drawdown > 0 else 0.0
             on_up = 0.0
             on_down = 0.0
             for later, (profit, up, down) in held.items():
                 held[later] = (profit / factor, up / factor, down / factor)
-                on_up = on_up + up / factor
-                on_down = on_down + down / factor
-        steps.fromlist([*account, drawdown, worst, on_up, on_down, action, outlay, reward])
+                on_up += up / factor
+                on_down += down / factor
+
+        records.fromlist([*account, drawdown, max_drawdown, on_up, on_down, action, outlay, reward])
         growths.append(growth)
         if drawdown >= restart_at:
-            (drawdown, worst, on_up, on_down) = FLAT
+            drawdown, max_drawdown, on_up, on_down = FLAT
             held = {}
-    table = np.asarray(steps).reshape(-1, 11)
+
+    table = np.asarray(records).reshape(-1, 11)
     return Trace(
-        table[:, :4], table[:, 4:8], table[:, 8].astype(np.int64), table[:, 9], table[:, 10], np.asarray(growths)
+        account=table[:, :4],
+        next_account=table[:, 4:8],
+        action=table[:, 8].astype(np.int64),
+        outlay=table[:, 9],
+        reward=table[:, 10],
+        log_growth=np.asarray(growths),
     )
 
 
-def _gains(market: Market, rules: Rules, span: slice) -> tuple[Array, Array]:
-    """Net return on a stake on Up and on Down. A market without an outcome yet hands the stake back."""
-    outcome = market.outcome[span]
-    up, down = (
-        np.where(outcome == 0, 0.0, (outcome == side) / (ask + rules.fee(ask)) - 1)
-        for side, ask in ((1, market.up_ask[span]), (-1, market.down_ask[span]))
-    )
-    return up, down
+def _gains(rules: Rules, ask: Array, outcome: Array, side: int) -> Array:
+    """Compute the net return on a stake on one side. A market without an outcome yet hands the stake back."""
+    return np.where(outcome == 0, 0.0, (outcome == side) / (ask + rules.fee(ask)) - 1)
 
 
 def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:
-    """The logging policy: a softmax over scores that shun large stakes as drawdown and exposure grow.
+    """Make the logging policy: a softmax over scores that shun large stakes as drawdown and exposure grow.
 
     It has no view on direction, so that whatever view a learner forms comes from the rewards.
     """
@@ -133,7 +147,8 @@ def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:
     per_exposure = 4 / rules.max_exposure
 
     def trader(row: int, account: Account) -> int:
-        caution = 0.1 + account[0] + per_exposure * (account[2] + account[3])
+        drawdown, _, on_up, on_down = account
+        caution = 0.1 + drawdown + per_exposure * (on_up + on_down)
         while True:  # rejection sampling: no score is above 0, which is that of staying out
             action = int(draw() * count)
             if draw() < math.exp(-caution * sizes[action]):

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .market import Array, Market
+from litpolicy.runtime.types import Array
+
+from .market import Market
 
 ACCOUNT = ("drawdown", "max_drawdown", "staked_up", "staked_down")
 OUTCOME = "(outcome)"  # brackets never survive in a column's name, so this cannot clash with one
@@ -44,21 +46,30 @@ def wanders(values: Array) -> bool:
 
 
 def stationary(market: Market, name: str, form: str, rows: Array | slice, open_column: str | None) -> Array:
-    """A column at the given rows in the given form. A difference is 0 where it would span a long gap."""
-    values: Array = (market.outcome if name == OUTCOME else market.columns[name])[rows].astype(np.float64)
+    """Compute a column at the given rows in one of `Layout`'s forms."""
+    column = market.outcome if name == OUTCOME else market.columns[name]
+    values: Array = column[rows].astype(np.float64)
     with np.errstate(all="ignore"):
         if form == "vs_open":
             assert open_column is not None
             values = np.log(values / market.columns[open_column][rows])
+        elif form == "return":
+            values = _differences(np.log(values), market.stretch_start[rows])
+        elif form == "log_change":
+            values = _differences(np.log1p(values), market.stretch_start[rows])
         elif form != "value":
-            level = np.log(values) if form == "return" else np.log1p(values) if form == "log_change" else values
-            stretch = market.stretch_start[rows]
-            values = np.where(np.diff(stretch, prepend=-1) == 0, np.diff(level, prepend=level[:1]), 0.0)
+            values = _differences(values, market.stretch_start[rows])
         return np.nan_to_num(values.astype(np.float32), nan=0.0, posinf=0.0, neginf=0.0)
 
 
+def _differences(level: Array, stretch_start: Array) -> Array:
+    """Subtract from each value the one before it. A difference is 0 where it would span a long gap."""
+    same_stretch = np.diff(stretch_start, prepend=-1) == 0
+    return np.where(same_stretch, np.diff(level, prepend=level[:1]), 0.0)
+
+
 class States:
-    """Each feature is stored once; a state is two windows into that store, plus the account."""
+    """The states of a market's rows. Each feature is stored once: a state is two windows, plus the account."""
 
     def __init__(self, market: Market, layout: Layout) -> None:
         def table(forms: dict[str, str], rows: Array | slice, count: int) -> Tensor:
@@ -71,7 +82,7 @@ class States:
         self.known = table(layout.known, slice(None), len(market))  # (rows, known columns)
         self.past = table(layout.past, market.last_row, len(market.last_row))  # (markets, past columns)
         self.resolved = torch.from_numpy(market.resolved)
-        self._host = (self.known.numpy(), self.past.numpy(), market.resolved)
+        self._host = (self.known.numpy(), self.past.numpy(), market.resolved)  # these stay on the CPU
 
     def to(self, device: torch.device) -> None:
         """Keep the store on the device where batches are gathered."""
@@ -80,27 +91,30 @@ class States:
         self.resolved = self.resolved.to(device)
 
     def gather(self, rows: Tensor, accounts: Tensor) -> Tensor:
-        """States (batch, size) of ready rows (batch,) with their accounts (batch, 4)."""
+        """Gather the states (batch, size) of ready rows (batch,) with their accounts (batch, 4)."""
         known = self._windows(self.known).index_select(0, rows + 1 - self.length)
         past = self._windows(self.past).index_select(0, self.resolved[rows] - self.length)
         return torch.cat([known, past, accounts], dim=1)
 
     def at(self, row: int, account: tuple[float, ...]) -> Array:
-        """The state (size,) of one ready row, for the simulator's row-by-row loop."""
+        """Return the state (size,) of one ready row, for the simulator's row-by-row loop."""
         known, past, resolved = self._host
-        windows = known[row + 1 - self.length : row + 1], past[resolved[row] - self.length : resolved[row]]
-        return np.concatenate([windows[0].ravel(), windows[1].ravel(), account], dtype=np.float32)
+        latest_rows = known[row + 1 - self.length : row + 1]
+        latest_markets = past[resolved[row] - self.length : resolved[row]]
+        return np.concatenate([latest_rows.ravel(), latest_markets.ravel(), account], dtype=np.float32)
 
     def moments(self, stop: int, accounts: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean and deviation of each number in a state, from the rows before `stop` alone."""
+        """Compute the mean and deviation of each number in a state, from the rows before `stop` alone."""
         known, past, resolved = self._host
         blocks = [(known[:stop], self.length), (past[: resolved[stop - 1]], self.length), (accounts.cpu().numpy(), 1)]
-        # Column by column, so that the float64 copy stays small.
-        mean = [np.tile([column.mean(dtype=np.float64) for column in block.T], times) for block, times in blocks]
-        std = [np.tile([column.std(dtype=np.float64) for column in block.T], times) for block, times in blocks]
+        mean = []
+        std = []
+        for block, repeats in blocks:  # column by column, so that the float64 copy stays small
+            mean.append(np.tile([column.mean(dtype=np.float64) for column in block.T], repeats))
+            std.append(np.tile([column.std(dtype=np.float64) for column in block.T], repeats))
         return torch.tensor(np.concatenate(mean)).float(), torch.tensor(np.concatenate(std)).float()
 
     def _windows(self, table: Tensor) -> Tensor:
-        """A view whose row i holds the table's rows i to i + length, flattened. Nothing is copied."""
+        """Return a view whose row i holds the table's rows i to i + length, flattened. Nothing is copied."""
         count, width = table.shape
         return table.as_strided((count - self.length + 1, self.length * width), (width, 1))

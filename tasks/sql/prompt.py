@@ -1,29 +1,41 @@
 """The text-to-SQL prompt."""
 
 import re
-from typing import Any, Literal
+from typing import Literal
+
+from litpolicy.runtime.types import Json
+
+from .worker import TableSchema
 
 INSTRUCTION = "Answer the question with one SQLite query. Write only the query, with no explanation."
 SchemaStyle = Literal["compact", "full"]
 
 
-def schema_text(tables: list[dict[str, Any]], style: SchemaStyle) -> str:
-    """One line for each table, as in `orders(id, customer_id -> customers)`, or the CREATE statements."""
+def schema_text(tables: list[TableSchema], style: SchemaStyle) -> str:
+    """Write one line for each table, as in `orders(id, customer_id -> customers)`, or else the CREATE statements."""
     if style == "full":
         return "\n".join(f"{table['definition']};" for table in tables)
-    lines = []
-    for table in tables:
-        links = {column: f" -> {_name(target)}" for column, target in table["links"].items()}
-        lines.append(f"{_name(table['name'])}({', '.join(_name(c) + links.get(c, '') for c in table['columns'])})")
-    return "\n".join(lines)
+    return "\n".join(_table_line(table) for table in tables)
 
 
-def messages(instruction: str, schema: str, question: str, evidence: str = "") -> list[dict[str, Any]]:
-    """What is the same for every question comes first, where it is computed once."""
-    request = f"SCHEMA:\n{schema}\n\nQUESTION: {question}" + (f"\nEVIDENCE: {evidence}" if evidence else "")
+def messages(instruction: str, schema: str, question: str, evidence: str = "") -> list[Json]:
+    """Build a question's prompt. What is the same for every question comes first, where it is computed once."""
+    request = f"SCHEMA:\n{schema}\n\nQUESTION: {question}"
+    if evidence:
+        request += f"\nEVIDENCE: {evidence}"
     system = [{"role": "system", "content": instruction}] if instruction else []
     return [*system, {"role": "user", "content": request}]
 
 
-def _name(name: str) -> str:
-    return name if re.fullmatch(r"[^\W\d]\w*", name) else '"{}"'.format(name.replace('"', '""'))
+def _table_line(table: TableSchema) -> str:
+    links = {column: f" -> {_identifier(target)}" for column, target in table["links"].items()}
+    columns = ", ".join(_identifier(column) + links.get(column, "") for column in table["columns"])
+    return f"{_identifier(table['name'])}({columns})"
+
+
+def _identifier(name: str) -> str:
+    """Quote a name unless it is a plain word."""
+    if re.fullmatch(r"[^\W\d]\w*", name):
+        return name
+    escaped = name.replace('"', '""')
+    return f'"{escaped}"'

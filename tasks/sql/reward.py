@@ -5,11 +5,10 @@ import re
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from litpolicy.errors import UsageError, brief
 
-from .sandbox import QueryError, Result, run
+from .sandbox import QueryError, Result, Row, Value, run
 
 RUNS = 0.05  # partial credit
 RIGHT_WIDTH = 0.05
@@ -20,9 +19,11 @@ _WORDS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/
 
 
 def bare_sql(text: str) -> str:
-    """The first fenced block of an answer, or else all of it."""
+    """Return the first fenced block of an answer, or else all of it."""
     fenced = _FENCED.search(text)
-    return ((fenced[1].strip() or text[: fenced.start()]) if fenced else text).strip()
+    if fenced is None:
+        return text.strip()
+    return fenced[1].strip() or text[: fenced.start()].strip()  # an answer may only close a fence
 
 
 def orders_its_result(sql: str) -> bool:
@@ -36,39 +37,50 @@ def orders_its_result(sql: str) -> bool:
 
 
 def compare(found: Result, gold: Result, *, ordered: bool) -> float:
-    """1 for the gold rows, and at most 0.5 for anything else."""
-    tables, gold_tables = ({table for table, _ in result.reads} for result in (found, gold))
-    columns, gold_columns = ({read for read in result.reads if read[1]} for result in (found, gold))
-    if gold_tables and not tables:  # a constant is never an answer
+    """Score a result: 1 for the gold rows, and at most 0.5 for anything else."""
+    if gold.reads and not found.reads:  # a constant is never an answer
         return 0.0
+    columns = _columns_read(found)
+    gold_columns = _columns_read(gold)
+    same_width = found.width == gold.width
     if not found.rows:  # where the right result is empty, any dead end gives it too
-        return float(not gold.rows and found.width == gold.width and columns >= gold_columns)
-    credit = RUNS + RIGHT_WIDTH * (found.width == gold.width) if columns & gold_columns else 0.0
-    if found.width != gold.width or not gold.rows:
+        return float(not gold.rows and same_width and columns >= gold_columns)
+    credit = RUNS + RIGHT_WIDTH * same_width if columns & gold_columns else 0.0
+    if not same_width or not gold.rows:
         return credit
-    rows = list(zip(*map(_snapped, zip(*found.rows, *gold.rows, strict=True)), strict=True))
-    ours = rows[: len(found.rows)]
-    theirs = rows[len(found.rows) :]
-    shared = (Counter(ours) & Counter(theirs)).total()
-    if shared == len(ours) == len(theirs) and (ours == theirs or not ordered):
+    rows = _without_rounding([*found.rows, *gold.rows])
+    found_rows = rows[: len(found.rows)]
+    gold_rows = rows[len(found.rows) :]
+    shared = (Counter(found_rows) & Counter(gold_rows)).total()
+    if shared == len(found_rows) == len(gold_rows) and (found_rows == gold_rows or not ordered):
         return 1.0
     return credit + OVERLAP * 2 * shared / len(rows)
 
 
-def _snapped(column: tuple[Any, ...]) -> list[Any]:
-    """Numbers within rounding of one another become one number. Two whole numbers must be equal."""
-    same: dict[Any, Any] = {}
+def _columns_read(result: Result) -> set[tuple[str, str]]:
+    return {(table, column) for table, column in result.reads if column}
+
+
+def _without_rounding(rows: list[Row]) -> list[Row]:
+    """Make numbers equal where, within a column, they differ only by rounding."""
+    columns = [_snapped(column) for column in zip(*rows, strict=True)]
+    return list(zip(*columns, strict=True))
+
+
+def _snapped(column: tuple[Value, ...]) -> list[Value]:
+    """Replace each number by the smallest that is within rounding of it. Two whole numbers must be equal."""
+    anchors: dict[Value, Value] = {}
     anchor = None
     for number in sorted({value for value in column if isinstance(value, int | float)}):
-        whole = anchor is not None and float(anchor).is_integer() and float(number).is_integer()
-        if anchor is None or whole or not math.isclose(number, anchor, rel_tol=1e-6, abs_tol=1e-9):
+        both_whole = anchor is not None and float(anchor).is_integer() and float(number).is_integer()
+        if anchor is None or both_whole or not math.isclose(number, anchor, rel_tol=1e-6, abs_tol=1e-9):
             anchor = number
-        same[number] = anchor
-    return [same.get(value, value) for value in column]
+        anchors[number] = anchor
+    return [anchors.get(value, value) for value in column]
 
 
 class Grader:
-    """Remembers recent scores, since a group's answers are often the same."""
+    """Scores answers against gold queries. It remembers recent scores, since a group's answers are often the same."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

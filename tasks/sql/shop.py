@@ -99,24 +99,34 @@ QUESTIONS_PER_TEMPLATE = 40
 
 
 def write_shop(file: Path) -> None:
-    """The same database every time. Prices are distinct, so no ranking by price has ties."""
+    """Write the shop, the same every time. Prices are distinct, so no ranking by price has ties."""
     rng = random.Random(0)
     goods = [(name, category) for category, names in enumerate(GOODS.values(), 1) for name in names.split()]
     prices = [cents / 100 for cents in rng.sample(range(500, 20_000), len(goods))]
-    products = [(i + 1, *good, prices[i], rng.randrange(100)) for i, good in enumerate(goods)]
-    people = [(i + 1, name, CITIES[i % len(CITIES)], rng.randint(18, 70)) for i, name in enumerate(SLOTS["customer"])]
+    products = [
+        (index + 1, name, category, prices[index], rng.randrange(100)) for index, (name, category) in enumerate(goods)
+    ]
+    customers = [
+        (index + 1, name, CITIES[index % len(CITIES)], rng.randint(18, 70))
+        for index, name in enumerate(SLOTS["customer"])
+    ]
+    product_ids = range(1, len(products) + 1)
+    customer_ids = range(1, len(customers) + 1)
     orders = []
     items = []
     for order in range(1, 901):
-        basket = {product: rng.randint(1, 4) for product in rng.sample(range(len(goods)), rng.randint(1, 3))}
-        total = round(sum(prices[product] * quantity for product, quantity in basket.items()), 2)
-        orders.append((order, rng.choice(people)[0], rng.choice(SLOTS["year"]), rng.choice(SLOTS["status"]), total))
-        items += [(order, product + 1, quantity) for product, quantity in basket.items()]
-    reviews = [(i, rng.choice(products)[0], rng.choice(people)[0], rng.randint(1, 5)) for i in range(1, 601)]
+        bought = rng.sample(product_ids, rng.randint(1, 3))
+        basket = {product: rng.randint(1, 4) for product in bought}
+        total = round(sum(prices[product - 1] * quantity for product, quantity in basket.items()), 2)
+        orders.append((order, rng.choice(customer_ids), rng.choice(SLOTS["year"]), rng.choice(SLOTS["status"]), total))
+        items += [(order, product, quantity) for product, quantity in basket.items()]
+    reviews = [
+        (review, rng.choice(product_ids), rng.choice(customer_ids), rng.randint(1, 5)) for review in range(1, 601)
+    ]
     content: dict[str, Sequence[tuple[object, ...]]] = {
         "categories": list(enumerate(GOODS, 1)),
         "products": products,
-        "customers": people,
+        "customers": customers,
         "orders": orders,
         "order_items": items,
         "reviews": reviews,
@@ -124,11 +134,12 @@ def write_shop(file: Path) -> None:
     with closing(sqlite3.connect(file)) as connection, connection:
         connection.executescript(SCHEMA)
         for table, rows in content.items():
-            connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+            placeholders = ", ".join("?" * len(rows[0]))
+            connection.executemany(f"INSERT INTO {table} VALUES ({placeholders})", rows)
 
 
 def questions() -> Iterator[dict[str, str]]:
-    """Rows of question, sql and task_name. No two have the same question or the same query."""
+    """Yield rows of question, sql and task_name. No two have the same question or the same query."""
     rng = random.Random(0)
     for tier, templates in TEMPLATES.items():
         for question, sql in templates.items():

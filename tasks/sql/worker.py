@@ -11,7 +11,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 MAX_ROWS = 100_000
 MAX_VALUE_BYTES = 1 << 20
@@ -22,11 +22,21 @@ _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE
 _REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
 
 
+class TableSchema(TypedDict):
+    """A table or a view."""
+
+    name: str
+    definition: str
+    columns: list[str]
+    links: dict[str, str]  # column -> the table that it refers to
+
+
 def connect(file: str) -> sqlite3.Connection:
-    """A read-only connection that leaves no file behind."""
+    """Open a read-only connection that leaves no file behind."""
     # Unless it is called immutable, a database in WAL mode gets two more files even from a reader.
     in_use = any(Path(file + ending).exists() for ending in ("-wal", "-journal"))
-    connection = sqlite3.connect(f"{Path(file).as_uri()}?mode=ro{'' if in_use else '&immutable=1'}", uri=True)
+    options = "mode=ro" if in_use else "mode=ro&immutable=1"
+    connection = sqlite3.connect(f"{Path(file).as_uri()}?{options}", uri=True)
     connection.text_factory = lambda raw: raw.decode(errors="replace")
     for pragma in ("query_only=1", "trusted_schema=0", "temp_store=MEMORY", f"hard_heap_limit={MAX_HEAP_BYTES}"):
         connection.execute(f"PRAGMA {pragma}")
@@ -35,10 +45,10 @@ def connect(file: str) -> sqlite3.Connection:
     return connection
 
 
-def tables(connection: sqlite3.Connection) -> list[dict[str, Any]]:
-    """Each table and view, with its definition, its columns and the tables that they refer to."""
+def tables(connection: sqlite3.Connection) -> list[TableSchema]:
+    """Describe each table and view."""
     listed = "SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'"
-    found = []
+    found: list[TableSchema] = []
     for name, definition in connection.execute(listed).fetchall():
         with suppress(sqlite3.OperationalError):  # a broken view, or a table that needs an extension
             columns = [row[0] for row in connection.execute("SELECT name FROM pragma_table_info(?)", [name])]
@@ -47,8 +57,8 @@ def tables(connection: sqlite3.Connection) -> list[dict[str, Any]]:
     return found
 
 
-def query(connection: sqlite3.Connection, sql: str, seconds: float) -> dict[str, Any]:
-    """The rows of one reading statement, and the columns that it reads."""
+def query(connection: sqlite3.Connection, sql: str, seconds: float) -> dict[str, object]:
+    """Run one reading statement, and reply with its rows and the columns that it reads."""
     reads = set()
     deadline = time.monotonic() + seconds
 
@@ -66,10 +76,10 @@ def query(connection: sqlite3.Connection, sql: str, seconds: float) -> dict[str,
     connection.set_authorizer(authorise)
     connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
     cursor = connection.execute(sql)
-    rows = list[Any]()
-    size = 0
     if cursor.description is None:
         return {"error": "it is not a query"}
+    rows = []
+    size = 0
     for row in cursor:
         rows.append(row)
         size += sum(len(value) if isinstance(value, str | bytes) else 8 for value in row)
@@ -83,6 +93,7 @@ def serve() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # sent to a whole job, whose last update still needs its rewards
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    reply: dict[str, object]
     for line in sys.stdin:
         file, sql, seconds = json.loads(line)
         try:

@@ -3,24 +3,25 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+
+from litpolicy.runtime.types import Array
 
 MAX_CHARACTERS = 256
 MAX_DEPTH = 24
 MAX_CONSTANTS = 8
 CONSTANT = "C"
-BINARY: dict[str, Callable[..., Any]] = {
+BINARY: dict[str, np.ufunc] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
     "/": np.divide,
     "**": np.power,
 }
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, np.ufunc] = {
     "abs": np.abs,
     "sqrt": np.sqrt,
     "exp": np.exp,
@@ -31,6 +32,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "asin": np.arcsin,
 }
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+# Captures each name or stray character. A number matches too, but captures nothing.
 _WORD = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.])|([\w.]+|[^ +\-*/()])", re.ASCII)
 
 
@@ -51,27 +53,31 @@ class Language:
 
 @dataclass(frozen=True)
 class Expression:
-    """Only `parse` makes one."""
+    """An expression that is within its language and the limits. Only `parse` makes one."""
 
     tree: ast.expr
     size: int  # operators, variables and numbers
     constants: int
 
     def text(self, constants: tuple[float, ...] = ()) -> str:
-        """In a standard spelling, with each C replaced by its value if there are values."""
+        """Spell the expression in a standard way, with each C replaced by its value if there are values."""
         text = ast.unparse(self.tree)
+        if not constants:
+            return text
         values = iter(constants)
-        return re.sub(CONSTANT, lambda _: f"({next(values)!r})", text) if constants else text
+        return re.sub(CONSTANT, lambda _: f"({next(values)!r})", text)
 
-    def __call__(self, inputs: Mapping[str, Any], constants: Any = ()) -> Any:
-        """Everything is a float64, so `9**9**9` overflows at once. Any step that is not finite makes a NaN."""
+    def __call__(self, inputs: Mapping[str, Array], constants: Iterable[float] = ()) -> Array:
+        """Compute the value in float64, so that `9**9**9` overflows at once. Any step that is not finite makes NaN."""
         with np.errstate(all="ignore"):
-            return _value(self.tree, inputs, iter(constants))
+            return np.asarray(_value(self.tree, inputs, iter(constants)))
 
 
 def parse(text: str, language: Language) -> Expression | None:
-    """The expression, or None for anything outside the language or its limits."""
-    leaves = {*language.variables, *([CONSTANT] if language.constants else [])}
+    """Parse an expression. Return None for anything outside the language or its limits."""
+    leaves = set(language.variables)
+    if language.constants:
+        leaves.add(CONSTANT)
     names = leaves | (set(language.operators) & set(FUNCTIONS))
     if len(text) > MAX_CHARACTERS or not set(_WORD.findall(text)) <= {"", *names}:
         return None
@@ -85,6 +91,7 @@ def parse(text: str, language: Language) -> Expression | None:
 
 
 def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: int) -> int:
+    """Count a tree's nodes. Raise `ValueError` for any that is not allowed, or is deeper than `depth`."""
     children: list[ast.expr]
     match node:
         case ast.Name(name) if name in leaves:
@@ -104,17 +111,23 @@ def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: i
     return 1 + sum(_size(child, operators, leaves, depth - 1) for child in children)
 
 
-def _value(node: Any, inputs: Mapping[str, Any], constants: Iterator[float]) -> Any:
-    if isinstance(node, ast.Name):
-        return np.float64(next(constants)) if node.id == CONSTANT else inputs[node.id]
-    if isinstance(node, ast.Constant):
-        return np.float64(node.value)  # type: ignore[arg-type]
-    if isinstance(node, ast.BinOp):
-        function = BINARY[_SYMBOLS[type(node.op)]]
-        children = [node.left, node.right]
-    else:
-        is_call = isinstance(node, ast.Call)
-        function, children = (FUNCTIONS[node.func.id], node.args) if is_call else (np.negative, [node.operand])
+def _value(node: ast.expr, inputs: Mapping[str, Array], constants: Iterator[float]) -> Array | np.float64:
+    """Compute a tree that `_size` has accepted. Each C takes the next constant, from left to right."""
+    match node:
+        case ast.Name(name):
+            return np.float64(next(constants)) if name == CONSTANT else inputs[name]
+        case ast.Constant(int() | float() as number):
+            return np.float64(number)
+        case ast.UnaryOp(_, operand):
+            function: np.ufunc = np.negative
+            children = [operand]
+        case ast.BinOp(left, operator, right):
+            function = BINARY[_SYMBOLS[type(operator)]]
+            children = [left, right]
+        case ast.Call(ast.Name(name), children):
+            function = FUNCTIONS[name]
+        case _:
+            raise ValueError("not in the language")
     arguments = [_value(child, inputs, constants) for child in children]
     result = function(*arguments)
     return np.where(np.isfinite(result + 0 * sum(arguments)), result, np.nan)  # 1**nan would be 1

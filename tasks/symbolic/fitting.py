@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from litpolicy.lm.packing import Array
+from litpolicy.runtime.types import Array
 
 from .expression import Expression, Language, parse
 
@@ -24,7 +23,7 @@ class Points:
     inputs: dict[str, Array]
     target: Array
 
-    def __getitem__(self, rows: Any) -> "Points":
+    def __getitem__(self, rows: Array | slice) -> "Points":
         return Points({name: values[rows] for name, values in self.inputs.items()}, self.target[rows])
 
 
@@ -36,16 +35,17 @@ class Formula:
     constants: tuple[float, ...]
 
     def predict(self, points: Points) -> Array:
-        """One value for each point."""
+        """Compute one value for each point."""
         return np.broadcast_to(self.expression(points.inputs, self.constants), points.target.shape)
 
     def r2(self, points: Points) -> float | None:
-        """Clipped to [−1, 1]. None unless the formula is finite at every point."""
+        """Compute R², clipped to [−1, 1]. It is None unless the formula is finite at every point."""
         predicted = self.predict(points)
         if not np.isfinite(predicted).all():
             return None
         with np.errstate(all="ignore"):
-            return max(-1.0, 1 - float(np.mean(((predicted - points.target) / points.target.std()) ** 2)))
+            errors = (predicted - points.target) / points.target.std()
+            return max(-1.0, 1 - float(np.mean(errors**2)))
 
 
 class Fitter:
@@ -59,19 +59,25 @@ class Fitter:
         self.r2 = lru_cache(1 << 16)(self._r2)
 
     def expression_in(self, answer: str) -> str | None:
-        """The standard spelling of what stands before the closing quote, if it is valid on the training points."""
+        """Return the standard spelling of what precedes the closing quote, if it is valid on the training points."""
         text, quote, _ = answer.partition('"')
         expression = parse(text, self.language) if quote else None
-        return expression.text() if expression and self.r2(expression.text(), "train") is not None else None
+        if expression is None:
+            return None
+        spelling = expression.text()
+        return None if self.r2(spelling, "train") is None else spelling
 
     def reward(self, text: str | None, split: str) -> float:
-        """R² less the cost of length, and never below what an invalid expression gets."""
-        if text is None or (r2 := self.r2(text, split)) is None:
+        """Return R² less the cost of length, but never less than an invalid expression gets."""
+        if text is None:
+            return INVALID
+        r2 = self.r2(text, split)
+        if r2 is None:
             return INVALID
         return max(INVALID, r2 - self.length_cost * self.size(text))
 
     def size(self, text: str) -> int:
-        """Of an expression that `expression_in` gave."""
+        """Count the nodes of an expression that `expression_in` gave."""
         formula = self.formula(text)
         assert formula is not None
         return formula.expression.size
@@ -84,10 +90,11 @@ class Fitter:
         expression = parse(text, self.language)
         if expression is None:  # its standard spelling can be over the limit on length
             return None
-        return Formula(expression, _fitted(expression, self.points["train"]) if expression.constants else ())
+        constants = _fit_constants(expression, self.points["train"]) if expression.constants else ()
+        return Formula(expression, constants)
 
 
-def _fitted(expression: Expression, points: Points) -> tuple[float, ...]:
+def _fit_constants(expression: Expression, points: Points) -> tuple[float, ...]:
     from scipy.optimize import minimize
 
     some = points[:: math.ceil(len(points.target) / FITTED_POINTS)]
@@ -100,4 +107,5 @@ def _fitted(expression: Expression, points: Points) -> tuple[float, ...]:
 
     with np.errstate(all="ignore"):
         options = {"maxfun": MAX_EVALUATIONS, "ftol": 1e-15, "gtol": 1e-10}
-        return tuple(minimize(error, np.ones(expression.constants), method="L-BFGS-B", options=options).x.tolist())
+        solution = minimize(error, np.ones(expression.constants), method="L-BFGS-B", options=options)
+    return tuple(solution.x.tolist())

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from litpolicy.runtime.seeds import derive_seed
+
 from .expression import BINARY, CONSTANT, FUNCTIONS, Language, parse
 from .fitting import Points
 
 TRAINING_POINTS = 20
 HELD_OUT_POINTS = 100
+# How many terms a random sum has, each entry being as likely: as the whole expression, and within a function.
+OUTER_TERMS = (1, 2, 2, 3, 3, 4)
+INNER_TERMS = (1, 1, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,8 @@ class Problem:
     high: float
 
     def points(self, count: int, seed: int) -> Points:
-        """Drawn uniformly."""
-        names = ("x_1", "x_2")[: 1 + ("x_2" in self.formula)]
+        """Draw points uniformly from the range."""
+        names = ("x_1", "x_2") if "x_2" in self.formula else ("x_1",)
         rng = np.random.default_rng(seed)
         inputs = {name: rng.uniform(self.low, self.high, count) for name in names}
         expression = parse(self.formula, Language(names, (*BINARY, *FUNCTIONS), constants=False))
@@ -46,8 +51,14 @@ NGUYEN = {
 }
 
 
+def nguyen_points(problem: int, fractions: dict[str, float], seed: int) -> dict[str, Points]:
+    """Draw a problem's training points, and fresh ones for each held-out split whose fraction is above 0."""
+    counts = {"train": TRAINING_POINTS} | {split: HELD_OUT_POINTS for split, share in fractions.items() if share}
+    return {split: NGUYEN[problem].points(count, derive_seed(seed, split)) for split, count in counts.items()}
+
+
 def random_expression(language: Language, rng: random.Random) -> str:
-    """A sum of up to four small terms. It knows the language, and nothing of any target."""
+    """Draw a sum of up to four small terms. The draw knows the language, and nothing of any target."""
     operators = language.operators
     signs = [sign for sign in "++-" if sign in operators]
     functions = [name for name in operators if name in FUNCTIONS]
@@ -56,22 +67,28 @@ def random_expression(language: Language, rng: random.Random) -> str:
         return CONSTANT if language.constants else rng.choice("1123")
 
     def term(depth: int) -> str:
-        forms = {"variable": 2.0, "**": 2.0} | ({"*": 1.5, "/": 0.5} if depth else {})
-        forms = {form: weight for form, weight in forms.items() if form in ("variable", *operators)}
-        forms |= {name: 4 / len(functions) for name in functions if depth}
-        (form,) = rng.choices(list(forms), list(forms.values()))
+        weights = {"variable": 2.0, "**": 2.0}
+        if depth:
+            weights |= {"*": 1.5, "/": 0.5}
+            weights |= {name: 4 / len(functions) for name in functions}
+        forms = [form for form in weights if form == "variable" or form in operators]
+        (form,) = rng.choices(forms, [weights[form] for form in forms])
         variable = rng.choice(language.variables)
         if form in functions:
-            return f"{form}({total(depth - 1, 2)})"
+            return f"{form}({total(depth - 1, INNER_TERMS)})"
         if form in ("*", "/"):
-            return f"{part(depth - 1)}{form}{term(depth - 1)}"
+            return f"{term_or_number(depth - 1)}{form}{term(depth - 1)}"
         return f"{variable}**{rng.choice('22334')}" if form == "**" else variable
 
-    def part(depth: int) -> str:
-        return number() if rng.random() < (0.5 if language.constants else 0.2) else term(depth)
+    def term_or_number(depth: int) -> str:
+        chance_of_number = 0.5 if language.constants else 0.2
+        return number() if rng.random() < chance_of_number else term(depth)
 
-    def total(depth: int, most: int) -> str:
-        count = rng.choice((1, 2, 2, 3, 3, 4) if most > 2 else (1, 1, 1, 2)) if signs else 1
-        return term(depth) + "".join(f" {rng.choice(signs)} {part(depth)}" for _ in range(count - 1))
+    def total(depth: int, counts: tuple[int, ...]) -> str:
+        count = rng.choice(counts) if signs else 1
+        text = term(depth)
+        for _ in range(count - 1):
+            text += f" {rng.choice(signs)} {term_or_number(depth)}"
+        return text
 
-    return total(rng.choice((0, 1, 1, 2)), 4)
+    return total(rng.choice((0, 1, 1, 2)), OUTER_TERMS)

@@ -1,10 +1,11 @@
 """The trader's prompt and answer, and the two checks on an answer."""
 
 import json
-import math
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeGuard
 
+from litpolicy.runtime.types import Json
 from litpolicy.tasks.rewards import completion_text
 
 INSTRUCTION = (
@@ -13,58 +14,61 @@ INSTRUCTION = (
 )
 DEFAULT_REASONING = "Weighing the signals against the position limit."
 STATE_SIZE = 24
+Action = dict[str, float]  # direction, size, sl and tp
+Completion = str | list[Json]  # plain text, or messages
 _ANSWER = re.compile(r"\s*<thought>(?:(?!</thought>).)*</thought>\s*<action>([^<]{1,2000})</action>\s*", re.DOTALL)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Whether a JSON value is a finite number."""
-    return (
-        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300 and math.isfinite(value)
-    )
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
 
 
-def is_action(action: Any) -> bool:
+def is_action(action: object) -> TypeGuard[Action]:
     """Whether a JSON value is a whole action."""
     if not isinstance(action, dict):
         return False
-    return all(is_number(action.get(key)) for key in ("direction", "size", "sl", "tp")) and action["direction"] in (
-        0,
-        1,
-        2,
-    )
+    has_numbers = all(is_number(action.get(key)) for key in ("direction", "size", "sl", "tp"))
+    return has_numbers and action["direction"] in (0, 1, 2)
 
 
 def prompt_text(state: list[float], ta: float, fa: float, position_limit: float, decimals: int) -> str:
-    """Rounded and without spaces: full-precision floats alone can fill the length limit."""
-    ta, fa, position_limit, *state = (_rounded(x, decimals) for x in (ta, fa, position_limit, *state))
-    return _compact({"state": state, "signals": {"ta": ta, "fa": fa, "position_limit": position_limit}})
+    """Write a state and its signals as JSON, rounded and without spaces. Full precision can fill the length limit."""
+
+    def rounded(number: float) -> float:
+        return round(number, decimals) + 0.0  # never -0.0
+
+    signals = {"ta": rounded(ta), "fa": rounded(fa), "position_limit": rounded(position_limit)}
+    return _compact({"state": [rounded(number) for number in state], "signals": signals})
 
 
-def answer_text(reasoning: str | None, action: dict[str, float]) -> str:
-    """A thought, then the action. Its numbers keep four significant digits, since a stop loss can be tiny."""
+def answer_text(reasoning: str | None, action: Action) -> str:
+    """Write a thought, then the action. Its numbers keep four significant digits, since a stop loss can be tiny."""
     numbers = {key: float(f"{action[key]:.4g}") for key in ("size", "sl", "tp")}
     thought = re.sub("</?(thought|action)>", "", reasoning or "").strip() or DEFAULT_REASONING
     decision = _compact({"direction": int(action["direction"]), **numbers})
     return f"<thought>\n{thought}\n</thought>\n<action>\n{decision}\n</action>"
 
 
-def parse_answer(text: str) -> dict[str, float] | None:
-    """The action of a well-formed answer."""
+def parse_answer(text: str) -> Action | None:
+    """Return the action of a well-formed answer, and otherwise None."""
     found = _ANSWER.fullmatch(text)
+    if found is None:
+        return None
     try:
-        action = json.loads(found[1]) if found else None
+        action = json.loads(found[1])
     except (ValueError, RecursionError):
         return None
     return action if is_action(action) else None
 
 
-def parses(completions: list[Any], **columns: Any) -> list[float]:
-    """A reward: 1 for a well-formed answer."""
+def parses(completions: Sequence[Completion], **columns: object) -> list[float]:
+    """Give a reward of 1 to each well-formed answer."""
     return [float(parse_answer(completion_text(completion)) is not None) for completion in completions]
 
 
-def right_direction(completions: list[Any], direction: list[int], **columns: Any) -> list[float]:
-    """A reward: 1 for a well-formed answer with the logged direction."""
+def right_direction(completions: Sequence[Completion], direction: list[int], **columns: object) -> list[float]:
+    """Give a reward of 1 to each well-formed answer that has the logged direction."""
     actions = [parse_answer(completion_text(completion)) for completion in completions]
     return [
         float(action is not None and action["direction"] == logged)
@@ -72,9 +76,5 @@ def right_direction(completions: list[Any], direction: list[int], **columns: Any
     ]
 
 
-def _rounded(number: float, decimals: int) -> float:
-    return round(number, decimals) + 0.0  # never -0.0
-
-
-def _compact(value: dict[str, Any]) -> str:
+def _compact(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"))

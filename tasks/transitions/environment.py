@@ -2,64 +2,59 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
-import gymnasium
 import numpy as np
-from gymnasium import spaces
 
-from litpolicy.errors import UsageError, brief, require
+from litpolicy.errors import UsageError, brief
 from litpolicy.runtime.messages import progress
-from litpolicy.tasks.market.market import Array
+from litpolicy.runtime.types import Array, Json, Metrics
 
-Act = Callable[[Array, Array | None], Array]  # observations (rows, size), and perhaps masks (rows, actions) -> actions
+from .observations import Nested, batch_of_one, flatten
+
+if TYPE_CHECKING:
+    import gymnasium
+
+    Env = gymnasium.Env[Any, Any]
+
+Player = Callable[[Array, Array | None], Array]  # observations (rows, size) and any masks (rows, actions) -> actions
 FIRST_SEED = {"train": 0, "val": 1_000_000, "test": 2_000_000}  # the same in every run, so that runs compare
-MAX_OBSERVATION = 4096
 STEP_LIMIT = 10_000  # for an environment that has none of its own
-SIDE_BY_SIDE = 10  # episodes, so that the policy answers for several at once
+PARALLEL_EPISODES = 10  # so that the policy answers for several at once
 
 
-def refuse_images(shape: Sequence[int], dtype: Any, what: str) -> None:
-    """`shape` is that of one observation. A small grid is flattened, and a picture is not."""
-    size = math.prod(shape)
-    require(
-        len(shape) < 2 or (size <= 1024 and dtype != np.uint8),
-        f"{what} has images of shape {tuple(shape)} as observations. IQL takes vectors: encode the images first.",
-    )
-    require(size <= MAX_OBSERVATION, f"{what} has {size:,} numbers in an observation; the limit is {MAX_OBSERVATION}.")
+class Observed(NamedTuple):
+    """A flat observation, and the allowed actions where the environment states them."""
+
+    observation: Array
+    mask: Array | None
 
 
-def flatten(space: Any, values: Any, what: str) -> Array:
-    """A batch of observations as (rows, size). Dicts go by sorted key, and a Discrete becomes one-hot."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys: Any = sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space))
-        return np.concatenate([flatten(space[key], values[key], what) for key in keys], 1)
-    if isinstance(space, spaces.Discrete):
-        refuse_images((int(space.n),), None, what)
-        return np.asarray(np.reshape(values, (-1, 1)) == space.start + np.arange(space.n), np.float32)
-    require(space.shape is not None, f"{what} has {type(space).__name__} observations, which are not numbers.")
-    refuse_images(space.shape, space.dtype, what)
-    return np.asarray(values, np.float32).reshape(len(values), -1)
+class PlayedStep(NamedTuple):
+    """One step of random play."""
 
-
-def _batch_of_one(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _batch_of_one(part) for key, part in value.items()}
-    return tuple(map(_batch_of_one, value)) if isinstance(value, tuple) else [value]
+    before: Observed
+    action: Array
+    reward: SupportsFloat
+    after: Observed
+    terminal: bool
+    timeout: bool
 
 
 @dataclass(frozen=True)
 class Environment:
-    """An id, and what to make it with."""
+    """An environment's id, and the options to make it with."""
 
     id: str
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Json = field(default_factory=dict)
 
-    def make(self) -> Any:
-        """A new instance."""
+    def make(self) -> "Env":
+        """Make a new instance, with a time limit."""
+        import gymnasium
+
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # such as that a later version exists: the log is of this one
@@ -69,56 +64,75 @@ class Environment:
                 f"data.env_id: {self.id} cannot be made ({brief(error, 160)}). If a package registers it, write "
                 "package:Name-v0."
             ) from error
-        return env if env.spec and env.spec.max_episode_steps else gymnasium.wrappers.TimeLimit(env, STEP_LIMIT)
+        if env.spec and env.spec.max_episode_steps:
+            return env
+        return gymnasium.wrappers.TimeLimit(env, STEP_LIMIT)
 
-    def observe(self, env: Any, observation: Any, info: dict[str, Any]) -> tuple[Array, Array | None]:
-        """A flat observation, and the allowed actions where the environment states them."""
-        mask = info.get("action_mask")
-        if mask is None and hasattr(env.unwrapped, "action_masks"):
-            mask = env.unwrapped.action_masks()
-        return flatten(env.observation_space, _batch_of_one(observation), self.id)[0], mask
+    def reset(self, env: "Env", seed: int | None = None) -> Observed:
+        """Start an episode."""
+        observation, info = env.reset(seed=seed)
+        return self._observe(env, observation, info)
 
-    def play(self, policy: Act, split: str, episodes: int) -> dict[str, float]:
+    def play(self, player: Player, split: str, episodes: int) -> Metrics:
         """Score a policy on a split's own episode seeds."""
         returns = np.zeros(episodes)
         lengths = np.zeros(episodes)
         with ExitStack() as stack:
-            envs = [stack.enter_context(self.make()) for _ in range(min(episodes, SIDE_BY_SIDE))]
+            envs = [stack.enter_context(self.make()) for _ in range(min(episodes, PARALLEL_EPISODES))]
             for first in progress(range(0, episodes, len(envs)), f"Playing {split} episodes", "round"):
-                playing = dict(zip(range(first, episodes), envs, strict=False))
-                seen = {n: self.observe(env, *env.reset(seed=FIRST_SEED[split] + n)) for n, env in playing.items()}
-                while seen:
-                    observations, masks = zip(*seen.values(), strict=True)
-                    actions = policy(np.stack(observations), None if masks[0] is None else np.stack(masks))
-                    for n, action in zip(list(seen), actions, strict=True):
-                        after, reward, terminal, timeout, info = playing[n].step(_own_form(playing[n], action))
-                        returns[n] = returns[n] + reward
-                        lengths[n] = lengths[n] + 1
-                        seen[n] = self.observe(playing[n], after, info)
-                        if terminal or timeout:
-                            del seen[n]
+                count = min(len(envs), episodes - first)
+                played = slice(first, first + count)
+                returns[played], lengths[played] = self._play_round(player, envs[:count], FIRST_SEED[split] + first)
         return return_metrics(returns, lengths)
 
-    def random_play(self, seed: int) -> Iterator[dict[str, Any]]:
-        """Steps of a player who picks any allowed action, without end."""
+    def random_play(self, seed: int) -> Iterator[PlayedStep]:
+        """Yield the steps of a player who picks any allowed action, without end."""
         with self.make() as env:
             env.action_space.seed(seed)
-            observation, mask = self.observe(env, *env.reset(seed=seed % FIRST_SEED["val"]))
+            before = self.reset(env, seed % FIRST_SEED["val"])
             while True:
-                action = env.action_space.sample(None if mask is None else np.asarray(mask, np.int8))
-                after, reward, terminal, timeout, info = env.step(action)
-                following = self.observe(env, after, info)
-                step = {"observation": observation, "action": action, "reward": reward, "mask": mask}
-                yield step | {"next_observation": following[0], "terminal": terminal, "timeout": timeout}
-                observation, mask = self.observe(env, *env.reset()) if terminal or timeout else following
+                action = env.action_space.sample(None if before.mask is None else np.asarray(before.mask, np.int8))
+                observation, reward, terminal, timeout, info = env.step(action)
+                after = self._observe(env, observation, info)
+                yield PlayedStep(before, action, reward, after, terminal, timeout)
+                before = self.reset(env) if terminal or timeout else after
+
+    def _play_round(self, player: Player, envs: list["Env"], first_seed: int) -> tuple[Array, Array]:
+        """Play one episode in each instance, side by side, and return their returns and lengths."""
+        returns = np.zeros(len(envs))
+        lengths = np.zeros(len(envs))
+        running = {index: self.reset(env, first_seed + index) for index, env in enumerate(envs)}
+        while running:
+            observations, masks = zip(*running.values(), strict=True)
+            actions = player(np.stack(observations), None if masks[0] is None else np.stack(masks))
+            for index, action in zip(list(running), actions, strict=True):
+                env = envs[index]
+                observation, reward, terminal, timeout, info = env.step(_native_action(env, action))
+                returns[index] += reward
+                lengths[index] += 1
+                running[index] = self._observe(env, observation, info)
+                if terminal or timeout:
+                    del running[index]
+        return returns, lengths
+
+    def _observe(self, env: "Env", observation: Nested, info: Json) -> Observed:
+        mask = info.get("action_mask")
+        if mask is None and hasattr(env.unwrapped, "action_masks"):
+            mask = env.unwrapped.action_masks()
+        return Observed(flatten(env.observation_space, batch_of_one(observation), self.id)[0], mask)
 
 
-def return_metrics(returns: Array, lengths: Array) -> dict[str, float]:
-    """Means over episodes, and the standard error of the return's."""
+def return_metrics(returns: Array, lengths: Array) -> Metrics:
+    """Average returns and lengths over episodes, with the standard error of the mean return."""
     error = returns.std(ddof=1) / math.sqrt(len(returns)) if len(returns) > 1 else 0.0
     return {"return": float(returns.mean()), "return_error": float(error), "episode_length": float(lengths.mean())}
 
 
-def _own_form(env: Any, action: Array) -> Any:
+def _native_action(env: "Env", action: Array) -> int | Array:
+    """Convert a policy's action to the form that the environment takes."""
+    import gymnasium
+
     space = env.action_space
-    return int(space.start + action) if isinstance(space, spaces.Discrete) else action.reshape(space.shape)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return int(space.start + action)
+    return action.reshape(space.shape)

@@ -17,8 +17,8 @@ VALUE_UNIT = 10  # the largest value that the rewards allow is this many of the 
 
 
 @dataclass(frozen=True)
-class Choices:
-    """Steps, and what the policy under test would do. An action is (rows, 1) integers or (rows, size) in [-1, 1]."""
+class FQEInputs:
+    """Transitions, and what the evaluated policy would do. Actions are (rows, 1) indices or (rows, size) in [-1, 1]."""
 
     observation: Tensor
     action: Tensor  # as logged
@@ -30,12 +30,9 @@ class Choices:
     first_action: Tensor  # the policy's
 
 
-def estimate_return(log: Choices, actions: int, gamma: float, seed: int) -> float:
-    """The discounted return from the episodes' first states. `actions` counts the discrete ones, or is 0."""
-    # No value can lie beyond these. Holding the targets to them stops errors from feeding on themselves.
-    rewards = torch.cat([log.reward, log.reward.new_zeros(int(log.terminal.any()))])
-    low = rewards.min().item() / (1 - gamma)
-    high = rewards.max().item() / (1 - gamma)
+def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int) -> float:
+    """Estimate the discounted return from the episodes' first states. `actions` counts the discrete ones, or is 0."""
+    low, high = _value_bounds(log, gamma)
     unit = max(-low, high) / VALUE_UNIT or 1.0
     mean = log.observation.mean(0)
     std = log.observation.std(0, correction=0).clamp(min=1e-6)
@@ -47,22 +44,34 @@ def estimate_return(log: Choices, actions: int, gamma: float, seed: int) -> floa
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        inputs = len(mean) + (0 if actions else log.action.shape[1])
-        layers = nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, actions or 1)
-        q = nn.Sequential(*layers)
+        q = _network(len(mean), actions) if actions else _network(len(mean) + log.action.shape[1], 1)
         target = copy.deepcopy(q).requires_grad_(False)
         optimizer = torch.optim.Adam(q.parameters(), fused=True)
-        weights = list[Tensor](q.parameters())
-        target_weights = list[Tensor](target.parameters())
-        for update, rows in enumerate(
-            progress(torch.randint(len(log.reward), (UPDATES, BATCH)), "Fitting Q", "update")
-        ):
-            later = (value(target, log.next_observation[rows], log.next_action[rows]) * unit).clamp(low, high)
-            wanted = (log.reward[rows] + gamma * ~log.terminal[rows] * later) / unit
+        weight_pairs = list(zip(target.parameters(), q.parameters(), strict=True))
+        batches = torch.randint(len(log.reward), (UPDATES, BATCH))
+        for update, rows in enumerate(progress(batches, "Fitting Q", "update")):
+            next_value = (value(target, log.next_observation[rows], log.next_action[rows]) * unit).clamp(low, high)
+            td_target = (log.reward[rows] + gamma * ~log.terminal[rows] * next_value) / unit
+            td_error = value(q, log.observation[rows], log.action[rows]) - td_target
             optimizer.param_groups[0]["lr"] = LR * (1 - update / UPDATES)
-            torch.autograd.backward((value(q, log.observation[rows], log.action[rows]) - wanted).square().mean())
+            td_error.square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             with torch.no_grad():
-                torch._foreach_lerp_(target_weights, weights, TAU)
+                for target_weight, weight in weight_pairs:
+                    target_weight.lerp_(weight, TAU)
     return (value(target, log.first_observation, log.first_action) * unit).clamp(low, high).mean().item()
+
+
+def _value_bounds(log: FQEInputs, gamma: float) -> tuple[float, float]:
+    """Bound the values that the rewards allow. Holding targets to these stops errors from feeding on themselves."""
+    rewards = log.reward
+    if log.terminal.any():
+        rewards = torch.cat([rewards, rewards.new_zeros(1)])  # what every step after a terminal is worth
+    return rewards.min().item() / (1 - gamma), rewards.max().item() / (1 - gamma)
+
+
+def _network(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, outputs)
+    )

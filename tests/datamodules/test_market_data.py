@@ -50,10 +50,10 @@ def test_a_state_holds_what_its_names_say():
 
 def test_batches_equal_the_states_that_the_simulator_shows():
     data = load(table(100, 3), known_at_decision=["signal"])
-    batch, log = data.fetch("train", torch.arange(data.size("train"))), data._log("train")
+    batch, log = data.fetch("train", torch.arange(data.size("train"))), data.behaviour_log("train")
     for index, row in enumerate(log.row.tolist()):
-        assert (batch.observation[index].numpy() == data._loaded.states.at(row, log.account[index].tolist())).all()
-        following = data._loaded.states.at(row + 1, log.next_account[index].tolist())
+        assert (batch.observation[index].numpy() == data.prepared.states.at(row, log.account[index].tolist())).all()
+        following = data.prepared.states.at(row + 1, log.next_account[index].tolist())
         assert (batch.next_observation[index].numpy() == following).all()
     assert not batch.terminal.any()
 
@@ -78,22 +78,22 @@ def test_splits_share_no_market_and_nothing_spans_a_gap(seed):
     data = load(
         frame.sample(frac=1, random_state=seed), history_length=length, episode_span_days=0.3, episode_stride_days=0.1
     )
-    market, splits = data._loaded.market, data._loaded.splits
+    market, splits = data.prepared.market, data.prepared.splits
     for earlier, later in pairwise(splits.values()):
         assert market.market[later.start] - market.market[earlier.stop - 1] > length
     for split, rows in splits.items():
-        used = data._log(split).row.numpy()
+        used = data.behaviour_log(split).row.numpy()
         assert rows.start <= used.min()
         assert used.max() + 1 < rows.stop
         for row in set(used):
             oldest = market.last_row[market.resolved[row] - length]
             assert np.diff(market.time[oldest : row + 2]).max() <= 900e9
-        ready = data._loaded.ready
+        ready = data.prepared.ready
         assert set(used) == {row for row in rows[:-1] if ready[row] and ready[row + 1]}
 
 
 def test_episodes_overlap_by_the_stride_and_short_data_is_one_episode():
-    data = load(table(1000))._loaded
+    data = load(table(1000)).prepared
     assert list(episodes(data.market, range(1000), data.ready, 30, 15)) == [range(3, 1000)]
     assert list(episodes(data.market, range(1000), data.ready, 2, 1)) == [
         range(3, 579),
@@ -106,7 +106,7 @@ def test_bars_are_markets_with_an_assumed_ask():
     frame = bars()
     frame.loc[50, "close"] = frame["open"][50]
     data = load(frame)
-    assert (data._loaded.market.outcome == np.where(frame["close"] >= frame["open"], 1, -1)).all()
+    assert (data.prepared.market.outcome == np.where(frame["close"] >= frame["open"], 1, -1)).all()
     assert data.describe()["assumed_ask"] == 0.51
     assert any("0.51" in warning for warning in data.warnings)
     assert np.abs(states_seen(data)[:, data.spaces().observations.index("close:vs_open[-1]")]).max() < 0.1

@@ -14,7 +14,9 @@ import pytest
 import torch
 
 from litpolicy.datamodules import MarketData, SQLData, SymbolicData, TextData, TraderData, TransitionData
+from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.records import read_records
+from litpolicy.datamodules.readers.tables import read_table
 from litpolicy.errors import UsageError
 from litpolicy.tasks.trader.generator import trajectories
 from support import logs, markets
@@ -31,8 +33,12 @@ def rows(data):
     return [(e.prompt, e.completion) for e in data.examples("train", list(range(data.size("train"))))]
 
 
+def records(name, options=None):
+    return [row for _, row in read_records(Path(name), ("prompt",), options or FileOptions())]
+
+
 def points(data):
-    parts = data._table[0].items()
+    parts = data.fitter.points.items()
     return {split: (part.target.tolist(), [x.tolist() for x in part.inputs.values()]) for split, part in parts}
 
 
@@ -51,13 +57,18 @@ def regression():
     return pd.DataFrame(values.numpy().round(3), columns=["mass", "air_speed", "y"])
 
 
+def readable(make, data, summary, **fixed):
+    """A clean table, and a function that reads a file of it with a DataModule."""
+    return make, lambda path, **settings: summary(data(path, **fixed, **settings))
+
+
 KINDS = {
-    "market": (lambda: markets.table(400), lambda path: fingerprint(MarketData(path, history_length=3))),
-    "log": (lambda: logs.table(logs.episodes(count=20)), lambda path: fingerprint(TransitionData(path))),
-    "text": (lambda: pd.DataFrame({"prompt": PROMPTS, "completion": PROMPTS[::-1]}), lambda path: rows(TextData(path))),
-    "trajectories": (steps, lambda path: rows(TraderData(path))),
-    "sql": (questions, lambda path: rows(SQLData(path, database="shop"))),
-    "regression": (regression, lambda path: points(SymbolicData(path))),
+    "market": readable(lambda: markets.table(400), MarketData, fingerprint, history_length=3),
+    "log": readable(lambda: logs.table(logs.episodes(count=20)), TransitionData, fingerprint),
+    "text": readable(lambda: pd.DataFrame({"prompt": PROMPTS, "completion": PROMPTS[::-1]}), TextData, rows),
+    "trajectories": readable(steps, TraderData, rows),
+    "sql": readable(questions, SQLData, rows, database="shop"),
+    "regression": readable(regression, SymbolicData, points),
 }
 
 
@@ -108,39 +119,129 @@ def test_every_form_reads_as_the_clean_file(kind):
     [
         ("cp1252", "Où est la gare ? Ça dépend… naïve café"),
         ("cp1252", "It’s “fine” – really"),
+        ("cp1250", "Zażółć gęślą jaźń, proszę państwa, ile kosztuje bilet?"),
+        ("cp1254", "Bu bilet ne kadar? Lütfen istasyona giden yolu gösterin, teşekkür ederim, ağabey ışık"),
         ("cp1251", "Сколько стоит этот билет до города и обратно?"),
         ("cp932", "この切符はいくらですか。駅までの道を教えてください。"),
         ("gb18030", "这张票多少钱？请告诉我去车站的路。"),
     ],
 )
-def test_windows_encodings_are_read_and_named(encoding, text, caplog):
-    plain = json.dumps({"prompt": "x" * 3000}) + "\n"  # so that the first MiB tells nothing
-    Path("rows.jsonl").write_bytes((plain * 400 + json.dumps({"prompt": text}, ensure_ascii=False)).encode(encoding))
-    assert list(read_records(Path("rows.jsonl"), ()))[-1][1] == {"prompt": text}
-    assert "is not UTF-8" in caplog.text
+@pytest.mark.parametrize("separator", ["\n", ","])
+def test_windows_encodings_are_read_and_named(encoding, text, separator):
+    plain = json.dumps({"prompt": "x" * 3000}) + separator  # so that the first MiB tells nothing
+    Path("rows.json").write_bytes(f'[{plain * 400}{{"prompt": "{text}"}}]'.encode(encoding))
+    options = FileOptions()
+    assert records("rows.json", options)[-1] == {"prompt": text}
+    (warning,) = options.warnings
+    assert "rows.json is not UTF-8" in warning
+    assert "data.encoding" in warning
 
 
-def test_a_stray_byte_in_utf_8_is_named_and_does_not_spoil_the_rest():
-    Path("rows.jsonl").write_bytes('{"prompt": "très élevé"}\n'.encode() + '{"prompt": "é"}'.encode("cp1252"))
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é \x00\x01\x02\x1b[0m",
+        "\x00".join("a cell of UTF-16") * 20,
+        "\x00".join("une cellule abîmée") * 20,
+        "x+AGEAYg- ~{<:Ky2;S{#~} \x1b$B",
+        "<meta charset=windows-1251> é",
+        "ID3 é",
+        "GIF89a é",
+        "%PDF-1.4 é",
+    ],
+)
+def test_utf_8_is_read_as_that_whatever_it_holds(text):
+    Path("rows.csv").write_bytes(f"prompt\n{text}\n".encode())
+    options = FileOptions()
+    assert records("rows.csv", options) == [{"prompt": text}]
+    assert not options.warnings
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_named_encoding_is_used_in_place_of_a_guess(kind):
+    make, read = KINDS[kind]
+    frame = make().replace({"€": "EUR", "[“”]": ""}, regex=True)
+    frame.to_parquet("clean.parquet")
+    Path("mainframe.csv").write_bytes(csv(frame).encode("cp500"))  # EBCDIC, which is never guessed
+    assert read("mainframe.csv", encoding="cp500") == read("clean.parquet")
+    with pytest.raises(UsageError):
+        read("mainframe.csv")
+
+
+def test_a_named_encoding_gives_no_warning_and_utf_8_may_have_its_mark():
+    for named, written in (("mac_roman", "mac_roman"), ("UTF8", "utf-8-sig")):
+        Path("rows.csv").write_bytes("prompt\nnaïve café".encode(written))
+        options = FileOptions(named)
+        assert records("rows.csv", options) == [{"prompt": "naïve café"}]
+        assert not options.warnings
+
+
+@pytest.mark.parametrize("data", [MarketData, TransitionData, SQLData, SymbolicData, TraderData])
+@pytest.mark.parametrize("name", ["cp9999", "hex", ""])
+def test_an_unknown_encoding_is_refused_at_once(data, name):
+    with pytest.raises(UsageError, match=f"data.encoding: '{name}' is not a known text encoding"):
+        data(encoding=name)
+
+
+def test_a_stray_byte_in_utf_8_is_never_silent():
+    line = '{"prompt": "très élevé"}\n'.encode()
+    stray = '{"prompt": "é"}'.encode("cp1252")
+    Path("long.jsonl").write_bytes(line * 10_000 + stray)
+    with pytest.raises(UsageError, match="line 10001 mixes two encodings"):
+        records("long.jsonl")
+    Path("short.jsonl").write_bytes(line + stray)
+    options = FileOptions()
+    records("short.jsonl", options)
+    assert "is not UTF-8" in options.warnings[0]
     with pytest.raises(UsageError, match="line 2 mixes two encodings"):
-        list(read_records(Path("rows.jsonl"), ()))
+        records("short.jsonl", FileOptions("utf-8"))
+
+
+def damaged(content, rng):
+    """Replace a few bytes, or all from some point on. Return the result, and the share of it before the damage."""
+    content = bytearray(content)
+    at = rng.randrange(len(content))
+    intact = at / len(content)
+    content[at : at + rng.choice([1, 9, 9999])] = rng.randbytes(rng.randrange(4))
+    return content, intact
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["windows.csv", "array.jsonl", "rows.csv.zip", "rows.feather"])
-def test_damaged_files_are_read_or_refused_but_never_crash(name, seed):
-    rng, refusals = random.Random(seed), 0
-    for kind in ("text", "log"):
-        for attempt in range(8):
-            content = bytearray(FORMS[name](KINDS[kind][0]()))
-            at = rng.randrange(len(content))
-            content[at : at + rng.choice([1, 9, 9999])] = rng.randbytes(rng.randrange(4))
-            Path(f"{attempt}{kind}{name}").write_bytes(content)
-            try:
-                KINDS[kind][1](f"{attempt}{kind}{name}")
-            except UsageError:
-                refusals += 1
-    assert refusals
+@pytest.mark.parametrize("kind", ["text", "log"])
+def test_a_damaged_file_is_read_or_is_refused_in_one_line_that_names_it(kind, name, seed):
+    rng = random.Random(seed)
+    make, read = KINDS[kind]
+    for attempt in range(8):
+        file = Path(f"{attempt}{name}")
+        file.write_bytes(damaged(FORMS[name](make()), rng)[0])
+        try:
+            read(str(file))
+        except UsageError as error:
+            refusal = str(error)
+        else:
+            continue
+        assert file.name in refusal
+        assert len(refusal.splitlines()) == 1
+        assert len(refusal) < 500
+
+
+@pytest.mark.parametrize("name", ["windows.csv", "windows.jsonl", "array.jsonl"])
+def test_a_damaged_file_that_is_read_keeps_the_rows_before_the_damage(name):
+    rng = random.Random(0)
+    content = FORMS[name](pd.DataFrame({"prompt": [f"p{n:03}" for n in range(100)], "completion": "yes"}))
+    compared = 0
+    for _ in range(60):
+        changed, intact = damaged(content, rng)
+        Path(name).write_bytes(changed)
+        try:
+            prompts = read_table(name, FileOptions()).frame.get("prompt", [])
+        except UsageError:
+            continue
+        kept = max(0, int(100 * intact) - 2)  # the header and the damaged row take up the other two
+        assert list(prompts[:kept]) == [f"p{n:03}" for n in range(kept)]
+        compared += kept
+    assert compared > 100
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -174,4 +275,4 @@ def test_prices_may_carry_a_currency(shown, dialect):
 def test_json_as_people_type_it_has_its_fault_named(line, cause):
     Path("rows.jsonl").write_text(f'{{"text": "a"}}\n{line}')
     with pytest.raises(UsageError, match=f"line 2 is not valid JSON.*{cause}"):
-        list(read_records(Path("rows.jsonl"), ()))
+        records("rows.jsonl")

@@ -56,7 +56,10 @@ def facts(path, **settings):
 @pytest.mark.parametrize("name", SAVED)
 def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
     Path(name).write_bytes(SAVED[name]())
-    assert facts(name) == facts(FRAME)
+    found = facts(name)
+    if name == "titled.csv":
+        assert found["warnings"].pop().startswith("titled.csv is not UTF-8, and is read as cp1252.")
+    assert found == facts(FRAME)
 
 
 def test_folders_and_globs_join_their_files():

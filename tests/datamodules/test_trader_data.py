@@ -5,6 +5,7 @@ import pytest
 
 from litpolicy.datamodules import TraderData
 from litpolicy.errors import UsageError
+from litpolicy.lightning_modules.language.encoders import Demonstrations
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.tasks.trader.format import answer_text, parse_answer
@@ -57,7 +58,7 @@ def test_low_grades_and_broken_steps_are_dropped_and_counted():
 
 def test_an_answer_is_never_cut():
     data = load([step(), step(state=[1234.567] * 24)], decimals=3, max_length=520)
-    data.tokenise(Tokeniser(tokenizer(), [0]), None)
+    data.tokenise(Demonstrations(Tokeniser(tokenizer(), [0]), None))
     assert [data.describe()[key] for key in ("kept", "cut", "dropped")] == [1, 0, 1]
 
 

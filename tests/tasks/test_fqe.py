@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from litpolicy.datamodules import TransitionData
-from litpolicy.tasks.transitions.fqe import Choices, estimate_return
+from litpolicy.tasks.transitions.fqe import FQEInputs, estimate_return
 
 STATES, GAMMA = 5, 0.9
 
@@ -46,5 +46,5 @@ def test_the_estimate_matches_the_exact_value_of_a_continuous_action_over_a_long
     torch.manual_seed(0)
     state, action, never = torch.randn(5000, 2), torch.rand(5000, 1) * 2 - 1, torch.zeros(5000, dtype=torch.bool)
     choice = torch.full_like(action, 0.5)
-    log = Choices(state, action, action[:, 0] - 2, never, state.roll(1, 0), choice, state, choice)
+    log = FQEInputs(state, action, action[:, 0] - 2, never, state.roll(1, 0), choice, state, choice)
     assert estimate_return(log, 0, 0.99, seed=0) == pytest.approx(-150, rel=0.05)

@@ -27,7 +27,7 @@ def test_the_prompt_and_the_reward():
     assert data.prompt_format().prompt == '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'
     assert SymbolicData(system_prompt="Fit.", rows=1).examples("train", [0])[0].prompt.startswith('Fit.\n\n{"vars"')
     assert reward(' x_1**3+x_1*x_1 + x_1"} and more') == pytest.approx(1 - 9 * 0.001)
-    points = data._fitter.points["val"]
+    points = data.fitter.points["val"]
     x, y = points.inputs["x_1"], points.target
     assert reward('2*x_1"', "val", length_cost=0) == pytest.approx(1 - ((y - 2 * x) ** 2).mean() / y.var())
     assert reward('100*x_1"') == -1
@@ -139,7 +139,7 @@ def test_held_out_points_choose_no_expression():
 def test_the_warm_starts_expressions_are_valid_and_varied(settings):
     data = SymbolicData(rows=60, **settings)
     texts = [example.completion for example in data.examples("train", list(range(60)))]
-    assert all(text.endswith('"}') and parse(text[:-2], data._fitter.language) for text in texts)
+    assert all(text.endswith('"}') and parse(text[:-2], data.fitter.language) for text in texts)
     assert len(set(texts)) > 20
 
 

@@ -1,0 +1,157 @@
+"""Read, check and split the market that the settings of `MarketData` describe."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from litpolicy.datamodules.readers.files import FileOptions
+from litpolicy.datamodules.readers.splits import SPLITS, UNSTATED, stated_splits
+from litpolicy.datamodules.readers.tables import Table, read_table
+from litpolicy.errors import UsageError, require
+from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.types import Array
+from litpolicy.tasks.market import generator
+from litpolicy.tasks.market.market import ASSUMED_ASK, Market
+from litpolicy.tasks.market.splits import episodes, split_rows
+from litpolicy.tasks.market.states import States
+
+from .layout import choose_layout, refuse_leaks
+from .roles import ROLES, drop_payouts, find_features, find_roles, require_columns
+from .schema import Schema
+from .settings import MarketSettings
+from .table import Reading, read_market
+
+MIN_DECISIONS = 10  # in each split
+
+
+@dataclass(frozen=True)
+class PreparedMarket:
+    """A market that is ready to simulate."""
+
+    market: Market
+    schema: Schema
+    states: States
+    ready: Array  # which rows have a full history
+    splits: dict[str, range]
+    episodes: dict[str, list[range]]
+    true_probability: Array | None  # known for the generated market only
+
+
+def market_table(settings: MarketSettings, options: FileOptions) -> tuple[Table, Array | None]:
+    """Read the user's table, or else generate one and return it with its true probabilities."""
+    if settings.path is not None:
+        return read_table(settings.path, options), None
+    options.warnings.add("data.path is not set, so the market is generated. Its results say nothing of real ones.")
+    frame, probability = generator.generate(settings.generated_rows, settings.planted_edge, settings.seed)
+    return Table.of(frame, "The generated market"), probability
+
+
+def prepare_market(settings: MarketSettings, schema: Schema | None, options: FileOptions) -> PreparedMarket:
+    """Read, check and split the market. With a schema, read it as a trained policy saw its own."""
+    warnings = options.warnings
+    table, probability = market_table(settings, options)
+    if schema is None:
+        reading = _read_without_schema(table, settings, warnings)
+    else:
+        reading = schema.read(table, warnings, settings.time_format, to_act=False)
+    market = reading.market
+    ready = market.ready(settings.history_length)
+    if "up_ask" not in reading.roles:
+        warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
+
+    splits = _split(table, reading, settings)
+    for split, rows in splits.items():
+        usable = int(ready[rows.start : rows.stop].sum())
+        require(
+            usable >= MIN_DECISIONS,
+            f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
+            f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({settings.history_length}), "
+            "data.max_gap, data.val_fraction, data.test_fraction or data.folds.",
+        )
+    if schema is None:
+        require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
+        schema = _choose_schema(reading, splits["train"].stop, settings)
+
+    windows = {
+        split: list(episodes(market, rows, ready, settings.episode_span_days, settings.episode_stride_days))
+        for split, rows in splits.items()
+    }
+    return PreparedMarket(market, schema, States(market, schema.layout), ready, splits, windows, probability)
+
+
+def _known_at_decision(settings: MarketSettings) -> list[str]:
+    if settings.known_at_decision is not None:
+        return settings.known_at_decision
+    return [] if settings.path else list(generator.KNOWN_AT_DECISION)
+
+
+def _read_without_schema(table: Table, settings: MarketSettings, warnings: Warnings) -> Reading:
+    """Find the roles and features of a table that no policy has been trained on yet, and read it."""
+    listed = {
+        "features": settings.features,
+        "known_at_decision": settings.known_at_decision,
+        "trusted_columns": settings.trusted_columns,
+        "level_columns": settings.level_columns,
+    }
+    for key, names in listed.items():
+        require_columns(table, names or [], f"data.{key} names")
+    roles = find_roles(table, settings.columns)
+    candidates = find_features(table, roles, warnings) if settings.features is None else settings.features
+    roles = drop_payouts(table, roles, warnings)
+    known = _known_at_decision(settings)
+    outcome = roles.get("outcome")
+    require(outcome not in known, f"'{outcome}' is the outcome: it is not known in time.")
+
+    # Times and asks are known by nature. Any other listed column is a feature, and is checked as one.
+    not_features = {roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask", "outcome")}
+    not_features.update(ROLES["time"])
+    features = [name for name in dict.fromkeys([*candidates, *known]) if name not in not_features]
+    roles = {role: name for role, name in roles.items() if role not in ("high", "low", "volume") or name in features}
+    return read_market(table, roles, features, warnings, time_format=settings.time_format, max_gap=settings.max_gap)
+
+
+def _choose_schema(reading: Reading, train_stop: int, settings: MarketSettings) -> Schema:
+    known = _known_at_decision(settings)
+    layout = choose_layout(reading, train_stop, settings.history_length, known, settings.level_columns)
+    refuse_leaks(reading, layout, train_stop, settings.trusted_columns or [])
+    return Schema(reading.roles, layout, reading.market.max_gap)
+
+
+def _split(table: Table, reading: Reading, settings: MarketSettings) -> dict[str, range]:
+    """Find the rows of each split that was asked for: train first, then validation, then test."""
+    count = len(reading.market)
+    if "split" in reading.roles:
+        val_start, test_start = _stated_cuts(table, reading)
+        if val_start == test_start:
+            val_start = round(test_start * (1 - settings.val_fraction))
+    else:
+        test_start = round(count * (1 - settings.test_fraction))
+        val_start = max(0, test_start - round(count * settings.val_fraction))
+
+    # Each fold moves both cuts on by one test period, so its training rows grow.
+    test_rows = count - test_start
+    shift = test_rows * (settings.current_fold - 1) // settings.folds
+    test_stop = test_start + test_rows * settings.current_fold // settings.folds
+    cuts = (0, val_start + shift, test_start + shift, test_stop)
+    embargo = settings.history_length if settings.embargo is None else settings.embargo
+    return {
+        split: split_rows(reading.market, start, stop, embargo)
+        for split, (start, stop) in zip(SPLITS, pairwise(cuts), strict=True)
+        if start < stop
+    }
+
+
+def _stated_cuts(table: Table, reading: Reading) -> tuple[int, int]:
+    """Find the first validation row and the first test row, as the table's split column has them."""
+    stated = stated_splits(table, reading.roles["split"])[reading.rows]
+    empty = reading.rows[stated == UNSTATED]
+    if len(empty):
+        raise UsageError(f"{table.where(empty[0])}: the split is empty. Use train, val or test.")
+    out_of_order = reading.rows[1:][np.diff(stated) < 0]
+    if len(out_of_order):
+        raise UsageError(
+            f"{table.where(out_of_order[0])}: the splits are not in time order (train, val, test), which would leak "
+            "the future. Correct them, or set data.columns.split to null."
+        )
+    return int(np.sum(stated < SPLITS.index("val"))), int(np.sum(stated < SPLITS.index("test")))

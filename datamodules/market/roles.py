@@ -1,0 +1,123 @@
+"""Find what each column of a market table is for."""
+
+import numpy as np
+import pandas as pd
+
+from litpolicy.datamodules.readers.cells import is_mostly_numbers, read_numbers
+from litpolicy.datamodules.readers.files import column_key
+from litpolicy.datamodules.readers.tables import Table
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.types import Array
+from litpolicy.tasks.market.leaks import are_payouts
+
+Roles = dict[str, str]  # role -> column
+ASKS = ("up_ask", "down_ask")
+BAR = ("open", "high", "low", "close", "volume")
+# For each role, the names that are tried in turn.
+ROLES = {
+    "time": ("time", "timestamp", "datetime", "date_time", "ts", "time_utc", "timestamp_utc", "open_time", "date"),
+    "outcome": ("outcome", "resolution", "winner", "result", "label"),
+    "up_ask": ("up_ask", "ask_up", "up_best_ask", "best_ask_up", "yes_ask", "up_price", "price_up", "yes_price"),
+    "down_ask": (
+        "down_ask",
+        "ask_down",
+        "down_best_ask",
+        "best_ask_down",
+        "no_ask",
+        "down_price",
+        "price_down",
+        "no_price",
+    ),
+    "market": ("market_id", "market", "condition_id", "market_slug", "slug"),
+    "end": ("end_time", "resolution_time", "resolved_at", "end_timestamp", "end_date", "expiry"),
+    "split": ("split",),
+    **{name: (name,) for name in BAR},
+}
+OUTCOMES = {
+    **dict.fromkeys(("up", "yes", "true", "1", "1.0", "+1"), 1),
+    **dict.fromkeys(("down", "no", "false", "0", "0.0", "-1", "-1.0"), -1),
+}
+
+
+def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
+    """Find the column that plays each role: as mapped, or else by its name. A role mapped to null has none."""
+    columns = table.frame.columns
+    unknown = set(given) - set(ROLES)
+    require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
+    roles = {role: column_key(name) for role, name in given.items() if name is not None}
+    require_columns(table, list(roles.values()), "data.columns names")
+    for role, names in ROLES.items():
+        found = [name for name in names if name in columns and name not in roles.values()]
+        if found and role not in given:
+            roles[role] = found[0]
+
+    hint = f"It has: {listing(columns)}."
+    if "action" in columns or "reward" in columns:
+        hint += " For logged episodes, use iql_logs.yaml."
+    require("time" in roles, f"{table.name} has no time column; name it with data.columns.time. {hint}")
+    require(
+        "outcome" in roles or ("open" in roles and "close" in roles),
+        f"{table.name} has no outcome column, nor open and close; name it with data.columns.outcome. {hint}",
+    )
+    require(
+        ("up_ask" in roles) == ("down_ask" in roles),
+        f"{table.name} has an ask for one side only; set data.columns.up_ask and data.columns.down_ask. {hint}",
+    )
+    return roles
+
+
+def require_columns(table: Table, names: list[str], needed_by: str) -> None:
+    """Refuse a table that lacks any of these columns. `needed_by` follows "which" in the message."""
+    columns = table.frame.columns
+    missing = [name for name in names if name not in columns]
+    require(not missing, f"{table.name} lacks {listing(missing)}, which {needed_by}. It has: {listing(columns)}.")
+
+
+def find_features(table: Table, roles: Roles, warnings: Warnings) -> list[str]:
+    """List every column of numbers that has no other role."""
+    taken = {column for role, column in roles.items() if role not in BAR} | set(ROLES["time"])
+    others = [name for name in table.frame.columns if name not in taken]
+    numeric = [name for name in others if is_mostly_numbers(table.frame[name])]
+    unused = [name for name in others if name not in numeric]
+    if unused:
+        warnings.add(f"Columns that are mostly text or empty are not used as features: {listing(unused)}.")
+    return numeric
+
+
+def drop_payouts(table: Table, roles: Roles, warnings: Warnings) -> Roles:
+    """Return the roles without the asks, if those are really payouts."""
+    if "up_ask" not in roles:
+        return roles
+    up = roles["up_ask"]
+    down = roles["down_ask"]
+    if not are_payouts(read_numbers(table.frame[up]), read_numbers(table.frame[down]), read_outcomes(table, roles)):
+        return roles
+    warnings.add(f"'{up}' and '{down}' hold each market's payout, not a quote, so they are not used.")
+    return {role: column for role, column in roles.items() if role not in ASKS}
+
+
+def read_outcomes(table: Table, roles: Roles) -> Array:
+    """Read each row's outcome: +1 for Up, -1 for Down, and 0 where the row does not say."""
+    if "outcome" not in roles:
+        move = read_numbers(table.frame[roles["close"]]) - read_numbers(table.frame[roles["open"]])
+        direction = np.where(move >= 0, 1, -1)
+        return np.where(np.isfinite(move), direction, 0).astype(np.int8)
+    column = roles["outcome"]
+    codes, values = pd.factorize(table.frame[column])
+    words = [str(value).strip().lower() for value in values]
+    for code, word in enumerate(words):
+        if word and word not in OUTCOMES:
+            raise UsageError(
+                f"{table.where(np.argmax(codes == code))}: unknown outcome '{brief(values[code], 40)}' in column "
+                f"'{column}'. Use up/down, yes/no, true/false or 1/0, or leave it empty."
+            )
+    has_zero = "0" in words or "0.0" in words
+    has_minus_one = "-1" in words or "-1.0" in words
+    require(
+        not (has_zero and has_minus_one),
+        f"{table.name}: column '{column}' has both 0 and -1 as outcomes. Use one of them for Down.",
+    )
+    by_code = [OUTCOMES.get(word, 0) for word in words]
+    outcome: Array = np.array([*by_code, 0], np.int8)[codes]  # an empty cell's code is -1
+    return outcome

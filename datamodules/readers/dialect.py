@@ -1,0 +1,118 @@
+"""Find a text table's delimiter, header and decimal mark.
+
+The sniffers of `csv` and DuckDB often fail where a title stands above the header, or a note below the rows.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from litpolicy.errors import UsageError, require
+
+from .files import HEAD_BYTES, column_key, opened, require_column_limit
+
+DELIMITERS = "\t;|,"  # the first wins a tie
+SAMPLED_LINES = 200
+NAMED_HEADER_ROWS = 10  # a header is looked for by its names among this many rows
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_DECIMAL_COMMA = re.compile(r"\s*-?[\d.\s]*\d,\d+(e-?\d+)?\s*")
+_DECIMAL_POINT = re.compile(r"\s*-?\d*\.(\d{1,2}|\d{4,})\s*")  # three digits after a point may be thousands
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a text table is written."""
+
+    delimiter: str
+    skip: int  # lines above the header
+    header: list[str]
+    decimal: str
+
+
+class _Row(NamedTuple):
+    lines_above: int
+    cells: list[str]
+
+
+class _Candidate(NamedTuple):
+    """The lines as one delimiter splits them. The score is 0 if they make no table."""
+
+    delimiter: str
+    rows: list[_Row]
+    header: _Row
+    score: float
+
+
+def find_dialect(file: Path, encoding: str, names: Collection[str] = ()) -> Dialect:
+    """Try each delimiter on a file's first lines, and keep the one that makes the best table of them.
+
+    The header is the first row that holds one of `names`, or else the first that is about as wide as most rows.
+    """
+    lines = _first_lines(file, encoding)
+    keys = {column_key(name) for name in names}
+    csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
+    attempts = [_candidate(lines, delimiter, keys) for delimiter in DELIMITERS]
+    candidates = [candidate for candidate in attempts if candidate is not None]
+    if not candidates:
+        raise UsageError(f"{file} is empty.")
+    best = max(candidates, key=lambda candidate: candidate.score)
+    if best.score == 0 and candidates[-1].delimiter == ",":  # a single column is read as CSV
+        best = candidates[-1]
+    require_column_limit(len(best.header.cells), file)
+    return Dialect(best.delimiter, best.header.lines_above, best.header.cells, _decimal_mark(best))
+
+
+def _first_lines(file: Path, encoding: str) -> list[str]:
+    with opened(file) as stream:
+        head = stream.read(HEAD_BYTES)
+    require(not head.startswith(b"PK\3\4"), f"{file} is a spreadsheet or an archive, not text. Save it as CSV.")
+    lines: list[str] = _LINE.findall(head.decode(encoding, errors="replace"))[:SAMPLED_LINES]
+    require("".join(lines).strip(), f"{file} is empty.")
+    require("\0" not in lines[0], f"{file} is not text. Save it as CSV in UTF-8.")
+    require(len(lines) > 1 or len(head) < HEAD_BYTES, f"{file}: the first line is over the limit of 1 MiB.")
+    return lines
+
+
+def _candidate(lines: list[str], delimiter: str, keys: set[str]) -> _Candidate | None:
+    """Score a delimiter by how many rows agree on a width. A header that is found by name beats any such count."""
+    rows = _rows(lines, delimiter)
+    if not rows:
+        return None
+    for row in rows[:NAMED_HEADER_ROWS]:
+        if any(column_key(cell) in keys for cell in row.cells):
+            tie_break = 0.5 if delimiter == "," else 0
+            return _Candidate(delimiter, rows, row, len(lines) + len(row.cells) + tie_break)
+    width, agreeing = Counter(len(row.cells) for row in rows).most_common(1)[0]
+    if width == 1:
+        return _Candidate(delimiter, rows, rows[0], 0)
+    wide = [row for row in rows if len(row.cells) >= width - 1]
+    for row in wide:
+        filled = sum(bool(cell.strip()) for cell in row.cells)
+        if filled >= max(2, width / 2):  # a spreadsheet pads a title with empty cells
+            return _Candidate(delimiter, rows, row, agreeing)
+    return _Candidate(delimiter, rows, wide[0], 0)
+
+
+def _rows(lines: list[str], delimiter: str) -> list[_Row]:
+    """Split lines into the rows that are not blank. A quoted cell may span several lines."""
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows = []
+    lines_above = 0
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            rows.append(_Row(lines_above, cells))
+        lines_above = reader.line_num
+    return rows
+
+
+def _decimal_mark(table: _Candidate) -> str:
+    if table.delimiter == ",":
+        return "."
+    cells = [cell for row in table.rows for cell in row.cells]
+    has_commas = any(_DECIMAL_COMMA.fullmatch(cell) for cell in cells)
+    has_points = any(_DECIMAL_POINT.fullmatch(cell) for cell in cells)
+    return "," if has_commas and not has_points else "."
