@@ -1,5 +1,6 @@
 """The command line: `python cli.py fit --config iql.yaml`."""
 
+import gc
 import importlib.util
 import os
 import signal
@@ -31,7 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
         return
     # The process is ours alone. An import that Ctrl-C breaks off may raise anything, or carry on half done.
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    importlib.import_module("litpolicy.command_line.commands")
+    _import_commands()
     signal.signal(signal.SIGINT, before)
     try:
         _run(sys.argv[1:])
@@ -43,6 +44,19 @@ def main(arguments: list[str] | None = None) -> None:
         traceback.print_exc()
         _see_to_exit(1)
         raise SystemExit(1) from None
+
+
+def _import_commands() -> None:
+    """Import the commands with the garbage collector off, and keep it away from what they made.
+
+    It would walk the libraries' million objects again and again: while they load, during training, and at exit.
+    """
+    gc.disable()
+    try:
+        importlib.import_module("litpolicy.command_line.commands")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run(arguments: list[str]) -> None:

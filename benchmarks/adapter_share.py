@@ -54,14 +54,14 @@ class Measure(Callback):
         if trainer.global_step not in UPDATES:
             return
         examples = module.data.examples("val", list(range(PROMPTS)))
-        prompts = sorted({tuple(module.tokeniser.prompt(example)) for example in examples})
-        exact_model = copy.deepcopy(module.engine.plain()).float()
+        prompts = sorted({tuple(module.lm.tokeniser.prompt(example)) for example in examples})
+        exact_model = copy.deepcopy(module.lm.engine.plain()).float()
         for layer in exact_model.modules():
             vars(layer).pop("forward", None)  # none of our fused layers
-        adapted, answers = sampler_logits(module.engine, prompts)
+        adapted, answers = sampler_logits(module.lm.engine, prompts)
         exact = stock_logits(exact_model, prompts, answers)
         with without_adapter(module.model), without_adapter(exact_model):
-            change = adapted - sampler_logits(module.engine, prompts, answers)[0]
+            change = adapted - sampler_logits(module.lm.engine, prompts, answers)[0]
             exact -= stock_logits(exact_model, prompts, answers)
         change, exact = (x - x.mean(-1, keepdim=True) for x in (change, exact))  # a shift changes no probability
         share = (change * exact).sum() / exact.square().sum()

@@ -42,7 +42,11 @@ if torch.backends.mkldnn.is_available():
     products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
 print(max(best(work, 2 * 2048**3) for work in products), best(far.sum, far.nbytes))
 """
-COLUMNS = "Workload | Peer | Its update | Ours | Ratio | Its memory; ours | Its first update; ours | Ours, of the limit"
+COLUMNS = (
+    *("Workload", "Baseline", "Baseline's time", "litpolicy's time", "Speed-up"),
+    *("Baseline's memory", "litpolicy's memory", "Baseline's start-up", "litpolicy's start-up"),
+    *("Share of peak FLOP/s in training", "Share of peak bandwidth in decoding"),
+)
 
 
 def duel(name, turns, settings, flags):
@@ -75,7 +79,7 @@ def spread(values, unit, scale=1):
 def share_of_limit(workload, ours, flops, bandwidth):
     sampling = median(facts["sampling"] for facts in ours.facts)
     training = f"{workload.flops / flops / (median(ours.seconds) - sampling):.0%}"
-    return f"{training}; decoding {workload.decoded_bytes / bandwidth / sampling:.0%}" if sampling else training
+    return training, f"{workload.decoded_bytes / bandwidth / sampling:.0%}" if sampling else ""
 
 
 def row(name, settings, flags, ours, peer, limits):
@@ -86,9 +90,9 @@ def row(name, settings, flags, ours, peer, limits):
         ", ".join([PEERS[name][0], *described]),
         *(spread(player.seconds, *unit) for player in (peer, ours)),
         spread([theirs / own for theirs, own in zip(peer.seconds, ours.seconds, strict=True)], "×"),
-        f"{peer.memory:.2f}; {ours.memory:.2f} GB",
-        f"{peer.first:.0f}; {ours.first:.0f} s",
-        "" if flags else share_of_limit(WORKLOADS[name], ours, *limits),
+        *(f"{player.memory:.2f} GB" for player in (peer, ours)),
+        *(f"{player.first:.0f} s" for player in (peer, ours)),
+        *(("", "") if flags else share_of_limit(WORKLOADS[name], ours, *limits)),
     )
     return f"| {' | '.join(cells)} |"
 
@@ -109,7 +113,8 @@ def main():
             results.append((name, settings, flags, *duel(name, arguments.turns, settings, flags)))
             print(row(*results[-1], limits), file=sys.stderr, flush=True)
     print(f"At best, this machine multiplies at {limits[0] / 1e9:.0f} GFLOP/s and reads {limits[1] / 1e9:.0f} GB/s.\n")
-    print(f"| {COLUMNS} |\n{'|---' * 8}|", *(row(*result, limits) for result in results), sep="\n")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    print(*(row(*result, limits) for result in results), sep="\n")
 
 
 if __name__ == "__main__":

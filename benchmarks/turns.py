@@ -47,6 +47,11 @@ class Player:
             raise SystemExit(f"{self._process.args} failed:\n{output[-3000:]}")
         self.memory = peak_gigabytes(usage)
 
+    def stop(self):
+        """End it where it stands."""
+        self._process.kill()
+        self._process.wait()
+
     def _wait(self):
         output = ""
         for line in self._process.stdout:

@@ -23,5 +23,5 @@ def attention_is_replaceable(model: "PreTrainedModel") -> bool:
 
 
 def is_stateful(model: "PreTrainedModel") -> bool:
-    """Whether a model says that it carries a recurrent state."""
+    """Whether a model says that it carries a recurrent state. Later releases say so in `layer_types` alone."""
     return bool(getattr(model, "_is_stateful", False))

@@ -1,3 +1,5 @@
+import importlib
+import inspect
 import os
 import re
 import runpy
@@ -6,8 +8,30 @@ from pathlib import Path
 
 import pytest
 
+SLOW_NAMES = {"cli", "fit", "start", "in_subprocess", "on_two_processes", "subprocess", "refused", "real_data"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 runpy.run_path(str(Path(__file__).parent.parent / "cli.py"))  # makes this checkout the package `litpolicy`
+
+
+def pytest_collection(session):
+    importlib.import_module("support.preload")
+
+
+def pytest_collection_modifyitems(items):
+    """Mark as slow each test that starts a process or trains a whole job: `make quick` leaves those out."""
+    for item in items:
+        if SLOW_NAMES & names_used(item.function):
+            item.add_marker(pytest.mark.slow)
+
+
+def names_used(function, depth=2):
+    """The global names in a test, and in the functions of its own file that it calls."""
+    names = set(function.__code__.co_names) | set(inspect.signature(function).parameters)
+    for name in list(names) if depth else ():
+        called = function.__globals__.get(name)
+        if inspect.isfunction(called) and called.__module__ == function.__module__:
+            names |= names_used(called, depth - 1)
+    return names
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,7 @@ def encoding_of(chunks: Iterable[bytes], name: object, warnings: Warnings) -> st
         warnings: Where the guess is noted.
     """
     sample = _sample(chunks)
-    if not sample:
+    if not sample or _has_only_stray_bytes(sample):
         return UTF_8
 
     import chardet
@@ -45,6 +45,13 @@ def encoding_of(chunks: Iterable[bytes], name: object, warnings: Warnings) -> st
             "file, set data.encoding."
         )
     return encoding
+
+
+def _has_only_stray_bytes(sample: bytes) -> bool:
+    """Whether a sample is mostly UTF-8. A stray byte is then an error in its own line, and spoils no other."""
+    text = sample.decode(errors="replace")
+    not_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return 0 < 2 * text.count("\ufffd") <= not_ascii and not _WIDE_OPENING.match(sample)
 
 
 def _sample(chunks: Iterable[bytes]) -> bytes:

@@ -183,11 +183,15 @@ class OfflineAlgorithm(Algorithm):
                 torch.autograd.backward(cast(Tensor, loss) * (count / total))
                 metrics.append((results, count))
         norm = self.step_optimizer(weights)
-        rate = norm.isfinite() * self.tau  # after a skipped step, the targets stay too
+        self._move_targets(norm.isfinite())
+        return StepResult(metrics, norm)
+
+    def _move_targets(self, has_stepped: Tensor) -> None:
+        """Move each target towards its source, unless the step was skipped. A GPU decides that without the host."""
+        rate = self.tau * (bool(has_stepped) if has_stepped.is_cpu else has_stepped)
         with torch.no_grad():
             for target, source in self._target_weights:
                 target.lerp_(source, rate)
-        return StepResult(metrics, norm)
 
     # Getting ready
 

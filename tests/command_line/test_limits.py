@@ -12,7 +12,7 @@ import pytest
 from support.running import ROOT
 
 ATTEMPTS = """
-import json, resource, sys, psutil, datasets, transformers, litpolicy.commands
+import json, resource, sys, psutil, datasets, transformers, litpolicy.command_line.commands
 from litpolicy.cli import main
 cap = psutil.Process().memory_info().data + (600 << 20)
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))

@@ -183,18 +183,15 @@ def test_an_unknown_encoding_is_refused_at_once(data, name):
         data(encoding=name)
 
 
-def test_a_stray_byte_in_utf_8_is_never_silent():
+def test_a_stray_byte_in_utf_8_is_named_and_spoils_no_other_line():
     line = '{"prompt": "très élevé"}\n'.encode()
     stray = '{"prompt": "é"}'.encode("cp1252")
     Path("long.jsonl").write_bytes(line * 10_000 + stray)
     with pytest.raises(UsageError, match="line 10001 mixes two encodings"):
         records("long.jsonl")
     Path("short.jsonl").write_bytes(line + stray)
-    options = FileOptions()
-    records("short.jsonl", options)
-    assert "is not UTF-8" in options.warnings[0]
     with pytest.raises(UsageError, match="line 2 mixes two encodings"):
-        records("short.jsonl", FileOptions("utf-8"))
+        records("short.jsonl")
 
 
 def damaged(content, rng):

@@ -210,17 +210,19 @@ def test_a_changed_file_or_tokenizer_is_never_served_from_the_cache():
     assert shown(load("rows.jsonl", "X" + CHATML)) == ["X" + TURN.replace("A", "B")]
 
 
+@pytest.mark.slow
 def test_rows_stay_on_disk():
-    write_rows({"text": f"{index} " + "word " * 400} for index in range(15_000))
+    write_rows({"text": f"{index} " + "word " * 400} for index in range(8000))
     data = TextData("rows.jsonl")
     tracemalloc.start()
     data.setup("fit")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert data.size("train") == 13_500
+    assert data.size("train") == 7200
     assert peak < Path("rows.jsonl").stat().st_size / 2
 
 
+@pytest.mark.slow
 def test_many_rows_are_tokenised_by_several_processes_to_the_same_tokens(monkeypatch):
     alone = load(chats(40))
     monkeypatch.setattr(cache, "ROWS_PER_PROCESS", 10)

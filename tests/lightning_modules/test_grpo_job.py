@@ -9,8 +9,9 @@ import torch
 from litpolicy.lightning_modules import SFT
 from litpolicy.lm.sampling.requests import Answer
 from support.callbacks import SAVE_STEPS, terminate_after
+from support.jobs import on_two_processes
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
-from support.running import cli, command, events, fit, in_subprocess, report, scalars, weights
+from support.running import cli, command, events, fit, report, scalars, weights
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def test_two_processes_draw_the_same_samples_and_take_the_same_gradients(line):
     line = (*line, *options, "--data.test_fraction=0.125", "--model.rewards=support.rewards.patchy", SAVE_STEPS)
     line = (*line, "--trainer.max_steps=6", "--model.scale_rewards=batch", "--model.gradient_checkpointing=true")
     one = fit(*line, name="one")
-    in_subprocess("fit", *line, "--data.batch_size=2", "--trainer.devices=2", "--trainer.strategy=ddp", "--name=two")
+    on_two_processes("fit", *line, "--data.batch_size=2", "--trainer.strategy=ddp", "--name=two")
     two = Path("runs/two/version_0")
     assert report(one)["dataset"]["splits"]["train"] == 17
     for first, second in zip(*(torch.load(run / "steps.pt") for run in (one, two)), strict=True):

@@ -178,7 +178,7 @@ def test_continuous_losses_equal_the_plain_formulas():
 )
 def test_reward_normalisations(kind, seen):
     module, data = model(reward_normalisation=kind), batch()
-    module.rewards = {"mean": 1.0, "std": 2.0, "max": 3.0, "range": 50.0}
+    module.build(module.spaces, Statistics(torch.zeros(SIZE), torch.ones(SIZE), 1.0, 2.0, 3.0, 50.0))
     module.q.weights[-1].data.zero_(), module.q.biases[-1].data.zero_()
     ended = data._replace(reward=torch.full((BATCH,), 3.0), terminal=torch.ones(BATCH))
     assert module.losses(ended)["q_loss"].item() == pytest.approx(2 * seen**2)

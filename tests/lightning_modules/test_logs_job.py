@@ -9,8 +9,9 @@ import torch
 from litpolicy.lightning_modules import load_policy
 from litpolicy.tasks.transitions import fqe
 from support.callbacks import terminate_after
+from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS, Doors, episodes, table
-from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights
+from support.running import SMALL_IQL, cli, fit, report, scalars, weights
 
 LEARNS = (*SMALL_LOGS, "--trainer.max_steps=600", "--trainer.val_check_interval=300", "--data.test_episodes=50")
 
@@ -92,7 +93,7 @@ def test_a_continuous_run_is_the_same_when_split_or_resumed():
     with pytest.raises(SystemExit, match="143"):
         fit(*line, *terminate_after(3))
     torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)
-    in_subprocess("fit", *line, "--data.batch_size=128", "--trainer.devices=2", "--name=ddp")
+    on_two_processes("fit", *line, "--data.batch_size=128", "--name=ddp")
     torch.testing.assert_close(weights(Path("runs/ddp/version_0")), weights(whole), rtol=0, atol=1e-4)
 
 
@@ -119,5 +120,5 @@ def test_walk_forward_pools_folds_that_never_saw_their_test_rows():
     with pytest.raises(SystemExit, match="143"):
         fit(*WALK, *terminate_after(7), name="stopped")
     assert report(fit(*WALK, "--ckpt_path=last", name="stopped"))["results"]["test"] == pooled["test"]
-    in_subprocess("fit", *WALK, "--data.batch_size=64", "--trainer.devices=2", "--name=ddp")
+    on_two_processes("fit", *WALK, "--data.batch_size=64", "--name=ddp")
     assert report(Path("runs/ddp/version_0"))["results"]["test"] == pytest.approx(pooled["test"], rel=1e-3)

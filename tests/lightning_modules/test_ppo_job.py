@@ -11,8 +11,9 @@ from litpolicy.datamodules import SymbolicData
 from litpolicy.lightning_modules import PPO
 from litpolicy.lm.sampling.requests import Answer
 from support.callbacks import SAVE_STEPS, terminate_after
+from support.jobs import on_two_processes
 from support.models import ppo_line, prompts, save_model, write_rows
-from support.running import cli, fit, in_subprocess, report, scalars, weights
+from support.running import cli, fit, report, scalars, weights
 
 
 @pytest.fixture
@@ -81,7 +82,7 @@ def test_two_processes_and_small_passes_take_the_same_gradients(line):
     line = (*line, "--trainer.max_steps=6", "--model.critic=separate", "--model.gradient_checkpointing=true")
     one = fit(*line, name="one")
     split = ("--data.batch_size=1", "--trainer.accumulate_grad_batches=2", "--model.max_tokens_per_pass=10")
-    in_subprocess("fit", *line, *split, "--trainer.devices=2", "--name=two")
+    on_two_processes("fit", *line, *split, "--name=two")
     runs = [torch.load(run / "steps.pt") for run in (one, Path("runs/two/version_0"))]
     for first, second in zip(*runs, strict=True):
         assert first["samples"] == second["samples"]

@@ -10,8 +10,9 @@ from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import SFT
 from support.callbacks import terminate_after
+from support.jobs import on_two_processes
 from support.models import chat, chats, save_model, sft_line, write_rows
-from support.running import QUIET, fit, in_subprocess, report, scalars, weights
+from support.running import QUIET, fit, report, scalars, weights
 
 
 class Gradients(Callback):
@@ -110,7 +111,7 @@ def test_two_processes_train_as_one_even_when_one_has_no_rows():
     line = (*sft_line(save_model(), write_rows(chats(21))), "--model.lora.r=2", "--model.gradient_checkpointing=true")
     alone = fit(*line)
     assert report(alone)["dataset"]["splits"] == {"train": 19, "val": 1, "test": 1}
-    in_subprocess("fit", *line, "--data.batch_size=4", "--trainer.devices=2", "--trainer.strategy=ddp")
+    on_two_processes("fit", *line, "--data.batch_size=4", "--trainer.strategy=ddp")
     shared = Path("runs/sft/version_0")
     torch.testing.assert_close(weights(shared), weights(alone), rtol=0, atol=1e-4)
     for split in ("train", "val", "test"):

@@ -1,5 +1,7 @@
 """What rounding to bf16 must not cost: a young adapter, or a fast path."""
 
+import os
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def test_a_young_adapter_is_not_rounded_away(family, name, path):
     assert (change * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.skipif(not os.environ.get("LITPOLICY_TEST_SLOW"), reason="takes minutes on a CPU without bf16 units")
 def test_gpt2_with_lora_keeps_its_fast_paths_in_bf16():
     engine = Engine(load_model(find_source("openai-community/gpt2"), lora={}, frozen_dtype=torch.bfloat16))
     assert self_check(engine) == []

@@ -16,6 +16,7 @@ from litpolicy.command_line.jsonargparse_internals import keys_of, prefer_whole_
 from litpolicy.datamodules import MarketData
 from litpolicy.lightning_modules import IQL
 from litpolicy.lightning_modules.core import lightning_internals
+from litpolicy.lm.hub.lora import is_recurrent
 from litpolicy.runtime import torch_internals, transformers_internals
 from support.engines import engine_for
 from support.models import config
@@ -90,7 +91,7 @@ def test_transformers_switches_its_attention_and_marks_its_models():
     llama(torch.tensor([[1, 2]]), mine="ours")
     assert calls == ["ours", "ours"]
     assert list(map(transformers_internals.attention_is_replaceable, (llama, bloom))) == [True, False]
-    assert list(map(transformers_internals.is_stateful, (llama, mamba))) == [False, True]
+    assert list(map(is_recurrent, (llama, mamba))) == [False, True]
 
 
 def test_the_trainers_undeclared_attributes():

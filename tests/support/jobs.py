@@ -58,6 +58,11 @@ def finish(ranks, seconds=200):
     return statuses
 
 
+def on_two_processes(*arguments):
+    """Run a command to its end, as two processes of one job."""
+    assert finish(start(*arguments, processes=2)) == [0, 0], Path("process0.log").read_text()
+
+
 def outcome(run):
     """All that a finished run must share with an unbroken one: its export and its report, but for names and times."""
     facts = report(run)

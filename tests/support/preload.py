@@ -1,15 +1,19 @@
-"""What the fork server of `jobs.start` imports once."""
+"""The slow imports, done once: by each test process, and by the fork server of `jobs.start`."""
 
+import gc
 import importlib
 import runpy
 from pathlib import Path
 
+MODULES = (
+    *("litpolicy.command_line.commands", "datasets", "peft", "onnx", "torch.utils.tensorboard"),
+    *("matplotlib.figure", "matplotlib.backends.backend_svg", "matplotlib.backends.backend_agg"),
+    *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto", "support.callbacks"),
+)
+
 runpy.run_path(str(Path(__file__).parents[2] / "cli.py"))  # makes this checkout the package `litpolicy`
-for name in (
-    "litpolicy.command_line.commands",
-    "datasets",
-    "peft",
-    "matplotlib.figure",
-    "transformers.models.llama.modeling_llama",
-):
+gc.disable()
+for name in MODULES:
     importlib.import_module(name)
+gc.freeze()
+gc.enable()

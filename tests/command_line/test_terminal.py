@@ -1,8 +1,11 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
 
 import yaml
+
+from support.running import SMALL_IQL, fit
 
 # Equal unions share an entry in typing's cache, so the first to be written sets the order of all the others.
 FLOAT_FIRST = """
@@ -27,3 +30,9 @@ def test_one_batch_and_all_batches_stay_apart_whatever_was_imported_first():
     line = [sys.executable, "-c", FLOAT_FIRST, "fit", "--config=iql.yaml", *flags, "--print_config"]
     read = yaml.safe_load(subprocess.run(line, capture_output=True, text=True, check=True).stdout)["trainer"]
     assert [repr(read[f"limit_{split}_batches"]) for split in ("train", "val", "test")] == ["1", "1", "1.0"]
+
+
+def test_a_terminal_that_lacks_a_character_shows_its_code(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    fit(*SMALL_IQL, "--trainer.max_epochs=1", name="Zoë")
+    assert b"Zo\\xeb" in sys.stdout.buffer.getvalue()
