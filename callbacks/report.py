@@ -55,11 +55,13 @@ class Report(Callback):
         device = trainer.strategy.root_device
         arguments = {"model": module.arguments, "data": data.arguments}
         seconds = list(module.clock.update_seconds)[1:]
+        account = data.account()
         return {
             "format_version": VERSIONS["report"],
             "algorithm": type(module).__name__,
             "config": without_secrets(self.config or arguments),
             "dataset": data.describe(),
+            "input": account and account.as_json(),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": trainer.world_size,
             "precision": trainer.precision,

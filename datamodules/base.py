@@ -12,11 +12,12 @@ from torch import Tensor
 
 from litpolicy.errors import require
 from litpolicy.runtime.arguments import constructor_arguments
-from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import run_seed
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
+from .account import Account
 from .loader import Loader, Shuffle
 from .readers.files import FileOptions
 
@@ -77,6 +78,20 @@ class Data(LightningDataModule):
     def describe(self) -> Json:
         """Return the report's `dataset`. Its `fingerprint` changes whenever the training examples do."""
         raise NotImplementedError
+
+    def account(self) -> Account | None:
+        """Tell what became of the rows that were read. Data that reads no rows has no account."""
+        return None
+
+    def print_account(self) -> None:
+        """Log the account, with a warning if much of the input is lost."""
+        account = self.account()
+        if account is None:
+            return
+        log.info("\n".join(account.lines()))
+        warning = account.loss_warning()
+        if warning is not None:
+            self.warnings.add(warning)
 
     # The results
 

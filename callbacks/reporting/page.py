@@ -36,6 +36,7 @@ def write_page(folder: Path, report: Json, module: Algorithm, command: str | Non
         remarks=module.data.remarks(Outcome.of(results)),
         curves=curve_pictures(record.history, monitor, record.best_update),
         pictures=pictures,
+        account=module.data.account(),
         examples=record.examples.get("test") or record.examples.get("val") or [],
         command=command,
     )

@@ -248,6 +248,7 @@ class Algorithm(LightningModule):
                 self.warnings.add(warning)
         self.prepare(stage)
         if stage == "fit":
+            self.data.print_account()
             check_validation_interval(trainer, len(self.data.train_dataloader()))
             self._shape = self._run_shape()
 

@@ -8,6 +8,9 @@ from litpolicy.tasks.transitions.fqe import FQEInputs, estimate_return
 STATES, GAMMA = 5, 0.9
 
 
+pytestmark = pytest.mark.slow
+
+
 def test_the_estimate_matches_the_exact_value_of_a_small_mdp():
     rng = np.random.default_rng(0)
     moves = rng.dirichlet(np.ones(STATES + 1), (STATES, 2))  # the last state is terminal
