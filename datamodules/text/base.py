@@ -56,6 +56,8 @@ class Converted:
     example: Example | None  # None: there is not even a prompt to answer
     group: str  # rows of one group are never in different splits
     problem: str = ""  # why the row is not to be trained on or scored
+    remedy: str = ""  # a sentence that names the key which would keep such rows
+    remarks: tuple[str, ...] = ()  # what the account of the input is to count, though the row is used
 
 
 class TextRows(Data):
