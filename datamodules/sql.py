@@ -4,6 +4,7 @@ import math
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
@@ -18,6 +19,18 @@ from .text.base import OTHER_TEXT, Converted, TextRows
 from .text.sources import RowSource, find_rows, generated_rows
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
+_EMPTY = "their gold query returns no rows"
+_REMEDIES = {  # by the way in which a gold query fails
+    "it is over the time limit": "Raise data.query_seconds.",
+    **dict.fromkeys(("no such table", "no such column"), "Check that data.database is what they ask about."),
+}
+
+
+class _ShownSchema(NamedTuple):
+    """A database's schema as the prompt shows it, and what the account of the input says of that."""
+
+    text: str
+    remarks: tuple[str, ...]
 
 
 class SQLData(TextRows):
@@ -31,6 +44,7 @@ class SQLData(TextRows):
         system_prompt: Replaces the instruction.
         schema_style: The prompt shows one line for each table, or the full CREATE statements.
         query_seconds: The time limit of one query.
+        drop_empty: Leave out the questions whose gold query returns no rows, which a wrong query can match.
         max_length: The most tokens in a row. A longer one is dropped and counted. Unset: the model's limit, up to
             4,096.
         max_rows: Use at most this many rows, drawn at random.
@@ -53,6 +67,7 @@ class SQLData(TextRows):
         system_prompt: str | None = None,
         schema_style: prompt.SchemaStyle = "compact",
         query_seconds: float = 2.0,
+        drop_empty: bool = False,
         max_length: int | None = None,
         max_rows: int | None = None,
         val_fraction: float = 0.1,
@@ -77,17 +92,18 @@ class SQLData(TextRows):
         require(path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
         self.database = database or SHOP
         self.schema_style = schema_style
+        self.drop_empty = drop_empty
         self.split_seed = seed or 0
         self.instruction = prompt.INSTRUCTION if system_prompt is None else system_prompt
         self._grader = Grader(query_seconds)
-        self._schemas: dict[Path, str] = {}
+        self._schemas: dict[Path, _ShownSchema] = {}
 
     def source(self) -> RowSource:
         """Find the questions. Their key covers the databases, which decide the prompts and which gold queries run."""
         databases = list(self._databases.values())
         if len(databases) == 1:
             self._schema(databases[0])  # so that a damaged file is not blamed on the first row
-        files = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in databases]
+        files = [(file, sandbox.file_state(file)) for file in databases]
         if self.path is not None:
             found = find_rows(self.path, None, ("question", "sql", "query"), self.file_options)
             return RowSource((found.key, files), found.rows)
@@ -104,7 +120,8 @@ class SQLData(TextRows):
         evidence = str(row.get("evidence") or "").strip()
         if not question:
             return Converted(None, "", "they have no question")
-        messages = prompt.messages(self.instruction, self._schema(database), question, evidence)
+        schema = self._schema(database)
+        messages = prompt.messages(self.instruction, schema.text, question, evidence)
         group = repr((db_id, question.lower().split()))
         gold = _gold_query(row)
         if not gold:
@@ -114,11 +131,16 @@ class SQLData(TextRows):
         columns = {**row, "question": question, "sql": gold, "db_id": db_id, "task_name": task_name}
         example = Example(messages, [{"role": "assistant", "content": gold}], columns=columns)
         try:
-            sandbox.run(database, gold, self._grader.seconds)
+            result = sandbox.run(database, gold, self._grader.seconds)
         except sandbox.QueryError as error:
-            kind = re.sub(r"^near .*: |: .*", "", str(error), flags=re.DOTALL)  # one warning for each kind
-            return Converted(example, group, f"their gold query fails ({kind})")
-        return Converted(example, group)
+            kind = re.sub(r"^near .*: |: .*", "", str(error), flags=re.DOTALL)  # one count for each kind
+            return Converted(example, group, f"their gold query fails ({kind})", _REMEDIES.get(kind, ""))
+        if result.rows:
+            return Converted(example, group, remarks=schema.remarks)
+        if self.drop_empty:
+            return Converted(example, group, _EMPTY, "Set data.drop_empty to false to keep them.")
+        remark = f"{_EMPTY}, which a wrong query can match; data.drop_empty leaves them out"
+        return Converted(example, group, remarks=(remark, *schema.remarks))
 
     def rewards(self) -> list[Reward]:
         """Reward answers by `execution`."""
@@ -170,9 +192,12 @@ class SQLData(TextRows):
             return set()
         return {name for name in names if re.fullmatch(r"[\w .-]{1,40}", name)}
 
-    def _schema(self, database: Path) -> str:
+    def _schema(self, database: Path) -> _ShownSchema:
         if database not in self._schemas:
-            self._schemas[database] = prompt.schema_text(sandbox.tables(database), self.schema_style)
+            schema = sandbox.schema(database)
+            left_out = listing(schema["unreadable"], 5)
+            remarks = (f"their prompt leaves out {left_out}, which SQLite cannot read",) if left_out else ()
+            self._schemas[database] = _ShownSchema(prompt.schema_text(schema["tables"], self.schema_style), remarks)
         return self._schemas[database]
 
 

@@ -1,6 +1,8 @@
 """The text-to-SQL prompt."""
 
 import re
+import sqlite3
+from contextlib import closing
 from typing import Literal
 
 from litpolicy.runtime.types import Json
@@ -34,8 +36,19 @@ def _table_line(table: TableSchema) -> str:
 
 
 def _identifier(name: str) -> str:
-    """Quote a name unless it is a plain word."""
-    if re.fullmatch(r"[^\W\d]\w*", name):
+    """Quote a name unless it is a word that a query can use as it is."""
+    if re.fullmatch(r"[^\W\d]\w*", name) and not _is_reserved(name):
         return name
     escaped = name.replace('"', '""')
     return f'"{escaped}"'
+
+
+def _is_reserved(word: str) -> bool:
+    """Ask SQLite whether it takes a word for something other than a name. Most keywords, such as `key`, are not."""
+    table = f'WITH "{word}"("{word}") AS (SELECT 7)'
+    with closing(sqlite3.connect(":memory:")) as connection:
+        try:
+            rows = connection.execute(f"{table} SELECT {word}, ({word}), {word}.{word} FROM {word}").fetchall()
+        except sqlite3.OperationalError:
+            return True
+    return rows != [(7, 7, 7)]

@@ -2,18 +2,23 @@
 
 import math
 import re
+import time
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
 from litpolicy.errors import UsageError, brief
 
-from .sandbox import QueryError, Result, Row, Value, run
+from .sandbox import QueryError, Result, Row, Value, file_state, run
 
 RUNS = 0.05  # partial credit
 RIGHT_WIDTH = 0.05
 OVERLAP = 0.4
 GOLD_PATIENCE = 10  # a gold query has passed once, and must not fail later because the machine is busy
+DECIMALS = 1e-6  # numbers are equal if they agree to six decimals and to six digits
+ARITHMETIC = 5e-13  # or within this share, which a long sum may lose, and which is under a millisecond of a Unix time
+RESIDUE = 1e-9  # a sum that should cancel to 0 may leave this much
+CLOCK_TICK_NS = 2 * 10**9  # on some file systems, two writes within this time leave the same time stamp
 _FENCED = re.compile(r"```(?:[ \t]*(?:sqlite3?|sql)\b|[\w-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
 _WORDS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|(\w+|[()])""", re.DOTALL)
 
@@ -68,15 +73,28 @@ def _without_rounding(rows: list[Row]) -> list[Row]:
 
 
 def _snapped(column: tuple[Value, ...]) -> list[Value]:
-    """Replace each number by the smallest that is within rounding of it. Two whole numbers must be equal."""
+    """Replace each number by the smallest that is within rounding of it."""
     anchors: dict[Value, Value] = {}
     anchor = None
     for number in sorted({value for value in column if isinstance(value, int | float)}):
-        both_whole = anchor is not None and float(anchor).is_integer() and float(number).is_integer()
-        if anchor is None or both_whole or not math.isclose(number, anchor, rel_tol=1e-6, abs_tol=1e-9):
+        if anchor is None or not _within_rounding(anchor, number):
             anchor = number
         anchors[number] = anchor
     return [anchors.get(value, value) for value in column]
+
+
+def _within_rounding(first: float, second: float) -> bool:
+    """Whether two different numbers may be the same result, computed in two ways. Whole numbers never are."""
+    if _is_whole(first) and _is_whole(second):
+        return False
+    if first == 0 or second == 0:
+        return abs(first - second) <= RESIDUE
+    return math.isclose(first, second, rel_tol=ARITHMETIC, abs_tol=DECIMALS * min(1, abs(first)))
+
+
+def _is_whole(number: float) -> bool:
+    """Whether a number is an integer, other than by being a float that is too large to have a fraction."""
+    return isinstance(number, int) or (number.is_integer() and abs(number) < 2**53)
 
 
 class Grader:
@@ -84,18 +102,30 @@ class Grader:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.grade = lru_cache(4096)(self._grade)
+        self._score = lru_cache(4096)(self._run_answer)
         self._gold = lru_cache(16)(self._run_gold)
 
-    def _grade(self, answer: str, gold_sql: str, database: str) -> float:
+    def grade(self, answer: str, gold_sql: str, database: str) -> float:
+        """Score an answer on the database as it is now. One that cannot be read gives a `UsageError`, not a score."""
+        file = Path(database)
+        return self._score(answer, gold_sql, file, _version(file))
+
+    def _run_answer(self, answer: str, gold_sql: str, database: Path, version: object) -> float:
         try:
-            found = run(Path(database), bare_sql(answer), self.seconds)
+            found = run(database, bare_sql(answer), self.seconds)
         except QueryError:
             return 0.0
-        return compare(found, self._gold(gold_sql, database), ordered=orders_its_result(gold_sql))
+        return compare(found, self._gold(gold_sql, database, version), ordered=orders_its_result(gold_sql))
 
-    def _run_gold(self, sql: str, database: str) -> Result:
+    def _run_gold(self, sql: str, database: Path, version: object) -> Result:
         try:
-            return run(Path(database), sql, GOLD_PATIENCE * self.seconds)
+            return run(database, sql, GOLD_PATIENCE * self.seconds)
         except QueryError as error:
             raise UsageError(f"A gold query no longer runs on {database} ({brief(error)}): {brief(sql)}") from error
+
+
+def _version(database: Path) -> object:
+    """Return a key under which a database's results can be remembered. Just after a write, it equals no other."""
+    state = file_state(database)
+    is_fresh = any(abs(time.time_ns() - written) < CLOCK_TICK_NS for _, written in state)
+    return object() if is_fresh else state

@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 import threading
+import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -17,6 +19,7 @@ from . import worker
 Value = int | float | str | bytes | None
 Row = tuple[Value, ...]
 GRACE_SECONDS = 0.5  # for the worker to stop a query by itself, before it is killed
+LOCK_SECONDS = 5.0  # the wait for a writer, which does not count against a query's time
 
 
 class QueryError(Exception):
@@ -74,8 +77,7 @@ def _take_worker() -> _Worker:
     return idle if idle.process.poll() is None else _Worker()
 
 
-def _request(file: Path, sql: str | None, seconds: float) -> Json:
-    """Have a worker run a query, or without one list the tables."""
+def _ask_worker(file: Path, sql: str | None, seconds: float) -> Json:
     taken = _take_worker()
     line = taken.send((str(file.resolve()), sql, seconds), seconds + GRACE_SECONDS)
     if not line.endswith("\n"):
@@ -83,24 +85,61 @@ def _request(file: Path, sql: str | None, seconds: float) -> Json:
         raise QueryError("it is over the time limit")
     _idle.put(taken)
     reply: Json = json.loads(line)
+    return reply
+
+
+def _request(file: Path, sql: str | None, seconds: float) -> Json:
+    """Have a worker run a query, or without one describe the database."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    reply = _ask_worker(file, sql, seconds)
+    while _is_locked(reply) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        reply = _ask_worker(file, sql, seconds)
+    if "fault" in reply:
+        raise UsageError(f"data.database: {file} {_fault(reply)}")
     if "error" in reply:
         raise QueryError(reply["error"])
     return reply
 
 
+def _is_locked(reply: Json) -> bool:
+    return str(reply.get("fault")).startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL"))
+
+
+def _fault(reply: Json) -> str:
+    """Say why a database could not be opened."""
+    if _is_locked(reply):
+        return "is locked by a program that is writing to it. Let that program commit or close it, or use a copy."
+    if reply["fault"].startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+        return f"is not a SQLite database, or is damaged ({brief(reply['reason'])})."
+    if reply["fault"].startswith("SQLITE_READONLY"):
+        return "has an unfinished write, which a reader cannot settle. Open it once with the right to write to it."
+    return f"cannot be opened ({brief(reply['reason'])})."
+
+
 def run(file: Path, sql: str, seconds: float) -> Result:
-    """Run one reading statement. Anything else raises `QueryError`."""
+    """Run one reading statement. Anything else raises `QueryError`, and a file that cannot be read `UsageError`."""
     reply = _request(file, sql, seconds)
     # JSON has no bytes, so a blob arrives as a list that holds its hexadecimal digits.
     rows = [tuple(bytes.fromhex(cell[0]) if isinstance(cell, list) else cell for cell in row) for row in reply["rows"]]
     return Result(reply["width"], rows, frozenset(map(tuple, reply["reads"])))
 
 
-def tables(file: Path) -> list[worker.TableSchema]:
-    """List the tables of a file, which must be a database that has some."""
+def schema(file: Path) -> worker.Schema:
+    """Describe a file, which must be a database that has tables."""
     try:
-        found: list[worker.TableSchema] = _request(file, None, 60)["tables"]
+        reply = _request(file, None, 60)
     except QueryError as error:
-        raise UsageError(f"data.database: {file} is not a SQLite database, or is damaged ({brief(error)}).") from error
-    require(found, f"data.database: {file} has no tables.")
-    return found
+        raise UsageError(f"data.database: the tables of {file} cannot be listed ({brief(error)}).") from error
+    require(reply["tables"], f"data.database: {file} has no tables that can be read.")
+    return {"tables": reply["tables"], "unreadable": reply["unreadable"]}
+
+
+def file_state(file: Path) -> tuple[tuple[int, int], ...]:
+    """Return the sizes and times that change with a database's content, some of which may be in its WAL file."""
+    state = []
+    for ending in ("", "-wal"):
+        with suppress(FileNotFoundError):
+            stat = Path(f"{file.resolve()}{ending}").stat()
+            state.append((stat.st_size, stat.st_mtime_ns))
+    return tuple(state)

@@ -1,5 +1,6 @@
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -109,3 +110,23 @@ def test_every_geoquery_gold_query_scores_one_against_itself(real_data):
     golds = [json.loads(line)["sql"] for line in questions.read_text().splitlines()]
     assert sorted(example.columns["sql"] for example in examples) == sorted(golds)
     assert set(own_rewards(data, examples, [example.columns["sql"] for example in examples])) == {1}
+
+
+def test_questions_without_gold_rows_are_kept_and_remarked_on_unless_they_are_to_be_dropped():
+    empty = {"question": "Empty", "sql": "SELECT id FROM a WHERE id < 0"}
+    write_rows([{"question": "Full", "sql": "SELECT id FROM a"}, empty])
+    kept = SQLData("rows.jsonl", database=database("x.db"), **ALL_TRAIN)
+    dropped = SQLData("rows.jsonl", database="x.db", drop_empty=True, **ALL_TRAIN)
+    assert (kept.size("train"), dropped.size("train")) == (2, 1)
+    assert "returns no rows" in kept.convert(empty).remarks[0]
+    assert "data.drop_empty" in dropped.convert(empty).remedy
+
+
+def test_spider_dk_runs_in_spiders_layout_and_every_question_is_accounted_for(real_data):
+    questions = real_data / "spider_dk/questions.jsonl"
+    data = SQLData(str(questions), database=str(real_data / "spider_dk/database"), **ALL_TRAIN)
+    converted = [data.convert(json.loads(line)) for line in questions.read_text().splitlines()]
+    fates = Counter((bool(row.problem), len(row.remarks)) for row in converted)
+    assert fates == {(False, 0): 110, (False, 1): 16, (True, 0): 1}
+    examples = rows(SQLData(str(questions), database=data.database, drop_empty=True, **ALL_TRAIN))
+    assert own_rewards(data, examples, [example.columns["sql"] for example in examples]) == [1] * 110

@@ -85,7 +85,9 @@ def test_numbers_are_compared_within_rounding_in_any_order():
     for _ in range(200):
         cells = [None, "a", b"a", 3, 0.5, 1.0000005, 1e9 / 7, rng.random()]
         gold = [tuple(rng.choices(cells, k=2)) for _ in range(rng.randint(1, 9))]
-        noisy = [tuple(v * (1 + rng.uniform(-1e-9, 1e-9)) if isinstance(v, float) else v for v in row) for row in gold]
+        noisy = [
+            tuple(v * (1 + rng.uniform(-1e-13, 1e-13)) if isinstance(v, float) else v for v in row) for row in gold
+        ]
         assert score(rng.sample(noisy, len(noisy)), gold) == 1
         assert score([*noisy[1:], (0.501, None)], gold) <= 0.5
     assert score([(3.0,)], [(3,)]) == 1
@@ -136,7 +138,7 @@ def test_harmful_sql_scores_zero_within_the_limit_and_changes_nothing(database, 
 def test_a_database_in_wal_mode_is_read_whole_and_gets_no_new_files(database):
     with closing(sqlite3.connect(database, isolation_level=None)) as writer:
         writer.executescript("PRAGMA journal_mode=WAL; INSERT INTO categories VALUES (99, CAST(x'ff' AS TEXT))")
-        assert run(database, "SELECT name, x'01' FROM categories WHERE id = 99", 5).rows == [("\ufffd", b"\x01")]
+        assert run(database, "SELECT name, x'01' FROM categories WHERE id = 99", 5).rows == [("\udcff", b"\x01")]
     assert run(database, "SELECT COUNT(*) FROM categories", 5).rows == [(9,)]
     assert list(database.parent.iterdir()) == [database]
 
