@@ -16,9 +16,11 @@ from litpolicy.errors import UsageError, require
 from .files import HEAD_BYTES, column_key, opened, require_column_limit
 
 DELIMITERS = "\t;|,"  # the first wins a tie
+SPACES = r"\s+"  # the delimiter of a table whose cells stand between runs of spaces or tabs
 SAMPLED_LINES = 200
 NAMED_HEADER_ROWS = 10  # a header is looked for by its names among this many rows
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_BARE_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?<![.,])([eE][-+]?\d+)?\s*")
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d.\s]*\d,\d+(e-?\d+)?\s*")
 _DECIMAL_POINT = re.compile(r"\s*-?\d*\.(\d{1,2}|\d{4,})\s*")  # three digits after a point may be thousands
 
@@ -47,10 +49,11 @@ class _Candidate(NamedTuple):
     score: float
 
 
-def find_dialect(file: Path, encoding: str, names: Collection[str] = ()) -> Dialect:
+def find_dialect(file: Path, encoding: str, names: Collection[str] = (), *, spaces: bool = False) -> Dialect:
     """Try each delimiter on a file's first lines, and keep the one that makes the best table of them.
 
     The header is the first row that holds one of `names`, or else the first that is about as wide as most rows.
+    With `spaces`, runs of spaces are tried too, which suits numbers but not prose.
     """
     lines = _first_lines(file, encoding)
     keys = {column_key(name) for name in names}
@@ -62,8 +65,25 @@ def find_dialect(file: Path, encoding: str, names: Collection[str] = ()) -> Dial
     best = max(candidates, key=lambda candidate: candidate.score)
     if best.score == 0 and candidates[-1].delimiter == ",":  # a single column is read as CSV
         best = candidates[-1]
+    if spaces:
+        best = _or_spaces(best, lines)
     require_column_limit(len(best.header.cells), file)
     return Dialect(best.delimiter, best.header.lines_above, best.header.cells, _decimal_mark(best))
+
+
+def _or_spaces(best: _Candidate, lines: list[str]) -> _Candidate:
+    """Split at spaces instead, if that makes more rows agree and breaks up no number."""
+    spaced = _candidate(lines, SPACES, set())
+    if spaced is None or spaced.score == 0:
+        return best
+    gained = _count_numbers(spaced) - _count_numbers(best)
+    if spaced.score == best.score:  # the commas of `1,5 2,5` agree as well as its spaces do
+        return spaced if gained > 0 and best.delimiter == "," else best
+    return spaced if spaced.score > best.score and gained >= 0 and _count_numbers(spaced) else best
+
+
+def _count_numbers(table: _Candidate) -> int:
+    return sum(bool(_BARE_NUMBER.fullmatch(cell)) for row in table.rows for cell in row.cells)
 
 
 def _first_lines(file: Path, encoding: str) -> list[str]:
@@ -99,7 +119,11 @@ def _candidate(lines: list[str], delimiter: str, keys: set[str]) -> _Candidate |
 
 def _rows(lines: list[str], delimiter: str) -> list[_Row]:
     """Split lines into the rows that are not blank. A quoted cell may span several lines."""
-    reader = csv.reader(lines, delimiter=delimiter)
+    if delimiter == SPACES:
+        bare = (line.strip().lstrip("#% \t").replace("\t", " ") for line in lines)  # numpy comments its header out
+        reader = csv.reader(bare, delimiter=" ", skipinitialspace=True)
+    else:
+        reader = csv.reader(lines, delimiter=delimiter)
     rows = []
     lines_above = 0
     for cells in reader:

@@ -14,9 +14,10 @@ from litpolicy.runtime.types import Array
 from .dialect import find_dialect
 from .files import (
     ARROW_FILES,
-    DATA_FILES,
     HEAD_BYTES,
     JSON_FILES,
+    PLAIN_FILES,
+    TABLE_FILES,
     TEXT_TABLES,
     FileOptions,
     chunks,
@@ -27,6 +28,8 @@ from .files import (
 )
 from .records import arrow_table, read_records
 from .sources import ending, find_files
+
+_NOTE = re.compile(r"(read_?me|licen[cs]e|copying|notice|source|note|citation|changelog|requirement)s?(\W|_|$)", re.I)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def read_table(path: str, options: FileOptions) -> Table:
     """Read every file that a path stands for, as one table. Files named after splits fill a `split` column."""
     frames: list[pd.DataFrame] = []
     files = []
-    for file, split in _table_files(path).items():
+    for file, split in _table_files(path, options).items():
         frame = _tidy(_read_file(file, options), str(file))
         require(len(frame), f"{file} has no rows.")
         if split is not None:
@@ -74,16 +77,24 @@ def read_table(path: str, options: FileOptions) -> Table:
     return Table(pd.concat(frames, ignore_index=True), path, files, places)
 
 
-def _table_files(path: str) -> dict[Path, str | None]:
-    """Find a table's files. Beside other data files, a .json file is taken to be a note."""
-    found = find_files(path, DATA_FILES)
-    without_notes = {file: split for file, split in found.items() if ending(file) != ".json"}
-    return without_notes or found
+def _table_files(path: str, options: FileOptions) -> dict[Path, str | None]:
+    """Find a table's files. Beside other data files, .json, .txt and .dat files are taken to be notes."""
+    found = find_files(path, TABLE_FILES)
+    plain = [file for file in found if ending(file) in PLAIN_FILES]
+    not_notes = [file for file in plain if file.name == Path(path).name or not _NOTE.match(file.name)]
+    others = [file for file in found if file not in plain]
+    chosen = [file for file in others if ending(file) != ".json"] or others or not_notes
+    require(chosen, f"data.path: {path} holds no data file, only {listing(file.name for file in plain)}.")
+    if others and not_notes:
+        names = listing(file.name for file in not_notes)
+        options.warnings.add(f"Beside the other data files of {path}, these are taken to be notes: {names}.")
+    has_splits = any(found[file] == "train" for file in chosen)
+    return {file: found[file] if has_splits else None for file in chosen}
 
 
 def _read_file(file: Path, options: FileOptions) -> pd.DataFrame:
     """Read one file into a frame whose index holds each row's place in it."""
-    if ending(file) in TEXT_TABLES:
+    if ending(file) in (*TEXT_TABLES, *PLAIN_FILES):
         return _read_csv(file, options)
     if ending(file) in JSON_FILES:
         return _read_json(file, options)
@@ -92,7 +103,7 @@ def _read_file(file: Path, options: FileOptions) -> pd.DataFrame:
 
 def _read_csv(file: Path, options: FileOptions) -> pd.DataFrame:
     encoding = file_encoding(file, options)
-    dialect = find_dialect(file, encoding)
+    dialect = find_dialect(file, encoding, spaces=True)
     _refuse_long_lines(file)
     with opened(file) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are dealt with cell by cell
@@ -101,7 +112,9 @@ def _read_csv(file: Path, options: FileOptions) -> pd.DataFrame:
             frame = pd.read_csv(
                 stream,
                 sep=dialect.delimiter,
-                skiprows=dialect.skip,
+                skiprows=dialect.skip + 1,
+                header=None,
+                names=range(len(dialect.header)),
                 decimal=dialect.decimal,
                 encoding=encoding,
                 encoding_errors="replace",  # a damaged cell is then no number, and is dealt with as such
@@ -111,7 +124,7 @@ def _read_csv(file: Path, options: FileOptions) -> pd.DataFrame:
             )
         except pd.errors.ParserWarning as error:
             raise UsageError(f"{file}: rows have more cells than the header has names.") from error
-    frame.columns = pd.Index(dialect.header[: frame.shape[1]])  # pandas would rename repeated names
+    frame.columns = pd.Index(dialect.header)
     first_line = dialect.skip + 2
     frame.index = pd.RangeIndex(first_line, first_line + len(frame))
     if dialect.decimal == ",":

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from litpolicy.datamodules.offline import Spaces
-from litpolicy.datamodules.readers.files import DATA_FILES, FileOptions
+from litpolicy.datamodules.readers.files import TABLE_FILES, FileOptions
 from litpolicy.datamodules.readers.sources import ending, find_files
 from litpolicy.datamodules.readers.splits import SPLITS
 from litpolicy.datamodules.readers.tables import read_table
@@ -94,7 +94,7 @@ def _array_files(path: str) -> dict[Path, str | None]:
         Path(path).suffix.lower() not in (".pkl", ".pickle", ".pt", ".npy"),
         f"{path} is not read: loading pickles can run code. Save its arrays with numpy.savez.",
     )
-    files = find_files(path, (*ARRAY_FILES, *DATA_FILES))
+    files = find_files(path, (*ARRAY_FILES, *TABLE_FILES))
     return {file: split for file, split in files.items() if ending(file) in ARRAY_FILES}
 
 

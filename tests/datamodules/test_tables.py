@@ -4,6 +4,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from litpolicy.datamodules import TextData
+from litpolicy.datamodules.readers.files import FileOptions
+from litpolicy.datamodules.readers.tables import read_table
 from litpolicy.errors import UsageError
 from support.markets import load, table
 
@@ -106,3 +109,41 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         load(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("one.txt", "a b y\n1.5 2 -3\n4 5.25 6\n"),
+        ("aligned.dat", "  a     b   y \n  1.5   2  -3\n\n  4  5.25   6  \n"),
+        ("tabs.txt", "a\tb\ty\n1.5\t\t2\t\t-3\n4\t5.25\t\t6\n"),
+        ("numpy.txt", "# a b y\n1.5e+00 2.0e+00 -3.0e+00\n4.0e+00 5.25e+00 6.0e+00\n"),
+        ("commas.txt", "a b y\n1,5 2 -3\n4 5,25 6\n"),
+        ("spaces.csv", '"a" "b" "y"\n1.5 2 -3\n4 5.25 6\n'),
+        ("csv.txt", "a, b, y\n1.5, 2, -3\n4, 5.25, 6\n"),
+    ],
+)
+def test_plain_text_tables_and_runs_of_spaces(name, text):
+    Path(name).write_text(text)
+    assert read_table(name, FileOptions()).frame.to_dict("list") == {"a": [1.5, 4], "b": [2, 5.25], "y": [-3, 6]}
+
+
+def test_a_folders_notes_are_not_its_data():
+    Path("folder").mkdir()
+    for name in ("README.txt", "LICENSE-MIT.txt", "SOURCE.txt"):
+        Path("folder", name).write_text("a b\n7 8\n")
+    with pytest.raises(UsageError, match="holds no data file"):
+        read_table("folder", FileOptions())
+    assert len(read_table("folder/SOURCE.txt", FileOptions()).frame) == 1
+    Path("folder/points.txt").write_text("a b\n1 2\n")
+    assert read_table("folder", FileOptions()).frame["a"].tolist() == [1]
+    Path("folder/points.csv").write_text("a,b\n3,4\n")
+    options = FileOptions()
+    assert read_table("folder", options).frame["a"].tolist() == [3]
+    assert "points.txt" in options.warnings[0]
+
+
+def test_a_txt_file_is_not_taken_for_a_table_of_text():
+    Path("story.txt").write_text("text\nOnce upon a time, there was a fox.\n")
+    with pytest.raises(UsageError, match="unknown file type"):
+        TextData("story.txt").setup("fit")
