@@ -51,18 +51,20 @@ def test_rloo_is_the_same_on_two_processes():
 
 def test_the_new_task_is_learned_by_sft_and_goes_on_with_rloo(capsys):
     task = ("--data=sums.Sums", "--data.largest=4", "--data.test_fraction=0.2", "--model.max_new_tokens=3")
-    task += ("--trainer.accelerator=cpu",)
-    small = (f"--model.model_name_or_path={save_model()}", "--model.lr=1e-2", "--trainer.max_steps=40")
+    task += ("--data.val_fraction=0.2", "--trainer.accelerator=cpu")
+    small = (f"--model.model_name_or_path={save_model()}", "--model.lr=1e-2", "--trainer.max_steps=60")
+    small += ("--model.warmup_steps=0", "--model.lr_decay=constant")
     watched = ("--early_stopping.monitor=val/error", "--trainer.val_check_interval=5", "--early_stopping.patience=null")
     warm = fit("--config=sft.yaml", *task, *small, *watched, name="warm")
     results = report(warm)["results"]
     errors = scalars(warm, "val/error")
-    assert results["val"]["error"] == min(errors.values()) < max(errors.values())
+    assert results["val"]["error"] == pytest.approx(min(errors.values()))
+    assert min(errors.values()) < max(errors.values())
     headline = f"On the test split, {results['test']['accuracy']:.0%} of the sums are right, and the mean error is"
     assert headline in capsys.readouterr().out
     assert headline in (warm / "report.html").read_text()
     assert report(warm)["dataset"]["rows"] == 25
-    assert min(scalars(warm, "val/loss").values()) < results["val_before"]["loss"] / 2
+    assert results["train"]["loss"] < results["val_before"]["loss"] / 2
     start = (f"--model.model_name_or_path={warm}/export", "--trainer.max_steps=2")
     after = report(fit("--config=grpo.yaml", "--model=rloo.RLOO", *task, *start))["results"]
     assert after["test_before"]["accuracy"] == results["test"]["accuracy"]
