@@ -12,6 +12,7 @@ from litpolicy.runtime.formats import VERSIONS, check_version
 
 from .engine import Engine, Scores
 from .hub.location import require_complete
+from .hub.multimodal import tower_weights
 from .hub.source import Source, loading
 from .packing import Pass
 
@@ -67,6 +68,9 @@ class Critic(nn.Module):
         with loading(source.named.name), safe_open(path, "pt") as file:
             check_version("export", int((file.metadata() or {}).get("format_version", 0)), path)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if self.backbone is not None:  # the first release stored a multimodal model's towers, which never change
+            for name in tower_weights(self.backbone, weights) - self._trained().keys():
+                del weights[name]
         fits = _shapes(weights) == _shapes(self._trained())
         if fits:
             self.load_state_dict(weights, strict=False)

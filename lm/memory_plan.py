@@ -11,8 +11,9 @@ from litpolicy.runtime.memory import WAYS_OUT, available_bytes, free_bytes
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.types import Json
 
-from .hub.loading import embedding_shape
+from .hub.loading import embedding_shape, train_all_but
 from .hub.lora import add_adapter, lora_settings
+from .hub.multimodal import auto_class, towers
 from .hub.source import Source, loading
 from .kernels.head import CHUNK_LOGITS
 from .kernels.static_cache import MAX_ROWS
@@ -145,7 +146,8 @@ class MemoryPlanner:
     def plan(self, budget: int, tokens: int | None = None) -> MemoryPlan:
         """Estimate the memory for a budget. `tokens` is the largest pass; unset, the budget or the longest row."""
         tokens = max(budget, self.workload.longest_row) if tokens is None else tokens
-        weights = self.frozen * self.workload.dtype.itemsize + 4 * self.trained
+        frozen_size = 4 if self.job.lora is None else self.workload.dtype.itemsize
+        weights = frozen_size * self.frozen + 4 * self.trained
         state = (self.workload.bytes_per_trained_weight - 4) * self.trained
         cast = 2 * self.trained if self.workload.dtype == torch.bfloat16 else 0  # autocast's copies, and the sampler's
         sampler = 0
@@ -183,12 +185,12 @@ class MemoryPlanner:
 
 
 def _empty_model(source: Source, lora: Json | None) -> "PreTrainedModel":
-    from transformers import AutoModelForCausalLM
-
     with loading(source.base), torch.device("meta"):
         config = copy.deepcopy(source.config)
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+        model: PreTrainedModel = auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
         if lora is None:
+            train_all_but(model, towers(model))
             return model
         settings = source.adapter_settings or lora_settings(lora)
-        return add_adapter(model, {key: settings[key] for key in SIZING_KEYS if settings.get(key) is not None})
+        sizing = {key: settings[key] for key in SIZING_KEYS if settings.get(key) is not None}
+        return add_adapter(model, sizing, left_alone=towers(model) if source.adapter is None else ())

@@ -44,6 +44,7 @@ class ModelSettings:
     trust_remote_code: bool = False
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
+    train_towers: bool = False  # of a multimodal model, as checkpoints of the first release have it
 
 
 class LanguageModel:
@@ -121,10 +122,13 @@ class LanguageModel:
                 gradient_checkpointing=self.settings.gradient_checkpointing,
                 use_dropout=self.settings.use_dropout,
                 adapter_dropout=self.settings.adapter_dropout,
+                train_towers=self.settings.train_towers,
             )
         self.engine = Engine(self.network)
         self.fingerprint = weights_fingerprint(self.network, new_adapter=self.source.adapter is None)
         self.is_loaded = True
+        if self.reference is not None:  # it was of weights that these replace
+            self.reference = Reference(self.trained_weights())
 
     def trained_weights(self) -> list[Tensor]:
         """Return all the weights, or under LoRA the adapter's."""

@@ -22,6 +22,7 @@ from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
+from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.memory_plan import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.sampling.draws import Sampling
@@ -352,7 +353,15 @@ class LanguageAlgorithm(Algorithm):
         super().on_load_checkpoint(checkpoint)
         if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
             self._load(torch.float32)
+        self._take_up_towers(checkpoint["state_dict"])
         starting_weights.require_same_start(self.lm, checkpoint)
+
+    def _take_up_towers(self, weights: Mapping[str, Tensor]) -> None:
+        """Load the model anew for a checkpoint of the first release, which counts a model's towers as trained."""
+        if tower_weights(self.lm.network, weights) - self._trained.keys():
+            self.lm.settings.train_towers = True
+            self._checked_on = None
+            self._load(self.lm.network.dtype)
 
     def _take_up_day(self, day: date) -> None:
         """Keep to the run's first date. Rows whose template has printed another are tokenised again."""
@@ -381,7 +390,7 @@ class LanguageAlgorithm(Algorithm):
         example = self.data.prompt_format()
         is_chat = isinstance(example.prompt, list) and bool(source.tokenizer.chat_template)
         prompt = self.lm.tokeniser.decode(self.lm.tokeniser.prompt(example))
-        return saving.usage(source.base, self.stops, adapter=self._exported_adapter, chat=is_chat, prompt_format=prompt)
+        return saving.usage(source, self.stops, adapter=self._exported_adapter, chat=is_chat, prompt_format=prompt)
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:

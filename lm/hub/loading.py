@@ -11,6 +11,7 @@ from litpolicy.errors import require
 from litpolicy.runtime.types import Json
 
 from .lora import add_adapter, merged, require_same_adapter
+from .multimodal import auto_class, put_text_part, towers
 from .source import Source, loading
 
 if TYPE_CHECKING:
@@ -38,15 +39,20 @@ def load_model(
     gradient_checkpointing: bool = False,
     use_dropout: bool = False,
     adapter_dropout: bool = True,
+    train_towers: bool = False,
 ) -> "PreTrainedModel":
-    """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away."""
+    """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away.
+
+    The towers of a multimodal model stay as they are, unless a checkpoint that holds them needs `train_towers`.
+    """
     model = _load_base(source, torch.float32 if lora is None else frozen_dtype, use_dropout=use_dropout)
+    left_alone = [] if train_towers else towers(model)
     if source.adapter is not None:
         model = _load_adapter(model, source, lora)
     elif lora is not None:
-        model = add_adapter(model, lora, source.weights.commit)
+        model = add_adapter(model, lora, source.weights.commit, left_alone)
     if lora is None:
-        model.requires_grad_(True)
+        train_all_but(model, left_alone)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -61,6 +67,24 @@ def load_model(
     return model
 
 
+def train_all_but(model: "PreTrainedModel", parts: list[str]) -> None:
+    """Have every weight trained, except for those of the named parts."""
+    model.requires_grad_(True)
+    for name in parts:
+        model.get_submodule(name).requires_grad_(False)
+
+
+def with_towers(text: "PreTrainedModel", source: Source) -> "PreTrainedModel":
+    """Load the source's whole multimodal model on the host, with this in place of its text part."""
+    from transformers import AutoModelForImageTextToText
+
+    options = {"trust_remote_code": source.trust_remote_code, "use_kernels": False, **source.weights.options}
+    with loading(source.base):
+        whole: PreTrainedModel = AutoModelForImageTextToText.from_pretrained(source.base, **options)
+    put_text_part(whole, text)
+    return whole
+
+
 def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
     """Hash a few numbers of every loaded weight. It is the same in fp32 and bf16, and whatever layers are called."""
     samples = []
@@ -72,8 +96,6 @@ def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
 
 
 def _load_base(source: Source, dtype: torch.dtype, *, use_dropout: bool) -> "PreTrainedModel":
-    from transformers import AutoModelForCausalLM
-
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     if not use_dropout:
@@ -82,7 +104,8 @@ def _load_base(source: Source, dtype: torch.dtype, *, use_dropout: bool) -> "Pre
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA cannot cap scores
     with loading(source.adapter or source.base):
-        return AutoModelForCausalLM.from_pretrained(source.base, config=config, dtype=dtype, **options)
+        model: PreTrainedModel = auto_class(config).from_pretrained(source.base, config=config, dtype=dtype, **options)
+    return model
 
 
 def _load_adapter(base: "PreTrainedModel", source: Source, lora: Json | None) -> "PreTrainedModel":

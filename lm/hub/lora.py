@@ -1,7 +1,9 @@
 """LoRA adapters: their settings, adding one to a model, and merging one into it."""
 
 import dataclasses
+import re
 import warnings
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -41,8 +43,13 @@ def is_recurrent(model: "PreTrainedModel") -> bool:
     return is_stateful(model) or bool(kinds - _ATTENTION_LAYERS)
 
 
-def add_adapter(model: "PreTrainedModel", lora: Json, base_commit: str | None = None) -> "PreTrainedModel":
-    """Wrap a model in a new LoRA adapter. It records the commit, so that its export finds this very base."""
+def add_adapter(
+    model: "PreTrainedModel", lora: Json, base_commit: str | None = None, left_alone: Collection[str] = ()
+) -> "PreTrainedModel":
+    """Wrap a model in a new LoRA adapter, which stays out of the parts that are to be left alone.
+
+    It records the commit, so that its export finds this very base.
+    """
     from peft import LoraConfig, get_peft_model
 
     settings = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}
@@ -56,6 +63,9 @@ def add_adapter(model: "PreTrainedModel", lora: Json, base_commit: str | None = 
         # Some routers are linear layers by inheritance only: they return several tensors, which LoRA cannot add to.
         routers = [name for name, layer in layers.items() if type(layer).__name__.endswith("Router")]
         settings.setdefault("exclude_modules", routers or None)
+    if left_alone:
+        parts = "|".join(map(re.escape, left_alone))
+        settings["exclude_modules"] = rf"(?:{parts})(?:\..*)?{_or_excluded(settings.get('exclude_modules'))}"
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # PEFT and `merged` handle them
@@ -64,6 +74,15 @@ def add_adapter(model: "PreTrainedModel", lora: Json, base_commit: str | None = 
         raise UsageError(f"model.lora: {brief(error)}") from error
     wrapped.peft_config["default"].revision = base_commit
     return cast("PreTrainedModel", wrapped)
+
+
+def _or_excluded(exclude_modules: str | Collection[str] | None) -> str:
+    """Write PEFT's `exclude_modules`, a pattern or the ends of names, as the last alternative of a pattern."""
+    if not exclude_modules:
+        return ""
+    if isinstance(exclude_modules, str):
+        return f"|(?:{exclude_modules})"
+    return rf"|(?:.*\.)?(?:{'|'.join(map(re.escape, sorted(exclude_modules)))})"
 
 
 def merged(model: Any) -> "PreTrainedModel":
@@ -90,6 +109,8 @@ def require_same_adapter(stored: "PeftConfig", lora: Json, name: str) -> None:
         was = getattr(stored, key)
         if key == "target_modules" and not isinstance(was, str):  # PEFT stores the layers that a setting chose
             same = isinstance(value, str) or _last_names(was) == _last_names(value)
+        elif key == "exclude_modules" and was:  # the adapter's own may begin with a model's towers
+            same = was == value or _or_excluded(value) == _or_excluded(was) or str(was).endswith(_or_excluded(value))
         else:
             same = was == value
         require(

@@ -12,8 +12,9 @@ from litpolicy.runtime.formats import VERSIONS, write_json
 from litpolicy.runtime.markup import block, code
 from litpolicy.runtime.types import Json
 
-from .loading import noise_settings
+from .loading import noise_settings, with_towers
 from .lora import is_adapter, merged
+from .multimodal import is_image_text_only, lacks_its_towers
 from .source import EXPORT_FILE, Source, quiet_bars
 
 if TYPE_CHECKING:
@@ -23,37 +24,57 @@ if TYPE_CHECKING:
 def save_model(
     model: "PreTrainedModel", source: Source, stops: Stops, folder: Path, *, algorithm: str, merge_lora: bool
 ) -> None:
-    """Write the weights or the adapter, the tokenizer, and settings that decode as the evaluation did."""
-    from transformers import GenerationConfig
-
+    """Write the weights or the adapter, the tokenizer, any processor, and the settings for generating."""
     if is_adapter(model) and merge_lora:
         # A copy, since the model is still to be tested; in fp32, since bf16 would round a small adapter away.
         model = merged(_copy_on_host(model))
-    config = model.config.get_text_config()
-    in_training = noise_settings(config)
-    pad = source.tokenizer.pad_token_id
-    generation = GenerationConfig(
-        bos_token_id=source.tokenizer.bos_token_id,
-        eos_token_id=stops.token_ids or None,
-        pad_token_id=next(iter(stops.token_ids), None) if pad is None else pad,
-        max_new_tokens=stops.max_new_tokens,
-    )
-    try:
-        config.update(noise_settings(source.config.get_text_config()))  # dropout is the next user's choice
-        with warnings.catch_warnings(), quiet_bars():
-            warnings.filterwarnings("ignore", ".*save_embedding_layers")
-            # The vocabulary never changes, so an adapter needs no copy of the embeddings.
-            options: Json = {"save_embedding_layers": False} if is_adapter(model) else {}
-            model.save_pretrained(folder, **options)
-    finally:
-        config.update(in_training)
-    generation.save_pretrained(folder)
+    if not is_adapter(model) and lacks_its_towers(model, source.config):
+        model = with_towers(model, source)
+    _save_weights(model, source, folder)
+    write_json(folder / "generation_config.json", _generation_settings(source, stops))
     source.tokenizer.save_pretrained(folder)
+    for name, content in source.processor_files.items():
+        (folder / name).write_bytes(content)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
-    facts = {"format_version": VERSIONS["export"], "algorithm": algorithm, "stop_strings": stops.strings}
+    facts = {
+        "format_version": VERSIONS["export"],
+        "algorithm": algorithm,
+        "stop_strings": stops.strings,
+        "max_new_tokens": stops.max_new_tokens,
+    }
     if source.commits:
         facts["hub_commits"] = source.commits
     write_json(folder / EXPORT_FILE, facts)
+
+
+def _save_weights(model: "PreTrainedModel", source: Source, folder: Path) -> None:
+    from transformers import GenerationConfig
+
+    config = model.config.get_text_config()
+    in_training = noise_settings(config)
+    own = model.generation_config
+    # The vocabulary never changes, so an adapter needs no copy of the embeddings.
+    options: Json = {"save_embedding_layers": False} if is_adapter(model) else {}
+    try:
+        config.update(noise_settings(source.config.get_text_config()))  # dropout is the next user's choice
+        model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
+        with warnings.catch_warnings(), quiet_bars():
+            warnings.filterwarnings("ignore", ".*save_embedding_layers")
+            model.save_pretrained(folder, **options)
+    finally:
+        config.update(in_training)
+        model.generation_config = own
+
+
+def _generation_settings(source: Source, stops: Stops) -> Json:
+    """Return the base's settings with our stop tokens. Special tokens that it does not name are the tokenizer's."""
+    pad = source.tokenizer.pad_token_id
+    defaults = {
+        "bos_token_id": source.tokenizer.bos_token_id,
+        "pad_token_id": next(iter(stops.token_ids), None) if pad is None else pad,
+    }
+    stated = {key: value for key, value in source.generation.items() if value is not None}
+    return defaults | stated | {"eos_token_id": stops.token_ids or None}
 
 
 def _copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
@@ -66,14 +87,16 @@ def _copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
     return on_host.to("cpu", torch.float32)
 
 
-def usage(base: str, stops: Stops, *, adapter: bool, chat: bool, prompt_format: str) -> str:
+def usage(source: Source, stops: Stops, *, adapter: bool, chat: bool, prompt_format: str) -> str:
     """Write the model card's section on loading and prompting. It shows no row of the data."""
-    base = Path(base).name if Path(base).is_absolute() else base  # the card may be uploaded
-    loader = "AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM"
-    imports = [
-        "from transformers import AutoTokenizer, GenerationConfig",
-        f"from {'peft' if adapter else 'transformers'} import {loader}",
-    ]
+    base = Path(source.base).name if Path(source.base).is_absolute() else source.base  # the card may be uploaded
+    if is_image_text_only(source.config):
+        library, loader = "transformers", "AutoModelForImageTextToText"
+    elif adapter:
+        library, loader = "peft", "AutoPeftModelForCausalLM"
+    else:
+        library, loader = "transformers", "AutoModelForCausalLM"
+    imports = ["from transformers import AutoTokenizer, GenerationConfig", f"from {library} import {loader}"]
     encode = (
         'tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")'
         if chat
@@ -83,16 +106,18 @@ def usage(base: str, stops: Stops, *, adapter: bool, chat: bool, prompt_format: 
     lines = [
         *imports,
         "",
-        f'model, tokenizer = {loader}.from_pretrained("export"), AutoTokenizer.from_pretrained("export")',
-        'model.generation_config = GenerationConfig.from_pretrained("export")',
+        'tokenizer = AutoTokenizer.from_pretrained("export")',
+        f'model = {loader}.from_pretrained("export")',
+        'model.generation_config = GenerationConfig.from_pretrained("export")  # it has the stop tokens',
         f"inputs = {encode}",
-        f"output = model.generate(**inputs{strings})",
+        f"output = model.generate(**inputs, max_new_tokens={stops.max_new_tokens}{strings})",
         'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
     ]
     return "\n\n".join(
         [
             f"{'A LoRA adapter for' if adapter else 'Fine-tuned from'} {code(base)}. `export` is this folder.",
             block("\n".join(lines), "python"),
+            "The run's greedy answers are those of `do_sample=False`, without any penalty in the generation config.",
             "The prompt, as the model sees it:",
             block(prompt_format),
         ]

@@ -1,5 +1,6 @@
 """Find a model, and read the small files that describe it, before any weights are downloaded."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +14,20 @@ from litpolicy.runtime.messages import Warnings, bar_options
 from litpolicy.runtime.types import Json
 
 from .location import Location, locate
+from .multimodal import is_image_text_only
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 EXPORT_FILE = "litpolicy.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    _PROCESSOR_TEMPLATE,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,8 @@ class Source:
     tokenizer: "PreTrainedTokenizerBase"
     stop_token_ids: list[int]
     trust_remote_code: bool
+    generation: Json  # how its makers would have it sample, which an export passes on
+    processor_files: dict[str, bytes]  # of a multimodal model; as bytes, since loading them may need torchvision
 
     @property
     def base(self) -> str:
@@ -126,21 +138,47 @@ def find_source(
         weights = named if adapter is None else locate(base, adapter.get("revision"), warnings)
         config = AutoConfig.from_pretrained(weights.name, trust_remote_code=trust_remote_code, **weights.options)
         require(
-            type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code,
+            type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_image_text_only(config) or trust_remote_code,
             f"model.model_name_or_path: {base} is a {config.model_type} model, which is not a causal language model.",
         )
         _refuse_quantised(config, base)
         place = named if "tokenizer_config.json" in named.files else weights
         tokenizer = AutoTokenizer.from_pretrained(place.name, trust_remote_code=trust_remote_code, **place.options)
         require(tokenizer.encode("a", add_special_tokens=False), f"model.model_name_or_path: {name} has no tokenizer.")
-        generation = named.json("generation_config.json") or weights.json("generation_config.json") or {}
+        stated = named.json("generation_config.json") or weights.json("generation_config.json") or {}
+        generation = _generation_settings(weights) | _generation_settings(named)
+        processor_files = _processor_files(weights) | _processor_files(named)
+        if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in processor_files:
+            tokenizer.chat_template = json.loads(processor_files[_PROCESSOR_TEMPLATE]).get("chat_template")
     if chat_template is not None:
+        processor_files.pop(_PROCESSOR_TEMPLATE, None)  # a processor would prefer it to the one that was trained
         template = Path(chat_template).expanduser()
         require(template.is_file(), f"model.chat_template: the file {chat_template} does not exist.")
         tokenizer.chat_template = template.read_text("utf-8-sig")
-    stops = _stop_token_ids(tokenizer.eos_token_id, generation.get("eos_token_id"))
+    stops = _stop_token_ids(tokenizer.eos_token_id, stated.get("eos_token_id"))
     exported_by = None if export is None else export.get("algorithm")
-    return Source(named, weights, adapter, exported_by, config, tokenizer, stops, trust_remote_code)
+    return Source(
+        named, weights, adapter, exported_by, config, tokenizer, stops, trust_remote_code, generation, processor_files
+    )
+
+
+def _generation_settings(place: Location) -> Json:
+    """Read a model's generation config. Old models keep those settings in their `config.json`."""
+    from transformers import GenerationConfig
+
+    settings = place.json("generation_config.json")
+    if settings is None:
+        settings = GenerationConfig.from_model_config(place.json("config.json") or {}).to_diff_dict()
+    export = place.json(EXPORT_FILE)
+    if export is not None and "max_new_tokens" not in export:  # the first release put its run's limit in this place
+        settings.pop("max_new_tokens", None)
+    settings.pop("_from_model_config", None)
+    return settings
+
+
+def _processor_files(place: Location) -> dict[str, bytes]:
+    files = {name: place.file(name) for name in _PROCESSOR_FILES}
+    return {name: file.read_bytes() for name, file in files.items() if file is not None}
 
 
 def _stop_token_ids(end_of_text: int | None, stated: int | list[int] | None) -> list[int]:
