@@ -21,6 +21,7 @@ from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
 from litpolicy.tasks.symbolic.fitting import EXACT, INVALID, Fitter, Points
 from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, random_expression
 
+from .account import Account
 from .readers.cache import digest
 from .readers.points import choose_columns, table_points
 from .readers.tables import read_table
@@ -39,6 +40,7 @@ class _Regression:
 
     points: dict[str, Points]
     names: list[str]
+    account: Account | None = None  # of a table
 
 
 class SymbolicData(TextRows):
@@ -47,11 +49,12 @@ class SymbolicData(TextRows):
     For a warm start with SFT, each row also has a random valid expression as its completion.
 
     Args:
-        path: A CSV, Parquet or Feather table of inputs and a target. Unset: a Nguyen problem.
+        path: A table of inputs and a target. Unset: a Nguyen problem.
         nguyen: Which of the twelve, where there is no path.
-        target: The column to explain. Unset: y or target.
+        target: The column to explain. Unset: y or target, or the last of a table without a header.
         inputs: The columns that become x_1, x_2 and so on. Unset: all the others.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
+        decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
         operators: Any of + - * / ** abs sqrt exp log sin cos tan asin. Unset: + - * / ** sin cos exp log.
         constants: Whether an expression may hold C, each of which is fitted on the training points.
         system_prompt: Goes before the prompt.
@@ -76,6 +79,7 @@ class SymbolicData(TextRows):
         target: str | None = None,
         inputs: list[str] | None = None,
         encoding: str | None = None,
+        decimal: str | None = None,
         operators: list[str] | None = None,
         constants: bool = False,
         system_prompt: str | None = None,
@@ -98,6 +102,7 @@ class SymbolicData(TextRows):
             encoding=encoding,
         )
         self.remember_arguments()
+        self.file_options = replace(self.file_options, decimal=decimal)
         self.nguyen = nguyen
         self.target = target
         self.inputs = inputs
@@ -133,12 +138,18 @@ class SymbolicData(TextRows):
             points = nguyen_points(self.nguyen, fractions, self.split_seed)
             return _Regression(points, [*points["train"].inputs, "y"])
         table = read_table(self.path, self.file_options)
-        names = choose_columns(table, self.inputs, self.target, OTHER_TEXT)
+        names = choose_columns(table, self.inputs, self.target, OTHER_TEXT, self.warnings)
         points = table_points(table, names, fractions, self.split_seed)
         inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
         sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
         log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
-        return _Regression(points, names)
+        used = sum(len(part.target) for part in points.values())
+        unread = [name for name in table.frame.columns if name not in (*names, "split")]
+        return _Regression(points, names, Account(len(table.frame), used, unread=unread))
+
+    def account(self) -> Account | None:
+        """Tell what became of the table's points. The rows of text, and a Nguyen problem's points, are not input."""
+        return self._regression.account
 
     # The rows
 

@@ -1,6 +1,7 @@
 """`MarketData`: a market table as an offline-RL problem."""
 
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from litpolicy.datamodules.account import Account
 from litpolicy.datamodules.base import Data
 from litpolicy.datamodules.offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
 from litpolicy.datamodules.readers.files import column_key
@@ -42,17 +44,18 @@ class MarketData(OfflineData):
     """Up/down markets or OHLCV bars, traded by a behaviour policy in a simulator with fees.
 
     Args:
-        path: CSV, Parquet or Feather: a file, folder, glob, hf:// URL or Hub id. Unset: a generated market.
+        path: A table: a file, folder, glob, hf:// URL or Hub id. Unset: a generated market.
         columns: The column for a role, where its name is not found by itself; null for none. The roles are time,
-            outcome, up_ask, down_ask, market, end, split, open, high, low, close and volume.
+            date, outcome, up_ask, down_ask, market, end, split, open, high, low, close and volume.
         features: The feature columns. Unset: every other column of numbers.
         known_at_decision: Features that may be seen before their market resolves.
         trusted_columns: Columns to accept although they seem to give the outcome away.
         level_columns: Features to turn into returns or changes. Unset: those that wander on the training rows.
         time_format: A strptime format for the times. Unset: ISO, epoch, or the one format that fits.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
+        decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
         history_length: Rows, and resolved markets, in a state.
-        max_gap: A pause longer than this many markets cuts histories and episodes.
+        max_gap: A pause longer than this many markets cuts histories and episodes, unless the market was closed.
         stakes: The shares of equity that one decision can spend on Up or on Down, fee included.
         max_exposure: The largest share of equity that open stakes may add up to.
         fee_rate: The taker fee for a share at ask p is fee_rate * (p * (1 - p)) ** fee_exponent.
@@ -90,6 +93,7 @@ class MarketData(OfflineData):
         level_columns: list[str] | None = None,
         time_format: str | None = None,
         encoding: str | None = None,
+        decimal: str | None = None,
         history_length: int = 30,
         max_gap: float = 3.0,
         stakes: tuple[float, ...] = (0.005, 0.01, 0.02),
@@ -116,6 +120,7 @@ class MarketData(OfflineData):
         super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         self.remember_arguments()
         self.path = path
+        self.file_options = replace(self.file_options, decimal=decimal)
         self.rules = Rules(
             tuple(stakes), max_exposure, fee_rate, fee_exponent, risk_lambda, soft_dd_penalty, soft_dd_limit
         )
@@ -143,6 +148,7 @@ class MarketData(OfflineData):
             planted_edge=planted_edge,
             seed=self.seed,
         )
+        self._is_trained_on = False
         self._trained_schema: Schema | None = None
         self._logs: dict[str, MarketLog] = {}
         self._test_backtests: dict[str, Backtest] = {}  # by trader
@@ -150,10 +156,18 @@ class MarketData(OfflineData):
 
     # The transitions
 
+    def setup(self, stage: str) -> None:
+        """Note whether a policy is trained on this table, and if so read it."""
+        self._is_trained_on |= stage == "fit"
+        super().setup(stage)
+
     @cached_property
     def prepared(self) -> PreparedMarket:
         """The market, read and split when it is first needed."""
-        return prepare_market(self.settings, self._trained_schema, self.file_options)
+        prepared = prepare_market(self.settings, self._trained_schema, self.file_options)
+        if not self._is_trained_on:
+            prepared.reading.warn(self.warnings)
+        return prepared
 
     @property
     def schema(self) -> Schema:
@@ -236,7 +250,8 @@ class MarketData(OfflineData):
 
     def _pooled_test(self, folds: list[dict[str, Backtest]]) -> Evaluation:
         """Join the test periods of all folds, and decide whether the policy's return is more than luck."""
-        results = {name: pooled([fold[name] for fold in folds], self.prepared.market.step) for name in folds[-1]}
+        periods_per_year = self.prepared.market.periods_per_year
+        results = {name: pooled([fold[name] for fold in folds], periods_per_year) for name in folds[-1]}
         policy = results["policy"]
         low, high = bootstrap_interval(policy.log_returns, derive_seed(self.seed, "bootstrap"))
         findings: Json = {
@@ -262,9 +277,10 @@ class MarketData(OfflineData):
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""
-        table, _ = market_table(self.settings, self.file_options)
+        table, _ = market_table(self.settings, self.schema, self.file_options)
         layout = self.schema.layout
-        reading = self.schema.read(table, self.warnings, self.settings.time_format, to_act=True)
+        reading = self.schema.read(table, self.settings.time_format, to_act=True)
+        reading.warn(self.warnings)
         market = reading.market
         length = layout.history_length
         ready = market.ready(length)
@@ -299,13 +315,18 @@ class MarketData(OfflineData):
         """State the test's verdict."""
         return wording.remarks(outcome)
 
+    def account(self) -> Account | None:
+        """Tell what became of the table's rows. A generated market has no table."""
+        return None if self.path is None else self.prepared.account
+
     def introduce(self) -> None:
         """Say what the table holds."""
         facts = self.describe()
         counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
         shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
         say = messages.log.info
-        say(f"Data: {facts['source']}, {facts['rows']:,} rows in {facts['markets']:,} markets")
+        say(f"Data: {facts['source']}, {facts['markets']:,} markets")
+        say(f"  calendar: {wording.calendar(self.prepared.market)}")
         say(f"  transitions: {counts}; state size {facts['state_size']}")
         say(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
         say(f"  known once resolved: {listing(facts['known_once_resolved'])}")
@@ -337,6 +358,9 @@ class MarketData(OfflineData):
             "rows": len(market),
             "markets": len(market.last_row),
             "step_seconds": market.step / 1e9,
+            "markets_per_year": market.periods_per_year,
+            "has_closures": bool(market.closures),
+            "gaps": int(market.after_gap.sum()),
             "assumed_ask": None if "up_ask" in prepared.schema.roles else ASSUMED_ASK,
             "known_at_decision": list(prepared.schema.layout.known),
             "known_once_resolved": list(prepared.schema.layout.past),
@@ -355,6 +379,9 @@ class MarketData(OfflineData):
     def load_state_dict(self, state_dict: Json) -> None:
         """Adopt a trained policy's way of reading tables, and forget whatever was read in another way."""
         self._trained_schema = Schema.from_dict(state_dict["schema"])
+        if self._is_trained_on and self._trained_schema.closures is None:
+            # Training goes on with the rows as they are read now, which the data's fingerprint was checked against.
+            self._trained_schema = replace(self._trained_schema, closures=self.prepared.market.closures)
         length = self._trained_schema.layout.history_length
         require(
             length == self.settings.history_length, f"The checkpoint was trained with data.history_length={length}."

@@ -25,6 +25,7 @@ def market_observation(
     staked_down: float = 0.0,
     time_format: str | None = None,
     encoding: str | None = None,
+    decimal: str | None = None,
 ) -> Array:
     """Build the raw observation for the newest row of a table, whose outcome may still be empty.
 
@@ -37,11 +38,13 @@ def market_observation(
         staked_down: The same for Down.
         time_format: As `data.time_format`.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
+        decimal: As `data.decimal`.
     """
-    options = FileOptions(encoding)
     schema = _exported_schema(export)
-    rows = Table.of(table, "The table") if isinstance(table, pd.DataFrame) else read_table(str(table), options)
-    reading = schema.read(rows, options.warnings, time_format, to_act=True)
+    options = schema.file_options(FileOptions(encoding, decimal=decimal))
+    rows = Table.of(table, "The table", options) if isinstance(table, pd.DataFrame) else read_table(str(table), options)
+    reading = schema.read(schema.named(rows, time_format, options), time_format, to_act=True)
+    reading.warn(options.warnings)
     market = reading.market
     newest = reading.time.argmax()
     require(market.time[-1] == reading.time[newest], f"{rows.where(newest)}: this row is unusable.")

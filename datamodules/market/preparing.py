@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from litpolicy.datamodules.readers.files import FileOptions
+from litpolicy.datamodules.account import Account
+from litpolicy.datamodules.readers.files import FileOptions, column_key
 from litpolicy.datamodules.readers.splits import SPLITS, UNSTATED, stated_splits
 from litpolicy.datamodules.readers.tables import Table, read_table
 from litpolicy.errors import UsageError, require
@@ -16,6 +17,8 @@ from litpolicy.tasks.market.market import ASSUMED_ASK, Market
 from litpolicy.tasks.market.splits import episodes, split_rows
 from litpolicy.tasks.market.states import States
 
+from .accounting import market_account
+from .headerless import with_bar_names
 from .layout import choose_layout, refuse_leaks
 from .roles import ROLES, drop_payouts, find_features, find_roles, require_columns
 from .schema import Schema
@@ -29,7 +32,8 @@ MIN_DECISIONS = 10  # in each split
 class PreparedMarket:
     """A market that is ready to simulate."""
 
-    market: Market
+    reading: Reading
+    account: Account
     schema: Schema
     states: States
     ready: Array  # which rows have a full history
@@ -37,37 +41,51 @@ class PreparedMarket:
     episodes: dict[str, list[range]]
     true_probability: Array | None  # known for the generated market only
 
+    @property
+    def market(self) -> Market:
+        """The usable rows, in time order."""
+        return self.reading.market
 
-def market_table(settings: MarketSettings, options: FileOptions) -> tuple[Table, Array | None]:
+
+def market_table(settings: MarketSettings, schema: Schema | None, options: FileOptions) -> tuple[Table, Array | None]:
     """Read the user's table, or else generate one and return it with its true probabilities."""
+    if settings.path is not None and schema is not None:
+        table = read_table(settings.path, schema.file_options(options))
+        return schema.named(table, settings.time_format, options), None
     if settings.path is not None:
-        return read_table(settings.path, options), None
+        table = read_table(settings.path, options)
+        return with_bar_names(table, _named_columns(settings), settings.time_format, options), None
     options.warnings.add("data.path is not set, so the market is generated. Its results say nothing of real ones.")
     frame, probability = generator.generate(settings.generated_rows, settings.planted_edge, settings.seed)
     return Table.of(frame, "The generated market"), probability
 
 
+def _named_columns(settings: MarketSettings) -> list[str]:
+    return [column_key(name) for name in settings.columns.values() if name is not None]
+
+
 def prepare_market(settings: MarketSettings, schema: Schema | None, options: FileOptions) -> PreparedMarket:
     """Read, check and split the market. With a schema, read it as a trained policy saw its own."""
     warnings = options.warnings
-    table, probability = market_table(settings, options)
+    table, probability = market_table(settings, schema, options)
     if schema is None:
         reading = _read_without_schema(table, settings, warnings)
     else:
-        reading = schema.read(table, warnings, settings.time_format, to_act=False)
+        reading = schema.read(table, settings.time_format, to_act=False)
     market = reading.market
     ready = market.ready(settings.history_length)
     if "up_ask" not in reading.roles:
         warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
 
-    splits = _split(table, reading, settings)
+    cuts = _cut(table, reading, settings)
+    splits = {split: split_rows(market, rows.start, rows.stop, settings.embargo_length) for split, rows in cuts.items()}
     for split, rows in splits.items():
         usable = int(ready[rows.start : rows.stop].sum())
         require(
             usable >= MIN_DECISIONS,
             f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
             f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({settings.history_length}), "
-            "data.max_gap, data.val_fraction, data.test_fraction or data.folds.",
+            "data.embargo, data.max_gap, data.val_fraction, data.test_fraction or data.folds.",
         )
     if schema is None:
         require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
@@ -77,7 +95,8 @@ def prepare_market(settings: MarketSettings, schema: Schema | None, options: Fil
         split: list(episodes(market, rows, ready, settings.episode_span_days, settings.episode_stride_days))
         for split, rows in splits.items()
     }
-    return PreparedMarket(market, schema, States(market, schema.layout), ready, splits, windows, probability)
+    account = market_account(table, reading, settings, cuts, splits, windows.get("train", []))
+    return PreparedMarket(reading, account, schema, States(market, schema.layout), ready, splits, windows, probability)
 
 
 def _known_at_decision(settings: MarketSettings) -> list[str]:
@@ -97,29 +116,29 @@ def _read_without_schema(table: Table, settings: MarketSettings, warnings: Warni
     for key, names in listed.items():
         require_columns(table, names or [], f"data.{key} names")
     roles = find_roles(table, settings.columns)
-    candidates = find_features(table, roles, warnings) if settings.features is None else settings.features
+    candidates = find_features(table, roles) if settings.features is None else settings.features
     roles = drop_payouts(table, roles, warnings)
     known = _known_at_decision(settings)
     outcome = roles.get("outcome")
     require(outcome not in known, f"'{outcome}' is the outcome: it is not known in time.")
 
     # Times and asks are known by nature. Any other listed column is a feature, and is checked as one.
-    not_features = {roles.get(role) for role in ("time", "end", "market", "up_ask", "down_ask", "outcome")}
+    not_features = {roles.get(role) for role in ("time", "date", "end", "market", "up_ask", "down_ask", "outcome")}
     not_features.update(ROLES["time"])
     features = [name for name in dict.fromkeys([*candidates, *known]) if name not in not_features]
     roles = {role: name for role, name in roles.items() if role not in ("high", "low", "volume") or name in features}
-    return read_market(table, roles, features, warnings, time_format=settings.time_format, max_gap=settings.max_gap)
+    return read_market(table, roles, features, time_format=settings.time_format, max_gap=settings.max_gap)
 
 
 def _choose_schema(reading: Reading, train_stop: int, settings: MarketSettings) -> Schema:
     known = _known_at_decision(settings)
     layout = choose_layout(reading, train_stop, settings.history_length, known, settings.level_columns)
     refuse_leaks(reading, layout, train_stop, settings.trusted_columns or [])
-    return Schema(reading.roles, layout, reading.market.max_gap)
+    return Schema(reading.roles, layout, reading.market.max_gap, reading.market.closures)
 
 
-def _split(table: Table, reading: Reading, settings: MarketSettings) -> dict[str, range]:
-    """Find the rows of each split that was asked for: train first, then validation, then test."""
+def _cut(table: Table, reading: Reading, settings: MarketSettings) -> dict[str, range]:
+    """Cut the rows into the splits that were asked for: train first, then validation, then test."""
     count = len(reading.market)
     if "split" in reading.roles:
         val_start, test_start = _stated_cuts(table, reading)
@@ -134,11 +153,8 @@ def _split(table: Table, reading: Reading, settings: MarketSettings) -> dict[str
     shift = test_rows * (settings.current_fold - 1) // settings.folds
     test_stop = test_start + test_rows * settings.current_fold // settings.folds
     cuts = (0, val_start + shift, test_start + shift, test_stop)
-    embargo = settings.history_length if settings.embargo is None else settings.embargo
     return {
-        split: split_rows(reading.market, start, stop, embargo)
-        for split, (start, stop) in zip(SPLITS, pairwise(cuts), strict=True)
-        if start < stop
+        split: range(start, stop) for split, (start, stop) in zip(SPLITS, pairwise(cuts), strict=True) if start < stop
     }
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 from litpolicy.datamodules.readers.cells import is_mostly_numbers, read_numbers
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.tables import Table
+from litpolicy.datamodules.readers.times import holds_dates, holds_times_of_day
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
@@ -17,6 +18,7 @@ BAR = ("open", "high", "low", "close", "volume")
 # For each role, the names that are tried in turn.
 ROLES = {
     "time": ("time", "timestamp", "datetime", "date_time", "ts", "time_utc", "timestamp_utc", "open_time", "date"),
+    "date": (),  # found only where the time is a time of day
     "outcome": ("outcome", "resolution", "winner", "result", "label"),
     "up_ask": ("up_ask", "ask_up", "up_best_ask", "best_ask_up", "yes_ask", "up_price", "price_up", "yes_price"),
     "down_ask": (
@@ -34,6 +36,15 @@ ROLES = {
     "split": ("split",),
     **{name: (name,) for name in BAR},
 }
+# Where a table has neither an outcome nor a plain open and close, a bar's columns are found by a word in their names.
+BAR_WORDS = {
+    "open": ("open",),
+    "high": ("high",),
+    "low": ("low",),
+    "close": ("close", "last", "price"),
+    "volume": ("volume", "vol"),
+}
+_NOT_A_BARS_OWN = {"adj", "adjusted", "prev", "previous", "time", "date", "interest"}
 OUTCOMES = {
     **dict.fromkeys(("up", "yes", "true", "1", "1.0", "+1"), 1),
     **dict.fromkeys(("down", "no", "false", "0", "0.0", "-1", "-1.0"), -1),
@@ -51,6 +62,9 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
         found = [name for name in names if name in columns and name not in roles.values()]
         if found and role not in given:
             roles[role] = found[0]
+    roles = _time_roles(table, roles, given) | roles
+    if "outcome" not in roles and not ("open" in roles and "close" in roles):
+        roles |= _bar_roles(table, roles, given)
 
     hint = f"It has: {listing(columns)}."
     if "action" in columns or "reward" in columns:
@@ -58,13 +72,44 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
     require("time" in roles, f"{table.name} has no time column; name it with data.columns.time. {hint}")
     require(
         "outcome" in roles or ("open" in roles and "close" in roles),
-        f"{table.name} has no outcome column, nor open and close; name it with data.columns.outcome. {hint}",
+        f"{table.name} has no outcome column, nor open and close; name data.columns.open and .close, or "
+        f"data.columns.outcome. {hint}",
     )
     require(
         ("up_ask" in roles) == ("down_ask" in roles),
         f"{table.name} has an ask for one side only; set data.columns.up_ask and data.columns.down_ask. {hint}",
     )
     return roles
+
+
+def _time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
+    """Find by their cells a time whose name is not known, and the date that belongs to a time of day."""
+    frame = table.frame
+    free = [name for name in frame.columns if name not in roles.values()]
+    dates = (
+        name for name in sorted(free, key=lambda name: name != "date") if name == "date" or holds_dates(frame[name])
+    )
+    if "time" not in roles:
+        time = None if "time" in given else next(dates, None)
+        return {} if time is None else {"time": time}
+    if "date" in given or not holds_times_of_day(frame[roles["time"]], as_numbers="market" not in roles):
+        return {}
+    date = next(dates, None)
+    return {} if date is None else {"date": date}
+
+
+def _bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
+    """Find a bar's columns by a word, as in `Close/Last`, `AAPL.Open` or `Vol.`, where just one column has it."""
+    free = {name: set(name.split("_")) for name in table.frame.columns if name not in roles.values()}
+    free = {name: words for name, words in free.items() if not words & _NOT_A_BARS_OWN}
+    found: Roles = {}
+    for role, words in BAR_WORDS.items():
+        matches = ([name for name in free if word in free[name]] for word in words)
+        names = next(filter(None, matches), [])
+        if len(names) == 1 and role not in roles and role not in given:
+            found[role] = names[0]
+            del free[names[0]]
+    return found
 
 
 def require_columns(table: Table, names: list[str], needed_by: str) -> None:
@@ -74,15 +119,11 @@ def require_columns(table: Table, names: list[str], needed_by: str) -> None:
     require(not missing, f"{table.name} lacks {listing(missing)}, which {needed_by}. It has: {listing(columns)}.")
 
 
-def find_features(table: Table, roles: Roles, warnings: Warnings) -> list[str]:
+def find_features(table: Table, roles: Roles) -> list[str]:
     """List every column of numbers that has no other role."""
     taken = {column for role, column in roles.items() if role not in BAR} | set(ROLES["time"])
     others = [name for name in table.frame.columns if name not in taken]
-    numeric = [name for name in others if is_mostly_numbers(table.frame[name])]
-    unused = [name for name in others if name not in numeric]
-    if unused:
-        warnings.add(f"Columns that are mostly text or empty are not used as features: {listing(unused)}.")
-    return numeric
+    return [name for name in others if is_mostly_numbers(table.frame[name])]
 
 
 def drop_payouts(table: Table, roles: Roles, warnings: Warnings) -> Roles:

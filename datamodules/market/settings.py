@@ -68,6 +68,11 @@ class MarketSettings:
         )
 
     @property
+    def embargo_length(self) -> int:
+        """The markets that are left unused between splits."""
+        return self.history_length if self.embargo is None else self.embargo
+
+    @property
     def current_fold(self) -> int:
         """The fold that this run trains and tests, counted from 1. It is the last unless the user chose one."""
         return self.folds if self.fold is None else self.fold

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from litpolicy.datamodules.readers.cells import MISSING, read_numbers, read_times
+from litpolicy.datamodules.account import Entry
+from litpolicy.datamodules.readers.cells import read_numbers
 from litpolicy.datamodules.readers.tables import Table, first_row
+from litpolicy.datamodules.readers.times import MISSING, in_one_unit, read_times
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
@@ -23,17 +25,30 @@ class Reading:
     roles: Roles
     rows: Array  # each market row's row in the table
     time: Array  # of every row of the table, those left out included
+    left_out: list[Entry]
+
+    def warn(self, warnings: Warnings) -> None:
+        """Say what was left out, for a command that prints no account of its input."""
+        market = self.market
+        for entry in self.left_out:
+            share = f"{entry.count:,} of {len(self.time):,} rows"
+            warnings.add(f"{share} are left out: {entry.reason} (first at {entry.first}).")
+        if market.closures_cut_history and (market.after_pause != market.after_gap).any():
+            warnings.add(
+                "This policy was trained by a release that took a market's closures for gaps, so each one still cuts "
+                "its history. Train anew to act on the rows after nights, weekends and holidays."
+            )
 
 
 class _RowFilter:
-    """Leaves bad rows out with a warning, and refuses a table of which under half is left."""
+    """Counts the bad rows that are left out, and refuses a table of which under half is left."""
 
-    def __init__(self, table: Table, warnings: Warnings) -> None:
+    def __init__(self, table: Table) -> None:
         self.keep = np.ones(len(table.frame), bool)
+        self.left_out: list[Entry] = []
         self._table = table
-        self._warnings = warnings
 
-    def leave_out(self, bad: Array, reason: str) -> None:
+    def leave_out(self, bad: Array, reason: str, remedy: str = "") -> None:
         """Drop the flagged rows. A row is counted under the first reason that it meets."""
         bad = bad & self.keep
         if not bad.any():
@@ -41,15 +56,14 @@ class _RowFilter:
         self.keep[bad] = False
         first = self._table.where(bad.argmax())
         share = f"{bad.sum():,} of {len(bad):,} rows"
-        require(self.keep.mean() >= 0.5, f"{first}: {reason}, as in {share}. Too few are left.")
-        self._warnings.add(f"{share} are left out: {reason} (first at {first}).")
+        require(self.keep.mean() >= 0.5, f"{first}: {reason}, as in {share}. Too few are left. {remedy}".strip())
+        self.left_out.append(Entry(int(bad.sum()), reason, first, remedy))
 
 
 def read_market(
     table: Table,
     roles: Roles,
     features: list[str],
-    warnings: Warnings,
     *,
     time_format: str | None,
     max_gap: float,
@@ -59,29 +73,32 @@ def read_market(
 
     With `needed_now`, the table is one to act on: a row without an outcome yet needs only those features.
     """
-    time = read_times(table, roles["time"], time_format)
+    time = read_times(table, roles["time"], time_format, roles.get("date"))
     outcome = read_outcomes(table, roles)
     columns = {name: read_numbers(table.frame[name]) for name in features}
+    columns |= {name: in_one_unit(values) for name, values in columns.items() if "time" in name.split("_")}
     asks = {roles[role]: read_numbers(table.frame[roles[role]]) for role in ASKS if role in roles}
     ids = pd.factorize(table.frame[roles["market"]])[0] if "market" in roles else pd.factorize(time)[0]
 
-    usable = _RowFilter(table, warnings)
-    usable.leave_out(time == MISSING, f"no time in '{roles['time']}'")
-    usable.leave_out(ids < 0, f"no market in '{roles.get('market')}'")
+    usable = _RowFilter(table)
+    usable.leave_out(time == MISSING, f"there is no time in '{roles['time']}'", _other_column("time"))
+    usable.leave_out(ids < 0, f"there is no market in '{roles.get('market')}'", _other_column("market"))
     # Ends come from all rows, so that leaving one out never makes a market resolve sooner.
     end = _ends(table, roles, time, ids, usable.keep, time_format)
-    usable.leave_out(_copies(table, roles, time, ids, usable.keep), "an exact copy of an earlier row")
-    usable.leave_out(time >= end, "the market had already ended")
+    usable.leave_out(_copies(table, roles, time, ids, usable.keep), "they are exact copies of earlier rows")
+    usable.leave_out(time >= end, "the market had already ended", _other_column("end"))
     outcome = _market_outcomes(table, roles, outcome, ids, usable.keep)
     if needed_now is None:
         cause = f"'{roles['outcome']}' is empty" if "outcome" in roles else "open or close is not a number"
-        usable.leave_out(outcome == 0, f"no outcome, since {cause}")
+        usable.leave_out(outcome == 0, f"there is no outcome, since {cause}", _other_column("outcome"))
     for name, values in asks.items():
+        remedy = "Set data.columns.up_ask and .down_ask to other columns, or to null."
         is_price = (values > 0) & (values < 1)
-        usable.leave_out(~is_price, f"the ask in '{name}' is not a price strictly between 0 and 1")
+        usable.leave_out(~is_price, f"the ask in '{name}' is not a price strictly between 0 and 1", remedy)
     for name, values in columns.items():
         matters = (outcome != 0) | (name in (needed_now or ()))
-        usable.leave_out(~(np.abs(values) < 1e30) & matters, f"'{name}' is empty, infinite or not a number")
+        remedy = f"List the features without '{name}' in data.features."
+        usable.leave_out(~(np.abs(values) < 1e30) & matters, f"'{name}' is empty, infinite or not a number", remedy)
 
     rows = np.flatnonzero(usable.keep)
     rows = rows[np.lexsort((end[rows], time[rows]))]
@@ -96,7 +113,11 @@ def read_market(
         down_ask = up_ask
     numbers = _number_markets(ids[rows], end[rows])
     market = Market(time[rows], numbers, end[rows], outcome[rows], up_ask, down_ask, columns, max_gap)
-    return Reading(market, roles, rows, time)
+    return Reading(market, roles, rows, time, usable.left_out)
+
+
+def _other_column(role: str) -> str:
+    return f"Correct them, or name another column with data.columns.{role}."
 
 
 def _number_markets(ids: Array, end: Array) -> Array:

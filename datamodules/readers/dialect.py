@@ -1,4 +1,4 @@
-"""Find a text table's delimiter, header and decimal mark.
+"""Find a text table's delimiter, and the line at which it starts.
 
 The sniffers of `csv` and DuckDB often fail where a title stands above the header, or a note below the rows.
 """
@@ -21,8 +21,14 @@ SAMPLED_LINES = 200
 NAMED_HEADER_ROWS = 10  # a header is looked for by its names among this many rows
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _BARE_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?<![.,])([eE][-+]?\d+)?\s*")
-_DECIMAL_COMMA = re.compile(r"\s*-?[\d.\s]*\d,\d+(e-?\d+)?\s*")
-_DECIMAL_POINT = re.compile(r"\s*-?\d*\.(\d{1,2}|\d{4,})\s*")  # three digits after a point may be thousands
+
+
+class Row(NamedTuple):
+    """The cells of a row. Where a quoted cell spans lines, fewer rows than lines lie above it."""
+
+    lines_above: int
+    rows_above: int
+    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,15 @@ class Dialect:
     delimiter: str
     skip: int  # lines above the header
     header: list[str]
-    decimal: str
-
-
-class _Row(NamedTuple):
-    lines_above: int
-    cells: list[str]
+    first_rows: list[Row]  # from the header on, without the blank ones
 
 
 class _Candidate(NamedTuple):
     """The lines as one delimiter splits them. The score is 0 if they make no table."""
 
     delimiter: str
-    rows: list[_Row]
-    header: _Row
+    rows: list[Row]
+    header: Row
     score: float
 
 
@@ -68,7 +69,8 @@ def find_dialect(file: Path, encoding: str, names: Collection[str] = (), *, spac
     if spaces:
         best = _or_spaces(best, lines)
     require_column_limit(len(best.header.cells), file)
-    return Dialect(best.delimiter, best.header.lines_above, best.header.cells, _decimal_mark(best))
+    first_rows = best.rows[best.rows.index(best.header) :]
+    return Dialect(best.delimiter, best.header.lines_above, best.header.cells, first_rows)
 
 
 def _or_spaces(best: _Candidate, lines: list[str]) -> _Candidate:
@@ -117,7 +119,7 @@ def _candidate(lines: list[str], delimiter: str, keys: set[str]) -> _Candidate |
     return _Candidate(delimiter, rows, wide[0], 0)
 
 
-def _rows(lines: list[str], delimiter: str) -> list[_Row]:
+def _rows(lines: list[str], delimiter: str) -> list[Row]:
     """Split lines into the rows that are not blank. A quoted cell may span several lines."""
     if delimiter == SPACES:
         bare = (line.strip().lstrip("#% \t").replace("\t", " ") for line in lines)  # numpy comments its header out
@@ -126,17 +128,8 @@ def _rows(lines: list[str], delimiter: str) -> list[_Row]:
         reader = csv.reader(lines, delimiter=delimiter)
     rows = []
     lines_above = 0
-    for cells in reader:
+    for rows_above, cells in enumerate(reader):
         if any(cell.strip() for cell in cells):
-            rows.append(_Row(lines_above, cells))
+            rows.append(Row(lines_above, rows_above, cells))
         lines_above = reader.line_num
     return rows
-
-
-def _decimal_mark(table: _Candidate) -> str:
-    if table.delimiter == ",":
-        return "."
-    cells = [cell for row in table.rows for cell in row.cells]
-    has_commas = any(_DECIMAL_COMMA.fullmatch(cell) for cell in cells)
-    has_points = any(_DECIMAL_POINT.fullmatch(cell) for cell in cells)
-    return "," if has_commas and not has_points else "."

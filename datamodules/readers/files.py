@@ -46,12 +46,19 @@ READ_ERRORS = (
 
 @dataclass(frozen=True)
 class FileOptions:
-    """What the user says about how the files are written, and where to note what had to be guessed."""
+    """What the user says about how the files are written, and where to note what had to be guessed.
+
+    Attributes:
+        points_are_decimal: Read `65.825` as the first release did, for a policy that it trained.
+    """
 
     encoding: str | None = None
     warnings: Warnings = field(default_factory=Warnings)
+    decimal: str | None = None
+    points_are_decimal: bool = False
 
     def __post_init__(self) -> None:
+        require(self.decimal in (None, ".", ","), f"data.decimal is '.' or ',', not '{brief(self.decimal, 40)}'.")
         if self.encoding is None:
             return
         try:

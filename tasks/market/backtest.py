@@ -9,7 +9,7 @@ import numpy as np
 
 from litpolicy.runtime.types import Array, Metrics
 
-from .market import YEAR, Market
+from .market import Market
 from .simulator import Rules, Trader, behaviour, simulate
 
 if TYPE_CHECKING:
@@ -46,23 +46,25 @@ def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Tr
     fees = np.sum(trace.outlay * rules.fee(ask) / (ask + rules.fee(ask)))
     time = market.time[span][closes_period]
     log_returns = trace.log_growth[closes_period]
-    return _scored(time, log_returns, market.step, traded.sum(), won[traded].sum(), fees)
+    return _scored(time, log_returns, market.periods_per_year, traded.sum(), won[traded].sum(), fees)
 
 
-def pooled(parts: list[Backtest], step: float) -> Backtest:
+def pooled(parts: list[Backtest], periods_per_year: float) -> Backtest:
     """Join backtests end to end, as if each took over the equity of the one before."""
     time = np.concatenate([part.time for part in parts])
     log_returns = np.concatenate([part.log_returns for part in parts])
     trades = sum(part.metrics["trades"] for part in parts)
     fees = sum(part.metrics["fees"] for part in parts)
     wins = sum(round(part.metrics["trades"] * part.metrics["hit_rate"]) for part in parts)
-    return _scored(time, log_returns, step, trades, wins, fees)
+    return _scored(time, log_returns, periods_per_year, trades, wins, fees)
 
 
-def _scored(time: Array, log_returns: Array, step: float, trades: float, wins: float, fees: float) -> Backtest:
+def _scored(
+    time: Array, log_returns: Array, periods_per_year: float, trades: float, wins: float, fees: float
+) -> Backtest:
     returns = np.expm1(log_returns)
     curve = np.cumsum(log_returns)
-    annualise = math.sqrt(YEAR / step)
+    annualise = math.sqrt(periods_per_year)
     deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
     downside_deviation = math.sqrt(np.mean(np.minimum(returns, 0) ** 2))
     peak = np.maximum.accumulate(np.maximum(curve, 0))

@@ -7,8 +7,9 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
+from .calendar import YEAR, Closure, Pauses, are_closures, find_closures, periods_per_year
+
 ASSUMED_ASK = 0.51
-YEAR = 365 * 24 * 3600 * 10**9  # nanoseconds; these markets never close
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Market:
     up_ask: Array
     down_ask: Array
     columns: dict[str, Array]
-    max_gap: float  # a pause of more than this many steps cuts the history
+    max_gap: float  # a pause of more than this many steps cuts the history, unless the market was closed
+    known_closures: tuple[Closure, ...] = ()  # from another table of this market, since a few rows cannot show them
+    closures_cut_history: bool = False  # as they did for the policies of the first release
 
     def __len__(self) -> int:
         return len(self.time)
@@ -51,13 +54,43 @@ class Market:
         return float(np.median(spacing)) if len(spacing) else float(YEAR)
 
     @cached_property
+    def closures(self) -> tuple[Closure, ...]:
+        """The market's regular closures. It has none if it trades around the clock."""
+        found = find_closures(self.time, self.step, self.max_gap * self.step)
+        return tuple(dict.fromkeys([*self.known_closures, *found]))
+
+    @cached_property
+    def after_pause(self) -> Array:
+        """Flag the rows that follow a pause of more than `max_gap` steps."""
+        flags: Array = np.diff(self.time, prepend=self.time[0]) > self.max_gap * self.step
+        return flags
+
+    @cached_property
+    def after_gap(self) -> Array:
+        """Flag the rows that follow such a pause while the market was open."""
+        rows = np.flatnonzero(self.after_pause)
+        pauses = Pauses(self.time[rows], self.time[rows] - self.time[rows - 1])
+        flags = np.zeros(len(self), bool)
+        flags[rows] = ~are_closures(pauses, self.closures, self.step, self.max_gap * self.step)
+        return flags
+
+    @cached_property
     def stretch_start(self) -> Array:
-        """For each row, the first row after the latest long gap."""
-        after_gap = np.diff(self.time, prepend=self.time[0]) > self.max_gap * self.step
-        return np.maximum.accumulate(np.where(after_gap, np.arange(len(self)), 0))
+        """For each row, the first row after the latest gap."""
+        is_start = self.after_pause if self.closures_cut_history else self.after_gap
+        return np.maximum.accumulate(np.where(is_start, np.arange(len(self)), 0))
+
+    @cached_property
+    def periods_per_year(self) -> float:
+        """How many times in an elapsed year a market resolves."""
+        ends, first = np.unique(self.end[self.last_row], return_index=True)
+        gaps_before = np.cumsum(self.after_gap)[self.last_row[first]]
+        # Overlapping markets resolve out of the order of their rows, so only a new maximum marks a gap.
+        after_gap = np.diff(np.maximum.accumulate(gaps_before), prepend=0) > 0
+        return periods_per_year(ends, after_gap, closes=bool(self.closures))
 
     def ready(self, history_length: int) -> Array:
-        """Flag the rows that have a full history, which spans no long gap."""
+        """Flag the rows that have a full history, which spans no gap."""
         # Every market that opened before the gap is out of bounds, even one that resolves after it.
         opened_before_row = np.concatenate([[0], np.maximum.accumulate(self.market) + 1])
         opened_before_gap = opened_before_row[self.stretch_start]

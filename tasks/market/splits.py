@@ -6,9 +6,8 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
+from .calendar import DAY
 from .market import Market
-
-DAY = 24 * 3600 * 10**9
 
 
 def split_rows(market: Market, start: int, stop: int, embargo: int) -> range:
@@ -34,7 +33,7 @@ def episodes(market: Market, rows: range, ready: Array, span_days: float, stride
         start = 0
         end = 0
         while max(start, end) < len(time):
-            end = _row_after(time, start, span_days)
+            end = max(_row_after(time, start, span_days), min(start + 2, len(time)))  # a bar may outlast the span
             if end - start > 1:
                 yield range(first + start, first + end)
             start = max(start + 1, _row_after(time, start, stride_days))

@@ -173,15 +173,17 @@ def test_a_few_bad_rows_are_left_out_and_counted(column, value, reason):
     frame.loc[[10, 20], column] = value
     data = load(frame)
     assert data.describe()["rows"] == 398
-    assert data.warnings[0].startswith("2 of 400 rows are left out")
-    assert reason in data.warnings[0]
-    assert "market.csv, line 12" in data.warnings[0]
+    entry = data.account().dropped[0]
+    assert (entry.count, entry.first) == (2, "market.csv, line 12")
+    assert reason in entry.reason
+    assert "data." in entry.remedy
+    assert not data.warnings
 
 
 def test_copied_rows_are_counted():
     data = load(pd.concat([table(), table()[:7]]))
     assert data.describe()["rows"] == 400
-    assert data.warnings[0].startswith("7 of 407")
+    assert (data.account().read, data.account().dropped[0].count) == (407, 7)
 
 
 def test_the_real_tables(real_data):
