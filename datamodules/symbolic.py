@@ -16,6 +16,7 @@ from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.rewards import Reward
+from litpolicy.tasks.rewards.signature import answer_texts
 from litpolicy.tasks.symbolic import findings, wording
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
 from litpolicy.tasks.symbolic.fitting import EXACT, INVALID, Fitter, Points
@@ -52,7 +53,7 @@ class SymbolicData(TextRows):
         path: A table of inputs and a target. Unset: a Nguyen problem.
         nguyen: Which of the twelve, where there is no path.
         target: The column to explain. Unset: y or target, or the last of a table without a header.
-        inputs: The columns that become x_1, x_2 and so on. Unset: all the others.
+        inputs: The columns that become x_1, x_2 and so on. Unset: all the others that hold numbers.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
         operators: Any of + - * / ** abs sqrt exp log sin cos tan asin. Unset: + - * / ** sin cos exp log.
@@ -186,11 +187,11 @@ class SymbolicData(TextRows):
         """Reward answers by `r2`."""
         return [self.r2]
 
-    def r2(self, completions: list[str], points: list[str]) -> list[float]:
+    def r2(self, completions: list[str], points: list[str], final_answers: list[str] | None = None) -> list[float]:
         """Score each answer by R² clipped to [−1, 1], less the cost of length. Anything invalid gets −1."""
         return [
-            self.fitter.reward(self.fitter.expression_in(completion), split)
-            for completion, split in zip(completions, points, strict=True)
+            self.fitter.reward(self.fitter.expression_in(text), split)
+            for text, split in zip(answer_texts(completions, final_answers), points, strict=True)
         ]
 
     def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
@@ -198,7 +199,7 @@ class SymbolicData(TextRows):
 
         `best_r2` is the split's R² of the expression that fits the training points best, of these and all before.
         """
-        texts = [self.fitter.expression_in(answer.plain_text) for answer in answers]
+        texts = [self.fitter.expression_in(answer.final_answer) for answer in answers]
         valid = [text for text in texts if text]
         front = findings.pareto_front([*self._training_front, *valid], self.fitter)
         if split == "train":

@@ -3,13 +3,14 @@
 import numpy as np
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.symbolic.fitting import Points
 
 from .cells import read_numbers
 from .files import column_key
 from .splits import SPLITS, assign_splits, stated_splits
-from .tables import Table
+from .tables import Table, numbered_names
 
 MAX_INPUTS = 32
 MAX_POINTS = 1_000_000
@@ -17,7 +18,9 @@ TARGET_NAMES = ("y", "target")
 TEXT_COLUMNS = {"messages", "prompt", "instruction", "query"}
 
 
-def choose_columns(table: Table, inputs: list[str] | None, target: str | None, text_hint: str) -> list[str]:
+def choose_columns(
+    table: Table, inputs: list[str] | None, target: str | None, text_hint: str, warnings: Warnings
+) -> list[str]:
     """Name the input columns, followed by the target.
 
     `text_hint` ends the message about a missing target, where the table seems to hold chats or prompts.
@@ -26,12 +29,21 @@ def choose_columns(table: Table, inputs: list[str] | None, target: str | None, t
     columns = [name for name in table.frame.columns if name != "split"]
     require(len(table.frame) <= MAX_POINTS, f"{path} has more than the limit of {MAX_POINTS:,} rows.")
     target = column_key(target) if target else next((name for name in TARGET_NAMES if name in columns), None)
+    if not target and columns == numbered_names(len(columns)):
+        target = columns[-1]
+        warnings.add(
+            f"{path} has no header, so its last column is taken to be the target. To choose, set data.target to one "
+            f"of {columns[0]} to {target}."
+        )
     if not target:
         hint = f" {text_hint}" if TEXT_COLUMNS & set(columns) else ""
         raise UsageError(
             f"{path} has no column called y or target. Set data.target to one of: {listing(columns)}.{hint}"
         )
-    inputs = [column_key(name) for name in inputs] if inputs else [name for name in columns if name != target]
+    if inputs:
+        inputs = [column_key(name) for name in inputs]
+    else:
+        inputs = [name for name in columns if name != target and not np.isnan(read_numbers(table.frame[name])).all()]
     names = [*inputs, target]
     missing = [name for name in names if name not in columns]
     require(not missing, f"{path} has no column {listing(missing)}. It has: {listing(columns)}.")

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +23,11 @@ NamedArrays = Mapping[str, Node]
 ARRAY_FILES = (".h5", ".hdf5", ".npz")
 NAMES = {
     "observation": ("observations", "observation", "obs", "states", "state"),
-    "next_observation": ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+    "next_observation": ("next_observations", "next_observation", "next_obs", "next_states", "next_state", "new_obs"),
     "action": ("actions", "action", "act"),
     "reward": ("rewards", "reward", "rew"),
-    "terminal": ("terminals", "terminal", "terminations", "termination", "terminated", "is_terminal"),
-    "timeout": ("timeouts", "timeout", "truncations", "truncation", "truncated"),
+    "terminal": ("terminals", "terminal", "terminations", "termination", "terminated", "terminateds", "is_terminal"),
+    "timeout": ("timeouts", "timeout", "truncations", "truncation", "truncated", "truncateds"),
     "done": ("dones", "done", "end", "is_last"),  # by either cause
     "mask": ("action_masks", "action_mask"),  # a bare `masks` often means "not terminal"
 }
@@ -67,7 +67,7 @@ def load_array(node: Node, name: str) -> Array:
 
 def optional_array(arrays: NamedArrays, role: str, name: str) -> Array | None:
     """Load the array for a role, under any of its usual names."""
-    key = next((key for key in NAMES[role] if key in arrays), None)
+    key = _key(arrays, role)
     if key is None:
         return None
     node = arrays[key]
@@ -104,7 +104,10 @@ def log_from_arrays(arrays: NamedArrays, name: str) -> Log:
     action = required_array(arrays, "action", name)
     reward = required_array(arrays, "reward", name)
     if "discrete_action" in arrays:
-        return _d3rlpy_1(arrays, name, observation, action, reward)
+        read = {"discrete_action", "episode_terminals", "version"}
+        read |= _keys(arrays, ("observation", "action", "reward", "terminal"))
+        log = _d3rlpy_1(arrays, name, observation, action, reward)
+        return log.with_unread(key for key in arrays if key not in read)
     terminal, timeout = end_flags(
         optional_array(arrays, "terminal", name),
         optional_array(arrays, "timeout", name),
@@ -112,7 +115,17 @@ def log_from_arrays(arrays: NamedArrays, name: str) -> Log:
     )
     next_observation = optional_array(arrays, "next_observation", name)
     mask = optional_array(arrays, "mask", name)
-    return build_log(name, observation, action, reward, terminal, timeout, next_observation=next_observation, mask=mask)
+    log = build_log(name, observation, action, reward, terminal, timeout, next_observation=next_observation, mask=mask)
+    read = _keys(arrays, NAMES)
+    return log.with_unread(key for key in arrays if key not in read)
+
+
+def _key(arrays: NamedArrays, role: str) -> str | None:
+    return next((key for key in NAMES[role] if key in arrays), None)
+
+
+def _keys(arrays: NamedArrays, roles: Iterable[str]) -> set[str]:
+    return {key for key in (_key(arrays, role) for role in roles) if key is not None}
 
 
 def _side_by_side(parts: list[Array], name: str) -> Array:

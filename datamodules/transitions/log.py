@@ -1,12 +1,13 @@
 """A log of decisions in one checked form, whichever format it came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from litpolicy.datamodules.account import Account, Entry
 from litpolicy.datamodules.readers.splits import UNSTATED
 from litpolicy.errors import UsageError, require
 from litpolicy.runtime.types import Array
@@ -29,12 +30,17 @@ class Metadata:
     labels: list[str] | None = None  # where actions were words: action i is labels[i]
     discrete: bool | None = None
     action_space: "Space | None" = None
-    environment: Environment | None = None
+    environment: Environment | None = None  # to evaluate in
+    collected_in: Environment | None = None  # where that is another
 
 
 @dataclass(frozen=True)
 class Log:
-    """Episodes end to end. Row i is a state, what was done in it, and what came of that."""
+    """Episodes end to end. Row i is a state, what was done in it, and what came of that.
+
+    Attributes:
+        account: All the rows that were read, and the fate of those that are not among these.
+    """
 
     observation: Array  # (rows, size)
     action: Array  # (rows, columns)
@@ -47,6 +53,7 @@ class Log:
     split: Array  # as stated
     where: Where
     metadata: Metadata
+    account: Account
 
     @cached_property
     def first(self) -> Array:
@@ -78,7 +85,22 @@ class Log:
         terminal = self.terminal | (before_final & np.roll(self.terminal, -1))
         flagged = replace(self, terminal=terminal, last=self.last | before_final)
         arrays: dict[str, Any] = {name: array[kept] for name, array in _arrays(flagged).items()}
-        return replace(self, **arrays, where=lambda row: self.where(int(kept[row])))
+        follows_a_step = final & ~self.first
+        account = replace(
+            self.account,
+            used=self.account.used + int(follows_a_step.sum()),
+            dropped=[*self.account.dropped, self.entry(final & self.first, "their episode has a state but no step")],
+            partly_used=[*self.account.partly_used, self.entry(follows_a_step, "they give an episode's last state")],
+        )
+        return replace(self, **arrays, where=lambda row: self.where(int(kept[row])), account=account)
+
+    def with_unread(self, names: Iterable[str]) -> "Log":
+        """Note the columns or arrays that nothing read."""
+        return replace(self, account=replace(self.account, unread=[*self.account.unread, *names]))
+
+    def entry(self, flags: Array, reason: str, remedy: str = "") -> Entry:
+        """Count the flagged rows for the account."""
+        return Entry(int(flags.sum()), reason, self.where(int(flags.argmax())), remedy)
 
 
 def build_log(
@@ -145,6 +167,7 @@ def build_log(
         split=np.full(count, UNSTATED),
         where=where,
         metadata=metadata or Metadata(),
+        account=Account(read=count, used=0),
     )
 
 
@@ -179,7 +202,24 @@ def join_logs(parts: Sequence[Log]) -> Log:
         return places[index](row - starts[index])
 
     arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in shapes[0]}
-    return replace(parts[0], **arrays, where=where)
+    return replace(parts[0], **arrays, where=where, account=_joined_account([part.account for part in parts]))
+
+
+def _joined_account(parts: Sequence[Account]) -> Account:
+    def by_reason(entries: Iterable[Entry]) -> list[Entry]:
+        joined: dict[str, Entry] = {}
+        for entry in entries:
+            earlier = joined.get(entry.reason)
+            joined[entry.reason] = entry if earlier is None else replace(earlier, count=earlier.count + entry.count)
+        return list(joined.values())
+
+    return Account(
+        read=sum(part.read for part in parts),
+        used=sum(part.used for part in parts),
+        dropped=by_reason(entry for part in parts for entry in part.dropped),
+        partly_used=by_reason(entry for part in parts for entry in part.partly_used),
+        unread=list(dict.fromkeys(name for part in parts for name in part.unread)),
+    )
 
 
 def _arrays(log: Log) -> dict[str, Array]:

@@ -80,7 +80,13 @@ def _join_episodes(stated: Json, episodes: Iterable[tuple[str, NamedArrays]], na
     ]
     require(parts, f"{name} has no episodes.")
     log = join_logs(parts)
-    return replace(log, metadata=Metadata(action_space=action_space, environment=_environment(stated.get("env_spec"))))
+    collection = json.loads(stated.get("env_spec") or "null")
+    evaluation = json.loads(stated.get("eval_env_spec") or "null") or collection
+    environment = _environment(evaluation)
+    collected_in = None if _environment(collection) == environment else _environment(collection)
+    return replace(
+        log, metadata=Metadata(action_space=action_space, environment=environment, collected_in=collected_in)
+    )
 
 
 def _episode_log(episode: NamedArrays, space: "Space", name: str) -> Log:
@@ -91,13 +97,16 @@ def _episode_log(episode: NamedArrays, space: "Space", name: str) -> Log:
     terminal = load_array(episode["terminations"], name)
     timeout = load_array(episode["truncations"], name)
     timeout.flat[-1:] = True  # an episode that was stopped by hand has no flag
-    stored_masks = episode["infos"].get("action_mask") if "infos" in episode else None
+    infos = episode.get("infos", {})
+    unread = [f"infos/{key}" for key in infos if key != "action_mask"]
+    stored_masks = infos.get("action_mask")
     if stored_masks is None:
-        return build_log(name, states[:-1], action, reward, terminal, timeout, next_observation=states[1:])
+        log = build_log(name, states[:-1], action, reward, terminal, timeout, next_observation=states[1:])
+        return log.with_unread(unread)
     masks = load_array(stored_masks, name)
     log = build_log(name, states[:-1], action, reward, terminal, timeout, next_observation=states[1:], mask=masks[:-1])
     allows_nothing = ~masks[1:].any(1, keepdims=True)
-    return replace(log, next_mask=(masks[1:] > 0) | allows_nothing)
+    return replace(log, next_mask=(masks[1:] > 0) | allows_nothing).with_unread(unread)
 
 
 def _space(stated: Json, name: str) -> "Space":
@@ -129,9 +138,9 @@ def _load_observations(space: "Space", node: Node, name: str) -> Nested:
     return load_array(node, name)
 
 
-def _environment(spec: str | None) -> Environment | None:
+def _environment(spec: Json | None) -> Environment | None:
     """Accept only a registered id with plain arguments. Wrappers would change the observations, and are code."""
-    stated = json.loads(spec) if spec else {}
+    stated = spec or {}
     if not re.fullmatch(r"[\w./-]+", stated.get("id", "")) or stated.get("additional_wrappers"):
         return None
     options = {**stated.get("kwargs", {}), "max_episode_steps": stated.get("max_episode_steps")}

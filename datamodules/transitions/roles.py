@@ -8,7 +8,6 @@ from litpolicy.datamodules.readers.cells import is_mostly_numbers
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.tables import Table
 from litpolicy.errors import listing, require
-from litpolicy.runtime.messages import Warnings
 
 from .arrays import NAMES
 
@@ -17,7 +16,7 @@ GivenRoles = Mapping[str, str | list[str] | None]  # `data.columns`
 
 # The roles that one column plays, and the names that are tried in turn.
 ONE_COLUMN = {
-    "episode": ("episode", "episode_id", "ep", "trajectory", "trajectory_id", "traj_id", "session_id"),
+    "episode": ("episode", "episode_id", "ep", "trajectory", "trajectory_id", "traj_id", "session_id", "eps_id"),
     "step": ("step", "t", "timestep", "time_step", "step_id", "time", "timestamp"),
     "reward": NAMES["reward"],
     "terminal": NAMES["terminal"],
@@ -33,37 +32,54 @@ SEVERAL_COLUMNS = {
     "observation": NAMES["observation"],
 }
 ROLES = (*ONE_COLUMN, *SEVERAL_COLUMNS)
+END_FLAGS = ("terminal", "timeout", "done")
+# What a policy logs about itself, under names that begin as those of actions and states do.
+_POLICY_OUTPUTS = re.compile(
+    r"(actions?_(logp|(log_?)?probs?|probability|logits|dist_inputs)|state_(in|out)_\d+)(_\d+)*"
+)
 
 
-def find_roles(table: Table, given: GivenRoles, warnings: Warnings) -> Roles:
+def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
+    """Tell the role of each column that is mapped or has a known name, before any column of lists is spread."""
+    roles: dict[str, str] = {}
+    for role, names in given.items():
+        for name in _keys(names):
+            stem = re.sub(r"_\d+$", "", name)
+            found = [name] if name in columns else [key for key in columns if key == stem or _is_part(key, name)]
+            roles |= dict.fromkeys(found, role)
+    for role in ROLES:
+        if role not in given:
+            roles |= dict.fromkeys(_columns_by_name(role, [name for name in columns if name not in roles]), role)
+    return roles
+
+
+def find_roles(table: Table, given: GivenRoles) -> Roles:
     """Find the columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
     unknown = set(given) - set(ROLES)
     require(not unknown, f"data.columns has no role {listing(unknown)}: {listing(ROLES)}.")
     roles = {role: _mapped_columns(table, role, names) for role, names in given.items()}
     for role in ROLES:
         if role not in given:
-            roles[role] = _columns_by_name(role, _unused(table, roles))
+            roles[role] = _columns_by_name(role, unused_columns(table, roles))
     if not roles["observation"]:
         roles["observation"] = [
             name
-            for name in _unused(table, roles)
+            for name in unused_columns(table, roles)
             if name not in ONE_COLUMN["step"] and not name.startswith("next_") and is_mostly_numbers(table.frame[name])
         ]
 
-    unused = _unused(table, roles)
-    if unused:
-        warnings.add(f"These columns are not used: {listing(unused)}. To change that, set data.columns.observation.")
     has = f"It has: {listing(table.frame.columns)}."
     for role in ("observation", "action", "reward"):
         require(roles[role], f"{table.name} has no {role} column; name it with data.columns.{role}. {has}")
     require(
-        roles["terminal"] or roles["timeout"] or roles["done"],
+        any(roles[role] for role in END_FLAGS),
         f"{table.name} has no end flags. Add a terminal or timeout column, or set data.columns.terminal. {has}",
     )
     return roles
 
 
-def _unused(table: Table, roles: Roles) -> list[str]:
+def unused_columns(table: Table, roles: Roles) -> list[str]:
+    """List the columns that have no role."""
     used = {name for names in roles.values() for name in names}
     return [name for name in table.frame.columns if name not in used]
 
@@ -71,25 +87,35 @@ def _unused(table: Table, roles: Roles) -> list[str]:
 def _mapped_columns(table: Table, role: str, names: str | list[str] | None) -> list[str]:
     """Find the columns that the user named for a role. A name such as `obs` also stands for `obs_0`, `obs_1`, …"""
     columns = list(table.frame.columns)
-    if isinstance(names, str):
-        names = [names]
     mapped = []
-    for name in map(column_key, names or []):
-        found = [name] if name in columns else [key for key in columns if re.fullmatch(rf"{name}_\d+", key)]
+    for name in _keys(names):
+        found = [name] if name in columns else [key for key in columns if _is_part(key, name)]
         require(found, f"{table.name} lacks {name}, which data.columns.{role} names. It has: {listing(columns)}.")
         mapped += found
     return mapped
 
 
+def _keys(names: str | list[str] | None) -> list[str]:
+    return [column_key(names)] if isinstance(names, str) else list(map(column_key, names or []))
+
+
+def _is_part(column: str, name: str) -> bool:
+    return re.fullmatch(rf"{name}_\d+", column) is not None
+
+
 def _columns_by_name(role: str, free: list[str]) -> list[str]:
     if role in ONE_COLUMN:
-        return [name for name in ONE_COLUMN[role] if name in free][:1]
+        names = list(ONE_COLUMN[role])
+        if role in ("reward", *END_FLAGS):  # a vector of one environment gives them as lists of one
+            names += [f"{name}_0" for name in ONE_COLUMN[role] if f"{name}_1" not in free]
+        return [name for name in names if name in free][:1]
     stems = SEVERAL_COLUMNS[role]
     found = [name for name in free if re.fullmatch(rf"({'|'.join(stems)})(_.+|\d+)?", name)]
+    found = [name for name in found if not _POLICY_OUTPUTS.fullmatch(name)] or found
     if all(name[-1] in digits for name in found):  # an environment gives obs_0 first, wherever it was saved
         found.sort(key=_stem_and_number)
     exact = [name for name in found if name in stems]
-    return exact[:1] if role == "action" and exact else found  # `action` alone, where `action_prob` is beside it
+    return exact[:1] if role == "action" and exact else found  # `action` alone, where `action_value` is beside it
 
 
 def _stem_and_number(name: str) -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """Read the log at `data.path`, in whichever format it is, or record one of random play."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,16 @@ from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.environment import Environment
 
 from .arrays import ARRAY_FILES, log_from_arrays, opened_arrays, optional_array, required_array
+from .episodes import unroll_log, unroll_observations
+from .lists import spread_lists
 from .log import Log, Metadata, build_log, join_logs
 from .minari import minari_folder, read_minari
 from .roles import GivenRoles, Roles, find_roles
-from .table import log_from_table, read_matrix, spread_lists
+from .table import TableSettings, log_from_table, read_matrix
 
 
 def read_log(
-    path: str, options: FileOptions, columns: GivenRoles, time_format: str | None, trained: Spaces | None
+    path: str, options: FileOptions, columns: GivenRoles, settings: TableSettings, trained: Spaces | None
 ) -> tuple[Log, Roles]:
     """Read a log, and for a table also return the columns that were used.
 
@@ -34,14 +37,13 @@ def read_log(
     files = _array_files(path)
     if files:
         return _read_array_files(files), {}
-    table = spread_lists(read_table(path, options))
-    labels = None
     if trained is not None:
         columns = {**columns, "observation": trained.observations}
         if trained.discrete and not trained.numbered:
-            labels = trained.actions
-    roles = find_roles(table, columns, options.warnings)
-    return log_from_table(table, roles, time_format, labels), roles
+            settings = replace(settings, labels=trained.actions)
+    table = spread_lists(unroll_log(read_table(path, options), columns), columns)
+    roles = find_roles(table, columns)
+    return log_from_table(table, roles, settings), roles
 
 
 def read_observations(
@@ -54,7 +56,8 @@ def read_observations(
         return log.observation, log.mask
     files = _array_files(path)
     if not files:
-        table = spread_lists(read_table(path, options))
+        columns = {"observation": trained.observations, "mask": mask_columns}
+        table = spread_lists(unroll_observations(read_table(path, options), columns), columns)
         missing = [name for name in (*trained.observations, *mask_columns) if name not in table.frame]
         require(not missing, f"{path} lacks {listing(missing)}, which the policy was trained with.")
         observation = read_matrix(table, trained.observations)

@@ -1,22 +1,25 @@
 """Read a log from a table with one row for each step."""
 
-from dataclasses import replace
+import re
+import unicodedata
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from litpolicy.datamodules.readers.cells import is_mostly_numbers, read_numbers, read_times
+from litpolicy.datamodules.account import Entry
+from litpolicy.datamodules.readers.cells import is_mostly_numbers, read_numbers
 from litpolicy.datamodules.readers.files import column_key
-from litpolicy.datamodules.readers.records import structured
 from litpolicy.datamodules.readers.splits import stated_splits
 from litpolicy.datamodules.readers.tables import Table
+from litpolicy.datamodules.readers.times import read_times
 from litpolicy.errors import UsageError, brief, listing
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.observations import refuse_images
 
 from .arrays import NAMES, end_flags
+from .episodes import row_ends
 from .log import Log, Metadata, build_log
-from .roles import Roles
+from .roles import Roles, unused_columns
 
 # What a `done` column may hold in place of flags.
 TERMINAL_WORDS = NAMES["terminal"]
@@ -24,40 +27,13 @@ TIMEOUT_WORDS = (*NAMES["timeout"], "time_limit")
 NO_END_WORDS = ("", "0", "no", "false", "none")
 
 
-def spread_lists(table: Table) -> Table:
-    """Turn each column of lists into a column for each place: `obs` gives `obs_0`, `obs_1` and so on."""
-    columns: dict[str, pd.Series | Array] = {}
-    for name in table.frame.columns:
-        cells = table.frame[name]
-        filled = cells.dropna()
-        first = structured(filled.iloc[0]) if len(filled) else None
-        if isinstance(first, list | np.ndarray):
-            values = _list_values(table, name, _as_array(first))
-            columns |= {f"{name}_{index}": column for index, column in enumerate(values.T)}
-        else:
-            columns[name] = cells
-    return replace(table, frame=pd.DataFrame(columns))
+@dataclass(frozen=True)
+class TableSettings:
+    """How to read a table's cells."""
 
-
-def _list_values(table: Table, name: str, first: Array) -> Array:
-    """Read a column of lists as (rows, size), with NaN in the rows that are empty."""
-    refuse_images(first.shape, None, table.name)
-    cells = table.frame[name].dropna()
-    values = np.full((len(table.frame), first.size), np.nan)
-    for row, cell in zip(cells.index, cells, strict=True):
-        try:
-            values[row] = _as_array(structured(cell)).reshape(first.size)
-        except (TypeError, ValueError):
-            place = table.where(row)
-            raise UsageError(f"{place}: '{name}' is not a list of {first.size} numbers, as the first is.") from None
-    return values
-
-
-def _as_array(cell: object) -> Array:
-    """Convert a cell to one array. Parquet gives a list of lists as an array of arrays."""
-    if isinstance(cell, np.ndarray) and cell.dtype == np.object_:
-        return np.array([_as_array(part) for part in cell])
-    return np.array(cell)
+    time_format: str | None
+    exact_actions: bool
+    labels: list[str] | None = None  # the action words of a trained policy
 
 
 def read_matrix(table: Table, names: list[str], optional: Array | None = None) -> Array:
@@ -74,15 +50,12 @@ def read_matrix(table: Table, names: list[str], optional: Array | None = None) -
     return values
 
 
-def log_from_table(table: Table, roles: Roles, time_format: str | None, labels: list[str] | None) -> Log:
-    """Order a table's rows by episode and step. A last row without an action holds the episode's final state.
-
-    `labels` are the action words of a trained policy, if there is one.
-    """
+def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> Log:
+    """Order a table's rows by episode and step. A last row without an action holds the episode's final state."""
     split = stated_splits(table, roles["split"][0] if roles["split"] else None)
-    order, id_ends = _order(table, roles, split, time_format)
     final = table.frame[roles["action"]].isna().all(axis="columns").to_numpy()
-    action, labels = _read_actions(table, roles["action"], final, labels)
+    order, id_ends = _order(table, roles, split, final, settings.time_format)
+    action, labels, respelt = _read_actions(table, roles["action"], final, settings)
     terminal, timeout = _ordered_flags(table, roles, order, id_ends, final[order])
     next_observation = None
     mask = None
@@ -102,14 +75,16 @@ def log_from_table(table: Table, roles: Roles, time_format: str | None, labels: 
         where=lambda row: table.where(order[row]),
         metadata=Metadata(roles["observation"], roles["action"], labels),
     )
-    return replace(log, split=split[order]).without_final_rows(final[order])
+    idle = [] if roles["episode"] else roles["step"]  # steps order the rows only within an episode's id
+    account = replace(log.account, partly_used=respelt, unread=[*idle, *unused_columns(table, roles)])
+    return replace(log, split=split[order], account=account).without_final_rows(final[order])
 
 
-def _order(table: Table, roles: Roles, split: Array, time_format: str | None) -> tuple[Array, Array]:
-    """Return the rows in order, and flag those of them that end an episode by their id alone."""
+def _order(table: Table, roles: Roles, split: Array, final: Array, time_format: str | None) -> tuple[Array, Array]:
+    """Return the rows in order, and flag those of them that end an episode without any end flag."""
     count = len(table.frame)
     if not roles["episode"]:
-        return np.arange(count), np.zeros(count, bool)
+        return np.arange(count), row_ends(table)
     episode_column = roles["episode"][0]
     episode, _ = pd.factorize(table.frame[episode_column].convert_dtypes(), sort=True)
     if (episode < 0).any():
@@ -123,7 +98,7 @@ def _order(table: Table, roles: Roles, split: Array, time_format: str | None) ->
         step = read_times(table, roles["step"][0], time_format)
     order = np.lexsort((step, episode, split))
     changes = (np.diff(episode[order]) != 0) | (np.diff(split[order]) != 0)
-    repeated = (np.diff(step[order]) == 0) & ~changes
+    repeated = (np.diff(step[order]) == 0) & ~changes & ~final[order[1:]]
     if repeated.any():
         at = repeated.argmax()
         raise UsageError(
@@ -145,7 +120,9 @@ def _ordered_flags(table: Table, roles: Roles, order: Array, id_ends: Array, fin
     stated_terminal, stated_timeout = _read_flags(table, roles)
     terminal = on_last_row(stated_terminal)
     timeout = on_last_row(stated_timeout)
-    last = id_ends if roles["episode"] else (terminal > 0) | (timeout > 0) | (np.arange(count) == count - 1)
+    last = id_ends
+    if not roles["episode"]:
+        last = id_ends | (terminal > 0) | (timeout > 0) | (np.arange(count) == count - 1)
     early_final = order[final & ~last]
     if len(early_final):
         raise UsageError(f"{table.where(early_final[0])}: the action is empty, but the episode goes on.")
@@ -178,18 +155,43 @@ def _read_flags(table: Table, roles: Roles) -> tuple[Array | None, Array | None]
 
 
 def _read_actions(
-    table: Table, names: list[str], final: Array, labels: list[str] | None
-) -> tuple[Array, list[str] | None]:
-    """Read actions as numbers, with the words that they stand for. Words are numbered as `labels`, or else sorted."""
+    table: Table, names: list[str], final: Array, settings: TableSettings
+) -> tuple[Array, list[str] | None, list[Entry]]:
+    """Read actions as numbers, with the words that they stand for and a count of those that were spelt otherwise.
+
+    Words are numbered as a trained policy has them, or else sorted.
+    """
     cells = table.frame[names[0]]
     acted = ~final
     if len(names) > 1 or np.isfinite(read_numbers(cells)[acted]).sum() * 2 >= acted.sum():
-        return read_matrix(table, names, final), None
-    words = cells.astype("string").str.strip()
-    labels = labels or sorted(words.dropna().unique())
+        return read_matrix(table, names, final), None, []
+    written = cells.astype("string").str.strip()
+    words = written if settings.exact_actions else written.map(_usual_spellings(written, settings.labels))
+    labels = settings.labels or sorted(words.dropna().unique())
     codes = pd.Index(labels).get_indexer(pd.Index(words))
     unknown = (codes < 0) & acted
     if unknown.any():
         row = int(unknown.argmax())
         raise UsageError(f"{table.where(row)}: the action '{brief(cells.iloc[row], 40)}' is none of {listing(labels)}.")
-    return codes[:, None], labels
+    differs = (words != written).to_numpy(bool, na_value=False) & acted
+    row = int(differs.argmax())
+    reason = (
+        f"their action is read in its usual spelling, as '{brief(words.iloc[row], 40)}' for "
+        f"'{brief(written.iloc[row], 40)}'; data.exact_actions keeps them apart"
+    )
+    return codes[:, None], labels, [Entry(int(differs.sum()), reason, table.where(row))]
+
+
+def _usual_spellings(words: pd.Series, labels: list[str] | None) -> dict[str, str]:
+    """Map each word to the commonest way to type it, or to a policy's own."""
+    counts = words.value_counts()
+    commonest_last = sorted(counts.index, key=lambda word: (counts[word], word))
+    usual = {_plain(word): word for word in labels or commonest_last}
+    return {word: word if word in (labels or ()) else usual.get(_plain(word), word) for word in commonest_last}
+
+
+def _plain(word: str) -> str:
+    """Spell a word without regard to case, Unicode form, spacing or a closing period. Signs still count."""
+    word = unicodedata.normalize("NFKC", word).casefold().strip("\0\u200b\ufeff")
+    word = re.sub(r"(?<=[^\W\d])\.$", "", word)
+    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])|\s+", " ", word)

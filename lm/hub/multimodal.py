@@ -17,8 +17,9 @@ def is_image_text_only(config: "PreTrainedConfig") -> bool:
         return False
     text = config.get_text_config()
     has_image_positions = "mrope_section" in (getattr(text, "rope_parameters", None) or {})  # as in Qwen's
+    model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     return (
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].main_input_name == "input_ids"
+        model_class.main_input_name == "input_ids"
         and (type(text) in MODEL_FOR_CAUSAL_LM_MAPPING or has_image_positions)
         and not config.is_encoder_decoder
         and not getattr(text, "use_bidirectional_attention", False)

@@ -42,7 +42,7 @@ def test_a_timeout_without_its_next_state_is_counted_and_a_one_step_terminal_is_
     data = TransitionData(save("log.npz", **without(arrays(LOG), "next_observations")), val_fraction=0, test_fraction=0)
     assert data.fetch("train", torch.tensor([0])).terminal
     assert data.describe()["steps"] - data.size("train") == 3
-    assert "3 steps end in a timeout" in data.warnings[0]
+    assert str(data.account().dropped[0]).startswith("3 rows: they end in a timeout without a next observation")
 
 
 def test_a_terminal_wins_over_a_timeout_but_done_does_not():
@@ -109,7 +109,7 @@ def test_files_written_by_d3rlpy_give_its_own_transitions():
         assert loaded(f"{name}.h5") == [step(*row) for row in rows] == expected(episodes(count=13), False)
 
 
-def collect(env_id, data_format, monkeypatch, **options):
+def collect(env_id, data_format, monkeypatch, eval_env=None, **options):
     import minari
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
@@ -133,7 +133,7 @@ def collect(env_id, data_format, monkeypatch, **options):
         parts = map(stacked, (*zip(*seen, strict=True), *zip(*steps, strict=True)))
         names = ("observations", "infos", "actions", "rewards", "terminations", "truncations")
         buffers.append(minari.data_collector.EpisodeBuffer(**dict(zip(names, parts, strict=True))))
-    return minari.create_dataset_from_buffers("tests/log-v0", buffers, env, data_format=data_format)
+    return minari.create_dataset_from_buffers("tests/log-v0", buffers, env, eval_env, data_format=data_format)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -168,6 +168,29 @@ def test_a_minari_id_is_fetched_from_the_hub_and_its_code_is_never_imported(hub,
     assert "this" not in sys.modules
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("eval_id", ["CartPole-v1", "CartPole-v0"])
+def test_a_minari_data_set_is_scored_in_its_evaluation_environment(eval_id, monkeypatch):
+    collect("CartPole-v1", "hdf5", monkeypatch, gymnasium.make(eval_id, max_episode_steps=7), max_episode_steps=15)
+
+    def episode_length(**settings):
+        data = TransitionData("tests/log-v0", val_episodes=2, **settings)
+        scores = data.evaluate("val", lambda x, mask: (x[:, 2] + x[:, 3] > 0).astype(int), {})
+        return scores.metrics["episode_length"], any("may not compare" in warning for warning in data.warnings)
+
+    assert episode_length() == (7, True)
+    assert episode_length(env_id=f"gymnasium:{eval_id}")[0] == 7
+    assert episode_length(env_id="CartPole-v1")[0] == (7 if eval_id == "CartPole-v1" else 15)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_episodes_of_a_million_steps_are_announced(monkeypatch):
+    collect("CartPole-v1", "hdf5", monkeypatch, max_episode_steps=10**6)
+    data = TransitionData("tests/log-v0")
+    data.setup("fit")
+    assert "may take 1,000,000 steps" in data.warnings[0]
+
+
 def test_the_public_files_load_as_their_sources_state(real_data):
     stated = {
         "minari_door_human": (25, 6729, 0, 802.8),
@@ -176,7 +199,10 @@ def test_the_public_files_load_as_their_sources_state(real_data):
         "d3rlpy_pendulum/pendulum_v1.1.0.h5": (500, 99_500, 0, -180.5),
     }
     for name, counts in stated.items():
-        facts = TransitionData(str(real_data / name)).describe()
+        data = TransitionData(str(real_data / name))
+        facts = data.describe()
+        account = data.account()
+        assert account.read == account.used + sum(entry.count for entry in account.dropped)
         assert (facts["episodes"], facts["steps"], facts["terminals"], round(facts["mean_return"], 1)) == counts
 
 

@@ -144,6 +144,33 @@ def test_the_warm_starts_expressions_are_valid_and_varied(settings):
 
 
 @pytest.mark.parametrize(
+    ("name", "options", "target", "warned"),
+    [
+        ("t.txt", {"header": "a b y", "comments": ""}, None, False),
+        ("t.txt", {"header": "a b y"}, None, False),
+        ("t.txt", {}, None, True),
+        ("t.dat", {"fmt": "%10.4f"}, "column_3", False),
+        ("t.csv", {"delimiter": ","}, None, True),
+        ("t.csv", {"delimiter": ",", "header": "a,b,y"}, None, False),
+    ],
+)
+def test_tables_that_numpy_saves_give_every_point(name, options, target, warned):
+    x = np.random.default_rng(0).uniform(-5, 5, (40, 2)).round(2)
+    np.savetxt(name, np.c_[x, x[:, 0] * x[:, 1]], **options)
+    data = SymbolicData(name, target=target, val_fraction=0, test_fraction=0, length_cost=0)
+    assert data.fitter.points["train"].inputs["x_2"] == pytest.approx(x[:, 1])
+    assert data.r2(['x_1*x_2"'], ["train"]) == [pytest.approx(1)]
+    assert ["last column is taken to be the target" in warning for warning in data.warnings] == [True] * warned
+
+
+def test_the_account_tells_of_the_points_and_not_of_the_generated_rows():
+    Path("t.csv").write_text("a,note,y,split\n" + "".join(f"{i},hi,{i * i},\n" for i in range(30)))
+    account = SymbolicData("t.csv").account()
+    assert (account.read, account.used, account.dropped, account.unread) == (30, 30, [], ["note"])
+    assert SymbolicData().account() is None
+
+
+@pytest.mark.parametrize(
     ("rows", "settings", "expected"),
     [
         ("1,2\nabc,3\n", {}, "line 3: 'a' is 'abc'"),
