@@ -22,6 +22,10 @@ class Entry:
     def __str__(self) -> str:
         return f"{counted(self.count, self.unit)}: {self.reason} (first at {self.first})"
 
+    def with_remedy(self) -> str:
+        """Write it as a full sentence, followed by the remedy."""
+        return f"{self}. {self.remedy}".strip()
+
 
 @dataclass
 class Account:
@@ -47,11 +51,15 @@ class Account:
         """Write the account as it is printed before training."""
         dropped = sum(entry.count for entry in self.dropped)
         lines = [f"Input: {counted(self.read, 'row')} read, {self.used:,} used, {dropped:,} dropped"]
-        lines += [f"  Dropped {entry}" for entry in self.dropped]
-        lines += [f"  Among the used rows, {entry}" for entry in self.partly_used]
+        lines += [f"  {line}" for line in self.losses()]
         if self.unread:
             lines.append(f"  Read by nothing: {listing(self.unread)}")
         return lines
+
+    def losses(self) -> list[str]:
+        """Write a line for each reason for which rows, or parts of them, are not used."""
+        dropped = [f"Dropped {entry}." for entry in self.dropped]
+        return dropped + [f"Among the used rows, {entry.with_remedy()}" for entry in self.partly_used]
 
     def loss_warning(self) -> str | None:
         """Say how to keep the rows, where more than a tenth of them is dropped."""

@@ -53,6 +53,7 @@ class Data(LightningDataModule):
         self.warnings = Warnings()
         self.file_options = FileOptions(encoding, self.warnings)
         self.arguments: Json = {}
+        self._printed_account: Account | None = None
         self.training_position: Callable[[], tuple[int, int]] = _at_the_start
 
     def remember_arguments(self) -> None:
@@ -86,8 +87,9 @@ class Data(LightningDataModule):
     def print_account(self) -> None:
         """Log the account, with a warning if much of the input is lost."""
         account = self.account()
-        if account is None:
+        if account is None or account == self._printed_account:
             return
+        self._printed_account = account
         log.info("\n".join(account.lines()))
         warning = account.loss_warning()
         if warning is not None:

@@ -10,7 +10,8 @@ from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages
 from litpolicy.runtime.types import Json, Metrics
-from litpolicy.tasks.rewards import Reward, completion_text
+from litpolicy.tasks.rewards import Reward
+from litpolicy.tasks.rewards.signature import answer_texts
 from litpolicy.tasks.sql import prompt, sandbox, shop
 from litpolicy.tasks.sql.reward import Grader, bare_sql
 
@@ -135,28 +136,42 @@ class SQLData(TextRows):
         except sandbox.QueryError as error:
             kind = re.sub(r"^near .*: |: .*", "", str(error), flags=re.DOTALL)  # one count for each kind
             return Converted(example, group, f"their gold query fails ({kind})", _REMEDIES.get(kind, ""))
+        read = [
+            "question",
+            "evidence",
+            "task_name",
+            "difficulty",
+            "sql" if isinstance(row.get("sql"), str) else "query",
+        ]
+        read += ["db_id"] if is_folder else []
         if result.rows:
-            return Converted(example, group, remarks=schema.remarks)
+            return Converted(example, group, remarks=schema.remarks, read=read)
         if self.drop_empty:
             return Converted(example, group, _EMPTY, "Set data.drop_empty to false to keep them.")
         remark = f"{_EMPTY}, which a wrong query can match; data.drop_empty leaves them out"
-        return Converted(example, group, remarks=(remark, *schema.remarks))
+        return Converted(example, group, remarks=(remark, *schema.remarks), read=read)
 
     def rewards(self) -> list[Reward]:
         """Reward answers by `execution`."""
         return [self.execution]
 
-    def execution(self, completions: list[str | Messages], sql: list[str], database: list[str]) -> list[float]:
+    def execution(
+        self,
+        completions: list[str | Messages],
+        sql: list[str],
+        database: list[str],
+        final_answers: list[str] | None = None,
+    ) -> list[float]:
         """Run each answer: 1 for the gold query's rows, 0 for an error, and at most 0.5 for anything between."""
         return [
-            self._grader.grade(completion_text(completion), gold, file)
-            for completion, gold, file in zip(completions, sql, database, strict=True)
+            self._grader.grade(text, gold, file)
+            for text, gold, file in zip(answer_texts(completions, final_answers), sql, database, strict=True)
         ]
 
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check whether the rows are exactly right, overall and under the row's task name."""
         columns = example.columns
-        right = float(self._grader.grade(answer.plain_text, columns["sql"], columns["database"]) == 1)
+        right = float(self._grader.grade(answer.final_answer, columns["sql"], columns["database"]) == 1)
         metrics = {"execution_accuracy": right}
         if columns["task_name"] in self._task_names:
             metrics[f"execution_accuracy/{columns['task_name']}"] = right

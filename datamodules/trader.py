@@ -21,6 +21,8 @@ from .text.sources import RowSource, find_rows, generated_rows
 
 SIGNALS = ("ta_score", "fa_sentiment", "position_limit")
 
+_COLUMNS = ("state", "signals", "action", "episode", "step", "final_grade")
+
 
 class TraderData(TextRows):
     """Steps of graded episodes. The model learns to answer a state with a thought and an action.
@@ -118,8 +120,8 @@ class TraderData(TextRows):
         if math.isnan(grade):
             return Converted(example, episode, "final_grade is not a number")
         if grade >= self.min_grade:
-            return Converted(example, episode)
-        return Converted(example, episode, f"final_grade is below data.min_grade={self.min_grade}")
+            return Converted(example, episode, read=_COLUMNS)
+        return Converted(example, episode, f"final_grade is below data.min_grade={self.min_grade}", "Lower that.")
 
     def rewards(self) -> list[Reward]:
         """Reward an answer for parsing, and for having the logged direction."""
@@ -128,7 +130,7 @@ class TraderData(TextRows):
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check an answer's form and direction. An answer that does not parse has the wrong direction."""
         direction = example.columns["direction"]
-        action = form.parse_answer(answer.text)
+        action = form.parse_answer(answer.text if answer.parts is None else answer.final_answer)
         return {
             "parse_rate": float(action is not None),
             "stop_rate": float(answer.stopped),

@@ -41,6 +41,7 @@ class ModelSettings:
     max_tokens_per_pass: int | None = None
     gradient_checkpointing: bool = False
     chat_template: str | None = None
+    chat_template_kwargs: Json | None = None
     trust_remote_code: bool = False
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
@@ -86,7 +87,12 @@ class LanguageModel:
     @cached_property
     def tokeniser(self) -> Tokeniser:
         """Turns text into tokens and back."""
-        return Tokeniser(self.source.tokenizer, self.source.stop_token_ids, self._day)
+        variables = self.settings.chat_template_kwargs or {}
+        tokeniser = Tokeniser(self.source.tokenizer, self.source.stop_token_ids, self._day, variables)
+        for name in variables:
+            if not tokeniser.template.mentions(name):
+                self.warnings.add(f"model.chat_template_kwargs.{name} has no effect: the template does not read it.")
+        return tokeniser
 
     @property
     def day(self) -> date:

@@ -4,20 +4,26 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 from datetime import date
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from litpolicy.errors import UsageError, brief, require
+from litpolicy.errors import require
+from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Array, Json
+from litpolicy.runtime.types import Messages as Messages
 
+from .chat.endings import Endings, find_endings
+from .chat.reasoning import THINK_TAGS
+from .chat.template import ChatTemplate, Context
+from .chat.turns import WrittenTurn, write_turn
 from .packing import Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Messages = list[Json]
+PROMPT_TAIL = 32  # tokens enough to hold the marker that starts the reasoning
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,14 @@ class Example:
     learn_prompt_turns: bool = False  # whether assistant turns within the prompt are demonstrations too
     plain_prompt: str | None = None  # stands in for a message prompt where the tokenizer has no template
     columns: Json = field(default_factory=dict)
+    template_variables: Json = field(default_factory=dict)  # the row's `chat_template_kwargs`
+    is_bad: bool = False  # whether the completion is labelled as one not to imitate
+    unclear_marks: list[str] = field(default_factory=list)  # fields that may mean that a turn is not to be trained
+
+    @property
+    def context(self) -> Context:
+        """What the chat template is given beside the messages."""
+        return Context(self.tools, self.template_variables)
 
     @property
     def asked(self) -> str | Messages | None:
@@ -42,29 +56,25 @@ def is_demonstration(message: Json) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
-@cache
-def with_date(template: str, day: date) -> str:
-    """Make a chat template's `strftime_now` give the start of a day. A function cannot be passed to it."""
-    if "strftime_now" not in template:
-        return template
-    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuUwWxXyYzZ]", template)))
-    filters = "".join(f" | replace('{code}', {day.strftime(code)!r})" for code in codes)
-    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
-
-
 class Tokeniser:
     """A tokenizer, its chat template and its stop tokens.
 
     Args:
         day: What a template that prints today's date is told. Unset: today.
+        template_variables: For the chat template. A row's own win.
     """
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", stop_token_ids: list[int], day: date | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_token_ids: list[int],
+        day: date | None = None,
+        template_variables: Json | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self._own_stops = stop_token_ids
         self.day = day or date.today()
+        self.template = ChatTemplate(tokenizer, self.day, template_variables or {})
 
     @property
     def prints_the_date(self) -> bool:
@@ -74,7 +84,8 @@ class Tokeniser:
     @cached_property
     def stop_token_ids(self) -> list[int]:
         """The model's own, and the token that ends a turn in its template, which a base model's config omits."""
-        return list(dict.fromkeys([*self._own_stops, *self._turn_end]))
+        stops = [*self._own_stops, self._endings.answer, self._endings.call]
+        return [token for token in dict.fromkeys(stops) if token is not None]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -82,7 +93,7 @@ class Tokeniser:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
         day = self.day if self.prints_the_date else None
-        parts = rules, self.tokenizer.chat_template, self._own_stops, self._start, day
+        parts = rules, self.tokenizer.chat_template, self._own_stops, self._start, day, self.template.variables
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def decode(self, ids: list[int] | Array, *, special: bool = True) -> str:
@@ -94,11 +105,18 @@ class Tokeniser:
         """Return the ids from which the model is to go on."""
         prompt = self._prompt_of(example)
         if isinstance(prompt, list):
-            return self._encode(self._render(prompt, example.tools, answer_next=True))
+            return self._encode(self.template.render(prompt, example.context, answer_next=True))
         return self._encode_plain(str(example.completion) if prompt is None else prompt)
 
-    def demonstration(self, example: Example) -> list[Tokens]:
-        """Return the sequences to learn from: one, unless the template rewrites earlier turns."""
+    def is_chat(self, example: Example) -> bool:
+        """Whether a row goes through the chat template."""
+        return isinstance(self._prompt_of(example), list)
+
+    def demonstration(self, example: Example, remarks: list[Remark] | None = None) -> list[Tokens]:
+        """Return the sequences to learn from: one, unless the template rewrites earlier turns.
+
+        Whatever is not trained as the row has it is added to `remarks`.
+        """
         prompt = self._prompt_of(example)
         completion = example.completion
         if not isinstance(prompt, list):
@@ -112,31 +130,64 @@ class Tokeniser:
         for turn in range(1 if example.learn_prompt_turns else len(prompt), len(messages)):
             if is_demonstration(messages[turn]):
                 # Each turn is learned in the context that the model would have had when writing it.
-                tokens = self._turn(messages[: turn + 1], example.tools)
+                written = write_turn(self.template, messages[:turn], messages[turn], example.context)
+                if written.remark is not None and remarks is not None:
+                    remarks.append(written.remark)
+                tokens = self._turn(written, has_calls=bool(messages[turn].get("tool_calls")))
                 earlier = sequences[-1].ids if sequences else None
                 if earlier is not None and np.array_equal(earlier, tokens.ids[: len(earlier)]):
                     tokens.is_target[: len(earlier)] |= sequences.pop().is_target
                 sequences.append(tokens)
         return sequences
 
+    def parted(self, prompt: list[int], text: str) -> tuple[str, str] | None:
+        """Part an answer's text, special tokens included, into its reasoning and the final answer, both without them.
+
+        Returns None for an answer that has no reasoning and no markers of its format.
+        """
+        tail = self.decode(prompt[-PROMPT_TAIL:])
+        form = self.template.reasoning
+        parts = form.split(tail, text)
+        if form.start != THINK_TAGS.start:  # its data may have taught it the commonest tags all the same
+            reasoning, answer = parts or ("", text)
+            if not reasoning and (THINK_TAGS.is_open(tail) or answer.lstrip().startswith(THINK_TAGS.start)):
+                parts = THINK_TAGS.split(tail, answer)
+        if parts is None:
+            return None
+        reasoning, answer = (self._special_tokens.sub("", part) for part in parts)
+        return reasoning, answer
+
+    def parsed_message(self, prompt: list[int], answer: list[int], tools: list[Json] | None) -> Json | None:
+        """Parse an answer with the tokenizer's own response template. None if it has none, or if that fails."""
+        if getattr(self.tokenizer, "response_template", None) is None:
+            return None
+        try:
+            parsed = self.tokenizer.parse_response(answer, prefix=prompt, tools=[*tools] if tools else None)
+        except (ValueError, TypeError):
+            return None
+        if not isinstance(parsed, dict):
+            return None
+        content = parsed.get("content") or ""
+        return {**parsed, "content": content.removesuffix(str(self.tokenizer.eos_token))}
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        texts = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
     def _prompt_of(self, example: Example) -> str | Messages | None:
         return example.plain_prompt if example.plain_prompt and not self.tokenizer.chat_template else example.prompt
 
-    def _turn(self, messages: Messages, tools: list[Json] | None) -> Tokens:
-        before = self._render(messages[:-1], tools, answer_next=True)
-        whole = self._render(messages, tools)
-        require(
-            whole.startswith(before),
-            "the chat template opens an answer in one way for training and in another for inference, so the answer "
-            "cannot be located. Give a consistent template with model.chat_template.",
-        )
-        prompt = self._encode(before)
-        answer = self._continuation(prompt, self._encode(whole), whole[len(before) :])
-        ends = [index for index, token in enumerate(answer) if token in self._turn_end]
-        if not ends:  # a tool call may end in another stop token
-            ends = [index for index, token in enumerate(answer) if token in self._own_stops]
-        # Whatever the template puts after the token that ends the turn is never generated.
-        return Tokens.of(prompt, answer[: ends[-1] + 1] if ends else self._stopped(answer))
+    def _turn(self, written: WrittenTurn, *, has_calls: bool) -> Tokens:
+        prompt = self._encode(written.prompt)
+        answer = self._continuation(prompt, self._encode(written.prompt + written.text), written.text)
+        ending = self._endings.call if has_calls else self._endings.answer
+        ends = [index for index, token in enumerate(answer) if token == ending]
+        if not ends:
+            ends = [index for index, token in enumerate(answer) if token in self.stop_token_ids]
+        if ends:  # whatever the template puts after the token that ends the turn is never generated
+            return Tokens.of(prompt, answer[: ends[-1] + 1])
+        return Tokens.of(prompt, self._stopped(answer) if ending is None else [*answer, ending])
 
     def _continuation(self, prompt: list[int], whole: list[int], text: str) -> list[int]:
         """Tokenise `text` after a prompt that must keep its own, even where the two would merge."""
@@ -169,24 +220,5 @@ class Tokeniser:
         return marked[: marked.index(self._encode("a")[0])]
 
     @cached_property
-    def _turn_end(self) -> list[int]:
-        marker = "ANSWER"
-        try:
-            text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}], None)
-        except UsageError:
-            return []
-        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        return [token for token in self._encode(text.rpartition(marker)[2]) if token in special][:1]
-
-    def _render(self, messages: Messages, tools: list[Json] | None, *, answer_next: bool = False) -> str:
-        require(
-            self.tokenizer.chat_template,
-            "this is a conversation, but the model's tokenizer has no chat template. Use an instruct model, or give a "
-            "Jinja file with model.chat_template.",
-        )
-        try:
-            options: Json = {"tools": tools, "add_generation_prompt": answer_next, "tokenize": False}
-            template = with_date(self.tokenizer.get_chat_template(tools=tools), self.day)
-            return str(self.tokenizer.apply_chat_template(messages, chat_template=template, **options))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UsageError(f"the model's chat template rejects this conversation: {brief(error)}") from error
+    def _endings(self) -> Endings:
+        return find_endings(self.template, self._encode, self._own_stops)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
 
@@ -22,6 +22,14 @@ class Warnings(list[str]):
         if message not in self:
             self.append(message)
             log.warning("Warning: %s", message)
+
+
+class Remark(NamedTuple):
+    """Something about a row, or a part of one, that the account of the input is to count."""
+
+    reason: str  # a clause without a full stop: "they have no prompt"
+    remedy: str = ""  # a sentence that names the key which would change it
+    unit: str = "row"
 
 
 def number(value: float | None) -> str:

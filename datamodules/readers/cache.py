@@ -52,7 +52,8 @@ def cached_rows(key: object, schema: pa.Schema, rows: Callable[[], Iterator[Json
     features = Features.from_arrow_schema(schema)
     with cache_folder() as folder, _progress_bars(shown=False):
         try:
-            return Dataset.from_generator(at_least_one_row, features, str(folder), fingerprint=_fingerprint(key))
+            options: Json = {"fingerprint": _fingerprint(key), "writer_batch_size": ROWS_PER_BATCH}
+            return Dataset.from_generator(at_least_one_row, features, str(folder), **options)
         except DatasetGenerationError as error:
             raise (error.__cause__ or error) from None
 

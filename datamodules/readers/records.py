@@ -29,6 +29,10 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items")  # the key of an ob
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
+class Struct(dict[str, Any]):
+    """An object from an Arrow column, which has the keys of all the others in that column, padded with null."""
+
+
 def read_records(file: Path, names: Collection[str], options: FileOptions) -> Iterator[Record]:
     """Yield a file's rows, never all in memory. `names` are columns by which a CSV's header can be recognised."""
     with opened(file) as stream:
@@ -56,6 +60,17 @@ def structured(cell: object) -> Any:
     return value
 
 
+def unpadded(value: Any, *, every_object: bool = False) -> Any:
+    """Remove the nulls from each `Struct` within a value, or from every object."""
+    if isinstance(value, list):
+        return [unpadded(item, every_object=every_object) for item in value]
+    if not isinstance(value, dict):
+        return value
+    is_padded = every_object or isinstance(value, Struct)
+    kept = {key: item for key, item in value.items() if item is not None or not is_padded}
+    return {key: unpadded(item, every_object=every_object) for key, item in kept.items()}
+
+
 def _require_decoded(text: str, place: str) -> None:
     require(text.isascii() or not _UNDECODED.search(text), f"{place} mixes two encodings. Save the file as UTF-8.")
 
@@ -70,8 +85,32 @@ def arrow_table(file: Path, stream: IO[bytes]) -> pa.Table:
     return _ipc_reader(stream).read_all()
 
 
+def rows_of(batch: pa.RecordBatch | pa.Table) -> list[Json]:
+    """Turn Arrow rows into plain values. Maps and cells of the JSON type become objects, and structs `Struct`s."""
+    rows: list[Json] = batch.to_pylist()
+    for field in batch.schema:
+        if pa.types.is_nested(field.type) or isinstance(field.type, pa.JsonType):
+            for row in rows:
+                row[field.name] = _plain(row[field.name], field.type)
+    return rows
+
+
+def _plain(value: Any, kind: pa.DataType) -> object:
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return structured(value) if value.lstrip().startswith(("[", "{")) else json.loads(value)
+    if pa.types.is_struct(kind):
+        return Struct({field.name: _plain(value[field.name], field.type) for field in kind})
+    if pa.types.is_map(kind):
+        return {str(key): _plain(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and pa.types.is_nested(kind):
+        return [_plain(item, kind.value_type) for item in value]
+    return value
+
+
 def _arrow_rows(file: Path, stream: IO[bytes]) -> Iterator[Record]:
-    rows = (row for batch in _arrow_batches(file, stream) for row in batch.to_pylist())
+    rows = (row for batch in _arrow_batches(file, stream) for row in rows_of(batch))
     for number, row in enumerate(rows, 1):
         yield f"{file}, row {number}", row
 

@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from litpolicy.datamodules.account import Account, Entry
 from litpolicy.datamodules.base import Data
 from litpolicy.datamodules.readers.cache import cached_map, cached_rows, column, digest
 from litpolicy.datamodules.readers.files import column_key
@@ -23,13 +24,14 @@ from litpolicy.datamodules.readers.splits import SPLITS, assign_splits, split_in
 from litpolicy.errors import UsageError, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.messages import log, progress
+from litpolicy.runtime.messages import Remark, log, progress
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.rewards import Reward
 
 from . import tokens
 from .sources import RowSource
+from .tally import Notes, Tally
 from .tokens import Encoder, LengthLimit, Row
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ _SCHEMA = pa.schema(
         "place": pa.string(),
         "group": pa.int64(),
         "split": pa.int8(),
-        "problem": pa.string(),
+        "notes": pa.string(),
     }
 )
 _NOT_IN_ROWS = ("batch_size", "val_fraction", "test_fraction", "max_length", "over_length", "max_rows", "seed")
@@ -57,7 +59,8 @@ class Converted:
     group: str  # rows of one group are never in different splits
     problem: str = ""  # why the row is not to be trained on or scored
     remedy: str = ""  # a sentence that names the key which would keep such rows
-    remarks: tuple[str, ...] = ()  # what the account of the input is to count, though the row is used
+    remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
+    read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
 
 
 class TextRows(Data):
@@ -66,6 +69,7 @@ class TextRows(Data):
     Attributes:
         metric_names: What `score` and `review` return.
         stop_strings: Where an answer ends, unless the model's key is set.
+        is_read_by_rewards: Tells whether a reward is given a column. The algorithm sets it.
     """
 
     metric_names: ClassVar[tuple[str, ...]] = ()
@@ -92,6 +96,7 @@ class TextRows(Data):
         self.cut = cut
         self.max_rows = max_rows
         self.split_seed = self.seed
+        self.is_read_by_rewards: Callable[[str], bool] = lambda name: False
         self._tokenised: Dataset | None = None  # one row for each of `_chosen`, in the order of the file
         self._tokens_key: object = None
 
@@ -165,10 +170,7 @@ class TextRows(Data):
         self._tokenised = cached_map(key, tokens.SCHEMA, self._rows.select(self._in_order), encode, "Tokenising")
         self._tokens_key = key
         is_usable = column(self._tokens, "longest") > 0
-        for problem, has_it in _problems(self._tokens).items():
-            self._count(self._in_order[has_it & is_usable], "cut", problem)
-            self._count(self._in_order[has_it & ~is_usable], "dropped", problem)
-        self._require_rows(is_usable.any())
+        self._require_rows(is_usable.any(), self._token_notes().problems(~is_usable))
         usable = is_usable[self._places(self._chosen)]
         self._members = {name: self._chosen[(self._splits == index) & usable] for index, name in enumerate(SPLITS)}
         self._introduce(encoder, self._chosen[usable][:1])
@@ -180,7 +182,7 @@ class TextRows(Data):
     def describe(self) -> Json:
         """Count the rows, once they are tokenised."""
         is_usable = column(self._tokens, "longest") > 0
-        cut = sum(int((has_it & is_usable).sum()) for has_it in _problems(self._tokens).values())
+        cut = int((self._token_notes().has_problem & is_usable).sum())
         kept = int(is_usable.sum()) - cut
         trained = column(self._tokens, "digest")[self._places(self._members["train"])]
         return {
@@ -193,6 +195,22 @@ class TextRows(Data):
             "dropped": len(self._rows) - kept - cut,
             "splits": {split: self.size(split) for split in SPLITS},
         }
+
+    def account(self) -> Account | None:
+        """Tell what became of the rows. Tokenising them may add to that."""
+        account = Account(len(self._rows), sum(self.size(split) for split in SPLITS), self._unusable_rows())
+        used = self._in_order
+        if self._tokenised is not None:
+            is_usable = column(self._tokens, "longest") > 0
+            used = self._in_order[is_usable]
+            notes = self._token_notes()
+            account.dropped += notes.problems(~is_usable)
+            account.partly_used += [*notes.problems(is_usable), *notes.remarks(is_usable)]
+            account.unread += notes.unread(is_usable)
+        account.dropped += self._surplus_rows()
+        account.partly_used += self._row_notes.remarks(used)
+        account.unread += [name for name in self._row_notes.unread(used) if not self.is_read_by_rewards(name)]
+        return account
 
     # Tokens
 
@@ -213,15 +231,16 @@ class TextRows(Data):
         return LengthLimit(limit, self.cut)
 
     def _introduce(self, encoder: Encoder, row: Array) -> None:
-        """Log the counts, and show one row as the model sees it."""
-        facts = self.describe()
-        sizes = ", ".join(f"{split} {count:,}" for split, count in facts["splits"].items())
-        log.info(
-            f"Data: {facts['source']}: {facts['kept']:,} rows kept, {facts['cut']:,} cut, {facts['dropped']:,} dropped"
-        )
+        """Log the account and the splits, and show one row as the model sees it."""
+        log.info(f"Data: {self.path or 'generated data'}")
+        self.print_account()
+        account = self.account()
+        if account is not None:  # the report lists these with the warnings
+            self.warnings.extend([line for line in account.losses() if line not in self.warnings])
+        sizes = ", ".join(f"{split} {self.size(split):,}" for split in SPLITS)
         sequences = tokens.sequences_of(self._tokens[self._places(row).item()])
         shown = tokens.marked(sequences[-1], encoder.tokeniser)
-        log.info(f"  {sizes}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
+        log.info(f"Splits: {sizes}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
 
     # Reading and splitting
 
@@ -258,8 +277,16 @@ class TextRows(Data):
                 "place": place,
                 "group": digest(result.group),
                 "split": split_index(split or row.get("split"), place),
-                "problem": result.problem,
+                "notes": self._notes(result, raw).stored(),
             }
+
+    def _notes(self, result: Converted, raw: Json) -> Notes:
+        problem = Remark(result.problem, result.remedy) if result.problem else None
+        remarks = [Remark(remark) if isinstance(remark, str) else remark for remark in result.remarks]
+        if result.read is None:
+            return Notes(problem, remarks)
+        filled = [name for name, cell in raw.items() if cell is not None and cell != ""]
+        return Notes(problem, remarks, [name for name in filled if column_key(name) not in (*result.read, "split")])
 
     def _example(self, row: int) -> Example | None:
         fields = json.loads(self._rows[row]["example"])
@@ -268,13 +295,9 @@ class TextRows(Data):
     @cached_property
     def _chosen(self) -> Array:
         """The rows that have no problem and are within `max_rows`, in a seeded order."""
-        passes = np.ones(len(self._rows), bool)
-        for problem, has_it in _problems(self._rows).items():
-            passes[has_it] = False
-            self._count(np.flatnonzero(has_it), "dropped", problem)
-        self._require_rows(passes.any())
+        passes = ~self._row_notes.has_problem
+        self._require_rows(passes.any(), [])
         rows = np.random.default_rng(derive_seed(self.split_seed, "rows")).permutation(np.flatnonzero(passes))
-        self._count(rows[self.max_rows or len(rows) :], "dropped", f"they are beyond data.max_rows={self.max_rows}")
         return rows[: self.max_rows]
 
     @cached_property
@@ -302,18 +325,29 @@ class TextRows(Data):
         """The rows of each split."""
         return {name: self._chosen[self._splits == index] for index, name in enumerate(SPLITS)}
 
-    def _count(self, rows: Array, fate: str, reason: str) -> None:
-        if len(rows):
-            first = self._rows[int(rows.min())]["place"]
-            self.warnings.add(f"{len(rows):,} of {len(self._rows):,} rows are {fate}: {reason} (first at {first}).")
+    # Counting
 
-    def _require_rows(self, any_left: object) -> None:
-        reasons = " ".join(warning for warning in self.warnings if "dropped" in warning)
-        require(any_left, f"No row is left to use. {reasons}")
+    @cached_property
+    def _row_notes(self) -> Tally:
+        return Tally(self._rows, np.arange(len(self._rows)), self._place)
 
+    def _token_notes(self) -> Tally:
+        return Tally(self._tokens, self._in_order, self._place)
 
-def _problems(rows: "Dataset") -> dict[str, Array]:
-    """Return each distinct problem of some stored rows, with a mask of the rows that have it."""
-    problems = rows.data.column("problem").combine_chunks().dictionary_encode()
-    codes = problems.indices.to_numpy()
-    return {problem: codes == code for code, problem in enumerate(problems.dictionary.to_pylist()) if problem}
+    def _place(self, row: int) -> str:
+        return str(self._rows[row]["place"])
+
+    def _unusable_rows(self) -> list[Entry]:
+        return self._row_notes.problems(self._row_notes.has_problem)
+
+    def _surplus_rows(self) -> list[Entry]:
+        surplus = np.setdiff1d(np.flatnonzero(~self._row_notes.has_problem), self._chosen)
+        if not len(surplus):
+            return []
+        reason = f"they are beyond data.max_rows={self.max_rows}"
+        return [Entry(len(surplus), reason, self._place(int(surplus[0])), "Raise or unset data.max_rows.")]
+
+    def _require_rows(self, any_left: object, dropped: list[Entry]) -> None:
+        if not any_left:
+            reasons = [f"Dropped {entry.with_remedy()}" for entry in (*self._unusable_rows(), *dropped)]
+            raise UsageError(f"No row is left to use. {' '.join(reasons)}")

@@ -3,26 +3,39 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 from typing import Literal
 
-from litpolicy.errors import UsageError, listing, require
+from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
 
 from .base import Converted, TextRows
-from .shapes import ROLES, to_example
+from .marks import are_verdicts, is_good
+from .shapes import ROLES, RowReader
 from .sources import RowSource, find_rows, generated_rows
+
+LABELS_LOOKED_AT = 2000  # rows, to tell whether a column called `label` judges the answers
+_REJECTED = Remark("their rejected answer is not trained")
+_MAY_BE_BAD = Remark(
+    "their label seems to name a class, so it does not keep them from being trained",
+    "If it marks their answer as bad, set data.columns.label to its column.",
+)
 
 
 class TextData(TextRows):
-    """Rows with messages, prompt and completion, query or text, or in the ShareGPT or Alpaca form.
+    """Rows with messages, prompt and completion, query, text or chosen, or in the ShareGPT or Alpaca form.
 
     Args:
         path: JSON Lines, JSON, CSV or Parquet: a file, folder, glob, hf:// URL or Hub data set id.
         subset: The configuration of a Hub data set that has several.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
-            completion, text, instruction, input, system, history and tools.
+            completion, text, instruction, input, system, history, tools, chosen, rejected, label and
+            chat_template_kwargs. The role weight names the field that is false or 0 in a turn that is not trained.
+        ignore: Columns, and fields of turns, that are not to be read as any role or mark. Rewards still get them.
         system_prompt: Replaces or adds the system message, or goes before a string prompt. Empty removes it.
         max_length: The most tokens in a row. Unset: the model's limit, up to 4,096.
         over_length: Whether a longer row loses its end or is dropped. Both are counted.
@@ -40,6 +53,7 @@ class TextData(TextRows):
         subset: str | None = None,
         encoding: str | None = None,
         columns: dict[str, str] | None = None,
+        ignore: list[str] | None = None,
         system_prompt: str | None = None,
         max_length: int | None = None,
         over_length: Literal["cut", "drop"] = "cut",
@@ -63,6 +77,7 @@ class TextData(TextRows):
         self.remember_arguments()
         self.subset = subset
         self.columns = columns or {}
+        self.ignore = ignore or []
         self.system_prompt = system_prompt
         unknown = set(self.columns) - set(ROLES)
         require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
@@ -80,19 +95,60 @@ class TextData(TextRows):
 
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
-        example = to_example(row, self.columns, self.system_prompt)
+        reader = RowReader(row, self.columns, self.ignore)
+        example = reader.example(self.system_prompt)
         asked = example.asked
         turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
         said = [turn["content"] for turn in turns if turn["role"] != "system"]
         if not "".join(said).strip():
             return Converted(None, "", "they have no prompt or text")
-        return Converted(example, json.dumps(asked, default=str))
+        remarks = [_REJECTED] if reader.cell("rejected") else []
+        if reader.peek("label") not in (None, "") and example.prompt is not None and example.completion:
+            if "label" in self.columns or self._labels_are_verdicts:
+                example = replace(example, is_bad=not _verdict(reader.cell("label")))
+            elif is_good(reader.peek("label")) is False and self._labels_are_two_valued:
+                remarks.append(_MAY_BE_BAD)
+        # A subclass's own code may read any column.
+        read = reader.read if type(self) is TextData else None
+        return Converted(example, json.dumps(asked, default=str), remarks=tuple(remarks), read=read)
 
     def prompt_format(self) -> Example:
         """Return a prompt in the form of the first row, with none of its text."""
         (first,) = self.examples("train", [0])
         assert first is not None
         if not isinstance(first.prompt, list):
-            return to_example({"prompt": "{prompt}"}, {}, self.system_prompt if first.prompt else None)
-        example = to_example({"instruction": "{prompt}"}, {}, self.system_prompt)
+            return RowReader({"prompt": "{prompt}"}, {}).example(self.system_prompt if first.prompt else None)
+        example = RowReader({"instruction": "{prompt}"}, {}).example(self.system_prompt)
         return example if first.plain_prompt else replace(example, plain_prompt=None)
+
+    @cached_property
+    def _first_labels(self) -> list[tuple[object, str]]:
+        """The labels of the first rows, each with the text of its row's answer."""
+        labelled = []
+        for _, row, _ in islice(self._source.rows(), LABELS_LOOKED_AT):
+            reader = RowReader(row, self.columns, self.ignore)
+            try:
+                answer = reader.example(None).completion
+            except UsageError:  # it is reported with its place, when its turn comes
+                continue
+            if answer and reader.peek("label") not in (None, ""):
+                labelled.append((reader.peek("label"), answer if isinstance(answer, str) else answer[-1]["content"]))
+        return labelled
+
+    @cached_property
+    def _labels_are_verdicts(self) -> bool:
+        return are_verdicts(self._first_labels)
+
+    @cached_property
+    def _labels_are_two_valued(self) -> bool:
+        return all(is_good(label) is not None for label, _ in self._first_labels)
+
+
+def _verdict(label: object) -> bool:
+    verdict = is_good(label)
+    require(
+        verdict is not None,
+        f"its label is {brief(label, 40)}, not true or false. If that column does not say whether the answer is good, "
+        "list it in data.ignore.",
+    )
+    return bool(verdict)

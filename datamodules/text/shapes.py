@@ -1,14 +1,18 @@
 """Recognise the usual shapes of a text row."""
 
-import json
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from litpolicy.datamodules.readers.files import column_key
-from litpolicy.datamodules.readers.records import structured
-from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.lm.tokenising import Example, Messages
-from litpolicy.runtime.types import Json
+from litpolicy.datamodules.readers.records import structured, unpadded
+from litpolicy.errors import listing, require
+from litpolicy.lm.chat.template import check_variables
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.types import Json, Messages
+
+from .messages import MessageReader, is_conversation, message, text_of
+from .tools import read_tools, without_undeclared_nulls
 
 # For each role, the names that are tried in turn.
 ROLES = {
@@ -20,189 +24,215 @@ ROLES = {
     "text": ("text",),
     "system": ("system",),
     "history": ("history",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "label": ("label", "kto_tag"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "weight": (),  # a field of a turn
 }
 SHAPES = ("messages", "prompt", "instruction", "text")  # the roles that decide how a row is read
-SPEAKERS = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-}
 
 
-def to_example(row: Json, mapping: dict[str, str], system_prompt: str | None) -> Example:
-    """Turn a chat, prompt/completion, query, text, ShareGPT or Alpaca row into one form."""
-    cells = _cells(row)
-    found = _find_roles(cells, mapping)
-    # Only these must be there: a file to predict on has no completion, and a JSON row may leave out what is optional.
-    missing = [name for role, name in mapping.items() if role in SHAPES and column_key(name) not in cells]
-    require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(row)}.")
+class RowReader:
+    """Turns a chat, prompt/completion, query, text, preference, ShareGPT or Alpaca row into one form.
 
-    tools = structured(found["tools"]) or None
-    if tools is not None and not isinstance(tools, list):
-        raise UsageError("'tools' must be a list.")
-    system = system_prompt
-    if system is None:
-        system = _text(found["system"], "system") or None
-    if found.get("messages"):
-        example = _conversation(_messages(structured(found["messages"])))
-    elif found.get("instruction") is not None:
-        example = _alpaca(found, system)
-    elif found.get("prompt") is not None:
-        example = _pair(found["prompt"], found["completion"])
-    elif found.get("text") is not None:
+    Attributes:
+        read: The columns that have been looked at, as `column_key` spells them.
+    """
+
+    def __init__(self, row: Json, mapping: dict[str, str], ignored: Collection[str] = ()) -> None:
+        self._row = row
+        self._mapping = mapping
+        self.read = set(map(column_key, ignored))
+        self._cells = {name: cell for name, cell in self._all_cells().items() if name not in self.read}
+        self._columns = self._find_columns()
+        self._turns = MessageReader(mapping.get("weight"), ignored)
+
+    def cell(self, role: str) -> Any:
+        """Return the cell that has a role, or None, and count its column as read."""
+        name = self._columns.get(role)
+        if name is not None:
+            self.read.add(name)
+        return self.peek(role)
+
+    def peek(self, role: str) -> Any:
+        """Return the cell that has a role, or None."""
+        return self._cells.get(self._columns.get(role, ""))
+
+    def example(self, system_prompt: str | None) -> Example:
+        """Read the row."""
+        self._require_mapped_shapes()
+        if self.peek("messages"):
+            example = self._chat()
+        elif self.peek("instruction") is not None:
+            example = self._alpaca(system_prompt)
+        elif self.peek("prompt") is not None:
+            example = self._pair()
+        elif self.peek("text") is not None:
+            return self._plain_text("text", system_prompt)
+        elif is_conversation(self.peek("chosen")):
+            example = _last_turn_only(self._turns.read(self.cell("chosen")))
+        elif self.peek("chosen") and self.peek("rejected") and not self._has_other_text():
+            return self._plain_text("chosen", system_prompt)
+        else:
+            self._require_a_shape()
+            return Example("", columns=self._row)
+        tools = read_tools(unpadded(self.cell("tools")))
+        return replace(
+            example,
+            prompt=_unpadded_calls(self._with_system(example.prompt, system_prompt), tools),
+            completion=_unpadded_calls(example.completion, tools),
+            tools=tools,
+            columns=self._row,
+            template_variables=self._template_variables(),
+            unclear_marks=self._turns.unclear_marks,
+        )
+
+    # Columns
+
+    def _all_cells(self) -> Json:
+        cells = {column_key(name): value for name, value in self._row.items()}
+        instances = cells.get("instances")
+        if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
+            cells.update(instances[0])  # Self-Instruct's form of an Alpaca row
+            self.read.add("instances")
+            del cells["instances"]
+        return cells
+
+    def _find_columns(self) -> dict[str, str]:
+        """Find the column of each role: as mapped, or else by name. A mapped column settles the row's shape."""
+        columns = {role: column_key(name) for role, name in self._mapping.items() if role != "weight"}
+        settled = set(columns)
+        if settled & set(SHAPES):
+            settled.update(SHAPES)
+        free = {name for name, cell in self._cells.items() if cell is not None and name not in columns.values()}
+        for role, names in ROLES.items():
+            found = next((name for name in names if name in free), None)
+            if role not in settled and found is not None:
+                columns[role] = found
+        if not set(columns) & {*SHAPES, "chosen"}:
+            chats = [name for name in free if is_conversation(self._cells[name])]
+            if len(chats) == 1:
+                columns["messages"] = chats[0]
+        return columns
+
+    def _has_other_text(self) -> bool:
+        """Whether a column without a role holds text, which may well be the prompt."""
+        others = [cell for name, cell in self._cells.items() if name not in self._columns.values()]
+        return any(isinstance(cell, str) and " " in cell.strip() for cell in others)
+
+    def _require_mapped_shapes(self) -> None:
+        """Only these must be there: a file to predict on has no completion, and a row may omit what is optional."""
+        named = [name for role, name in self._mapping.items() if role in SHAPES]
+        missing = [name for name in named if column_key(name) not in self._cells]
+        require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(self._row)}.")
+
+    def _require_a_shape(self) -> None:
+        """Tell a row whose text is empty from a file that has no column for it."""
+        known = {name for role in SHAPES for name in ROLES[role]}
+        known.update(column_key(self._mapping[role]) for role in SHAPES if role in self._mapping)
+        require(
+            known & set(self._cells),
+            f"no messages, prompt, instruction or text column. It has: {listing(self._row)}. Map them, as in "
+            "--data.columns.prompt question --data.columns.completion answer.",
+        )
+
+    # Shapes
+
+    def _chat(self) -> Example:
+        messages = self._turns.read(self.cell("messages"))
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            return Example(messages[:-1], messages[-1:], learn_prompt_turns=True)
+        if self.peek("chosen") is None:
+            return Example(messages, learn_prompt_turns=True)
+        return self._answered(messages, self.cell("chosen"))
+
+    def _alpaca(self, system_prompt: str | None) -> Example:
+        request = "\n\n".join(filter(str.strip, (text_of(self.cell(role), role) for role in ("instruction", "input"))))
+        if not request:
+            return Example("")
+        history: Any = structured(self.cell("history")) or []
+        require(
+            all(isinstance(pair, list) and len(pair) == 2 for pair in history),
+            "'history' must list [question, answer] pairs.",
+        )
+        turns = [
+            message(role, text_of(text, "history"))
+            for pair in history
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+        system = text_of(self.cell("system"), "system") if system_prompt is None else system_prompt
+        plain = "\n\n".join(filter(None, (system, f"### Instruction:\n{request}", "### Response:\n")))
+        prompt = [*turns, message("user", request)]
+        if self.peek("completion") is None:
+            example = self._answered(prompt, self.cell("chosen"))
+        else:
+            answer = message("assistant", text_of(self.cell("completion"), "output"))
+            example = Example(prompt, [answer], learn_prompt_turns=True)
+        return replace(example, plain_prompt=None if turns else plain)
+
+    def _pair(self) -> Example:
+        prompt = self.cell("prompt")
+        completion = self.cell("chosen" if self.peek("completion") is None else "completion")
+        if _holds_turns(prompt):
+            return self._answered(self._turns.read(prompt), completion)
+        if _holds_turns(completion):
+            return self._answered([message("user", text_of(prompt, "prompt"))], completion)
+        return Example(text_of(prompt, "prompt"), None if completion is None else text_of(completion, "completion"))
+
+    def _answered(self, prompt: Messages, completion: object) -> Example:
+        if completion is None:
+            return Example(prompt)
+        if not _holds_turns(completion):
+            return Example(prompt, [message("assistant", text_of(completion, "completion"))])
+        turns = self._turns.read(completion)
+        if turns and turns[0]["role"] in ("system", "user") and prompt[-1:] and prompt[-1] in turns:
+            end = turns.index(prompt[-1]) + 1  # it repeats the prompt, and may have more of it
+            return Example(prompt if len(prompt) > end else turns[:end], turns[end:])
+        return Example(prompt, turns)
+
+    def _plain_text(self, role: str, system_prompt: str | None) -> Example:
         require(not system_prompt, "data.system_prompt does not apply to plain text, which has no prompt.")
-        return Example(None, _text(found["text"], "text"), columns=row)
-    else:
-        _require_a_shape(row, cells, mapping)
-        return Example("", columns=row)
-    prompt = _with_system(example.prompt, system, overrides=system_prompt is not None)
-    return replace(example, prompt=prompt, tools=tools, columns=row)
+        return Example(None, text_of(self.cell(role), role), columns=self._row)
 
+    # What any shape may have
 
-def _cells(row: Json) -> Json:
-    cells = {column_key(name): value for name, value in row.items()}
-    instances = cells.get("instances")
-    if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
-        cells.update(instances[0])  # Self-Instruct's form of an Alpaca row
-    return cells
-
-
-def _find_roles(cells: Json, mapping: dict[str, str]) -> Json:
-    """Find the cell of each role: as mapped, or else by name. A mapped column settles the row's shape."""
-    found = {role: cells.get(column_key(name)) for role, name in mapping.items()}
-    settled = set(mapping)
-    if settled & set(SHAPES):
-        settled.update(SHAPES)
-    mapped = set(map(column_key, mapping.values()))
-    for role, names in ROLES.items():
-        if role not in settled:
-            values = (cells.get(name) for name in names if name not in mapped)
-            found[role] = next((value for value in values if value is not None), None)
-    return found
-
-
-def _require_a_shape(row: Json, cells: Json, mapping: dict[str, str]) -> None:
-    """Tell a row whose text is empty from a file that has no column for it."""
-    known = {name for role in SHAPES for name in ROLES[role]}
-    known.update(column_key(mapping[role]) for role in SHAPES if role in mapping)
-    require(
-        known & set(cells),
-        f"no messages, prompt, instruction or text column. It has: {listing(row)}. Map them, as in "
-        "--data.columns.prompt question --data.columns.completion answer.",
-    )
-
-
-def _with_system(prompt: str | Messages | None, system: str | None, *, overrides: bool) -> str | Messages | None:
-    """Put a system message before a prompt. An empty `data.system_prompt` removes the row's own."""
-    if system is None or not prompt:
-        return prompt
-    if isinstance(prompt, str):
-        return f"{system}\n\n{prompt}" if system else prompt
-    if prompt[0]["role"] == "system":
-        if not overrides:
+    def _with_system(self, prompt: str | Messages | None, system_prompt: str | None) -> str | Messages | None:
+        """Put a system message before a prompt. An empty `data.system_prompt` removes the row's own."""
+        has_own = isinstance(prompt, list) and bool(prompt) and prompt[0]["role"] == "system"
+        if not prompt or (has_own and system_prompt is None):
             return prompt
-        prompt = prompt[1:]
-    return [_message("system", system), *prompt] if system else prompt
+        system = text_of(self.cell("system"), "system") if system_prompt is None else system_prompt
+        if isinstance(prompt, str):
+            return f"{system}\n\n{prompt}" if system else prompt
+        rest = prompt[1:] if has_own else prompt
+        return [message("system", system), *rest] if system else rest
+
+    def _template_variables(self) -> Json:
+        variables = structured(unpadded(self.cell("chat_template_kwargs"))) or {}
+        require(isinstance(variables, dict), "'chat_template_kwargs' must be an object.")
+        check_variables(variables, "'chat_template_kwargs'")
+        return {name: value for name, value in variables.items() if value is not None}
 
 
-def _conversation(messages: Messages) -> Example:
+def _holds_turns(cell: object) -> bool:
+    return isinstance(cell, list) or is_conversation(cell)
+
+
+def _last_turn_only(messages: Messages) -> Example:
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
-        return Example(messages[:-1], messages[-1:], learn_prompt_turns=True)
-    return Example(messages, learn_prompt_turns=True)
-
-
-def _alpaca(found: Json, system: str | None) -> Example:
-    request = "\n\n".join(filter(str.strip, (_text(found[role], role) for role in ("instruction", "input"))))
-    if not request:
-        return Example("")
-    history: Any = structured(found["history"]) or []
+        return Example(messages[:-1], messages[-1:])
     require(
-        all(isinstance(pair, list) and len(pair) == 2 for pair in history),
-        "'history' must list [question, answer] pairs.",
+        messages[0]["role"] != "assistant", "'chosen' has no prompt. Name its column with data.columns.instruction."
     )
-    turns = [
-        _message(role, _text(text, "history"))
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
+    return Example(messages)
+
+
+def _unpadded_calls(text: str | Messages | None, tools: list[Json] | None) -> str | Messages | None:
+    if not isinstance(text, list) or not tools:
+        return text
+    return [
+        {**turn, "tool_calls": without_undeclared_nulls(turn["tool_calls"], tools)} if "tool_calls" in turn else turn
+        for turn in text
     ]
-    answer = None if found["completion"] is None else [_message("assistant", _text(found["completion"], "output"))]
-    plain = None if turns else "\n\n".join(filter(None, (system, f"### Instruction:\n{request}", "### Response:\n")))
-    return Example([*turns, _message("user", request)], answer, learn_prompt_turns=True, plain_prompt=plain)
-
-
-def _pair(prompt: Any, completion: Any) -> Example:
-    prompt = _messages_if_any(prompt)
-    completion = _messages_if_any(completion)
-    if not isinstance(prompt, list) and not isinstance(completion, list):
-        return Example(_text(prompt, "prompt"), None if completion is None else _text(completion, "completion"))
-    if not isinstance(prompt, list):
-        prompt = [_message("user", _text(prompt, "prompt"))]
-    if completion is not None and not isinstance(completion, list):
-        completion = [_message("assistant", _text(completion, "completion"))]
-    return Example(prompt, completion)
-
-
-def _messages_if_any(cell: Any) -> Any:
-    """Read a cell as a conversation if it is one, or the JSON of one. Any other JSON is text to learn."""
-    value = structured(cell)
-    spoken = (
-        isinstance(value, list) and value and all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in value)
-    )
-    return _messages(value) if isinstance(cell, list) or spoken else cell
-
-
-def _messages(turns: Any) -> Messages:
-    require(
-        isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns), "messages must be a list of objects."
-    )
-    messages = []
-    for turn in turns:
-        turn = {key: value for key, value in turn.items() if value is not None}  # Parquet fills absent keys with null
-        speaker = turn.pop("role", turn.pop("from", None))
-        content = turn.pop("content", turn.pop("value", ""))
-        role = str(speaker).strip().lower()
-        if role == "function_call":  # ShareGPT's form of a tool call
-            turn["tool_calls"] = [{"type": "function", "function": structured(content)}]
-            role = "assistant"
-            content = ""
-        require(role in SPEAKERS, f"unknown role '{brief(speaker, 40)}'. Use system, user, assistant or tool.")
-        if "tool_calls" in turn:
-            turn["tool_calls"] = _tool_calls(structured(turn["tool_calls"]))
-        if SPEAKERS[role] == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-            content = json.dumps(content, ensure_ascii=False)
-        messages.append({**_message(SPEAKERS[role], _text(content, "content")), **turn})
-    return messages
-
-
-def _tool_calls(calls: Any) -> list[Json]:
-    """Check tool calls, and parse their arguments. OpenAI stores those as text, which a template would quote twice."""
-    require(
-        isinstance(calls, list) and all(isinstance(call, dict) for call in calls),
-        "tool_calls must be a list of objects.",
-    )
-    for function in (call.get("function", call) for call in calls):
-        require(isinstance(function, dict), "a tool call must be an object with a name and arguments.")
-        function["arguments"] = structured(function.get("arguments", {}))
-    return list(calls)
-
-
-def _message(role: str, content: str) -> Json:
-    return {"role": role, "content": content}
-
-
-def _is_parts(value: object) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
-    )
-
-
-def _text(value: Any, name: str) -> str:
-    if _is_parts(value):
-        return "".join(part["text"] for part in value)
-    if isinstance(value, dict | list | bytes):
-        raise UsageError(f"'{name}' must be text, not {brief(value, 60)}")
-    if value is None or value != value:  # pandas writes an empty cell as NaN
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, default=str)

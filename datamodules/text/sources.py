@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from litpolicy.datamodules.readers.files import DATA_FILES, FileOptions
-from litpolicy.datamodules.readers.records import read_records
+from litpolicy.datamodules.readers.records import read_records, rows_of
 from litpolicy.datamodules.readers.sources import SPLIT_NAMES, find_files, is_hub_id
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
@@ -75,7 +76,8 @@ def _hub_rows(path: str, subset: str | None, warnings: Warnings) -> RowSource:
 
     def rows() -> Iterator[PlacedRow]:
         for name, split in splits.items():
-            for number, row in enumerate(parts[name], 1):
+            batches = parts[name].with_format("arrow").iter(256)
+            for number, row in enumerate(chain.from_iterable(map(rows_of, batches)), 1):
                 yield f"{path}, {name} row {number}", row, split
 
     files = [_state(Path(file["filename"])) for name in splits for file in parts[name].cache_files]

@@ -12,14 +12,17 @@ from litpolicy.datamodules.readers.cache import digest
 from litpolicy.errors import UsageError
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
+
+from .tally import Notes
 
 SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.list_(pa.int32())),
         "is_target": pa.list_(pa.list_(pa.bool_())),
         "longest": pa.int32(),  # 0 for a row that is dropped
-        "problem": pa.string(),
+        "notes": pa.string(),
         "digest": pa.int64(),
     }
 )
@@ -46,8 +49,10 @@ class Encoded:
     """A tokenised row. With a problem and sequences it counts as cut, and without sequences as dropped."""
 
     sequences: list[Tokens] = field(default_factory=list)
-    problem: str = ""
+    problem: Remark | None = None
     context: str = ""  # whatever else is learned from, which therefore belongs in the data's fingerprint
+    remarks: list[Remark] = field(default_factory=list)  # on whatever of the row is not learned as it stands
+    unread: list[str] = field(default_factory=list)
 
 
 class Encoder(Protocol):
@@ -86,7 +91,7 @@ def encode_batch(encoder: Encoder, limit: LengthLimit, batch: Mapping[str, list[
         columns["ids"].append([tokens.ids.tolist() for tokens in sequences])
         columns["is_target"].append([tokens.is_target.tolist() for tokens in sequences])
         columns["longest"].append(max((len(tokens.ids) for tokens in sequences), default=0))
-        columns["problem"].append(encoded.problem)
+        columns["notes"].append(Notes(encoded.problem, encoded.remarks, encoded.unread).stored())
         columns["digest"].append(digest(content + encoded.context.encode(errors="replace")))
     return columns
 

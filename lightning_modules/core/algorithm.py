@@ -32,7 +32,15 @@ from .gradients import clip_and_step, sum_gradients
 from .means import Means
 from .placement import placement, placement_warnings
 from .record import Clock, Record
-from .resume import Position, RunShape, keep_new_settings, require_same_settings
+from .resume import (
+    CHANGED_DATA,
+    READERS_VERSION,
+    Position,
+    RunShape,
+    changed_data_message,
+    keep_new_settings,
+    require_same_settings,
+)
 from .trainer_checks import check_data, check_trainer, check_validation_interval
 
 if TYPE_CHECKING:
@@ -63,6 +71,7 @@ class Algorithm(LightningModule):
         require((max_grad_norm or 0) >= 0, "model.max_grad_norm must be at least 0; 0 or null turns clipping off.")
         self.lr = lr
         self.max_grad_norm = max_grad_norm
+        self.allow_changed_data = False
         self.seed = run_seed()
         self.arguments: Json = {}
         given = constructor_arguments(self)
@@ -363,6 +372,7 @@ class Algorithm(LightningModule):
         checkpoint["litpolicy"] = {
             "format_version": VERSIONS["checkpoint"],
             "algorithm": type(self).__name__,
+            "readers_version": READERS_VERSION,
             "fixed_settings": self.fixed_settings(),
             "position": asdict(self.position),
             "record": asdict(self.record),
@@ -383,7 +393,11 @@ class Algorithm(LightningModule):
         if self._shape is None or self.trainer.state.fn != "fit":
             return
         self._shape = self._run_shape()  # the checkpoint's date may have changed the rows
-        self.position = Position(**stored["position"]).moved(RunShape(**stored["shape"]), self._shape)
+        was = RunShape(**stored["shape"])
+        self.position = Position(**stored["position"]).moved(was, self._shape)
+        if was.fingerprint != self._shape.fingerprint:
+            require(self.allow_changed_data, changed_data_message(stored))
+            self.warnings.add(CHANGED_DATA)
         self.position.write_into(checkpoint, self.trainer)
         keep_new_settings(checkpoint, self.configure_optimizers())
         self.record = Record(**stored["record"])

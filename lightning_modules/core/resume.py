@@ -10,7 +10,12 @@ from litpolicy.runtime.types import Checkpoint, Json
 
 from .lightning_internals import write_loop_state
 
+READERS_VERSION = 2  # raised whenever a release reads some file in another way than the one before
+CHANGED_DATA = (
+    "The run went on with other rows than it began with, so rows that are now held out may have been trained on."
+)
 _AFRESH = "or start a new run without --ckpt_path."
+_GO_ON = "To go on from its weights with the rows as they are now, add --model.allow_changed_data=true."
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,8 @@ class Position:
     batches: int = 0
 
     def moved(self, was: RunShape, now: RunShape) -> "Position":
-        """Return the same place in a run that splits its updates in another way. Any other change is refused."""
+        """Return the same place in a run that splits its updates in another way. Other rows start their epoch anew."""
         require(was.seed == now.seed, f"The checkpoint has seed_everything={was.seed}. Restore it, {_AFRESH}")
-        require(
-            was.fingerprint == now.fingerprint,
-            f"The data or its settings have changed since the checkpoint. Restore them, {_AFRESH}",
-        )
         old = was.batches_per_update
         new = now.batches_per_update
         require(
@@ -45,7 +46,8 @@ class Position:
             "The checkpoint's global batch (data.batch_size x trainer.accumulate_grad_batches x processes) is "
             f"{was.batch_size * old}, not {now.batch_size * new}. Match it, {_AFRESH}",
         )
-        return Position(self.epoch, self.batches_in_epoch * new // old, self.batches * new // old)
+        in_epoch = self.batches_in_epoch if was.fingerprint == now.fingerprint else 0
+        return Position(self.epoch, in_epoch * new // old, self.batches * new // old)
 
     def write_into(self, checkpoint: Checkpoint, trainer: Trainer) -> None:
         """Make a checkpoint resume at this position, with the Trainer's number of processes."""
@@ -57,6 +59,16 @@ class Position:
             batches_in_epoch=self.batches_in_epoch // trainer.world_size,
             batches=self.batches // trainer.world_size,
         )
+
+
+def changed_data_message(stored: Json) -> str:
+    """Say why a checkpoint's rows may not be today's, and how to go on."""
+    if stored.get("readers_version", 1) == READERS_VERSION:
+        return f"The data or its settings have changed since the checkpoint. Restore them, {_AFRESH} {_GO_ON}"
+    return (
+        "The checkpoint is from an earlier release, and its rows are now read differently: that release misread some "
+        f"files, or else the data or its settings have changed since. {_GO_ON} Or start a new run without --ckpt_path."
+    )
 
 
 def require_same_settings(checkpoint: Checkpoint, settings: Json, arguments: Json) -> None:

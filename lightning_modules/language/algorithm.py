@@ -19,6 +19,7 @@ from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import listing, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
+from litpolicy.lm.chat.template import check_variables
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
@@ -62,7 +63,9 @@ class LanguageAlgorithm(Algorithm):
         stop_strings: Strings that end an answer. Unset: the data's own, if it has any.
         evaluate_before: Score the held-out splits before training too. Those scores select nothing.
         chat_template: A Jinja file to use in place of the tokenizer's chat template.
+        chat_template_kwargs: Variables for the template, such as enable_thinking. A row's column of this name wins.
         trust_remote_code: Run the code that comes with a model.
+        allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
     """
 
     data_type = TextRows
@@ -86,7 +89,9 @@ class LanguageAlgorithm(Algorithm):
         stop_strings: list[str] | None = None,
         evaluate_before: bool = True,
         chat_template: str | None = None,
+        chat_template_kwargs: Json | None = None,
         trust_remote_code: bool = False,
+        allow_changed_data: bool = False,
     ) -> None:
         super().__init__(lr, max_grad_norm)
         require(warmup_steps >= 0, "model.warmup_steps must be at least 0.")
@@ -98,6 +103,7 @@ class LanguageAlgorithm(Algorithm):
         require(all(stop_strings or ()), "model.stop_strings must not hold an empty string.")
         if lora is not None:
             lora_settings(lora)
+        check_variables(chat_template_kwargs or {}, "model.chat_template_kwargs")
         settings = ModelSettings(
             name_or_path=model_name_or_path,
             revision=revision,
@@ -105,10 +111,12 @@ class LanguageAlgorithm(Algorithm):
             max_tokens_per_pass=max_tokens_per_pass,
             gradient_checkpointing=gradient_checkpointing,
             chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
             trust_remote_code=trust_remote_code,
         )
         self.lm = LanguageModel(settings, self.warnings)
         self.sampling = Sampling()
+        self.allow_changed_data = allow_changed_data
         self.warmup_steps = warmup_steps
         self.lr_decay = lr_decay
         self.optimizer_name = optimizer
@@ -315,7 +323,11 @@ class LanguageAlgorithm(Algorithm):
         """Answer each row's prompt."""
         numbers = [row.number for row in batch]
         examples = self.data.examples("predict", numbers)
-        table = display.prediction_table(numbers, examples, self.greedy_answers(examples))
+        answers = self.greedy_answers(examples)
+        table = display.prediction_table(numbers, examples, answers)
+        if self.lm.tokeniser.template.reasoning.is_native:
+            table["final_answer"] = [answer.final_answer if answer else "" for answer in answers]
+            table["reasoning"] = [answer.reasoning if answer else "" for answer in answers]
         for note in filter(None, table["note"]):
             self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
         return table
@@ -390,7 +402,8 @@ class LanguageAlgorithm(Algorithm):
         example = self.data.prompt_format()
         is_chat = isinstance(example.prompt, list) and bool(source.tokenizer.chat_template)
         prompt = self.lm.tokeniser.decode(self.lm.tokeniser.prompt(example))
-        return saving.usage(source, self.stops, adapter=self._exported_adapter, chat=is_chat, prompt_format=prompt)
+        variables = self.lm.tokeniser.template.variables if is_chat else None
+        return saving.usage(source, self.stops, adapter=self._exported_adapter, chat=variables, prompt_format=prompt)
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:

@@ -9,12 +9,14 @@ from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple, TypeVar
 
+from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import RunError, UsageError, brief, listing, require, summary_of
 from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.sampling.requests import Request
+from litpolicy.lm.sampling.requests import Answer, Request
+from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Metrics
@@ -80,6 +82,7 @@ class Collector:
 
     def check_columns(self) -> None:
         """Import the rewards, and refuse data that lacks a column which one of them needs."""
+        self.algorithm.data.is_read_by_rewards = self._is_read
         for reward in self.runner.rewards:
             columns = self.algorithm.data.column_names(until=reward.needs)
             missing = sorted(reward.needs - set(columns))
@@ -87,6 +90,9 @@ class Collector:
                 not missing,
                 f"The reward {reward.name} needs the column {listing(missing)}, but the data has: {listing(columns)}.",
             )
+
+    def _is_read(self, column: str) -> bool:
+        return any(reward.takes(name) for reward in self.runner.rewards for name in (column, column_key(column)))
 
     def count_failures(self, groups: Sequence[Group]) -> Metrics:
         """Warn once for each reward whose failures are skipped, and return their share."""
@@ -128,9 +134,15 @@ class Collector:
             requests += [Request(prompt, seed) for seed in row_seeds]
         with self._timed("sampling"):
             answers = self.algorithm.sample(requests)
-        completions = list(map(Completion, examples, [request.prompt for request in requests], answers))
+        completions = list(map(self._completion, examples, requests, answers))
         samples = map(_sample, completions, self._run_rewards(completions))
         return [list(islice(samples, len(row_seeds))) for row_seeds in seeds]
+
+    def _completion(self, example: Example, request: Request, answer: Answer) -> Completion:
+        message = None
+        if isinstance(example.prompt, list):
+            message = self.algorithm.lm.tokeniser.parsed_message(request.prompt, answer.ids, example.tools)
+        return Completion(example, request.prompt, answer, message)
 
     def draw(self, batches: Sequence[Sequence[Row]], generations: int, resamples: int) -> list[Draw]:
         """Sample this process's part of an update, and return the draws of all processes, in the order of the slots."""

@@ -42,6 +42,7 @@ class OfflineAlgorithm(Algorithm):
         lr: The peak learning rate, which decays to 0 along a cosine.
         weight_decay: AdamW's weight decay.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
+        allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
     """
 
     data_type = OfflineData
@@ -59,6 +60,7 @@ class OfflineAlgorithm(Algorithm):
         lr: float = 3e-4,
         weight_decay: float = 1e-4,
         max_grad_norm: float | None = None,
+        allow_changed_data: bool = False,
     ) -> None:
         super().__init__(lr, max_grad_norm)
         require(hidden_dim > 0, "model.hidden_dim must be above 0.")
@@ -66,6 +68,7 @@ class OfflineAlgorithm(Algorithm):
         require(reward_scale is None or reward_scale > 0, "model.reward_scale must be above 0.")
         require(weight_decay >= 0, "model.weight_decay must be at least 0.")
         require(0 <= gamma <= 1 and 0 < tau <= 1, "model.gamma and model.tau must lie between 0 and 1.")
+        self.allow_changed_data = allow_changed_data
         self.hidden_dim = hidden_dim
         self.num_layers = num_layers
         self.gamma = gamma

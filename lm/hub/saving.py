@@ -87,8 +87,11 @@ def _copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
     return on_host.to("cpu", torch.float32)
 
 
-def usage(source: Source, stops: Stops, *, adapter: bool, chat: bool, prompt_format: str) -> str:
-    """Write the model card's section on loading and prompting. It shows no row of the data."""
+def usage(source: Source, stops: Stops, *, adapter: bool, chat: Json | None, prompt_format: str) -> str:
+    """Write the model card's section on loading and prompting. It shows no row of the data.
+
+    `chat` holds the variables of the chat template, and is None where prompts are plain strings.
+    """
     base = Path(source.base).name if Path(source.base).is_absolute() else source.base  # the card may be uploaded
     if is_image_text_only(source.config):
         library, loader = "transformers", "AutoModelForImageTextToText"
@@ -97,11 +100,11 @@ def usage(source: Source, stops: Stops, *, adapter: bool, chat: bool, prompt_for
     else:
         library, loader = "transformers", "AutoModelForCausalLM"
     imports = ["from transformers import AutoTokenizer, GenerationConfig", f"from {library} import {loader}"]
-    encode = (
-        'tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")'
-        if chat
-        else 'tokenizer(prompt, return_tensors="pt")'
-    )
+    encode = 'tokenizer(prompt, return_tensors="pt")'
+    if chat is not None:
+        options = 'add_generation_prompt=True, return_dict=True, return_tensors="pt"'
+        variables = f", **{chat!r}" if chat else ""
+        encode = f"tokenizer.apply_chat_template(messages, {options}{variables})"
     strings = f", stop_strings={stops.strings!r}, tokenizer=tokenizer" if stops.strings else ""
     lines = [
         *imports,

@@ -46,8 +46,19 @@ class Answer:
     """What the model wrote."""
 
     text: str
-    plain_text: str  # without special tokens, as rewards see it
+    plain_text: str  # without special tokens, as in a reward's `completions`
     stopped: bool  # by itself, not by running out of tokens
     ids: list[int] = field(default_factory=list)  # the stop token included
     log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
     entropy: float = 0.0  # summed over the tokens
+    parts: tuple[str, str] | None = None  # the reasoning and what follows it, where the two are set apart
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning without its markers, or ""."""
+        return "" if self.parts is None else self.parts[0]
+
+    @property
+    def final_answer(self) -> str:
+        """The plain text after any reasoning. It is empty if the answer ends within its reasoning."""
+        return self.plain_text if self.parts is None else self.parts[1]

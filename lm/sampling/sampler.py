@@ -124,7 +124,8 @@ class Sampler:
         ids = batch.ids[index]
         text = self.stops.text(ids, self.tokeniser, special=True)
         plain_text = self.stops.text(ids, self.tokeniser, special=False)
-        return Answer(text, plain_text, batch.stopped[index], ids, batch.log_probs[index], batch.entropy[index])
+        parts = self.tokeniser.parted(batch.requests[index].prompt, text)
+        return Answer(text, plain_text, batch.stopped[index], ids, batch.log_probs[index], batch.entropy[index], parts)
 
 
 @torch.inference_mode()  # a tenth less time for each small operation

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.chat.template import with_date
 from litpolicy.lm.hub.location import locate
 from litpolicy.lm.hub.source import without_hub_kernels
-from litpolicy.lm.tokenising import with_date
 from litpolicy.runtime.messages import Warnings
 
 from .signature import completion_text

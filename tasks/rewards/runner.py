@@ -40,6 +40,7 @@ class Completion:
     example: Example
     prompt_ids: list[int]
     answer: Answer
+    message: Json | None = None  # the answer as the tokenizer's own parser reads it, where it has one
 
 
 @dataclass(frozen=True)
@@ -155,10 +156,13 @@ def _row(completion: Completion) -> Json:
     example = completion.example
     text = completion.answer.plain_text
     prompt = example.asked
+    message = copy.deepcopy(completion.message) or {"role": "assistant", "content": text}
     return {
+        "final_answers": completion.answer.final_answer,
+        "reasonings": completion.answer.reasoning,
         **copy.deepcopy(example.columns),
         "prompts": copy.deepcopy(prompt),
-        "completions": [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text,
+        "completions": [message] if isinstance(prompt, list) else text,
         "prompt_ids": list(completion.prompt_ids),
         "completion_ids": list(completion.answer.ids),
     }

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,13 +10,28 @@ from typing import Any
 from litpolicy.errors import UsageError, brief, require
 
 Reward = Callable[..., Any]
-GIVEN = ("prompts", "completions", "prompt_ids", "completion_ids", "trainer_state", "log_metric", "log_extra")
+GIVEN = (
+    "prompts",
+    "completions",
+    "final_answers",
+    "reasonings",
+    "prompt_ids",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
 MAX_REWARD = 1e18  # its square is still finite in fp32
 
 
 def completion_text(completion: Any) -> str:
     """Return the text of a completion, which for a chat prompt is a list of one message."""
     return str(completion if isinstance(completion, str) else completion[-1]["content"])
+
+
+def answer_texts(completions: Sequence[Any], final_answers: Sequence[str] | None) -> list[str]:
+    """Return the final answers, or for a caller that gives only completions, their texts."""
+    return list(map(completion_text, completions) if final_answers is None else final_answers)
 
 
 @dataclass(frozen=True)
@@ -47,12 +62,14 @@ class NamedReward:
                 needed.add(parameter.name)
         return needed
 
+    def takes(self, name: str) -> bool:
+        """Whether it can be given a keyword."""
+        return any(parameter.kind is parameter.VAR_KEYWORD or parameter.name == name for parameter in self._parameters)
+
     def keywords(self, offered: Mapping[str, object], rows: int) -> dict[str, object]:
         """Select what it takes of all that is offered. A needed column that these rows lack is None for each."""
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
-        named = {parameter.name for parameter in self._parameters}
         keywords: dict[str, object] = {name: [None] * rows for name in self.needs}
-        keywords.update({name: value for name, value in offered.items() if takes_all or name in named})
+        keywords.update({name: value for name, value in offered.items() if self.takes(name)})
         return keywords
 
     def checked(self, returned: object, rows: int) -> list[float | None]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.rewards import completion_text
+from litpolicy.tasks.rewards.signature import answer_texts
 
 INSTRUCTION = (
     "You are a trader. Read the market state and the signals, think briefly inside <thought> tags, then give one JSON "
@@ -62,14 +62,16 @@ def parse_answer(text: str) -> Action | None:
     return action if is_action(action) else None
 
 
-def parses(completions: Sequence[Completion], **columns: object) -> list[float]:
+def parses(completions: Sequence[Completion], final_answers: list[str] | None = None, **columns: object) -> list[float]:
     """Give a reward of 1 to each well-formed answer."""
-    return [float(parse_answer(completion_text(completion)) is not None) for completion in completions]
+    return [float(parse_answer(text) is not None) for text in answer_texts(completions, final_answers)]
 
 
-def right_direction(completions: Sequence[Completion], direction: list[int], **columns: object) -> list[float]:
+def right_direction(
+    completions: Sequence[Completion], direction: list[int], final_answers: list[str] | None = None, **columns: object
+) -> list[float]:
     """Give a reward of 1 to each well-formed answer that has the logged direction."""
-    actions = [parse_answer(completion_text(completion)) for completion in completions]
+    actions = [parse_answer(text) for text in answer_texts(completions, final_answers)]
     return [
         float(action is not None and action["direction"] == logged)
         for action, logged in zip(actions, direction, strict=True)

@@ -65,11 +65,9 @@ def test_gold_queries_that_fail_are_dropped_and_counted():
     write_rows([{"Question": f"Q{i}", "SQL": sql} for i, sql in enumerate(golds)])
     data = SQLData("rows.jsonl", database=database("x.db"), **ALL_TRAIN)
     assert data.size("train") == 1
-    assert (
-        data.warnings[0]
-        == "2 of 6 rows are dropped: their gold query fails (no such column) (first at rows.jsonl, line 2)."
-    )
-    assert all(why in " ".join(data.warnings) for why in ("syntax error", "not authorized", "no gold query"))
+    dropped = data.account().dropped
+    assert str(dropped[0]) == "2 rows: their gold query fails (no such column) (first at rows.jsonl, line 2)"
+    assert all(why in str(dropped) for why in ("syntax error", "not authorized", "no gold query"))
 
 
 def test_a_changed_database_is_read_again():

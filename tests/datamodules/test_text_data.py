@@ -8,36 +8,21 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from litpolicy.datamodules import TextData
 from litpolicy.datamodules.readers import cache, records
 from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.splits import UNSTATED, assign_splits
-from litpolicy.datamodules.text.tokens import marked
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules.language.encoders import Demonstrations
-from litpolicy.lm.tokenising import Tokeniser
-from support.models import CHATML, chat, chats, tokenizer, write_rows
+from support.models import CHATML, chat, chats, write_rows
+from support.templates import load, shown
 
 PAIRS = [
     {"prompt": p, "completion": c} for p, c in [("007", "NA"), ("null", "1.50"), ('a, "b"; c\nd', "é 漢"), ("x", "y")]
 ]
 TURN = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n>>>A<|im_end|><<<"
 SYSTEM = "<|im_start|>system\n{}<|im_end|>\n"
-
-
-def load(source, template=CHATML, **settings):
-    path = write_rows(source) if isinstance(source, list) else source
-    data = TextData(str(path), **{"val_fraction": 0, "test_fraction": 0, **settings})
-    data.reader = Tokeniser(tokenizer(template), [0])
-    data.tokenise(Demonstrations(data.reader, 5000))
-    return data
-
-
-def shown(data, split="train"):
-    rows = data.fetch(split, torch.arange(data.size(split)))
-    return sorted(marked(tokens, data.reader) for row in rows for tokens in row.sequences)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +165,9 @@ def test_long_rows_are_counted_and_never_get_a_false_stop_token():
     data = load(rows, max_length=8)
     assert shown(data) == ["Q>>>1111111<<<", "Q>>>A<|endoftext|><<<"]
     assert [data.describe()[key] for key in ("rows", "kept", "cut", "dropped")] == [5, 1, 1, 3]
-    assert sorted(warning.rpartition("line ")[2] for warning in data.warnings) == ["2).", "3).", "4).", "5)."]
+    account = data.account()
+    assert sorted(entry.first[-1] for entry in account.dropped) == ["3", "4", "5"]
+    assert [entry.first for entry in account.partly_used] == ["rows.jsonl, line 2"]
     assert shown(load(rows, max_length=8, over_length="drop")) == ["Q>>>A<|endoftext|><<<"]
 
 
@@ -212,6 +199,7 @@ def test_a_changed_file_or_tokenizer_is_never_served_from_the_cache():
 
 @pytest.mark.slow
 def test_rows_stay_on_disk():
+    TextData(write_rows(chats())).setup("fit")  # so that no import is measured
     write_rows({"text": f"{index} " + "word " * 400} for index in range(8000))
     data = TextData("rows.jsonl")
     tracemalloc.start()

@@ -51,7 +51,7 @@ def test_low_grades_and_broken_steps_are_dropped_and_counted():
     ]
     data = load([step(), step(final_grade=0.49), ungraded, *broken])
     assert data.size("train") == 1
-    assert sorted(warning[:6] for warning in data.warnings) == ["1 of 7", "1 of 7", "2 of 7", "2 of 7"]
+    assert sorted(entry.count for entry in data.account().dropped) == [1, 1, 2, 2]
     with pytest.raises(UsageError, match=r"No row is left.*data\.min_grade"):
         load([ungraded])
 

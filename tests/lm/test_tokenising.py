@@ -61,8 +61,14 @@ def test_a_template_that_rewrites_earlier_turns_keeps_every_target_in_its_true_c
     assert "hm" not in reader.decode(last.ids)
 
 
-def test_a_template_that_opens_answers_in_two_ways_is_refused():
+def test_a_turn_follows_the_generation_prompt_where_the_template_opens_finished_turns_in_another_way():
     reader = tokeniser(CHATML.replace("assistant\n{% endif %}", "assistant\n<other>{% endif %}"))
+    (tokens,) = reader.demonstration(conversation(chat("Q", "A")))
+    assert reader.decode(tokens.ids).endswith("assistant\n<other>A<|im_end|>")
+
+
+def test_a_template_that_never_shows_an_answer_is_refused():
+    reader = tokeniser("{{ messages[0].content }}{{ ' Answer:' if add_generation_prompt }}")
     with pytest.raises(UsageError, match=r"model\.chat_template"):
         reader.demonstration(conversation(DIALOGUE))
 

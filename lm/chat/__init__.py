@@ -1,0 +1,1 @@
+"""Chat templates: rendering, reasoning, and what a model writes in its turn."""

@@ -1,0 +1,51 @@
+"""The tokens with which a model ends its turn, found in its chat template."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from litpolicy.lm.packing import shared_length
+from litpolicy.runtime.types import Json
+
+from .reasoning import ANSWER, QUESTION
+from .template import CALL, CALL_ID, TOOL, ChatTemplate, Context
+
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+_RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": CALL_ID, "name": "FUNCTION"}
+
+
+@dataclass(frozen=True)
+class Endings:
+    """The token that ends an answer, and the one that ends a turn of tool calls. None where the template shows none."""
+
+    answer: int | None
+    call: int | None
+
+
+def find_endings(template: ChatTemplate, encode: Callable[[str], list[int]], stops: Collection[int]) -> Endings:
+    """Find the endings. `stops` are the model's own stop tokens, which a base model's config leaves incomplete."""
+    added = template.tokenizer.added_tokens_decoder
+    special = {index for index, token in added.items() if token.special} | set(stops)
+
+    def after(marker: str, messages: list[Json], context: Context) -> list[int]:
+        _, found, rest = template.try_render([QUESTION, *messages], context).rpartition(marker)
+        return encode(rest) if found else []
+
+    def opening_stop(tokens: list[int]) -> int | None:
+        """Where turns have no end of their own, the model stops by opening the next speaker's."""
+        return tokens[0] if tokens and tokens[0] in stops else None
+
+    last = after("ANSWER", [ANSWER], Context())
+    followed = after("ANSWER", [ANSWER, QUESTION], Context())
+    always = last[: shared_length(last, followed)]
+    within_a_turn = set(encode(template.reasoning.closing)) - set(stops) if template.reasoning.answer_opening else set()
+    candidates = [token for token in always if token in stops]
+    candidates += [token for token in last if token in special and token not in within_a_turn]
+    answer = candidates[0] if candidates else opening_stop(followed)
+
+    call_last = after("ARGUMENT", [_CALLING], Context([TOOL]))
+    if not call_last or (candidates and answer in call_last):
+        return Endings(answer, answer)
+    if candidates:
+        return Endings(answer, call_last[-1] if call_last[-1] in special else None)
+    call_followed = after("ARGUMENT", [_CALLING, _RESULT], Context([TOOL]))
+    return Endings(answer, opening_stop(call_followed[len(call_last) :]))

@@ -1,0 +1,198 @@
+"""Render conversations with a model's chat template, each message in the form that this template takes."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cache, cached_property
+from itertools import product
+from typing import TYPE_CHECKING
+
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.types import Json, Messages
+
+from .reasoning import ANSWER, FIELDS, QUESTION, THINKING_ON, ReasoningFormat, find_format
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+CALL_ID = "call00001"  # some templates insist on nine letters and digits
+CALL = {"id": CALL_ID, "type": "function", "function": {"name": "FUNCTION", "arguments": {"key": "ARGUMENT"}}}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
+TOOL = {"type": "function", "function": {"name": "TOOL_NAME", "description": "A", "parameters": _PARAMETERS}}
+# These steer `apply_chat_template` itself. A row must not be able to swap the template, for one.
+_NOT_VARIABLES = (
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "conversations",
+    "max_length",
+    "messages",
+    "padding",
+    "return_assistant_tokens_mask",
+    "return_dict",
+    "return_tensors",
+    "self",
+    "tokenize",
+    "tokenizer_kwargs",
+    "tools",
+    "truncation",
+)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a row gives the template beside its messages."""
+
+    tools: list[Json] | None = None
+    variables: Json = field(default_factory=dict)  # they win over the run's
+
+
+@dataclass(frozen=True)
+class _CallStyle:
+    arguments_as_text: bool = False
+    null_content: bool = False  # in place of "", beside calls
+
+
+def check_variables(variables: Json, name: str) -> None:
+    """Refuse keys that are not variables of a template."""
+    reserved = sorted(set(variables) & set(_NOT_VARIABLES))
+    require(not reserved, f"{name} is for the template's own variables, and cannot set {listing(reserved)}.")
+
+
+@cache
+def with_date(template: str, day: date) -> str:
+    """Make a chat template's `strftime_now` give the start of a day. A function cannot be passed to it."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuUwWxXyYzZ]", template)))
+    filters = "".join(f" | replace('{code}', {day.strftime(code)!r})" for code in codes)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with the run's date and variables. What it needs is found by trying it."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", day: date, variables: Json) -> None:
+        self.tokenizer = tokenizer
+        self.day = day
+        self.variables = variables
+        self.source = str(tokenizer.chat_template or "")
+
+    def mentions(self, name: str) -> bool:
+        """Whether the template could read a variable or a field of this name."""
+        return name in self._words
+
+    @cached_property
+    def reasoning(self) -> ReasoningFormat:
+        """How the model sets its reasoning apart."""
+        return find_format(self._probe, self.source)
+
+    def render(self, messages: Messages, context: Context, *, answer_next: bool = False) -> str:
+        """Render a conversation, with the generation prompt if an answer is to follow."""
+        require(
+            self.source,
+            "this is a conversation, but the model's tokenizer has no chat template. Use an instruct model, or give a "
+            "Jinja file with model.chat_template.",
+        )
+        fitted = [self._fitted(message) for message in messages]
+        try:
+            return self._apply(fitted, answer_next, context)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UsageError(f"the model's chat template rejects this conversation: {brief(error)}") from error
+
+    def try_render(self, messages: Messages, context: Context) -> str:
+        """Render a conversation, or return "" if the template rejects it."""
+        try:
+            return self.render(messages, context)
+        except UsageError:
+            return ""
+
+    def _apply(self, messages: Messages, answer_next: bool, context: Context) -> str:
+        template = with_date(self.tokenizer.get_chat_template(tools=context.tools), self.day)
+        options: Json = {"tools": context.tools, "add_generation_prompt": answer_next, "tokenize": False}
+        options |= self.variables | context.variables
+        return str(self.tokenizer.apply_chat_template(messages, chat_template=template, **options))
+
+    # Messages in the template's own form
+
+    def _fitted(self, message: Json) -> Json:
+        if message["role"] == "assistant":
+            message = self._with_reasoning(message)
+        if message.get("tool_calls"):
+            message = _in_style(message, self._call_style)
+        return _as_parts(message) if self._needs_parts else message
+
+    def _with_reasoning(self, turn: Json) -> Json:
+        """Put a turn's reasoning where the template looks for it."""
+        name = self.reasoning.field
+        has_field = any(isinstance(turn.get(known), str) and turn[known] for known in FIELDS)
+        if not has_field and (name is None or self._reads_reasoning_in_text):
+            return turn
+        reasoning, bare = self.reasoning.part(turn)
+        if reasoning or bare["content"] != turn["content"]:
+            return {**bare, name or FIELDS[0]: reasoning}
+        return turn
+
+    # What the template needs
+
+    def _probe(self, messages: Messages, answer_next: bool, variables: Json) -> str:
+        if self._needs_parts:
+            messages = [_as_parts(message) for message in messages]
+        return self._attempt(messages, answer_next, variables)
+
+    def _attempt(self, messages: Messages, answer_next: bool, variables: Json) -> str:
+        has_calls = any("tool_calls" in message for message in messages)
+        try:
+            return self._apply(messages, answer_next, Context([TOOL] if has_calls else None, variables))
+        except Exception:
+            return ""
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.source))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether text must come as a list of parts, as it must for some models that also take images."""
+        text = QUESTION["content"]
+        return text not in self._attempt([QUESTION], True, {}) and text in self._attempt(
+            [_as_parts(QUESTION)], True, {}
+        )
+
+    @cached_property
+    def _call_style(self) -> _CallStyle:
+        turn = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+        for null_content, arguments_as_text in product((False, True), repeat=2):
+            style = _CallStyle(arguments_as_text, null_content)
+            if "ARGUMENT" in self._probe([QUESTION, _in_style(turn, style)], False, {}):
+                return style
+        return _CallStyle()
+
+    @cached_property
+    def _reads_reasoning_in_text(self) -> bool:
+        """Whether reasoning that is written into a turn's text comes out once, and not after an empty block."""
+        form = self.reasoning
+        turn = {**ANSWER, "content": f"{form.opening}REASONING{form.closing}ANSWER"}
+        written = self._probe([QUESTION, turn], False, THINKING_ON).partition(QUESTION["content"])[2]
+        return written.count(form.end) == 1 and "REASONING" in written
+
+
+def _as_parts(message: Json) -> Json:
+    return {**message, "content": [{"type": "text", "text": message["content"] or ""}]}
+
+
+def _in_style(turn: Json, style: _CallStyle) -> Json:
+    if style.null_content and not turn["content"]:
+        turn = {**turn, "content": None}
+    if style.arguments_as_text:
+        turn = {**turn, "tool_calls": [_with_text_arguments(call) for call in turn["tool_calls"]]}
+    return turn
+
+
+def _with_text_arguments(call: Json) -> Json:
+    function = call.get("function", {})
+    if isinstance(function.get("arguments", ""), str):
+        return call
+    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
