@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -125,14 +126,13 @@ class TextData(TextRows):
     def _first_labels(self) -> list[tuple[object, str]]:
         """The labels of the first rows, each with the text of its row's answer."""
         labelled = []
-        for _, row, _ in islice(self._source.rows(), LABELS_LOOKED_AT):
-            reader = RowReader(row, self.columns, self.ignore)
-            try:
+        with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
+            for _, row, _ in islice(self._source.rows(), LABELS_LOOKED_AT):
+                reader = RowReader(row, self.columns, self.ignore)
                 answer = reader.example(None).completion
-            except UsageError:  # it is reported with its place, when its turn comes
-                continue
-            if answer and reader.peek("label") not in (None, ""):
-                labelled.append((reader.peek("label"), answer if isinstance(answer, str) else answer[-1]["content"]))
+                if answer and reader.peek("label") not in (None, ""):
+                    text = answer if isinstance(answer, str) else answer[-1]["content"]
+                    labelled.append((reader.peek("label"), text))
         return labelled
 
     @cached_property
