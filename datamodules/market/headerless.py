@@ -36,7 +36,7 @@ def with_bar_names(
         return table
     time = read_times(table, columns[len(times) - 1], time_format, columns[0] if has_clock else None)
     names = [*times, *_price_names(prices[np.argsort(time)], *extremes), "volume"]
-    if len(columns) == len(KLINE + KLINE_END) and tuple(names[1:]) == KLINE[1:6]:
+    if table.frame[columns].notna().any().sum() == len(KLINE + KLINE_END) and tuple(names[1:]) == KLINE[1:6]:
         names = [*KLINE, *KLINE_END]
     renamed = dict(zip(columns, names, strict=False))
     options.warnings.add(

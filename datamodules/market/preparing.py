@@ -76,6 +76,11 @@ def prepare_market(settings: MarketSettings, schema: Schema | None, options: Fil
     ready = market.ready(settings.history_length)
     if "up_ask" not in reading.roles:
         warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
+    if market.time[0] > 20_000e9 and market.time[-1] < 80_000e9:
+        warnings.add(
+            f"The numbers in '{reading.roles['time']}' are read as seconds. If they are a spreadsheet's day numbers, "
+            "call the column date."
+        )
 
     cuts = _cut(table, reading, settings)
     splits = {split: split_rows(market, rows.start, rows.stop, settings.embargo_length) for split, rows in cuts.items()}

@@ -8,11 +8,27 @@ import pandas as pd
 
 from litpolicy.runtime.types import Array
 
-CURRENCIES = "$€£¥₹₩"
-EXPONENTS = {"%": -2, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12}  # a small m could be minutes, metres or thousandths
-_CURRENCY = re.compile(rf"\s?[{CURRENCIES}]\s?")
-_GROUPED = re.compile(r"[-+]?[1-9](\d{0,2}([, '’]\d{3})+|\d?(,\d\d)+,\d{3})(\.\d+)?")  # the second form is India's
+_CURRENCIES = "$€£¥₹₩"
+_EXPONENTS = {"%": -2, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12}  # a small m could be minutes, metres or thousandths
+_CURRENCY = re.compile(rf"\s?[{_CURRENCIES}]\s?")
+_GROUPED = re.compile(r"[-+]?[1-9](\d{0,2}((,\d{3})+|([ '’]\d{3})+)|\d?(,\d\d)+,\d{3})(\.\d+)?")  # or as in India
 _TRUTH_VALUES = {"true": "1", "false": "0"}
+_SPACES = " \u00a0\u202f"
+
+
+def _number_pattern(decimal: str, thousands: str) -> str:
+    """Describe the numbers that have these marks, with whatever `parse_number` allows around them."""
+    around = f"[-+−(){_CURRENCIES}{''.join(_EXPONENTS)}{_SPACES}]*"
+    by_threes = rf"\d{{0,2}}(?:(?:[{thousands}]\d{{3}})+|(?:[{_SPACES}'’]\d{{3}})+)"
+    as_in_india = rf"\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
+    grouped = f"[1-9](?:{by_threes}|{as_in_india})"
+    plain = rf"(?:\d+(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
+    return rf"{around}(?:{grouped}(?:[{decimal}]\d+)?|{plain}){around}"
+
+
+WITH_POINT = _number_pattern(".", ",")
+WITH_COMMA = _number_pattern(",", ".")
+NUMBER = re.compile(f"{WITH_POINT}|{WITH_COMMA}")
 
 
 def read_numbers(cells: pd.Series) -> Array:
@@ -38,8 +54,8 @@ def parse_number(cell: str) -> float:
     if (text.startswith("(") and text.endswith(")")) or text.endswith("-"):
         text = "-" + text.strip("()-")
     exponent = ""
-    if text[-1:] in EXPONENTS and text[:-1].rstrip()[-1:].isdigit():
-        exponent = f"e{EXPONENTS[text[-1]]}"
+    if text[-1:] in _EXPONENTS and text[:-1].rstrip()[-1:].isdigit():
+        exponent = f"e{_EXPONENTS[text[-1]]}"
         text = text[:-1].rstrip()
     if _GROUPED.fullmatch(text):
         text = re.sub("[, '’]", "", text)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from litpolicy.errors import UsageError, require
 
+from .cells import NUMBER
 from .files import HEAD_BYTES, column_key, opened, require_column_limit
 
 DELIMITERS = "\t;|,"  # the first wins a tie
@@ -20,7 +21,6 @@ SPACES = r"\s+"  # the delimiter of a table whose cells stand between runs of sp
 SAMPLED_LINES = 200
 NAMED_HEADER_ROWS = 10  # a header is looked for by its names among this many rows
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_BARE_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?<![.,])([eE][-+]?\d+)?\s*")
 
 
 class Row(NamedTuple):
@@ -85,7 +85,7 @@ def _or_spaces(best: _Candidate, lines: list[str]) -> _Candidate:
 
 
 def _count_numbers(table: _Candidate) -> int:
-    return sum(bool(_BARE_NUMBER.fullmatch(cell)) for row in table.rows for cell in row.cells)
+    return sum(bool(NUMBER.fullmatch(cell[:100])) for row in table.rows for cell in row.cells)
 
 
 def _first_lines(file: Path, encoding: str) -> list[str]:

@@ -19,6 +19,7 @@ SPREADSHEET_1970 = 25_569  # spreadsheets count days since 1900
 EPOCH_UNITS: tuple[Literal["s", "ms", "us", "ns"], ...] = ("s", "ms", "us", "ns")
 _COMPACT_FORMATS = {"%Y%m%d": 1e7, "%Y%m%d%H%M": 1e11, "%Y%m%d%H%M%S": 1e13}  # each with its order of magnitude
 _UNGUESSED_FORMATS = ("%b %Y", "%B %Y", "%Y年%m月%d日")  # pandas reads these, but does not propose them
+_GROUPED_EPOCH = re.compile(r"\d{1,3}(\W\d{3}){3,}")
 _CLOCK = re.compile(r"\d{1,2}:\d\d.*|\d{1,2}\W?[AaPp][Mm]|0 days .*")
 _TWELVE_HOURS = re.compile(r"\d{1,2}(?P<rest>(:\d\d){0,2}(\.\d+)?)(?P<space>[\W_]?)[ap]m\b", re.IGNORECASE)
 _SHORT_YEAR = re.compile(r"\d{1,2}([-/. ])\w{1,3}\1(?=\d\d\b)")  # all that stands before a year of two digits
@@ -109,12 +110,14 @@ def _epoch_unit(size: Array | float) -> Array:
 
 def _from_numbers(cells: pd.Series, column: str) -> pd.Series | None:
     """Read numbers as times, in the unit that their size suggests. Return None unless most cells are numbers."""
+    if _mostly_match(cells, _GROUPED_EPOCH):
+        cells = _as_text(cells).str.replace(r"\D", "", regex=True)
     numbers = pd.to_numeric(cells, errors="coerce")
     if numbers.count() <= cells.count() / 2:
         return None
     numbers = numbers.where(np.isfinite(numbers))
     typical = abs(float(numbers.quantile(0.5, "lower")))
-    if 20_000 < typical < 80_000 and ("date" in column or (numbers.dropna() % 1 != 0).any()):
+    if 20_000 < typical < 80_000 and _are_day_numbers(numbers.dropna(), column):
         seconds = ((numbers - SPREADSHEET_1970) * 86_400).round()
         return pd.to_datetime(seconds, unit="s", utc=True, errors="coerce")
     for time_format, size in _COMPACT_FORMATS.items():
@@ -124,7 +127,14 @@ def _from_numbers(cells: pd.Series, column: str) -> pd.Series | None:
     if units is None:
         return pd.to_datetime(numbers, unit=EPOCH_UNITS[int(_epoch_unit(typical))], utc=True, errors="coerce")
     parts = [pd.to_datetime(numbers[units == unit], unit=EPOCH_UNITS[unit], utc=True) for unit in np.unique(units)]
-    return pd.concat(parts).reindex(numbers.index)
+    times: pd.Series = pd.concat(parts).reindex(numbers.index)
+    return times
+
+
+def _are_day_numbers(numbers: pd.Series, column: str) -> bool:
+    """Whether numbers that could be a spreadsheet's days, or seconds, have a fraction, a telling name or no weekend."""
+    weekdays = set(numbers % 7)  # 0 is Saturday
+    return "date" in column or bool((numbers % 1 != 0).any()) or weekdays == {2, 3, 4, 5, 6}
 
 
 # Times that are text

@@ -51,7 +51,7 @@ def find_closures(time: Array, step: float, longest_step: float) -> list[Closure
     if not len(pauses.end):
         return closures
     for period in (DAY, WEEK):
-        periods = np.count_nonzero(np.diff((time - time[0]) // period)) + 1
+        periods = int(np.count_nonzero(np.diff((time - time[0]) // period))) + 1
         for end, length in _candidates(pauses, period):
             count = np.count_nonzero(_cover(pauses, end, length, period))
             if count >= _count_needed(length, periods, is_first=not closures):

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
+from litpolicy.datamodules import MarketData
 from litpolicy.errors import UsageError
 from litpolicy.tasks.market.splits import episodes
 from support.markets import bars, load, table
@@ -196,3 +197,41 @@ def test_the_real_tables(real_data):
         with pytest.raises(UsageError, match=f"'{leak}' by itself"):
             load(real_data / "polymarket_btc_5m", known_at_decision=["btc_open", leak])
     assert load(real_data / "btcusdt_5m_2024").describe()["step_seconds"] == 300
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_account_adds_up_to_the_rows_that_are_really_used(seed):
+    rng = np.random.default_rng(seed)
+    frame = table(700, 1 + seed % 3, seed).assign(note="text", end_time=lambda f: f["time"] + 300 * (1 + seed % 4))
+    for start in rng.integers(len(frame), size=3):
+        frame = frame.drop(range(start, start + 20), errors="ignore")
+    frame.loc[rng.choice(frame.index, 5), "signal"] = np.nan
+    frame = pd.concat([frame, frame[:4]]).sample(frac=1, random_state=seed)
+    folds = {"folds": 3, "fold": 2} if seed % 2 else {}
+    data = load(frame, episode_span_days=0.2, episode_stride_days=rng.choice([0.1, 0.3]), **folds)
+
+    account = data.account()
+    assert account.read == len(frame) == account.used + sum(entry.count for entry in account.dropped)
+    trained = data.behaviour_log("train").row.numpy()
+    scored = []
+    for split in ("val", "test"):
+        data.evaluate(split, lambda observation: scored.append(1) or 0, {})
+    assert account.used == len({*trained, *(trained + 1)}) + len(scored)
+    assert account.unread == ["note"]
+
+
+def test_the_account_names_each_loss_its_first_place_and_its_key():
+    data = load(table().drop(range(100, 120)), history_length=10, embargo=7)
+    found = [(entry.count, entry.first, entry.remedy.split()[1]) for entry in data.account().dropped]
+    assert found == [
+        (10, "market.csv, line 2", "data.history_length"),
+        (10, "market.csv, line 102", "data.max_gap"),
+        (14, "market.csv, line 249", "data.embargo"),
+    ]
+
+
+def test_rows_that_are_left_out_of_a_table_that_is_only_scored_are_a_warning():
+    pd.concat([table(), table()[:7]]).to_csv("market.csv", index=False)
+    data = MarketData("market.csv")
+    assert data.size("test")
+    assert data.warnings[0].startswith("7 of 407 rows are left out")

@@ -85,7 +85,7 @@ def test_a_table_on_the_hub(hub, path):
 
 def test_day_and_month_are_never_guessed():
     short = FRAME[:900].assign(time=TIMES[:900].dt.strftime("%d/%m/%Y %H:%M"))
-    with pytest.raises(UsageError, match=r"data\.time_format"):
+    with pytest.raises(UsageError, match=r"line 290: .* 0[12] \w+ 2025 or 0[12] \w+ 2025\. Set data\.time_format"):
         load(short)
     assert facts(short, time_format="%d/%m/%Y %H:%M") == facts(FRAME[:900])
 

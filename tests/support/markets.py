@@ -33,6 +33,16 @@ def bars(count=400, seed=0):
     return frame.assign(high=ends.max(axis=1) * 1.001, low=ends.min(axis=1) * 0.999)
 
 
+def bars_at(times, seed=0):
+    """Bars with prices in cents and whole volumes, as an exporter writes them."""
+    rng = np.random.default_rng(seed)
+    prices = (2000 * np.exp(np.cumsum(rng.normal(0, 0.01, len(times) + 1)))).round(2)
+    frame = pd.DataFrame({"time": times, "open": prices[:-1]})
+    frame["high"] = (np.maximum(prices[:-1], prices[1:]) + 1.25).round(2)
+    frame["low"] = (np.minimum(prices[:-1], prices[1:]) - 1.25).round(2)
+    return frame.assign(close=prices[1:], volume=10 * rng.integers(50, 90_000, len(times)))
+
+
 def load(frame, **settings):
     """`frame` is a table, or the path of one."""
     if isinstance(frame, pd.DataFrame):

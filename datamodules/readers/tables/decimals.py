@@ -4,7 +4,6 @@ Most numbers show their mark: `0,5`, `1234.567` or `1,234,567`. Those such as `1
 the rest of their column, or else the rest of their file.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,26 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from litpolicy.datamodules.readers.cells import CURRENCIES, EXPONENTS
+from litpolicy.datamodules.readers.cells import NUMBER, WITH_COMMA, WITH_POINT
 from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.errors import UsageError, brief
 
 SAMPLED_CELLS = 200
 STRAY_SHARE = 0.05  # where a point is to be expected, fewer decimal commas than this are slips
-_SPACES = " \u00a0\u202f"
-
-
-def _number_pattern(decimal: str, thousands: str) -> str:
-    """Describe the numbers that have these marks, with whatever `parse_number` allows around them."""
-    around = f"[-+−(){CURRENCIES}{''.join(EXPONENTS)}{_SPACES}]*"
-    grouped = rf"[1-9](?:\d{{0,2}}(?:[{thousands}{_SPACES}'’]\d{{3}})+|\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}})"
-    plain = rf"(?:\d+(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
-    return rf"{around}(?:{grouped}(?:[{decimal}]\d+)?|{plain}){around}"
-
-
-_WITH_POINT = _number_pattern(".", ",")
-_WITH_COMMA = _number_pattern(",", ".")
-NUMBER = re.compile(f"{_WITH_POINT}|{_WITH_COMMA}")
 
 
 @dataclass(frozen=True)
@@ -54,9 +39,9 @@ class _Column:
     """The cells of a column of numbers that is still text, and the decimal mark that they show, if any."""
 
     def __init__(self, text: pd.Series, origin: Origin) -> None:
-        fits_point = text.str.fullmatch(_WITH_POINT, na=False)
+        fits_point = text.str.fullmatch(WITH_POINT, na=False)
         self.text = text
-        self.fits_comma = text.str.fullmatch(_WITH_COMMA, na=False)
+        self.fits_comma = text.str.fullmatch(WITH_COMMA, na=False)
         has_mark = text.str.contains("[.,]", na=False)
         self.ambiguous = text[fits_point & self.fits_comma & has_mark]
         self.has_whole_numbers = bool((fits_point & ~has_mark).any())

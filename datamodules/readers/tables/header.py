@@ -1,15 +1,17 @@
 """Tell a text table's header from its data. A table may have no header, or one of several rows."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from .decimals import NUMBER
+from litpolicy.datamodules.readers.cells import NUMBER
 
 MAX_HEADER_ROWS = 4
 DATE = re.compile(r"(\w+,? )?(\d{1,4}([-/. ])\w{1,9}\3\d{1,4}|[A-Za-z]{3,9} \d{1,2},? \d{4}|\d{8} \d|\d{4}年).*")
 _TIME_OF_DAY = re.compile(r"\d{1,2}:\d\d.*")
+_EPOCH = re.compile(r"\d{10,19}")
 _EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
@@ -40,7 +42,7 @@ def find_header(rows: list[list[str]]) -> Header:
 
 
 def _kind(cell: str) -> str:
-    cell = cell.strip()[:100]
+    cell = unicodedata.normalize("NFKC", cell.strip()[:100])
     if cell.lower() in _EMPTY:
         return "empty"
     if NUMBER.fullmatch(cell):
@@ -60,16 +62,19 @@ def _column_kinds(rows: list[list[str]]) -> dict[int, str]:
 
 
 def _is_data(row: list[str], kinds: dict[int, str]) -> bool:
+    """Whether a row has values wherever later rows do. One that starts with a time may have a few bad cells."""
     alike = [_kind(row[position]) == kind for position, kind in kinds.items() if _kind(row[position]) != "empty"]
+    if DATE.fullmatch(row[0].strip()) or _EPOCH.fullmatch(row[0].strip()):
+        return 2 * sum(alike) > len(alike)
     return bool(alike) and all(alike)
 
 
 def _is_words(row: list[str], kinds: dict[int, str]) -> bool:
     """Whether a row is a further row of the header, such as one of units or of tickers."""
-    found = [_kind(row[position]) for position in kinds]
     if row[0].strip().lower() == "ticker":  # some exchanges' tickers are numbers
         return True
-    return "word" in found and set(found) <= {"word", "empty"}
+    found = {_kind(row[position]) for position in kinds}
+    return found - {"empty"} == {"word"} or {cell.strip() for cell in row} <= {"", "-"}
 
 
 def _counts_up(row: list[str]) -> bool:
