@@ -7,9 +7,8 @@ from litpolicy.lm.packing import shared_length
 from litpolicy.runtime.types import Json
 
 from .reasoning import ANSWER, QUESTION
-from .template import CALL, CALL_ID, TOOL, ChatTemplate, Context
+from .template import CALL_ID, CALLING, TOOL, ChatTemplate, Context
 
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 _RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": CALL_ID, "name": "FUNCTION"}
 
 
@@ -42,10 +41,10 @@ def find_endings(template: ChatTemplate, encode: Callable[[str], list[int]], sto
     candidates += [token for token in last if token in special and token not in within_a_turn]
     answer = candidates[0] if candidates else opening_stop(followed)
 
-    call_last = after("ARGUMENT", [_CALLING], Context([TOOL]))
+    call_last = after("ARGUMENT", [CALLING], Context([TOOL]))
     if not call_last or (candidates and answer in call_last):
         return Endings(answer, answer)
     if candidates:
         return Endings(answer, call_last[-1] if call_last[-1] in special else None)
-    call_followed = after("ARGUMENT", [_CALLING, _RESULT], Context([TOOL]))
+    call_followed = after("ARGUMENT", [CALLING, _RESULT], Context([TOOL]))
     return Endings(answer, opening_stop(call_followed[len(call_last) :]))

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cache, cached_property
-from itertools import product
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, listing, require
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
 
 CALL_ID = "call00001"  # some templates insist on nine letters and digits
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": "FUNCTION", "arguments": {"key": "ARGUMENT"}}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
 TOOL = {"type": "function", "function": {"name": "TOOL_NAME", "description": "A", "parameters": _PARAMETERS}}
 # These steer `apply_chat_template` itself. A row must not be able to swap the template, for one.
@@ -47,12 +47,6 @@ class Context:
 
     tools: list[Json] | None = None
     variables: Json = field(default_factory=dict)  # they win over the run's
-
-
-@dataclass(frozen=True)
-class _CallStyle:
-    arguments_as_text: bool = False
-    null_content: bool = False  # in place of "", beside calls
 
 
 def check_variables(variables: Json, name: str) -> None:
@@ -120,8 +114,8 @@ class ChatTemplate:
     def _fitted(self, message: Json) -> Json:
         if message["role"] == "assistant":
             message = self._with_reasoning(message)
-        if message.get("tool_calls"):
-            message = _in_style(message, self._call_style)
+        if message.get("tool_calls") and self._needs_text_arguments:
+            message = _with_text_arguments(message)
         return _as_parts(message) if self._needs_parts else message
 
     def _with_reasoning(self, turn: Json) -> Json:
@@ -162,13 +156,11 @@ class ChatTemplate:
         )
 
     @cached_property
-    def _call_style(self) -> _CallStyle:
-        turn = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-        for null_content, arguments_as_text in product((False, True), repeat=2):
-            style = _CallStyle(arguments_as_text, null_content)
-            if "ARGUMENT" in self._probe([QUESTION, _in_style(turn, style)], False, {}):
-                return style
-        return _CallStyle()
+    def _needs_text_arguments(self) -> bool:
+        """Whether a call's arguments must come as JSON text, as they must for DeepSeek."""
+        if "ARGUMENT" in self._probe([QUESTION, CALLING], False, {}):
+            return False
+        return "ARGUMENT" in self._probe([QUESTION, _with_text_arguments(CALLING)], False, {})
 
     @cached_property
     def _reads_reasoning_in_text(self) -> bool:
@@ -183,16 +175,10 @@ def _as_parts(message: Json) -> Json:
     return {**message, "content": [{"type": "text", "text": message["content"] or ""}]}
 
 
-def _in_style(turn: Json, style: _CallStyle) -> Json:
-    if style.null_content and not turn["content"]:
-        turn = {**turn, "content": None}
-    if style.arguments_as_text:
-        turn = {**turn, "tool_calls": [_with_text_arguments(call) for call in turn["tool_calls"]]}
-    return turn
-
-
-def _with_text_arguments(call: Json) -> Json:
-    function = call.get("function", {})
-    if isinstance(function.get("arguments", ""), str):
-        return call
-    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+def _with_text_arguments(turn: Json) -> Json:
+    calls = []
+    for call in turn["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": text}})
+    return {**turn, "tool_calls": calls}
