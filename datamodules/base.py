@@ -76,6 +76,10 @@ class Data(LightningDataModule):
         """Return the batch that holds these examples of a split."""
         raise NotImplementedError
 
+    def batch(self, split: str, indices: Tensor) -> object:
+        """Return what a loader yields for these examples."""
+        return self.fetch(split, indices)
+
     def describe(self) -> Json:
         """Return the report's `dataset`. Its `fingerprint` changes whenever the training examples do."""
         raise NotImplementedError
@@ -148,7 +152,7 @@ class Data(LightningDataModule):
         return batch
 
     def _loader(self, split: str, shuffle: Shuffle | None = None) -> Loader:
-        return Loader(self.size(split), partial(self.fetch, split), self.batch_size, self.trainer, shuffle)
+        return Loader(self.size(split), partial(self.batch, split), self.batch_size, self.trainer, shuffle)
 
 
 def _at_the_start() -> tuple[int, int]:

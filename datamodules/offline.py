@@ -35,6 +35,18 @@ class Transitions(NamedTuple):
     mask: Tensor | None = None  # (batch, actions): which were allowed
 
 
+class AllActions(NamedTuple):
+    """A batch of rows for which the result of every discrete action is known, as a market's outcome tells it."""
+
+    observation: Tensor  # (batch, size)
+    action: Tensor  # (batch,): the logged one
+    reward: Tensor  # (batch, actions)
+    next_observation: Tensor | None = None  # (batch, actions, size); None where nothing that follows counts
+
+
+Batch = Transitions | AllActions
+
+
 class Spaces(NamedTuple):
     """The name of each number in an observation, and of each discrete action or each number in a continuous one."""
 
@@ -88,12 +100,20 @@ class Evaluation:
     metrics: Metrics
     findings: Json = field(default_factory=dict)  # go straight under the report's `results`
     figures: dict[str, "Figure"] = field(default_factory=dict)
+    tables: dict[str, "pd.DataFrame"] = field(default_factory=dict)  # each becomes a CSV file in the run's folder
 
 
 class OfflineData(Data):
-    """Logged decisions, and a way to score a policy that was learned from them."""
+    """Logged decisions, and a way to score a policy that was learned from them.
+
+    Attributes:
+        gives_all_actions: Whether the loaders yield `AllActions`. An algorithm that can use them sets it.
+        gives_next_states: Whether those have their next states, which an algorithm without a future does not need.
+    """
 
     cloning_epochs = 5  # of the behaviour-cloning baseline
+    gives_all_actions = False
+    gives_next_states = True
     _introduced = False
 
     @property
@@ -120,6 +140,19 @@ class OfflineData(Data):
     def fetch(self, split: str, indices: Tensor) -> Transitions:
         """Gather a batch on the training device."""
         raise NotImplementedError
+
+    @property
+    def knows_all_actions(self) -> bool:
+        """Whether `fetch_all_actions` is to be used."""
+        return False
+
+    def fetch_all_actions(self, split: str, indices: Tensor) -> AllActions:
+        """Gather a batch with the result of every action."""
+        raise NotImplementedError
+
+    def batch(self, split: str, indices: Tensor) -> Batch:
+        """Gather a batch in the form that the algorithm learns from."""
+        return self.fetch_all_actions(split, indices) if self.gives_all_actions else self.fetch(split, indices)
 
     def introduce(self) -> None:
         """Log what was loaded."""
