@@ -26,7 +26,12 @@ LOGS = (
     *("--data.val_episodes=2", "--data.test_episodes=2"),
 )
 MARKET = (
-    *("--config=iql.yaml", "--data.generated_rows=1500", "--data.history_length=3", "--trainer.max_epochs=4"),
+    *(
+        f"--config={ROOT}/configs/iql_reference.yaml",
+        "--data.generated_rows=1500",
+        "--data.history_length=3",
+        "--trainer.max_epochs=4",
+    ),
     *("--data.batch_size=128", "--trainer.check_val_every_n_epoch=1"),
 )
 LANGUAGE = (

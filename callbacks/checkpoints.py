@@ -13,10 +13,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
 from litpolicy.lightning_modules.core.lightning_internals import is_trial, stop_watching_children
 from litpolicy.runtime.messages import log
 
-from .run.checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
 from .run.folder import folder_of
 from .run.signals import StopSignals
 

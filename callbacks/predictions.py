@@ -1,7 +1,5 @@
 """Write what `predict` returns."""
 
-import csv
-import json
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +12,10 @@ from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.messages import log
 
+from .reporting.csv_files import write_csv
 from .run.folder import require_writable
 
 ENDINGS = (".jsonl", ".csv", ".parquet")
-FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 class Predictions(Callback):
@@ -74,22 +72,4 @@ def _write(table: pd.DataFrame, file: Path, ending: str) -> None:
     elif ending == ".jsonl":
         table.to_json(file, orient="records", lines=True, date_format="iso", force_ascii=False)
     else:
-        _write_csv(table, file)
-
-
-def _write_csv(table: pd.DataFrame, file: Path) -> None:
-    texts = table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]).columns
-    table = table.assign(**{name: table[name].map(_cell) for name in texts})
-    # The writer quotes a line feed by itself, but not a carriage return, at which readers also end the row.
-    has_return = any("\r" in str(cell) for cells in (table.columns, *(table[name] for name in texts)) for cell in cells)
-    quoting: Any = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
-    table.rename(columns=_cell).to_csv(file, index=False, quoting=quoting)
-
-
-def _cell(value: object) -> Any:
-    """Prepare a cell for a CSV file. An apostrophe keeps a spreadsheet from running text as a formula."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (value.startswith(("\t", "\r")) or value.lstrip().startswith(FORMULA_SIGNS)):
-        return f"'{value}"
-    return value
+        write_csv(table, file)

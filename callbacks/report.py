@@ -10,9 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.lightning_internals import is_trial
 from litpolicy.lightning_modules.core.placement import rows_per_update
-from litpolicy.runtime.formats import VERSIONS, without_secrets, write_json
+from litpolicy.runtime.formats import VERSIONS, replacing, without_secrets, write_json
 from litpolicy.runtime.types import Json
 
+from .reporting.csv_files import write_csv
 from .reporting.page import write_page
 from .run.export_files import REPORT, is_already_tested
 from .run.folder import folder_of
@@ -42,6 +43,9 @@ class Report(Callback):
         if not is_already_tested(self._file.parent, module):
             report = self._report(trainer, module)
             write_page(self._file.parent, report, module, self.command)
+            for name, table in module.tables.items():
+                with replacing(self._file.with_name(f"{name}.csv")) as scratch:
+                    write_csv(table, scratch)
             write_json(self._file, report)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

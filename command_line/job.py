@@ -11,13 +11,13 @@ from lightning.pytorch import Callback, Trainer
 from litpolicy.callbacks import EarlyStopping, Export, Predictions, Report
 from litpolicy.callbacks.loggers.tensorboard import RunLogger
 from litpolicy.callbacks.reporting.summary import headline, summary, where_to_look
-from litpolicy.callbacks.run.checkpoint_files import LAST, read_checkpoint
 from litpolicy.callbacks.run.folder import Runs, on_main_process
 from litpolicy.callbacks.run.processes import announce_automatic_devices
 from litpolicy.callbacks.save_config import SaveConfig
 from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.checkpoint_files import LAST, read_checkpoint
 from litpolicy.lightning_modules.core.lightning_internals import callbacks_of, is_trial, set_root_folder
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json

@@ -8,7 +8,7 @@ from jsonargparse import Namespace
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 
-PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "rewards"), "data": ("path", "database")}
+PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "rewards", "init_from"), "data": ("path", "database")}
 
 
 def starting_folders(file: Path, config: Json) -> list[Path]:

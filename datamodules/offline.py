@@ -154,6 +154,28 @@ class OfflineData(Data):
         """Gather a batch in the form that the algorithm learns from."""
         return self.fetch_all_actions(split, indices) if self.gives_all_actions else self.fetch(split, indices)
 
+    @property
+    def actions_shape_the_future(self) -> bool:
+        """Whether an action matters beyond its own reward."""
+        return not self.knows_all_actions
+
+    def past_inputs(self) -> list[bool]:
+        """Flag the numbers in an observation that are earlier values of others."""
+        return [False] * len(self.spaces().observations)
+
+    def distinct_rows(self) -> int:
+        """Count the training examples that have an outcome of their own."""
+        return self.size("train")
+
+    @property
+    def default_action(self) -> int | None:
+        """The action that is taken everywhere unless a validation `is_convincing`. None where there is no such rule."""
+        return None
+
+    def is_convincing(self, metrics: Metrics, settings_tried: int) -> bool:
+        """Whether a validation's `evidence` shows that the best of some policies beats `default_action`."""
+        raise NotImplementedError
+
     def introduce(self) -> None:
         """Log what was loaded."""
 

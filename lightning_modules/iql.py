@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.offline import Transitions
+from litpolicy.datamodules.offline import AllActions, Batch
 from litpolicy.errors import require
+from litpolicy.runtime.types import Metrics
 
+from .core.placement import rows_per_update
 from .offline.algorithm import OfflineAlgorithm
-from .offline.networks import Critics, MLPs
+from .offline.networks import Actor, Critics, MLPs
+from .offline.sparsity import InputSparsity, ramp
+
+MAX_CANDIDATES = 16
 
 
 def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
@@ -25,8 +30,8 @@ def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, gamma: float
 
 
 def q_loss(q: Tensor, target: Tensor) -> Tensor:
-    """Fit the twins (2, batch) to the target (batch,), and sum their losses (equation 6)."""
-    return (q - target).square().mean(1).sum()
+    """Fit each pair of twins (pairs, 2, batch) to its target, and return the pairs' summed losses (equation 6)."""
+    return (q - target[:, None]).square().mean(2).sum(1)
 
 
 def policy_loss(log_prob: Tensor, advantage: Tensor, temperature: float, max_weight: float) -> Tensor:
@@ -44,9 +49,12 @@ class IQL(OfflineAlgorithm):
         temperature: The β in the policy's weight exp(β * advantage); 0 is behaviour cloning.
         max_weight: The cap on that weight.
         policy_update_freq: The policy is trained in one update out of this many.
+        sparsity: The strength of a group lasso on the inputs, in standard errors; 2 drops most chance inputs.
+            Several strengths are trained side by side, and the one with the lowest validation loss is kept.
     """
 
     metric_names = ("q_loss", "v_loss", "policy_loss", "advantage", "action_agreement", "value")
+    learns_from_all_actions = True
 
     def __init__(
         self,
@@ -56,6 +64,7 @@ class IQL(OfflineAlgorithm):
         temperature: float = 3.0,
         max_weight: float = 100.0,
         policy_update_freq: int = 2,
+        sparsity: float | list[float] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
@@ -69,42 +78,70 @@ class IQL(OfflineAlgorithm):
         self.temperature = temperature
         self.max_weight = max_weight
         self.policy_update_freq = policy_update_freq
+        self.sparsity = [sparsity] if isinstance(sparsity, int | float) else list(dict.fromkeys(sparsity or ()))
+        require(all(0 <= strength < 1e6 for strength in self.sparsity), "model.sparsity must be at least 0.")
+        require(len(self.sparsity) <= MAX_CANDIDATES, f"model.sparsity takes at most {MAX_CANDIDATES} strengths.")
+        if len(self.sparsity) > 1:
+            self.try_side_by_side([f"q_loss/sparsity_{strength:g}" for strength in self.sparsity])
 
     def make_networks(self) -> None:
-        """Make twin Q with its target, V and the policy."""
-        self.q = Critics(self.sizes, self.spaces, self.dropout)
-        self.value = MLPs(1, [*self.sizes, 1])
-        self.actor = self.new_actor(self.dropout)
+        """Make twin Q with its target, V and the policy, once for each candidate."""
+        count = len(self.candidates)
+        self.q = Critics(self.sizes, self.spaces, self.dropout, count)
+        self.value = MLPs(count, [*self.sizes, 1])
+        self.actor = Actor(self.sizes, self.spaces, self.dropout, count)
         self.target_q = self.target_of(self.q)
 
-    def losses(self, batch: Transitions, *, with_policy: bool = True) -> dict[str, Tensor]:
-        """Compute the three losses, and what is logged beside them. Each loss reaches only its own network."""
+    def losses(self, batch: Batch, *, with_policy: bool = True) -> dict[str, Tensor]:
+        """Compute the three losses, and what is logged beside them. Each loss reaches only its own network.
+
+        Values have the shape (candidates, batch). Where every action's result is known, each is an entry of the batch.
+        """
         state, action, reward, next_state, terminal, mask = self.scaled(batch)
+        count = len(self.candidates)
         with torch.no_grad():
-            target_q = self.target_q.of(state, action).amin(0)
-            target = td_target(reward, terminal, self.value(next_state).view(-1), self.gamma)
-        value = self.value(state).view(-1)
+            target_q = self.target_q.of(state, action).view(count, 2, -1).amin(1)
+            target = reward.expand(count, -1)
+            if self.gamma > 0:
+                target = td_target(reward, terminal, self.value(next_state).flatten(1), self.gamma)
+        value = self.value(state).expand(-1, -1, len(reward) // len(state)).flatten(1)
         advantage = target_q - value
+        q_losses = q_loss(self.q.of(state, action).view(count, 2, -1), target)
         results = {
             "v_loss": expectile_loss(advantage, self.expectile),
-            "q_loss": q_loss(self.q.of(state, action), target),
+            "q_loss": q_losses.mean(),
             "advantage": advantage.detach().mean(),
             "value": value.detach().mean(),
         }
+        if count > 1:
+            results.update(zip(self.candidates, q_losses.detach(), strict=True))
         if with_policy:
-            log_prob, agreement = self.actor.log_prob(state, action, mask)
+            log_prob, agreement = self.actor.log_probs(state, action, mask)
+            if isinstance(batch, AllActions):
+                agreement = (log_prob.view(count, len(state), -1).argmax(2) == batch.action).float().mean()
             results["action_agreement"] = agreement
             results["policy_loss"] = policy_loss(log_prob, advantage.detach(), self.temperature, self.max_weight)
         return results
 
     def on_train_start(self) -> None:
-        """List the weights once, with and without the policy's."""
+        """List the weights once, with and without the policy's, and set up the penalty on the inputs."""
         super().on_train_start()
         self._critic_weights: list[Tensor] = [*self.q.parameters(), *self.value.parameters()]
         self._all_weights = self.trained_parameters()
+        if self.sparsity:
+            share = rows_per_update(self.trainer, self.data.batch_size) / self.data.distinct_rows()
+            self._penalty = InputSparsity(self.sparsity, share, self.data.past_inputs(), self.device)
 
-    def update(self, batches: list[Transitions]) -> None:
+    def update(self, batches: list[Any]) -> None:
         """Take one step for Q and V, and in every few updates for the policy too."""
         with_policy = self.global_step % self.policy_update_freq == 0
         weights = self._all_weights if with_policy else self._critic_weights
         self.learn(batches, partial(self.losses, with_policy=with_policy), weights, graph=with_policy)
+        if self.sparsity:
+            step_size = self.lr * self.lr_factor(self.global_step) * ramp(self.global_step, self.total_updates)
+            self._penalty.shrink(self.q, [self.value, self.actor], step_size)
+
+    def summarise(self, means: Metrics) -> Metrics:
+        """Report the Q loss of the best candidate, and not the mean of all."""
+        losses = [means[name] for name in self.candidates if name in means]
+        return super().summarise(means | {"q_loss": min(losses)} if losses else means)

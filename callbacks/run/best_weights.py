@@ -8,11 +8,11 @@ from torch import Tensor
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.checkpoint_files import read_checkpoint
 from litpolicy.lightning_modules.core.lightning_internals import run_validation, unobserved
 from litpolicy.lightning_modules.core.record import Record
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
 
-from .checkpoint_files import read_checkpoint
 from .export_files import stored_report
 from .folder import on_main_process
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -11,32 +11,26 @@ from torch import Tensor
 
 from litpolicy.datamodules.account import Account
 from litpolicy.datamodules.base import Data
-from litpolicy.datamodules.offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
+from litpolicy.datamodules.offline import Act, AllActions, Evaluation, OfflineData, Spaces, Statistics, Transitions
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.splits import SPLITS
 from litpolicy.errors import listing, require
 from litpolicy.runtime import messages
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.types import Json
-from litpolicy.tasks.market import generator, wording
-from litpolicy.tasks.market.backtest import (
-    Backtest,
-    backtest,
-    bootstrap_interval,
-    equity_figure,
-    pooled,
-    untrained_traders,
-    verdict,
-)
+from litpolicy.runtime.types import Json, Metrics
+from litpolicy.tasks.market import evidence, wording
+from litpolicy.tasks.market.backtest import Backtest
+from litpolicy.tasks.market.counterfactual import situations
 from litpolicy.tasks.market.market import ASSUMED_ASK
-from litpolicy.tasks.market.simulator import Rules, Trader, behaviour, simulate
+from litpolicy.tasks.market.simulator import Rules, behaviour, simulate
 from litpolicy.tasks.market.states import States
 from litpolicy.tasks.outcome import Outcome
 
 from .log import MarketLog
 from .preparing import PreparedMarket, market_table, prepare_market
 from .schema import Schema
+from .scoring import as_trader, pooled_test, run_backtests
 from .settings import MarketSettings
 
 
@@ -55,6 +49,10 @@ class MarketData(OfflineData):
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
         history_length: Rows, and resolved markets, in a state.
+        show_costs: Add what a share of each side costs now, fee included, to the state.
+        all_actions: Learn from what every action would have paid at a row, and not only from the logged one.
+        evidence_level: The policy stays out, unless luck has at most this chance of giving its validation return.
+            Unset: it always trades as trained.
         max_gap: A pause longer than this many markets cuts histories and episodes, unless the market was closed.
         stakes: The shares of equity that one decision can spend on Up or on Down, fee included.
         max_exposure: The largest share of equity that open stakes may add up to.
@@ -79,6 +77,7 @@ class MarketData(OfflineData):
     """
 
     monitor = "val/log_return"
+    actions_shape_the_future = False  # they change only the account
     lower_is_better = wording.LOWER_IS_BETTER
     compared_metrics = wording.COMPARED_METRICS
 
@@ -95,6 +94,9 @@ class MarketData(OfflineData):
         encoding: str | None = None,
         decimal: str | None = None,
         history_length: int = 30,
+        show_costs: bool = False,
+        all_actions: bool = False,
+        evidence_level: float | None = None,
         max_gap: float = 3.0,
         stakes: tuple[float, ...] = (0.005, 0.01, 0.02),
         max_exposure: float = 0.2,
@@ -119,7 +121,10 @@ class MarketData(OfflineData):
     ) -> None:
         super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         self.remember_arguments()
+        require(evidence_level is None or 0 < evidence_level <= 0.5, "data.evidence_level is above 0 and at most 0.5.")
         self.path = path
+        self.all_actions = all_actions
+        self.evidence_level = evidence_level
         self.file_options = replace(self.file_options, decimal=decimal)
         self.rules = Rules(
             tuple(stakes), max_exposure, fee_rate, fee_exponent, risk_lambda, soft_dd_penalty, soft_dd_limit
@@ -133,6 +138,7 @@ class MarketData(OfflineData):
             level_columns=_column_keys(level_columns),
             time_format=time_format,
             history_length=history_length,
+            show_costs=show_costs,
             max_gap=max_gap,
             rules=self.rules,
             behavioral_temperature=behavioral_temperature,
@@ -180,10 +186,12 @@ class MarketData(OfflineData):
         settings = self.settings
         if split not in self._logs:
             trader = behaviour(self.rules, settings.behavioral_temperature, derive_seed(self.seed, SPLITS.index(split)))
-            self._logs[split] = MarketLog.of(
+            episodes = (
                 (rows, simulate(prepared.market, self.rules, rows, prepared.ready, trader, settings.restart_drawdown))
                 for rows in progress(prepared.episodes.get(split, ()), f"Simulating {split}", "episode")
             )
+            others = partial(situations, prepared.market, self.rules) if self.all_actions else None
+            self._logs[split] = MarketLog.of(episodes, others)
         return self._logs[split]
 
     def size(self, split: str) -> int:
@@ -192,13 +200,34 @@ class MarketData(OfflineData):
 
     def fetch(self, split: str, indices: Tensor) -> Transitions:
         """Gather a batch on the training device."""
-        states = self.prepared.states
+        return self._log_on_device(split).gather(self.prepared.states, indices)
+
+    @property
+    def knows_all_actions(self) -> bool:
+        """Whether to learn from what every action would have paid."""
+        return self.all_actions
+
+    def fetch_all_actions(self, split: str, indices: Tensor) -> AllActions:
+        """Gather a batch with the result of every action."""
+        log = self._log_on_device(split)
+        return log.gather_all_actions(self.prepared.states, self.rules, indices, next_states=self.gives_next_states)
+
+    def _log_on_device(self, split: str) -> MarketLog:
         log = self.behaviour_log(split)
         if log.row.device != self.device:
             log = log.to(self.device)
             self._logs[split] = log
-            states.to(self.device)
-        return log.gather(states, indices)
+            self.prepared.states.to(self.device)
+        return log
+
+    def past_inputs(self) -> list[bool]:
+        """Flag the history in a state, apart from its latest values."""
+        return self.schema.layout.is_past
+
+    def distinct_rows(self) -> int:
+        """Count the training decisions once each, though episodes overlap."""
+        rows = self.prepared.splits["train"]
+        return int(self.prepared.ready[rows.start : rows.stop].sum())
 
     def spaces(self) -> Spaces:
         """Name the numbers of a state, and the actions."""
@@ -225,43 +254,25 @@ class MarketData(OfflineData):
     # Running a policy
 
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
-        """Backtest a policy. On the test split, add the untrained baselines and the verdict."""
-        prepared = self.prepared
-        rows = prepared.splits[split]
-        rows = rows[: max(2, round(len(rows) * share))]
-        traders = {name: _as_trader(prepared.states, act) for name, act in {"policy": policy, **baselines}.items()}
+        """Backtest a policy. On the test split, add the baselines and the verdict."""
+        backtests = run_backtests(self.prepared, self.settings, split, {"policy": policy, **baselines}, share)
         if split == "test":
-            traders |= self._untrained_traders()
-        backtests = {
-            name: backtest(prepared.market, self.rules, rows, prepared.ready, trader)
-            for name, trader in progress(traders.items(), "Backtesting", "trader")
-        }
-        if split != "test":
-            return Evaluation(backtests["policy"].metrics)
-        self._test_backtests = backtests
-        return self._pooled_test([*self._earlier_backtests, backtests])
+            self._test_backtests = backtests
+            return pooled_test([*self._earlier_backtests, backtests], self.seed)
+        result = backtests["policy"]
+        if self.evidence_level is None:
+            return Evaluation(result.metrics)
+        return Evaluation({**result.metrics, "evidence": evidence.t_statistic(result)})
 
-    def _untrained_traders(self) -> dict[str, Trader]:
-        prepared = self.prepared
-        traders = untrained_traders(self.rules, self.settings.behavioral_temperature, derive_seed(self.seed, "rival"))
-        if prepared.true_probability is not None:
-            traders["planted_rule"] = generator.planted_rule(prepared.market, self.rules, prepared.true_probability)
-        return traders
+    @property
+    def default_action(self) -> int | None:
+        """Staying out, where a policy must displace it on evidence."""
+        return None if self.evidence_level is None else 0
 
-    def _pooled_test(self, folds: list[dict[str, Backtest]]) -> Evaluation:
-        """Join the test periods of all folds, and decide whether the policy's return is more than luck."""
-        periods_per_year = self.prepared.market.periods_per_year
-        results = {name: pooled([fold[name] for fold in folds], periods_per_year) for name in folds[-1]}
-        policy = results["policy"]
-        low, high = bootstrap_interval(policy.log_returns, derive_seed(self.seed, "bootstrap"))
-        findings: Json = {
-            "verdict": verdict(policy, (low, high)),
-            "baselines": {name: result.metrics for name, result in results.items() if name != "policy"},
-        }
-        if len(folds) > 1:
-            findings["folds"] = [fold["policy"].period() | fold["policy"].metrics for fold in folds]
-        metrics = {**policy.metrics, "log_return_low": low, "log_return_high": high}
-        return Evaluation(metrics, findings, {"equity": equity_figure(results, f"Test period: {findings['verdict']}")})
+    def is_convincing(self, metrics: Metrics, settings_tried: int) -> bool:
+        """Whether a validation's return is more than luck would give the best of some settings."""
+        assert self.evidence_level is not None
+        return metrics["evidence"] >= evidence.required_t(self.evidence_level, settings_tried)
 
     def earlier_folds(self) -> list[Json]:
         """List the folds before this run, which is the last fold and is trained on the most rows."""
@@ -285,7 +296,7 @@ class MarketData(OfflineData):
         length = layout.history_length
         ready = market.ready(length)
         require(ready.any(), f"{table.name} is too short: a decision needs {length} resolved markets before it.")
-        trace = simulate(market, self.rules, range(len(market)), ready, _as_trader(States(market, layout), policy))
+        trace = simulate(market, self.rules, range(len(market)), ready, as_trader(States(market, layout), policy))
 
         count = len(table.frame)
         action = np.zeros(count, np.int64)
@@ -312,7 +323,7 @@ class MarketData(OfflineData):
         return wording.headline(outcome) or super().headline(outcome)
 
     def remarks(self, outcome: Outcome) -> list[str]:
-        """State the test's verdict."""
+        """State the test's verdict, and what the policy looks at."""
         return wording.remarks(outcome)
 
     def account(self) -> Account | None:
@@ -331,6 +342,11 @@ class MarketData(OfflineData):
         say(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
         say(f"  known once resolved: {listing(facts['known_once_resolved'])}")
         say(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
+        if self.evidence_level is not None and 0 < self.size("val") < evidence.FEW_ROWS:
+            self.warnings.add(
+                f"{self.size('val'):,} validation rows are too few to show any but a very large edge, so the policy "
+                "will probably stay out. Add rows, or set data.evidence_level to null."
+            )
 
     def describe(self) -> Json:
         """Return the counts, periods and columns for the report."""
@@ -382,7 +398,10 @@ class MarketData(OfflineData):
         if self._is_trained_on and self._trained_schema.closures is None:
             # Training goes on with the rows as they are read now, which the data's fingerprint was checked against.
             self._trained_schema = replace(self._trained_schema, closures=self.prepared.market.closures)
-        length = self._trained_schema.layout.history_length
+        layout = self._trained_schema.layout
+        if layout.fee:  # the costs are those of the venue as it is now
+            self._trained_schema = replace(self._trained_schema, layout=replace(layout, fee=self.settings.shown_fee))
+        length = layout.history_length
         require(
             length == self.settings.history_length, f"The checkpoint was trained with data.history_length={length}."
         )
@@ -393,7 +412,3 @@ class MarketData(OfflineData):
 
 def _column_keys(names: list[str] | None) -> list[str] | None:
     return None if names is None else [column_key(name) for name in names]
-
-
-def _as_trader(states: States, policy: Act) -> Trader:
-    return lambda row, account: int(policy(states.at(row, account)))

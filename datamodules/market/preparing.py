@@ -1,6 +1,6 @@
 """Read, check and split the market that the settings of `MarketData` describe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -139,6 +139,8 @@ def _choose_schema(reading: Reading, train_stop: int, settings: MarketSettings) 
     known = _known_at_decision(settings)
     layout = choose_layout(reading, train_stop, settings.history_length, known, settings.level_columns)
     refuse_leaks(reading, layout, train_stop, settings.trusted_columns or [])
+    if settings.show_costs:
+        layout = replace(layout, fee=settings.shown_fee)
     return Schema(reading.roles, layout, reading.market.max_gap, reading.market.closures)
 
 

@@ -18,6 +18,7 @@ class MarketSettings:
     level_columns: list[str] | None
     time_format: str | None
     history_length: int
+    show_costs: bool
     max_gap: float
     rules: Rules
     behavioral_temperature: float
@@ -66,6 +67,11 @@ class MarketSettings:
             rules.stakes and 0 < min(rules.stakes) <= max(rules.stakes) <= rules.max_exposure < 1,
             "data.stakes are shares of equity: above 0 and at most data.max_exposure, which is below 1.",
         )
+
+    @property
+    def shown_fee(self) -> list[float]:
+        """The fee's rate and exponent, for a state that shows the costs."""
+        return [self.rules.fee_rate, self.rules.fee_exponent]
 
     @property
     def embargo_length(self) -> int:

@@ -112,8 +112,18 @@ def read_market(
         up_ask = np.full(len(rows), ASSUMED_ASK)
         down_ask = up_ask
     numbers = _number_markets(ids[rows], end[rows])
-    market = Market(time[rows], numbers, end[rows], outcome[rows], up_ask, down_ask, columns, max_gap)
+    is_flat = _flat_bars(table, roles)[rows]
+    market = Market(time[rows], numbers, end[rows], outcome[rows], up_ask, down_ask, columns, max_gap, is_flat=is_flat)
     return Reading(market, roles, rows, time, usable.left_out)
+
+
+def _flat_bars(table: Table, roles: Roles) -> Array:
+    """Flag the rows whose price did not move. Where one market has several rows, their prices do not tell."""
+    has_prices = all(roles.get(role) in table.frame for role in ("open", "close"))
+    if not has_prices or ("outcome" in roles and "market" in roles):
+        return np.zeros(len(table.frame), bool)
+    is_flat: Array = read_numbers(table.frame[roles["open"]]) == read_numbers(table.frame[roles["close"]])
+    return is_flat
 
 
 def _other_column(role: str) -> str:

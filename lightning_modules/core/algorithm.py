@@ -45,6 +45,7 @@ from .trainer_checks import check_data, check_trainer, check_validation_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 MAX_SKIPS_IN_A_ROW = 10
 
@@ -57,6 +58,7 @@ class Algorithm(LightningModule):
         code_arguments: The constructor's arguments that may hold code, which is never stored.
         arguments: What the constructor was given, for the report.
         figures: The test's plots, for the report.
+        tables: The test's tables, each of which becomes a CSV file in the run's folder.
         stopped_between_updates: Whether an error has stopped all processes at once, so that a checkpoint is sound.
         validation_due: Whether a validation has begun and not ended, so that a resumed run must make up for it.
     """
@@ -82,6 +84,7 @@ class Algorithm(LightningModule):
         self.clock = Clock()
         self.warnings = Warnings()
         self.figures: dict[str, Figure] = {}
+        self.tables: dict[str, DataFrame] = {}
         self.position = Position()
         self.total_updates: int | None = None
         self.stopped_between_updates = False

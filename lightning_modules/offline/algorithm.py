@@ -1,30 +1,43 @@
 """What algorithms on logged decisions share: scaling, the gradient step, evaluation beside baselines, the export."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import pandas as pd
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
-from litpolicy.datamodules.offline import Act, OfflineData, Spaces, Statistics, Transitions
+from litpolicy.datamodules.offline import (
+    Act,
+    AllActions,
+    Batch,
+    Evaluation,
+    OfflineData,
+    Spaces,
+    Statistics,
+    Transitions,
+)
 from litpolicy.errors import UsageError, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.resume import require_same_settings
 from litpolicy.lightning_modules.core.schedules import lr_factor
+from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
+from . import choice
 from .captured import CapturedSteps, StepResult
 from .cloning import clone_behaviour
+from .earlier_run import earlier_checkpoint
 from .networks import Actor, MLPs, Scaler
 from .policy import Policy, save_policy, snapshot, usage
 
 Network = TypeVar("Network", bound=nn.Module)
-Losses = Callable[[Transitions], dict[str, Tensor]]
+Losses = Callable[[Any], dict[str, Tensor]]
 _CHECKPOINT_KEY = "iql"  # part of the stored format, for every offline algorithm
 
 
@@ -43,10 +56,13 @@ class OfflineAlgorithm(Algorithm):
         weight_decay: AdamW's weight decay.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
+        init_from: An earlier run's folder or checkpoint, whose weights, scaler and columns this run starts from.
     """
 
     data_type = OfflineData
+    learns_from_all_actions: ClassVar[bool] = False  # whether `losses` takes `AllActions` too
     actor: Actor  # the network whose greedy action is evaluated and exported
+    choice: Tensor  # the candidate that acts, and an action that overrides it or else `NO_ACTION`
 
     def __init__(
         self,
@@ -61,6 +77,7 @@ class OfflineAlgorithm(Algorithm):
         weight_decay: float = 1e-4,
         max_grad_norm: float | None = None,
         allow_changed_data: bool = False,
+        init_from: str | None = None,
     ) -> None:
         super().__init__(lr, max_grad_norm)
         require(hidden_dim > 0, "model.hidden_dim must be above 0.")
@@ -69,6 +86,8 @@ class OfflineAlgorithm(Algorithm):
         require(weight_decay >= 0, "model.weight_decay must be at least 0.")
         require(0 <= gamma <= 1 and 0 < tau <= 1, "model.gamma and model.tau must lie between 0 and 1.")
         self.allow_changed_data = allow_changed_data
+        self.init_from = init_from
+        self.candidates = ["the only one"]
         self.hidden_dim = hidden_dim
         self.num_layers = num_layers
         self.gamma = gamma
@@ -80,6 +99,7 @@ class OfflineAlgorithm(Algorithm):
         self._spaces: Spaces | None = None
         self._targets: list[tuple[nn.Module, nn.Module]] = []  # each with its source
         self._target_weights: list[tuple[Tensor, Tensor]] = []
+        self._started_from_earlier_run = False
 
     # What a subclass supplies
 
@@ -133,8 +153,25 @@ class OfflineAlgorithm(Algorithm):
             return self._reward_statistics["mean"]
         return 1.0 if self.reward_normalisation == "minus_one" else 0.0
 
-    def scaled(self, batch: Transitions) -> Transitions:
-        """Put a batch as networks take it: standardised observations, normalised rewards, and `Spaces.unit` actions."""
+    def try_side_by_side(self, metrics: list[str]) -> None:
+        """Say that `actor` holds one policy for each of these metrics. That with the lowest in validation acts."""
+        self.candidates = metrics
+        self.train_means.include(metrics)
+        self.eval_means.include(metrics)
+
+    def scaled(self, batch: Batch) -> Transitions:
+        """Put a batch as networks take it: standardised observations, normalised rewards, and `Spaces.unit` actions.
+
+        `AllActions` gives every action for each observation (batch, actions), and the rest for each pair of those.
+        """
+        if isinstance(batch, AllActions):
+            state = self.scaler(batch.observation)
+            rows, actions = batch.reward.shape
+            reward = (batch.reward.flatten() - self.reward_shift) * self.reward_scale
+            following = batch.next_observation
+            next_state = state[:1] if following is None else self.scaler(following.flatten(0, 1))
+            every_action = torch.arange(actions, device=reward.device).expand(rows, -1)
+            return Transitions(state, every_action, reward, next_state, torch.full_like(reward, following is None))
         return Transitions(
             observation=self.scaler(batch.observation),
             action=self.spaces.unit(batch.action),
@@ -161,7 +198,7 @@ class OfflineAlgorithm(Algorithm):
         return [weight for weight in self.parameters() if weight.requires_grad]
 
     def learn(
-        self, batches: list[Transitions], losses: Losses, weights: Sequence[Tensor], graph: Hashable | None = None
+        self, batches: list[Any], losses: Losses, weights: Sequence[Tensor], graph: Hashable | None = None
     ) -> None:
         """Take one optimiser step for some weights, move the targets, and log the metrics.
 
@@ -173,7 +210,7 @@ class OfflineAlgorithm(Algorithm):
             self.train_means.update(metrics, count)
         self.count_step(float(result.norm))
 
-    def _step(self, losses: Losses, weights: Sequence[Tensor], batches: list[Transitions]) -> StepResult:
+    def _step(self, losses: Losses, weights: Sequence[Tensor], batches: list[Batch]) -> StepResult:
         """Do all of an update that runs on the device. On one GPU it never waits for that, so it can be captured."""
         total = self.global_count(sum(len(batch.action) for batch in batches))
         metrics = []
@@ -200,8 +237,31 @@ class OfflineAlgorithm(Algorithm):
 
     def prepare(self, stage: str) -> None:
         """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
-        if stage == "fit" and self._spaces is None:
-            self.build(self.data.spaces(), self.data.statistics())
+        data = self.data
+        data.gives_all_actions = self.learns_from_all_actions and data.knows_all_actions
+        data.gives_next_states = self.gamma > 0
+        if stage != "fit" or self._spaces is not None:
+            return
+        if self.init_from is None:
+            self.build(data.spaces(), data.statistics())
+        else:
+            self._start_from(earlier_checkpoint(self.init_from, type(self).__name__, type(data).__qualname__))
+        if data.default_action is not None:
+            self.register_buffer(choice.KEY, self.choice)  # so that checkpoints hold it
+        if self.gamma == 0 and data.actions_shape_the_future:
+            self.warnings.add("With model.gamma=0, the policy ignores what follows its actions. See iql_logs.yaml.")
+        has_to_choose = data.default_action is not None or len(self.candidates) > 1
+        if has_to_choose and not (data.is_scored("val") and self.trainer.limit_val_batches):
+            self.warnings.add("Without validation, the first of the settings acts, whether or not it has shown a gain.")
+
+    def _start_from(self, checkpoint: Checkpoint) -> None:
+        require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
+        self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
+        self._build_for(checkpoint)
+        self.load_state_dict({**checkpoint["state_dict"], choice.KEY: choice.first_choice()})
+        self._started_from_earlier_run = True
+        self.policy()
+        log.info(f"Starting from update {checkpoint['global_step']:,} of {self.init_from}, with its scaler.")
 
     def build(self, spaces: Spaces, statistics: Statistics) -> None:
         """Make the scaler and the networks."""
@@ -214,6 +274,7 @@ class OfflineAlgorithm(Algorithm):
             "range": statistics.return_range,
         }
         self._targets = []
+        self.register_buffer(choice.KEY, choice.first_choice(), persistent=len(self.candidates) > 1)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.make_networks()
@@ -250,10 +311,28 @@ class OfflineAlgorithm(Algorithm):
         """Add what the networks were sized by, and what rewards are normalised by."""
         super().on_save_checkpoint(checkpoint)
         checkpoint[_CHECKPOINT_KEY] = {"spaces": list(self.spaces), "rewards": self._reward_statistics}
+        checkpoint[_CHECKPOINT_KEY]["started_from_earlier_run"] = self._started_from_earlier_run
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Make networks that fit the stored weights."""
+        self._started_from_earlier_run = checkpoint.get(_CHECKPOINT_KEY, {}).get("started_from_earlier_run", False)
+        if self._started_from_earlier_run and self._shape is not None:  # its rows were read with that run's columns
+            self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
         super().on_load_checkpoint(checkpoint)
+        self._build_for(checkpoint)
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        """Load weights. Only runs that had something to choose have stored their choice."""
+        own = self.state_dict()
+        odd = [name for name, weight in state_dict.items() if name in own and weight.shape != own[name].shape]
+        require(not odd, "The checkpoint's networks have other sizes. Use its run's model.sparsity and other settings.")
+        self.choice.copy_(state_dict.get(choice.KEY, choice.first_choice()))
+        weights = {name: weight for name, weight in state_dict.items() if name != choice.KEY}
+        if choice.KEY in own:
+            weights[choice.KEY] = self.choice
+        return super().load_state_dict(weights, strict, assign)
+
+    def _build_for(self, checkpoint: Checkpoint) -> None:
         spaces = Spaces(*checkpoint[_CHECKPOINT_KEY]["spaces"])
         rewards = checkpoint[_CHECKPOINT_KEY]["rewards"]
         if self._spaces != spaces:
@@ -270,7 +349,10 @@ class OfflineAlgorithm(Algorithm):
             self.spaces == self.data.spaces(),
             "The data's states or actions are not those trained on. Restore its settings.",
         )
-        return snapshot(network or self.actor, self.scaler, self.spaces)
+        if network is not None:
+            return snapshot(network, self.scaler, self.spaces)
+        candidate, action = self.choice.tolist()
+        return snapshot(self.actor, self.scaler, self.spaces, candidate, None if action == choice.NO_ACTION else action)
 
     def default_monitor(self) -> tuple[str, Mode]:
         """Select on what the policy earns in the task; the losses say little about that."""
@@ -308,19 +390,31 @@ class OfflineAlgorithm(Algorithm):
         """Evaluate on the main process, and publish on all."""
         metrics: Metrics = {}
         findings: Json = {}
+        means = self.eval_means.take()
+
+        def run() -> Evaluation:
+            return self.data.evaluate(split, self.policy().act, baselines, self._evaluated_share(split))
+
         if self.trainer.is_global_zero:
+            if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+                evaluation = choice.choose(self.choice, self.candidates, means, self.data, run)
+            else:
+                evaluation = run()
             act = self.policy().act
-            evaluation = self.data.evaluate(split, act, baselines, self._evaluated_share(split))
             metrics = evaluation.metrics
             findings = evaluation.findings
+            if split == "test":
+                findings |= choice.describe(self.choice, self.candidates, self.actor, self.spaces.observations)
+            self.tables.update(evaluation.tables)
             self.figures.update(evaluation.figures)
             self.record.examples[split] = self.data.examples(split, act)
             if isinstance(self.logger, TensorBoardLogger):
                 for name, figure in evaluation.figures.items():
                     self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
-        metrics, findings = self.trainer.strategy.broadcast((metrics, findings))
+        metrics, findings, chosen = self.trainer.strategy.broadcast((metrics, findings, self.choice.tolist()))
+        self.choice.copy_(torch.tensor(chosen))
         self.record.results.update(findings)
-        self.publish(split, self.summarise(self.eval_means.take()) | metrics)
+        self.publish(split, self.summarise(means) | metrics)
 
     def _evaluated_share(self, split: str) -> float:
         """Return how much of `val` or `test` the Trainer's limits let it run."""
@@ -351,4 +445,4 @@ class OfflineAlgorithm(Algorithm):
 
     def usage(self) -> str:
         """Write the model card's section on acting."""
-        return usage(self.data.spaces())
+        return usage(self.data.spaces(), self.data.state_dict())

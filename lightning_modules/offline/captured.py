@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from litpolicy.datamodules.offline import Transitions
+from litpolicy.datamodules.offline import Batch, Transitions
 from litpolicy.errors import brief
 from litpolicy.lightning_modules.core.lightning_internals import callbacks_of
 from litpolicy.runtime.graphs import Graphs
@@ -23,7 +23,7 @@ class StepResult(NamedTuple):
     norm: Tensor | float  # of the gradient
 
 
-Step = Callable[[list[Transitions]], StepResult]
+Step = Callable[[list[Batch]], StepResult]
 
 
 class CapturedSteps:
@@ -44,6 +44,7 @@ class CapturedSteps:
         self._optimizer = trainer.optimizers[0]
         self.is_open = device.type == "cuda" and is_plain and bool(self._optimizer.defaults.get("fused"))
         self._batch_size = batch_size
+        self._batch_type: type[Batch] = Transitions
         self._targets = targets
         self._warnings = warnings
         self._graphs = Graphs()
@@ -54,10 +55,11 @@ class CapturedSteps:
         """Free the graphs now, before a later fold or run captures its own."""
         self._graphs.clear()
 
-    def run(self, key: Hashable, step: Step, weights: Sequence[Tensor], batches: list[Transitions]) -> StepResult:
+    def run(self, key: Hashable, step: Step, weights: Sequence[Tensor], batches: list[Batch]) -> StepResult:
         """Take a step that changes some weights: by replaying the graph of this key, or else by calling it."""
         if not self.is_open or len(batches) > 1 or len(batches[0].action) < self._batch_size:
             return step(batches)
+        self._batch_type = type(batches[0])
         inputs = [part for part in batches[0] if part is not None]
         for rate, group in zip(self._rates, self._optimizer.param_groups, strict=True):
             rate.fill_(group["lr"])
@@ -103,7 +105,7 @@ class CapturedSteps:
     def _on_device(self, key: Hashable, step: Step, *inputs: Tensor) -> Tensor:
         """Run a step from tensors to one tensor, as a graph needs it: its metrics, and then the norm."""
         with self._rates_on_device():
-            result = step([Transitions(*inputs)])
+            result = step([self._batch_type(*inputs)])
         metrics, _ = result.metrics[0]
         self._names[key] = list(metrics)
         return torch.stack([torch.as_tensor(value) for value in (*metrics.values(), result.norm)]).detach()

@@ -1,31 +1,33 @@
-"""Score a simulation, and judge whether its return is more than luck."""
+"""Score a simulation, and list its trades."""
 
 import math
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from litpolicy.runtime.types import Array, Metrics
 
 from .market import Market
-from .simulator import Rules, Trader, behaviour, simulate
+from .simulator import Rules, Trace, Trader, behaviour, gains, simulate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MIN_TRADES = 30  # a bootstrap of fewer trades cannot show the losses that did not happen to occur
-RESAMPLES = 2000
-
 
 @dataclass(frozen=True)
 class Backtest:
-    """One trader's result over one period."""
+    """One trader's result over one stretch of time. A period ends at each moment at which a market resolves."""
 
-    time: Array  # (periods,): one period for each moment at which a market resolves
+    time: Array  # (periods,)
     log_returns: Array  # (periods,)
-    metrics: Metrics
+    decided_returns: Array  # (periods,): the same without what was won or lost on flat bars
+    timing: Array  # (periods,): what its choice of moments earned, beyond the same stakes spread evenly over all rows
+    trades: pd.DataFrame
+    periods_per_year: float
 
     def period(self) -> dict[str, str | float]:
         """Return the first and last moments, in UTC."""
@@ -33,52 +35,89 @@ class Backtest:
         first, last = np.datetime_as_string(ends, "s", "UTC").tolist()
         return {"from": first, "to": last}
 
+    @cached_property
+    def metrics(self) -> Metrics:
+        """Its return, its risk and its trades, in numbers."""
+        returns = np.expm1(self.log_returns)
+        curve = np.cumsum(self.log_returns)
+        annualise = math.sqrt(self.periods_per_year)
+        deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
+        downside_deviation = math.sqrt(np.mean(np.minimum(returns, 0) ** 2))
+        peak = np.maximum.accumulate(np.maximum(curve, 0))
+        metrics = {
+            "total_return": math.expm1(curve[-1]) if curve[-1] < 700 else math.inf,
+            "log_return": curve[-1],
+            "sharpe": _ratio(returns.mean(), deviation) * annualise,
+            "sortino": _ratio(returns.mean(), downside_deviation) * annualise,
+            "max_drawdown": abs(math.expm1((curve - peak).min())),
+            "trades": len(self.trades),
+            "hit_rate": _ratio(self.trades["won"].sum(), len(self.trades)),
+            "fees": self.trades["fee"].sum(),
+        }
+        return {name: float(value) for name, value in metrics.items()}
+
 
 def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Trader) -> Backtest:
     """Run one account through the rows, with fees."""
     span = slice(rows.start, rows.stop)
     trace = simulate(market, rules, rows, ready, trader)
     closes_period = np.append(np.diff(market.resolved[span]) > 0, True)
-    traded = trace.outlay > 0
+    period = np.cumsum(closes_period) - closes_period
     is_up = trace.action <= len(rules.stakes)
-    ask = np.where(is_up, market.up_ask[span], market.down_ask[span])
-    won = market.outcome[span] == np.where(is_up, 1, -1)
-    fees = np.sum(trace.outlay * rules.fee(ask) / (ask + rules.fee(ask)))
-    time = market.time[span][closes_period]
+    up_gain, down_gain = gains(market, rules, rows)
+    profit = trace.outlay * np.where(is_up, up_gain, down_gain)
+    is_flat = np.zeros(len(rows), bool) if market.is_flat is None else market.is_flat[span]
+    counts = ready[span] & ~is_flat
+    timing = _covariance(trace.outlay * is_up, up_gain, counts) + _covariance(trace.outlay * ~is_up, down_gain, counts)
     log_returns = trace.log_growth[closes_period]
-    return _scored(time, log_returns, market.periods_per_year, traded.sum(), won[traded].sum(), fees)
+    return Backtest(
+        time=market.time[span][closes_period],
+        log_returns=log_returns,
+        decided_returns=log_returns - np.bincount(period, np.log1p(profit * is_flat)),
+        timing=np.bincount(period, timing),
+        trades=_trades(market, rules, rows, trace, profit),
+        periods_per_year=market.periods_per_year,
+    )
 
 
 def pooled(parts: list[Backtest], periods_per_year: float) -> Backtest:
     """Join backtests end to end, as if each took over the equity of the one before."""
-    time = np.concatenate([part.time for part in parts])
-    log_returns = np.concatenate([part.log_returns for part in parts])
-    trades = sum(part.metrics["trades"] for part in parts)
-    fees = sum(part.metrics["fees"] for part in parts)
-    wins = sum(round(part.metrics["trades"] * part.metrics["hit_rate"]) for part in parts)
-    return _scored(time, log_returns, periods_per_year, trades, wins, fees)
+    return Backtest(
+        time=np.concatenate([part.time for part in parts]),
+        log_returns=np.concatenate([part.log_returns for part in parts]),
+        decided_returns=np.concatenate([part.decided_returns for part in parts]),
+        timing=np.concatenate([part.timing for part in parts]),
+        trades=pd.concat([part.trades for part in parts], ignore_index=True),
+        periods_per_year=periods_per_year,
+    )
 
 
-def _scored(
-    time: Array, log_returns: Array, periods_per_year: float, trades: float, wins: float, fees: float
-) -> Backtest:
-    returns = np.expm1(log_returns)
-    curve = np.cumsum(log_returns)
-    annualise = math.sqrt(periods_per_year)
-    deviation = returns.std(ddof=1) if len(returns) > 1 else 0.0
-    downside_deviation = math.sqrt(np.mean(np.minimum(returns, 0) ** 2))
-    peak = np.maximum.accumulate(np.maximum(curve, 0))
-    metrics = {
-        "total_return": math.expm1(curve[-1]) if curve[-1] < 700 else math.inf,
-        "log_return": curve[-1],
-        "sharpe": _ratio(returns.mean(), deviation) * annualise,
-        "sortino": _ratio(returns.mean(), downside_deviation) * annualise,
-        "max_drawdown": abs(math.expm1((curve - peak).min())),
-        "trades": trades,
-        "hit_rate": _ratio(wins, trades),
-        "fees": fees,
+def _covariance(stake: Array, gain: Array, counts: Array) -> Array:
+    """Return each row's term of the covariance between the stake on a side and that side's gain."""
+    if not counts.any():
+        return np.zeros(len(stake))
+    centred_stake = stake - stake[counts].mean(dtype=np.float64)
+    return np.where(counts, centred_stake * (gain - gain[counts].mean()), 0.0)
+
+
+def _trades(market: Market, rules: Rules, rows: range, trace: Trace, profit: Array) -> pd.DataFrame:
+    """List the stakes that were placed. Amounts are shares of the equity at that time."""
+    placed = np.flatnonzero(trace.outlay > 0)
+    row = rows.start + placed
+    is_up = trace.action[placed] <= len(rules.stakes)
+    ask = np.where(is_up, market.up_ask[row], market.down_ask[row])
+    stake = trace.outlay[placed]
+    columns = {
+        "row": row,
+        "time": pd.to_datetime(market.time[row], unit="ns", utc=True),
+        "side": pd.Categorical.from_codes(is_up.astype(np.int8), pd.Index(["down", "up"])),
+        "stake": stake,
+        "ask": ask,
+        "fee": stake * rules.fee(ask) / rules.cost(ask),
+        "won": market.outcome[row] == np.where(is_up, 1, -1),
+        "profit": profit[placed],
     }
-    return Backtest(time, log_returns, {name: float(value) for name, value in metrics.items()})
+    return pd.DataFrame(columns)
 
 
 def _ratio(top: float, bottom: float) -> float:
@@ -96,25 +135,6 @@ def untrained_traders(rules: Rules, temperature: float, seed: int) -> dict[str, 
         "random": lambda row, account: draw(count),
         "behaviour": behaviour(rules, temperature, seed + 1),
     }
-
-
-def bootstrap_interval(log_returns: Array, seed: int) -> tuple[float, float]:
-    """Estimate a 95% interval of the total log return, by the circular block bootstrap with blocks of √n periods."""
-    count = len(log_returns)
-    length = max(1, round(math.sqrt(count)))
-    blocks = math.ceil(count / length)
-    wrapped = np.concatenate([log_returns, log_returns[:length]])
-    running = np.concatenate([[0.0], np.cumsum(wrapped)])
-    block_sums = running[length : length + count] - running[:count]
-    draws = np.random.default_rng(seed).integers(count, size=(RESAMPLES, blocks))
-    totals = block_sums[draws].sum(axis=1) * count / (blocks * length)
-    low, high = np.quantile(totals, [0.025, 0.975])
-    return float(low), float(high)
-
-
-def verdict(result: Backtest, interval: tuple[float, float]) -> str:
-    """Say `edge` only when the whole interval lies above zero, on enough trades to trust it."""
-    return "edge" if interval[0] > 0 and result.metrics["trades"] >= MIN_TRADES else "no edge"
 
 
 def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":

@@ -49,7 +49,7 @@ def planted_rule(market: Market, rules: Rules, probability: Array) -> Trader:
     for side, stake in rules.actions[1:]:
         chance = probability if side == "up" else 1 - probability
         ask = market.up_ask if side == "up" else market.down_ask
-        gain = 1 / (ask + rules.fee(ask)) - 1
+        gain = 1 / rules.cost(ask) - 1
         expected.append(chance * np.log1p(stake * gain) + (1 - chance) * np.log1p(-stake))
     best: list[int] = np.argmax(expected, axis=0).tolist()
     return lambda row, account: best[row]

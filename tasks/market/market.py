@@ -26,6 +26,7 @@ class Market:
     max_gap: float  # a pause of more than this many steps cuts the history, unless the market was closed
     known_closures: tuple[Closure, ...] = ()  # from another table of this market, since a few rows cannot show them
     closures_cut_history: bool = False  # as they did for the policies of the first release
+    is_flat: Array | None = None  # where the rows are bars: those that closed at their open, and count as Up
 
     def __len__(self) -> int:
         return len(self.time)

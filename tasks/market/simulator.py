@@ -17,6 +17,12 @@ Trader = Callable[[int, Account], int]  # (row, account) -> action
 FLAT: Account = (0.0, 0.0, 0.0, 0.0)
 
 
+def fee_at(ask: Array, rate: float, exponent: float) -> Array:
+    """Compute the taker fee for one share."""
+    fee: Array = rate * (ask * (1 - ask)) ** exponent
+    return fee
+
+
 @dataclass(frozen=True)
 class Rules:
     """The venue's fees, the stakes on offer and the shape of the reward. `MarketData` documents each."""
@@ -36,9 +42,13 @@ class Rules:
         return [("stay_out", 0.0), *bets]
 
     def fee(self, ask: Array) -> Array:
-        """Compute the taker fee for one share."""
-        fee: Array = self.fee_rate * (ask * (1 - ask)) ** self.fee_exponent
-        return fee
+        """Compute this venue's fee for one share."""
+        return fee_at(ask, self.fee_rate, self.fee_exponent)
+
+    def cost(self, ask: Array) -> Array:
+        """Compute what one share costs, fee included."""
+        cost: Array = ask + self.fee(ask)
+        return cost
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,7 @@ def simulate(
     cost: the account shows nothing of an outcome until the market resolves.
     """
     span = slice(rows.start, rows.stop)
-    up_gains = _gains(rules, market.up_ask[span], market.outcome[span], side=1).tolist()
-    down_gains = _gains(rules, market.down_ask[span], market.outcome[span], side=-1).tolist()
+    up_gains, down_gains = (side.tolist() for side in gains(market, rules, rows))
     paid_at = np.minimum(market.paid_at[span], rows.stop).tolist()
     choices = [(side == "up", stake) for side, stake in rules.actions]
     limit = rules.max_exposure
@@ -131,9 +140,13 @@ def simulate(
     )
 
 
-def _gains(rules: Rules, ask: Array, outcome: Array, side: int) -> Array:
-    """Compute the net return on a stake on one side. A market without an outcome yet hands the stake back."""
-    return np.where(outcome == 0, 0.0, (outcome == side) / (ask + rules.fee(ask)) - 1)
+def gains(market: Market, rules: Rules, rows: range) -> tuple[Array, Array]:
+    """Compute the net return on a stake on Up, and on Down. A market without an outcome yet hands the stake back."""
+    span = slice(rows.start, rows.stop)
+    outcome = market.outcome[span]
+    up = np.where(outcome == 0, 0.0, (outcome == 1) / rules.cost(market.up_ask[span]) - 1)
+    down = np.where(outcome == 0, 0.0, (outcome == -1) / rules.cost(market.down_ask[span]) - 1)
+    return up, down
 
 
 def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:

@@ -9,8 +9,10 @@ from torch import Tensor
 from litpolicy.runtime.types import Array
 
 from .market import Market
+from .simulator import fee_at
 
 ACCOUNT = ("drawdown", "max_drawdown", "staked_up", "staked_down")
+COSTS = ("up_cost", "down_cost")
 OUTCOME = "(outcome)"  # brackets never survive in a column's name, so this cannot clash with one
 
 
@@ -26,6 +28,7 @@ class Layout:
     known: dict[str, str]  # seen for each of the latest rows, the current one included
     past: dict[str, str]  # seen for each of the latest resolved markets, as of its last row
     open_column: str | None = None
+    fee: list[float] | None = None  # the fee's rate and exponent, where a state shows what each side costs now
 
     @property
     def names(self) -> list[str]:
@@ -33,7 +36,16 @@ class Layout:
         length = self.history_length
         known = [f"{name}:{form}[{lag}]" for lag in range(1 - length, 1) for name, form in self.known.items()]
         past = [f"{name}:{form}[{lag}]" for lag in range(-length, 0) for name, form in self.past.items()]
-        return [*known, *past, *ACCOUNT]
+        return [*known, *past, *(COSTS if self.fee else ()), *ACCOUNT]
+
+    @property
+    def is_past(self) -> list[bool]:
+        """For each number in a state, whether a later value of its column is in the state too."""
+        older = self.history_length - 1
+        flags = [
+            flag for forms in (self.known, self.past) for flag in [True] * (older * len(forms)) + [False] * len(forms)
+        ]
+        return flags + [False] * (len(self.names) - len(flags))
 
 
 def wanders(values: Array) -> bool:
@@ -82,6 +94,12 @@ class States:
         self.known = table(layout.known, slice(None), len(market))  # (rows, known columns)
         self.past = table(layout.past, market.last_row, len(market.last_row))  # (markets, past columns)
         self.resolved = torch.from_numpy(market.resolved)
+        costs = np.empty((len(market), 0))
+        if layout.fee:
+            asks = np.column_stack([market.up_ask, market.down_ask])
+            costs = asks + fee_at(asks, *layout.fee)
+        self._host_costs = costs.astype(np.float32)
+        self.costs = torch.from_numpy(self._host_costs)  # (rows, 2 or 0)
         self._host = (self.known.numpy(), self.past.numpy(), market.resolved)  # these stay on the CPU
 
     def to(self, device: torch.device) -> None:
@@ -89,24 +107,34 @@ class States:
         self.known = self.known.to(device)
         self.past = self.past.to(device)
         self.resolved = self.resolved.to(device)
+        self.costs = self.costs.to(device)
 
     def gather(self, rows: Tensor, accounts: Tensor) -> Tensor:
         """Gather the states (batch, size) of ready rows (batch,) with their accounts (batch, 4)."""
         known = self._windows(self.known).index_select(0, rows + 1 - self.length)
         past = self._windows(self.past).index_select(0, self.resolved[rows] - self.length)
-        return torch.cat([known, past, accounts], dim=1)
+        return torch.cat([known, past, self.costs[rows], accounts], dim=1)
+
+    def features(self, rows: Array) -> Array:
+        """Gather the states of ready rows without an account, on the CPU."""
+        known, past, resolved = self._host
+        latest_rows = self._windows(torch.from_numpy(known)).numpy()[rows + 1 - self.length]
+        latest_markets = self._windows(torch.from_numpy(past)).numpy()[resolved[rows] - self.length]
+        return np.concatenate([latest_rows, latest_markets, self._host_costs[rows]], axis=1)
 
     def at(self, row: int, account: tuple[float, ...]) -> Array:
         """Return the state (size,) of one ready row, for the simulator's row-by-row loop."""
         known, past, resolved = self._host
         latest_rows = known[row + 1 - self.length : row + 1]
         latest_markets = past[resolved[row] - self.length : resolved[row]]
-        return np.concatenate([latest_rows.ravel(), latest_markets.ravel(), account], dtype=np.float32)
+        parts = (latest_rows.ravel(), latest_markets.ravel(), self._host_costs[row], account)
+        return np.concatenate(parts, dtype=np.float32)
 
     def moments(self, stop: int, accounts: Tensor) -> tuple[Tensor, Tensor]:
         """Compute the mean and deviation of each number in a state, from the rows before `stop` alone."""
         known, past, resolved = self._host
-        blocks = [(known[:stop], self.length), (past[: resolved[stop - 1]], self.length), (accounts.cpu().numpy(), 1)]
+        blocks = [(known[:stop], self.length), (past[: resolved[stop - 1]], self.length)]
+        blocks += [(self._host_costs[:stop], 1), (accounts.cpu().numpy(), 1)]
         mean = []
         std = []
         for block, repeats in blocks:  # column by column, so that the float64 copy stays small

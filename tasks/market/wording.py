@@ -1,6 +1,7 @@
 """Put a market's calendar and a backtest's results into words."""
 
 from litpolicy.runtime.messages import counted, number
+from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
 
 from .market import Market
@@ -8,6 +9,13 @@ from .market import Market
 LOWER_IS_BETTER = ("max_drawdown", "fees")
 COMPARED_METRICS = ("total_return", "log_return", "sharpe", "sortino", "max_drawdown", "trades", "hit_rate", "fees")
 LARGEST_PERCENTAGE = 100  # a return of more than 10,000% is easier to read as a logarithm
+SHOWN_INPUTS = 8
+_DOUBTS = {
+    "luck": "",
+    "few trades": " There are too few trades to tell.",
+    "flat bars": " The return rests on flat bars, which count as Up.",
+    "one side": " Taking the same sides at other moments would have done as well, as it does when the price drifts.",
+}
 _VERDICTS = {"edge": ": more than luck explains", "no edge": ": no edge is shown, so do not trade on it"}
 
 
@@ -23,17 +31,38 @@ def headline(outcome: Outcome) -> str | None:
     scores = outcome.scores
     if "total_return" not in scores:
         return None
+    result = f"the policy {_returned(scores)}"
+    if outcome.results.get("takes_default_action") and not scores["trades"]:
+        result = "the policy stayed out, since validation showed no gain"
+    if outcome.split != "test":
+        return result
+    result += _VERDICTS.get(outcome.results.get("verdict", ""), "")
+    logistic = outcome.baselines.get("logistic")
+    if logistic and logistic["trades"] and logistic["log_return"] > scores["log_return"]:
+        return f"the logistic baseline did better, and {_returned(logistic)}; {result}"
+    return result
+
+
+def _returned(scores: Metrics) -> str:
     if scores["total_return"] > LARGEST_PERCENTAGE:
-        result = f"the policy's log return was {number(scores['log_return'])} after fees"
-    else:
-        result = f"the policy returned {scores['total_return']:+,.1%} after fees in {scores['trades']:,.0f} trades"
-    return result + _VERDICTS.get(outcome.results.get("verdict", ""), "")
+        return f"had a log return of {number(scores['log_return'])} after fees"
+    return f"returned {scores['total_return']:+,.1%} after fees in {scores['trades']:,.0f} trades"
 
 
 def remarks(outcome: Outcome) -> list[str]:
-    """State the test's verdict, with the interval that it rests on."""
-    if outcome.split != "test" or "verdict" not in outcome.results:
+    """State the test's verdict with the interval that it rests on, and the inputs that the policy uses."""
+    results = outcome.results
+    if outcome.split != "test" or "verdict" not in results:
         return []
     low = outcome.scores["log_return_low"]
     high = outcome.scores["log_return_high"]
-    return [f"Verdict: {outcome.results['verdict']} (95% interval of the test log return: {low:.3g} to {high:.3g})"]
+    interval = f"95% interval of the test log return: {low:.3g} to {high:.3g}"
+    doubt = _DOUBTS.get(results.get("doubt") or "luck")
+    return [f"Verdict: {results['verdict']} ({interval}).{doubt}", _inputs(results.get("inputs", {}))]
+
+
+def _inputs(shares: Metrics) -> str:
+    if not shares:
+        return "The policy uses no input."
+    largest = ", ".join(f"{name} {share:.0%}" for name, share in list(shares.items())[:SHOWN_INPUTS])
+    return f"The policy uses {counted(len(shares), 'input')}. The largest shares of its first layer: {largest}."

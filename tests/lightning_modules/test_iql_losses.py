@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from litpolicy.datamodules.offline import Spaces, Statistics, Transitions
+from litpolicy.datamodules.offline import AllActions, Spaces, Statistics, Transitions
 from litpolicy.lightning_modules import IQL
 from litpolicy.lightning_modules.iql import expectile_loss, policy_loss, td_target
 from litpolicy.lightning_modules.offline.networks import MLPs, dropout
@@ -182,3 +182,34 @@ def test_reward_normalisations(kind, seen):
     module.q.weights[-1].data.zero_(), module.q.biases[-1].data.zero_()
     ended = data._replace(reward=torch.full((BATCH,), 3.0), terminal=torch.ones(BATCH))
     assert module.losses(ended)["q_loss"].item() == pytest.approx(2 * seen**2)
+
+
+def test_a_batch_of_all_actions_is_the_batch_of_each_of_them():
+    ours, logged = model(), batch()
+    rewards, next_states = torch.randn(BATCH, ACTIONS), torch.randn(BATCH, ACTIONS, SIZE)
+    each = Transitions(
+        logged.observation.repeat_interleave(ACTIONS, 0),
+        torch.arange(ACTIONS).repeat(BATCH),
+        rewards.flatten(),
+        next_states.flatten(0, 1),
+        torch.zeros(BATCH * ACTIONS),
+    )
+    expected = ours.losses(each) | {"action_agreement": ours.losses(logged)["action_agreement"]}
+    torch.testing.assert_close(
+        ours.losses(AllActions(logged.observation, logged.action, rewards, next_states)), expected
+    )
+
+
+def test_candidates_are_trained_as_if_each_were_alone():
+    together, data = model(sparsity=[1, 2, 3]), batch()
+    losses = together.losses(data)
+    sum(value for name, value in losses.items() if name.endswith("loss")).backward()
+    alone = model()
+    alone.load_state_dict(
+        {name: value.chunk(3)[1] if value.ndim == 3 else value for name, value in together.state_dict().items()}
+    )
+    own = alone.losses(data)
+    sum(value for name, value in own.items() if name.endswith("loss")).backward()
+    torch.testing.assert_close(losses["q_loss/sparsity_2"], own["q_loss"].detach())
+    for many, one in zip(together.trained_parameters(), alone.trained_parameters(), strict=True):
+        torch.testing.assert_close(3 * many.grad.chunk(3)[1], one.grad, rtol=1e-4, atol=1e-5)

@@ -29,7 +29,7 @@ def test_the_run_folder_holds_what_is_promised(run):
     names = {re.sub(r"tfevents.*", "", str(f.relative_to(run))) for f in run.rglob("[!.]*") if f.is_file()}
     export = {"model.safetensors", "config.json", "scaler.npz", "policy.onnx", "README.md", "train_report.json"}
     expected = {"config.yaml", "events.out.", "train_report.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt"}
-    expected |= {"checkpoints/previous.ckpt", "report.html"}
+    expected |= {"checkpoints/previous.ckpt", "report.html", "trades.csv"}
     assert names == expected | {f"export/{name}" for name in export}
     assert set(np.load(run / "export/scaler.npz")) == {"mean", "std", "reward_mean", "reward_std"}
 
@@ -37,7 +37,8 @@ def test_the_run_folder_holds_what_is_promised(run):
     assert facts == report(run / "export")
     assert (facts["format_version"], facts["algorithm"], facts["updates"], facts["device"]) == (1, "IQL", 10, "cpu")
     assert 0 < facts["seconds_per_update"] < facts["training_time_seconds"]
-    assert set(facts["results"]["baselines"]) == {"stay_out", "always_up", "random", "behaviour", "behaviour_cloning"}
+    baselines = {"logistic", "stay_out", "always_up", "random", "behaviour", "behaviour_cloning"}
+    assert set(facts["results"]["baselines"]) == baselines
     losses = {"q_loss", "v_loss", "policy_loss", "advantage", "action_agreement"}
     market = {"total_return", "sharpe", "max_drawdown", "trades", "hit_rate"}
     tags = events(run).Tags()

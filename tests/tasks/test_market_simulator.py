@@ -1,9 +1,14 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from litpolicy.tasks.market.backtest import Backtest, backtest, bootstrap_interval, verdict
+from litpolicy.tasks.market.backtest import backtest
+from litpolicy.tasks.market.counterfactual import every_action, situations
+from litpolicy.tasks.market.evidence import bootstrap_interval, required_t, t_statistic, verdict
+from litpolicy.tasks.market.logistic import LASSO, RIDGE, fit_logistic
 from litpolicy.tasks.market.market import Market
 from litpolicy.tasks.market.simulator import Rules, behaviour, simulate
 
@@ -90,9 +95,78 @@ def test_luck_is_rarely_called_an_edge_even_when_returns_cluster():
 
 
 def test_a_few_lucky_trades_are_no_edge():
-    assert verdict(Backtest(None, None, {"trades": 8}), (0.1, 0.2)) == "no edge"
-    assert verdict(Backtest(None, None, {"trades": 800}), (0.1, 0.2)) == "edge"
-    assert verdict(Backtest(None, None, {"trades": 800}), (-0.01, 0.2)) == "no edge"
+    actions = [1 if row % 20 == 0 else 0 for row in range(400)]
+    assert verdict(run(market_of([1] * 400), actions, backtest), 0).doubt == "few trades"
+
+
+def guessing(outcomes, accuracy, rng):
+    """The smallest stake on Up or Down, right as often as asked."""
+    is_up = (outcomes > 0) == (rng.random(len(outcomes)) < accuracy)
+    return np.where(is_up, 1, 3).tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_drift_and_flat_bars_are_no_edge_but_skill_is_one_even_beside_them(seed):
+    rng = np.random.default_rng(seed)
+    drifting = market_of(np.where(rng.random(4000) < 0.62, 1, -1))
+    for actions in ([1] * 4000, rng.choice([0, 1, 1, 1, 2], 4000).tolist()):
+        assert verdict(run(drifting, actions, backtest), 0).doubt == "one side"
+    assert verdict(run(drifting, guessing(drifting.outcome, 0.6, rng), backtest), 0).word == "edge"
+
+    is_quiet = np.arange(4000) % 200 < 80
+    is_flat = is_quiet & (rng.random(4000) < 0.5)
+    flat = replace(market_of(np.where(is_flat, 1, rng.choice([-1, 1], 4000))), is_flat=is_flat)
+    in_quiet_spells = run(flat, is_quiet.astype(int).tolist(), backtest)
+    assert verdict(in_quiet_spells, 0).doubt == "flat bars"
+    assert t_statistic(in_quiet_spells) < required_t(0.05, 3)
+    assert verdict(run(flat, guessing(flat.outcome, 0.62, rng), backtest), 0).word == "edge"
+
+
+def test_luck_seldom_passes_for_evidence_whichever_of_three_policies_is_shown():
+    rng = np.random.default_rng(0)
+    free = replace(RULES, stakes=(0.001, 0.002), fee_rate=0.0)  # so that guessing loses nothing on average
+
+    def best_of_three():
+        market = market_of(rng.choice([-1, 1], 150))
+        guesses = rng.choice([1, 3], (3, 150)).tolist()
+        traders = [lambda row, _, actions=actions: actions[row] for actions in guesses]
+        return max(t_statistic(backtest(market, free, range(150), np.ones(150, bool), trader)) for trader in traders)
+
+    best = np.array([best_of_three() for _ in range(250)])
+    assert np.mean(best > required_t(0.05, 3)) < 0.08 < np.mean(best > required_t(0.05, 1))
+
+
+@pytest.mark.parametrize(("rows_each", "lasts"), [(1, 1), (3, 1), (2, 3)])
+def test_every_actions_result_is_what_the_simulator_gives_for_taking_it(rows_each, lasts):
+    rng = np.random.default_rng(lasts)
+    market = market_of(rng.choice([-1, 1], 24), rows_each, lasts, seed=1)
+    rows = range(len(market))
+    logged = rng.integers(5, size=len(market)).tolist()
+    trace = run(market, logged)
+    situation = torch.from_numpy(situations(market, RULES, rows, trace))
+    rewards, accounts = every_action(RULES, torch.from_numpy(trace.account), situation)
+    assert trace.account[:, 0].max() > RULES.soft_dd_limit
+    for row in rows:
+        for action in range(5):
+            other = run(market, [*logged[:row], action, *logged[row + 1 :]])
+            assert rewards[row, action].item() == pytest.approx(other.reward[row], abs=1e-5)
+            assert accounts[row, action].tolist() == pytest.approx(other.next_account[row].tolist(), abs=1e-5)
+
+
+def test_the_logistic_models_are_the_minima_of_their_penalised_losses():
+    torch.manual_seed(0)
+    design = torch.cat([torch.ones(3000, 1), torch.randn(3000, 11)], 1)
+    is_up = (torch.rand(3000) < (0.2 + 0.5 * design[:, 2] - 0.3 * design[:, 3]).sigmoid()).float()
+    weights = fit_logistic(design, is_up)
+    gradient = design.T @ ((design @ weights).sigmoid() - is_up[:, None]) / 3000
+    assert gradient[:2].abs().max() < 1e-4
+    for index, strength in enumerate(LASSO):
+        bound = strength * 0.5 / math.sqrt(3000)
+        own, slope = weights[2:, index], gradient[2:, index]
+        assert torch.where(own == 0, (slope.abs() - bound).clamp(min=0), slope + bound * own.sign()).abs().max() < 1e-4
+    for index, strength in enumerate(RIDGE, len(LASSO)):
+        assert (gradient[2:, index] + strength * weights[2:, index]).abs().max() < 1e-3
+    assert weights[2:, -1].tolist() == pytest.approx([0.5, -0.3] + [0] * 8, abs=0.12)
 
 
 def test_the_behaviour_policy_keeps_visiting_shallow_drawdowns_with_every_action():

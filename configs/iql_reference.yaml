@@ -1,0 +1,26 @@
+# The reference job: IQL on five-minute up/down markets, with the settings of the script that it replaces. As it is,
+# it trains on a generated market with a very large edge. For an edge of a real size, use iql.yaml.
+seed_everything: 42
+model:
+  class_path: litpolicy.lightning_modules.IQL
+  init_args:
+    hidden_dim: 256
+    num_layers: 2
+    dropout: 0.1
+    expectile: 0.7
+    temperature: 3.0
+    gamma: 0.99
+    tau: 0.005
+    policy_update_freq: 2
+    lr: 3.0e-4
+    weight_decay: 1.0e-4
+data:
+  class_path: litpolicy.datamodules.MarketData
+  init_args:
+    batch_size: 512
+trainer:
+  max_epochs: 100
+  check_val_every_n_epoch: 5
+  log_every_n_steps: 50
+early_stopping:
+  patience: 4  # validations, so 20 epochs

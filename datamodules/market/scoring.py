@@ -1,0 +1,71 @@
+"""Backtest policies on a prepared market, beside the baselines."""
+
+import numpy as np
+
+from litpolicy.datamodules.offline import Act, Evaluation
+from litpolicy.runtime.messages import progress
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.market import evidence, generator
+from litpolicy.tasks.market.backtest import Backtest, backtest, equity_figure, pooled, untrained_traders
+from litpolicy.tasks.market.logistic import logistic_trader
+from litpolicy.tasks.market.simulator import Trader
+from litpolicy.tasks.market.states import States
+
+from .preparing import PreparedMarket
+from .settings import MarketSettings
+
+
+def as_trader(states: States, policy: Act) -> Trader:
+    """Let a policy trade in the simulator."""
+    return lambda row, account: int(policy(states.at(row, account)))
+
+
+def run_backtests(
+    prepared: PreparedMarket, settings: MarketSettings, split: str, policies: dict[str, Act], share: float
+) -> dict[str, Backtest]:
+    """Trade the first `share` of a split with each policy. On the test split, add the market's own baselines."""
+    rows = prepared.splits[split]
+    rows = rows[: max(2, round(len(rows) * share))]
+    traders = {name: as_trader(prepared.states, act) for name, act in policies.items()}
+    if split == "test":
+        traders |= _baselines(prepared, settings)
+    backtests = {
+        name: backtest(prepared.market, settings.rules, rows, prepared.ready, trader)
+        for name, trader in progress(traders.items(), "Backtesting", "trader")
+    }
+    trades = backtests["policy"].trades
+    trades["row"] = prepared.reading.rows[trades["row"].to_numpy()]  # as the user's table counts them
+    return backtests
+
+
+def pooled_test(folds: list[dict[str, Backtest]], seed: int) -> Evaluation:
+    """Join the test periods of all folds, and decide whether the policy has an edge."""
+    periods_per_year = folds[-1]["policy"].periods_per_year
+    results = {name: pooled([fold[name] for fold in folds], periods_per_year) for name in folds[-1]}
+    policy = results["policy"]
+    verdict = evidence.verdict(policy, derive_seed(seed, "bootstrap"))
+    findings: Json = {
+        "verdict": verdict.word,
+        "doubt": verdict.doubt,
+        "baselines": {name: result.metrics for name, result in results.items() if name != "policy"},
+    }
+    if len(folds) > 1:
+        findings["folds"] = [fold["policy"].period() | fold["policy"].metrics for fold in folds]
+    metrics = {**policy.metrics, "log_return_low": verdict.interval[0], "log_return_high": verdict.interval[1]}
+    figures = {"equity": equity_figure(results, f"Test period: {verdict.word}")}
+    return Evaluation(metrics, findings, figures, {"trades": policy.trades})
+
+
+def _baselines(prepared: PreparedMarket, settings: MarketSettings) -> dict[str, Trader]:
+    market = prepared.market
+    rules = settings.rules
+    traders = {}
+    if "train" in prepared.splits:
+        ready = np.flatnonzero(prepared.ready)
+        rows = {name: ready[(ready >= part.start) & (ready < part.stop)] for name, part in prepared.splits.items()}
+        traders["logistic"] = logistic_trader(market, rules, prepared.states, rows)
+    traders |= untrained_traders(rules, settings.behavioral_temperature, derive_seed(settings.seed, "rival"))
+    if prepared.true_probability is not None:
+        traders["planted_rule"] = generator.planted_rule(market, rules, prepared.true_probability)
+    return traders
