@@ -145,6 +145,10 @@ class TextRows(Data):
         sequences = [tokens.sequences_of(self._tokens[place]) for place in places]
         return list(map(Row, numbers, sequences))
 
+    def source_names(self, split: str, numbers: Sequence[int]) -> list[str] | None:
+        """Name the source of each of these rows, in a form fit for a metric's name. With one source, return None."""
+        return None
+
     def fetch(self, split: str, indices: Tensor) -> list[Row]:
         """Return a batch of tokenised rows."""
         return self.token_rows(split, indices.tolist())
