@@ -1,4 +1,4 @@
-"""`fit`, `validate`, `test` and `predict`: LightningCLI in subclass mode, from the arguments to a `Job`."""
+"""The commands that take a config: LightningCLI in subclass mode, from the arguments to a `Job`."""
 
 import copy
 import os
@@ -41,6 +41,7 @@ EXAMPLES = """examples:
   litpolicy fit --data.help MarketData                   the keys of a data set
 """
 COMMANDS = {
+    "preview": "Show what will be trained, without loading weights.",
     "fit": "Train, keep the best weights, test them once and export them.",
     "validate": "Score a run's best weights on the validation split.",
     "test": "Score a run's best weights on the test split.",
@@ -96,7 +97,17 @@ class Commands(CommandsCLI):
             type=str | None,
             help="A checkpoint file, or `last` or `best` of the newest run of this name.",
         )
-        add("--output", type=str | None, help="Where predict writes: a .jsonl, .csv or .parquet file.")
+        add(
+            "--output",
+            type=str | None,
+            help="Where predict writes, and where validate and test write one line for each scored row: a .jsonl, "
+            ".csv or .parquet file. For export, a folder.",
+        )
+        add(
+            "--rows",
+            type=list[int] | None,
+            help="The rows that preview shows, counted from 0 in the file, as in [0,7].",
+        )
         add("--format_version", type=int, default=VERSIONS["config"], help="The version of the config's format.")
         add(
             "--working_folder",
@@ -162,7 +173,7 @@ class Commands(CommandsCLI):
     def _resolved_config(self) -> Json:
         command = str(self.subcommand)
         config: Json = yaml.safe_load(self.parser_of(command).dump(self.config[command], skip_none=False))
-        del config["ckpt_path"], config["output"]  # running the config again starts afresh
+        del config["ckpt_path"], config["output"], config["rows"]  # running the config again starts afresh
         del config["working_folder"]  # only config.yaml has it: the report may be uploaded
         return without_secrets({key: config[key] for key in ("format_version", "name", *config)})
 
@@ -171,6 +182,8 @@ class Commands(CommandsCLI):
     def run_command(self, name: str) -> None:
         """Start any further processes, and run the command on all of them."""
         trainer = self.trainer
+        rows = self.config[name].rows
+        require(rows is None or name == "preview", f"--rows chooses what preview shows. Leave it out of {name}.")
         self.model.check(trainer, self.datamodule)
         require(starts_processes_as_commands(trainer), "Set trainer.strategy to ddp, not a spawn or fork form.")
         launcher = trainer.strategy.launcher
@@ -182,6 +195,8 @@ class Commands(CommandsCLI):
             with failing_together(trainer, self.model.warnings), explaining_disk_errors(), refusing_exits():
                 if name == "fit":
                     job.fit(self._fold_job)
+                elif name == "preview":
+                    job.preview(rows)
                 elif name == "predict":
                     job.predict()
                 else:
