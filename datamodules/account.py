@@ -35,6 +35,7 @@ class Account:
         dropped: Rows that are in no split. Each is counted under one reason.
         partly_used: What is lost or changed within the used rows, such as a cut end or a turn that is not trained.
         unread: Columns and fields that nothing read.
+        unscored: Used rows that are held out, and lie beyond the sample that is scored.
     """
 
     read: int
@@ -42,6 +43,7 @@ class Account:
     dropped: list[Entry] = field(default_factory=list)
     partly_used: list[Entry] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
+    unscored: list[Entry] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.dropped = [entry for entry in self.dropped if entry.count]
@@ -51,15 +53,23 @@ class Account:
         """Write the account as it is printed before training."""
         dropped = sum(entry.count for entry in self.dropped)
         lines = [f"Input: {counted(self.read, 'row')} read, {self.used:,} used, {dropped:,} dropped"]
-        lines += [f"  {line}" for line in self.losses()]
+        lines += [f"  Dropped {entry}." for entry in self.dropped]
+        lines += [f"  {line}" for line in self._partial_losses()]
+        lines += [f"  Held out but not scored, {entry.with_remedy()}" for entry in self.unscored]
         if self.unread:
             lines.append(f"  Read by nothing: {listing(self.unread)}")
         return lines
 
-    def losses(self) -> list[str]:
-        """Write a line for each reason for which rows, or parts of them, are not used."""
-        dropped = [f"Dropped {entry}." for entry in self.dropped]
-        return dropped + [f"Among the used rows, {entry.with_remedy()}" for entry in self.partly_used]
+    def warnings(self) -> list[str]:
+        """Write a sentence for each reason for which rows, or parts of them, are not used."""
+        dropped = [
+            f"{entry.count:,} of {self.read:,} rows are dropped: {entry.reason} (first at {entry.first})."
+            for entry in self.dropped
+        ]
+        return dropped + self._partial_losses()
+
+    def _partial_losses(self) -> list[str]:
+        return [f"Among the used rows, {entry.with_remedy()}" for entry in self.partly_used]
 
     def loss_warning(self) -> str | None:
         """Say how to keep the rows, where more than a tenth of them is dropped."""

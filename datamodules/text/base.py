@@ -5,79 +5,66 @@ import inspect
 import json
 import os
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import pyarrow as pa
 from torch import Tensor
 
-from litpolicy.datamodules.account import Account, Entry
+from litpolicy.datamodules.account import Account
 from litpolicy.datamodules.base import Data
-from litpolicy.datamodules.readers.cache import cached_map, cached_rows, column, digest
-from litpolicy.datamodules.readers.files import column_key
-from litpolicy.datamodules.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
-from litpolicy.datamodules.readers.splits import SPLITS, assign_splits, split_index
+from litpolicy.datamodules.loader import Loader, Shuffle
+from litpolicy.datamodules.readers.cache import cached_map, cached_rows, column, digest, joined
+from litpolicy.datamodules.readers.files import DATA_FILES
+from litpolicy.datamodules.readers.in_memory import content_hash, replace_tables
+from litpolicy.datamodules.readers.sources import named_split
 from litpolicy.errors import UsageError, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.messages import Remark, log, progress
-from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.rewards import Reward
 
-from . import tokens
+from . import stored, tokens
+from .paths import DataPath, Source, read_sources
+from .selection import Inventory, Selection, SplitSettings
 from .sources import RowSource
-from .tally import Notes, Tally
-from .tokens import Encoder, LengthLimit, Row
+from .stored import Converted as Converted
+from .tally import Tally
+from .tokens import Encoded, Encoder, LengthLimit, Row
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 DEFAULT_MAX_LENGTH = 4096
 OTHER_TEXT = "For chats or prompts of your own, add --data TextData."
-_SCHEMA = pa.schema(
-    {
-        "example": pa.large_string(),
-        "place": pa.string(),
-        "group": pa.int64(),
-        "split": pa.int8(),
-        "notes": pa.string(),
-    }
+_NOT_IN_ROWS = (
+    *("batch_size", "val_fraction", "test_fraction", "max_length", "over_length", "seed"),
+    *("max_rows", "max_val_rows", "max_test_rows", "score_all"),
 )
-_NOT_IN_ROWS = ("batch_size", "val_fraction", "test_fraction", "max_length", "over_length", "max_rows", "seed")
-
-
-@dataclass(frozen=True)
-class Converted:
-    """What a subclass makes of a raw row."""
-
-    example: Example | None  # None: there is not even a prompt to answer
-    group: str  # rows of one group are never in different splits
-    problem: str = ""  # why the row is not to be trained on or scored
-    remedy: str = ""  # a sentence that names the key which would keep such rows
-    remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
-    read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
 
 
 class TextRows(Data):
-    """Rows of text. A subclass supplies `source` and `convert`, and perhaps metrics and rewards for the answers.
+    """Rows of text. A subclass supplies `raw_rows` and `convert`, and perhaps metrics and rewards for the answers.
 
     Attributes:
         metric_names: What `score` and `review` return.
         stop_strings: Where an answer ends, unless the model's key is set.
+        column_roles: The keys that a source's own `columns` may have.
+        sources: The entries of `data.path`. Generated data has none.
+        path: The path of the only source, or else a description of the sources.
         is_read_by_rewards: Tells whether a reward is given a column. The algorithm sets it.
     """
 
     metric_names: ClassVar[tuple[str, ...]] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()
+    column_roles: ClassVar[Collection[str]] = ()
 
     def __init__(
         self,
-        path: str | None,
+        path: DataPath,
         *,
         max_length: int | None,
         cut: bool,
@@ -87,23 +74,35 @@ class TextRows(Data):
         test_fraction: float,
         seed: int | None,
         encoding: str | None,
+        max_val_rows: int | None = None,
+        max_test_rows: int | None = None,
+        score_all: bool | None = None,
     ) -> None:
         super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         require(max_length is None or max_length >= 2, "data.max_length must be at least 2.")
         require(max_rows is None or max_rows >= 1, "data.max_rows must be at least 1.")
-        self.path = path
+        self.sources = read_sources(path, self.column_roles)
+        self.path = ", ".join(source.label for source in self.sources) or None
+        fewest = max(1, len(self.sources))
+        for key, limit in (("max_val_rows", max_val_rows), ("max_test_rows", max_test_rows)):
+            require(limit is None or limit >= fewest, f"data.{key} must be at least {fewest}, a row for each source.")
         self.max_length = max_length
         self.cut = cut
         self.max_rows = max_rows
+        self.max_val_rows = max_val_rows
+        self.max_test_rows = max_test_rows
+        self.score_all = score_all
         self.split_seed = self.seed
         self.is_read_by_rewards: Callable[[str], bool] = lambda name: False
-        self._tokenised: Dataset | None = None  # one row for each of `_chosen`, in the order of the file
+        self._source_being_read: Source | None = None
+        self._tokenised: Dataset | None = None  # one row for each chosen one, in the order of the files
         self._tokens_key: object = None
+        self._encoder: Encoder | None = None
 
     # What a subclass supplies
 
-    def source(self) -> RowSource:
-        """Find the raw rows."""
+    def raw_rows(self, source: Source | None) -> RowSource:
+        """Find the raw rows of one source, or without one the task's own."""
         raise NotImplementedError
 
     def convert(self, row: Json) -> Converted:
@@ -129,25 +128,44 @@ class TextRows(Data):
     # What an algorithm calls
 
     def size(self, split: str) -> int:
-        """Count the rows in a split. Tokenising may drop some."""
-        return len(self._rows) if split == "predict" else len(self._members[split])
+        """Count the rows in a split, or in its sample if it has one. Tokenising may drop some."""
+        return len(self._rows) if split == "predict" else len(self._selection.used[split])
 
     def examples(self, split: str, numbers: Sequence[int]) -> list[Example | None]:
         """Return rows of a split as text. Only `predict` has rows without a prompt."""
-        rows = numbers if split == "predict" else self._members[split][list(numbers)].tolist()
-        return [self._example(row) for row in rows]
+        return [self._example(row) for row in self._rows_of(split, numbers).tolist()]
 
     def token_rows(self, split: str, numbers: Sequence[int]) -> list[Row]:
         """Return rows of a split as tokens. Those of `predict` are not tokenised, and have only their numbers."""
         if split == "predict":
             return [Row(number, []) for number in numbers]
-        places = self._places(self._members[split][list(numbers)]).tolist()
+        places = self._places(self._rows_of(split, numbers)).tolist()
         sequences = [tokens.sequences_of(self._tokens[place]) for place in places]
         return list(map(Row, numbers, sequences))
 
     def source_names(self, split: str, numbers: Sequence[int]) -> list[str] | None:
         """Name the source of each of these rows, in a form fit for a metric's name. With one source, return None."""
-        return None
+        if len(self.sources) < 2:
+            return None
+        return [self.sources[source].name for source in self._inventory.sources[self._rows_of(split, numbers)]]
+
+    def random_row(self, seed: int) -> int:
+        """Draw the number of one training row outside an epoch's order, by the sources' weights if they have any."""
+        mix = self._selection.mix
+        return seed % self.size("train") if mix is None else mix.random_row(seed)
+
+    def file_rows(self, split: str) -> Array:
+        """Number a split's rows as they are counted in the input, from 0."""
+        return self._members[split]
+
+    def encode_row(self, row: int) -> tuple[str, Encoded]:
+        """Tokenise any row of the input once more, for a preview. Returns its place too."""
+        assert self._encoder is not None, "an algorithm must call `tokenise` first"
+        example = self._example(row)
+        problems = self._row_notes.problems(np.array([row]))
+        if problems or example is None:
+            return self._place(row), Encoded(problem=Remark(problems[0].reason, problems[0].remedy))
+        return self._place(row), self._encoder.encode(example, self._length_limit(self._encoder.max_positions))
 
     def fetch(self, split: str, indices: Tensor) -> list[Row]:
         """Return a batch of tokenised rows."""
@@ -156,7 +174,7 @@ class TextRows(Data):
     def column_names(self, until: set[str]) -> list[str]:
         """List the columns that a reward can ask for. Rows may differ, so they are read until some have all shown."""
         columns: Json = {}
-        for row in self._chosen.tolist():
+        for row in self._selection.chosen.tolist():
             example = self._example(row)
             if example is not None:
                 columns.update(example.columns)
@@ -167,17 +185,19 @@ class TextRows(Data):
     def tokenise(self, encoder: Encoder) -> None:
         """Tokenise the rows as an algorithm learns from them. Drop and count those that it cannot use."""
         limit = self._length_limit(encoder.max_positions)
-        key = (self._key, digest(self._in_order.tobytes()), encoder.key, limit)
+        selection = self._selection
+        key = ([key for key, _ in self._parts], digest(selection.in_order.tobytes()), encoder.key, limit)
         if key == self._tokens_key:
             return
         encode = partial(tokens.encode_batch, encoder, limit)
-        self._tokenised = cached_map(key, tokens.SCHEMA, self._rows.select(self._in_order), encode, "Tokenising")
+        self._tokenised = cached_map(key, tokens.SCHEMA, self._rows.select(selection.in_order), encode, "Tokenising")
         self._tokens_key = key
+        self._encoder = encoder
         is_usable = column(self._tokens, "longest") > 0
-        self._require_rows(is_usable.any(), self._token_notes().problems(~is_usable))
-        usable = is_usable[self._places(self._chosen)]
-        self._members = {name: self._chosen[(self._splits == index) & usable] for index, name in enumerate(SPLITS)}
-        self._introduce(encoder, self._chosen[usable][:1])
+        self._require_rows(selection.in_order, is_usable, self._token_notes())
+        usable = is_usable[self._places(selection.chosen)]
+        selection.keep(usable)
+        self._introduce(encoder, selection.chosen[usable][:1])
 
     def longest_row(self) -> int:
         """Return the most tokens in any tokenised sequence, or 0 before there is one."""
@@ -188,33 +208,86 @@ class TextRows(Data):
         is_usable = column(self._tokens, "longest") > 0
         cut = int((self._token_notes().has_problem & is_usable).sum())
         kept = int(is_usable.sum()) - cut
-        trained = column(self._tokens, "digest")[self._places(self._members["train"])]
-        return {
+        selection = self._selection
+        trained = column(self._tokens, "digest")[self._places(selection.used["train"])].tobytes()
+        if selection.mix is not None:
+            trained += selection.mix.key
+        facts = {
             "source": self.path or "generated data",
             "generated": self.path is None,
-            "fingerprint": hashlib.sha256(trained.tobytes()).hexdigest()[:16],
+            "fingerprint": hashlib.sha256(trained).hexdigest()[:16],
             "rows": len(self._rows),
             "kept": kept,
             "cut": cut,
             "dropped": len(self._rows) - kept - cut,
-            "splits": {split: self.size(split) for split in SPLITS},
+            **selection.counts(),
         }
+        if len(self.sources) > 1:
+            facts["sources"] = selection.describe_sources()
+        return facts
 
     def account(self) -> Account | None:
         """Tell what became of the rows. Tokenising them may add to that."""
-        account = Account(len(self._rows), sum(self.size(split) for split in SPLITS), self._unusable_rows())
-        used = self._in_order
+        selection = self._selection
+        unusable = self._row_notes.problems(self._row_notes.has_problem)
+        account = Account(len(self._rows), sum(map(len, selection.members.values())), unusable)
+        used = selection.in_order
         if self._tokenised is not None:
             is_usable = column(self._tokens, "longest") > 0
-            used = self._in_order[is_usable]
+            used = selection.in_order[is_usable]
             notes = self._token_notes()
             account.dropped += notes.problems(~is_usable)
             account.partly_used += [*notes.problems(is_usable), *notes.remarks(is_usable)]
             account.unread += notes.unread(is_usable)
-        account.dropped += self._surplus_rows()
+        account.dropped += selection.surplus(self._place)
+        account.unscored += selection.unscored(self._place)
         account.partly_used += self._row_notes.remarks(used)
         account.unread += [name for name in self._row_notes.unread(used) if not self.is_read_by_rewards(name)]
         return account
+
+    # Lightning's hooks, and what they call
+
+    def setup(self, stage: str) -> None:
+        """Check that training has rows from every source."""
+        is_refused = self.score_all and stage == "fit"
+        require(not is_refused, "data.score_all is for test and validate: it leaves no rows to train on.")
+        super().setup(stage)
+        if stage == "fit":
+            self._selection.check_for_training()
+
+    def train_dataloader(self) -> Loader:
+        """Load the training split, by the sources' weights if they have any."""
+        mix = self._selection.mix
+        return self._loader("train", Shuffle(self.seed, self.training_position, mix.order if mix else None))
+
+    def split_anew(self) -> None:
+        """Forget the splits, and the tokens of their rows."""
+        vars(self).pop("_selection", None)
+        self._tokenised = None
+        self._tokens_key = None
+
+    def scoring_note(self, split: str) -> str | None:
+        """Say how many of the rows `validate` or `test` scores, and how to score them all."""
+        if self.path is None:
+            return None
+        note = f"Scoring {self.size(split):,} of the {len(self._rows):,} rows of {self.path}"
+        if not self._scores_all_rows:
+            if self.size(split) == len(self._rows):
+                return f"{note}."
+            return f"{note}, from its {split} split. To score them all, add --data.score_all true."
+        note += f". It is not split, and data.max_rows and data.max_{split}_rows do not apply."
+        if self.score_all:
+            return note
+        return f"{note} If the run was trained on this file, add --data.score_all false."
+
+    @property
+    def _scores_all_rows(self) -> bool:
+        """Whether every row belongs to the split that is scored, as `score_all` or the files' names say."""
+        if self.scored_split is None:
+            return False
+        if self.score_all is not None:
+            return self.score_all
+        return {named_split(source.label, DATA_FILES) for source in self.sources} == {self.scored_split}
 
     # Tokens
 
@@ -225,7 +298,7 @@ class TextRows(Data):
 
     def _places(self, rows: Array) -> Array:
         """Find rows of the file among the tokenised ones."""
-        return np.searchsorted(self._in_order, rows)
+        return np.searchsorted(self._selection.in_order, rows)
 
     def _length_limit(self, max_positions: int | None) -> LengthLimit:
         limit = self.max_length or min(max_positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
@@ -240,94 +313,69 @@ class TextRows(Data):
         self.print_account()
         account = self.account()
         if account is not None:  # the report lists these with the warnings
-            self.warnings.extend([line for line in account.losses() if line not in self.warnings])
-        sizes = ", ".join(f"{split} {self.size(split):,}" for split in SPLITS)
+            self.warnings.extend([line for line in account.warnings() if line not in self.warnings])
+        for line in self._selection.source_lines():
+            log.info(line)
         sequences = tokens.sequences_of(self._tokens[self._places(row).item()])
         shown = tokens.marked(sequences[-1], encoder.tokeniser)
-        log.info(f"Splits: {sizes}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
+        log.info(f"Splits: {self._selection.sizes()}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
 
     # Reading and splitting
 
     @cached_property
-    def _source(self) -> RowSource:
-        return self.source()
+    def _parts(self) -> "list[tuple[int, Dataset]]":
+        """The converted rows of each source, with the key that they are stored under."""
+        parts = []
+        for source in self.sources or [None]:
+            self._source_being_read = source
+            raw = self.raw_rows(source)
+            key = self._key(source, raw)
+            rows = partial(stored.converted_rows, raw, self.convert)
+            parts.append((key, cached_rows(key, stored.SCHEMA, rows, source.label if source else "The generated data")))
+        self._source_being_read = None
+        return parts
 
-    @cached_property
-    def _key(self) -> int:
-        """Changes whenever the converted rows might: with the source, the settings, or a subclass's code."""
-        settings = {key: value for key, value in self.arguments.items() if key not in _NOT_IN_ROWS}
+    def _key(self, source: Source | None, raw: RowSource) -> int:
+        """Hash all that a source's converted rows depend on: its raw rows, the settings, and a subclass's code."""
+        left_out = (*_NOT_IN_ROWS, "path") if source else _NOT_IN_ROWS
+        settings = {key: value for key, value in self._given_arguments.items() if key not in left_out}
         file = getattr(inspect.getmodule(type(self)), "__file__", None)
         code = Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)
-        return digest(repr((type(self).__qualname__, code, settings, self._source.key)))
+        own = source and (source.label, source.columns, len(self.sources) > 1)
+        return digest(repr((type(self).__qualname__, code, replace_tables(settings, content_hash), own, raw.key)))
 
     @cached_property
     def _rows(self) -> "Dataset":
-        return cached_rows(self._key, _SCHEMA, self._converted, self.path or "The generated data")
+        return joined([rows for _, rows in self._parts])
 
-    def _converted(self) -> Iterator[Json]:
-        for place, raw, split in progress(self._source.rows(), "Reading", "row"):
-            try:
-                row = {column_key(name): value for name, value in raw.items()} | raw  # `Answer` is `answer` too
-                result = self.convert(row)
-                example = json.dumps(result.example and vars(result.example), ensure_ascii=False, default=str)
-                require(len(example) <= 3 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
-                example.encode()
-            except UnicodeEncodeError as error:
-                raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
-            except UsageError as error:
-                raise UsageError(f"{place}: {error}") from error
-            yield {
-                "example": example,
-                "place": place,
-                "group": digest(result.group),
-                "split": split_index(split or row.get("split"), place),
-                "notes": self._notes(result, raw).stored(),
-            }
-
-    def _notes(self, result: Converted, raw: Json) -> Notes:
-        problem = Remark(result.problem, result.remedy) if result.problem else None
-        remarks = [Remark(remark) if isinstance(remark, str) else remark for remark in result.remarks]
-        if result.read is None:
-            return Notes(problem, remarks)
-        filled = [name for name, cell in raw.items() if cell is not None and cell != ""]
-        return Notes(problem, remarks, [name for name in filled if column_key(name) not in (*result.read, "split")])
+    def _rows_of(self, split: str, numbers: Sequence[int]) -> Array:
+        """Find rows of a split among all those that were read."""
+        indices = np.array(list(numbers), np.int64)
+        return indices if split == "predict" else self._selection.used[split][indices]
 
     def _example(self, row: int) -> Example | None:
         fields = json.loads(self._rows[row]["example"])
         return None if fields is None else Example(**fields)
 
     @cached_property
-    def _chosen(self) -> Array:
-        """The rows that have no problem and are within `max_rows`, in a seeded order."""
+    def _inventory(self) -> Inventory:
+        sources = np.repeat(np.arange(len(self._parts)), [len(rows) for _, rows in self._parts])
         passes = ~self._row_notes.has_problem
-        self._require_rows(passes.any(), [])
-        rows = np.random.default_rng(derive_seed(self.split_seed, "rows")).permutation(np.flatnonzero(passes))
-        return rows[: self.max_rows]
+        return Inventory(sources, column(self._rows, "group"), column(self._rows, "split"), passes)
 
     @cached_property
-    def _in_order(self) -> Array:
-        """The chosen rows in the order of the file, so that runs with other seeds share their tokens."""
-        return np.sort(self._chosen)
-
-    @cached_property
-    def _splits(self) -> Array:
-        """The split of each chosen row, as an index into `SPLITS`."""
-        groups = column(self._rows, "group")[self._chosen]
-        stated = column(self._rows, "split")[self._chosen]
-        fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        splits = assign_splits(groups, stated, fractions, derive_seed(self.split_seed, "splits"))
-        for name, fraction in fractions.items():
-            if fraction and SPLITS.index(name) not in splits:
-                self.warnings.add(f"There are too few distinct prompts or episodes to hold out a {name} split.")
-        shared = int(np.isin(groups[splits > 0], groups[splits == 0]).sum())
-        if shared:
-            self.warnings.add(f"{shared:,} held-out rows share a prompt or an episode with training rows.")
-        return splits
-
-    @cached_property
-    def _members(self) -> dict[str, Array]:
-        """The rows of each split."""
-        return {name: self._chosen[self._splits == index] for index, name in enumerate(SPLITS)}
+    def _selection(self) -> Selection:
+        self._require_rows(np.arange(len(self._rows)), self._inventory.passes)
+        settings = SplitSettings(
+            fractions={"val": self.val_fraction, "test": self.test_fraction},
+            sample_sizes={"val": self.max_val_rows, "test": self.max_test_rows},
+            max_rows=self.max_rows,
+            split_seed=self.split_seed,
+            order_seed=self.seed,
+            scored_split=self.scored_split,
+            scores_all_rows=self._scores_all_rows,
+        )
+        return Selection(self._inventory, self.sources, settings, self.warnings)
 
     # Counting
 
@@ -336,22 +384,21 @@ class TextRows(Data):
         return Tally(self._rows, np.arange(len(self._rows)), self._place)
 
     def _token_notes(self) -> Tally:
-        return Tally(self._tokens, self._in_order, self._place)
+        return Tally(self._tokens, self._selection.in_order, self._place)
 
     def _place(self, row: int) -> str:
         return str(self._rows[row]["place"])
 
-    def _unusable_rows(self) -> list[Entry]:
-        return self._row_notes.problems(self._row_notes.has_problem)
-
-    def _surplus_rows(self) -> list[Entry]:
-        surplus = np.setdiff1d(np.flatnonzero(~self._row_notes.has_problem), self._chosen)
-        if not len(surplus):
-            return []
-        reason = f"they are beyond data.max_rows={self.max_rows}"
-        return [Entry(len(surplus), reason, self._place(int(surplus[0])), "Raise or unset data.max_rows.")]
-
-    def _require_rows(self, any_left: object, dropped: list[Entry]) -> None:
-        if not any_left:
-            reasons = [f"Dropped {entry.with_remedy()}" for entry in (*self._unusable_rows(), *dropped)]
-            raise UsageError(f"No row is left to use. {' '.join(reasons)}")
+    def _require_rows(self, rows: Array, is_usable: Array, token_notes: Tally | None = None) -> None:
+        """Refuse a source of which none of these rows is usable, and give the reasons."""
+        sources = self._inventory.sources
+        emptied = np.setdiff1d(sources[rows], sources[rows[is_usable]])
+        if not len(emptied):
+            return
+        source = emptied[0]
+        dropped = self._row_notes.problems(self._row_notes.has_problem & (sources == source))
+        if token_notes is not None:
+            dropped += token_notes.problems(sources[rows] == source)
+        reasons = " ".join(f"Dropped {entry.with_remedy()}" for entry in dropped)
+        whose = f" of {self.sources[source].label}" if len(self.sources) > 1 else ""
+        raise UsageError(f"No row{whose} is left to use. {reasons}")
