@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from litpolicy.errors import UsageError, brief, require
 
 Reward = Callable[..., Any]
+Function = TypeVar("Function", bound=Reward)
 GIVEN = (
     "prompts",
     "completions",
@@ -32,6 +33,16 @@ def completion_text(completion: Any) -> str:
 def answer_texts(completions: Sequence[Any], final_answers: Sequence[str] | None) -> list[str]:
     """Return the final answers, or for a caller that gives only completions, their texts."""
     return list(map(completion_text, completions) if final_answers is None else final_answers)
+
+
+def needs_one_of(*columns: str) -> Callable[[Function], Function]:
+    """Mark a reward whose columns are each optional, so that data without any of them is refused."""
+
+    def mark(function: Function) -> Function:
+        vars(function)["litpolicy_needs_one_of"] = set(columns)
+        return function
+
+    return mark
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,11 @@ class NamedReward:
             if is_named and parameter.default is parameter.empty and parameter.name not in GIVEN:
                 needed.add(parameter.name)
         return needed
+
+    @property
+    def alternatives(self) -> set[str]:
+        """The data columns of which it needs at least one, if it says so."""
+        return set(getattr(self.function, "litpolicy_needs_one_of", ()))
 
     def takes(self, name: str) -> bool:
         """Whether it can be given a keyword."""

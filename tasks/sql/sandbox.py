@@ -1,18 +1,13 @@
 """Run untrusted SQL on a SQLite file: reading only, and within limits on time, rows and size."""
 
-import json
-import subprocess
-import sys
-import threading
 import time
-import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Json
+from litpolicy.tasks.workers import Workers
 
 from . import worker
 
@@ -35,56 +30,13 @@ class Result:
     reads: frozenset[tuple[str, str]]  # (table, column); the column is empty where only the rows are counted
 
 
-class _Worker:
-    """A process that runs `worker.py`, and ends with this object."""
-
-    def __init__(self) -> None:
-        command = [sys.executable, "-I", "-S", worker.__file__]
-        pipe = subprocess.PIPE
-        quiet = subprocess.DEVNULL
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True)
-        self.close = weakref.finalize(self, _end, self.process)
-        self.send((__file__, None, 0), 60)  # so that starting up never counts against a query's time
-
-    def send(self, request: tuple[str, str | None, float], seconds: float) -> str:
-        """Return the reply to a file, a query and a time limit. The line is incomplete if the worker was killed."""
-        assert self.process.stdin is not None
-        assert self.process.stdout is not None
-        killer = threading.Timer(seconds, self.process.kill)
-        killer.daemon = True
-        killer.start()
-        try:
-            print(json.dumps(request), file=self.process.stdin, flush=True)
-            return str(self.process.stdout.readline())
-        finally:
-            killer.cancel()
-
-
-def _end(process: "subprocess.Popen[str]") -> None:
-    process.kill()
-    process.communicate()
-
-
-_idle: SimpleQueue[_Worker] = SimpleQueue()
-
-
-def _take_worker() -> _Worker:
-    """Take an idle worker that is still alive, or else start one."""
-    try:
-        idle = _idle.get_nowait()
-    except Empty:
-        return _Worker()
-    return idle if idle.process.poll() is None else _Worker()
+_workers = Workers(["-I", "-S", worker.__file__], first_request=(__file__, None, 0))
 
 
 def _ask_worker(file: Path, sql: str | None, seconds: float) -> Json:
-    taken = _take_worker()
-    line = taken.send((str(file.resolve()), sql, seconds), seconds + GRACE_SECONDS)
-    if not line.endswith("\n"):
-        taken.close()
+    reply = _workers.send((str(file.resolve()), sql, seconds), seconds + GRACE_SECONDS)
+    if reply is None:
         raise QueryError("it is over the time limit")
-    _idle.put(taken)
-    reply: Json = json.loads(line)
     return reply
 
 
