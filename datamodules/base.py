@@ -20,6 +20,9 @@ from litpolicy.tasks.outcome import Outcome
 from .account import Account
 from .loader import Loader, Shuffle
 from .readers.files import FileOptions
+from .readers.in_memory import label, replace_tables
+
+SCORED_SPLITS = {"validate": "val", "test": "test"}  # by Lightning's stage
 
 
 class Data(LightningDataModule):
@@ -30,6 +33,7 @@ class Data(LightningDataModule):
         lower_is_better: The task's metrics of which less is better.
         compared_metrics: The columns of the table that compares the policy with its baselines.
         training_position: Returns the epoch, and how many of its batches are done. The algorithm sets it.
+        scored_split: The split that `validate` or `test` is about to score. None for data that has been trained on.
     """
 
     headline_metric: ClassVar[str | None] = None
@@ -53,14 +57,23 @@ class Data(LightningDataModule):
         self.warnings = Warnings()
         self.file_options = FileOptions(encoding, self.warnings)
         self.arguments: Json = {}
+        self.scored_split: str | None = None
+        self._given_arguments: Json = {}
+        self._is_for_training = False
         self._printed_account: Account | None = None
         self.training_position: Callable[[], tuple[int, int]] = _at_the_start
 
     def remember_arguments(self) -> None:
-        """Record the calling constructor's arguments, and a subclass's, for checkpoints and the report."""
+        """Record the calling constructor's arguments, and a subclass's, for checkpoints and the report.
+
+        A table in memory is recorded only by its kind and its size.
+        """
         frame = inspect.currentframe()
-        self.save_hyperparameters(logger=False, frame=frame and frame.f_back)
-        self.arguments = constructor_arguments(self)
+        self._given_arguments = constructor_arguments(self)
+        self.arguments = replace_tables(self._given_arguments, label)
+        labels = {key: value for key, value in self.arguments.items() if value is not self._given_arguments[key]}
+        self.save_hyperparameters(logger=False, frame=frame and frame.f_back, ignore=list(labels))
+        self.hparams.update(replace_tables(dict(self.hparams), label) | labels)
 
     # The examples
 
@@ -99,6 +112,15 @@ class Data(LightningDataModule):
         if warning is not None:
             self.warnings.add(warning)
 
+    # Scoring without training
+
+    def split_anew(self) -> None:
+        """Take note that `scored_split` has changed, for data whose splits depend on it."""
+
+    def scoring_note(self, split: str) -> str | None:
+        """Say how much of the user's input `validate` or `test` scores, and how to score all of it."""
+        return None
+
     # The results
 
     def headline(self, outcome: Outcome) -> str:
@@ -125,6 +147,11 @@ class Data(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         """Read and check the training data now, so that a mistake in it costs no download."""
+        self._is_for_training |= stage == "fit"  # the test that follows training keeps its splits
+        scored_split = None if self._is_for_training else SCORED_SPLITS.get(stage)
+        if scored_split != self.scored_split:
+            self.scored_split = scored_split
+            self.split_anew()
         if stage == "fit":
             require(
                 self.size("train"),
@@ -137,11 +164,11 @@ class Data(LightningDataModule):
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """Load the validation split. Without one, there is no loader."""
-        return self._loader("val") if self.is_scored("val") else []
+        return self._held_out_loader("val")
 
     def test_dataloader(self) -> Loader | list[Loader]:
         """Load the test split. Without one, there is no loader."""
-        return self._loader("test") if self.is_scored("test") else []
+        return self._held_out_loader("test")
 
     def predict_dataloader(self) -> Loader:
         """Load every row of `path`."""
@@ -150,6 +177,18 @@ class Data(LightningDataModule):
     def transfer_batch_to_device(self, batch: object, device: torch.device, dataloader_idx: int) -> object:
         """Leave a batch where it is. Batches are made on the device that uses them."""
         return batch
+
+    def _held_out_loader(self, split: str) -> Loader | list[Loader]:
+        if not self.is_scored(split):
+            return []
+        note = self.scoring_note(split) if split == self.scored_split else None
+        if note is not None:
+            limit = getattr(self.trainer, f"limit_{split}_batches", 1.0)
+            is_limited = isinstance(limit, int) or limit < 1
+            log.info(
+                f"{note} Of those, trainer.limit_{split}_batches={limit} may leave some out." if is_limited else note
+            )
+        return self._loader(split)
 
     def _loader(self, split: str, shuffle: Shuffle | None = None) -> Loader:
         return Loader(self.size(split), partial(self.batch, split), self.batch_size, self.trainer, shuffle)

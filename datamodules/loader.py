@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.types import Array, Json
 
 
 class Shuffle(NamedTuple):
@@ -17,6 +17,7 @@ class Shuffle(NamedTuple):
 
     seed: int
     position: Callable[[], tuple[int, int]]  # the epoch, and how many of its batches are done
+    order: Callable[[int], Array] | None = None  # an epoch's examples, in place of each example once
 
 
 class Loader:
@@ -53,8 +54,11 @@ class Loader:
         first = 0
         if self.shuffle is not None:
             epoch, first = self.shuffle.position()
-            generator = torch.Generator().manual_seed(derive_seed(self.shuffle.seed, "order", epoch))
-            order = torch.randperm(self.count, generator=generator)
+            if self.shuffle.order is None:
+                generator = torch.Generator().manual_seed(derive_seed(self.shuffle.seed, "order", epoch))
+                order = torch.randperm(self.count, generator=generator)
+            else:
+                order = torch.from_numpy(self.shuffle.order(epoch))
         for batch in range(first, len(self)):
             start = (batch * self.processes + self.rank) * self.batch_size
             yield self.fetch(order[start : start + self.batch_size])

@@ -17,7 +17,8 @@ from litpolicy.tasks.sql.reward import Grader, bare_sql
 
 from .readers.databases import SHOP, chosen_id, find_databases
 from .text.base import OTHER_TEXT, Converted, TextRows
-from .text.sources import RowSource, find_rows, generated_rows
+from .text.paths import DataPath, Source
+from .text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
 _EMPTY = "their gold query returns no rows"
@@ -51,6 +52,10 @@ class SQLData(TextRows):
         max_rows: Use at most this many rows, drawn at random.
         val_fraction: The share of questions that selects the best weights, unless the data has that split.
         test_fraction: The share of questions that is scored once, unless the data has that split.
+        max_val_rows: Validate on a fixed sample of at most this many rows. Unset: on the whole split.
+        max_test_rows: The same for the test.
+        score_all: Whether test and validate score every row of path, unsplit. Unset: they do if the file is named
+            after their split.
         batch_size: Questions in one process's batch.
         seed: Seeds the splits and the order. Unset: the order follows the run's seed, and the splits are always the
             same, so that no run is tested on what its warm start was trained on.
@@ -58,10 +63,11 @@ class SQLData(TextRows):
 
     metric_names = ("execution_accuracy",)
     headline_metric = "execution_accuracy"
+    column_roles = ("question", "sql", "db_id", "evidence", "task_name")
 
     def __init__(
         self,
-        path: str | None = None,
+        path: DataPath = None,
         *,
         database: str | None = None,
         encoding: str | None = None,
@@ -73,6 +79,9 @@ class SQLData(TextRows):
         max_rows: int | None = None,
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
+        max_val_rows: int | None = None,
+        max_test_rows: int | None = None,
+        score_all: bool | None = None,
         batch_size: int = 8,
         seed: int | None = None,
     ) -> None:
@@ -86,11 +95,17 @@ class SQLData(TextRows):
             test_fraction=test_fraction,
             seed=seed,
             encoding=encoding,
+            max_val_rows=max_val_rows,
+            max_test_rows=max_test_rows,
+            score_all=score_all,
         )
         self.remember_arguments()
         require(0 < query_seconds < math.inf, "data.query_seconds must be above 0.")
-        require(path is None or database, f"Set data.database to the SQLite file that {path} asks about. {OTHER_TEXT}")
-        require(path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
+        require(
+            self.path is None or database,
+            f"Set data.database to the SQLite file that {self.path} asks about. {OTHER_TEXT}",
+        )
+        require(self.path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
         self.database = database or SHOP
         self.schema_style = schema_style
         self.drop_empty = drop_empty
@@ -99,15 +114,15 @@ class SQLData(TextRows):
         self._grader = Grader(query_seconds)
         self._schemas: dict[Path, _ShownSchema] = {}
 
-    def source(self) -> RowSource:
+    def raw_rows(self, source: Source | None) -> RowSource:
         """Find the questions. Their key covers the databases, which decide the prompts and which gold queries run."""
         databases = list(self._databases.values())
         if len(databases) == 1:
             self._schema(databases[0])  # so that a damaged file is not blamed on the first row
         files = [(file, sandbox.file_state(file)) for file in databases]
-        if self.path is not None:
-            found = find_rows(self.path, None, ("question", "sql", "query"), self.file_options)
-            return RowSource((found.key, files), found.rows)
+        if source is not None:
+            found = find_rows(source, ("question", "sql", "query"), self.file_options)
+            return with_roles_as_names(RowSource((found.key, files), found.rows), source.columns)
         self.warnings.add("data.path is not set, so the shop database and its questions are generated.")
         return generated_rows(files, shop.questions)
 
@@ -184,6 +199,11 @@ class SQLData(TextRows):
         else:
             schema = "{CREATE …}"
         return Example(prompt.messages(self.instruction, schema, "{question}"))
+
+    def split_anew(self) -> None:
+        """Forget the held-out rows' task names too."""
+        super().split_anew()
+        vars(self).pop("_task_names", None)
 
     def _example(self, row: int) -> Example | None:
         """Add the database's path to a row. It is not stored, so that a run still resumes after its data has moved."""

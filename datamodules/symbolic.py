@@ -25,8 +25,10 @@ from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, random_expr
 from .account import Account
 from .readers.cache import digest
 from .readers.points import choose_columns, table_points
+from .readers.sources import require_one_path
 from .readers.tables import read_table
 from .text.base import OTHER_TEXT, Converted, TextRows
+from .text.paths import Source
 from .text.sources import RowSource
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
@@ -63,6 +65,8 @@ class SymbolicData(TextRows):
         rows: The rows of an epoch: random expressions for SFT, or copies of the prompt.
         val_fraction: The share of the table that selects the best weights, unless it has that split.
         test_fraction: The share of the table that is scored once, unless it has that split.
+        max_val_rows: Validate on at most this many of the 16 held-out rows of text. It does not limit the points.
+        max_test_rows: The same for the test.
         batch_size: Rows in one process's batch.
         seed: Seeds the points, the splits and the order. Unset: the order follows the run's seed, and the rest is
             always the same.
@@ -88,9 +92,12 @@ class SymbolicData(TextRows):
         rows: int = 2048,
         val_fraction: float = 0.2,
         test_fraction: float = 0.2,
+        max_val_rows: int | None = None,
+        max_test_rows: int | None = None,
         batch_size: int = 32,
         seed: int | None = None,
     ) -> None:
+        require_one_path(path)
         super().__init__(
             path,
             max_length=None,
@@ -101,6 +108,9 @@ class SymbolicData(TextRows):
             test_fraction=test_fraction,
             seed=seed,
             encoding=encoding,
+            max_val_rows=max_val_rows,
+            max_test_rows=max_test_rows,
+            score_all=False,
         )
         self.remember_arguments()
         self.file_options = replace(self.file_options, decimal=decimal)
@@ -152,9 +162,20 @@ class SymbolicData(TextRows):
         """Tell what became of the table's points. The rows of text, and a Nguyen problem's points, are not input."""
         return self._regression.account
 
+    def scoring_note(self, split: str) -> str | None:
+        """Say how many of the table's points are scored. It is always split, since constants are fitted on a part."""
+        account = self.account()
+        if account is None:
+            return None
+        count = len(self._regression.points[split].target)
+        return (
+            f"Scoring {count:,} of the {account.read:,} points of {self.path}: its {split} split. Expressions are "
+            f"fitted and chosen on its training points, so to score more, raise data.{split}_fraction."
+        )
+
     # The rows
 
-    def source(self) -> RowSource:
+    def raw_rows(self, source: Source | None) -> RowSource:
         """Generate the rows. A row's `points` names the split that scores its answers, and its `table` their hash."""
         arrays = [array for part in self.fitter.points.values() for array in (*part.inputs.values(), part.target)]
         table = digest(b"".join(array.tobytes() for array in arrays))

@@ -58,6 +58,13 @@ def cached_rows(key: object, schema: pa.Schema, rows: Callable[[], Iterator[Json
             raise (error.__cause__ or error) from None
 
 
+def joined(parts: list["Dataset"]) -> "Dataset":
+    """Put stored rows one after another, without copying them."""
+    from datasets import concatenate_datasets
+
+    return parts[0] if len(parts) == 1 else concatenate_datasets(parts)
+
+
 def cached_map(
     key: object, schema: pa.Schema, rows: "Dataset", function: Callable[[Mapping[str, list[str]]], Json], title: str
 ) -> "Dataset":

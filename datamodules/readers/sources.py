@@ -57,6 +57,26 @@ def find_files(path: str, endings: Collection[str]) -> dict[Path, str | None]:
     return splits if "train" in splits.values() else dict.fromkeys(splits)
 
 
+def named_split(path: str, endings: Collection[str]) -> str | None:
+    """Return the split that a single file is named after, as `gsm8k_test.jsonl` is. `train_test.csv` has none."""
+    is_hub_file = path.startswith("hf://") and _is_data_file(path, endings) and not glob.has_magic(path)
+    if not is_hub_file and not Path(path).expanduser().is_file():
+        return None
+    words = re.split(r"[^a-z]+", PurePath(path).name.lower())
+    splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def require_one_path(path: object) -> None:
+    """Refuse a list or a table in memory, for a DataModule that reads tables from files."""
+    is_list = isinstance(path, str) and re.fullmatch(r"\[.*\]", path)  # as the command line gives one
+    require(
+        isinstance(path, str | PurePath | None) and not is_list,
+        "Only text data takes a list or a DataFrame as data.path. For a table, give one file, or a folder or a glob "
+        "of files with the same columns. Save a DataFrame with to_parquet.",
+    )
+
+
 def _require_known_type(path: str, found: str, endings: Collection[str]) -> None:
     require(found not in (".xlsx", ".xls", ".ods"), f"{path} is a spreadsheet. Save its sheet as CSV.")
     hint = " For logged episodes, use iql_logs.yaml." if found in (".h5", ".hdf5", ".npz") else ""

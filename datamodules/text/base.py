@@ -23,7 +23,7 @@ from litpolicy.datamodules.readers.sources import named_split
 from litpolicy.errors import UsageError, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.messages import log
+from litpolicy.runtime.messages import Remark, log
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.rewards import Reward
 
@@ -156,7 +156,7 @@ class TextRows(Data):
 
     def file_rows(self, split: str) -> Array:
         """Number a split's rows as they are counted in the input, from 0."""
-        return self._members[split]
+        return self._selection.used[split]
 
     def encode_row(self, row: int) -> tuple[str, Encoded]:
         """Tokenise any row of the input once more, for a preview. Returns its place too."""

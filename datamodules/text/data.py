@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.tokenising import Example
@@ -15,6 +14,7 @@ from litpolicy.runtime.types import Json
 
 from .base import Converted, TextRows
 from .marks import are_verdicts, is_good
+from .paths import DataPath, Source
 from .shapes import ROLES, RowReader
 from .sources import RowSource, find_rows, generated_rows
 
@@ -26,11 +26,20 @@ _MAY_BE_BAD = Remark(
 )
 
 
+class _Labels(NamedTuple):
+    """What the first rows of a source show of its labels."""
+
+    are_verdicts: bool
+    are_two_valued: bool
+
+
 class TextData(TextRows):
     """Rows with messages, prompt and completion, query, text or chosen, or in the ShareGPT or Alpaca form.
 
     Args:
-        path: JSON Lines, JSON, CSV or Parquet: a file, folder, glob, hf:// URL or Hub data set id.
+        path: JSON Lines, JSON, CSV or Parquet: a file, folder, glob, hf:// URL or Hub data set id. Or a list of them,
+            whose entries may be mappings of path, weight, columns, name and subset. From Python, also a Dataset or a
+            DataFrame.
         subset: The configuration of a Hub data set that has several.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
@@ -43,13 +52,19 @@ class TextData(TextRows):
         max_rows: Use at most this many rows, drawn at random.
         val_fraction: The share of rows that selects the best weights, unless the data has that split.
         test_fraction: The share of rows that is scored once, unless the data has that split.
+        max_val_rows: Validate on a fixed sample of at most this many rows. Unset: on the whole split.
+        max_test_rows: The same for the test.
+        score_all: Whether test and validate score every row of path, unsplit. Unset: they do if the file is named
+            after their split.
         batch_size: Rows in one process's batch.
         seed: Seeds the splits and the order. Unset: the run's seed.
     """
 
+    column_roles = tuple(ROLES)
+
     def __init__(
         self,
-        path: str | None = None,
+        path: DataPath = None,
         *,
         subset: str | None = None,
         encoding: str | None = None,
@@ -61,6 +76,9 @@ class TextData(TextRows):
         max_rows: int | None = None,
         val_fraction: float = 0.05,
         test_fraction: float = 0.05,
+        max_val_rows: int | None = None,
+        max_test_rows: int | None = None,
+        score_all: bool | None = None,
         batch_size: int = 8,
         seed: int | None = None,
     ) -> None:
@@ -74,21 +92,25 @@ class TextData(TextRows):
             test_fraction=test_fraction,
             seed=seed,
             encoding=encoding,
+            max_val_rows=max_val_rows,
+            max_test_rows=max_test_rows,
+            score_all=score_all,
         )
         self.remember_arguments()
         self.subset = subset
         self.columns = columns or {}
         self.ignore = ignore or []
         self.system_prompt = system_prompt
+        self._labels_by_source: dict[Source | None, _Labels] = {}
         unknown = set(self.columns) - set(ROLES)
         require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
 
-    def source(self) -> RowSource:
-        """Find the files or the Hub data set, or else a subclass's own rows."""
-        if self.path is None:
+    def raw_rows(self, source: Source | None) -> RowSource:
+        """Find a source's files, Hub data set or table, or else a subclass's own rows."""
+        if source is None:
             return generated_rows(self.seed, self.generate)
         names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
-        return find_rows(self.path, self.subset, names, self.file_options)
+        return find_rows(replace(source, subset=source.subset or self.subset), names, self.file_options)
 
     def generate(self) -> Iterable[Json]:
         """Yield a subclass's own rows, for when there is no `path`."""
@@ -96,7 +118,7 @@ class TextData(TextRows):
 
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
-        reader = RowReader(row, self.columns, self.ignore)
+        reader = RowReader(row, self._columns, self.ignore)
         example = reader.example(self.system_prompt)
         asked = example.asked
         turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
@@ -105,13 +127,15 @@ class TextData(TextRows):
             return Converted(None, "", "they have no prompt or text")
         remarks = [_REJECTED] if reader.cell("rejected") else []
         if reader.peek("label") not in (None, "") and example.prompt is not None and example.completion:
-            if "label" in self.columns or self._labels_are_verdicts:
+            if "label" in self._columns or self._labels().are_verdicts:
                 example = replace(example, is_bad=not _verdict(reader.cell("label")))
-            elif is_good(reader.peek("label")) is False and self._labels_are_two_valued:
+            elif is_good(reader.peek("label")) is False and self._labels().are_two_valued:
                 remarks.append(_MAY_BE_BAD)
         # A subclass's own code may read any column.
         read = reader.read if type(self) is TextData else None
-        return Converted(example, json.dumps(asked, default=str), remarks=tuple(remarks), read=read)
+        # Another source may have the same prompt as a string, or with another system message.
+        group = json.dumps(said if len(self.sources) > 1 else asked, default=str)
+        return Converted(example, group, remarks=tuple(remarks), read=read)
 
     def prompt_format(self) -> Example:
         """Return a prompt in the form of the first row, with none of its text."""
@@ -122,26 +146,32 @@ class TextData(TextRows):
         example = RowReader({"instruction": "{prompt}"}, {}).example(self.system_prompt)
         return example if first.plain_prompt else replace(example, plain_prompt=None)
 
-    @cached_property
-    def _first_labels(self) -> list[tuple[object, str]]:
-        """The labels of the first rows, each with the text of its row's answer."""
+    @property
+    def _columns(self) -> dict[str, str]:
+        """The mapped columns of the source that is being read."""
+        source = self._source_being_read
+        return self.columns if source is None or source.columns is None else source.columns
+
+    def _labels(self) -> _Labels:
+        """Look at the labels of the source that is being read, once."""
+        source = self._source_being_read
+        if source not in self._labels_by_source:
+            first = self._first_labels(self.raw_rows(source))
+            are_two_valued = all(is_good(label) is not None for label, _ in first)
+            self._labels_by_source[source] = _Labels(are_verdicts(first), are_two_valued)
+        return self._labels_by_source[source]
+
+    def _first_labels(self, raw: RowSource) -> list[tuple[object, str]]:
+        """List the labels of the first rows, each with the text of its row's answer."""
         labelled = []
         with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
-            for _, row, _ in islice(self._source.rows(), LABELS_LOOKED_AT):
-                reader = RowReader(row, self.columns, self.ignore)
+            for _, row, _ in islice(raw.rows(), LABELS_LOOKED_AT):
+                reader = RowReader(row, self._columns, self.ignore)
                 answer = reader.example(None).completion
                 if answer and reader.peek("label") not in (None, ""):
                     text = answer if isinstance(answer, str) else answer[-1]["content"]
                     labelled.append((reader.peek("label"), text))
         return labelled
-
-    @cached_property
-    def _labels_are_verdicts(self) -> bool:
-        return are_verdicts(self._first_labels)
-
-    @cached_property
-    def _labels_are_two_valued(self) -> bool:
-        return all(is_good(label) is not None for label, _ in self._first_labels)
 
 
 def _verdict(label: object) -> bool:

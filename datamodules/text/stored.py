@@ -1,0 +1,72 @@
+"""Rows as text: what a DataModule makes of a raw row, and how that is kept on disk."""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from litpolicy.datamodules.readers.cache import digest
+from litpolicy.datamodules.readers.files import column_key
+from litpolicy.datamodules.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
+from litpolicy.datamodules.readers.splits import split_index
+from litpolicy.errors import UsageError, require
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.messages import Remark, progress
+from litpolicy.runtime.types import Json
+
+from .sources import RowSource
+from .tally import Notes
+
+SCHEMA = pa.schema(
+    {
+        "example": pa.large_string(),
+        "place": pa.string(),
+        "group": pa.int64(),
+        "split": pa.int8(),
+        "notes": pa.string(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What a subclass makes of a raw row."""
+
+    example: Example | None  # None: there is not even a prompt to answer
+    group: str  # rows of one group are never in different splits
+    problem: str = ""  # why the row is not to be trained on or scored
+    remedy: str = ""  # a sentence that names the key which would keep such rows
+    remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
+    read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
+
+
+def converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> Iterator[Json]:
+    """Convert raw rows into the columns of `SCHEMA`."""
+    for place, raw, split in progress(source.rows(), "Reading", "row"):
+        try:
+            row = {column_key(name): value for name, value in raw.items()} | raw  # `Answer` is `answer` too
+            result = convert(row)
+            example = json.dumps(result.example and vars(result.example), ensure_ascii=False, default=str)
+            require(len(example) <= 3 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
+            example.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
+        except UsageError as error:
+            raise UsageError(f"{place}: {error}") from error
+        yield {
+            "example": example,
+            "place": place,
+            "group": digest(result.group),
+            "split": split_index(split or row.get("split"), place),
+            "notes": _notes(result, raw).stored(),
+        }
+
+
+def _notes(result: Converted, raw: Json) -> Notes:
+    problem = Remark(result.problem, result.remedy) if result.problem else None
+    remarks = [Remark(remark) if isinstance(remark, str) else remark for remark in result.remarks]
+    if result.read is None:
+        return Notes(problem, remarks)
+    filled = [name for name, cell in raw.items() if cell is not None and cell != ""]
+    return Notes(problem, remarks, [name for name in filled if column_key(name) not in (*result.read, "split")])
