@@ -150,6 +150,7 @@ class EarlyStopping(Callback):
             f"update {module.global_step:,} are not comparable with later ones."
         )
         record.best_val = scores
+        record.details.pop(f"val at {record.best_update}", None)
         record.supersede_starting_scores()
         self._waited = 0
         self._judged_at = record.best_update or 0

@@ -1,12 +1,13 @@
-"""Write what `predict` returns."""
+"""Write a table of rows: what `predict` returns, or what `validate` and `test` have scored."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import listing, require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
 from litpolicy.runtime.formats import replacing
@@ -25,6 +26,8 @@ class Predictions(Callback):
         output: The file: JSON Lines, CSV or Parquet by its ending.
     """
 
+    stages: tuple[str, ...] = ("predict",)
+
     def __init__(self, output: str | Path) -> None:
         self.output = Path(output).expanduser()
         require(self.output.suffix.lower() in ENDINGS, f"output: {output} must end in one of {listing(ENDINGS)}.")
@@ -32,7 +35,7 @@ class Predictions(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Find out now, not after the work, whether the file can be written."""
-        if stage != "predict" or not trainer.is_global_zero:
+        if stage not in self.stages or not trainer.is_global_zero:
             return
         source = getattr(datamodule_of(trainer), "path", None)
         require(
@@ -60,10 +63,32 @@ class Predictions(Callback):
         frames = [frame for share in all_gather(self._frames, trainer.world_size) for frame in share]
         self._frames = []
         if trainer.is_global_zero and frames:
-            table = pd.concat(frames).sort_values("row")
-            with replacing(self.output) as scratch:
-                _write(table, scratch, self.output.suffix.lower())
-            log.info(f"Wrote {len(table):,} rows to {self.output}")
+            self._write(pd.concat(frames))
+
+    def _write(self, table: pd.DataFrame) -> None:
+        with replacing(self.output) as scratch:
+            _write(table.sort_values("row"), scratch, self.output.suffix.lower())
+        log.info(f"Wrote {len(table):,} rows to {self.output}")
+
+
+class ScoredRows(Predictions):
+    """Write one line for each row that `validate` or `test` scores."""
+
+    stages = ("validate", "test")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Ask for an answer to every row."""
+        super().setup(trainer, pl_module, stage)
+        cast(Algorithm, pl_module).answers_every_row = True
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write the table."""
+        if trainer.is_global_zero:
+            table = cast(Algorithm, pl_module).scored_rows("test" if trainer.testing else "val")
+            if len(table):
+                self._write(table)
+
+    on_test_end = on_validation_end
 
 
 def _write(table: pd.DataFrame, file: Path, ending: str) -> None:

@@ -33,7 +33,9 @@ class Report(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Find the run folder."""
-        self._file = folder_of(trainer) / REPORT
+        folder = folder_of(trainer)
+        self._file = folder / REPORT
+        cast(Algorithm, pl_module).run_folder = None if is_trial(trainer) else folder
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Write the report, unless that would only take the test results out of it."""

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from litpolicy.callbacks import EarlyStopping, Export, Predictions, Report
 from litpolicy.callbacks.loggers.tensorboard import RunLogger
+from litpolicy.callbacks.predictions import ScoredRows
 from litpolicy.callbacks.reporting.summary import headline, summary, where_to_look
 from litpolicy.callbacks.run.folder import Runs, on_main_process
 from litpolicy.callbacks.run.processes import announce_automatic_devices
@@ -18,7 +19,7 @@ from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoint_files import LAST, read_checkpoint
-from litpolicy.lightning_modules.core.lightning_internals import callbacks_of, is_trial, set_root_folder
+from litpolicy.lightning_modules.core.lightning_internals import attach, callbacks_of, is_trial, set_root_folder
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 
@@ -43,6 +44,13 @@ class Job:
     runs: Runs
     ckpt_path: str | None
     output: str | None
+
+    def preview(self, rows: list[int] | None) -> None:
+        """Show what `fit` would train on."""
+        attach(self.trainer, self.model, self.data)
+        self.data.prepare_data()
+        self.data.setup("fit")
+        log.info("\n".join(self.model.preview(rows)))
 
     # Training
 
@@ -110,9 +118,11 @@ class Job:
 
     def score(self, split: str) -> None:
         """Score a run's weights on `val` or `test`."""
+        if self.output is not None:
+            self._add(ScoredRows(self.output))
         evaluate = self.trainer.validate if split == "val" else self.trainer.test
         evaluate(self.model, datamodule=self.data, ckpt_path=self._weights(), weights_only=True, verbose=False)
-        results = self.model.record.results
+        results = self.model.record.final_results()
         require(results[split], f"There is no {split} split to score. Set data.{split}_fraction.")
         log.info(summary(results, (split,), self.data))
 

@@ -1,5 +1,7 @@
 """What an offline-RL algorithm needs from its data."""
 
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -7,14 +9,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from litpolicy.errors import brief, listing, require
 from litpolicy.runtime.types import Array, Json, Metrics
 
 from .base import Data
 from .loader import Loader
+from .readers.files import TABLE_FILES
+from .readers.sources import named_split
+from .readers.splits import SPLITS
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+
+PREVIEWED_ROWS = 2
+ROWS_AT_ONCE = 8192
 
 
 class Act(Protocol):
@@ -133,6 +143,37 @@ class OfflineData(Data):
             self._introduced = True
             self.introduce()
 
+    @property
+    def fractions(self) -> dict[str, float]:
+        """The share of each held-out split. A file that is named after the split being scored is all of that split."""
+        fractions = {"val": self.val_fraction, "test": self.test_fraction}
+        return {split: float(split == self.scored_split) for split in fractions} if self._is_scored_whole else fractions
+
+    @property
+    def named_split(self) -> str | None:
+        """The split that `path` is named after, if it is a single file."""
+        return None if self.path is None else named_split(str(self.path), TABLE_FILES)
+
+    @property
+    def _is_scored_whole(self) -> bool:
+        return self.scored_split is not None and self.named_split == self.scored_split
+
+    def scoring_note(self, split: str) -> str | None:
+        """Say how many of the transitions `validate` or `test` scores, and how to score them all."""
+        if self.path is None or not self.size(split):
+            return None
+        total = sum(map(self.size, SPLITS))
+        note = f"Scoring {self.size(split):,} of the {total:,} transitions of {self.path}"
+        if self.size(split) < total and self.fractions[split] == 1:
+            return f"{note}: those that the data itself puts in its {split} split."
+        if self.size(split) < total:
+            other = "test" if split == "val" else "val"
+            flags = f"--data.{split}_fraction 1 --data.{other}_fraction 0"
+            return f"{note}: its {split} split. To score them all, add {flags}, unless the data states its splits."
+        if self._is_scored_whole:
+            return f"{note}, because of its name. If the run was trained on this file, rename it to have it split."
+        return f"{note}."
+
     def predict_dataloader(self) -> Loader:
         """Load one item, for `decide`. A task may carry state from row to row, so its table cannot be cut up."""
         return Loader(1, torch.clone, 1, self.trainer, None)
@@ -213,6 +254,50 @@ class OfflineData(Data):
             for x, was, now in zip(observations, logged, chosen, strict=True)
         ]
 
+    def scored_rows(self, split: str, policy: Act, share: float) -> "pd.DataFrame":
+        """Make a table of the first `share` of a split: what the log did and earned, and what the policy does."""
+        import pandas as pd
+
+        spaces = self.spaces()
+        parts = []
+        for rows in torch.arange(round(self.size(split) * share)).split(ROWS_AT_ONCE):
+            batch = self.fetch(split, rows)
+            mask = None if batch.mask is None else batch.mask.cpu().numpy()
+            actions = {
+                "logged_action": batch.action.cpu().numpy(),
+                "action": policy(batch.observation.cpu().numpy(), mask),
+            }
+            named = {name: _action_cells(spaces, values) for name, values in actions.items()}
+            parts.append(pd.DataFrame({"row": rows, "logged_reward": batch.reward.cpu().flatten(), **named}))
+        return pd.concat(parts) if parts else pd.DataFrame()
+
+    def preview(self, rows: Sequence[int] | None) -> list[str]:
+        """Write what the networks take and give, the splits, and some training transitions whole."""
+        spaces = self.spaces()
+        count = self.size("train")
+        rows = range(min(count, PREVIEWED_ROWS)) if rows is None else rows
+        require(all(0 <= row < count for row in rows), f"rows: the training split has the rows 0 to {count - 1:,}.")
+        latest = [name for name, is_past in zip(spaces.observations, self.past_inputs(), strict=True) if not is_past]
+        history = len(spaces.observations) - len(latest)
+        lines = [
+            f"Features: {listing(latest, len(latest))}" + (f", and {history:,} earlier values" if history else ""),
+            f"Actions: {listing(spaces.actions, len(spaces.actions))}",
+            f"Splits: {', '.join(f'{split} {self.size(split):,}' for split in SPLITS)}",
+        ]
+        for row in rows:
+            batch = self.fetch("train", torch.tensor([row]))
+            pairs = zip(spaces.observations, batch.observation[0].tolist(), strict=True)
+            state = ", ".join(f"{brief(name, 80)}={value:.4g}" for name, value in pairs)
+            (action,) = _action_cells(spaces, batch.action.cpu().numpy())
+            lines += ["", f"Training row {row}: action {brief(action)}, reward {batch.reward.item():.4g}"]
+            lines.append(textwrap.fill(state, 120, initial_indent="  ", subsequent_indent="  "))
+        return lines
+
     def decide(self, policy: Act) -> "pd.DataFrame":
         """Make a table of the policy's action for each row of the data."""
         raise NotImplementedError
+
+
+def _action_cells(spaces: Spaces, actions: Array) -> list[object]:
+    """Give discrete actions by their names, and continuous ones as lists."""
+    return [spaces.actions[index] for index in actions.flatten()] if spaces.discrete else list(actions.tolist())

@@ -1,8 +1,11 @@
 """Supervised fine-tuning: learn to write the demonstrated answers."""
 
 import math
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +15,17 @@ from litpolicy.lm.engine import Scores, evaluating
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
-from litpolicy.runtime.messages import progress
-from litpolicy.runtime.types import Metrics, Mode
+from litpolicy.runtime.messages import in_batches, log, progress
+from litpolicy.runtime.types import Array, Metrics, Mode
 
 from .core.distributed import all_gather
 from .core.means import mean_by_name
 from .language.algorithm import LanguageAlgorithm
 from .language.display import SHOWN_ANSWERS
 from .language.encoders import Demonstrations
+from .language.watching.scores import ScoredRow
+
+ANSWERS_AT_ONCE = 256
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:
@@ -62,6 +68,8 @@ class SFT(LanguageAlgorithm):
         self.router_loss_coef = router_loss_coef
         self.val_answers = val_answers
         self.test_answers = test_answers
+        # For each held-out row: its summed loss, its right tokens, and all its targets.
+        self._row_sums: defaultdict[int, Array] = defaultdict(partial(np.zeros, 3))
 
     def prepare_rows(self) -> None:
         """Tokenise the demonstrations."""
@@ -107,9 +115,15 @@ class SFT(LanguageAlgorithm):
         return "val/loss", "min"
 
     def validation_step(self, batch: list[Row], batch_idx: int) -> None:
-        """Measure the loss on held-out rows."""
-        for inputs in self.lm.passes([tokens for row in batch for tokens in row.sequences]):
-            self.eval_means.update(token_metrics(self.lm.score(inputs)), len(inputs.target))
+        """Measure the loss on held-out rows, and keep each row's own."""
+        sequences = [(row.number, tokens) for row in batch for tokens in row.sequences]
+        for inputs in self.lm.passes([tokens for _, tokens in sequences]):
+            scores = self.lm.score(inputs)
+            self.eval_means.update(token_metrics(scores), len(inputs.target))
+            by_token = torch.stack([-scores.log_probs, scores.is_top.float(), torch.ones_like(scores.log_probs)], 1)
+            counts = [sequences[index][1].count for index in inputs.sequences]
+            for index, part in zip(inputs.sequences, by_token.double().cpu().split(counts), strict=True):
+                self._row_sums[sequences[index][0]] += part.sum(0).numpy()
 
     test_step = validation_step
 
@@ -123,7 +137,7 @@ class SFT(LanguageAlgorithm):
         if split == "test" or not self.evaluated_rows("test"):  # the split that the report shows
             wanted = self.test_answers if split == "test" else self.val_answers
             self._answer(split, min(wanted, SHOWN_ANSWERS))
-        return self.summarise(self.eval_means.take())
+        return self._conclude(split, {})
 
     def on_validation_epoch_end(self) -> None:
         """Publish the loss, and the task's metrics on some answers."""
@@ -134,21 +148,43 @@ class SFT(LanguageAlgorithm):
         self._publish("test", self.test_answers)
 
     def _publish(self, split: str, answers: int) -> None:
-        metrics = self.summarise(self.eval_means.take())
-        answered = self._answer(split, answers if self.data.metric_names else min(answers, SHOWN_ANSWERS))
-        self.publish(split, metrics | self._task_metrics(split, answered))
+        rows = self.evaluated_rows(split)
+        if self.answers_every_row:
+            answers = rows
+        elif not self.data.metric_names:
+            answers = min(answers, SHOWN_ANSWERS)
+        elif answers < rows and self.trainer.state.fn != "fit":
+            log.info(f"The task's metrics are from the first {answers:,} of {rows:,} rows: see model.{split}_answers.")
+        self.publish(split, self._conclude(split, self._answer(split, answers)))
 
-    def _answer(self, split: str, count: int) -> list[tuple[Example, Answer]]:
+    def _answer(self, split: str, count: int) -> dict[int, tuple[Example, Answer]]:
         """Answer this process's share of the first rows of a held-out split, and show a few."""
-        rows = range(self.global_rank, min(count, self.evaluated_rows(split)), self.trainer.world_size)
-        examples = [example for example in self.data.examples(split, rows) if example and example.prompt is not None]
-        answers = [answer or Answer("", "", stopped=False) for answer in self.greedy_answers(examples)]
-        self.show_answers(split, examples, answers)
-        return list(zip(examples, answers, strict=True))
+        mine = range(self.global_rank, min(count, self.evaluated_rows(split)), self.trainer.world_size)
+        answered: dict[int, tuple[Example, Answer]] = {}
+        for rows in in_batches(mine, ANSWERS_AT_ONCE, f"Answering {split}"):
+            numbered = zip(rows, self.data.examples(split, rows), strict=True)
+            examples = {row: example for row, example in numbered if example and example.prompt is not None}
+            for (row, example), answer in zip(examples.items(), self.greedy_answers([*examples.values()]), strict=True):
+                answered[row] = example, answer or Answer("", "", stopped=False)
+        self.show_answers(split, [pair[0] for pair in answered.values()], [pair[1] for pair in answered.values()])
+        return answered
 
-    def _task_metrics(self, split: str, answered: list[tuple[Example, Answer]]) -> Metrics:
-        mine = [(answer, self.data.score(example, answer)) for example, answer in answered]
-        scored = [pair for share in all_gather(mine, self.trainer.world_size) for pair in share]
-        if not scored:
-            return {}
-        return mean_by_name(scores for _, scores in scored) | self.data.review(split, [answer for answer, _ in scored])
+    def _conclude(self, split: str, answered: dict[int, tuple[Example, Answer]]) -> Metrics:
+        """Join the losses and the task's scores of all processes."""
+        metrics = self.summarise(self.eval_means.take())
+        mine = {row: (answer, self.data.score(example, answer)) for row, (example, answer) in answered.items()}
+        shares = all_gather((dict(self._row_sums), mine), self.trainer.world_size)
+        self._row_sums.clear()
+        sums = {row: values for share, _ in shares for row, values in share.items()}
+        scored = {row: pair for _, share in shares for row, pair in share.items()}
+        if scored:
+            metrics |= mean_by_name(scores for _, scores in scored.values())
+            metrics |= self.data.review(split, [answer for answer, _ in scored.values()])
+        rows = []
+        for row in range(max(sums, default=-1) + 1):
+            answer, scores = scored.get(row, (None, {}))
+            loss, correct, tokens = sums.get(row, (math.nan, math.nan, 1))
+            rows.append(
+                ScoredRow({"loss": loss / tokens, "token_accuracy": correct / tokens, **scores}, answer, tokens)
+            )
+        return metrics | self.take_scores(split, rows)

@@ -16,7 +16,7 @@ from .types import Json
 T = TypeVar("T")
 
 # Raise one only together with a migration, and a test that opens a file of every earlier version.
-VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1}
+VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1, "rollouts": 1}
 _SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
 
 

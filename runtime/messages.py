@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
@@ -50,6 +50,15 @@ def bar_options() -> Json:
     is_main = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
     wait, interval = (2, 0.2) if sys.stderr.isatty() else (30, 30)
     return {"delay": wait, "mininterval": interval, "maxinterval": 60, "leave": False, "disable": not is_main}
+
+
+def in_batches(rows: range, size: int, name: str) -> Iterator[range]:
+    """Cut rows into batches, with a progress bar of the rows if they take long."""
+    with tqdm(desc=name, total=len(rows), unit="row", **bar_options()) as bar:
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size]
+            yield batch
+            bar.update(len(batch))
 
 
 def progress(items: Iterable[T], name: str, unit: str) -> Iterable[T]:

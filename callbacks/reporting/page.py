@@ -15,7 +15,7 @@ from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
 from .curves import curve_pictures
-from .summary import headline, score_table
+from .summary import headline, remarks, score_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +33,8 @@ def write_page(folder: Path, report: Json, module: Algorithm, command: str | Non
         title=report["config"].get("name") or report["algorithm"],
         headline=headline(results, module.data),
         table=score_table(results, ("val", "test"), module.data),
-        remarks=module.data.remarks(Outcome.of(results)),
+        remarks=remarks(results, module.data),
+        moved=record.details_of(Outcome.of(results).split).get("moved", {}),
         curves=curve_pictures(record.history, monitor, record.best_update),
         pictures=pictures,
         account=module.data.account(),

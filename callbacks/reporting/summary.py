@@ -32,8 +32,34 @@ def score_table(results: Json, splits: tuple[str, ...], data: Data) -> Table:
     if "test" in splits and results.get("baselines"):
         return _beside_baselines(results, shown, data)
     names = dict.fromkeys(name for split in shown for name in results[split])
-    body = [[name, *(number(results[split].get(name)) for split in shown)] for name in names]
+    body = [[name, *(_with_error(results, split, name) for split in shown)] for name in names]
+    counts = [results.get("rows", {}).get(split) for split in shown]
+    if any(counts):
+        body.append(["rows", *(f"{count:,}" if count else "" for count in counts)])
     return [["", *shown], *body] if body else []
+
+
+def _with_error(results: Json, split: str, name: str) -> str:
+    mean = number(results[split].get(name))
+    error = results.get("standard_errors", {}).get(split, {}).get(name)
+    return mean if error is None else f"{mean} ± {error:.2g}"
+
+
+def remarks(results: Json, data: Data) -> list[str]:
+    """Write the sentences below the table: the change in the main metric, row by row, and then the task's own."""
+    outcome = Outcome.of(results)
+    lines = []
+    changes = results.get("changes", {}).get(outcome.split, {})
+    name = next((name for name in (data.headline_metric, "reward", "loss") if name in changes), None)
+    if name is not None:
+        change = changes[name]
+        lines.append(
+            f"Row by row, {outcome.split} {name} changed by {change['mean']:+.3g} ± {change['standard_error']:.2g}: it "
+            f"rose in {change['higher']:,} of {change['rows']:,} rows, and fell in {change['lower']:,}."
+        )
+    if results.get("standard_errors", {}).get(outcome.split):
+        lines.append("Each ± is one standard error over the rows.")
+    return lines + data.remarks(outcome)
 
 
 def _beside_baselines(results: Json, shown: list[str], data: Data) -> Table:
@@ -52,7 +78,7 @@ def summary(results: Json, splits: tuple[str, ...], data: Data) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
     if "test" in splits:
-        lines += data.remarks(Outcome.of(results))
+        lines += remarks(results, data)
     return "\n".join(lines)
 
 

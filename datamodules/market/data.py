@@ -13,6 +13,7 @@ from litpolicy.datamodules.account import Account
 from litpolicy.datamodules.base import Data
 from litpolicy.datamodules.offline import Act, AllActions, Evaluation, OfflineData, Spaces, Statistics, Transitions
 from litpolicy.datamodules.readers.files import column_key
+from litpolicy.datamodules.readers.sources import require_one_path
 from litpolicy.datamodules.readers.splits import SPLITS
 from litpolicy.errors import listing, require
 from litpolicy.runtime import messages
@@ -30,7 +31,7 @@ from litpolicy.tasks.outcome import Outcome
 from .log import MarketLog
 from .preparing import PreparedMarket, market_table, prepare_market
 from .schema import Schema
-from .scoring import as_trader, pooled_test, run_backtests
+from .scoring import as_trader, decisions, pooled_test, run_backtests
 from .settings import MarketSettings
 
 
@@ -119,6 +120,7 @@ class MarketData(OfflineData):
         batch_size: int = 512,
         seed: int | None = None,
     ) -> None:
+        require_one_path(path)
         super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         self.remember_arguments()
         require(evidence_level is None or 0 < evidence_level <= 0.5, "data.evidence_level is above 0 and at most 0.5.")
@@ -154,6 +156,7 @@ class MarketData(OfflineData):
             planted_edge=planted_edge,
             seed=self.seed,
         )
+        self._given_settings = self.settings
         self._is_trained_on = False
         self._trained_schema: Schema | None = None
         self._logs: dict[str, MarketLog] = {}
@@ -166,6 +169,19 @@ class MarketData(OfflineData):
         """Note whether a policy is trained on this table, and if so read it."""
         self._is_trained_on |= stage == "fit"
         super().setup(stage)
+
+    def split_anew(self) -> None:
+        """Take up the fractions of the command at hand. A table that is scored whole has no folds."""
+        fractions = self.fractions
+        settings = self._given_settings
+        if (fractions["val"], fractions["test"]) != (settings.val_fraction, settings.test_fraction):
+            settings = replace(
+                settings, val_fraction=fractions["val"], test_fraction=fractions["test"], folds=1, fold=None
+            )
+        if settings != self.settings:
+            self.settings = settings
+            self._logs.clear()
+            vars(self).pop("prepared", None)
 
     @cached_property
     def prepared(self) -> PreparedMarket:
@@ -285,6 +301,10 @@ class MarketData(OfflineData):
         assert isinstance(earlier, MarketData)
         if earlier._test_backtests:
             self._earlier_backtests.append(earlier._test_backtests)
+
+    def scored_rows(self, split: str, policy: Act, share: float) -> pd.DataFrame:
+        """Make a table of the split's rows, each with the trade that the policy makes there, if any."""
+        return decisions(self.prepared, self.settings, split, policy, share)
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""

@@ -1,6 +1,7 @@
 """Backtest policies on a prepared market, beside the baselines."""
 
 import numpy as np
+import pandas as pd
 
 from litpolicy.datamodules.offline import Act, Evaluation
 from litpolicy.runtime.messages import progress
@@ -25,8 +26,7 @@ def run_backtests(
     prepared: PreparedMarket, settings: MarketSettings, split: str, policies: dict[str, Act], share: float
 ) -> dict[str, Backtest]:
     """Trade the first `share` of a split with each policy. On the test split, add the market's own baselines."""
-    rows = prepared.splits[split]
-    rows = rows[: max(2, round(len(rows) * share))]
+    rows = _first_rows(prepared, split, share)
     traders = {name: as_trader(prepared.states, act) for name, act in policies.items()}
     if split == "test":
         traders |= _baselines(prepared, settings)
@@ -37,6 +37,29 @@ def run_backtests(
     trades = backtests["policy"].trades
     trades["row"] = prepared.reading.rows[trades["row"].to_numpy()]  # as the user's table counts them
     return backtests
+
+
+def decisions(
+    prepared: PreparedMarket, settings: MarketSettings, split: str, policy: Act, share: float
+) -> pd.DataFrame:
+    """Make one line for each row that a backtest runs through."""
+    rows = _first_rows(prepared, split, share)
+    result = backtest(prepared.market, settings.rules, rows, prepared.ready, as_trader(prepared.states, policy))
+    trades = result.trades.set_index("row").reindex(rows)
+    return pd.DataFrame(
+        {
+            "row": prepared.reading.rows[rows],
+            "time": pd.to_datetime(prepared.market.time[rows], unit="ns", utc=True),
+            "side": trades["side"].astype(object).fillna("stay_out").to_numpy(),
+            "stake": trades["stake"].fillna(0).to_numpy(),
+            "profit": trades["profit"].fillna(0).to_numpy(),
+        }
+    )
+
+
+def _first_rows(prepared: PreparedMarket, split: str, share: float) -> range:
+    rows = prepared.splits[split]
+    return rows[: max(2, round(len(rows) * share))]
 
 
 def pooled_test(folds: list[dict[str, Backtest]], seed: int) -> Evaluation:

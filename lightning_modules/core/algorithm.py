@@ -31,6 +31,7 @@ from .distributed import sum_in_place
 from .gradients import clip_and_step, sum_gradients
 from .means import Means
 from .placement import placement, placement_warnings
+from .plan import plan
 from .record import Clock, Record
 from .resume import (
     CHANGED_DATA,
@@ -59,6 +60,8 @@ class Algorithm(LightningModule):
         arguments: What the constructor was given, for the report.
         figures: The test's plots, for the report.
         tables: The test's tables, each of which becomes a CSV file in the run's folder.
+        run_folder: Where the run leaves its files. The `Report` callback sets it.
+        answers_every_row: Whether an evaluation is to have an answer for each row, since they are written out.
         stopped_between_updates: Whether an error has stopped all processes at once, so that a checkpoint is sound.
         validation_due: Whether a validation has begun and not ended, so that a resumed run must make up for it.
     """
@@ -85,6 +88,8 @@ class Algorithm(LightningModule):
         self.warnings = Warnings()
         self.figures: dict[str, Figure] = {}
         self.tables: dict[str, DataFrame] = {}
+        self.run_folder: Path | None = None
+        self.answers_every_row = False
         self.position = Position()
         self.total_updates: int | None = None
         self.stopped_between_updates = False
@@ -143,6 +148,14 @@ class Algorithm(LightningModule):
     def provenance(self) -> Json:
         """Return what the report records, beside the config, of where the starting weights came from."""
         return {}
+
+    def preview(self, rows: Sequence[int] | None) -> list[str]:
+        """Write lines that show what would be trained, without making any network."""
+        return []
+
+    def scored_rows(self, split: str) -> "DataFrame":
+        """Make a table with one line for each row of the split that was just scored. Its column `row` orders them."""
+        raise NotImplementedError
 
     # What a subclass calls
 
@@ -265,8 +278,9 @@ class Algorithm(LightningModule):
             self._shape = self._run_shape()
 
     def on_train_start(self) -> None:
-        """Size the schedule, and start the clock."""
+        """Size the schedule, say how long it is, and start the clock."""
         self._start_counting()
+        log.info(plan(self.trainer, self.data, self.total_updates))
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
         """Collect the batch. Lightning insists on a loss, which `backward` then ignores."""
@@ -398,12 +412,15 @@ class Algorithm(LightningModule):
         self._shape = self._run_shape()  # the checkpoint's date may have changed the rows
         was = RunShape(**stored["shape"])
         self.position = Position(**stored["position"]).moved(was, self._shape)
-        if was.fingerprint != self._shape.fingerprint:
+        has_other_rows = was.fingerprint != self._shape.fingerprint
+        if has_other_rows:
             require(self.allow_changed_data, changed_data_message(stored))
             self.warnings.add(CHANGED_DATA)
         self.position.write_into(checkpoint, self.trainer)
         keep_new_settings(checkpoint, self.configure_optimizers())
         self.record = Record(**stored["record"])
+        if has_other_rows:
+            self.record.supersede_starting_scores()
         self.clock.update_seconds.extend(stored["update_seconds"])
         self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
         self.validation_due = stored.get("validation_due", False)

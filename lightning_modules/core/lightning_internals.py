@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from subprocess import Popen
-from typing import Any, ClassVar
+from typing import Any
 
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities import distributed
-from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from litpolicy.runtime.types import Checkpoint, Json
@@ -29,6 +29,12 @@ def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
     """Return the DataModule that the Trainer was given."""
     data: LightningDataModule | None = vars(trainer).get("datamodule")
     return data
+
+
+def attach(trainer: Trainer, module: LightningModule, data: LightningDataModule) -> None:
+    """Let a module find its Trainer and its data outside of any loop."""
+    module.trainer = trainer
+    vars(trainer)["datamodule"] = data
 
 
 def is_trial(trainer: Trainer) -> bool:
@@ -174,7 +180,7 @@ def amend_teardown(trainer: Trainer) -> None:
 class CommandsCLI(LightningCLI):
     """A LightningCLI whose subclass names its own commands, and runs them itself."""
 
-    commands: ClassVar[Mapping[str, str]]  # each with its description
+    commands: Mapping[str, str]  # each with its description
 
     def command_parser(self, name: str) -> LightningArgumentParser:
         """Make the empty parser of a command."""

@@ -21,6 +21,8 @@ class Record:
     warnings: list[str] = field(default_factory=list)
     history: dict[str, list[tuple[int, Metrics]]] = field(default_factory=dict)  # each split's curves
     examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)  # each split's, as the report shows them
+    details: dict[str, Json] = field(default_factory=dict)  # of some evaluations: standard errors, changes by row
+    rows_before: dict[str, Json] = field(default_factory=dict)  # each split's scores before training, row by row
 
     def remember(self, split: str, update: int, metrics: Metrics) -> None:
         """Add a point to the curves. Past the limit, the point that is closest to its neighbours goes."""
@@ -30,15 +32,37 @@ class Record:
             gaps = {index: points[index + 1][0] - points[index - 1][0] for index in range(1, MAX_POINTS)}
             del points[min(gaps, key=gaps.__getitem__)]
 
+    def keep_details(self, split: str, update: int, details: Json) -> None:
+        """Keep an evaluation's details. Those of a validation stay for as long as its weights are the best."""
+        if split == "val":
+            best = f"val at {self.best_update}"
+            self.details = {key: kept for key, kept in self.details.items() if key == best or " at " not in key}
+            self.details[f"val at {update}"] = details
+        self.details[split] = details
+
+    def details_of(self, split: str) -> Json:
+        """Return the details that go with a split's entry in `final_results`."""
+        if split == "val" and self.best_val:
+            return self.details.get(f"val at {self.best_update}", {})
+        return self.details.get(split, {})
+
     def supersede_starting_scores(self) -> None:
         """Put the scores from before training where nothing compares them with later ones."""
+        self.rows_before = {}
         for name in ("val_before", "test_before"):
+            self.details.pop(name, None)
             if name in self.results:
                 self.results.setdefault("superseded", {})[name] = self.results.pop(name)
 
     def final_results(self) -> Json:
         """Return the results of the weights that are kept: validation is that of the best update, if there is one."""
-        return {**self.results, "val": self.best_val or self.results["val"]}
+        results = {**self.results, "val": self.best_val or self.results["val"]}
+        for split in ("val_before", "val", "test_before", "test"):
+            details = self.details_of(split) if results.get(split) else {}
+            for part in ("standard_errors", "rows", "changes"):
+                if part in details:
+                    results.setdefault(part, {})[split] = details[part]
+        return results
 
 
 class Clock:

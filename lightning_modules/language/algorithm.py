@@ -31,13 +31,15 @@ from litpolicy.lm.sampling.requests import Answer, Request, Stops
 from litpolicy.lm.self_check import self_check
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
-from litpolicy.runtime.messages import log
+from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.torch_internals import hide_from_ddp
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
 
 from . import display, starting_weights
 from .fast_paths import agree_on_fast_paths
+from .watching.preview import preview_rows
+from .watching.scores import ScoredRow, Scores
 
 
 class LanguageAlgorithm(Algorithm):
@@ -129,6 +131,7 @@ class LanguageAlgorithm(Algorithm):
         self._engines: list[Engine] = []
         self._checked_on: torch.device | None = None
         self._has_rows = False
+        self._latest_scores: Scores | None = None
         self._exported_adapter = False
 
     # What a subclass supplies
@@ -212,8 +215,13 @@ class LanguageAlgorithm(Algorithm):
         """Tell the other processes of a fast path that has failed on a shape which this one met first."""
         agree_on_fast_paths(self._engines, self.warnings, self.trainer.world_size)
 
-    on_fit_start = on_test_start = on_predict_start = check_engines
+    on_fit_start = on_predict_start = check_engines
     on_predict_end = share_closed_paths
+
+    def on_test_start(self) -> None:
+        """Prove the fast paths, and say what is about to take a while."""
+        self.check_engines()
+        log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
 
     def on_validation_start(self) -> None:
         """Prove the fast paths, where validation is all that the Trainer runs."""
@@ -313,6 +321,37 @@ class LanguageAlgorithm(Algorithm):
         earlier = self.record.examples.get(split, [])
         self.record.examples[split] = display.report_rows(earlier, examples, answers, stage)
         self.show_text(f"{split}/answers", display.first_answers(examples, answers, self.lm.tokeniser))
+
+    def take_scores(self, split: str, rows: Sequence[ScoredRow]) -> Metrics:
+        """Record what all processes' rows show beyond their means, and return the metrics of each source."""
+        if self.trainer.sanity_checking or not rows:
+            return {}
+        scores = Scores(split, rows, self.data)
+        self._latest_scores = scores
+        record = self.record
+        details: Json = {"standard_errors": scores.standard_errors(), "rows": len(rows)}
+        is_shown = split == "test" or not self.evaluated_rows("test")  # as the report's split
+        if self.trainer.state.fn == "fit" and self.global_step == 0:
+            record.details[f"{split}_before"] = details
+            record.rows_before[split] = scores.stored()
+        elif split in record.rows_before:
+            details["changes"] = scores.changes(record.rows_before[split])
+            details["moved"] = scores.moved_rows(record.rows_before[split]) if is_shown else {}
+        record.keep_details(split, self.global_step, details)
+        return scores.by_source()
+
+    def scored_rows(self, split: str) -> pd.DataFrame:
+        """Make a table of the rows that were just scored."""
+        return pd.DataFrame() if self._latest_scores is None else self._latest_scores.table()
+
+    def preview(self, rows: Sequence[int] | None) -> list[str]:
+        """Tokenise the data, and write the spread of its lengths and some rows whole."""
+        self.prepare_rows()
+        return preview_rows(self.data, self.lm.tokeniser, rows, self.remarks_on)
+
+    def remarks_on(self, example: Example) -> list[str]:
+        """Add lines to the preview of a row."""
+        return []
 
     def show_text(self, tag: str, markdown: str) -> None:
         """Log text to TensorBoard, the only logger that takes any."""

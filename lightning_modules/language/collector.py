@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.text.tokens import Row
@@ -17,7 +17,7 @@ from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.messages import progress
+from litpolicy.runtime.messages import in_batches
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.rewards.finding import find_rewards
@@ -27,7 +27,8 @@ from litpolicy.tasks.rewards.runner import Completion, RewardResult, RewardRunne
 
 from .algorithm import LanguageAlgorithm
 from .metrics import held_out_metrics
-from .rollout import Group, Sample, has_signal
+from .rollout import Draw, Group, Sample, has_signal
+from .watching.scores import ScoredRow
 
 T = TypeVar("T")
 PROMPTS_AT_ONCE = 64  # in evaluation, whatever data.batch_size is
@@ -46,14 +47,6 @@ class RewardSettings:
     def __post_init__(self) -> None:
         require(0 < self.timeout < 1e8, "model.reward_timeout must be above 0 and below 1e8 seconds.")
         require(1 <= self.workers <= 1024, "model.reward_workers must be from 1 to 1,024.")
-
-
-class Draw(NamedTuple):
-    """A group that was sampled for training."""
-
-    slot: int  # its place in the global batch, which is the same however that batch is split
-    retry: int  # 0, unless it replaces a group whose rewards were equal
-    group: Group
 
 
 class Collector:
@@ -90,9 +83,20 @@ class Collector:
                 not missing,
                 f"The reward {reward.name} needs the column {listing(missing)}, but the data has: {listing(columns)}.",
             )
+            if reward.alternatives and not reward.alternatives & set(columns):
+                columns = self.algorithm.data.column_names(until=reward.alternatives)
+                require(
+                    reward.alternatives & set(columns),
+                    f"The reward {reward.name} needs a column named {' or '.join(sorted(reward.alternatives))}, but "
+                    f"the data has: {listing(columns)}.",
+                )
 
     def _is_read(self, column: str) -> bool:
         return any(reward.takes(name) for reward in self.runner.rewards for name in (column, column_key(column)))
+
+    def passing_total(self, pass_reward: float | None) -> float:
+        """Return the total reward that counts as a pass."""
+        return sum(max(reward.weight, 0) for reward in self.runner.rewards) if pass_reward is None else pass_reward
 
     def count_failures(self, groups: Sequence[Group]) -> Metrics:
         """Warn once for each reward whose failures are skipped, and return their share."""
@@ -162,11 +166,12 @@ class Collector:
         for retry in range(resamples + 1):
             seeds = [[derive_seed(*key, slot, retry, index) for index in range(generations)] for slot in rows]
             groups = dict(zip(rows, self.sample_groups("train", list(rows.values()), seeds), strict=True))
-            draws += [Draw(slot, retry, group) for slot, group in groups.items()]
+            file_rows = data.file_rows("train")
+            draws += [Draw(slot, retry, int(file_rows[rows[slot].number]), group) for slot, group in groups.items()]
             tied = [slot for slot, group in groups.items() if not has_signal(group)]
             if not tied or retry == resamples:
                 break
-            numbers = [derive_seed(*key, slot, retry) % data.size("train") for slot in tied]
+            numbers = [data.random_row(derive_seed(*key, slot, retry)) for slot in tied]
             rows = dict(zip(tied, data.token_rows("train", numbers), strict=True))
         return draws
 
@@ -185,18 +190,17 @@ class Collector:
         examples = [example for example in data.examples(split, range(count)) if example]
         greedy = [group[0].answer for group in groups]
         algorithm.show_answers(split, examples, greedy)
-        scores = self._from_all_processes(lambda: [data.score(examples[row], greedy[row]) for row in mine])
+        scores = dict(self._from_all_processes(lambda: [(row, data.score(examples[row], greedy[row])) for row in mine]))
         review = data.review(split, [sample.answer for group in groups for sample in group[1:] or group])
-        if pass_reward is None:
-            pass_reward = sum(max(reward.weight, 0) for reward in self.runner.rewards)
-        metrics = mean_by_name(held_out_metrics(group, pass_reward) for group in groups)
-        return metrics | mean_by_name(scores) | review | self.count_failures(groups)
+        passing = self.passing_total(pass_reward)
+        rows = [ScoredRow(held_out_metrics(groups[row], passing) | scores[row], greedy[row]) for row in range(count)]
+        metrics = mean_by_name(row.metrics for row in rows) | review | self.count_failures(groups)
+        return metrics | algorithm.take_scores(split, rows)
 
     def _answer_rows(self, split: str, numbers: range, generations: int) -> list[tuple[int, Group]]:
         seed = self.algorithm.seed
         groups = []
-        for start in progress(range(0, len(numbers), PROMPTS_AT_ONCE), f"Answering {split}", "batch"):
-            part = numbers[start : start + PROMPTS_AT_ONCE]
+        for part in in_batches(numbers, PROMPTS_AT_ONCE, f"Answering {split}"):
             seeds = [[None, *(derive_seed(seed, split, row, index) for index in range(generations))] for row in part]
             groups += self.sample_groups(split, self.algorithm.data.token_rows(split, part), seeds)
         return list(zip(numbers, groups, strict=True))

@@ -32,9 +32,7 @@ def report_rows(
     before = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}
     rows: list[dict[str, str]] = []
     for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
-        prompt = _said(example.asked)
-        if len(prompt) > SHOWN_CHARACTERS:
-            prompt = "…" + prompt[-SHOWN_CHARACTERS:]
+        prompt = prompt_text(example)
         texts = {BEFORE: before[prompt]} if prompt in before else {}
         texts[stage] = answer.text[: 3 * SHOWN_CHARACTERS]
         if example.prompt is not None and example.completion:
@@ -42,6 +40,12 @@ def report_rows(
         if not any(row["Prompt"] == prompt for row in rows):  # a greedy answer to it would only repeat
             rows.append({"Prompt": prompt, **texts})
     return rows
+
+
+def prompt_text(example: Example) -> str:
+    """Return the end of a row's prompt, for the report."""
+    prompt = _said(example.asked)
+    return "…" + prompt[-SHOWN_CHARACTERS:] if len(prompt) > SHOWN_CHARACTERS else prompt
 
 
 def _said(text: str | Messages | None) -> str:

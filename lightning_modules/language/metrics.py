@@ -1,5 +1,6 @@
 """What is logged about samples and their groups."""
 
+import math
 import re
 import statistics
 from collections.abc import Sequence
@@ -47,5 +48,13 @@ def held_out_metrics(group: Group, pass_reward: float) -> Metrics:
     totals = [sample.reward.total for sample in sampled if sample.reward.total is not None]
     if totals:
         metrics["sampled_reward"] = statistics.fmean(totals)
-        metrics["pass_at_k"] = max(totals) >= pass_reward - 1e-9
+        passed = sum(total >= pass_reward - 1e-9 for total in totals)
+        metrics["pass_at_k"] = passed > 0
+        for k in (2**power for power in range(len(totals).bit_length())):
+            metrics[f"pass_at_{k}"] = pass_at(k, len(totals), passed)
     return metrics
+
+
+def pass_at(k: int, sampled: int, passed: int) -> float:
+    """Estimate without bias the chance that one of k answers passes (Chen et al. 2021, arXiv:2107.03374)."""
+    return 1 - math.comb(sampled - passed, k) / math.comb(sampled, k)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,15 @@ class Sample:
 
 
 Group = list[Sample]  # the samples for one prompt
+
+
+class Draw(NamedTuple):
+    """A group that was sampled for training."""
+
+    slot: int  # its place in the global batch, which is the same however that batch is split
+    retry: int  # 0, unless it replaces a group whose rewards were equal
+    row: int  # its prompt's, as the input counts them
+    group: Group
 
 
 def has_signal(group: Group) -> bool:

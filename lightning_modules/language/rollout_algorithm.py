@@ -15,6 +15,7 @@ from litpolicy.lm.engine import Scores
 from litpolicy.lm.hub.lora import lora_settings
 from litpolicy.lm.reference import Reference
 from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 from litpolicy.tasks.rewards.finding import describe
 
@@ -23,10 +24,12 @@ from .collector import Collector, RewardSettings
 from .display import best_and_worst
 from .encoders import Prompts
 from .metrics import training_metrics
-from .rollout import Group, Piece, Rollout, has_signal
+from .rollout import Draw, Group, Piece, Rollout
+from .watching.health import Health
+from .watching.reference_rewards import reference_rewards
+from .watching.rollout_log import RolloutLog
 
 Entry = str | Json
-SILENT_UPDATES = 10  # without a signal, before the warning
 MAX_GAP = {"32-true": 0.01, "bf16-mixed": 0.25}  # a mean difference in log-probability that rounding cannot explain
 
 
@@ -48,6 +51,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         top_p: Sample from the likeliest tokens that hold this share of the probability.
         eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
         pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
+        rollout_log_mb: The most megabytes that the run's rollouts/ may hold. 0 writes none.
     """
 
     code_arguments = ("rewards",)
@@ -69,17 +73,20 @@ class RolloutAlgorithm(LanguageAlgorithm):
         top_p: float = 1.0,
         eval_generations: int = 4,
         pass_reward: float | None = None,
+        rollout_log_mb: float = 1000.0,
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
         require(min(num_generations, num_minibatches) >= 1, "model.num_generations and num_minibatches start at 1.")
         require(0 <= kl_coef < math.inf, "model.kl_coef must be at least 0.")
         require(eval_generations >= 0, "model.eval_generations must be at least 0.")
+        require(rollout_log_mb >= 0, "model.rollout_log_mb must be at least 0.")
         self.num_generations = num_generations
         self.kl_coef = kl_coef
         self.num_minibatches = num_minibatches
         self.eval_generations = eval_generations
         self.pass_reward = pass_reward
+        self.rollout_log_mb = rollout_log_mb
         self.sampling = Sampling(temperature, top_k, top_p)
 
         entries = _listed(rewards)
@@ -93,7 +100,9 @@ class RolloutAlgorithm(LanguageAlgorithm):
             self.warnings.add(f"model.lora's dropout is off in {name}, where it would distort the ratio.")
         self.train_means.include(["resampled", "seconds/sampling", "seconds/reward", "seconds/training"])
         self.latest_rollout: Rollout | None = None
-        self._silent_updates = 0
+        self._health = Health()
+        self._draws: list[Draw] = []  # of the current update
+        self._rollout_log: RolloutLog | None = None
 
     # What `update` calls
 
@@ -110,7 +119,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         draws = self.collector.draw(batches, self.num_generations, resamples)
         kept = list({draw.slot: draw.group for draw in draws}.values())  # each slot's last draw
         self._log_first_draws([draw.group for draw in draws if draw.retry == 0])
-        self._warn_without_signal(kept)
+        self._warn_if_learning_nothing(kept)
+        self._draws += draws
         replacements = [sample.answer for draw in draws if draw.retry > 0 for sample in draw.group]
         if replacements:
             self.data.review("train", replacements)  # for the task to remember
@@ -164,15 +174,29 @@ class RolloutAlgorithm(LanguageAlgorithm):
         """Count the reference as one more copy."""
         return super().bytes_per_trained_weight() + (4 if self.kl_coef else 0)
 
+    def on_train_start(self) -> None:
+        """Open the log of the rollouts, at the update that the run goes on from."""
+        super().on_train_start()
+        self._rollout_log = None
+        if self.run_folder is not None and self.trainer.is_global_zero:
+            self._rollout_log = RolloutLog(self.run_folder / "rollouts", self.rollout_log_mb * 1e6, self.global_step)
+            self._rollout_log.is_full = self._log_is_full in self.warnings
+        if not self.rollout_log_mb:
+            self._rollout_log = None
+
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add the count behind the warning of no signal."""
+        """Add what the warnings of learning nothing rest on."""
         super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"]["silent_updates"] = self._silent_updates
+        checkpoint["litpolicy"]["health"] = self._health.stored()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take up that count."""
+        """Take that up."""
         super().on_load_checkpoint(checkpoint)
-        self._silent_updates = checkpoint["litpolicy"].get("silent_updates", 0)
+        self._health = Health(checkpoint["litpolicy"].get("health", ()))
+
+    def remarks_on(self, example: Example) -> list[str]:
+        """Tell a preview what the rewards give a row's own answer."""
+        return reference_rewards(self.collector.runner, self.lm.tokeniser, example)
 
     # Evaluation
 
@@ -205,7 +229,9 @@ class RolloutAlgorithm(LanguageAlgorithm):
         start = time.perf_counter()
         seconds = self.collector.seconds
         seconds.clear()
+        self._draws = []
         super().run_update(batches)
+        self._log_rollouts()
         phases = {f"seconds/{phase}": seconds[phase] for phase in ("sampling", "reward")}
         phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())
         self.train_means.update(phases, 1)
@@ -216,17 +242,21 @@ class RolloutAlgorithm(LanguageAlgorithm):
         metrics = training_metrics(groups) | self.data.review("train", answers) | self.collector.count_failures(groups)
         self.log_mean(metrics, len(answers))
 
-    def _warn_without_signal(self, groups: list[Group]) -> None:
-        if self.num_generations == 1:  # then the answers to all prompts are compared
-            groups = [[sample for group in groups for sample in group]]
-        is_silent = len(groups[0]) > 1 and not any(map(has_signal, groups))
-        self._silent_updates = self._silent_updates + 1 if is_silent else 0
-        if self._silent_updates == SILENT_UPDATES:
-            self.warnings.add(
-                f"For {SILENT_UPDATES} updates in a row, the answers compared had equal rewards or none, so nothing "
-                "was learned. Unless the task is solved, warm-start with SFT, give partial credit, or raise "
-                "model.temperature, model.num_generations or model.max_new_tokens."
-            )
+    def _warn_if_learning_nothing(self, groups: list[Group]) -> None:
+        can_stop = bool(self.stops.token_ids or self.stops.strings)
+        passing = self.collector.passing_total(self.pass_reward)
+        for warning in self._health.warnings(groups, passing, can_stop=can_stop):
+            self.warnings.add(warning)
+
+    def _log_rollouts(self) -> None:
+        if self._rollout_log is not None:
+            self._rollout_log.write(self.global_step + 1, self._draws, self.lm.tokeniser)
+            if self._rollout_log.is_full:
+                self.warnings.add(self._log_is_full)
+
+    @property
+    def _log_is_full(self) -> str:
+        return f"rollouts/ has reached model.rollout_log_mb={self.rollout_log_mb:g}, so later rollouts are not written."
 
     def summarise(self, means: Metrics) -> Metrics:
         """Show the latest rollout's best and worst answers, and warn of what the means reveal."""

@@ -435,6 +435,15 @@ class OfflineAlgorithm(Algorithm):
             )
         return means
 
+    def scored_rows(self, split: str) -> pd.DataFrame:
+        """Make a table of what the policy does at each row of a split."""
+        return self.data.scored_rows(split, self.policy().act, self._evaluated_share(split))
+
+    def preview(self, rows: Sequence[int] | None) -> list[str]:
+        """Show the observations, the actions and some training rows."""
+        self.data.print_account()
+        return self.data.preview(rows)
+
     def predict_step(self, batch: Tensor, batch_idx: int) -> pd.DataFrame | None:
         """Make a table with the action for each row of the data."""
         return self.data.decide(self.policy().act) if len(batch) else None
