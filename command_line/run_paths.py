@@ -45,6 +45,8 @@ def _found(value: object, folders: list[Path]) -> object:
         return [_found(entry, folders) for entry in value]
     if isinstance(value, dict) and "class_path" in value:
         return value | {"class_path": _found(value["class_path"], folders)}
+    if isinstance(value, dict) and "path" in value:  # one of several sources
+        return value | {"path": _found(value["path"], folders)}
     if not isinstance(value, str) or value.startswith("~") or _exists(value, Path()):
         return value
     return next((str(folder / value) for folder in folders if _exists(value, folder)), value)

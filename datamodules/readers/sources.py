@@ -69,9 +69,8 @@ def named_split(path: str, endings: Collection[str]) -> str | None:
 
 def require_one_path(path: object) -> None:
     """Refuse a list or a table in memory, for a DataModule that reads tables from files."""
-    is_list = isinstance(path, str) and re.fullmatch(r"\[.*\]", path)  # as the command line gives one
     require(
-        isinstance(path, str | PurePath | None) and not is_list,
+        isinstance(path, str | PurePath | None),
         "Only text data takes a list or a DataFrame as data.path. For a table, give one file, or a folder or a glob "
         "of files with the same columns. Save a DataFrame with to_parquet.",
     )

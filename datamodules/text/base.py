@@ -326,7 +326,8 @@ class TextRows(Data):
     def _parts(self) -> "list[tuple[int, Dataset]]":
         """The converted rows of each source, with the key that they are stored under."""
         parts = []
-        for source in self.sources or [None]:
+        sources: Sequence[Source | None] = self.sources
+        for source in sources or [None]:
             self._source_being_read = source
             raw = self.raw_rows(source)
             key = self._key(source, raw)
