@@ -16,22 +16,23 @@ from torch import Tensor
 from litpolicy.datamodules.account import Account
 from litpolicy.datamodules.base import Data
 from litpolicy.datamodules.loader import Loader, Shuffle
-from litpolicy.datamodules.readers.cache import cached_map, cached_rows, column, digest, joined
+from litpolicy.datamodules.readers.cache import cached_map, column, digest
 from litpolicy.datamodules.readers.files import DATA_FILES
 from litpolicy.datamodules.readers.in_memory import content_hash, replace_tables
 from litpolicy.datamodules.readers.sources import named_split
-from litpolicy.errors import UsageError, require
+from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark, log
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.rewards import Reward
 
-from . import stored, tokens
+from . import tokens
 from .paths import DataPath, Source, read_sources
-from .selection import Inventory, Selection, SplitSettings
+from .selection import Selection, SplitSettings
 from .sources import RowSource
 from .stored import Converted as Converted
+from .stored import StoredRows, store
 from .tally import Tally
 from .tokens import Encoded, Encoder, LengthLimit, Row
 
@@ -129,7 +130,7 @@ class TextRows(Data):
 
     def size(self, split: str) -> int:
         """Count the rows in a split, or in its sample if it has one. Tokenising may drop some."""
-        return len(self._rows) if split == "predict" else len(self._selection.used[split])
+        return len(self._stored) if split == "predict" else len(self._selection.used[split])
 
     def examples(self, split: str, numbers: Sequence[int]) -> list[Example | None]:
         """Return rows of a split as text. Only `predict` has rows without a prompt."""
@@ -147,7 +148,7 @@ class TextRows(Data):
         """Name the source of each of these rows, in a form fit for a metric's name. With one source, return None."""
         if len(self.sources) < 2:
             return None
-        return [self.sources[source].name for source in self._inventory.sources[self._rows_of(split, numbers)]]
+        return [self.sources[source].name for source in self._stored.inventory.sources[self._rows_of(split, numbers)]]
 
     def random_row(self, seed: int) -> int:
         """Draw the number of one training row outside an epoch's order, by the sources' weights if they have any."""
@@ -162,10 +163,10 @@ class TextRows(Data):
         """Tokenise any row of the input once more, for a preview. Returns its place too."""
         assert self._encoder is not None, "an algorithm must call `tokenise` first"
         example = self._example(row)
-        problems = self._row_notes.problems(np.array([row]))
+        problems = self._stored.notes.problems(np.array([row]))
         if problems or example is None:
-            return self._place(row), Encoded(problem=Remark(problems[0].reason, problems[0].remedy))
-        return self._place(row), self._encoder.encode(example, self._length_limit(self._encoder.max_positions))
+            return self._stored.place(row), Encoded(problem=Remark(problems[0].reason, problems[0].remedy))
+        return self._stored.place(row), self._encoder.encode(example, self._length_limit(self._encoder.max_positions))
 
     def fetch(self, split: str, indices: Tensor) -> list[Row]:
         """Return a batch of tokenised rows."""
@@ -186,15 +187,16 @@ class TextRows(Data):
         """Tokenise the rows as an algorithm learns from them. Drop and count those that it cannot use."""
         limit = self._length_limit(encoder.max_positions)
         selection = self._selection
-        key = ([key for key, _ in self._parts], digest(selection.in_order.tobytes()), encoder.key, limit)
+        key = (self._stored.keys, digest(selection.in_order.tobytes()), encoder.key, limit)
         if key == self._tokens_key:
             return
         encode = partial(tokens.encode_batch, encoder, limit)
-        self._tokenised = cached_map(key, tokens.SCHEMA, self._rows.select(selection.in_order), encode, "Tokenising")
+        rows = self._stored.dataset.select(selection.in_order)
+        self._tokenised = cached_map(key, tokens.SCHEMA, rows, encode, "Tokenising")
         self._tokens_key = key
         self._encoder = encoder
         is_usable = column(self._tokens, "longest") > 0
-        self._require_rows(selection.in_order, is_usable, self._token_notes())
+        self._stored.require_rows(selection.in_order, is_usable, self._token_notes())
         usable = is_usable[self._places(selection.chosen)]
         selection.keep(usable)
         self._introduce(encoder, selection.chosen[usable][:1])
@@ -216,10 +218,10 @@ class TextRows(Data):
             "source": self.path or "generated data",
             "generated": self.path is None,
             "fingerprint": hashlib.sha256(trained).hexdigest()[:16],
-            "rows": len(self._rows),
+            "rows": len(self._stored),
             "kept": kept,
             "cut": cut,
-            "dropped": len(self._rows) - kept - cut,
+            "dropped": len(self._stored) - kept - cut,
             **selection.counts(),
         }
         if len(self.sources) > 1:
@@ -229,8 +231,8 @@ class TextRows(Data):
     def account(self) -> Account | None:
         """Tell what became of the rows. Tokenising them may add to that."""
         selection = self._selection
-        unusable = self._row_notes.problems(self._row_notes.has_problem)
-        account = Account(len(self._rows), sum(map(len, selection.members.values())), unusable)
+        unusable = self._stored.notes.problems(self._stored.notes.has_problem)
+        account = Account(len(self._stored), sum(map(len, selection.members.values())), unusable)
         used = selection.in_order
         if self._tokenised is not None:
             is_usable = column(self._tokens, "longest") > 0
@@ -239,10 +241,10 @@ class TextRows(Data):
             account.dropped += notes.problems(~is_usable)
             account.partly_used += [*notes.problems(is_usable), *notes.remarks(is_usable)]
             account.unread += notes.unread(is_usable)
-        account.dropped += selection.surplus(self._place)
-        account.unscored += selection.unscored(self._place)
-        account.partly_used += self._row_notes.remarks(used)
-        account.unread += [name for name in self._row_notes.unread(used) if not self.is_read_by_rewards(name)]
+        account.dropped += selection.surplus(self._stored.place)
+        account.unscored += selection.unscored(self._stored.place)
+        account.partly_used += self._stored.notes.remarks(used)
+        account.unread += [name for name in self._stored.notes.unread(used) if not self.is_read_by_rewards(name)]
         return account
 
     # Lightning's hooks, and what they call
@@ -270,9 +272,9 @@ class TextRows(Data):
         """Say how many of the rows `validate` or `test` scores, and how to score them all."""
         if self.path is None:
             return None
-        note = f"Scoring {self.size(split):,} of the {len(self._rows):,} rows of {self.path}"
+        note = f"Scoring {self.size(split):,} of the {len(self._stored):,} rows of {self.path}"
         if not self._scores_all_rows:
-            if self.size(split) == len(self._rows):
+            if self.size(split) == len(self._stored):
                 return f"{note}."
             return f"{note}, from its {split} split. To score them all, add --data.score_all true."
         note += f". It is not split, and data.max_rows and data.max_{split}_rows do not apply."
@@ -295,6 +297,9 @@ class TextRows(Data):
     def _tokens(self) -> "Dataset":
         assert self._tokenised is not None, "an algorithm must call `tokenise` first"
         return self._tokenised
+
+    def _token_notes(self) -> Tally:
+        return Tally(self._tokens, self._selection.in_order, self._stored.place)
 
     def _places(self, rows: Array) -> Array:
         """Find rows of the file among the tokenised ones."""
@@ -323,18 +328,18 @@ class TextRows(Data):
     # Reading and splitting
 
     @cached_property
-    def _parts(self) -> "list[tuple[int, Dataset]]":
-        """The converted rows of each source, with the key that they are stored under."""
+    def _stored(self) -> StoredRows:
+        """The converted rows of all sources."""
+        keys = []
         parts = []
         sources: Sequence[Source | None] = self.sources
         for source in sources or [None]:
             self._source_being_read = source
             raw = self.raw_rows(source)
-            key = self._key(source, raw)
-            rows = partial(stored.converted_rows, raw, self.convert)
-            parts.append((key, cached_rows(key, stored.SCHEMA, rows, source.label if source else "The generated data")))
+            keys.append(self._key(source, raw))
+            parts.append(store(keys[-1], raw, self.convert, source.label if source else "The generated data"))
         self._source_being_read = None
-        return parts
+        return StoredRows(keys, parts, self.sources)
 
     def _key(self, source: Source | None, raw: RowSource) -> int:
         """Hash all that a source's converted rows depend on: its raw rows, the settings, and a subclass's code."""
@@ -345,28 +350,18 @@ class TextRows(Data):
         own = source and (source.label, source.columns, len(self.sources) > 1)
         return digest(repr((type(self).__qualname__, code, replace_tables(settings, content_hash), own, raw.key)))
 
-    @cached_property
-    def _rows(self) -> "Dataset":
-        return joined([rows for _, rows in self._parts])
-
     def _rows_of(self, split: str, numbers: Sequence[int]) -> Array:
         """Find rows of a split among all those that were read."""
         indices = np.array(list(numbers), np.int64)
         return indices if split == "predict" else self._selection.used[split][indices]
 
     def _example(self, row: int) -> Example | None:
-        fields = json.loads(self._rows[row]["example"])
+        fields = json.loads(self._stored.dataset[row]["example"])
         return None if fields is None else Example(**fields)
 
     @cached_property
-    def _inventory(self) -> Inventory:
-        sources = np.repeat(np.arange(len(self._parts)), [len(rows) for _, rows in self._parts])
-        passes = ~self._row_notes.has_problem
-        return Inventory(sources, column(self._rows, "group"), column(self._rows, "split"), passes)
-
-    @cached_property
     def _selection(self) -> Selection:
-        self._require_rows(np.arange(len(self._rows)), self._inventory.passes)
+        self._stored.require_rows(np.arange(len(self._stored)), self._stored.inventory.passes)
         settings = SplitSettings(
             fractions={"val": self.val_fraction, "test": self.test_fraction},
             sample_sizes={"val": self.max_val_rows, "test": self.max_test_rows},
@@ -376,30 +371,4 @@ class TextRows(Data):
             scored_split=self.scored_split,
             scores_all_rows=self._scores_all_rows,
         )
-        return Selection(self._inventory, self.sources, settings, self.warnings)
-
-    # Counting
-
-    @cached_property
-    def _row_notes(self) -> Tally:
-        return Tally(self._rows, np.arange(len(self._rows)), self._place)
-
-    def _token_notes(self) -> Tally:
-        return Tally(self._tokens, self._selection.in_order, self._place)
-
-    def _place(self, row: int) -> str:
-        return str(self._rows[row]["place"])
-
-    def _require_rows(self, rows: Array, is_usable: Array, token_notes: Tally | None = None) -> None:
-        """Refuse a source of which none of these rows is usable, and give the reasons."""
-        sources = self._inventory.sources
-        emptied = np.setdiff1d(sources[rows], sources[rows[is_usable]])
-        if not len(emptied):
-            return
-        source = emptied[0]
-        dropped = self._row_notes.problems(self._row_notes.has_problem & (sources == source))
-        if token_notes is not None:
-            dropped += token_notes.problems(sources[rows] == source)
-        reasons = " ".join(f"Dropped {entry.with_remedy()}" for entry in dropped)
-        whose = f" of {self.sources[source].label}" if len(self.sources) > 1 else ""
-        raise UsageError(f"No row{whose} is left to use. {reasons}")
+        return Selection(self._stored.inventory, self.sources, settings, self.warnings)

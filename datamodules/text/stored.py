@@ -3,20 +3,28 @@
 import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
-from litpolicy.datamodules.readers.cache import digest
+from litpolicy.datamodules.readers.cache import cached_rows, column, digest, joined
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
 from litpolicy.datamodules.readers.splits import split_index
 from litpolicy.errors import UsageError, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark, progress
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.types import Array, Json
 
+from .paths import Source
+from .selection import Inventory
 from .sources import RowSource
-from .tally import Notes
+from .tally import Notes, Tally
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 SCHEMA = pa.schema(
     {
@@ -41,7 +49,54 @@ class Converted:
     read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
 
 
-def converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> Iterator[Json]:
+class StoredRows:
+    """The converted rows of all sources, one source after another.
+
+    Args:
+        keys: What each part is stored under.
+        parts: The rows of each source, or else the generated ones.
+    """
+
+    def __init__(self, keys: list[int], parts: list["Dataset"], sources: list[Source]) -> None:
+        self.keys = keys
+        self.dataset = joined(parts)
+        self.notes = Tally(self.dataset, np.arange(len(self)), self.place)
+        self.inventory = Inventory(
+            sources=np.repeat(np.arange(len(parts)), [len(part) for part in parts]),
+            groups=column(self.dataset, "group"),
+            stated=column(self.dataset, "split"),
+            passes=~self.notes.has_problem,
+        )
+        self._sources = sources
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def place(self, row: int) -> str:
+        """Name a row's place in its file, for a message."""
+        return str(self.dataset[row]["place"])
+
+    def require_rows(self, rows: Array, is_usable: Array, token_notes: Tally | None = None) -> None:
+        """Refuse a source of which none of these rows is usable, and give the reasons."""
+        sources = self.inventory.sources
+        emptied = np.setdiff1d(sources[rows], sources[rows[is_usable]])
+        if not len(emptied):
+            return
+        source = emptied[0]
+        dropped = self.notes.problems(self.notes.has_problem & (sources == source))
+        if token_notes is not None:
+            dropped += token_notes.problems(sources[rows] == source)
+        reasons = " ".join(f"Dropped {entry.with_remedy()}" for entry in dropped)
+        whose = f" of {self._sources[source].label}" if len(self._sources) > 1 else ""
+        raise UsageError(f"No row{whose} is left to use. {reasons}")
+
+
+def store(key: int, source: RowSource, convert: Callable[[Json], Converted], name: str) -> "Dataset":
+    """Return a source's converted rows, from the cache if they are there. `name` is for a message."""
+    return cached_rows(key, SCHEMA, partial(_converted_rows, source, convert), name)
+
+
+def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> Iterator[Json]:
     """Convert raw rows into the columns of `SCHEMA`."""
     for place, raw, split in progress(source.rows(), "Reading", "row"):
         try:
