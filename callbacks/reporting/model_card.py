@@ -1,5 +1,7 @@
 """The export's README.md."""
 
+from dataclasses import dataclass
+
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.markup import code, table
 from litpolicy.runtime.types import Json
@@ -8,14 +10,41 @@ from litpolicy.tasks.outcome import Outcome
 from .summary import held_out
 
 
-def model_card(module: Algorithm) -> str:
-    """Say what was trained on what, how it scored, and how to use it."""
+@dataclass(frozen=True)
+class Weights:
+    """What is known of some exported weights.
+
+    Attributes:
+        source: The data that they were trained on, if a report records it.
+        results: Their own scores, and no others', in the form of a report's results.
+        has_report: Whether they are those that a finished run kept, so that its report is beside them.
+    """
+
+    update: int
+    source: str | None
+    results: Json
+    warnings: list[str]
+    has_report: bool
+
+
+def model_card(module: Algorithm, weights: Weights | None = None) -> str:
+    """Say what was trained on what, how it scored, and how to use it. Without `weights`, they are the kept ones."""
     name = type(module).__name__
-    results = module.record.final_results()
+    if weights is None:
+        update = module.record.best_update or module.global_step
+        warnings = [*module.data.warnings, *module.warnings]
+        weights = Weights(
+            update, module.data.describe()["source"], module.record.final_results(), warnings, has_report=True
+        )
+    results = weights.results
+    details = "`train_report.json` has every setting."
+    if not weights.has_report:
+        details = "They are exported from a checkpoint, and have not been scored on the test split."
     parts = [
         f"---\ntags:\n- litpolicy\n- {name.lower()}\n---",
         f"# {name} policy",
-        f"Trained with litpolicy on {code(module.data.describe()['source'])}. `train_report.json` has every setting.",
+        f"Trained with litpolicy on {code(weights.source)}." if weights.source else "Trained with litpolicy.",
+        f"These are the weights of update {weights.update:,}. {details}",
         "## Use",
         module.usage().strip(),
     ]
@@ -23,15 +52,14 @@ def model_card(module: Algorithm) -> str:
     if splits:
         parts += ["## Held-out results", _scores(results, splits)]
         parts += [code(remark) for remark in module.data.remarks(Outcome.of(results))]
-    warnings = [*module.data.warnings, *module.warnings]
-    if warnings:
-        parts += ["## Warnings", "\n".join(f"- {code(warning)}" for warning in warnings)]
+    if weights.warnings:
+        parts += ["## Warnings", "\n".join(f"- {code(warning)}" for warning in weights.warnings)]
     return "\n\n".join(parts) + "\n"
 
 
 def _scores(results: Json, splits: list[str]) -> str:
     rows = []
     for metric in dict.fromkeys(metric for split in splits for metric in results[split]):
-        cells = [f"{results[split][metric]:.4g}" if metric in results[split] else "" for split in splits]
-        rows.append([code(metric), *cells])
+        values = [results[split].get(metric) for split in splits]
+        rows.append([code(metric), *("" if value is None else f"{value:.4g}" for value in values)])
     return table(["Metric", *splits], rows)
