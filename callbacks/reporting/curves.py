@@ -1,15 +1,15 @@
 """The report's plots of each metric against the updates."""
 
-import io
 import math
 from functools import lru_cache
 
+from litpolicy.runtime.plots import GREY, as_svg, curve_axes
 from litpolicy.runtime.types import Metrics
 
 History = dict[str, list[tuple[int, Metrics]]]  # each split's metrics, by update
 Points = tuple[tuple[int, float], ...]
 Curve = tuple[tuple[str, Points], ...]  # a metric's points in each split
-COLOURS = {"train": "#8a96a3", "val": "#2f86e0"}  # legible on a light page and on a dark one
+COLOURS = {"train": GREY, "val": "#2f86e0"}  # legible on a light page and on a dark one
 LAST = ("lr", "grad_norm", "seconds/")
 
 
@@ -27,24 +27,13 @@ def curve_pictures(history: History, monitor: str, kept_update: int | None) -> d
         if len(distinct) > 1 or (distinct and name == monitor):
             curves[name] = tuple((split, tuple(points)) for split, points in series[name].items())
     last_update = max((points[-1][0] for points in history.values() if points), default=0)
-    return dict(zip(curves, _draw(tuple(curves.values()), last_update or 1, kept_update), strict=True))
+    return dict(zip(curves, _draw(tuple(curves.values()), last_update, kept_update), strict=True))
 
 
 @lru_cache(1)  # the page is written again after the test, with the same curves
 def _draw(curves: tuple[Curve, ...], last_update: int, kept_update: int | None) -> list[bytes]:
     """Draw every curve on the same axes in turn, since making axes takes longer than drawing them."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    figure = Figure(figsize=(4, 1.5))
-    axes = figure.add_axes((0.18, 0.16, 0.78, 0.8), frameon=False)
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    axes.yaxis.set_major_locator(MaxNLocator(3))
-    axes.yaxis.set_major_formatter("{x:.4g}")
-    axes.tick_params(colors=COLOURS["train"], labelsize=9, length=0)
-    axes.grid(axis="y", color=COLOURS["train"], alpha=0.25)
-    axes.set_xlim(-0.02 * last_update, 1.02 * last_update)
+    axes = curve_axes(last_update)
     if kept_update:
         axes.axvline(kept_update, color=COLOURS["train"], linestyle="--", linewidth=1)
     lines = {split: axes.plot([], [], color=colour, markersize=3)[0] for split, colour in COLOURS.items()}
@@ -56,8 +45,5 @@ def _draw(curves: tuple[Curve, ...], last_update: int, kept_update: int | None) 
             line.set_marker("o" if len(points) <= 30 else "")
         axes.relim()
         axes.autoscale(axis="y")
-        buffer = io.BytesIO()
-        with rc_context({"svg.fonttype": "none"}):
-            figure.savefig(buffer, format="svg", transparent=True)
-        pictures.append(buffer.getvalue())
+        pictures.append(as_svg(axes))
     return pictures

@@ -9,7 +9,7 @@ import pandas as pd
 
 from litpolicy.tasks.sql import shop
 
-from .logs import SMALL_LOGS
+from .logs import SMALL_LOGS, offers
 from .markets import bars
 from .models import chat, chats, save_model, write_rows
 from .running import ROOT, SMALL_IQL
@@ -24,6 +24,7 @@ def write_named_files():
     write_rows(chats(), "chat.jsonl")
     write_rows([{"messages": chat(f"say {i}")} for i in range(30)], "prompts.jsonl")
     write_rows([{"question": f"{i} + 1?", "answer": str(i + 1)} for i in range(30)], "train.jsonl")
+    write_rows([{"question": f"{i} + 2?", "answer": str(i + 2)} for i in range(3)], "test.jsonl")
     Path("mine.py").write_text("def reward(completions, **columns):\n    return [len(str(c)) for c in completions]\n")
     write_rows(islice(shop.questions(), 30), "questions.jsonl")
     for name in ("shop.sqlite", "geography.sqlite"):
@@ -35,11 +36,14 @@ def write_named_files():
     pd.DataFrame({"x": x[:, 0], "y": x[:, 0] ** 2}).to_csv("table.csv", index=False)
     log = {"episode": step // 10, "obs_0": x[:, 0], "obs_1": x[:, 1], "action": step % 2}
     pd.DataFrame(log | {"reward": reward, "terminal": ends}).to_csv("log.csv", index=False)
+    offers(300)[0].to_csv("offers.csv", index=False)
     np.savez("pendulum.npz", observations=x, actions=x[:, :1], rewards=reward, timeouts=ends)
 
 
 def small(arguments):
     """A command as it is shown, with a tiny model and few updates. A stored config is small already."""
+    if "--config" not in arguments:
+        return arguments
     config = arguments[arguments.index("--config") + 1]
     if config.startswith("runs/"):
         return arguments

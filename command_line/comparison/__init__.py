@@ -1,0 +1,1 @@
+"""The `compare` command. It reads only what runs have stored, and imports neither torch nor Lightning."""
