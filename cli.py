@@ -27,6 +27,8 @@ EXIT_SECONDS = 10  # that a failed command gives its threads and exit handlers
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command. A user's mistake ends in a short message and exit status 2."""
+    if _answer_without_torch(sys.argv[1:] if arguments is None else arguments):
+        return
     if arguments is not None:
         _run(arguments)
         return
@@ -44,6 +46,29 @@ def main(arguments: list[str] | None = None) -> None:
         traceback.print_exc()
         _see_to_exit(1)
         raise SystemExit(1) from None
+
+
+def _answer_without_torch(arguments: list[str]) -> bool:
+    """Show the short help, refuse an unknown command, or run `compare`. Returns whether that was all to do."""
+    from litpolicy.command_line.usage import short_help
+    from litpolicy.errors import UsageError
+
+    try:
+        text = short_help(arguments)
+        if text is not None:
+            print(text)
+            raise SystemExit(0)
+        if arguments[0] != "compare":
+            return False
+        from litpolicy.command_line.comparison.command import compare
+
+        compare(arguments[1:])
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    return True
 
 
 def _import_commands() -> None:

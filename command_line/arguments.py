@@ -7,6 +7,7 @@ from litpolicy.errors import require
 from litpolicy.runtime.types import Json
 
 from .configs import find_config, read_config
+from .usage import HELP_ALL
 
 NEEDS_NO_CONFIG = ("--model", "--data.help", "-h", "--help", "--print")
 
@@ -17,7 +18,7 @@ def prepare(arguments: list[str], commands: Collection[str]) -> tuple[list[str],
     configs = {}
     for flag, value in _pairs(arguments):
         if value is None:
-            prepared.append(flag)
+            prepared.append("--help" if flag == HELP_ALL else flag)
         elif flag in ("--config", "-c"):
             file = find_config(value)
             text, configs[file] = read_config(file, value)
@@ -26,7 +27,8 @@ def prepare(arguments: list[str], commands: Collection[str]) -> tuple[list[str],
             prepared += [f"{flag}:keep", value]
     if prepared and prepared[0] in commands and not configs:
         is_complete = any(argument.startswith(NEEDS_NO_CONFIG) for argument in prepared)
-        require(is_complete, f"Name a config, as in: {prepared[0]} --config iql.yaml. See --help.")
+        example = "iql.yaml" if prepared[0] in ("preview", "fit") else "RUN/config.yaml"
+        require(is_complete, f"Name a config, as in: {prepared[0]} --config {example}. See --help.")
     return prepared, configs
 
 

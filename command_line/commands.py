@@ -23,41 +23,24 @@ from litpolicy.runtime.types import Json
 
 from .arguments import prepare
 from .configs import SHIPPED
+from .export import LOADING_TRAINER, export
 from .job import Job
 from .parser import Parser
 from .run_paths import relocate, starting_folders
 from .trainer import TRAINER_DEFAULTS, make_trainer
-
-ABOUT = "Train a policy from demonstrations, rewards or logged decisions."
-EXAMPLES = """examples:
-  litpolicy fit --config iql.yaml                        train on generated data
-  litpolicy fit --config iql.yaml --data.path bars.csv   train on your own table
-  litpolicy fit --config iql_logs.yaml --data.path log.h5 --data.env_id Pendulum-v1
-  litpolicy fit --config sft.yaml --data TextData --data.path chat.jsonl
-  litpolicy fit --config grpo.yaml --data TextData --data.path prompts.jsonl --model.rewards mine.py:reward
-  litpolicy fit --config iql.yaml --ckpt_path last       continue the newest run, or start one
-  litpolicy predict --config RUN/config.yaml --data.path new.csv --output actions.csv
-  litpolicy fit --model.help IQL                         the keys of an algorithm
-  litpolicy fit --data.help MarketData                   the keys of a data set
-"""
-COMMANDS = {
-    "preview": "Show what will be trained, without loading weights.",
-    "fit": "Train, keep the best weights, test them once and export them.",
-    "validate": "Score a run's best weights on the validation split.",
-    "test": "Score a run's best weights on the test split.",
-    "predict": "Write a run's answer for each row of data.path.",
-}
+from .usage import ABOUT, CONFIG_COMMANDS, EXAMPLES
 
 
 class Commands(CommandsCLI):
     """Parses the arguments and runs the command."""
 
-    commands = COMMANDS
     model: Algorithm
     datamodule: Data
 
     def __init__(self, arguments: list[str]) -> None:
-        arguments, self._configs = prepare(arguments or ["--help"], COMMANDS)
+        arguments, self._configs = prepare(arguments, CONFIG_COMMANDS)
+        named = {name: about for name, about in CONFIG_COMMANDS.items() if name in arguments[:1]}
+        self.commands = named or CONFIG_COMMANDS  # each command's parser takes time to make
         self._extend_import_path()
         super().__init__(
             Algorithm,
@@ -86,7 +69,7 @@ class Commands(CommandsCLI):
 
     def command_parser(self, name: str) -> LightningArgumentParser:
         """Make the empty parser of a command, with our own help."""
-        return self.init_parser(description=COMMANDS[name], epilog=EXAMPLES, usage=f"litpolicy {name} [options]")
+        return self.init_parser(description=CONFIG_COMMANDS[name], epilog=EXAMPLES, usage=f"litpolicy {name} [options]")
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Add the keys beside `model`, `data` and `trainer`."""
@@ -128,6 +111,8 @@ class Commands(CommandsCLI):
         given_folder = {"working_folder": settings.working_folder} if settings.working_folder else {}
         for file, content in self._configs.items():
             relocate(settings, content, starting_folders(file, content | given_folder))
+        if self.subcommand == "export":
+            vars(settings.trainer).update(LOADING_TRAINER)
         try:
             super().instantiate_classes()
         except ValueError as error:
@@ -197,6 +182,8 @@ class Commands(CommandsCLI):
                     job.fit(self._fold_job)
                 elif name == "preview":
                     job.preview(rows)
+                elif name == "export":
+                    export(job, list(self._configs))
                 elif name == "predict":
                     job.predict()
                 else:

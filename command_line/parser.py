@@ -64,7 +64,7 @@ class Parser(LightningArgumentParser):
         elsewhere = [name for name in known if name.rpartition(".")[2] == OTHER_NAMES.get(word, word)]
         nearest = elsewhere or difflib.get_close_matches(key, known, 1, 0.7)
         if key in known or not nearest:
-            return "See --help for the keys."
+            return "See --help_all for the keys."
         return f"Did you mean {nearest[0]}?"
 
     def _known_keys(self) -> list[str]:
@@ -80,7 +80,7 @@ def _reason(message: str) -> str:
     """Shorten a message about a value to what is wrong with it."""
     unknown_class = _UNKNOWN_CLASS.search(message)
     if unknown_class:
-        return f"there is no class {unknown_class[1]}. See --help for the classes."
+        return f"there is no class {unknown_class[1]}. See --help_all for the classes."
     reasons = _REASON.findall(message)
     if reasons:
         given = _GIVEN_VALUE.search(message)

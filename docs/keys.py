@@ -93,15 +93,15 @@ def class_rows(cls, prefix):
 
 
 def top_level_rows():
-    """Yield the same for the keys that belong to no class, which are the first section of `fit --help`."""
+    """Yield the same for the keys that belong to no class, which are the first section of `fit --help_all`."""
     from litpolicy.cli import main
 
     output = io.StringIO()
     wide_terminal = mock.patch.dict(os.environ, COLUMNS="1000")
     with wide_terminal, contextlib.redirect_stdout(output), contextlib.suppress(SystemExit):
-        main(["fit", "--help"])
+        main(["fit", "--help_all"])
     options = output.getvalue().partition("\noptions:\n")[2].partition("\n\n")[0]
-    for key, meaning, default in re.findall(r"--(\w+) [A-Z_]+\s+(.*) \(type: .*, default: (.*)\)", options):
+    for key, meaning, default in re.findall(r"--(\w+)\+? [A-Z_]+\s+(.*) \(type: .*, default: (.*)\)", options):
         yield key, f"`{default}`", SEED_MEANING if key == "seed_everything" else meaning
 
 

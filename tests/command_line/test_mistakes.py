@@ -132,7 +132,8 @@ def test_the_script_itself_exits_with_2_and_one_line():
     ("arguments", "expected"),
     [
         (["--help"], "fit --config iql.yaml"),
-        (["fit", "--help"], "--export.repo_id"),
+        (["fit", "--help"], "--help_all"),
+        (["fit", "--help_all"], "--early_stopping.min_delta"),
         (["fit", "--model.help", "IQL"], "The discount"),
         (["fit", "--data.help", "MarketData"], "known_at_decision"),
     ],

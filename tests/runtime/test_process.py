@@ -12,7 +12,7 @@ from litpolicy import cli
 from litpolicy.lm.kernels import products
 
 with contextlib.suppress(SystemExit):
-    cli.main(["--help"])
+    cli.main(["fit", "--help_all"])
 products.USE_ONEDNN = True
 weight = torch.randn(256, 256, requires_grad=True)
 for lengths in (range(100, 200), range(200, 500)):
