@@ -18,6 +18,8 @@ data:
   class_path: litpolicy.datamodules.SQLData
   init_args:
     batch_size: 4
+    max_val_rows: 32
+    max_test_rows: 64
 trainer:
   max_steps: 60
   val_check_interval: 20

@@ -16,6 +16,8 @@ data:
   class_path: litpolicy.datamodules.SQLData
   init_args:
     batch_size: 1
+    max_val_rows: 128
+    max_test_rows: 512
 trainer:
   accelerator: gpu
   devices: 2

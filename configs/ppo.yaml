@@ -15,6 +15,8 @@ data:
   class_path: litpolicy.datamodules.SymbolicData
   init_args:
     batch_size: 64
+    max_val_rows: 32
+    max_test_rows: 64
 trainer:
   max_steps: 24
   val_check_interval: 12

@@ -12,6 +12,8 @@ data:
   class_path: litpolicy.datamodules.TraderData
   init_args:
     batch_size: 8
+    max_val_rows: 32
+    max_test_rows: 128
 trainer:
   max_steps: 100
   val_check_interval: 25

@@ -13,6 +13,8 @@ data:
   class_path: litpolicy.datamodules.TraderData
   init_args:
     batch_size: 8
+    max_val_rows: 32
+    max_test_rows: 128
 trainer:
   accelerator: cpu
   precision: 32-true
