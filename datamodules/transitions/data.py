@@ -1,9 +1,9 @@
 """`TransitionData`: anyone's logged decisions."""
 
-import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 
 from litpolicy.datamodules.account import Account
-from litpolicy.datamodules.offline import Act, Evaluation, OfflineData, Spaces, Statistics, Transitions
+from litpolicy.datamodules.offline import (
+    Act,
+    AllActions,
+    Batch,
+    Evaluation,
+    OfflineData,
+    Spaces,
+    Statistics,
+    Transitions,
+)
+from litpolicy.datamodules.readers.sources import require_one_path
 from litpolicy.datamodules.readers.splits import SPLITS, TRAIN, assign_splits
 from litpolicy.errors import listing, require
 from litpolicy.runtime import messages
@@ -22,45 +32,15 @@ from litpolicy.tasks.transitions import wording
 from litpolicy.tasks.transitions.environment import Environment, return_metrics
 
 from .actions import ActionType, encode_actions, find_spaces
+from .environments import find_environment
+from .estimators import EpisodeEstimator, OneStepEstimator
 from .log import Log
-from .roles import Roles
-from .scoring import estimate_on_log, find_environment
-from .sources import read_log, read_observations, record_random_play
-from .table import TableSettings
+from .prepared import PreparedLog
+from .sources import Source, read_log, read_observations, record_random_play
+from .tables.raw_columns import RawColumn, columns_as_json, stored_columns
+from .tables.settings import TableSettings
 
 DEFAULT_ENVIRONMENT = "CartPole-v1"
-
-
-@dataclass(frozen=True)
-class PreparedLog:
-    """A log that is checked, split and ready for a policy."""
-
-    log: Log
-    spaces: Spaces
-    action: Array  # of each row, encoded
-    split: Array  # of each row, as an index into `SPLITS`
-    rows: dict[str, Array]  # those of each split that are transitions
-    environment: Environment | None
-    roles: Roles  # empty unless the log came from a table
-
-    def transitions(self, split: str, device: torch.device | None = None) -> Transitions:
-        """Copy all of a split's transitions into tensors."""
-        log = self.log
-        rows = self.rows[split]
-
-        def tensor(array: Array) -> Tensor:
-            return torch.from_numpy(array).to(device)
-
-        # What follows a terminal is never used, and may be NaN, so the state itself stands in for it.
-        next_observation = np.where(log.terminal[rows, None], log.observation[rows], log.next_observation[rows])
-        return Transitions(
-            observation=tensor(log.observation[rows]),
-            action=tensor(self.action[rows]),
-            reward=tensor(log.reward[rows].astype(np.float32)),
-            next_observation=tensor(next_observation),
-            terminal=tensor(log.terminal[rows]),
-            mask=None if log.mask is None else tensor(log.mask[rows]),
-        )
 
 
 class TransitionData(OfflineData):
@@ -69,10 +49,13 @@ class TransitionData(OfflineData):
     Args:
         path: A Minari folder or id; D4RL-style HDF5 or NPZ; a d3rlpy file; or a table with one row for each step or
             episode. Unset: random play, recorded in env_id or else in CartPole-v1.
+        one_step: Each row of a table is a whole episode, such as an offer and its result. It implies raw_columns.
+        raw_columns: A table's observations may have categories and blanks. Identifiers and times are left out.
         env_id: A Gymnasium environment to evaluate in; package:Name-v0 imports the package. Unset: the data's own.
         use_env: False scores by fitted Q evaluation, even where the data names an environment.
         columns: A table's column or columns for a role, where they are not found by name; null for none. The roles
-            are episode, step, observation, action, reward, terminal, timeout, done, next_observation, mask and split.
+            are episode, step, observation, action, reward, terminal, timeout, done, next_observation, mask, split,
+            propensity and outcome.
         time_format: A strptime format, where a table's steps are ordered by times.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
@@ -96,6 +79,8 @@ class TransitionData(OfflineData):
         self,
         path: str | None = None,
         *,
+        one_step: bool = False,
+        raw_columns: bool = False,
         env_id: str | None = None,
         use_env: bool = True,
         columns: dict[str, str | list[str] | None] | None = None,
@@ -114,6 +99,7 @@ class TransitionData(OfflineData):
         batch_size: int = 256,
         seed: int | None = None,
     ) -> None:
+        require_one_path(path)
         super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         self.remember_arguments()
         self.file_options = replace(self.file_options, decimal=decimal)
@@ -122,7 +108,12 @@ class TransitionData(OfflineData):
         require(generated_steps >= 1, "data.generated_steps must be at least 1.")
         require(0 <= estimate_gamma < 1, "data.estimate_gamma must be at least 0 and below 1.")
         require(action_range is None or action_range[0] < action_range[1], "data.action_range must be [low, high].")
+        is_raw = one_step or raw_columns
+        require(path is not None or not is_raw, "data.one_step and data.raw_columns need a table in data.path.")
+        require(env_id is None or not is_raw, "An environment gives no raw columns. Unset data.env_id.")
         self.path = path
+        self.one_step = one_step
+        self.raw_columns = is_raw
         self.env_id = env_id
         self.use_env = use_env
         self.columns = columns or {}
@@ -136,7 +127,9 @@ class TransitionData(OfflineData):
         self.generated_steps = generated_steps
         self._trained_spaces: Spaces | None = None
         self._trained_mask_columns: list[str] = []
+        self._trained_columns: list[RawColumn] = []
         self._on_device: dict[str, Transitions] = {}
+        self._rewards_on_device: dict[str, Tensor] = {}
 
     # The transitions
 
@@ -144,9 +137,8 @@ class TransitionData(OfflineData):
     def prepared(self) -> PreparedLog:
         """The log, read and split when it is first needed."""
         trained = self._trained_spaces
-        log, roles = self._read()
-        fractions = {"val": self.val_fraction, "test": self.test_fraction}
-        split = assign_splits(log.episode, log.split, fractions, self.seed)
+        log, roles, columns = self._read()
+        split = self._splits_of(log)
         train = split == TRAIN
         require(trained or train.any(), "No episode is left to train on. Lower data.val_fraction or add data.")
 
@@ -158,15 +150,37 @@ class TransitionData(OfflineData):
         size = log.observation.shape[1]
         require(size == len(spaces.observations), f"The policy takes {len(spaces.observations)} numbers, not {size}.")
         rows = {name: np.flatnonzero(log.is_transition & (split == index)) for index, name in enumerate(SPLITS)}
-        return PreparedLog(log, spaces, encode_actions(log, spaces), split, rows, environment, roles)
+        if log.propensity is not None and not (self.one_step and spaces.discrete):
+            log = replace(log, propensity=None).with_unread(roles["propensity"])
+        return PreparedLog(log, spaces, encode_actions(log, spaces), split, rows, environment, roles, columns)
 
-    def _read(self) -> tuple[Log, Roles]:
+    def split_anew(self) -> None:
+        """Forget the splits, if the file is named after one: they then depend on the command."""
+        if self.named_split in ("val", "test"):
+            vars(self).pop("prepared", None)
+            vars(self).pop("_estimator", None)
+            self._on_device.clear()
+            self._rewards_on_device.clear()
+
+    def _splits_of(self, log: Log) -> Array:
+        return assign_splits(log.episode, log.split, self.fractions, self.seed)
+
+    def _read(self) -> Source:
         if self.path is not None:
-            settings = TableSettings(self.time_format, self.exact_actions)
+            settings = TableSettings(
+                time_format=self.time_format,
+                exact_actions=self.exact_actions,
+                action_type="continuous" if self.action_range and self.action_type == "auto" else self.action_type,
+                one_step=self.one_step,
+                raw=self.raw_columns,
+                splits_of=self._splits_of,
+                warnings=self.warnings,
+                columns=self._trained_columns,
+            )
             return read_log(self.path, self.file_options, self.columns, settings, self._trained_spaces)
         self.warnings.add("data.path is not set, so the log is generated by random play.")
         environment = Environment(self.env_id or DEFAULT_ENVIRONMENT)
-        return record_random_play(environment, self.generated_steps, self.seed), {}
+        return Source(record_random_play(environment, self.generated_steps, self.seed), {}, [])
 
     def size(self, split: str) -> int:
         """Count a split's transitions."""
@@ -179,6 +193,24 @@ class TransitionData(OfflineData):
         indices = indices.to(self.device)
         parts = self._on_device[split]
         return Transitions._make(None if part is None else part.index_select(0, indices) for part in parts)
+
+    @property
+    def knows_all_actions(self) -> bool:
+        """Whether models estimate what each discrete action would have earned. Asking this reads no file."""
+        return self.one_step
+
+    def batch(self, split: str, indices: Tensor) -> Batch:
+        """Gather a batch to learn from. Continuous actions cannot be listed, so theirs has only the logged ones."""
+        return super().batch(split, indices) if self.spaces().discrete else self.fetch(split, indices)
+
+    def fetch_all_actions(self, split: str, indices: Tensor) -> AllActions:
+        """Gather a batch with the estimated reward of every action."""
+        if split not in self._rewards_on_device or self._rewards_on_device[split].device != self.device:
+            rewards = cast(OneStepEstimator, self._estimator).rewards(split)
+            self._rewards_on_device[split] = torch.tensor(rewards, dtype=torch.float32, device=self.device)
+        batch = self.fetch(split, indices)
+        reward = self._rewards_on_device[split].index_select(0, indices.to(self.device))
+        return AllActions(batch.observation, batch.action, reward)
 
     def spaces(self) -> Spaces:
         """Return the spaces of the trained policy, or else those of the log."""
@@ -213,33 +245,32 @@ class TransitionData(OfflineData):
 
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
         """Play in the environment, or else estimate. The test adds the baselines and the policy that made the log."""
-        if split != "test":
-            return Evaluation(self._score(split, policy, share))
-        policies = {"behaviour": None, **baselines}
-        scores = {name: self._score(split, baseline, share) for name, baseline in policies.items()}
         environment = self.prepared.environment
-        method = f"measured in {environment.id}" if environment else "an estimate, by fitted Q evaluation"
-        return Evaluation(self._score(split, policy, share), {"evaluation": method, "baselines": scores})
+        if environment is None:
+            return self._estimator.evaluate(split, policy, baselines)
+        if split != "test":
+            return Evaluation(self._play(environment, split, policy, share))
+        scores = {"behaviour": return_metrics(*self.prepared.log.episode_returns(slice(None)))}
+        scores |= {name: self._play(environment, split, baseline, share) for name, baseline in baselines.items()}
+        findings = {"evaluation": f"measured in {environment.id}", "baselines": scores}
+        return Evaluation(self._play(environment, split, policy, share), findings)
 
-    def _score(self, split: str, policy: Act | None, share: float) -> Metrics:
-        """Score a policy, or without one the policy that made the log."""
-        prepared = self.prepared
-        spaces = self.spaces()
-        if prepared.environment is None:
-            rows = prepared.rows[split]
-            batch = prepared.transitions(split)
-            seed = derive_seed(self.seed, "estimate")
-            estimate = estimate_on_log(prepared.log, spaces, rows, batch, policy, self.estimate_gamma, seed)
-            return {"estimated_return": estimate}
-        if policy is None:
-            return return_metrics(*prepared.log.episode_returns(slice(None)))
+    @cached_property
+    def _estimator(self) -> EpisodeEstimator | OneStepEstimator:
+        seed = derive_seed(self.seed, "estimate")
+        if self.one_step and self.spaces().discrete:
+            return OneStepEstimator(self.prepared, seed)
+        return EpisodeEstimator(self.prepared, 0.0 if self.one_step else self.estimate_gamma, seed)
+
+    def _play(self, environment: Environment, split: str, policy: Act, share: float) -> Metrics:
+        is_masked = self.spaces().masked
 
         def player(observations: Array, masks: Array | None) -> Array:
-            actions: Array = policy(observations, masks if spaces.masked else None)
+            actions: Array = policy(observations, masks if is_masked else None)
             return actions
 
         episodes = self.test_episodes if split == "test" else self.val_episodes
-        return prepared.environment.play(player, split, math.ceil(episodes * share))
+        return environment.play(player, split, math.ceil(episodes * share))
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Choose an action for each row: its value in the log's own terms, or a column for each of its numbers."""
@@ -248,7 +279,7 @@ class TransitionData(OfflineData):
             observation = self.prepared.log.observation
             mask = self.prepared.log.mask
         else:
-            observation, mask = read_observations(self.path, self.file_options, spaces, self._trained_mask_columns)
+            observation, mask = read_observations(self.path, self.file_options, spaces, *self._read_columns())
         require(mask is not None or not spaces.masked, f"{self.path} has no action masks, as the training log had.")
         action = policy(observation, mask if spaces.masked else None)
         names = np.array(spaces.actions, int if spaces.numbered else object)
@@ -259,7 +290,7 @@ class TransitionData(OfflineData):
 
     def headline(self, outcome: Outcome) -> str:
         """Compare the policy's return with that of the log."""
-        return wording.headline(outcome) or super().headline(outcome)
+        return wording.headline(outcome, one_step=self.one_step) or super().headline(outcome)
 
     def remarks(self, outcome: Outcome) -> list[str]:
         """Say whether the test's score is measured or estimated."""
@@ -270,10 +301,6 @@ class TransitionData(OfflineData):
         prepared = self.prepared
         log = prepared.log
         spaces = self.spaces()
-        digest = hashlib.sha256()
-        for part in prepared.transitions("train"):
-            if part is not None:
-                digest.update(part.numpy().tobytes())
         episodes = np.bincount(prepared.split[log.last], minlength=len(SPLITS)).tolist()
         splits = {
             split: {"episodes": count, "transitions": self.size(split)}
@@ -282,7 +309,7 @@ class TransitionData(OfflineData):
         return {
             "source": self.path or f"random play, generated in {self.env_id or DEFAULT_ENVIRONMENT}",
             "generated": self.path is None,
-            "fingerprint": digest.hexdigest()[:16],
+            "fingerprint": prepared.fingerprint(),
             "episodes": sum(episodes),
             "steps": len(log.reward),
             "terminals": int(log.terminal.sum()),
@@ -313,28 +340,50 @@ class TransitionData(OfflineData):
         facts = self.describe()
         sizes = ", ".join(f"{split} {self.size(split):,}" for split in SPLITS)
         say = messages.log.info
-        say(
-            f"Data: {facts['source']}, {facts['episodes']:,} episodes, {facts['steps']:,} steps, "
-            f"mean return {facts['mean_return']:.1f}"
-        )
-        say(f"  ends: {facts['terminals']:,} terminal, {facts['timeouts']:,} by timeout")
+        if self.one_step:
+            roles = self.prepared.roles
+            shown = [role for role in ("action", "reward", "propensity") if roles[role]]
+            say(f"Data: {facts['source']}, {facts['steps']:,} decisions, mean reward {facts['mean_return']:.4g}")
+            say("  " + "; ".join(f"{role} from {listing(roles[role])}" for role in shown))
+        else:
+            say(
+                f"Data: {facts['source']}, {facts['episodes']:,} episodes, {facts['steps']:,} steps, "
+                f"mean return {facts['mean_return']:.1f}"
+            )
+            say(f"  ends: {facts['terminals']:,} terminal, {facts['timeouts']:,} by timeout")
         say(f"  transitions: {sizes}")
-        say(f"  observations: {listing(self.spaces().observations, 8)}")
+        raw_names = [column.name for column in self.prepared.columns]
+        say(f"  observations: {listing(raw_names) or listing(self.spaces().observations, 8)}")
         say(f"  {facts['action_type']} actions: {listing(facts['actions'], 8)}")
-        if facts["environment"] is None and (self.size("val") or self.size("test")):
-            self.warnings.add(wording.ESTIMATE_WARNING)
+        if facts["environment"] is None:
+            for warning in self._estimator.warnings():
+                self.warnings.add(warning)
 
     # Checkpoints
 
+    def _read_columns(self) -> tuple[list[str], list[RawColumn]]:
+        """Return the mask columns and the raw columns of the trained policy, or else those of the log."""
+        if self._trained_spaces:
+            return self._trained_mask_columns, self._trained_columns
+        return self.prepared.roles.get("mask", []), self.prepared.columns
+
     def state_dict(self) -> Json:
-        """Store the spaces and mask columns, so that a trained policy reads any later log in the same way."""
-        masks = self._trained_mask_columns if self._trained_spaces else self.prepared.roles.get("mask", [])
-        return {"spaces": list(self.spaces()), "mask_columns": masks}
+        """Store the spaces and the columns, so that a trained policy reads any later log in the same way."""
+        masks, columns = self._read_columns()
+        return {"spaces": list(self.spaces()), "mask_columns": masks, "raw_columns": columns_as_json(columns)}
 
     def load_state_dict(self, state_dict: Json) -> None:
         """Adopt a trained policy's way of reading logs, and forget whatever was read in another way."""
         self._trained_spaces = Spaces(*state_dict["spaces"])
         self._trained_mask_columns = state_dict["mask_columns"]
-        if "prepared" in vars(self) and self.prepared.spaces != self._trained_spaces:
+        self._trained_columns = stored_columns(state_dict)
+        require(
+            bool(self._trained_columns) == self.raw_columns,
+            "data.one_step and data.raw_columns must be as the policy was trained with them.",
+        )
+        trained = self._trained_spaces, self._trained_columns
+        if "prepared" in vars(self) and (self.prepared.spaces, self.prepared.columns) != trained:
             del self.prepared
+            vars(self).pop("_estimator", None)
             self._on_device.clear()
+            self._rewards_on_device.clear()

@@ -54,6 +54,7 @@ class Log:
     where: Where
     metadata: Metadata
     account: Account
+    propensity: Array | None = None  # the chance that the log gave each action
 
     @cached_property
     def first(self) -> Array:

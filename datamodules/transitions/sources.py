@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,59 +10,83 @@ from litpolicy.datamodules.offline import Spaces
 from litpolicy.datamodules.readers.files import TABLE_FILES, FileOptions
 from litpolicy.datamodules.readers.sources import ending, find_files
 from litpolicy.datamodules.readers.splits import SPLITS
-from litpolicy.datamodules.readers.tables import read_table
+from litpolicy.datamodules.readers.tables import Table, read_table
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.environment import Environment
 
 from .arrays import ARRAY_FILES, log_from_arrays, opened_arrays, optional_array, required_array
-from .episodes import unroll_log, unroll_observations
-from .lists import spread_lists
 from .log import Log, Metadata, build_log, join_logs
 from .minari import minari_folder, read_minari
-from .roles import GivenRoles, Roles, find_roles
-from .table import TableSettings, log_from_table, read_matrix
+from .tables.cells import read_matrix
+from .tables.episodes import unroll_log, unroll_observations
+from .tables.features import unknown_cells
+from .tables.lists import spread_lists
+from .tables.raw_columns import RawColumn, encode_rows
+from .tables.raw_roles import find_raw_roles
+from .tables.roles import GivenRoles, Roles, find_roles, require_end_flags, require_roles
+from .tables.settings import TableSettings
+from .tables.steps import log_from_table
+
+
+class Source(NamedTuple):
+    """A log as it was read. Only a table has roles, and only one with raw columns has their encoding."""
+
+    log: Log
+    roles: Roles
+    columns: list[RawColumn]
 
 
 def read_log(
-    path: str, options: FileOptions, columns: GivenRoles, settings: TableSettings, trained: Spaces | None
-) -> tuple[Log, Roles]:
-    """Read a log, and for a table also return the columns that were used.
-
-    With the spaces of a `trained` policy, a table's observations and action words are read as it knows them.
-    """
+    path: str, options: FileOptions, given: GivenRoles, settings: TableSettings, trained: Spaces | None
+) -> Source:
+    """Read a log. A table's observations and actions are read as a `trained` policy knows them, if there is one."""
     folder = minari_folder(path)
-    if folder:
-        return read_minari(folder, path), {}
-    files = _array_files(path)
-    if files:
-        return _read_array_files(files), {}
+    files = {} if folder else _array_files(path)
+    if folder or files:
+        require(not settings.raw, f"{path} is no table, which data.one_step and data.raw_columns are for.")
+        return Source(read_minari(folder, path) if folder else _read_array_files(files), {}, [])
     if trained is not None:
-        columns = {**columns, "observation": trained.observations}
-        if trained.discrete and not trained.numbered:
-            settings = replace(settings, labels=trained.actions)
-    table = spread_lists(unroll_log(read_table(path, options), columns), columns)
-    roles = find_roles(table, columns)
-    return log_from_table(table, roles, settings), roles
+        given = {**given, "observation": _observed(trained, settings.columns)}
+        if trained.discrete and (settings.one_step or not trained.numbered):
+            settings = replace(settings, labels=trained.actions, action_type="discrete")
+        elif not trained.discrete:
+            settings = replace(settings, action_type="continuous")
+    if settings.one_step:
+        table = spread_lists(read_table(path, replace(options, keeps_words=True)), given)
+    else:
+        table = spread_lists(unroll_log(read_table(path, options), given), given)
+    roles = _roles(table, given, settings)
+    log, columns = log_from_table(table, roles, settings)
+    return Source(log, roles, columns)
+
+
+def _roles(table: Table, given: GivenRoles, settings: TableSettings) -> Roles:
+    roles = find_raw_roles(table, given, one_step=settings.one_step) if settings.raw else find_roles(table, given)
+    require_roles(table, roles, ("action", "reward"))
+    if not settings.one_step:
+        require_end_flags(table, roles)
+    return roles
+
+
+def _observed(trained: Spaces, columns: list[RawColumn]) -> list[str]:
+    """List the columns of a table that a trained policy reads."""
+    return [column.name for column in columns] or trained.observations
 
 
 def read_observations(
-    path: str, options: FileOptions, trained: Spaces, mask_columns: list[str]
+    path: str, options: FileOptions, trained: Spaces, mask_columns: list[str], columns: list[RawColumn]
 ) -> tuple[Array, Array | None]:
     """Read observations to act on, with their masks. A table or a single array file needs nothing else."""
     folder = minari_folder(path)
+    files = {} if folder else _array_files(path)
+    if not folder and not files:
+        return _table_observations(path, options, _observed(trained, columns), mask_columns, columns)
+    require(not columns, f"{path} is no table, and the policy was trained on a table's raw columns.")
     if folder:
         log = read_minari(folder, path)
         return log.observation, log.mask
-    files = _array_files(path)
-    if not files:
-        columns = {"observation": trained.observations, "mask": mask_columns}
-        table = spread_lists(unroll_observations(read_table(path, options), columns), columns)
-        missing = [name for name in (*trained.observations, *mask_columns) if name not in table.frame]
-        require(not missing, f"{path} lacks {listing(missing)}, which the policy was trained with.")
-        observation = read_matrix(table, trained.observations)
-        return observation, read_matrix(table, mask_columns) if mask_columns else None
     if len(files) == 1:
         with opened_arrays(next(iter(files))) as arrays:
             if "version" not in arrays:  # d3rlpy's files are read as whole logs
@@ -69,6 +94,25 @@ def read_observations(
                 return observation.reshape(len(observation), -1), optional_array(arrays, "mask", path)
     log = _read_array_files(files)
     return log.observation, log.mask
+
+
+def _table_observations(
+    path: str, options: FileOptions, names: list[str], mask_columns: list[str], columns: list[RawColumn]
+) -> tuple[Array, Array | None]:
+    given = {"observation": names, "mask": mask_columns}
+    table = spread_lists(unroll_observations(read_table(path, options), given), given)
+    missing = [name for name in (*names, *mask_columns) if name not in table.frame]
+    require(not missing, f"{path} lacks {listing(missing)}, which the policy was trained with.")
+    after_blanks = np.flatnonzero(np.diff(table.places) > 1) + 1
+    if columns and len(after_blanks):
+        options.warnings.add(
+            f"Rows in which every cell is empty get no action and no number, as before {table.where(after_blanks[0])}. "
+            "To keep them, add a column such as an id."
+        )
+    for entry in unknown_cells(table, columns, np.arange(len(table.frame))):
+        options.warnings.add(f"{entry}.")
+    observation = encode_rows(table.frame, columns) if columns else read_matrix(table, names)
+    return observation, read_matrix(table, mask_columns) if mask_columns else None
 
 
 def record_random_play(environment: Environment, count: int, seed: int) -> Log:

@@ -28,39 +28,80 @@ class FQEInputs:
     next_action: Tensor  # the policy's
     first_observation: Tensor  # (episodes, size)
     first_action: Tensor  # the policy's
+    episode: Tensor  # of each transition, as an index into the first observations
 
 
-def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int) -> float:
-    """Estimate the discounted return from the episodes' first states. `actions` counts the discrete ones, or is 0."""
-    low, high = _value_bounds(log, gamma)
-    unit = max(-low, high) / VALUE_UNIT or 1.0
-    mean = log.observation.mean(0)
-    std = log.observation.std(0, correction=0).clamp(min=1e-6)
+class FittedQ:
+    """A Q network for a policy, fitted to some rows of a log. `actions` counts the discrete ones, or is 0.
 
-    def value(network: nn.Module, observation: Tensor, action: Tensor) -> Tensor:
-        state = ((observation - mean) / std).clamp(-10, 10)
-        result: Tensor = network(state).gather(1, action) if actions else network(torch.cat([state, action], 1))
-        return result[:, 0]
+    Attributes:
+        bounds: The lowest and the highest value that the rewards allow.
+    """
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        q = _network(len(mean), actions) if actions else _network(len(mean) + log.action.shape[1], 1)
-        target = copy.deepcopy(q).requires_grad_(False)
-        optimizer = torch.optim.Adam(q.parameters(), fused=True)
-        weight_pairs = list(zip(target.parameters(), q.parameters(), strict=True))
-        batches = torch.randint(len(log.reward), (UPDATES, BATCH))
+    def __init__(self, log: FQEInputs, actions: int, gamma: float, seed: int, rows: Tensor | None = None) -> None:
+        """Fit all the rows, or else some of them in a third of the updates."""
+        self.log = log
+        self.actions = actions
+        self.gamma = gamma
+        self.bounds = _value_bounds(log, gamma)
+        self._unit = max(-self.bounds[0], self.bounds[1]) / VALUE_UNIT or 1.0
+        self._mean = log.observation.mean(0)
+        self._std = log.observation.std(0, correction=0).clamp(min=1e-6)
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            size = len(self._mean)
+            self._q = _network(size, actions) if actions else _network(size + log.action.shape[1], 1)
+            if rows is None:
+                self._fit(torch.randint(len(log.reward), (UPDATES, BATCH)))
+            else:
+                self._fit(rows[torch.randint(len(rows), (UPDATES // 3, BATCH))])
+        self._q.requires_grad_(False)
+
+    def first_values(self) -> Tensor:
+        """Estimate the discounted return of each episode's first state."""
+        return self._value(self._q, self.log.first_observation, self.log.first_action)
+
+    def td_errors(self) -> Tensor:
+        """Return by how much each transition's target exceeds its value."""
+        log = self.log
+        return self._target(self._q, slice(None)) - self._value(self._q, log.observation, log.action)
+
+    def features(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return the last hidden layer (rows, width), of which values are a linear function."""
+        hidden: Tensor = self._q[:-1](self._input(observation, action))
+        return hidden
+
+    def _input(self, observation: Tensor, action: Tensor) -> Tensor:
+        state = ((observation - self._mean) / self._std).clamp(-10, 10)
+        return state if self.actions else torch.cat([state, action], 1)
+
+    def _output(self, network: nn.Module, observation: Tensor, action: Tensor) -> Tensor:
+        result: Tensor = network(self._input(observation, action))
+        return (result.gather(1, action) if self.actions else result)[:, 0]
+
+    def _value(self, network: nn.Module, observation: Tensor, action: Tensor) -> Tensor:
+        return (self._output(network, observation, action) * self._unit).clamp(*self.bounds)
+
+    def _target(self, network: nn.Module, rows: Tensor | slice) -> Tensor:
+        log = self.log
+        next_value = self._value(network, log.next_observation[rows], log.next_action[rows])
+        return log.reward[rows] + self.gamma * ~log.terminal[rows] * next_value
+
+    def _fit(self, batches: Tensor) -> None:
+        log = self.log
+        target = copy.deepcopy(self._q).requires_grad_(False)
+        optimizer = torch.optim.Adam(self._q.parameters(), fused=True)
+        weight_pairs = list(zip(target.parameters(), self._q.parameters(), strict=True))
         for update, rows in enumerate(progress(batches, "Fitting Q", "update")):
-            next_value = (value(target, log.next_observation[rows], log.next_action[rows]) * unit).clamp(low, high)
-            td_target = (log.reward[rows] + gamma * ~log.terminal[rows] * next_value) / unit
-            td_error = value(q, log.observation[rows], log.action[rows]) - td_target
-            optimizer.param_groups[0]["lr"] = LR * (1 - update / UPDATES)
+            td_target = self._target(target, rows) / self._unit
+            td_error = self._output(self._q, log.observation[rows], log.action[rows]) - td_target
+            optimizer.param_groups[0]["lr"] = LR * (1 - update / len(batches))
             td_error.square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             with torch.no_grad():
                 for target_weight, weight in weight_pairs:
                     target_weight.lerp_(weight, TAU)
-    return (value(target, log.first_observation, log.first_action) * unit).clamp(low, high).mean().item()
 
 
 def _value_bounds(log: FQEInputs, gamma: float) -> tuple[float, float]:

@@ -1,29 +1,85 @@
 """Put a policy's measured or estimated return into words."""
 
+from litpolicy.errors import brief
 from litpolicy.runtime.messages import number
+from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
 
-COMPARED_METRICS = ("return", "return_error", "episode_length", "estimated_return")
+from .estimates import overlap
+
+COMPARED_METRICS = (
+    *("return", "return_error", "episode_length"),
+    *("estimated_return", "estimated_return_low", "estimated_return_high", "effective_rows"),
+)
 ESTIMATE_WARNING = (
     "There is no environment to evaluate in, so estimated_return is an estimate, by fitted Q evaluation on held-out "
     "episodes. It is discounted, and can be far off where the policy leaves what the log covers."
 )
-_PHRASES = {"return": "mean return is", "estimated_return": "discounted return is estimated at"}
+HIDDEN_CAUSES = (
+    "If something that the observations do not hold swayed both the actions and the rewards, such a hidden cause "
+    "biases the estimate, and the interval does not allow for that."
+)
+PROPENSITY_WARNING = f"The log has no propensities, so they are estimated. {HIDDEN_CAUSES}"
+_VERDICTS = {
+    "better": "it is better than the log's",
+    "worse": "it is worse than the log's",
+    "cannot tell": "the log cannot tell which is better",
+}
 
 
-def headline(outcome: Outcome) -> str | None:
+def headline(outcome: Outcome, *, one_step: bool) -> str | None:
     """Compare the policy's return with that of the log. Return None if the results hold no return."""
-    for metric, phrase in _PHRASES.items():
-        if metric in outcome.scores:
-            result = f"the policy's {phrase} {number(outcome.scores[metric])}"
-            if outcome.baselines:
-                result += f", against {number(outcome.baselines['behaviour'][metric])} for the log's own"
-            return result
-    return None
+    scores = outcome.scores
+    if "return" in scores:
+        result = f"the policy's mean return is {number(scores['return'])}"
+        if outcome.baselines:
+            result += f", against {number(outcome.baselines['behaviour']['return'])} for the log's own"
+        return result
+    if "estimated_return" not in scores:
+        return None
+    measure = "mean reward" if one_step else "discounted return"
+    if "logged_return" not in scores:  # as an earlier release stored them
+        return f"the policy's {measure} is estimated at {number(scores['estimated_return'])}"
+    result = (
+        f"the policy's {measure} is estimated at {_with_interval(scores, 'estimated_return')}, against "
+        f"{number(scores['logged_return'])} for the log's own, with {overlap(scores)} overlap"
+    )
+    if outcome.split != "test":
+        return result
+    verdict = outcome.results["verdict"]
+    is_at_risk = verdict != "cannot tell" and outcome.results["propensities"] != "logged"
+    return f"{result}: {_VERDICTS[verdict]}{', unless a hidden cause biases the estimate' if is_at_risk else ''}"
 
 
 def remarks(outcome: Outcome) -> list[str]:
-    """Say how the test's score was obtained."""
-    if outcome.split != "test" or "evaluation" not in outcome.results:
+    """Say how the test's score was obtained and, for an estimate, how far it can be trusted."""
+    results = outcome.results
+    if outcome.split != "test" or "evaluation" not in results:
         return []
-    return [f"The score is {outcome.results['evaluation']}. `behaviour` is the policy that made the log."]
+    lines = [f"The score is {results['evaluation']}. `behaviour` is the policy that made the log."]
+    scores = outcome.scores
+    if "estimated_gain" not in scores:
+        return lines
+    lines.append(f"Verdict: {results['verdict']}. The gain over the log is {_with_interval(scores, 'estimated_gain')}.")
+    single = results.get("best_single_action")
+    if single is not None:
+        shown = "beats it" if single["gain_low"] > 0 else "is not shown to beat it"
+        lines.append(
+            f"The best single action on the training rows is '{brief(single['action'], 40)}'. The policy {shown}: its "
+            f"gain over that is {_with_interval(single, 'gain')}."
+        )
+    lines.append(_overlap(scores))
+    if results["propensities"] != "logged":
+        lines.append(f"The estimate rests on no logged propensities. {HIDDEN_CAUSES}")
+    return lines
+
+
+def _with_interval(scores: Metrics, name: str) -> str:
+    return f"{number(scores[name])} (95% interval {number(scores[f'{name}_low'])} to {number(scores[f'{name}_high'])})"
+
+
+def _overlap(scores: Metrics) -> str:
+    line = f"Overlap is {overlap(scores)}: the estimate rests on {scores['effective_rows']:,.0f} effective rows"
+    if scores["uncovered"] >= 0.005:
+        line += f", and about {scores['uncovered']:.0%} of the policy's decisions are ones that the log does not make"
+    return f"{line}."

@@ -110,3 +110,31 @@ def step(state, action, reward, following, terminal):
 def loaded(path, **settings):
     data = TransitionData(str(path), val_fraction=0, test_fraction=0, **settings)
     return [step(*row) for row in zip(*data.fetch("train", torch.arange(data.size("train")))[:5], strict=True)]
+
+
+OFFERS = np.array(["None", "call", "coupon"])
+
+
+def offers(rows=3000, seed=0, hidden=0.0):
+    """A one-step log, and each offer's expected reward. A call suits the premium plan, and a coupon a blank income.
+
+    With `hidden`, something that the log does not show raises both the reward and the chance of a call.
+    """
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "Customer ID": [f"C{number}" for number in rng.permutation(10 * rows)[:rows]],
+            "age": rng.integers(18, 80, rows),
+            "income": np.where(rng.random(rows) < 0.3, np.nan, rng.normal(50, 10, rows).round(1)),
+            "plan": rng.choice(np.array(["basic", "premium", None]), rows),
+        }
+    )
+    call = np.where(frame["plan"] == "premium", 2.0, -1.0)
+    expected = np.column_stack([np.zeros(rows), call, np.where(frame["income"].isna(), 1.0, -1.0)])
+    expected += frame[["age"]].to_numpy() / 50
+    cause = rng.choice([-1, 1], rows) * (hidden > 0)
+    calls = np.where(frame["age"] > 50, 0.5, 0.35) + 0.3 * cause
+    chances = np.column_stack([(1 - calls) * 0.6, calls, (1 - calls) * 0.4])
+    taken = np.arange(rows), (chances.cumsum(1) < rng.random((rows, 1))).sum(1)
+    reward = rng.normal(expected[taken] + hidden * cause).round(2)
+    return frame.assign(offer=OFFERS[taken[1]], propensity=chances[taken], reward=reward), expected

@@ -41,6 +41,8 @@ def read_delimited(file: Path, options: FileOptions) -> pd.DataFrame:
                     dtype=dict.fromkeys(as_text or (), "string"),
                     encoding=encoding,
                     encoding_errors="replace",  # a damaged cell is then no number, and is dealt with as such
+                    keep_default_na=not options.keeps_words,
+                    na_values=[""],
                     skip_blank_lines=False,
                     skipinitialspace=True,
                     index_col=False,

@@ -1,16 +1,10 @@
-"""The two ways to score a policy on a log: in an environment that fits it, or by an estimate."""
+"""Find an environment that fits a log, to score policies in."""
 
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from litpolicy.datamodules.offline import Act, Spaces, Transitions
 from litpolicy.errors import UsageError, require
 from litpolicy.runtime.messages import Warnings
-from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.environment import Environment
-from litpolicy.tasks.transitions.fqe import FQEInputs, estimate_return
 
 from .log import Log, Metadata
 
@@ -64,36 +58,3 @@ def _named_environment(metadata: Metadata, env_id: str) -> Environment:
         if own is not None and env_id.rpartition(":")[2] == own.id:
             return Environment(env_id, own.options)
     return Environment(env_id)
-
-
-def estimate_on_log(
-    log: Log, spaces: Spaces, rows: Array, batch: Transitions, policy: Act | None, gamma: float, seed: int
-) -> float:
-    """Estimate a policy's discounted return by fitted Q evaluation on some rows, whose transitions are `batch`.
-
-    Without a policy, estimate that of the log: when all actions count as one, the fit is the value of what was done.
-    """
-    starts = rows[log.first[rows]]
-
-    def choose(observations: Array, masks: Array | None, at: Array) -> Tensor:
-        if policy is None:
-            return _one_action(len(at))
-        return spaces.unit(torch.from_numpy(policy(observations, None if masks is None else masks[at])))
-
-    inputs = FQEInputs(
-        observation=batch.observation,
-        action=_one_action(len(rows)) if policy is None else spaces.unit(batch.action),
-        reward=batch.reward,
-        terminal=batch.terminal,
-        next_observation=batch.next_observation,
-        next_action=choose(batch.next_observation.numpy(), log.next_mask, rows),
-        first_observation=torch.from_numpy(log.observation[starts]),
-        first_action=choose(log.observation[starts], log.mask, starts),
-    )
-    if policy is None:
-        return estimate_return(inputs, 1, gamma, seed)
-    return estimate_return(inputs, len(spaces.actions) if spaces.discrete else 0, gamma, seed)
-
-
-def _one_action(rows: int) -> Tensor:
-    return torch.zeros(rows, 1, dtype=torch.int64)

@@ -7,9 +7,8 @@ from string import digits
 from litpolicy.datamodules.readers.cells import is_mostly_numbers
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.tables import Table
+from litpolicy.datamodules.transitions.arrays import NAMES
 from litpolicy.errors import listing, require
-
-from .arrays import NAMES
 
 Roles = dict[str, list[str]]  # role -> columns, perhaps none
 GivenRoles = Mapping[str, str | list[str] | None]  # `data.columns`
@@ -49,33 +48,53 @@ def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
             roles |= dict.fromkeys(found, role)
     for role in ROLES:
         if role not in given:
-            roles |= dict.fromkeys(_columns_by_name(role, [name for name in columns if name not in roles]), role)
+            roles |= dict.fromkeys(columns_by_name(role, [name for name in columns if name not in roles]), role)
     return roles
 
 
 def find_roles(table: Table, given: GivenRoles) -> Roles:
     """Find the columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
-    unknown = set(given) - set(ROLES)
-    require(not unknown, f"data.columns has no role {listing(unknown)}: {listing(ROLES)}.")
-    roles = {role: _mapped_columns(table, role, names) for role, names in given.items()}
+    roles = {"propensity": [], "outcome": [], **mapped_roles(table, given)}
     for role in ROLES:
         if role not in given:
-            roles[role] = _columns_by_name(role, unused_columns(table, roles))
+            roles[role] = columns_by_name(role, unused_columns(table, roles))
     if not roles["observation"]:
         roles["observation"] = [
             name
             for name in unused_columns(table, roles)
             if name not in ONE_COLUMN["step"] and not name.startswith("next_") and is_mostly_numbers(table.frame[name])
         ]
+    require_roles(table, roles, ("observation",))
+    return roles
 
-    has = f"It has: {listing(table.frame.columns)}."
-    for role in ("observation", "action", "reward"):
-        require(roles[role], f"{table.name} has no {role} column; name it with data.columns.{role}. {has}")
+
+def mapped_roles(table: Table, given: GivenRoles) -> Roles:
+    """Find the columns that `data.columns` names."""
+    known = (*ROLES, "propensity", "outcome")
+    unknown = set(given) - set(known)
+    require(not unknown, f"data.columns has no role {listing(unknown)}: {listing(known)}.")
+    roles = {role: _mapped_columns(table, role, names) for role, names in given.items()}
+    require(len(roles.get("propensity", ())) <= 1, "data.columns.propensity is one column: the logged action's chance.")
+    return roles
+
+
+def require_roles(table: Table, roles: Roles, needed: tuple[str, ...]) -> None:
+    """Refuse a table that has no column for one of some roles."""
+    for role in needed:
+        require(roles[role], f"{table.name} has no {role} column; name it with data.columns.{role}. {_has(table)}")
+
+
+def require_end_flags(table: Table, roles: Roles) -> None:
+    """Refuse a table that does not say where its episodes end."""
     require(
         any(roles[role] for role in END_FLAGS),
-        f"{table.name} has no end flags. Add a terminal or timeout column, or set data.columns.terminal. {has}",
+        f"{table.name} has no end flags. Add a terminal or timeout column, or set data.columns.terminal. "
+        f"If each row is a whole episode, set data.one_step. {_has(table)}",
     )
-    return roles
+
+
+def _has(table: Table) -> str:
+    return f"It has: {listing(table.frame.columns)}."
 
 
 def unused_columns(table: Table, roles: Roles) -> list[str]:
@@ -103,7 +122,7 @@ def _is_part(column: str, name: str) -> bool:
     return re.fullmatch(rf"{name}_\d+", column) is not None
 
 
-def _columns_by_name(role: str, free: list[str]) -> list[str]:
+def columns_by_name(role: str, free: list[str]) -> list[str]:
     if role in ONE_COLUMN:
         names = list(ONE_COLUMN[role])
         if role in ("reward", *END_FLAGS):  # a vector of one environment gives them as lists of one

@@ -1,0 +1,1 @@
+"""Logs that are tables: the roles of their columns, and the reading of their cells."""

@@ -1,0 +1,79 @@
+"""An estimated return with its 95% interval, and what may be concluded from it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from litpolicy.runtime.types import Metrics
+
+TAIL = 0.025  # on each side of an interval
+FEW_ROWS = 30  # effective rows, below which overlap is poor
+ENOUGH_ROWS = 200  # and from which it is good
+MAX_UNCOVERED = 0.05
+
+Bounds = tuple[float, float]
+
+
+class Interval(NamedTuple):
+    """An estimate, and the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def within(self, bounds: Bounds) -> "Interval":
+        """Clip all three numbers to what is possible, and have the ends enclose the estimate."""
+        ordered = self.value, min(self.low, self.value), max(self.high, self.value)
+        return Interval(*(min(max(float(number), bounds[0]), bounds[1]) for number in ordered))
+
+    def widened(self, uncovered: float, bounds: Bounds) -> "Interval":
+        """Allow that a share of the decisions, of which the log says nothing, earns anything within the bounds."""
+        doubt = uncovered * (bounds[1] - bounds[0])
+        return Interval(self.value, self.low - doubt, self.high + doubt).within(bounds)
+
+    def metrics(self, name: str) -> Metrics:
+        """Name the three numbers."""
+        return {name: float(self.value), f"{name}_low": float(self.low), f"{name}_high": float(self.high)}
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What held-out rows of a log say of a policy.
+
+    Attributes:
+        gain: Over the policy that made the log. Both are scored on the same rows, so their shared noise cancels.
+        effective_rows: How many rows of equal weight would be worth as much as the weighted ones.
+        uncovered: The share of the policy's decisions that the log evidently never makes.
+    """
+
+    estimate: Interval
+    logged: float
+    gain: Interval
+    effective_rows: float
+    uncovered: float
+
+    def metrics(self) -> Metrics:
+        """Name the numbers as the report does."""
+        return {
+            **self.estimate.metrics("estimated_return"),
+            "logged_return": self.logged,
+            **self.gain.metrics("estimated_gain"),
+            "effective_rows": self.effective_rows,
+            "uncovered": self.uncovered,
+        }
+
+
+def overlap(scores: Metrics) -> str:
+    """Say in a word how well the log covers what a policy does."""
+    if scores["effective_rows"] < FEW_ROWS or scores["uncovered"] > MAX_UNCOVERED:
+        return "poor"
+    return "thin" if scores["effective_rows"] < ENOUGH_ROWS else "good"
+
+
+def verdict(scores: Metrics) -> str:
+    """Compare a policy with the one that made the log."""
+    if scores["effective_rows"] >= FEW_ROWS:
+        if scores["estimated_gain_low"] > 0:
+            return "better"
+        if scores["estimated_gain_high"] < 0:
+            return "worse"
+    return "cannot tell"

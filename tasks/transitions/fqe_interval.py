@@ -1,0 +1,118 @@
+"""An interval for fitted Q evaluation, from the spread of its errors over whole episodes.
+
+A transition's TD error counts by how much more often the policy would meet it than the log does. Adding those errors
+to the first states' values gives a doubly robust estimate (Kallus and Uehara 2019, arXiv:1909.05850), which is a
+mean over episodes and so has a standard error. The interval spans both that estimate and the fitted one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array
+
+from .estimates import TAIL, Assessment, Bounds, Interval
+from .fqe import FittedQ, FQEInputs
+
+MAX_FEATURES = 512  # over all discrete actions
+RIDGE = 1e-7  # of features whose mean square is 1
+CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class FQEResult:
+    """A policy's discounted return from the episodes' first states.
+
+    Attributes:
+        scores: Each episode's doubly robust estimate of it.
+    """
+
+    value: float
+    scores: Array
+    bounds: Bounds
+    effective_rows: float
+    uncovered: float
+
+    def interval(self) -> Interval:
+        """Return the value with its 95% interval."""
+        return _interval(self.value, self.scores, self.bounds).widened(self.uncovered, self.bounds)
+
+    def beside(self, logged: "FQEResult") -> Assessment:
+        """Compare with the policy that made the log, episode by episode."""
+        bounds = self.bounds[0] - logged.value, self.bounds[1] - logged.value
+        gain = _interval(self.value - logged.value, self.scores - logged.scores, bounds)
+        widened = gain.widened(self.uncovered, bounds)
+        return Assessment(self.interval(), logged.value, widened, self.effective_rows, self.uncovered)
+
+
+def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int) -> FQEResult:
+    """Estimate the discounted return from the episodes' first states. `actions` counts the discrete ones, or is 0."""
+    q = FittedQ(log, actions, gamma, seed)
+    weight = _weights(q)
+    first_values, td_errors = _held_out_errors(q, seed)
+    episodes = len(first_values)
+    scores = first_values + episodes * np.bincount(log.episode.numpy(), weight * td_errors, episodes)
+    covered = weight @ (1 - gamma * ~log.terminal.numpy())  # 1, if the log can stand in for all that the policy does
+    return FQEResult(
+        value=q.first_values().mean().item(),
+        scores=scores,
+        bounds=q.bounds,
+        effective_rows=float(weight.sum().clip(0) ** 2 / (weight**2).sum()) if weight.any() else 0.0,
+        uncovered=float(np.clip(1 - covered, 0, 1).round(3)),
+    )
+
+
+def _interval(value: float, scores: Array, bounds: Bounds) -> Interval:
+    if len(scores) < 2:
+        return Interval(value, *bounds)
+    margin = stats.t.ppf(1 - TAIL, len(scores) - 1) * scores.std(ddof=1) / np.sqrt(len(scores))
+    return Interval(value, min(value, scores.mean()) - margin, max(value, scores.mean()) + margin)
+
+
+def _held_out_errors(q: FittedQ, seed: int) -> tuple[Array, Array]:
+    """Return the first values and the TD errors by networks that never saw their episodes, as `q` may know its own."""
+    log = q.log
+    first_values = q.first_values()
+    td_errors = q.td_errors()
+    if len(first_values) > 1:
+        for half in (0, 1):
+            is_held_out = log.episode % 2 == half
+            other = FittedQ(log, q.actions, q.gamma, derive_seed(seed, half), (~is_held_out).nonzero()[:, 0])
+            first_values[half::2] = other.first_values()[half::2]
+            td_errors[is_held_out] = other.td_errors()[is_held_out]
+    return first_values.double().numpy(), td_errors.double().numpy()
+
+
+def _weights(q: FittedQ) -> Array:
+    """Find how much each transition's reward adds to the estimate, taking Q to be linear in its last hidden layer."""
+    log = q.log
+    hidden = q.features(log.observation, log.action).double()
+    centre = hidden.mean(0)
+    variances, directions = torch.linalg.eigh((hidden - centre).T.cov(correction=0))
+    count = max(1, q.actions)
+    kept = variances.argsort(descending=True)[: max(0, MAX_FEATURES // count - 1)]
+    kept = kept[variances[kept] > 1e-4 * variances.max().clamp(min=1e-8)]
+    whitening = directions[:, kept] / variances[kept].sqrt()
+
+    def features(observation: Tensor, action: Tensor) -> Tensor:
+        white = (q.features(observation, action).double() - centre) @ whitening
+        white = torch.cat([white, white.new_ones(len(white), 1)], 1)
+        if not q.actions:
+            return white
+        return (torch.nn.functional.one_hot(action[:, 0], count)[:, :, None] * white[:, None]).flatten(1)
+
+    chunks = torch.arange(len(log.reward)).split(CHUNK)
+    size = count * (len(kept) + 1)
+    bellman = RIDGE * len(log.reward) * torch.eye(size, dtype=torch.float64)
+    for rows in chunks:
+        now = features(log.observation[rows], log.action[rows])
+        after = features(log.next_observation[rows], log.next_action[rows]) * ~log.terminal[rows, None]
+        bellman += now.T @ (now - q.gamma * after)
+    starts = zip(log.first_observation.split(CHUNK), log.first_action.split(CHUNK), strict=True)
+    first = torch.stack([features(*start).sum(0) for start in starts]).sum(0) / len(log.first_observation)
+    dual = torch.linalg.solve(bellman.T, first)
+    return torch.cat([features(log.observation[rows], log.action[rows]) @ dual for rows in chunks]).numpy()

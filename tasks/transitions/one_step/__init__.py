@@ -1,0 +1,1 @@
+"""Logs in which each row is a whole episode: their models of rewards and propensities, and their estimator."""
