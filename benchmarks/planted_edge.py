@@ -1,7 +1,7 @@
 """How much of a small edge `iql.yaml` finds, and how often it sees one that is not there.
 
 python benchmarks/planted_edge.py linear product moving --seeds 100 103
-python benchmarks/planted_edge.py fair flat trend --seeds 100 114 --rows 20000
+python benchmarks/planted_edge.py fair flat trend --seeds 100 114
 
 Other flags go to `fit`. A share is the expected Sharpe ratio on the test rows, from their true probabilities, over that
 of a trader who knows them and sizes each stake freely.

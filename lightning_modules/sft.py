@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -149,7 +150,8 @@ class SFT(LanguageAlgorithm):
 
     def _publish(self, split: str, answers: int) -> None:
         rows = self.evaluated_rows(split)
-        if self.answers_every_row:
+        is_asked_for = self.data.metric_names and self.data.scores_all_rows
+        if self.answers_every_row or is_asked_for:
             answers = rows
         elif not self.data.metric_names:
             answers = min(answers, SHOWN_ANSWERS)
@@ -164,10 +166,17 @@ class SFT(LanguageAlgorithm):
         for rows in in_batches(mine, ANSWERS_AT_ONCE, f"Answering {split}"):
             numbered = zip(rows, self.data.examples(split, rows), strict=True)
             examples = {row: example for row, example in numbered if example and example.prompt is not None}
-            for (row, example), answer in zip(examples.items(), self.greedy_answers([*examples.values()]), strict=True):
+            with self.answering_briefly() if self._only_glances_at(split) else nullcontext():
+                answers = self.greedy_answers([*examples.values()])
+            for (row, example), answer in zip(examples.items(), answers, strict=True):
                 answered[row] = example, answer or Answer("", "", stopped=False)
         self.show_answers(split, [pair[0] for pair in answered.values()], [pair[1] for pair in answered.values()])
         return answered
+
+    def _only_glances_at(self, split: str) -> bool:
+        """Whether a split's answers serve nothing but TensorBoard, during training."""
+        is_in_the_report = split == "test" or not self.evaluated_rows("test")
+        return self.trainer.state.fn == "fit" and not is_in_the_report and not self.data.metric_names
 
     def _conclude(self, split: str, answered: dict[int, tuple[Example, Answer]]) -> Metrics:
         """Join the losses and the task's scores of all processes."""

@@ -273,7 +273,7 @@ class TextRows(Data):
         if self.path is None:
             return None
         note = f"Scoring {self.size(split):,} of the {len(self._stored):,} rows of {self.path}"
-        if not self._scores_all_rows:
+        if not self.scores_all_rows:
             if self.size(split) == len(self._stored):
                 return f"{note}."
             return f"{note}, from its {split} split. To score them all, add --data.score_all true."
@@ -283,7 +283,7 @@ class TextRows(Data):
         return f"{note} If the run was trained on this file, add --data.score_all false."
 
     @property
-    def _scores_all_rows(self) -> bool:
+    def scores_all_rows(self) -> bool:
         """Whether every row belongs to the split that is scored, as `score_all` or the files' names say."""
         if self.scored_split is None:
             return False
@@ -369,6 +369,6 @@ class TextRows(Data):
             split_seed=self.split_seed,
             order_seed=self.seed,
             scored_split=self.scored_split,
-            scores_all_rows=self._scores_all_rows,
+            scores_all_rows=self.scores_all_rows,
         )
         return Selection(self._stored.inventory, self.sources, settings, self.warnings)

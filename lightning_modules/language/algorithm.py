@@ -1,7 +1,9 @@
 """What the language-model algorithms share: their keys, their model, the optimiser, answers and the export."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -179,6 +181,8 @@ class LanguageAlgorithm(Algorithm):
         if self._has_rows:
             self.prepare_rows()
             self.data.setup(stage)
+        if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
+            log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
         if not self.lm.is_loaded:
             workload = Workload(
                 device=self.trainer.strategy.root_device,
@@ -215,13 +219,8 @@ class LanguageAlgorithm(Algorithm):
         """Tell the other processes of a fast path that has failed on a shape which this one met first."""
         agree_on_fast_paths(self._engines, self.warnings, self.trainer.world_size)
 
-    on_fit_start = on_predict_start = check_engines
+    on_fit_start = on_test_start = on_predict_start = check_engines
     on_predict_end = share_closed_paths
-
-    def on_test_start(self) -> None:
-        """Prove the fast paths, and say what is about to take a while."""
-        self.check_engines()
-        log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
 
     def on_validation_start(self) -> None:
         """Prove the fast paths, where validation is all that the Trainer runs."""
@@ -291,6 +290,16 @@ class LanguageAlgorithm(Algorithm):
         ids = self.lm.tokeniser.stop_token_ids if self.stop_token_ids is None else self.stop_token_ids
         strings = self.data.stop_strings if self.stop_strings is None else self.stop_strings
         return Stops(self.max_new_tokens, ids, list(strings))
+
+    @contextmanager
+    def answering_briefly(self) -> Iterator[None]:
+        """Cut answers short for a while. Writing a few long ones can take longer than scoring a whole split."""
+        whole = self.stops
+        self.stops = replace(whole, max_new_tokens=min(whole.max_new_tokens, display.BRIEF_TOKENS))
+        try:
+            yield
+        finally:
+            self.stops = whole
 
     def sample(self, requests: Sequence[Request]) -> list[Answer]:
         """Write one answer for each request."""

@@ -13,6 +13,7 @@ from .rollout import Sample
 
 SHOWN_ANSWERS = 4
 SHOWN_CHARACTERS = 600
+BRIEF_TOKENS = 32  # of an answer that only TensorBoard shows
 BEFORE = "Before training"
 
 

@@ -12,7 +12,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from litpolicy.lightning_modules import SFT
 from litpolicy.lightning_modules.language.metrics import pass_at
+from litpolicy.tasks.sql import shop
 from support.callbacks import terminate_after
 from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS
@@ -232,3 +234,19 @@ def test_offline_runs_write_a_line_for_each_scored_row(refused):
     cli("validate", f"--config={log}/config.yaml", "--output=log.csv")
     assert set(pd.read_csv("log.csv")) == {"row", "logged_action", "logged_reward", "action"}
     assert len(pd.read_csv("log.csv")) > 10
+
+
+def test_validation_writes_only_brief_answers_where_nothing_is_scored_by_them(monkeypatch):
+    own, limits = SFT.sample, []
+    monkeypatch.setattr(SFT, "sample", lambda self, asked: limits.append(self.stops.max_new_tokens) or own(self, asked))
+    fit(*sft_line(save_model(), write_rows(chats())), "--model.max_new_tokens=40")
+    assert limits == [40, 32, 32, 40]  # the test before training, two validations, and the test
+
+
+def test_a_whole_test_file_is_answered_whole_for_the_tasks_metrics(capsys):
+    rows = write_rows(itertools.islice(shop.questions(), 5), "test.jsonl")
+    task = ("--data=SQLData", f"--data.path={rows}", "--data.database=shop", "--model.test_answers=2")
+    cli("test", *sft_line(save_model(max_position_embeddings=2048)), *task)
+    shown = capsys.readouterr().out
+    assert "first 2" not in shown
+    assert re.search(r"\nrows +5\n", shown)

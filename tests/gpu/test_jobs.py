@@ -19,8 +19,9 @@ from litpolicy.lightning_modules import IQL
 from support.callbacks import terminate_after
 from support.gpus import BF16, GPU, WIDE_HEADS, gpu_job
 from support.jobs import ALGORITHMS, finish, start
+from support.logs import SMALL_LOGS, offers
 from support.models import chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
-from support.running import QUIET, SMALL_IQL, cli, command, fit, report, weights
+from support.running import QUIET, SMALL_EDGE, SMALL_IQL, cli, command, fit, report, weights
 
 
 def run(name):
@@ -66,6 +67,15 @@ def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_op
     assert list(rows) == list(range(facts["dataset"]["rows"]))
 
 
+def test_a_one_step_log_trains_on_a_gpu_as_on_a_cpu():
+    offers(1000)[0].drop(columns="Customer ID").to_csv("offers.csv")
+    line = (*SMALL_LOGS, "--data.path=offers.csv", "--data.one_step=true", "--data.test_fraction=0.2")
+    on_cpu, on_gpu = report(fit(*line, name="cpu")), report(fit(*line, *GPU, name="gpu"))
+    assert other_warnings(on_gpu) == []  # so its updates were replayed as graphs
+    assert on_gpu["results"]["train"] == pytest.approx(on_cpu["results"]["train"], rel=1e-2, abs=1e-3)
+    assert on_gpu["results"]["baselines"]["best_single_action"] == on_cpu["results"]["baselines"]["best_single_action"]
+
+
 def test_iql_learns_on_a_gpu_what_it_learns_on_a_cpu():
     line = (*SMALL_IQL, "--model.dropout=0")
     on_cpu, on_gpu = report(fit(*line, name="cpu")), report(fit(*line, *GPU, name="gpu"))
@@ -74,6 +84,17 @@ def test_iql_learns_on_a_gpu_what_it_learns_on_a_cpu():
         "A GPU is there, but this run is on the CPU. To use it, set trainer.accelerator to gpu."
     ]
     assert on_gpu["results"]["train"] == pytest.approx(on_cpu["results"]["train"], rel=1e-2, abs=1e-3)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_sparse_iql_on_all_actions_finds_the_edge_with_every_fast_path_open(devices):
+    gpu_job("iql", devices)
+    line = (*SMALL_EDGE, *GPU, "--trainer.max_steps=40", "--trainer.check_val_every_n_epoch=4", "--model.lr=3e-2")
+    succeeds("fit", *line, f"--trainer.devices={devices}", f"--data.batch_size={512 // devices}", devices=devices)
+    facts = report(run("iql"))
+    assert [warning for warning in other_warnings(facts) if "too few" not in warning] == []
+    assert (facts["processes"], facts["results"]["verdict"]) == (devices, "edge")
+    assert next(iter(facts["results"]["inputs"])) == "order_flow:value[0]"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from litpolicy.cli import main
 ROOT = Path(__file__).parent.parent.parent
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SMALL_IQL = (
-    *("--config", "iql_reference.yaml", "--data.generated_rows=1500", "--data.history_length=3", "--data.batch_size=128"),
+    *("--config=iql_reference.yaml", "--name=iql"),
+    *("--data.generated_rows=1500", "--data.history_length=3", "--data.batch_size=128"),
     *("--model.hidden_dim=16", "--trainer.max_epochs=2", "--trainer.check_val_every_n_epoch=1"),
     *("--early_stopping.patience=null", "--trainer.accelerator=cpu"),
 )
