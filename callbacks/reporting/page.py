@@ -28,11 +28,13 @@ def write_page(folder: Path, report: Json, module: Algorithm, command: str | Non
     pictures = {name: _png(figure) for name, figure in module.figures.items()}
     pictures.update({file.stem: file.read_bytes() for file in sorted(folder.glob("export/*.png"))})
     monitor = module.default_monitor()[0].removeprefix("val/")
+    # On a narrow screen only the first columns show. With baselines the splits are rows, and the test is next to those.
+    splits = ("val", "test") if results.get("baselines") else ("test", "val")
     page = _template().render(
         report=report,
         title=report["config"].get("name") or report["algorithm"],
         headline=headline(results, module.data),
-        table=score_table(results, ("val", "test"), module.data),
+        table=score_table(results, splits, module.data),
         remarks=remarks(results, module.data),
         moved=record.details_of(Outcome.of(results).split).get("moved", {}),
         curves=curve_pictures(record.history, monitor, record.best_update),

@@ -182,7 +182,8 @@ def test_scored_rows_give_the_reports_means_standard_errors_and_changes(capsys):
     assert f"{results['test']['reward']:.4g} ± {after['reward'].sem():.2g}" in capsys.readouterr().out
     page = (run / "report.html").read_text()
     sections = {part.partition("</h2>")[0]: part for part in page.split("<h2>")}
-    assert f"say {after['row'][change.idxmax()]}" in sections["Rows that gained the most"].split("<tr>")[2]
+    shown = [int(row) for row in re.findall(r"say (\d+)", sections["Rows that gained the most"])]
+    assert change.set_axis(after["row"])[shown].tolist() == pytest.approx(change.nlargest(4).tolist())
     assert ("Rows that lost the most" in sections) == (change.min() < -1e-6)
     assert "Row by row, test reward changed" in sections["Held-out scores"]
     assert list(sections)[1] == "Held-out scores"

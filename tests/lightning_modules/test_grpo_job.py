@@ -53,7 +53,7 @@ def test_what_a_run_logs_and_leaves(line, capsys):
     assert "test_before" in (run / "export/README.md").read_text()
 
     cli("test", f"--config={run}/config.yaml")
-    assert re.search(rf"sampled_reward +{test['sampled_reward']:.4g}\n", capsys.readouterr().out)
+    assert re.search(rf"sampled_reward +{test['sampled_reward']:.4g} ± ", capsys.readouterr().out)
     cli("predict", f"--config={run}/config.yaml", "--model.rewards=null")
     assert len(pd.read_json(run / "predictions.jsonl", lines=True)) == 24
 
