@@ -237,7 +237,7 @@ class TransitionData(OfflineData):
     @property
     def monitor(self) -> str:
         """The return, measured where that is possible and else estimated."""
-        return "val/return" if self.prepared.environment else "val/estimated_return"
+        return "val/return" if self.prepared.environment else self._estimator.monitor
 
     def is_scored(self, split: str) -> bool:
         """Whether a split can be evaluated. An environment needs no held-out episodes."""
@@ -282,7 +282,8 @@ class TransitionData(OfflineData):
             observation, mask = read_observations(self.path, self.file_options, spaces, *self._read_columns())
         require(mask is not None or not spaces.masked, f"{self.path} has no action masks, as the training log had.")
         action = policy(observation, mask if spaces.masked else None)
-        names = np.array(spaces.actions, int if spaces.numbered else object)
+        are_numbers = spaces.numbered and all(str(int(name)) == name for name in spaces.actions)
+        names = np.array(spaces.actions, int if are_numbers else object)
         columns = {"action": names[action]} if spaces.discrete else dict(zip(names, action.T, strict=True))
         return pd.DataFrame({"row": np.arange(len(action)), **columns})
 

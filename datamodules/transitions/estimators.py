@@ -33,6 +33,8 @@ def _findings(scores: Metrics, method: str, propensities: str, logged: Interval,
 class EpisodeEstimator:
     """Estimates discounted returns by fitted Q evaluation on the episodes of one split alone."""
 
+    monitor = "val/estimated_return"
+
     def __init__(self, prepared: PreparedLog, gamma: float, seed: int) -> None:
         self.prepared = prepared
         self.gamma = gamma
@@ -91,6 +93,9 @@ def _one_action(rows: int) -> Tensor:
 class OneStepEstimator:
     """Models the training rows, to give each action's reward to learn from and to score policies doubly robustly."""
 
+    # Two checkpoints differ by less than the noise of a doubly robust estimate, which would choose by luck.
+    monitor = "val/modelled_return"
+
     def __init__(self, prepared: PreparedLog, seed: int) -> None:
         log = prepared.log
         self.prepared = prepared
@@ -124,7 +129,8 @@ class OneStepEstimator:
         action = policy(log.observation, log.mask)
         scores = scorer.assess(action).metrics()
         if split != "test":
-            return Evaluation(scores)
+            modelled = self.rewards(split)[np.arange(len(action)), action].mean()
+            return Evaluation(scores | {"modelled_return": float(modelled)})
         actions = {name: other(log.observation, log.mask) for name, other in baselines.items()}
         single: Json = {}
         if len(self.prepared.rows["train"]):

@@ -15,7 +15,7 @@ from litpolicy.tasks.transitions import fqe
 from litpolicy.tasks.transitions.one_step import networks
 from support.callbacks import terminate_after
 from support.logs import OFFERS, SMALL_LOGS, offers
-from support.running import cli, fit, report, weights
+from support.running import cli, fit, report, scalars, weights
 
 ONE_STEP = (*SMALL_LOGS, "--data.path=offers.csv", "--data.one_step=true")
 LEARNS = (*ONE_STEP, "--trainer.max_steps=400", "--trainer.val_check_interval=200")
@@ -39,6 +39,8 @@ def test_it_learns_offers_and_every_form_of_the_export_acts_on_raw_rows(capsys):
     assert (results["verdict"], results["propensities"]) == ("better", "logged")
     assert list(results["baselines"]) == ["behaviour", "behaviour_cloning", "best_single_action"]
     assert all(set(scores) >= ESTIMATE for scores in (results["val"], *results["baselines"].values()))
+    modelled = scalars(run, "val/modelled_return")
+    assert report(run)["best_update"] == max(modelled, key=modelled.get)
     output = capsys.readouterr().out
     assert "The policy beats it" in output
     assert "hidden cause" not in output

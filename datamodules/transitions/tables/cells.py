@@ -54,7 +54,7 @@ def _are_named(table: Table, roles: Roles, acted: Array, settings: TableSettings
     are_words = bool(np.isfinite(numbers).sum() * 2 < len(numbers))
     if are_words or not settings.one_step or settings.action_type == "continuous":
         return are_words
-    are_whole = bool((numbers % 1 == 0).all())
+    are_whole = not (numbers[np.isfinite(numbers)] % 1).any()
     if roles["mask"]:  # whose columns are in the order of the actions' numbers
         return not are_whole
     return are_whole or settings.action_type == "discrete" or len(np.unique(numbers)) <= FEW_VALUES

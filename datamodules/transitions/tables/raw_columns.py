@@ -18,8 +18,10 @@ MAX_CATEGORIES = 100
 
 def as_text(cells: pd.Series) -> pd.Series:
     """Spell cells alike, whichever type their column was read as: 12.0 is `12`. An empty cell is empty text."""
-    codes, distinct = pd.factorize(cells.astype(object).map(_spelt, na_action="ignore"))
-    return pd.Series(np.array([*distinct, ""], object)[codes], cells.index)
+    if pd.api.types.is_object_dtype(cells):  # whose cells may be lists, which cannot be hashed
+        cells = cells.map(_spelt, na_action="ignore")
+    codes, distinct = pd.factorize(cells)
+    return pd.Series(np.array([*map(_spelt, distinct), ""], object)[codes], cells.index)
 
 
 def _spelt(cell: object) -> str:
