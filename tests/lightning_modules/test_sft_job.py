@@ -29,7 +29,7 @@ def test_it_learns_a_rule_stops_and_predicts(capsys):
     rows = [{"messages": chat(f"{i} {key}", answer)} for i in range(60) for key, answer in answers.items()]
     run = fit(*sft_line(save_model(), write_rows(rows)), "--trainer.max_steps=120", "--trainer.val_check_interval=60")
     assert re.search(
-        r"120 rows kept, 0 cut, 0 dropped.*assistant\n  \| >>>(=yes|no)<\|im_end\|><<<",
+        r"120 rows read, 120 used, 0 dropped.*assistant\n  \| >>>(=yes|no)<\|im_end\|><<<",
         capsys.readouterr().out,
         re.DOTALL,
     )
