@@ -1,5 +1,6 @@
 # IQL on logged episodes. As it is, it records random play in CartPole and learns from that; add --data.path for your
 # own log, and --data.env_id if there is an environment to evaluate in. Times and results are in docs/results.md.
+# For offers or treatments, where each row is a whole episode, add --data.one_step true.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.IQL
