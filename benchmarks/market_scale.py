@@ -48,7 +48,7 @@ def main():
         known = ",".join(f"f{i}" for i in range(FEATURES // 2))
         for name, file in FILES.items():
             _, seconds, memory = measure(
-                *(ROOT / "cli.py", "fit", "--config=iql.yaml", f"--data.path={folder}/{file}"),
+                *(ROOT / "cli.py", "fit", "--config=iql_reference.yaml", f"--data.path={folder}/{file}"),
                 *(f"--data.known_at_decision=[{known}]", f"--trainer.default_root_dir={folder}"),
                 *("--trainer.max_steps=1", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"),
             )
