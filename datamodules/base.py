@@ -66,14 +66,13 @@ class Data(LightningDataModule):
     def remember_arguments(self) -> None:
         """Record the calling constructor's arguments, and a subclass's, for checkpoints and the report.
 
-        A table in memory is recorded only by its kind and its size.
+        A table in memory is left out of checkpoints, and the report has only its kind and its size.
         """
         frame = inspect.currentframe()
         self._given_arguments = constructor_arguments(self)
         self.arguments = replace_tables(self._given_arguments, label)
-        labels = {key: value for key, value in self.arguments.items() if value is not self._given_arguments[key]}
-        self.save_hyperparameters(logger=False, frame=frame and frame.f_back, ignore=list(labels))
-        self.hparams.update(replace_tables(dict(self.hparams), label) | labels)
+        tables = [key for key, value in self.arguments.items() if value is not self._given_arguments[key]]
+        self.save_hyperparameters(logger=False, frame=frame and frame.f_back, ignore=tables)
 
     # The examples
 

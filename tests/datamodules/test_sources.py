@@ -133,7 +133,7 @@ def test_a_table_in_memory_reads_as_its_file_does_and_follows_its_content(kind):
     rows = [{"messages": chat(f"secret {i}", "yes"), "number": i or None} for i in range(300)]
     data = ready(TextData(table(rows)))
     assert data.describe()["fingerprint"] == ready(TextData(write_rows(rows))).describe()["fingerprint"]
-    assert data.hparams["path"] == data.arguments["path"] == data.describe()["source"]
+    assert data.arguments["path"] == data.describe()["source"]
     assert "secret" not in repr((data.hparams, data.hparams_initial, data.arguments))
     rows[150]["messages"] = chat("changed", "yes")
     assert "changed" in prompts(TextData(table(rows)), "predict")
