@@ -8,7 +8,8 @@ from jsonargparse import Namespace
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 
-PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "rewards", "init_from"), "data": ("path", "database")}
+CODE_KEYS = ("rewards", "tools", "environment_factory", "environment")
+PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "init_from", *CODE_KEYS), "data": ("path", "database")}
 
 
 def starting_folders(file: Path, config: Json) -> list[Path]:
@@ -47,6 +48,8 @@ def _found(value: object, folders: list[Path]) -> object:
         return value | {"class_path": _found(value["class_path"], folders)}
     if isinstance(value, dict) and "path" in value:  # one of several sources
         return value | {"path": _found(value["path"], folders)}
+    if isinstance(value, dict):  # environments by name
+        return {name: _found(entry, folders) for name, entry in value.items()}
     if not isinstance(value, str) or value.startswith("~") or _exists(value, Path()):
         return value
     return next((str(folder / value) for folder in folders if _exists(value, folder)), value)

@@ -3,9 +3,19 @@
 from .market.data import MarketData
 from .market.live import market_observation
 from .sql import SQLData
+from .sql_agent import SQLAgentData
 from .symbolic import SymbolicData
 from .text.data import TextData
 from .trader import TraderData
 from .transitions.data import TransitionData
 
-__all__ = ["MarketData", "SQLData", "SymbolicData", "TextData", "TraderData", "TransitionData", "market_observation"]
+__all__ = [
+    "MarketData",
+    "SQLAgentData",
+    "SQLData",
+    "SymbolicData",
+    "TextData",
+    "TraderData",
+    "TransitionData",
+    "market_observation",
+]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -124,13 +125,20 @@ class SQLData(TextRows):
             found = find_rows(source, ("question", "sql", "query"), self.file_options)
             return with_roles_as_names(RowSource((found.key, files), found.rows), source.columns)
         self.warnings.add("data.path is not set, so the shop database and its questions are generated.")
-        return generated_rows(files, shop.questions)
+        return generated_rows(files, self.generated_questions)
+
+    def generated_questions(self) -> Iterator[dict[str, str]]:
+        """Yield the shop's questions."""
+        return shop.questions()
+
+    def database_id(self, row: Json) -> str:
+        """Find which database a row asks about."""
+        return chosen_id(row.get("db_id") if self._is_folder else None, self._databases)
 
     def convert(self, row: Json) -> Converted:
         """Turn a question into a demonstration. One without a gold query can still be answered by `predict`."""
         require("question" in row, f"a row needs question and sql, but it has: {listing(row)}. {OTHER_TEXT}")
-        is_folder = Path(self.database).expanduser().is_dir()
-        db_id = chosen_id(row.get("db_id") if is_folder else None, self._databases)
+        db_id = self.database_id(row)
         database = self._databases[db_id]
         question = str(row.get("question") or "").strip()
         evidence = str(row.get("evidence") or "").strip()
@@ -158,7 +166,7 @@ class SQLData(TextRows):
             "difficulty",
             "sql" if isinstance(row.get("sql"), str) else "query",
         ]
-        read += ["db_id"] if is_folder else []
+        read += ["db_id"] if self._is_folder else []
         if result.rows:
             return Converted(example, group, remarks=schema.remarks, read=read)
         if self.drop_empty:
@@ -187,10 +195,13 @@ class SQLData(TextRows):
         """Check whether the rows are exactly right, overall and under the row's task name."""
         columns = example.columns
         right = float(self._grader.grade(answer.final_answer, columns["sql"], columns["database"]) == 1)
-        metrics = {"execution_accuracy": right}
-        if columns["task_name"] in self._task_names:
-            metrics[f"execution_accuracy/{columns['task_name']}"] = right
-        return metrics
+        return self.by_task(example, right)
+
+    def by_task(self, example: Example, value: float) -> Metrics:
+        """Give a value as the headline metric, and again under the row's task name."""
+        name = str(self.headline_metric)
+        task = example.columns["task_name"]
+        return {name: value} | ({f"{name}/{task}": value} if task in self._task_names else {})
 
     def prompt_format(self) -> Example:
         """Return a prompt with placeholders, and without the schema, which may be private."""
@@ -211,6 +222,10 @@ class SQLData(TextRows):
         if example is not None and "db_id" in example.columns:
             example.columns["database"] = str(self._databases[example.columns["db_id"]])
         return example
+
+    @property
+    def _is_folder(self) -> bool:
+        return Path(self.database).expanduser().is_dir()
 
     @cached_property
     def _databases(self) -> dict[str, Path]:

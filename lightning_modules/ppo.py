@@ -31,7 +31,10 @@ def token_rewards(scores: Tensor, kl: Tensor, lengths: Tensor, kl_coef: float) -
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
-    """Compute generalised advantage estimates for (tokens,). A token's value is that of the state before it."""
+    """Compute generalised advantage estimates for (tokens,). A token's value is that of the state before it.
+
+    Only sampled tokens are steps, so an episode's advantages run across its turns and skip its observations.
+    """
     is_token = torch.arange(int(lengths.max()) + 1, device=lengths.device) < lengths[:, None]  # (sequences, steps + 1)
     rewards = rewards.new_zeros(is_token.shape).masked_scatter(is_token, rewards)
     values = values.new_zeros(is_token.shape).masked_scatter(is_token, values)
@@ -179,7 +182,8 @@ class PPO(RolloutAlgorithm):
         sum_in_place([log_probs, values, kl], self.trainer.world_size)
 
         kl_coef = self.kl_coef * self.kl_factor if self.kl_target else self.kl_coef
-        rewards = token_rewards(scores, kl, rollout.lengths, kl_coef)
+        final_scores = scores.index_add(0, rollout.sequence, -rollout.step_rewards)  # what no step has paid
+        rewards = token_rewards(final_scores, kl, rollout.lengths, kl_coef) + rollout.step_rewards
         advantages = gae(rewards, values, rollout.lengths, self.gamma, self.lam)
         returns = advantages + values
 

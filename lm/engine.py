@@ -17,26 +17,27 @@ from .kernels import decode_attention, tree_attention
 from .kernels.flex import FlexError
 from .kernels.head import Head, score_targets
 from .kernels.static_cache import StaticCache
-from .packing import Pass, Tokens, padded_passes, tree_passes
+from .packing import Pass, Tokens, family_passes, padded_passes, tree_passes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
 
-FastPath = Literal["fused", "head", "packs", "flex", "decodes", "static_decoding", "replays"]
+FastPath = Literal["fused", "head", "packs", "flex", "decodes", "continues", "static_decoding", "replays"]
 WITHOUT: dict[FastPath, str] = {  # what a run says when one is closed
     "fused": "This {} model keeps its own norms and activations, which are slower",
     "head": "This {} model computes its full logits, which takes more memory",
     "packs": "This {} model runs on padded rows and `generate`, without sharing prefixes",
     "flex": "FlexAttention is not used, and attention runs block by block",
     "decodes": "This {} model answers through `generate`, which is slower",
+    "continues": "This {} model reads an episode's whole history again at every turn",
     "static_decoding": "Decoding waits for the device at every token, and is not replayed as CUDA graphs",
     "replays": "Decoding is not replayed as CUDA graphs",
 }
 NEEDED_BY: dict[FastPath, tuple[FastPath, ...]] = {
     "packs": ("flex", "decodes"),
-    "decodes": ("static_decoding",),
+    "decodes": ("static_decoding", "continues"),
     "static_decoding": ("replays",),
 }
 
@@ -62,6 +63,7 @@ class Engine:
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
         head: The chunked head, or None where only the model's own full logits are right.
         decodes: Whether answers are written with our own cache, not with `generate`.
+        continues: Whether an episode's next turn starts from the keys and values of its last.
         static_decoding: Whether its steps have fixed shapes, and never wait for the device.
         replays: Whether those steps are replayed as CUDA graphs.
         closed: The fast paths that have failed, each with its warning.
@@ -78,6 +80,7 @@ class Engine:
         self.flex = False
         self.packs_up_to = math.inf
         self.decodes = False
+        self.continues = False
         self.static_decoding = False
         self.replays = False
         self.head: Head | None = None
@@ -137,6 +140,13 @@ class Engine:
             passes = small if _tokens(small) <= 1.03 * _tokens(passes) else passes
         return [*passes, *padded_passes(long, 1)]
 
+    def family_passes(self, batch: Sequence[Tokens], families: Sequence[Sequence[int]], budget: int) -> list[Pass]:
+        """Cut a batch into passes without parting any family of sequences, such as the forks of an episode."""
+        long = [family for family in families if any(len(batch[index].ids) > self.packs_up_to for index in family)]
+        short = [family for family in families if family not in long]
+        passes = family_passes(batch, short, budget, packed=self.packs)
+        return [*passes, *family_passes(batch, long, 1, packed=False)]
+
     def score(
         self, inputs: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
     ) -> Scores:
@@ -185,9 +195,13 @@ class Engine:
         if inputs.mask is not None:
             return self.plain()(input_ids=ids, attention_mask=inputs.mask.to(ids.device), use_cache=False, **options)
         tree = tree or self.tree(inputs)
+        positions = tree.depth[None]
+        if tree.past is not None:
+            ids = ids[:, tree.past.fresh]
+            positions = positions[:, tree.past.fresh]
         set_attention(self.config, tree_attention.NAME)
         try:
-            return self.model(input_ids=ids, position_ids=tree.depth[None], tree=tree, use_cache=False, **options)
+            return self.model(input_ids=ids, position_ids=positions, tree=tree, use_cache=False, **options)
         except FlexError as error:
             self.close("flex", error)
         tree.start_again_without_flex()  # all of it, since gradient checkpointing must find each layer as it ran

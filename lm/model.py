@@ -1,6 +1,7 @@
 """A language model as an algorithm holds it: its files, its tokeniser, its weights, and what it can compute."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -25,6 +26,7 @@ from .reference import Reference
 from .sampling.draws import Sampling
 from .sampling.requests import Answer, Request, Stops
 from .sampling.sampler import Sampler
+from .self_check import check_continuing
 from .tokenising import Tokeniser
 
 if TYPE_CHECKING:
@@ -158,13 +160,15 @@ class LanguageModel:
             return self.settings.max_tokens_per_pass
         return CPU_PASS if self.memory_plan is None else self.memory_plan.budget
 
-    def passes(self, sequences: Sequence[Tokens]) -> list[Pass]:
-        """Cut sequences into forward passes that fit in memory."""
+    def passes(self, sequences: Sequence[Tokens], families: Sequence[Sequence[int]] = ()) -> list[Pass]:
+        """Cut sequences into forward passes that fit in memory. The sequences of one family stay in one pass."""
         longest = max((len(tokens.ids) for tokens in sequences), default=0)
         if longest > self.engine.packs_up_to:
             self.warnings.add(
                 f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
             )
+        if any(len(family) > 1 for family in families):
+            return self.engine.family_passes(sequences, families, self._budget_for(longest))
         return self.engine.passes(sequences, self._budget_for(longest))
 
     def _budget_for(self, longest: int) -> int:
@@ -185,3 +189,16 @@ class LanguageModel:
         sampler = Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, self.source.max_positions)
         with explaining_out_of_memory():
             return sampler(requests)
+
+    @contextmanager
+    def taking_turns(self, stops: Stops, sampling: Sampling, context: int) -> Iterator[Sampler]:
+        """Yield a sampler for the turns of episodes of at most `context` tokens, which remembers their history."""
+        check_continuing(self.engine)
+        plain = Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, context)
+        with explaining_out_of_memory(), plain.for_turns() as sampler:
+            yield sampler
+        if sampler.cache is not None and sampler.cache.has_overflowed:
+            self.warnings.add(
+                "The episodes' history did not fit in a tenth of the memory, so some was computed again. That costs "
+                "only time. A lower data.batch_size avoids it in training."
+            )

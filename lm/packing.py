@@ -1,7 +1,9 @@
 """Lay token sequences out for a forward pass: as a prefix tree in one row, or as padded rows."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -51,7 +53,7 @@ def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
     inputs = {index: tokens.ids[: np.flatnonzero(tokens.is_target)[-1]] for index, tokens in batch.items()}
     members: list[int] = []
     size = 0
-    for index in sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes()):
+    for index in sorted(inputs, key=lambda index: _order(inputs[index])):
         shared = shared_length(inputs[members[-1]], inputs[index]) if members else 0
         new = len(inputs[index]) - shared
         if members and size + new > budget:
@@ -119,6 +121,42 @@ def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
             predictors.append(row * length + np.flatnonzero(tokens.is_target) - 1)
             targets.append(tokens.ids[tokens.is_target])
         yield Pass(members, torch.from_numpy(ids), _joined(predictors), _joined(targets), mask=torch.from_numpy(mask))
+
+
+def family_passes(
+    batch: Sequence[Tokens], families: Sequence[Sequence[int]], budget: int, *, packed: bool
+) -> Iterator[Pass]:
+    """Lay out whole families of sequences, in passes of at most `budget` tokens. A larger family gets its own."""
+    layout = tree_passes if packed else padded_passes
+    members: dict[int, Tokens] = {}
+    size = 0
+    for family in sorted(families, key=lambda family: _order(batch[family[0]].ids)):
+        joining = {index: batch[index] for index in family}
+        if packed:
+            own = _distinct_tokens(joining.values())
+            shared = max((shared_length(tokens.ids, batch[family[0]].ids) for tokens in members.values()), default=0)
+            grown = size + own - shared
+        else:
+            own = 0
+            rows = (members | joining).values()
+            grown = len(rows) * max(len(tokens.ids) for tokens in rows)
+        if members and grown > budget:
+            yield from layout(members, sys.maxsize)
+            members = {}
+            grown = own
+        members |= joining
+        size = grown
+    yield from layout(members, sys.maxsize)
+
+
+def _distinct_tokens(sequences: Iterable[Tokens]) -> int:
+    ordered = sorted((tokens.ids for tokens in sequences), key=_order)
+    return sum(map(len, ordered)) - sum(shared_length(first, second) for first, second in pairwise(ordered))
+
+
+def _order(ids: Array) -> bytes:
+    """Make a key that sorts sequences token by token."""
+    return ids.astype(">u4").tobytes()
 
 
 def _joined(parts: list[Array]) -> Tensor:

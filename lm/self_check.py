@@ -19,6 +19,8 @@ from .kernels.fused import fuse
 from .kernels.head import Head
 from .packing import Tokens, padded_passes, tree_passes
 from .sampling.decoder import Decoder
+from .sampling.prefill import prefill
+from .sampling.prefix_cache import PrefixCache
 from .sampling.static_decoder import StaticDecoder
 from .sampling.weights import decoding_weights
 
@@ -56,6 +58,13 @@ def self_check(engine: Engine) -> list[str]:
     engine.packs_up_to = min(engine.packs_up_to, _length_dependent_beyond(engine.config))
     engine.plain()
     return list(engine.closed.values())
+
+
+def check_continuing(engine: Engine) -> None:
+    """Open the path that only episodes need, unless that has been tried."""
+    if engine.decodes and not engine.continues and "continues" not in engine.closed:
+        with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
+            _attempt(engine, "continues", _Check(engine).continuing)
 
 
 def _attempt(engine: Engine, path: FastPath, open_path: Callable[[], str | None]) -> None:
@@ -135,6 +144,15 @@ class _Check:
                 sequences += rows
         self.engine.decodes = True
         return self._compare_decoded(torch.cat(found), sequences)
+
+    def continuing(self) -> str | None:
+        """Run prompts that go on from cached ones, or leave them midway."""
+        prompts = self._prompts()
+        later = sorted([(*prompts[0], *prompts[1][:3]), (*prompts[1][:6], *prompts[2][:2]), prompts[2]])
+        cache = PrefixCache(ALL_IN_ONE)
+        prefill(self.engine, prompts, ALL_IN_ONE, cache)
+        self.engine.continues = True
+        return self._compare_decoded(prefill(self.engine, later, ALL_IN_ONE, cache).logits, later)
 
     def static_decoding(self) -> str | None:
         """Decode five answers to three prompts, of which two end early."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -96,7 +97,7 @@ class Tokeniser:
         parts = rules, self.tokenizer.chat_template, self._own_stops, self._start, day, self.template.variables
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def decode(self, ids: list[int] | Array, *, special: bool = True) -> str:
+    def decode(self, ids: Sequence[int] | Array, *, special: bool = True) -> str:
         """Return the text of some tokens, with or without the special ones."""
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode([int(token) for token in ids], **options))
@@ -107,6 +108,13 @@ class Tokeniser:
         if isinstance(prompt, list):
             return self._encode(self.template.render(prompt, example.context, answer_next=True))
         return self._encode_plain(str(example.completion) if prompt is None else prompt)
+
+    def encode_after(self, ids: list[int], text: str) -> list[int]:
+        """Tokenise a text that follows some tokens, which stay as they are."""
+        if not text:
+            return []
+        tail = self.decode(ids[-PROMPT_TAIL:])
+        return self._continuation(self._encode(tail), self._encode(tail + text), text)
 
     def is_chat(self, example: Example) -> bool:
         """Whether a row goes through the chat template."""
@@ -154,8 +162,12 @@ class Tokeniser:
                 parts = THINK_TAGS.split(tail, answer)
         if parts is None:
             return None
-        reasoning, answer = (self._special_tokens.sub("", part) for part in parts)
+        reasoning, answer = map(self.without_special_tokens, parts)
         return reasoning, answer
+
+    def without_special_tokens(self, text: str) -> str:
+        """Remove the special tokens from a decoded text."""
+        return self._special_tokens.sub("", text)
 
     def parsed_message(self, prompt: list[int], answer: list[int], tools: list[Json] | None) -> Json | None:
         """Parse an answer with the tokenizer's own response template. None if it has none, or if that fails."""
@@ -163,7 +175,7 @@ class Tokeniser:
             return None
         try:
             parsed = self.tokenizer.parse_response(answer, prefix=prompt, tools=[*tools] if tools else None)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, LookupError, RecursionError):
             return None
         if not isinstance(parsed, dict):
             return None
@@ -176,7 +188,8 @@ class Tokeniser:
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
     def _prompt_of(self, example: Example) -> str | Messages | None:
-        return example.plain_prompt if example.plain_prompt and not self.tokenizer.chat_template else example.prompt
+        is_plain = example.plain_prompt is not None and not self.tokenizer.chat_template
+        return example.plain_prompt if is_plain else example.prompt
 
     def _turn(self, written: WrittenTurn, *, has_calls: bool) -> Tokens:
         prompt = self._encode(written.prompt)

@@ -53,6 +53,7 @@ class TextRows(Data):
     Attributes:
         metric_names: What `score` and `review` return.
         stop_strings: Where an answer ends, unless the model's key is set.
+        max_turns: Where an episode in the task's environment ends, unless the model's key is set.
         column_roles: The keys that a source's own `columns` may have.
         sources: The entries of `data.path`. Generated data has none.
         path: The path of the only source, or else a description of the sources.
@@ -61,6 +62,7 @@ class TextRows(Data):
 
     metric_names: ClassVar[tuple[str, ...]] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()
+    max_turns: ClassVar[int | None] = None
     column_roles: ClassVar[Collection[str]] = ()
 
     def __init__(
@@ -95,6 +97,7 @@ class TextRows(Data):
         self.score_all = score_all
         self.split_seed = self.seed
         self.is_read_by_rewards: Callable[[str], bool] = lambda name: False
+        self.rows_are_starts = False
         self._source_being_read: Source | None = None
         self._tokenised: Dataset | None = None  # one row for each chosen one, in the order of the files
         self._tokens_key: object = None
@@ -114,6 +117,10 @@ class TextRows(Data):
         """Return the task's own rewards, in TRL's signature."""
         return []
 
+    def environment_factory(self) -> Callable[[], object] | None:
+        """Return what makes the task's own environment, whose methods are tools, if it has one."""
+        return None
+
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Compute the task's metrics for one answer."""
         return {}
@@ -127,6 +134,13 @@ class TextRows(Data):
         raise NotImplementedError
 
     # What an algorithm calls
+
+    def use_rows_as_starts(self) -> None:
+        """Have each row stand for the episode that an environment makes of it. It then needs no prompt of its own."""
+        if not self.rows_are_starts:
+            self.rows_are_starts = True
+            vars(self).pop("_stored", None)
+            self.split_anew()
 
     def size(self, split: str) -> int:
         """Count the rows in a split, or in its sample if it has one. Tokenising may drop some."""
@@ -166,7 +180,7 @@ class TextRows(Data):
         problems = self._stored.notes.problems(np.array([row]))
         if problems or example is None:
             return self._stored.place(row), Encoded(problem=Remark(problems[0].reason, problems[0].remedy))
-        return self._stored.place(row), self._encoder.encode(example, self._length_limit(self._encoder.max_positions))
+        return self._stored.place(row), self._encoder.encode(example, self.length_limit(self._encoder.max_positions))
 
     def fetch(self, split: str, indices: Tensor) -> list[Row]:
         """Return a batch of tokenised rows."""
@@ -185,7 +199,7 @@ class TextRows(Data):
 
     def tokenise(self, encoder: Encoder) -> None:
         """Tokenise the rows as an algorithm learns from them. Drop and count those that it cannot use."""
-        limit = self._length_limit(encoder.max_positions)
+        limit = self.length_limit(encoder.max_positions)
         selection = self._selection
         key = (self._stored.keys, digest(selection.in_order.tobytes()), encoder.key, limit)
         if key == self._tokens_key:
@@ -305,7 +319,8 @@ class TextRows(Data):
         """Find rows of the file among the tokenised ones."""
         return np.searchsorted(self._selection.in_order, rows)
 
-    def _length_limit(self, max_positions: int | None) -> LengthLimit:
+    def length_limit(self, max_positions: int | None) -> LengthLimit:
+        """Return the most tokens in a row or an episode, given the model's own limit."""
         limit = self.max_length or min(max_positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
         require(
             limit <= (max_positions or limit), f"data.max_length={limit} is over the model's limit of {max_positions}."
@@ -347,6 +362,7 @@ class TextRows(Data):
         settings = {key: value for key, value in self._given_arguments.items() if key not in left_out}
         file = getattr(inspect.getmodule(type(self)), "__file__", None)
         code = Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)
+        settings["rows_are_starts"] = self.rows_are_starts
         own = source and (source.label, source.columns, len(self.sources) > 1)
         return digest(repr((type(self).__qualname__, code, replace_tables(settings, content_hash), own, raw.key)))
 

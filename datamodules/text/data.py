@@ -119,6 +119,8 @@ class TextData(TextRows):
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
         reader = RowReader(row, self._columns, self.ignore)
+        if self.rows_are_starts:
+            return Converted(reader.start(self.system_prompt), json.dumps(row, default=str), read=reader.read)
         example = reader.example(self.system_prompt)
         asked = example.asked
         turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]

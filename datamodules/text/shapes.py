@@ -89,6 +89,15 @@ class RowReader:
             unclear_marks=self._turns.unclear_marks,
         )
 
+    def start(self, system_prompt: str | None) -> Example:
+        """Read a row that an environment is reset with. Without a prompt, it has an empty one for `reset` to fill."""
+        has_prompt = any(self.peek(role) is not None for role in SHAPES) or set(self._mapping) & set(SHAPES)
+        example = self.example(system_prompt) if has_prompt else Example(None)
+        if has_prompt and (example.asked or self.peek("prompt") is not None):
+            return replace(example, columns=self._row)
+        prompt = self._with_system([message("user", "")], system_prompt)
+        return Example(prompt, plain_prompt="", columns=self._row, template_variables=self._template_variables())
+
     # Columns
 
     def _all_cells(self) -> Json:

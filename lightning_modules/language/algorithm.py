@@ -37,8 +37,11 @@ from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.torch_internals import hide_from_ddp
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
+from litpolicy.tasks.agents.world import AgentSettings
+from litpolicy.tasks.user_code.importing import Importer
 
 from . import display, starting_weights
+from .agent import Agent, find_agent
 from .fast_paths import agree_on_fast_paths
 from .watching.preview import preview_rows
 from .watching.scores import ScoredRow, Scores
@@ -62,11 +65,11 @@ class LanguageAlgorithm(Algorithm):
             its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU, or 1.5 times the
             longest sequence if that is more, and less where the memory requires.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
-        max_new_tokens: The most tokens in an answer.
+        max_new_tokens: The most tokens in an answer, or in one turn of an episode.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
         stop_strings: Strings that end an answer. Unset: the data's own, if it has any.
         evaluate_before: Score the held-out splits before training too. Those scores select nothing.
-        chat_template: A Jinja file to use in place of the tokenizer's chat template.
+        chat_template: A Jinja file to use in place of the tokenizer's chat template, or chatml_tools.
         chat_template_kwargs: Variables for the template, such as enable_thinking. A row's column of this name wins.
         trust_remote_code: Run the code that comes with a model.
         allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
@@ -120,6 +123,8 @@ class LanguageAlgorithm(Algorithm):
         )
         self.lm = LanguageModel(settings, self.warnings)
         self.sampling = Sampling()
+        self.importer = Importer(lambda: self.lm.source.tokenizer)
+        self.agent_settings = AgentSettings()
         self.allow_changed_data = allow_changed_data
         self.warmup_steps = warmup_steps
         self.lr_decay = lr_decay
@@ -129,6 +134,7 @@ class LanguageAlgorithm(Algorithm):
         self.stop_token_ids = stop_token_ids
         self.stop_strings = stop_strings
         self.evaluate_before = evaluate_before
+        self.agent: Agent | None = None
         self._trained: dict[str, Tensor] = {}
         self._engines: list[Engine] = []
         self._checked_on: torch.device | None = None
@@ -177,6 +183,7 @@ class LanguageAlgorithm(Algorithm):
     def prepare(self, stage: str) -> None:
         """Check all that can be checked from the small files, and only then load the weights."""
         self.lm.day = self.trainer.strategy.broadcast(self.lm.day)
+        self.prepare_agent()
         self._has_rows = stage != "predict"
         if self._has_rows:
             self.prepare_rows()
@@ -193,6 +200,13 @@ class LanguageAlgorithm(Algorithm):
             )
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)
+
+    def prepare_agent(self) -> None:
+        """Import and check the tools and the environment, the task's own included, if there are any."""
+        if self.agent is None:
+            self.agent = find_agent(self.agent_settings, self.lm, self.data, self.importer)
+        if self.agent is not None and self.agent.world.pools:
+            self.data.use_rows_as_starts()
 
     def _load(self, frozen_dtype: torch.dtype) -> None:
         self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
@@ -308,6 +322,9 @@ class LanguageAlgorithm(Algorithm):
 
     def greedy_answers(self, examples: Sequence[Example | None]) -> list[Answer | None]:
         """Answer each row. One without a prompt, or whose prompt leaves no room, has no answer."""
+        if self.agent is not None:
+            with self.autocast():
+                return self.agent.play_greedily(examples, self.stops, self.seed)
         limit = self.lm.source.max_positions or math.inf
         requests = {}
         for index, example in enumerate(examples):
@@ -355,6 +372,7 @@ class LanguageAlgorithm(Algorithm):
 
     def preview(self, rows: Sequence[int] | None) -> list[str]:
         """Tokenise the data, and write the spread of its lengths and some rows whole."""
+        self.prepare_agent()
         self.prepare_rows()
         return preview_rows(self.data, self.lm.tokeniser, rows, self.remarks_on)
 
@@ -373,7 +391,9 @@ class LanguageAlgorithm(Algorithm):
         examples = self.data.examples("predict", numbers)
         answers = self.greedy_answers(examples)
         table = display.prediction_table(numbers, examples, answers)
-        if self.lm.tokeniser.template.reasoning.is_native:
+        if self.agent is not None:
+            table["ended"] = [answer.episode.ending if answer and answer.episode else "" for answer in answers]
+        if self.agent is not None or self.lm.tokeniser.template.reasoning.is_native:
             table["final_answer"] = [answer.final_answer if answer else "" for answer in answers]
             table["reasoning"] = [answer.reasoning if answer else "" for answer in answers]
         for note in filter(None, table["note"]):

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -21,10 +21,11 @@ from litpolicy.runtime.messages import in_batches
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.rewards.finding import find_rewards
-from litpolicy.tasks.rewards.guard import as_failure
 from litpolicy.tasks.rewards.models import ModelReward
 from litpolicy.tasks.rewards.runner import Completion, RewardResult, RewardRunner
+from litpolicy.tasks.user_code.guard import as_failure
 
+from .agent import Agent, Start, reset_seed, warn_of_faults
 from .algorithm import LanguageAlgorithm
 from .metrics import held_out_metrics
 from .rollout import Draw, Group, Sample, has_signal
@@ -53,7 +54,7 @@ class Collector:
     """Samples answers from an algorithm's model, and has them rewarded.
 
     Attributes:
-        seconds: The time spent on `sampling` and on the `reward` since this was last cleared.
+        seconds: The time spent on `sampling`, on `tools` and on the `reward` since this was last cleared.
     """
 
     def __init__(self, algorithm: LanguageAlgorithm, rewards: RewardSettings) -> None:
@@ -69,20 +70,23 @@ class Collector:
         data = self.algorithm.data
         settings = self.settings
         entries = settings.entries or data.rewards()
-        require(entries, f"{type(data).__name__} brings no reward. Set model.rewards, as in my_file.py:my_reward.")
-        rewards = find_rewards(entries, settings.weights, lambda: self.algorithm.lm.source.tokenizer)
+        agent = self.algorithm.agent
+        own = [] if agent is None else agent.world.rewards()
+        require(
+            entries or own, f"{type(data).__name__} brings no reward. Set model.rewards, as in my_file.py:my_reward."
+        )
+        rewards = find_rewards(entries, settings.weights, self.algorithm.importer, own)
         return RewardRunner(rewards, settings.timeout, settings.workers, skip_failures=settings.on_error == "skip")
 
     def check_columns(self) -> None:
         """Import the rewards, and refuse data that lacks a column which one of them needs."""
         self.algorithm.data.is_read_by_rewards = self._is_read
+        agent = self.algorithm.agent
+        given = {"environments"} if agent is not None and agent.world.pools else set()
+        if agent is not None:
+            self._require_columns("The environment's reset", agent.world.needed_columns())
         for reward in self.runner.rewards:
-            columns = self.algorithm.data.column_names(until=reward.needs)
-            missing = sorted(reward.needs - set(columns))
-            require(
-                not missing,
-                f"The reward {reward.name} needs the column {listing(missing)}, but the data has: {listing(columns)}.",
-            )
+            columns = self._require_columns(f"The reward {reward.name}", reward.needs - given)
             if reward.alternatives and not reward.alternatives & set(columns):
                 columns = self.algorithm.data.column_names(until=reward.alternatives)
                 require(
@@ -91,7 +95,15 @@ class Collector:
                     f"the data has: {listing(columns)}.",
                 )
 
+    def _require_columns(self, reader: str, needs: set[str]) -> list[str]:
+        columns = self.algorithm.data.column_names(until=needs)
+        missing = sorted(needs - set(columns))
+        require(not missing, f"{reader} needs the column {listing(missing)}, but the data has: {listing(columns)}.")
+        return columns
+
     def _is_read(self, column: str) -> bool:
+        if self.algorithm.agent is not None and self.algorithm.agent.world.reads(column):
+            return True
         return any(reward.takes(name) for reward in self.runner.rewards for name in (column, column_key(column)))
 
     def passing_total(self, pass_reward: float | None) -> float:
@@ -99,7 +111,8 @@ class Collector:
         return sum(max(reward.weight, 0) for reward in self.runner.rewards) if pass_reward is None else pass_reward
 
     def count_failures(self, groups: Sequence[Group]) -> Metrics:
-        """Warn once for each reward whose failures are skipped, and return their share."""
+        """Warn once of each tool that fails and each reward whose failures are skipped. Returns the latter's share."""
+        warn_of_faults((sample.answer for group in groups for sample in group), self.algorithm.warnings)
         if not self.runner.skip_failures:
             return {}
         warnings = self.algorithm.warnings
@@ -128,19 +141,40 @@ class Collector:
 
     def sample_groups(self, split: str, rows: Sequence[Row], seeds: Sequence[Sequence[int | None]]) -> list[Group]:
         """Sample and reward a group for each row, with one answer for each of its seeds. None means greedy."""
+        texts = [example for example in self.algorithm.data.examples(split, [row.number for row in rows]) if example]
+        agent = self.algorithm.agent
+        samples = iter(self._answer(rows, texts, seeds) if agent is None else self._play(agent, texts, seeds))
+        return [list(islice(samples, len(row_seeds))) for row_seeds in seeds]
+
+    def _play(self, agent: Agent, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]]) -> list[Sample]:
+        """Play and reward episodes. One that could not start has no tokens, and no reward."""
+        algorithm = self.algorithm
+        starts = []
+        for example, row_seeds in zip(examples, seeds, strict=True):
+            shared = reset_seed(row_seeds[0] or algorithm.seed, example)
+            starts += [Start(example, seed, shared) for seed in row_seeds]
+        with ExitStack() as episodes:
+            with self._timed("sampling"), algorithm.autocast():
+                completions = episodes.enter_context(agent.playing(starts, algorithm.stops, algorithm.sampling))
+            rewards = iter(self._run_rewards([one for one in completions if one.answer.log_probs]))
+        self.seconds["sampling"] -= agent.waited
+        self.seconds["tools"] += agent.waited
+        return [_sample(one, next(rewards) if one.answer.log_probs else RewardResult()) for one in completions]
+
+    def _answer(
+        self, rows: Sequence[Row], texts: Sequence[Example], seeds: Sequence[Sequence[int | None]]
+    ) -> list[Sample]:
+        """Sample and reward answers of one turn."""
         examples = []
         requests = []
-        texts = self.algorithm.data.examples(split, [row.number for row in rows])
         for row, example, row_seeds in zip(rows, texts, seeds, strict=True):
-            assert example is not None
             prompt = row.sequences[0].ids.tolist()
             examples += [example] * len(row_seeds)
             requests += [Request(prompt, seed) for seed in row_seeds]
         with self._timed("sampling"):
             answers = self.algorithm.sample(requests)
         completions = list(map(self._completion, examples, requests, answers))
-        samples = map(_sample, completions, self._run_rewards(completions))
-        return [list(islice(samples, len(row_seeds))) for row_seeds in seeds]
+        return list(map(_sample, completions, self._run_rewards(completions)))
 
     def _completion(self, example: Example, request: Request, answer: Answer) -> Completion:
         message = None
@@ -234,4 +268,5 @@ class Collector:
 
 def _sample(completion: Completion, reward: RewardResult) -> Sample:
     answer = completion.answer
-    return Sample(Tokens.of(completion.prompt_ids, answer.ids), answer.log_probs, answer, reward)
+    sequences = [Tokens.of(completion.prompt_ids, answer.ids)] if answer.episode is None else answer.episode.sequences
+    return Sample(sequences, answer.log_probs, answer, reward)

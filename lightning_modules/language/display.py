@@ -13,16 +13,17 @@ from .rollout import Sample
 
 SHOWN_ANSWERS = 4
 SHOWN_CHARACTERS = 600
+EPISODE_CHARACTERS = 20_000
 BRIEF_TOKENS = 32  # of an answer that only TensorBoard shows
 BEFORE = "Before training"
 
 
 def first_answers(examples: Sequence[Example], answers: Sequence[Answer], tokeniser: Tokeniser) -> str:
     """Write the first few answers as Markdown, with each prompt as the model saw it."""
-    parts = [
-        f"Prompt\n\n{block(tokeniser.decode(tokeniser.prompt(example)))}\n\nAnswer\n\n{block(answer.text)}"
-        for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False)
-    ]
+    parts = []
+    for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
+        prompt = tokeniser.prompt(example) if answer.episode is None else answer.episode.prompt
+        parts.append(f"Prompt\n\n{block(tokeniser.decode(prompt))}\n\nAnswer\n\n{block(answer.text)}")
     return "\n\n---\n\n".join(parts)
 
 
@@ -33,9 +34,9 @@ def report_rows(
     before = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}
     rows: list[dict[str, str]] = []
     for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
-        prompt = prompt_text(example)
+        prompt = prompt_text(example, answer)
         texts = {BEFORE: before[prompt]} if prompt in before else {}
-        texts[stage] = answer.text[: 3 * SHOWN_CHARACTERS]
+        texts[stage] = shown_text(answer, 3 * SHOWN_CHARACTERS)
         if example.prompt is not None and example.completion:
             texts["In the data"] = _said(example.completion)[: 3 * SHOWN_CHARACTERS]
         if not any(row["Prompt"] == prompt for row in rows):  # a greedy answer to it would only repeat
@@ -43,9 +44,14 @@ def report_rows(
     return rows
 
 
-def prompt_text(example: Example) -> str:
-    """Return the end of a row's prompt, for the report."""
-    prompt = _said(example.asked)
+def shown_text(answer: Answer, limit: int) -> str:
+    """Cut an answer for the report. An episode has far more room, since its end is what counts."""
+    return answer.text[: limit if answer.episode is None else EPISODE_CHARACTERS]
+
+
+def prompt_text(example: Example, answer: Answer | None) -> str:
+    """Return the end of a row's prompt, with whatever an environment added, for the report."""
+    prompt = _said(example.asked) + (answer.episode.added_text if answer and answer.episode else "")
     return "…" + prompt[-SHOWN_CHARACTERS:] if len(prompt) > SHOWN_CHARACTERS else prompt
 
 

@@ -9,6 +9,7 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.tokenising import Example, Tokeniser, is_demonstration
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
+from litpolicy.tasks.agents.world import Schemas
 
 LONGER = "Raise data.max_length."
 _NO_TEMPLATE = Remark(
@@ -18,6 +19,7 @@ _NO_TEMPLATE = Remark(
 _LABELLED_BAD = Remark(
     "their label marks the answer as bad", "If it means something else, list its column in data.ignore."
 )
+_OTHER_TOOLS = Remark("their own list of tools is replaced by the tools that the model can call")
 _MARKED = Remark("they are marked as not to be trained", unit="turn")
 _IN_THE_PROMPT = Remark("they are the assistant's, but part of the prompt, so they are not trained", unit="turn")
 _AFTER_THE_END = Remark("they come after the last trained answer", unit="turn")
@@ -39,16 +41,30 @@ class Prompts:
     tokeniser: Tokeniser
     max_positions: int | None
     new_tokens: int
+    schemas: Schemas | None = None  # of an agent's tools
+    may_be_empty: bool = False  # since an environment's `reset` adds to them
     title = "One prompt"
 
     @property
     def key(self) -> object:
         """Changes whenever the result of `encode` might."""
-        return "prompts", self.tokeniser.fingerprint, self.max_positions, self.new_tokens
+        return (
+            "prompts",
+            self.tokeniser.fingerprint,
+            self.max_positions,
+            self.new_tokens,
+            self.schemas,
+            self.may_be_empty,
+        )
 
     def encode(self, example: Example, limit: LengthLimit) -> Encoded:
         """Tokenise a row's prompt, which is never cut."""
+        own_tools = example.tools
+        if self.schemas is not None:
+            example = self.schemas.shown_in(example)
         ids = self.tokeniser.prompt(example)
+        if not ids and self.may_be_empty:
+            ids = self.tokeniser.stop_token_ids[:1]  # stands in for the prompt that `reset` will give
         if not ids:
             return Encoded(problem=Remark("their prompt has no tokens"))
         if len(ids) >= limit.tokens:
@@ -60,11 +76,14 @@ class Prompts:
                 f"fewer than model.max_new_tokens={self.new_tokens}"
             )
         messages = example.prompt if isinstance(example.prompt, list) else []
+        remarks = _left_out(self.tokeniser, example, messages)
+        if own_tools and own_tools != example.tools:
+            remarks.append(_OTHER_TOOLS)
         return Encoded(
             [Tokens.of(ids, [])],
             problem,
             context=repr(example.columns),  # rewards learn from the columns
-            remarks=_left_out(self.tokeniser, example, messages),
+            remarks=remarks,
             unread=omissions.unread_fields(self.tokeniser.template, messages),
         )
 

@@ -17,8 +17,10 @@ def sample_metrics(sample: Sample) -> Metrics:
     metrics = {} if result.total is None else {"reward": result.total}
     for name, value in result.parts.items():
         metrics[f"reward/{name}"] = value
-    metrics["completion_length"] = sample.tokens.count
+    metrics["completion_length"] = sample.length
     metrics["truncated"] = not sample.answer.stopped
+    if sample.answer.episode is not None:
+        metrics |= sample.answer.episode.metrics
     for name, value in result.metrics.items():
         metrics["logged/" + re.sub(r"[^\w./-]", "_", name)] = value
     return metrics
@@ -30,8 +32,8 @@ def training_metrics(groups: Sequence[Group]) -> Metrics:
     rows = [sample_metrics(sample) for sample in samples]
     means = mean_by_name(rows)
     metrics = dict(means)
-    tokens = sum(sample.tokens.count for sample in samples)
-    metrics["entropy"] = sum(sample.answer.entropy for sample in samples) / tokens
+    tokens = sum(sample.length for sample in samples)
+    metrics["entropy"] = sum(sample.answer.entropy for sample in samples) / max(tokens, 1)
     for name in means:
         if name.startswith("reward"):
             spread = statistics.pstdev(row[name] for row in rows if name in row)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Pass, Tokens
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.tasks.rewards.runner import RewardResult
@@ -18,7 +19,7 @@ from litpolicy.tasks.rewards.runner import RewardResult
 class Sample:
     """What the model wrote, as tokens whose targets are the ones that it sampled, and the reward for it."""
 
-    tokens: Tokens
+    sequences: list[Tokens]  # one, unless it is an episode whose template rewrites its history
     log_probs: list[float]  # the sampler's own, one for each target
     answer: Answer
     reward: RewardResult
@@ -26,8 +27,14 @@ class Sample:
     @property
     def prompt(self) -> list[int]:
         """The tokens before the first target."""
-        ids: list[int] = self.tokens.ids[: self.tokens.is_target.argmax()].tolist()
+        first = self.sequences[0]
+        ids: list[int] = first.ids[: first.is_target.argmax() if first.count else None].tolist()
         return ids
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens, in all turns."""
+        return len(self.log_probs)
 
 
 Group = list[Sample]  # the samples for one prompt
@@ -63,7 +70,7 @@ class Rollout:
     @cached_property
     def lengths(self) -> Tensor:
         """(sequences,): the number of sampled tokens, stop tokens included."""
-        return torch.tensor([sample.tokens.count for sample in self.samples], device=self.device)
+        return torch.tensor([sample.length for sample in self.samples], device=self.device)
 
     @cached_property
     def sequence(self) -> Tensor:
@@ -75,13 +82,38 @@ class Rollout:
         """(tokens,): the sampler's own log-probabilities."""
         return torch.tensor([value for sample in self.samples for value in sample.log_probs], device=self.device)
 
+    @cached_property
+    def step_rewards(self) -> Tensor:
+        """(tokens,): an environment's reward for each step, at the last token of its turn. `rewards` includes these."""
+        values: list[float] = []
+        for sample in self.samples:
+            episode = sample.answer.episode
+            turns = zip(episode.turn_lengths, episode.step_rewards, strict=True) if episode else [(sample.length, 0.0)]
+            for length, reward in turns:
+                values += [0.0] * (length - 1) + [reward]
+        return torch.tensor(values, device=self.device)
+
     def rewarded(self) -> "Rollout":
         """Leave out the samples that have no reward."""
         return Rollout([sample for sample in self.samples if sample.reward.total is not None], self.device)
 
     def places(self, sequences: Iterable[int]) -> Tensor:
-        """Find the targets of some sequences within (tokens,)."""
+        """Find the targets of some samples within (tokens,)."""
         return torch.cat([self._places[index] for index in sequences])
+
+    def pieces(self, samples: Iterable[int], lm: LanguageModel) -> list["Piece"]:
+        """Pack some of the samples into passes. Each sample is whole within one."""
+        sequences: list[Tokens] = []
+        places: list[Tensor] = []
+        families = []
+        for index in samples:
+            own = self.samples[index].sequences
+            if self.samples[index].length:
+                families.append(range(len(sequences), len(sequences) + len(own)))
+                sequences += own
+                places += self.places([index]).split([tokens.count for tokens in own])
+        passes = lm.passes(sequences, families)
+        return [Piece(inputs, torch.cat([places[index] for index in inputs.sequences])) for inputs in passes]
 
     @cached_property
     def _places(self) -> list[Tensor]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -17,7 +18,8 @@ from litpolicy.lm.reference import Reference
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
-from litpolicy.tasks.rewards.finding import describe
+from litpolicy.tasks.agents.world import AgentSettings
+from litpolicy.tasks.user_code.importing import describe, listed
 
 from .algorithm import LanguageAlgorithm
 from .collector import Collector, RewardSettings
@@ -52,9 +54,18 @@ class RolloutAlgorithm(LanguageAlgorithm):
         eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
         pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
         rollout_log_mb: The most megabytes that the run's rollouts/ may hold. 0 writes none.
+        tools: One or a list of functions that the model may call, named as rewards are.
+        environment_factory: A class or a function that makes an environment whose methods are tools, as in TRL; or a
+            mapping of those, chosen by each row's `environment` column.
+        environment: A class with `reset` and `step`, named as rewards are. Each episode has its own instance.
+        max_turns: The most turns of the model's in an episode. Unset: until it is done, or fills data.max_length.
+        tool_timeout: The seconds that one call of a tool, of `reset` or of `step` may take.
+        parallel_tools: Run different episodes' calls at the same time, in threads. Otherwise they take turns in the
+            main thread.
+        max_observation_length: The most characters that the model is shown of a result or a step's observation.
     """
 
-    code_arguments = ("rewards",)
+    code_arguments = ("rewards", "tools", "environment_factory", "environment")
 
     def __init__(
         self,
@@ -74,6 +85,13 @@ class RolloutAlgorithm(LanguageAlgorithm):
         eval_generations: int = 4,
         pass_reward: float | None = None,
         rollout_log_mb: float = 1000.0,
+        tools: Entry | list[Entry] | Callable[..., Any] | Sequence[Entry | Callable[..., Any]] | None = None,
+        environment_factory: Entry | Callable[..., Any] | None = None,
+        environment: Entry | Callable[..., Any] | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float = 60.0,
+        parallel_tools: bool = True,
+        max_observation_length: int = 10_000,
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
@@ -89,16 +107,31 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.rollout_log_mb = rollout_log_mb
         self.sampling = Sampling(temperature, top_k, top_p)
 
-        entries = _listed(rewards)
+        entries = listed(rewards)
         self.remember_arguments({"rewards": list(map(describe, entries)) or None})  # a checkpoint holds no code
         reward_settings = RewardSettings(entries, reward_weights, reward_timeout, reward_workers, on_reward_error)
         self.collector = Collector(self, reward_settings)
+
+        self.agent_settings = AgentSettings(
+            listed(tools),
+            environment_factory,
+            environment,
+            max_turns,
+            tool_timeout,
+            parallel_tools,
+            max_observation_length,
+        )
+        environments = {"environment_factory": environment_factory, "environment": environment}
+        described = {key: None if entry is None else describe(entry) for key, entry in environments.items()}
+        self.remember_arguments({"tools": list(map(describe, listed(tools))) or None, **described})
 
         self.lm.settings.adapter_dropout = False  # it would make the ratio differ from 1 before a step is taken
         if lora_settings(self.lm.settings.lora or {}).get("lora_dropout"):
             name = type(self).__name__
             self.warnings.add(f"model.lora's dropout is off in {name}, where it would distort the ratio.")
-        self.train_means.include(["resampled", "seconds/sampling", "seconds/reward", "seconds/training"])
+        self.train_means.include(
+            ["resampled", "seconds/sampling", "seconds/tools", "seconds/reward", "seconds/training"]
+        )
         self.latest_rollout: Rollout | None = None
         self._health = Health()
         self._draws: list[Draw] = []  # of the current update
@@ -136,8 +169,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def pieces(self, rollout: Rollout, sequences: Tensor) -> list[Piece]:
         """Pack this process's share of some sequences into passes. Neighbours share a prompt, so they stay together."""
         mine = sequences.tensor_split(self.trainer.world_size)[self.global_rank].tolist()
-        passes = self.lm.passes([rollout.samples[index].tokens for index in mine])
-        return [Piece(inputs, rollout.places(mine[index] for index in inputs.sequences)) for inputs in passes]
+        return rollout.pieces(mine, self.lm)
 
     def score(self, piece: Piece) -> Scores:
         """Run one pass, at the sampling temperature."""
@@ -157,7 +189,10 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def prepare_rows(self) -> None:
         """Find the rewards and the columns that they need, then tokenise the prompts."""
         self.collector.check_columns()
-        self.data.tokenise(Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens))
+        prompts = Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens)
+        if self.agent is not None:
+            prompts = replace(prompts, schemas=self.agent.world.schemas, may_be_empty=bool(self.agent.world.pools))
+        self.data.tokenise(prompts)
 
     def prepare(self, stage: str) -> None:
         """Take the reference before any checkpoint is loaded, so that a resumed run has the same one."""
@@ -166,7 +201,9 @@ class RolloutAlgorithm(LanguageAlgorithm):
             self.lm.keep_reference()
 
     def longest_row(self) -> int:
-        """Return the length of the longest prompt with the longest answer."""
+        """Return the length of the longest prompt with the longest answer, or of the longest episode."""
+        if self.agent is not None:
+            return self.agent.context
         longest = super().longest_row() + self.max_new_tokens
         return min(longest, self.lm.source.max_positions or longest)
 
@@ -196,7 +233,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
 
     def remarks_on(self, example: Example) -> list[str]:
         """Tell a preview what the rewards give a row's own answer."""
-        return reference_rewards(self.collector.runner, self.lm.tokeniser, example)
+        return reference_rewards(self.collector.runner, self.lm.tokeniser, example, has_episodes=self.agent is not None)
 
     # Evaluation
 
@@ -232,7 +269,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self._draws = []
         super().run_update(batches)
         self._log_rollouts()
-        phases = {f"seconds/{phase}": seconds[phase] for phase in ("sampling", "reward")}
+        names = ("sampling", "reward") if self.agent is None else ("sampling", "tools", "reward")
+        phases = {f"seconds/{phase}": seconds[phase] for phase in names}
         phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())
         self.train_means.update(phases, 1)
 
@@ -274,9 +312,3 @@ class RolloutAlgorithm(LanguageAlgorithm):
                 "The rewards take most of each update. If they wait for something, set model.reward_workers."
             )
         return means
-
-
-def _listed(rewards: object) -> list[object]:
-    if rewards is None:
-        return []
-    return list(rewards) if isinstance(rewards, list | tuple) else [rewards]

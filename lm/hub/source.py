@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 EXPORT_FILE = "litpolicy.json"
+_OUR_TEMPLATE = Path(__file__).parents[1] / "chat" / "chatml_tools.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -153,6 +154,8 @@ def find_source(
     if chat_template is not None:
         processor_files.pop(_PROCESSOR_TEMPLATE, None)  # a processor would prefer it to the one that was trained
         template = Path(chat_template).expanduser()
+        if chat_template == _OUR_TEMPLATE.stem and not template.is_file():
+            template = _OUR_TEMPLATE
         require(template.is_file(), f"model.chat_template: the file {chat_template} does not exist.")
         tokenizer.chat_template = template.read_text("utf-8-sig")
     stops = _stop_token_ids(tokenizer.eos_token_id, stated.get("eos_token_id"))

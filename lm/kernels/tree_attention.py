@@ -18,6 +18,20 @@ NAME = "litpolicy_tree"
 QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
 
 
+@dataclass(frozen=True)
+class Past:
+    """The tokens of a tree whose keys and values are known. The model runs on the others alone, without a gradient."""
+
+    layers: list[tuple[Tensor, Tensor]]  # for each call, (heads, slots, size)
+    slots: Tensor  # (length,): where in those each token is; any slot for a fresh one
+    fresh: Tensor  # (fresh tokens,): where in the tree they are
+
+    def completed(self, call: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Extend the fresh tokens' keys and values to those of the whole tree."""
+        keys, values = (store[None].index_select(2, self.slots) for store in self.layers[call])
+        return keys.index_copy_(2, self.fresh, key), values.index_copy_(2, self.fresh, value)
+
+
 @dataclass
 class Tree:
     """One pass's layout. Its masks are made once, and serve every layer."""
@@ -28,6 +42,7 @@ class Tree:
     proven: dict[int | None, set[Hashable]] = field(default_factory=dict)  # FlexAttention's kinds of input, by window
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
+    past: Past | None = None
     _blocks: dict[tuple[torch.dtype, int | None], list[Block]] = field(default_factory=dict)
     _flex_masks: dict[int | None, BlockMask] = field(default_factory=dict)
 
@@ -43,13 +58,15 @@ class Tree:
         if (dtype, window) not in self._blocks:
             index = torch.arange(len(self.end), device=self.end.device)
             blocks = []
-            for queries in index.split(QUERY_BLOCK):
-                # Outside the block itself, only the ancestors of its first token.
+            asking = index if self.past is None else self.past.fresh
+            for number, queries in enumerate(asking.split(QUERY_BLOCK)):
+                # Before the block's first token, only its ancestors.
                 keys = index[(index <= queries[-1]) & (self.end > queries[0])]
                 visible = _visible(self.depth, self.end, window, queries[:, None], keys)
                 needed = visible.any(0)
                 bias = torch.where(visible[:, needed], 0, -torch.inf).to(dtype)
-                blocks.append(Block(slice(int(queries[0]), int(queries[-1]) + 1), keys[needed], bias))
+                start = number * QUERY_BLOCK
+                blocks.append(Block(slice(start, start + len(queries)), keys[needed], bias))
             self._blocks[dtype, window] = blocks
         return self._blocks[dtype, window]
 
@@ -108,6 +125,8 @@ def tree_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if torch.is_autocast_enabled(query.device.type):  # rotary embeddings leave queries and keys in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if tree.past is not None:
+        key, value = tree.past.completed(len(tree.windows_seen) - 1, key, value)
     if tree.kept is not None:
         tree.kept.append((key, value))
     if tree.flex and not dropout:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.decode_attention import Layer, Step, grid
+from litpolicy.lm.kernels.decode_attention import Layer, Pair, Step, grid
 
 from .prefill import prefill, stem_length
+from .prefix_cache import PrefixCache
 
 
 class Decoder:
@@ -33,9 +34,9 @@ class Decoder:
         self._prompt_of = list(range(len(prompts)))
         self._column = 0
 
-    def prefill(self, budget: int) -> Tensor:
+    def prefill(self, budget: int, cache: PrefixCache | None = None) -> Tensor:
         """Run the prompts, and keep their keys and values. There is one row for each prompt."""
-        found = prefill(self.engine, self.prompts, budget)
+        found = prefill(self.engine, self.prompts, budget, cache)
         for stem, rest in zip(found.stems, found.rests, strict=True):
             self.layers.append(Layer(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
         return found.logits
@@ -54,6 +55,11 @@ class Decoder:
         inputs = torch.tensor([self._column, *ids, *owners, *cell_of_row, *row_of_cell], device=self.engine.device)
         self._column += 1
         return self._forward(rows, inputs)[self._slots]
+
+    def written(self, row: int) -> list[Pair]:
+        """View each layer's keys and values of what a row has been fed since its prompt: (heads, steps, size)."""
+        place = self._slots[row], slice(None), slice(self._column)
+        return [(layer.own[0][place], layer.own[1][place]) for layer in self.layers]
 
     def close(self) -> None:
         """Free the cache."""

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.decode_attention import Pair
-from litpolicy.lm.packing import Tokens, shared_length, tree_passes
+from litpolicy.lm.kernels.tree_attention import Past
+from litpolicy.lm.packing import Pass, Tokens, shared_length, tree_passes
+
+from .prefix_cache import UNKNOWN, PrefixCache
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,10 @@ def stem_length(prompts: Sequence[tuple[int, ...]]) -> int:
     return shared_length(prompts[0], prompts[-1])
 
 
-def prefill(engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int) -> Prefilled:
-    """Run distinct, sorted prompts in passes of at most `budget` tokens."""
+def prefill(
+    engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int, cache: PrefixCache | None = None
+) -> Prefilled:
+    """Run distinct, sorted prompts in passes of at most `budget` tokens. What a cache holds of them is not run."""
     stem = stem_length(prompts)
     depths = torch.arange(max(map(len, prompts)), device=engine.device)
     logits = []
@@ -37,8 +42,13 @@ def prefill(engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int) -> 
         tree = engine.tree(inputs)
         tree.kept = []
         last = inputs.predictor.to(engine.device)
-        with engine.intercepting_head(partial(torch.index_select, dim=1, index=last)):
+        tree.past = None if cache is None else _past(cache, inputs, engine.device)
+        tree.flex = tree.flex and tree.past is None
+        outputs = last if tree.past is None else torch.searchsorted(tree.past.fresh, last)
+        with engine.intercepting_head(partial(torch.index_select, dim=1, index=outputs)):
             logits.append(engine.forward(inputs, tree).logits[0])
+        if cache is not None:
+            cache.add_pass(inputs, [(keys[0], values[0]) for keys, values in tree.kept])
         index = torch.arange(len(tree.end), device=engine.device)
         off_path = (index > last[:, None]) | (tree.end <= last[:, None])
         # A prompt's own tokens come first, in order. What follows them is padding, and never seen.
@@ -50,3 +60,13 @@ def prefill(engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int) -> 
         keys, values = (torch.cat(parts).contiguous() for parts in zip(*pieces, strict=True))
         rests.append((keys.float(), values))
     return Prefilled(torch.cat(logits), stems, rests)
+
+
+def _past(cache: PrefixCache, inputs: Pass, device: torch.device) -> Past | None:
+    """Find what a cache holds of a pass. A prompt's last token always runs, since its logits are needed."""
+    slots = torch.tensor(cache.find(inputs))
+    slots[inputs.predictor] = UNKNOWN
+    fresh = (slots == UNKNOWN).nonzero()[:, 0]
+    if len(fresh) == len(slots):
+        return None
+    return Past(cache.layers, slots.clamp(min=0).to(device), fresh.to(device))

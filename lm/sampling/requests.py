@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from litpolicy.lm.packing import Tokens
 from litpolicy.lm.tokenising import Tokeniser
+from litpolicy.runtime.types import Messages, Metrics
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,23 @@ class Stops:
 
 
 @dataclass(frozen=True)
+class Episode:
+    """What an answer of many turns has beside its text."""
+
+    prompt: list[int]  # of the first turn
+    added_text: str  # what an environment added to the row's prompt
+    sequences: list[Tokens]  # with the sampled tokens as targets: one sequence, and one more for each fork
+    turn_lengths: list[int]  # the sampled tokens of each turn
+    step_rewards: list[float]  # for each turn
+    messages: Messages  # all that follows the prompt
+    ending: str
+    faults: list[str]  # what went wrong in a tool or the environment
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
 class Answer:
-    """What the model wrote."""
+    """What the model wrote. For an episode, `text` and `ids` are all that follows the prompt, observations too."""
 
     text: str
     plain_text: str  # without special tokens, as in a reward's `completions`
@@ -52,6 +69,7 @@ class Answer:
     log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
     entropy: float = 0.0  # summed over the tokens
     parts: tuple[str, str] | None = None  # the reasoning and what follows it, where the two are set apart
+    episode: Episode | None = None
 
     @property
     def reasoning(self) -> str:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,8 +21,9 @@ from litpolicy.runtime.messages import progress
 from .batch import DecodingBatch
 from .decoder import Decoder
 from .draws import Sampling, draw
+from .prefix_cache import PrefixCache
 from .requests import Answer, Request, Stops
-from .sizes import PREFILLED_PER_TRAINED_TOKEN, cached_tokens
+from .sizes import PREFILLED_PER_TRAINED_TOKEN, cached_tokens, history_tokens
 from .static_decoder import StaticDecoder
 from .weights import decoding_weights
 
@@ -36,6 +37,7 @@ class Sampler:
     Attributes:
         budget: The tokens of a training pass. The answers are written in batches that need no more memory than one.
         max_positions: A prompt must be shorter than this, and an answer ends there.
+        cache: What earlier calls have computed, within `for_turns`.
     """
 
     engine: Engine
@@ -44,6 +46,13 @@ class Sampler:
     sampling: Sampling
     budget: int
     max_positions: int | None
+    cache: PrefixCache | None = None
+
+    @contextmanager
+    def for_turns(self) -> Iterator["Sampler"]:
+        """Yield a sampler whose calls go on from one another. The weights must not change meanwhile."""
+        with self._decoding():
+            yield replace(self, cache=PrefixCache(history_tokens(self.engine.config, self.engine.device)))
 
     def __call__(self, requests: Sequence[Request]) -> list[Answer]:
         """Write one answer for each request."""
@@ -57,13 +66,22 @@ class Sampler:
             self.engine.close("static_decoding" if self.engine.static_decoding else "decodes", error)
         return self(requests)
 
-    def _write(self, requests: Sequence[Request]) -> list[Answer]:
-        engine = self.engine
-        answers: dict[int, Answer] = {}
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
         kind = self.engine.device.type
         # Autocast's cache stays off: weights cast here have no gradient, and training would pick them up.
         precision = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        with evaluating(engine.model), torch.no_grad(), precision, decoding_weights(engine):
+        with evaluating(self.engine.model), torch.no_grad(), precision, decoding_weights(self.engine):
+            yield
+
+    def _write(self, requests: Sequence[Request]) -> list[Answer]:
+        engine = self.engine
+        answers: dict[int, Answer] = {}
+        cache = self.cache if engine.continues else None
+        if cache is not None:
+            with torch.inference_mode():
+                cache.keep_only(request.prompt for request in requests)
+        with self._decoding() if self.cache is None else nullcontext():
             for members in self._batches(requests):
                 asked = [requests[i] for i in members]
                 ends = partial(self.stops.reached, tokeniser=self.tokeniser)
@@ -71,9 +89,9 @@ class Sampler:
                 if not self._is_fast(asked[0]):
                     _generate(engine, batch)
                 elif engine.static_decoding:
-                    _decode_on_device(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget, self._capacity)
+                    _decode_on_device(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget, self._capacity, cache)
                 else:
-                    _decode(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget)
+                    _decode(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget, cache)
                 answers |= {member: self._answer(batch, index) for index, member in enumerate(members)}
         return [answers[index] for index in range(len(requests))]
 
@@ -129,31 +147,36 @@ class Sampler:
 
 
 @torch.inference_mode()  # a tenth less time for each small operation
-def _decode(engine: Engine, batch: DecodingBatch, prefill_budget: int) -> None:
+def _decode(engine: Engine, batch: DecodingBatch, prefill_budget: int, cache: PrefixCache | None) -> None:
     """Decode on a CPU, where answers share a row for as long as they agree."""
     counts = Counter(tuple(request.prompt) for request in batch.requests)
     prompts = {prompt: row for row, prompt in enumerate(counts)}
     row_of = {answer: prompts[tuple(request.prompt)] for answer, request in enumerate(batch.requests)}
     with closing(Decoder(engine, list(counts), list(counts.values()), max(batch.limits))) as decoder:
-        batch.advance(decoder.prefill(prefill_budget), row_of)
+        batch.advance(decoder.prefill(prefill_budget, cache), row_of)
         for _ in progress(range(1, max(batch.limits)), "Writing answers", "token"):
             if not batch.live:
                 break
             rows: dict[tuple[int, int], int] = {}  # from a parent row and a token to the new row
             for answer in batch.live:
                 row_of[answer] = rows.setdefault((row_of[answer], batch.ids[answer][-1]), len(rows))
+            stepped = batch.live
             batch.advance(decoder.step([parent for parent, _ in rows], [token for _, token in rows]), row_of)
+            if cache is not None:
+                _keep_finished(cache, batch, decoder, {answer: row_of[answer] for answer in stepped})
 
 
 @torch.inference_mode()
-def _decode_on_device(engine: Engine, batch: DecodingBatch, prefill_budget: int, capacity: int) -> None:
+def _decode_on_device(
+    engine: Engine, batch: DecodingBatch, prefill_budget: int, capacity: int, cache: PrefixCache | None
+) -> None:
     """Decode on a GPU, where each token is drawn and fed back. The host reads them now and then, to find the ends."""
     prompts: dict[tuple[int, ...], int] = {}
     owners = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in batch.requests]
     steps = max(batch.limits)
     longest = max(len(request.prompt) + limit for request, limit in zip(batch.requests, batch.limits, strict=True))
     decoder = StaticDecoder(engine, list(prompts), owners, steps, longest - 1)
-    logits = decoder.prefill(prefill_budget, capacity)
+    logits = decoder.prefill(prefill_budget, capacity, cache)
     uniforms = batch.uniforms(logits.device)
     answers = list(batch.live)  # the one in each row
     unread = []
@@ -162,8 +185,11 @@ def _decode_on_device(engine: Engine, batch: DecodingBatch, prefill_budget: int,
         tokens = tokens[:, 0]
         unread.append(torch.stack([tokens.float(), log_probs[:, 0], entropy], 1))
         if len(unread) == STEPS_PER_READ or step == steps - 1:
+            stepped = batch.live
             batch.extend(answers, torch.stack(unread))
             unread.clear()
+            if cache is not None:
+                _keep_finished(cache, batch, decoder, {answer: answers.index(answer) for answer in stepped})
             if not batch.live:
                 break
             if decoder.gains_from_keeping(len(batch.live)):
@@ -172,6 +198,14 @@ def _decode_on_device(engine: Engine, batch: DecodingBatch, prefill_budget: int,
                 tokens = tokens[kept]
                 uniforms = uniforms[kept]
         logits = decoder.step(tokens)
+
+
+def _keep_finished(
+    cache: PrefixCache, batch: DecodingBatch, decoder: Decoder | StaticDecoder, row_of: dict[int, int]
+) -> None:
+    """Cache the answers that have just ended, before their rows are reused. A last token has not been fed yet."""
+    for answer in sorted(set(row_of) - set(batch.live)):
+        cache.add_answer(batch.requests[answer].prompt, batch.ids[answer][:-1], decoder.written(row_of[answer]))
 
 
 def _generate(engine: Engine, batch: DecodingBatch) -> None:

@@ -40,3 +40,8 @@ def cached_tokens(config: "PreTrainedConfig", budget: int, device: torch.device)
     if device.type == "cuda":
         return min(tokens, int(CACHE_SHARE * available_bytes(device) / cache_bytes_per_token(config)))
     return tokens
+
+
+def history_tokens(config: "PreTrainedConfig", device: torch.device) -> int:
+    """Return how many tokens' keys and values may be kept between the turns of episodes."""
+    return int(CACHE_SHARE * available_bytes(device) / cache_bytes_per_token(config))

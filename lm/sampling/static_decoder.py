@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.decode_attention import Step, grid
+from litpolicy.lm.kernels.decode_attention import Pair, Step, grid
 from litpolicy.lm.kernels.static_cache import Shape, power_of_two
 from litpolicy.runtime.memory import is_out_of_memory
 
 from .prefill import prefill, stem_length
+from .prefix_cache import PrefixCache
 
 FEWEST_ROWS = 8  # a step on fewer would take as long
 REPLAY_TOLERANCE = 0.05  # a replay runs the same kernels, but some add up in an order of their own
@@ -44,9 +45,9 @@ class StaticDecoder:
         self._cells = power_of_two(max(Counter(owners).values()))
         self._column = 0
 
-    def prefill(self, budget: int, capacity: int = 0) -> Tensor:
+    def prefill(self, budget: int, capacity: int = 0, cache: PrefixCache | None = None) -> Tensor:
         """Run the prompts into the engine's static cache, which is made for at least `capacity` tokens."""
-        found = prefill(self.engine, self.prompts, budget)
+        found = prefill(self.engine, self.prompts, budget, cache)
         memory = self.engine.static_cache
         memory.reserve(max(capacity, self._shape.tokens), found.stems, found.logits, self._model_state())
         for layer, stem, rest in zip(memory.layers(self._shape), found.stems, found.rests, strict=True):
@@ -62,6 +63,11 @@ class StaticDecoder:
         self._column += 1
         self._layout[:1] += 1
         return logits[: len(tokens)]
+
+    def written(self, row: int) -> list[Pair]:
+        """View each layer's keys and values of what a row has been fed since its prompt: (heads, steps, size)."""
+        place = row, slice(None), slice(self._column)
+        return [(layer.own[0][place], layer.own[1][place]) for layer in self._layers]
 
     def gains_from_keeping(self, answers: int) -> bool:
         """Whether so many answers would fit in a smaller shape."""

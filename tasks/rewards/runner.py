@@ -3,21 +3,19 @@
 import copy
 import os
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 from litpolicy.errors import UsageError, summarise
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.types import Json, Metrics
+from litpolicy.runtime.types import Json, Messages, Metrics
+from litpolicy.tasks.user_code import waiting
+from litpolicy.tasks.user_code.guard import restoring_the_process, safe_account, what_happened
 
-from . import waiting
-from .guard import ExitError, restoring_the_process, what_happened
 from .models import ModelReward
 from .signature import NamedReward
 
@@ -41,6 +39,7 @@ class Completion:
     prompt_ids: list[int]
     answer: Answer
     message: Json | None = None  # the answer as the tokenizer's own parser reads it, where it has one
+    environment: object | None = None  # the instance that its episode was played in
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class RewardRunner:
         except Exception as error:
             if self.skip_failures:
                 for result in call.results:
-                    result.failure = f"{name}: {_safe_account(error)}"
+                    result.failure = f"{name}: {safe_account(error)}"
                 return
             if not isinstance(error, UsageError):
                 error.add_note(f"This came from the reward {name}.")
@@ -135,15 +134,6 @@ class RewardRunner:
         return call.reward.checked(call.future.result(), len(call.results))
 
 
-def _safe_account(error: Exception) -> str:
-    """Describe a failure for the report. A foreign message is left out: it may hold a URL with a key in it."""
-    if isinstance(error, UsageError):
-        return str(error)
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    kind = type(error.__cause__ if isinstance(error, ExitError) else error).__name__
-    return f"{kind} at {Path(where.filename).name}, line {where.lineno}."
-
-
 def _columns(completions: Sequence[Completion]) -> dict[str, list[object]]:
     """Turn completions into one list for each keyword of a reward."""
     rows = [_row(completion) for completion in completions]
@@ -157,14 +147,19 @@ def _row(completion: Completion) -> Json:
     text = completion.answer.plain_text
     prompt = example.asked
     message = copy.deepcopy(completion.message) or {"role": "assistant", "content": text}
+    completions: str | Messages = [message] if isinstance(prompt, list) else text
+    episode = completion.answer.episode
+    if episode is not None:
+        completions = copy.deepcopy(episode.messages) if isinstance(prompt, list) else completion.answer.text
     return {
         "final_answers": completion.answer.final_answer,
         "reasonings": completion.answer.reasoning,
         **copy.deepcopy(example.columns),
         "prompts": copy.deepcopy(prompt),
-        "completions": [message] if isinstance(prompt, list) else text,
+        "completions": completions,
         "prompt_ids": list(completion.prompt_ids),
         "completion_ids": list(completion.answer.ids),
+        **({} if completion.environment is None else {"environments": completion.environment}),
     }
 
 

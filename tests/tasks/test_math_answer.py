@@ -6,7 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from litpolicy.tasks.rewards import math_answer, waiting
+from litpolicy.tasks.rewards import math_answer
+from litpolicy.tasks.user_code import waiting
 from support.models import grpo_line, prompts, save_model, write_rows
 from support.running import fit, report
 

@@ -17,6 +17,7 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.tasks.rewards.finding import find_rewards
 from litpolicy.tasks.rewards.runner import Completion, RewardRunner
+from litpolicy.tasks.user_code.importing import Importer
 from support.models import chat, config, tokenizer
 
 TEXTS = ["<think>\nso\n</think>\nyes", "no", "the answer is yes", ""]
@@ -27,7 +28,7 @@ def run_rewards(entries, weights=None, seconds=20, workers=1, skip=False, prompt
         Completion(Example(prompt or chat("is it?"), columns={"n": n}), [5, 6], Answer(text, text, True, [7] * n + [0]))
         for n, text in enumerate(TEXTS)
     ]
-    return RewardRunner(find_rewards(entries, weights, tokenizer), seconds, workers, skip)(cases, None)
+    return RewardRunner(find_rewards(entries, weights, Importer(tokenizer)), seconds, workers, skip)(cases, None)
 
 
 def totals(*arguments, **options):

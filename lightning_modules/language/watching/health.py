@@ -49,11 +49,12 @@ class Health:
         tied = [group for group in groups if len(group) > 1 and not has_signal(group)]
         solved = [group for group in tied if all((sample.reward.total or 0) >= pass_reward - 1e-9 for sample in group)]
         totals = sorted({sample.reward.total for sample in samples if sample.reward.total is not None})
+        tokens = sum(sample.length for sample in samples)
         update = {
             "tied": len(tied) / len(groups),
             "tied_unsolved": (len(tied) - len(solved)) / len(groups),
             "cut_off": statistics.fmean(not sample.answer.stopped for sample in samples),
-            "entropy": sum(sample.answer.entropy for sample in samples) / sum(s.tokens.count for s in samples),
+            "entropy": sum(sample.answer.entropy for sample in samples) / max(tokens, 1),
             "rewards": totals[:2],
         }
         self._updates.append(update)

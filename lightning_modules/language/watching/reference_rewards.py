@@ -13,7 +13,7 @@ from .preview import printable, quoted
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reference", "target")
 
 
-def reference_rewards(runner: RewardRunner, tokeniser: Tokeniser, example: Example) -> list[str]:
+def reference_rewards(runner: RewardRunner, tokeniser: Tokeniser, example: Example, *, has_episodes: bool) -> list[str]:
     """Write a row's reference answer and its rewards. Reward models are left out, since they have weights."""
     from transformers import TrainerState
 
@@ -21,14 +21,17 @@ def reference_rewards(runner: RewardRunner, tokeniser: Tokeniser, example: Examp
     if not text:
         return ["  It has no reference answer to try the rewards on. data.columns.completion names its column."]
     functions = [reward for reward in runner.rewards if not isinstance(reward.function, ModelReward)]
+    functions = [reward for reward in functions if not (has_episodes and reward.takes("environments"))]
     prompt = tokeniser.prompt(example)
     ids = [*tokeniser.tokenizer.encode(text, add_special_tokens=False), *tokeniser.stop_token_ids[-1:]]
     answer = Answer(text, text, stopped=True, ids=ids, parts=tokeniser.parted([], text))
     (result,) = replace(runner, rewards=functions)([Completion(example, prompt, answer)], TrainerState(0, 0, 1))
     lines = ["  Its reference answer:", quoted(printable(text))]
     for reward in runner.rewards:
-        if reward not in functions:
+        if isinstance(reward.function, ModelReward):
             lines.append(f"  The reward {reward.name} is a model, and is not loaded here.")
+        elif reward not in functions:
+            lines.append(f"  The reward {reward.name} may read an environment, and none is played here.")
         elif reward.name in result.parts:
             lines.append(f"  The reward {reward.name} gives it {number(result.parts[reward.name])}.")
         else:

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from litpolicy.lightning_modules.language.rollout import Draw
+from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.runtime.formats import VERSIONS, finite, replacing
 from litpolicy.runtime.types import Json
@@ -59,7 +61,7 @@ class RolloutLog:
 
 def _lines(update: int, draws: Sequence[Draw], tokeniser: Tokeniser) -> Iterator[Json]:
     for number, draw in enumerate(draws):
-        prompt = tokeniser.decode(draw.group[0].prompt)
+        prompts = cache(tokeniser.decode)  # a group's are the same, unless an environment adds to them
         is_replaced = number + 1 < len(draws) and draws[number + 1].retry > 0
         for sample in draw.group:
             reward = sample.reward
@@ -68,16 +70,30 @@ def _lines(update: int, draws: Sequence[Draw], tokeniser: Tokeniser) -> Iterator
                 "update": update,
                 "group": number,
                 "row": draw.row,
-                "prompt": prompt,
+                "prompt": prompts(tuple(sample.prompt)),
                 "answer": sample.answer.text,
                 "reward": reward.total,
                 **{f"reward/{name}": value for name, value in reward.parts.items()},
                 **{f"extra/{name}": value for name, value in reward.extras.items()},
                 **({"failure": reward.failure} if reward.failure else {}),
-                "tokens": sample.tokens.count,
+                "tokens": sample.length,
                 "stopped": sample.answer.stopped,
                 "replaced": is_replaced,
+                **_episode_fields(sample.answer),
             }
+
+
+def _episode_fields(answer: Answer) -> Json:
+    episode = answer.episode
+    if episode is None:
+        return {}
+    return {
+        "final_answer": answer.final_answer,
+        "messages": episode.messages,
+        "step_rewards": episode.step_rewards,
+        "turns": len(episode.turn_lengths),
+        "ended": episode.ending,
+    }
 
 
 def _cut_after(file: Path, update: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from litpolicy.datamodules.text.base import TextRows
-from litpolicy.lightning_modules.language.display import SHOWN_CHARACTERS, prompt_text
+from litpolicy.lightning_modules.language.display import SHOWN_CHARACTERS, prompt_text, shown_text
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Array, Json, Metrics
@@ -59,7 +59,7 @@ class Scores:
 
     def stored(self) -> Json:
         """Return the plain values that a later evaluation is compared with."""
-        answers = [row.answer and row.answer.text[:SHOWN_CHARACTERS] for row in self._rows[:KEPT_ANSWERS]]
+        answers = [row.answer and shown_text(row.answer, SHOWN_CHARACTERS) for row in self._rows[:KEPT_ANSWERS]]
         return {"columns": {name: values.tolist() for name, values in self._columns.items()}, "answers": answers}
 
     def changes(self, before: Json) -> Json:
@@ -131,10 +131,10 @@ class Scores:
         was = before["answers"][row] if row < len(before["answers"]) else None
         now = self._rows[row].answer
         shown = {
-            "Prompt": prompt_text(example),
+            "Prompt": prompt_text(example, now),
             name: f"{number(before['columns'][name][row])} → {number(self._columns[name][row])}",
         }
         if name not in BY_TOKEN:
             shown["Before training"] = was or ""
-            shown["After training"] = now.text[:SHOWN_CHARACTERS] if now else ""
+            shown["After training"] = shown_text(now, SHOWN_CHARACTERS) if now else ""
         return shown

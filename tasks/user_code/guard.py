@@ -1,4 +1,4 @@
-"""Keep a reward from ending the run, or changing the process, behind its back."""
+"""Keep a user's code from ending the run, or changing the process, behind its back."""
 
 import os
 import signal
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from litpolicy.errors import Stopped, brief
+from litpolicy.errors import Stopped, UsageError, brief
 
-# Frames that only pass a call on to the reward.
+# Frames that only pass a call on to it.
 _PLUMBING = (
-    str(Path(__file__).parent),
+    *(str(Path(__file__).parents[1] / folder) + os.sep for folder in ("agents", "rewards", "user_code")),
     "<frozen ",
     *(str(Path(os.__file__).with_name(n)) for n in ("concurrent", "importlib")),
 )
@@ -26,7 +26,7 @@ class ExitError(Exception):
 
 
 def as_failure(error: BaseException) -> Exception:
-    """Turn what a reward raised into an ordinary exception. A real request to stop is raised again."""
+    """Turn what such code raised into an ordinary exception. A real request to stop is raised again."""
     if isinstance(error, Exception):
         return error
     if isinstance(error, Stopped) or (isinstance(error, KeyboardInterrupt) and _ctrl_c_raises_here()):
@@ -42,11 +42,20 @@ def _ctrl_c_raises_here() -> bool:
 
 
 def what_happened(error: Exception) -> str:
-    """Describe an error, and where it was raised: in the reward's own code, and at the deepest."""
+    """Describe an error, and where it was raised: in the user's own code, and at the deepest."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     places = dict.fromkeys(f"{Path(frame.filename).name}, line {frame.lineno}" for frame in frames[:1] + frames[-1:])
     said = str(error) if isinstance(error, ExitError) else f"{type(error).__name__}: {brief(error, 300)}"
     return f"{said} (at {', and from there at '.join(places)})" if places else said
+
+
+def safe_account(error: Exception) -> str:
+    """Describe a failure for the report. A foreign message is left out: it may hold a URL with a key in it."""
+    if isinstance(error, UsageError):
+        return str(error)
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    kind = type(error.__cause__ if isinstance(error, ExitError) else error).__name__
+    return f"{kind} at {Path(where.filename).name}, line {where.lineno}."
 
 
 @contextmanager

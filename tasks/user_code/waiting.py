@@ -15,7 +15,7 @@ from .guard import as_failure
 _REPEAT_SECONDS = 0.2
 
 
-class _Overdue(BaseException):
+class Overdue(BaseException):
     """Breaks off a call at its deadline. It is no `Exception`, so that a reward's own handler does not swallow it."""
 
 
@@ -26,8 +26,8 @@ def in_this_thread(call: Callable[[], object], deadline: float) -> Future[object
     future: Future[object] = Future()
     try:
         with _interrupted_at(deadline):
-            _settle(future, call)
-    except _Overdue:
+            settle(future, call)
+    except Overdue:
         pass
     return future
 
@@ -35,7 +35,7 @@ def in_this_thread(call: Callable[[], object], deadline: float) -> Future[object
 def in_a_thread(call: Callable[[], object]) -> Future[object]:
     """Call a function in a daemon thread. An executor's would keep the process alive if the call hangs."""
     future: Future[object] = Future()
-    threading.Thread(target=_settle, args=(future, call), daemon=True).start()
+    threading.Thread(target=settle, args=(future, call), daemon=True).start()
     return future
 
 
@@ -68,7 +68,8 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _settle(future: Future[object], call: Callable[[], object]) -> None:
+def settle(future: Future[object], call: Callable[[], object]) -> None:
+    """Call a function, and give a future its result or its failure."""
     future.set_running_or_notify_cancel()
     try:
         result = call()
@@ -76,7 +77,7 @@ def _settle(future: Future[object], call: Callable[[], object]) -> None:
             pending = result
             result = on_the_loop(lambda: pending).result()
         future.set_result(list(result) if isinstance(result, Iterator) else result)
-    except _Overdue:
+    except Overdue:
         raise
     except BaseException as error:
         future.set_exception(as_failure(error))
@@ -84,7 +85,7 @@ def _settle(future: Future[object], call: Callable[[], object]) -> None:
 
 @contextmanager
 def _interrupted_at(deadline: float) -> Iterator[None]:
-    """Raise `_Overdue` in the main thread at a deadline. SIGALRM is left to the reward, since many set their own.
+    """Raise `Overdue` in the main thread at a deadline. SIGALRM is left to the reward, since many set their own.
 
     A thread signals a call that is waiting. It cannot run while a regular expression holds the interpreter's lock, so
     the kernel's CPU timer sends the same signal.
@@ -95,7 +96,7 @@ def _interrupted_at(deadline: float) -> Iterator[None]:
 
     def interrupt(*_: object) -> None:
         if not done.is_set() and time.monotonic() >= deadline:
-            raise _Overdue
+            raise Overdue
 
     def watch() -> None:
         while not done.wait(max(deadline - time.monotonic(), _REPEAT_SECONDS)):

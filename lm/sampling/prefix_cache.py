@@ -1,0 +1,121 @@
+"""Keep the keys and values of episodes between their turns, so that each token of history is computed once."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from litpolicy.lm.kernels.decode_attention import Pair
+from litpolicy.lm.packing import Pass
+
+ROOT = -1  # the slot before a first token
+UNKNOWN = -2
+
+
+class PrefixCache:
+    """A prefix tree of tokens, each with a slot for its keys and values. It is valid while the weights stay the same.
+
+    Args:
+        capacity: The most tokens. What does not fit is computed again when it is needed.
+
+    Attributes:
+        layers: For each attention layer, keys and values of shape (heads, slots, size).
+        has_overflowed: Whether any token did not fit.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.layers: list[Pair] = []
+        self.has_overflowed = False
+        self._slots: dict[tuple[int, int], int] = {}  # from a parent's slot and a token
+
+    def find(self, inputs: Pass) -> list[int]:
+        """Return the slot of each token of a packed pass, or `UNKNOWN`."""
+        return self._walk_tree(inputs, add=False)
+
+    def add_pass(self, inputs: Pass, layers: Sequence[Pair]) -> None:
+        """Keep a packed pass's new tokens. Its keys and values are of shape (heads, length, size)."""
+        used = len(self._slots)
+        slots = self._walk_tree(inputs, add=True)
+        new = torch.tensor([index for index, slot in enumerate(slots) if slot >= used], device=layers[0][0].device)
+        self._store(used, layers, new)
+
+    def add_answer(self, prompt: Sequence[int], written: Sequence[int], layers: Sequence[Pair]) -> None:
+        """Keep the tokens that were decoded after a prompt. Their keys and values are (heads, written, size)."""
+        path = self._path(prompt)
+        if len(path) < len(prompt):
+            return
+        used = len(self._slots)
+        slot = path[-1]
+        new = []
+        for index, token in enumerate(written):
+            slot = self._child(slot, token, add=True)
+            if slot >= used:
+                new.append(index)
+        if new:
+            self._store(used, layers, slice(new[0], new[-1] + 1))
+
+    def keep_only(self, prompts: Iterable[Sequence[int]]) -> None:
+        """Make room, once the cache is half full, by forgetting what none of these prompts starts with."""
+        if 2 * len(self._slots) <= self.capacity or not self.layers:
+            return
+        kept = sorted({slot for prompt in prompts for slot in self._path(prompt)})
+        moved = {old: new for new, old in enumerate(kept)} | {ROOT: ROOT}
+        self._slots = {
+            (moved[parent], token): moved[slot] for (parent, token), slot in self._slots.items() if slot in moved
+        }
+        index = torch.tensor(kept, dtype=torch.int64, device=self.layers[0][0].device)
+        for pair in self.layers:
+            for store in pair:
+                store[:, : len(kept)] = store[:, index]
+
+    def _child(self, parent: int, token: int, *, add: bool) -> int:
+        slot = self._slots.get((parent, token), UNKNOWN)
+        if slot != UNKNOWN or parent == UNKNOWN or not add:
+            return slot
+        if len(self._slots) >= self.capacity:
+            self.has_overflowed = True
+            return UNKNOWN
+        return self._slots.setdefault((parent, token), len(self._slots))
+
+    def _path(self, ids: Sequence[int]) -> list[int]:
+        """Return the slots of as many of a sequence's first tokens as are here."""
+        path = [ROOT]
+        for token in ids:
+            slot = self._slots.get((path[-1], token))
+            if slot is None:
+                break
+            path.append(slot)
+        return path[1:]
+
+    def _walk_tree(self, inputs: Pass, *, add: bool) -> list[int]:
+        assert inputs.depth is not None
+        slots = []
+        ancestors = [ROOT]
+        for token, depth in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), strict=True):
+            del ancestors[depth + 1 :]
+            ancestors.append(self._child(ancestors[-1], token, add=add))
+            slots.append(ancestors[-1])
+        return slots
+
+    def _store(self, start: int, layers: Sequence[Pair], tokens: Tensor | slice) -> None:
+        """Fill the slots from `start` on with some of the tokens of `layers`."""
+        end = len(self._slots)
+        if end == start:
+            return
+        if not self.layers:
+            self.layers = [(keys[:, :0], values[:, :0]) for keys, values in layers]
+        for number, new in enumerate(layers):
+            keys, values = self.layers[number]
+            if keys.shape[1] < end:
+                size = min(2 * end, self.capacity)
+                self.layers[number] = _enlarged(keys, size), _enlarged(values, size)
+            for store, part in zip(self.layers[number], new, strict=True):
+                store[:, start:end] = part[:, tokens]
+
+
+def _enlarged(store: Tensor, slots: int) -> Tensor:
+    heads, used, size = store.shape
+    larger = store.new_empty(heads, slots, size)
+    larger[:, :used] = store
+    return larger

@@ -1,0 +1,100 @@
+"""Tools: their schemas, and what the model is told of a call."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.chat.calls import Call
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.user_code.guard import ExitError, safe_account
+from litpolicy.tasks.user_code.importing import Importer, describe, loading
+from litpolicy.tasks.user_code.lanes import Lane, OverdueError
+
+Tool = Callable[..., Any]
+KEY = "model.tools"
+NOT_TOOLS = ("reset", "get_reward")
+
+
+class ModelsMistakeError(Exception):
+    """Raised by a task's own tool for a call that is wrong. It is counted, but deserves no warning."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of a call."""
+
+    text: str
+    failed: bool = False
+    fault: str | None = None  # for a warning, where the failure may be the tool's and not the model's
+
+
+def find_tools(entries: Sequence[object], importer: Importer) -> list[Tool]:
+    """Import each entry. A class stands for the public methods of one instance, which all episodes share."""
+    tools: list[Tool] = []
+    for entry in entries:
+        with loading(KEY, entry):
+            target, arguments = importer.resolve(KEY, entry)
+            if inspect.isclass(target):
+                target = importer.constructor(KEY, target, arguments)()
+        found = [target] if callable(target) and not methods_of(target) else methods_of(target)
+        require(found, f"{KEY}: {describe(entry)} is not a function, or a class with public methods.")
+        tools += found
+    return tools
+
+
+def methods_of(instance: object) -> list[Tool]:
+    """List an instance's public methods. They are looked up on the class, so that no property runs."""
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
+    return [getattr(instance, name) for name in names if not name.startswith("_") and name not in NOT_TOOLS]
+
+
+def schemas_of(tools: Sequence[Tool]) -> list[Json]:
+    """Describe tools from their type hints and docstrings. One that lacks those is refused."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    schemas = []
+    for tool in tools:
+        try:
+            schemas.append(get_json_schema(tool))
+        except Exception as error:  # of several kinds, among them whatever a type hint raises
+            raise UsageError(
+                f"The tool {getattr(tool, '__qualname__', describe(tool))} has no schema: {brief(error)}. A tool is a "
+                "function with type hints and a docstring that lists each argument under `Args:`. A method that is no "
+                "tool starts with an underscore."
+            ) from None
+    names = [schema["function"]["name"] for schema in schemas]
+    repeated = sorted({name for name in names if names.count(name) > 1})
+    require(not repeated, f"Two tools have the name {listing(repeated)}.")
+    return schemas
+
+
+def run_call(call: Call, tools: Mapping[str, Tool], lane: Lane) -> Outcome:
+    """Call a tool. Whatever goes wrong is told to the model."""
+    tool = tools.get(call.name)
+    if tool is None:
+        return error_outcome(f"Tool {brief(call.name, 80)} not found. The tools are: {', '.join(tools)}.")
+    try:
+        inspect.signature(tool).bind(**call.arguments)
+    except TypeError as error:
+        return error_outcome(f"The arguments do not fit {call.name}: {brief(error)}.")
+    try:
+        result = lane.run(partial(tool, **call.arguments))
+        return Outcome(result if isinstance(result, str) else str(lane.run(partial(str, result))))
+    except OverdueError as error:
+        fault = f"The tool {call.name} took longer than model.tool_timeout={lane.seconds:g} seconds."
+        return error_outcome(f"{call.name} was given up: {error}.", fault)
+    except ModelsMistakeError as error:
+        return error_outcome(str(error))
+    except UsageError:  # a task's own tool cannot go on, as when its database has gone
+        raise
+    except Exception as error:
+        text = f"{call.name} tried to exit." if isinstance(error, ExitError) else str(error) or type(error).__name__
+        return error_outcome(text, f"The tool {call.name} raised {safe_account(error)}")
+
+
+def error_outcome(text: str, fault: str | None = None) -> Outcome:
+    """Word an error as TRL does, so that a model or a reward that was made for it finds the same."""
+    return Outcome(str({"error": text}), failed=True, fault=fault)

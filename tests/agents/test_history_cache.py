@@ -1,0 +1,94 @@
+"""The cache between turns, and passes of whole episodes, against plain versions."""
+
+import random
+
+import pytest
+import torch
+
+from litpolicy.lm.packing import Tokens, family_passes
+from litpolicy.lm.sampling import sampler as sampler_module
+from litpolicy.lm.sampling.requests import Request
+from litpolicy.lm.self_check import check_continuing
+from support.engines import engine_for, sampler_for, stock
+from support.models import FAST, VOCABULARY
+
+OFTEN = range(0, VOCABULARY, 5)
+
+
+def converse(sample, rewrite=False):
+    """Play four turns of nine episodes on three prompts. Returns each request with its answer."""
+    rng = random.Random(0)
+    prompts = [[9, 8, 7, 6, 5, 4, 11 + number // 3] for number in range(9)]
+    played = []
+    for turn in range(4):
+        requests = [Request(prompt, 100 * turn + number) for number, prompt in enumerate(prompts)]
+        answers = sample(requests)
+        played += zip(requests, answers, strict=True)
+        prompts = [
+            request.prompt + answer.ids[: 1 if rewrite else None] + rng.choices(range(VOCABULARY), k=rng.randrange(4))
+            for request, answer in zip(requests[1:], answers[1:], strict=True)
+        ]
+    return played
+
+
+def tokens_run(engine):
+    seen = []
+    engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
+    return seen
+
+
+@pytest.mark.parametrize("family", [*FAST, "lfm2"])
+def test_turns_from_the_cache_have_the_log_probabilities_of_a_plain_forward(family):
+    engine, _ = engine_for(family, lora={"r": 2})
+    check_continuing(engine)
+    assert engine.continues == (family in FAST)
+    model = stock(engine).eval()
+    with sampler_for(engine, 6, OFTEN, budget=8).for_turns() as sample:
+        played = converse(sample, rewrite=len(family) % 2)
+    for request, answer in played:
+        logits = model(torch.tensor([request.prompt + answer.ids])).logits[0, len(request.prompt) - 1 : -1]
+        expected = logits.log_softmax(-1)[range(len(answer.ids)), answer.ids]
+        assert answer.log_probs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_each_distinct_token_of_history_is_computed_once(rewrite):
+    engine, _ = engine_for("llama")
+    check_continuing(engine)
+    seen = tokens_run(engine)
+    with sampler_for(engine, 6, OFTEN).for_turns() as sample:
+        played = converse(sample, rewrite)
+    fed = [tuple(request.prompt + answer.ids[:-1]) for request, answer in played]
+    distinct = {ids[:end] for ids in fed for end in range(1, len(ids) + 1)}
+    repeated = sum(any(ids[: len(r.prompt)] == tuple(r.prompt) for ids in fed[:i]) for i, (r, _) in enumerate(played))
+    assert len(distinct) <= sum(seen) <= len(distinct) + repeated  # a known prompt's last token runs for its logits
+
+
+@pytest.mark.parametrize("capacity", [0, 5, 40, 90])
+def test_a_cache_that_overflows_changes_no_draw(monkeypatch, capacity):
+    engine, _ = engine_for("llama")
+    check_continuing(engine)
+    sampler = sampler_for(engine, 6, OFTEN)
+    expected = [answer.ids for _, answer in converse(sampler)]
+    monkeypatch.setattr(sampler_module, "history_tokens", lambda *_: capacity)
+    with sampler.for_turns() as sample:
+        assert [answer.ids for _, answer in converse(sample)] == expected
+    assert sample.cache.has_overflowed
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_passes_keep_families_whole_and_within_the_budget(packed):
+    rng = random.Random(0)
+    for _ in range(60):
+        batch, families = [], []
+        for _ in range(rng.randint(1, 6)):
+            size = rng.randint(1, 3)
+            families.append(range(len(batch), len(batch) + size))
+            batch += [Tokens.of(rng.choices([1, 2], k=rng.randint(1, 9)), [3, 4]) for _ in range(size)]
+        budget = rng.randint(1, 60)
+        passes = list(family_passes(batch, families, budget, packed=packed))
+        assert sorted(index for inputs in passes for index in inputs.sequences) == list(range(len(batch)))
+        for inputs in passes:
+            inside = [family for family in families if family[0] in inputs.sequences]
+            assert sorted(inputs.sequences) == [index for family in inside for index in family]
+            assert len(inside) == 1 or inputs.ids.numel() <= budget

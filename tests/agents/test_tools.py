@@ -1,0 +1,191 @@
+"""Tools and environments that behave well and badly, in episodes that follow a script."""
+
+import asyncio
+import json
+import sqlite3
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from litpolicy.datamodules import SQLAgentData
+from litpolicy.errors import UsageError
+from litpolicy.lm.tokenising import Tokeniser
+from support.agents import play
+from support.models import tokenizer
+
+END = "<|im_end|>"
+
+
+@pytest.fixture(scope="module")
+def tokeniser():
+    return Tokeniser(tokenizer(), [0])
+
+
+def call(name, **arguments):
+    return f"<call>{json.dumps({'name': name, 'arguments': arguments})}</call>{END}"
+
+
+def results(game):
+    return [message["content"] for message in game.answer().episode.messages if message["role"] != "assistant"]
+
+
+def misbehave(way: str) -> object:
+    """Go wrong.
+
+    Args:
+        way: How.
+    """
+    if way == "raise":
+        raise KeyError("no such thing")
+    if way == "exit":
+        sys.exit(3)
+    if way == "sleep":
+        time.sleep(30)
+    while way == "spin":
+        pass
+    return {"huge": "x" * 5_000_000, "half": "a\ud800b", "none": None}[way]
+
+
+async def misbehave_later(way: str) -> object:
+    """Go wrong.
+
+    Args:
+        way: How.
+    """
+    await asyncio.sleep(30 if way in ("sleep", "spin") else 0)
+    return misbehave(way)
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize("tool", [misbehave, misbehave_later])
+def test_whatever_a_tool_does_the_model_is_told_and_the_episode_goes_on(tokeniser, tool, parallel):
+    ways = ["raise", "exit", "sleep", "spin", "huge", "half", "none"]
+    turns = [*(call(tool.__name__, way=way) for way in ways), call("other"), call(tool.__name__, manner=1), "bye" + END]
+    settings = {"tool_timeout": 0.5, "max_observation_length": 200, "parallel_tools": parallel}
+    (game,), _ = play(tokeniser, [turns], tools=[tool], **settings)
+    expected = ["no such thing", "tried to exit", "longer than 0.5", "longer than 0.5", "4,999,800 more characters"]
+    expected += ["a?b", "None", "Tool other not found", "do not fit"]
+    assert all(part in result for part, result in zip(expected, results(game), strict=True))
+    answer = game.answer()
+    counts = [answer.episode.metrics[name] for name in ("tool_calls", "failed_calls", "cut_observations", "turns")]
+    assert (counts, answer.final_answer) == ([9, 6, 1, 10], "bye")
+    (tokens,) = answer.episode.sequences
+    assert len(tokens.ids) == len(tokens.is_target)
+    assert tokens.count == len(answer.log_probs) == sum(answer.episode.turn_lengths)
+
+
+def test_an_endless_loop_in_a_tool_is_broken_off(tokeniser):
+    ended = threading.Event()
+
+    def spin() -> str:
+        """Never return."""
+        try:
+            while True:
+                pass
+        finally:
+            ended.set()
+
+    play(tokeniser, [[call("spin"), END]], tools=[spin], tool_timeout=0.2)
+    assert ended.wait(30)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_tools_of_32_episodes_all_run_at_once(tokeniser, is_async):
+    barrier = asyncio.Barrier(32) if is_async else threading.Barrier(32)
+
+    def meet() -> str:
+        """Return once all have come."""
+        return barrier.wait()  # a coroutine, if it is async
+
+    games, _ = play(tokeniser, [[call("meet"), call("meet"), END]] * 32, tools=[meet], tool_timeout=30)
+    for turn in range(2):
+        assert sorted(int(results(game)[turn]) for game in games) == list(range(32))
+
+
+def test_an_episode_that_never_answers_ends_at_the_context_or_the_turn_limit(tokeniser):
+    script = [[call("misbehave", way="none")]]
+    (game,), _ = play(tokeniser, script, tools=[misbehave], context=900)
+    assert (game.ending, game.answer().stopped, game.answer().final_answer) == ("context", False, "")
+    assert len(game.turns) > 2
+    assert len(game.turns[-1].prompt) < 900
+    (game,), _ = play(tokeniser, script, tools=[misbehave], max_turns=2)
+    assert [message["role"] for message in game.answer().episode.messages] == ["assistant", "tool", "assistant"]
+    assert game.answer().episode.metrics["ended/max_turns"] == 1
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_an_instances_code_all_runs_in_one_thread(tokeniser, parallel):
+    class Ledger:
+        def __init__(self):
+            self.connection = sqlite3.connect(":memory:")
+
+        def reset(self, **row):
+            return f" from {self.connection.execute('SELECT 1').fetchone()[0]}"
+
+        def add(self) -> int:
+            """Add."""
+            return self.connection.execute("SELECT 2").fetchone()[0]
+
+    games, _ = play(tokeniser, [[call("add"), END]] * 3, environment_factory=Ledger, parallel_tools=parallel)
+    assert [results(game) for game in games] == [["2"]] * 3
+    assert all("go from 1" in tokeniser.decode(game.prompt) for game in games)
+    assert len({id(game.instance.environment) for game in games}) == 3
+
+
+def test_an_async_client_in_openenvs_form_plays_with_a_plain_prompt(tokeniser):
+    class Client:
+        async def reset(self, **row):
+            return SimpleNamespace(observation=f" {row['word']}:", reward=None, done=False)
+
+        async def step(self, text):
+            return SimpleNamespace(observation=f"[{text}]", reward=len(text), done=text == "no")
+
+    (game,), _ = play(tokeniser, [["yes", "no"]], "say", columns={"word": "it"}, environment=Client)
+    answer = game.answer()
+    assert tokeniser.decode(answer.episode.sequences[0].ids) == "say it:yes[yes]no"
+    assert (answer.text, answer.episode.step_rewards, game.ending) == ("yes[yes]no", [3, 2], "done")
+
+
+def test_a_step_that_raises_or_hangs_ends_only_its_own_episode(tokeniser):
+    class Fragile:
+        def reset(self): ...
+
+        def step(self, text):
+            return misbehave(text), 1.0, True
+
+    games, _ = play(tokeniser, [["raise"], ["sleep"], ["exit"], ["none"]], environment=Fragile, tool_timeout=0.5)
+    assert [game.ending for game in games] == ["error", "error", "error", "done"]
+
+
+@pytest.mark.parametrize("returned", ["text", ("", 1, False, False, {}), ("", float("nan"), True), ("", "1", True)])
+def test_a_step_of_another_form_is_refused(tokeniser, returned):
+    class Wrong:
+        def reset(self): ...
+
+        def step(self, text):
+            return returned
+
+    with pytest.raises(UsageError, match=r"model\.environment: .*must"):
+        play(tokeniser, [["yes"]], environment=Wrong)
+
+
+def test_the_sql_agents_tools_and_rewards(tokeniser):
+    data = SQLAgentData()
+    example = next(row for row in data.examples("train", range(99)) if "price of the" in row.columns["question"])
+    sql, result, file = (example.columns[name] for name in ("sql", "result", "database"))
+    scripts = [
+        [call("tables"), call("query", sql=sql), f" {float(result):.5f}{END}"],
+        [call("query", sql="DELETE FROM products"), call("query", sql="SELECT price FROM products"), "1" + END],
+        [result + END],
+    ]
+    games, _ = play(tokeniser, scripts, columns=example.columns, environment_factory=data.environment_factory())
+    shown = [message["content"] for message in example.completion if message["role"] == "tool"]
+    assert results(games[0]) == shown
+    assert "not authorized" in results(games[1])[0]
+    assert results(games[1])[1].endswith("\nand 28 more rows")
+    assert data.answer([game.answer().final_answer for game in games], [result] * 3, [sql] * 3) == [0.5, 0, 0.5]
+    full, partial, none = data.best_query([game.instance.environment for game in games], [sql] * 3, [file] * 3)
+    assert 0.5 == full > partial > none == 0
