@@ -23,6 +23,7 @@ PEERS = {
     "sft-short": ("trl", {"batch": 1}, {"batch": 8}),
     "sft-schema": ("trl", {"batch": 1}, {"batch": 2}),
     "grpo": ("trl", {"batch": 2}, {"batch": 8}),
+    "agent": ("trl", {"batch": 2}, {"batch": 8}),
     "ppo": ("trl-ppo", {"batch": 16}, {"batch": 16}),
     "iql": ("torchrl", {"compiled": True}, {"compiled": True, "whole_step": True}),
 }

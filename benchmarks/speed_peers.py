@@ -48,15 +48,35 @@ def sft(file, updates, batch, **others):
     train(SFTTrainer(load(w.SMOL), settings, train_dataset=rows(file)))
 
 
-def grpo(file, updates, batch, **others):
+def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, **others):
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    lengths = {"max_completion_length": w.GRPO_TOKENS, "generation_kwargs": {"min_new_tokens": w.GRPO_TOKENS}}
+    lengths = {"max_completion_length": new_tokens, "generation_kwargs": {"min_new_tokens": new_tokens}}
     others |= {"max_steps": updates, "learning_rate": 2e-5, "num_generations": w.GENERATIONS, **lengths}
     settings = GRPOConfig(file.parent, **split(w.GENERATIONS, batch), **PLAIN, **others)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules=w.PROJECTIONS, task_type="CAUSAL_LM")
-    train(GRPOTrainer(load(w.SMOL), w.reward, settings, train_dataset=rows(file), peft_config=lora))
+    extras = {"train_dataset": rows(file), "peft_config": lora, "rollout_func": rollout_func}
+    train(GRPOTrainer(load(w.SMOL), w.reward, settings, **extras))
+
+
+def play(prompts, trainer):
+    """Call TRL's own generation on the whole history at each turn, as its tool loop does."""
+    tokenizer = trainer.processing_class
+    starts = tokenizer(prompts)["input_ids"]
+    written, masks = [[] for _ in prompts], [[] for _ in prompts]
+    for turn in range(w.TURNS):
+        histories = [start + ids for start, ids in zip(starts, written, strict=True)]
+        answers = trainer._generate_single_turn(histories, None, {}, 1)[0]
+        for ids, mask, answer in zip(written, masks, answers, strict=True):
+            seen = tokenizer.encode(w.observation(str(ids + answer))) if turn < w.TURNS - 1 else []
+            ids += answer + seen
+            mask += [1] * len(answer) + [0] * len(seen)
+    return {"prompt_ids": starts, "completion_ids": written, "logprobs": None, "env_mask": masks}
+
+
+def agent(file, updates, batch, **others):
+    grpo(file, updates, batch, w.TURN_TOKENS, play, **others)
 
 
 def ppo(file, updates, batch, **others):

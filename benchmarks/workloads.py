@@ -9,6 +9,7 @@ WORDS = "time year people way day man thing woman life child world school state 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PPO_PROMPT = '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'  # 22 tokens
 ROWS, GENERATIONS, GRPO_TOKENS, PPO_ANSWERS, PPO_TOKENS = 8, 8, 64, 16, 20
+TURNS, TURN_TOKENS, OBSERVATION_TOKENS = 4, 16, 40
 FEATURES, ACTIONS, HIDDEN, BATCH = 256, 8, 256, 512
 COMMON = ("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelerator=cpu", "--trainer.precision=32-true")
 
@@ -33,8 +34,22 @@ def words(rng, count):
 
 def reward(completion_ids, **columns):
     """Free, and different for every answer, so that no pass is skipped."""
-    assert len({len(ids) for ids in completion_ids}) == 1
+    assert len({len(ids) for ids in completion_ids}) == 1, [len(ids) for ids in completion_ids]
     return [sum(ids) % 9973 / 9973 for ids in completion_ids]
+
+
+def observation(text):
+    """Different after every different turn."""
+    return words(random.Random(text), OBSERVATION_TOKENS)
+
+
+class Observer:
+    def reset(self):
+        self.said = ""
+
+    def step(self, text):
+        self.said += text
+        return observation(self.said), None, False
 
 
 def rows(make, per_update):
@@ -77,6 +92,14 @@ GRPO = (
     *(f"--model.max_new_tokens={GRPO_TOKENS}", f"--model.num_generations={GENERATIONS}", "--model.temperature=1"),
     *("--model.max_resamples=0", "--model.lr=2e-5"),
 )
+AGENT = (
+    *GRPO,
+    *(
+        f"--model.environment={__file__}:Observer",
+        f"--model.max_turns={TURNS}",
+        f"--model.max_new_tokens={TURN_TOKENS}",
+    ),
+)
 PPO = (
     *("--config=ppo.yaml", *RL, f"--data.batch_size={PPO_ANSWERS}", f"--model.max_new_tokens={PPO_TOKENS}"),
     *("--model.ppo_epochs=1", "--model.temperature=0.7", "--model.num_minibatches=1", "--model.kl_coef=0.05"),
@@ -89,12 +112,16 @@ IQL = (
 
 # A product costs 2 operations for each weight and token. Backward adds as much for the input, and again for the weight.
 _grpo = (400 + 8 * 63) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEAD
+_agent = (400 + 8 * 183) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEAD
 _ppo = (22 + 16 * 19) * 8 * GPT2_BODY + 16 * 20 * 8 * GPT2_HEAD  # the reference's pass too
 WORKLOADS = {
     "sft-short": Workload(rows(short_row, ROWS), SFT, 6 * 8 * (199 * SMOL_BODY + 60 * SMOL_HEAD)),
     "sft-schema": Workload(rows(schema_row, ROWS), SFT, 6 * ((373 + 8 * 50) * SMOL_BODY + 8 * 25 * SMOL_HEAD)),
     "grpo": Workload(
         rows(lambda rng: {"prompt": words(rng, 400)}, 1), GRPO, _grpo, 4 * GRPO_TOKENS * (SMOL_BODY + SMOL_HEAD)
+    ),
+    "agent": Workload(
+        rows(lambda rng: {"prompt": words(rng, 400)}, 1), AGENT, _agent, 4 * 64 * (SMOL_BODY + SMOL_HEAD)
     ),
     "ppo": Workload(
         rows(lambda rng: {"query": PPO_PROMPT}, PPO_ANSWERS), PPO, _ppo, 4 * PPO_TOKENS * (GPT2_BODY + GPT2_HEAD)

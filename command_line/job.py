@@ -48,6 +48,7 @@ class Job:
     def preview(self, rows: list[int] | None) -> None:
         """Show what `fit` would train on."""
         attach(self.trainer, self.model, self.data)
+        self.model.before_reading(self.data)
         self.data.prepare_data()
         self.data.setup("fit")
         log.info("\n".join(self.model.preview(rows)))
@@ -59,6 +60,7 @@ class Job:
         trainer = self.trainer
         if self.config["trainer"]["devices"] == "auto":
             announce_automatic_devices(trainer, self.model.warnings)
+        self.model.before_reading(self.data)
         self.data.prepare_data()
         self.data.setup("fit")
         self.export.check_access(trainer)

@@ -88,6 +88,9 @@ def test_what_a_page_shows_runs(page, monkeypatch, hub):
     write_named_files()
     for text in blocks(page, "yaml"):
         Path(text.split()[1]).write_text(text)  # its first line is a comment with its name
+    for text in blocks(page, "python"):
+        if re.match(r"# \w+\.py\n", text):
+            Path(text.split()[1]).write_text(text)
     variables = {"HF_USER": "tester"}
     try:
         for line in commands(page):
@@ -130,6 +133,7 @@ def tabulated_defaults(name):
         ("SFT", "TextData"),
         ("SFT", "TraderData"),
         ("GRPO", "SQLData"),
+        ("GRPO", "SQLAgentData"),
         ("PPO", "SymbolicData"),
         ("IQL", "MarketData"),
         ("IQL", "TransitionData"),

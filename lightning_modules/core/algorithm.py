@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
@@ -260,6 +260,14 @@ class Algorithm(LightningModule):
         """Refuse what cannot work, before anything is loaded."""
         check_trainer(trainer)
         check_data(type(self).__name__, self.data_type, data)
+
+    def before_reading(self, data: object) -> None:
+        """Tell the data anything that decides how its rows are read."""
+
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        """Add none. This is Lightning's only hook that every process calls before the data's `setup`."""
+        self.before_reading(internals.datamodule_of(self.trainer))
+        return []
 
     def setup(self, stage: str) -> None:
         """Check the Trainer and the data, and have the networks made."""

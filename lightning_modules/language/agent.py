@@ -91,12 +91,11 @@ class Agent:
 
 def find_agent(settings: AgentSettings, lm: LanguageModel, data: TextRows, importer: Importer) -> Agent | None:
     """Make the agent that the settings or the task ask for. Without tools or an environment, there is none."""
-    has_environment = settings.environment is not None or settings.environment_factory is not None
     own = data.environment_factory()
     if own is not None:
-        require(not has_environment, f"{type(data).__name__} brings its own environment. Unset the model's.")
+        require(not settings.has_environment, f"{type(data).__name__} brings its own environment. Unset the model's.")
         settings = replace(settings, environment_factory=own, max_turns=settings.max_turns or data.max_turns)
-    if not settings.has_episodes:
+    if not settings.tools and not settings.has_environment:
         if settings.max_turns is not None:
             lm.warnings.add("model.max_turns has no effect without tools or an environment.")
         return None

@@ -205,8 +205,11 @@ class LanguageAlgorithm(Algorithm):
         """Import and check the tools and the environment, the task's own included, if there are any."""
         if self.agent is None:
             self.agent = find_agent(self.agent_settings, self.lm, self.data, self.importer)
-        if self.agent is not None and self.agent.world.pools:
-            self.data.use_rows_as_starts()
+
+    def before_reading(self, data: object) -> None:
+        """Let rows do without a prompt where an environment may give them one."""
+        if self.agent_settings.has_environment and isinstance(data, TextRows):
+            data.use_rows_as_starts()
 
     def _load(self, frozen_dtype: torch.dtype) -> None:
         self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))

@@ -37,9 +37,9 @@ class AgentSettings:
         require(not has_both, "Set model.environment or model.environment_factory, not both.")
 
     @property
-    def has_episodes(self) -> bool:
-        """Whether there is anything to act on."""
-        return bool(self.tools) or self.environment is not None or self.environment_factory is not None
+    def has_environment(self) -> bool:
+        """Whether there is one of either form."""
+        return self.environment is not None or self.environment_factory is not None
 
 
 @dataclass(frozen=True)

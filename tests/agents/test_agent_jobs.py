@@ -121,7 +121,7 @@ def test_what_a_run_of_episodes_logs_and_leaves():
     first = [line for line in lines if line["update"] == 1]
     for metric, column in (("turns", "turns"), ("completion_length", "tokens")):
         assert scalars(run, f"train/{metric}")[1] == pytest.approx(sum(line[column] for line in first) / len(first))
-    assert 0 < report(run)["results"]["train"]["ended/max_turns"] + report(run)["results"]["test"]["ended/done"]
+    assert report(run)["results"]["train"]["ended/max_turns"] + report(run)["results"]["test"]["ended/done"] > 0
     for tag in ("train/best", "val/answers"):
         assert b"heard" in events(run).Tensors(f"{tag}/text_summary")[-1].tensor_proto.string_val[0]
     assert "[user]\nheard" in (run / "report.html").read_text()
@@ -232,7 +232,7 @@ def test_a_tool_and_an_environment_run_unchanged_under_trl_and_here():
     module = GRPO(export, rewards=trl_manual.reached, **shared, **code)
     data = TextData(write_rows(rows), batch_size=1, val_fraction=0, test_fraction=0)
     Trainer(max_steps=1, accelerator="cpu", **QUIET).fit(module, data)
-    assert trl_manual.SEEN == [(chat("go Reach 6."), turns, 6)] * 4
+    assert [(chat("go Reach 6."), turns, 6)] * 4 == trl_manual.SEEN
     assert module.latest_rollout.samples[0].reward.parts == {"reached": 1, "Tally": 6}
 
 

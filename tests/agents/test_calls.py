@@ -13,7 +13,8 @@ from support.agents import play
 from support.models import chat, tokenizer
 from support.templates import stock_tokeniser, stock_tokenizer
 
-FAMILIES = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink qwen3_coder llama3_1 llama3_2 gptoss glm4moe mistral_medium_3_5".split()
+FAMILIES = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink qwen3_coder llama3_1 llama3_2 gptoss glm4moe".split()
+FAMILIES.append("mistral_medium_3_5")
 ARGUMENTS = {"zip_code": "75001", "days": 3, "units": ["°C", 'a "b"']}
 
 
@@ -72,7 +73,10 @@ def test_the_tokenizers_own_parser_comes_first():
         "start_anchor": "<|im_start|>assistant\n",
         "fields": {
             "tool_calls": {
-                **{"open": "CALL ", "close": " END", "repeats": True, "content": "json"},
+                "open": "CALL ",
+                "close": " END",
+                "repeats": True,
+                "content": "json",
                 "transform": {"type": "function", "function": {"name": "weather", "arguments": "{content}"}},
             },
             "content": {"close": "<|im_end|>", "content": "text"},

@@ -7,28 +7,11 @@ import torch
 
 from litpolicy.lm.packing import Tokens, family_passes
 from litpolicy.lm.sampling import sampler as sampler_module
-from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
-from support.engines import engine_for, sampler_for, stock
+from support.engines import converse, engine_for, sampler_for, stock
 from support.models import FAST, VOCABULARY
 
 OFTEN = range(0, VOCABULARY, 5)
-
-
-def converse(sample, rewrite=False):
-    """Play four turns of nine episodes on three prompts. Returns each request with its answer."""
-    rng = random.Random(0)
-    prompts = [[9, 8, 7, 6, 5, 4, 11 + number // 3] for number in range(9)]
-    played = []
-    for turn in range(4):
-        requests = [Request(prompt, 100 * turn + number) for number, prompt in enumerate(prompts)]
-        answers = sample(requests)
-        played += zip(requests, answers, strict=True)
-        prompts = [
-            request.prompt + answer.ids[: 1 if rewrite else None] + rng.choices(range(VOCABULARY), k=rng.randrange(4))
-            for request, answer in zip(requests[1:], answers[1:], strict=True)
-        ]
-    return played
 
 
 def tokens_run(engine):

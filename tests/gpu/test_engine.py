@@ -7,7 +7,8 @@ from litpolicy.lm.kernels import flex
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling import static_decoder
 from litpolicy.lm.sampling.requests import Request
-from support.engines import engine_for, sampler_for, stock
+from litpolicy.lm.self_check import check_continuing
+from support.engines import converse, engine_for, sampler_for, stock
 from support.gpus import BF16, WIDE_HEADS, gpu_engine, gpu_job
 from support.models import VOCABULARY
 from support.running import cli
@@ -143,3 +144,21 @@ def test_flex_attention_gives_the_plain_gradient_or_gives_way(monkeypatch, fault
     torch.testing.assert_close(gradient(engine), expected, rtol=1e-2, atol=1e-4)
     assert list(engine.closed) == (["flex"] if fault else [])
     assert calls
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_later_turns_run_only_what_is_new_and_draw_what_they_would_without_the_cache(family):
+    engine = gpu_engine(family)
+    check_continuing(engine)
+    sampler = sampler_for(engine, 6, range(0, 336, 5))
+    expected = converse(sampler)
+    prefilled = []
+    embeddings = engine.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: prefilled.append(inputs[0].numel() * (len(inputs[0]) == 1)))
+    with sampler.for_turns() as sample:
+        played = converse(sample)
+    assert engine.closed == {}
+    for (_, found), (_, plain) in zip(played, expected, strict=True):
+        assert found.ids == plain.ids
+        assert found.log_probs == pytest.approx(plain.log_probs, abs=1e-3)
+    assert sum(prefilled) <= 9 + 4 * (len(played) - 9)  # a last token, and up to three of observation

@@ -16,11 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from litpolicy.datamodules import MarketData
 from litpolicy.lightning_modules import IQL
+from support.agents import REWRITING
 from support.callbacks import terminate_after
 from support.gpus import BF16, GPU, WIDE_HEADS, gpu_job
 from support.jobs import ALGORITHMS, finish, start
 from support.logs import SMALL_LOGS, offers
-from support.models import chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
+from support.models import CHATML, chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
 from support.running import QUIET, SMALL_EDGE, SMALL_IQL, cli, command, fit, report, weights
 
 
@@ -65,6 +66,25 @@ def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_op
         assert "Warning" not in output.replace("Warning: data.path is not set", "")
     rows = pd.read_json(run("whole") / "predictions.jsonl", lines=True)["row"]
     assert list(rows) == list(range(facts["dataset"]["rows"]))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "devices", "template"), [("grpo", 1, CHATML), ("ppo", 2, REWRITING)], ids=["grpo", "ppo"]
+)
+def test_an_agent_trains_resumes_and_predicts_with_every_fast_path_open(algorithm, devices, template):
+    line = *gpu_job(algorithm, devices), BF16, "--model.environment=support.agents.Uneven", "--trainer.max_steps=3"
+    line = *line, "--model.max_turns=3", "--model.evaluate_before=false"
+    save_model(template=template, **WIDE_HEADS)
+    succeeds(*line, "--name=whole", devices=devices)
+    facts = report(run("whole"))
+    assert other_warnings(facts) == []
+    assert facts["results"]["test"]["turns"] >= 2
+    assert finish(start(*line, *terminate_after(2), "--name=stopped", processes=devices), 400) == [143] * devices
+    succeeds(*line, "--name=stopped", devices=devices)
+    tolerance = 0 if STATE.installed else 5e-3
+    torch.testing.assert_close(weights(run("stopped")), weights(run("whole")), rtol=0, atol=tolerance)
+    succeeds("predict", f"--config={run('whole')}/config.yaml", devices=devices)
+    assert pd.read_json(run("whole") / "predictions.jsonl", lines=True)["answer"].str.contains("heard").all()
 
 
 def test_a_one_step_log_trains_on_a_gpu_as_on_a_cpu():

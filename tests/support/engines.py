@@ -1,6 +1,7 @@
 """Engines and samplers on tiny random models."""
 
 import copy
+import random
 
 import torch
 
@@ -8,11 +9,11 @@ from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.sampling.draws import Sampling
-from litpolicy.lm.sampling.requests import Stops
+from litpolicy.lm.sampling.requests import Request, Stops
 from litpolicy.lm.sampling.sampler import Sampler
 from litpolicy.lm.self_check import self_check
 from litpolicy.lm.tokenising import Tokeniser
-from support.models import save_model, tokenizer
+from support.models import VOCABULARY, save_model, tokenizer
 
 
 def engine_for(family, changes=None, device="cpu", **options):
@@ -37,3 +38,19 @@ def stock(engine):
 def sampler_for(engine, new_tokens=12, stop_ids=(), stop_strings=(), budget=1000, max_positions=None, **sampling):
     stops = Stops(new_tokens, list(stop_ids), list(stop_strings))
     return Sampler(engine, Tokeniser(tokenizer(), [0]), stops, Sampling(**sampling), budget, max_positions)
+
+
+def converse(sample, rewrite=False):
+    """Play four turns of nine episodes on three prompts. Returns each request with its answer."""
+    rng = random.Random(0)
+    prompts = [[9, 8, 7, 6, 5, 4, 11 + number // 3] for number in range(9)]
+    played = []
+    for turn in range(4):
+        requests = [Request(prompt, 100 * turn + number) for number, prompt in enumerate(prompts)]
+        answers = sample(requests)
+        played += zip(requests, answers, strict=True)
+        prompts = [
+            request.prompt + answer.ids[: 1 if rewrite else None] + rng.choices(range(VOCABULARY), k=rng.randrange(4))
+            for request, answer in zip(requests[1:], answers[1:], strict=True)
+        ]
+    return played
