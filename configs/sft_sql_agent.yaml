@@ -21,7 +21,7 @@ data:
     max_val_rows: 40
     max_test_rows: 32
 trainer:
-  max_steps: 16
-  val_check_interval: 16
+  max_steps: 8
+  val_check_interval: 8
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 4

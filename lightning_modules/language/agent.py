@@ -21,6 +21,8 @@ from litpolicy.tasks.rewards.runner import Completion
 from litpolicy.tasks.user_code.guard import what_happened
 from litpolicy.tasks.user_code.importing import Importer
 
+FAILED_STARTS = 3  # rows, before any has started, that show an environment to be broken
+
 
 @dataclass(frozen=True)
 class Start:
@@ -47,6 +49,7 @@ class Agent:
         self.context = context
         self.waited = 0.0
         self._has_started_one = False
+        self._failed_starts = 0
         if world.has_tools:
             ReplyReader(lm.tokeniser).require_tools()
 
@@ -60,7 +63,7 @@ class Agent:
             begun = time.perf_counter()
             loop.start(games, [start.reset_seed for start in starts], parallel=parallel)
             self.waited = time.perf_counter() - begun
-            self._require_a_start(games)
+            self._require_a_start(games, len({start.reset_seed for start in starts}))
             with self.lm.taking_turns(stops, sampling, self.context) as sample:
                 self.waited += loop.play(games, [start.seed for start in starts], sample, parallel=parallel)
             yield [_completion(game) for game in games]
@@ -68,18 +71,19 @@ class Agent:
             self.world.take_back()
 
     def play_greedily(self, examples: Sequence[Example | None], stops: Stops, seed: int) -> list[Answer | None]:
-        """Play one episode for each row, without rewards. A row that cannot start has no answer."""
+        """Play one episode for each row, without rewards."""
         starts = [Start(example, None, reset_seed(seed, example)) for example in examples if example is not None]
         with self.playing(starts, stops, Sampling()) as completions:
             answers = [completion.answer for completion in completions]
         warn_of_faults(answers, self.lm.warnings)
-        played = iter(answer if answer.log_probs else None for answer in answers)
+        played = iter(answers)
         return [None if example is None else next(played) for example in examples]
 
-    def _require_a_start(self, games: Sequence[Game]) -> None:
+    def _require_a_start(self, games: Sequence[Game], groups: int) -> None:
         """Stop where nothing can be played from the outset. Later, an episode that cannot start is only counted."""
         self._has_started_one = self._has_started_one or any(game.ending is None for game in games)
-        if self._has_started_one or not games:
+        self._failed_starts += groups
+        if self._has_started_one or self._failed_starts < FAILED_STARTS:
             return
         error = games[0].error
         if error is not None:

@@ -1,8 +1,10 @@
 """Read tool calls out of what a model wrote, in the form that its chat template shows them."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -183,8 +185,7 @@ def _typed(text: str, schema: Json) -> object:
     kinds = schema.get("type", "string")
     if "string" in kinds:
         return text
-    try:
-        value, rest = _json_at_start({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
-    except CallError:
-        return text
-    return text if rest.strip() else value
+    for read in (json.loads, ast.literal_eval):  # some templates print values as Python does
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(read(text.strip()), ensure_ascii=False).encode())
+    return text

@@ -1,5 +1,6 @@
 """All that an agent can act on: a run's tools and environments, imported and checked."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,6 @@ from .environments import Instance, Pool, by_name
 from .tools import find_tools, schemas_of
 
 COLUMN = "environment"  # which chooses among several
-NO_LIMIT = 1e8  # seconds, for `get_reward`, which runs under the rewards' own limit
 
 
 @dataclass(frozen=True)
@@ -137,4 +137,4 @@ class World:
         pool, instance = self._lent[id(environment)]
         if pool.has_steps:
             return instance.step_total or 0.0
-        return instance.lane.run(instance.environment.get_reward, NO_LIMIT)
+        return instance.lane.run(instance.environment.get_reward, math.inf)  # the rewards' limit applies

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import math
 import threading
 import time
 import weakref
@@ -18,6 +19,9 @@ _Job = tuple[Future[object], Callable[[], object]]
 
 class OverdueError(Exception):
     """A call did not return in time."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it took longer than {seconds:g} seconds")
 
 
 class Lane:
@@ -37,39 +41,41 @@ class Lane:
         self._worker: _Worker | None = None
 
     def run(self, call: Callable[[], object], seconds: float | None = None) -> object:
-        """Return a call's result, or raise what it raises, or `OverdueError`."""
+        """Return a call's result, or raise what it raises, or `OverdueError`. `seconds` may be infinite."""
         seconds = seconds or self.seconds
         deadline = time.monotonic() + seconds
-
-        def boxed() -> tuple[object]:
-            return (call(),)  # so that a coroutine comes back unawaited, and can be cancelled
-
-        if self._own_thread:
-            self._worker = self._worker or _Worker()
-            future = self._worker.submit(boxed)
-        else:
-            future = waiting.in_this_thread(boxed, deadline)
-        if not _is_done(future, deadline):
+        future = self._start(lambda: (call(),), deadline)  # in a tuple, a coroutine comes back unawaited
+        if not self._finishes(future, deadline):
             if self._worker is not None:
                 self._worker.break_off()
                 self._worker = None
-            raise self._overdue(seconds)
+            raise OverdueError(seconds)
         (result,) = cast(tuple[object], future.result())
         if not inspect.isawaitable(result):
             return result
         future = waiting.on_the_loop(lambda: result)
-        if not _is_done(future, deadline):
+        if not self._finishes(future, deadline):
             future.cancel()
-            raise self._overdue(seconds)
+            raise OverdueError(seconds)
         return future.result()
 
-    def _overdue(self, seconds: float) -> OverdueError:
-        self.has_hung = True
-        return OverdueError(f"it took longer than {seconds:g} seconds")
+    def _start(self, call: Callable[[], object], deadline: float) -> Future[object]:
+        if self._own_thread:
+            self._worker = self._worker or _Worker()
+            return self._worker.submit(call)
+        if deadline < math.inf:
+            return waiting.in_this_thread(call, deadline)
+        future: Future[object] = Future()
+        waiting.settle(future, call)  # and the timer stays with the caller
+        return future
 
-
-def _is_done(future: Future[object], deadline: float) -> bool:
-    return bool(wait([future], max(0, deadline - time.monotonic())).done)
+    def _finishes(self, future: Future[object], deadline: float) -> bool:
+        try:
+            wait([future], None if deadline == math.inf else max(0, deadline - time.monotonic()))
+        finally:  # the caller's own time limit may break off the wait
+            is_done = future.done()
+            self.has_hung = self.has_hung or not is_done
+        return is_done
 
 
 class _Worker:

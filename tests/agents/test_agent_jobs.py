@@ -259,3 +259,18 @@ def test_the_sql_agent_trains_on_a_users_database_and_only_reads_it(capsys):
     cli("predict", f"--config={run}/config.yaml", "--data.path=new.jsonl", "--output=answers.jsonl")
     assert list(pd.read_json("answers.jsonl", lines=True)["ended"]) in (["answer"], ["cut_off"])
     assert (Path("pets.db").read_bytes(), os.listdir().count("pets.db-journal")) == (before, 0)
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_a_get_reward_that_hangs_is_skipped_and_its_instance_is_not_used_again(parallel):
+    Path("mine.py").write_text(
+        "import time\n"
+        "class Slow:\n"
+        "    def reset(self, number): self.number = number\n"
+        "    def get_reward(self): time.sleep(60 * (self.number == 0)); return 1\n"
+    )
+    flags = "--model.environment_factory=mine.py:Slow", "--model.reward_timeout=1", "--model.on_reward_error=skip"
+    data = "--data.val_fraction=0", "--data.test_fraction=0", "--data.batch_size=1", "--model.tool_timeout=5"
+    run = fit(*grpo_line(save_model(), write_rows(prompts(2))), *flags, *data, f"--model.parallel_tools={parallel}")
+    assert {(line["row"], line.get("reward/Slow")) for line in rollouts(run)} == {(0, None), (1, 1)}
+    assert "error" not in {line["ended"] for line in rollouts(run)}

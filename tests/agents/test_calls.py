@@ -14,7 +14,7 @@ from support.models import chat, tokenizer
 from support.templates import stock_tokeniser, stock_tokenizer
 
 FAMILIES = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink qwen3_coder llama3_1 llama3_2 gptoss glm4moe".split()
-FAMILIES.append("mistral_medium_3_5")
+FAMILIES += ["mistral_medium_3_5", "qwen3_coder_v2"]
 ARGUMENTS = {"zip_code": "75001", "days": 3, "units": ["°C", 'a "b"']}
 
 
