@@ -15,7 +15,7 @@ from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.tasks.agents import loop
-from litpolicy.tasks.agents.game import Game
+from litpolicy.tasks.agents.game import NO_PROMPT, Game
 from litpolicy.tasks.agents.world import AgentSettings, World
 from litpolicy.tasks.rewards.runner import Completion
 from litpolicy.tasks.user_code.guard import what_happened
@@ -88,6 +88,7 @@ class Agent:
         error = games[0].error
         if error is not None:
             raise UsageError(f"No episode can start, since the environment's reset fails: {what_happened(error)}.")
+        require(not games[0].faults, f"No episode can start. {NO_PROMPT}")
         raise UsageError(
             f"No episode can start: with what reset returns, the prompts fill data.max_length={self.context} tokens."
         )

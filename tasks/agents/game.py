@@ -22,6 +22,7 @@ from .world import World
 Ending = Literal["answer", "cut_off", "done", "max_turns", "context", "error"]
 COUNTS = ("tool_calls", "failed_calls", "unparsed_calls", "cut_observations")
 MAX_CALLS_IN_A_TURN = 32
+NO_PROMPT = "A row has no prompt, and reset returns none. data.columns.instruction names the prompt's column."
 
 
 class Game:
@@ -76,9 +77,12 @@ class Game:
         """Tokenise the first prompt."""
         self.history = History(self._reader.tokeniser, self.example)
         self.prompt = self.history.ids
-        if self.ending is None and not self.prompt:
-            raise UsageError("An episode has no prompt: its row has none, and the environment's reset returns none.")
-        if self.ending is None and len(self.prompt) >= self._context:
+        if self.ending is not None:
+            return
+        if _is_blank(self.example) or not self.prompt:
+            self.faults.append(NO_PROMPT)
+            self.ending = "error"
+        elif len(self.prompt) >= self._context:
             self.ending = "context"
 
     def hear(self, answer: Answer) -> None:
@@ -190,6 +194,11 @@ class Game:
             self.faults.append(f"The environment's {method} took longer than model.tool_timeout.")
         else:
             self.faults.append(f"The environment's {method} raised {safe_account(error)}")
+
+
+def _is_blank(example: Example) -> bool:
+    asked = example.asked
+    return not (any(message["content"] for message in asked) if isinstance(asked, list) else asked)
 
 
 def _with_text(example: Example, text: str) -> Example:

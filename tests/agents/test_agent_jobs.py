@@ -193,6 +193,11 @@ def test_mistakes_are_refused_before_training(refused, flag, expected):
     assert not list(Path().glob("runs/**/*.ckpt"))
 
 
+def test_rows_whose_prompt_is_in_an_unknown_column_are_refused_where_reset_gives_none(refused):
+    line = grpo_line(save_model(), write_rows([{"question": f"{i}?", "number": i} for i in range(30)]))
+    assert "data.columns.instruction" in refused("fit", *line, "--model.environment=support.agents.Secret")
+
+
 def test_tools_are_refused_with_a_string_prompt_or_a_template_that_hides_them(refused):
     tool = "--model.tools=support.trl_manual.multiply"
     assert "tools need a chat" in refused("fit", *grpo_line(save_model(), write_rows([{"prompt": "a"}] * 9)), tool)

@@ -14,6 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from litpolicy.lightning_modules import SFT
 from litpolicy.lightning_modules.language.metrics import pass_at
+from litpolicy.lightning_modules.language.rollout import Sample
+from litpolicy.lightning_modules.language.watching import health
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.tasks.rewards.runner import RewardResult
 from litpolicy.tasks.sql import shop
 from support.callbacks import terminate_after
 from support.jobs import on_two_processes
@@ -251,3 +255,13 @@ def test_a_whole_test_file_is_answered_whole_for_the_tasks_metrics(capsys):
     shown = capsys.readouterr().out
     assert "first 2" not in shown
     assert re.search(r"\nrows +5\n", shown)
+
+
+@pytest.mark.parametrize(("nats", "has_collapsed"), [(0.4, False), (0.1, True)])
+def test_long_answers_that_vary_in_a_few_tokens_have_not_collapsed(nats, has_collapsed):
+    answer = Answer("", "", stopped=True, entropy=nats)
+    group = [Sample([], [0.0] * 70, answer, RewardResult(total)) for total in (0, 1)]
+    watch = health.Health()
+    for _ in range(health.WINDOW):
+        found = watch.warnings([group], 1, can_stop=True)
+    assert found == [health.COLLAPSED] * has_collapsed

@@ -11,6 +11,9 @@ WINDOW = 10  # updates that a warning rests on
 MOST = 0.75
 NEARLY_ALL = 0.95
 COLLAPSED_ENTROPY = 0.01  # nats for each token
+COUNTED_TOKENS = (
+    16  # of an answer. A long one, such as a tool call, may be mostly fixed and still vary where it counts.
+)
 
 CONSTANT = (
     f"For {WINDOW} updates in a row, the reward was constant: all answers had equal rewards or none, so nothing was "
@@ -49,7 +52,7 @@ class Health:
         tied = [group for group in groups if len(group) > 1 and not has_signal(group)]
         solved = [group for group in tied if all((sample.reward.total or 0) >= pass_reward - 1e-9 for sample in group)]
         totals = sorted({sample.reward.total for sample in samples if sample.reward.total is not None})
-        tokens = sum(sample.length for sample in samples)
+        tokens = sum(min(sample.length, COUNTED_TOKENS) for sample in samples)
         update = {
             "tied": len(tied) / len(groups),
             "tied_unsolved": (len(tied) - len(solved)) / len(groups),
