@@ -17,6 +17,7 @@ model:
     max_new_tokens: 80
     max_turns: 4
     eval_generations: 0
+    pass_reward: 1.0  # each of the two rewards is worth half
 data:
   class_path: litpolicy.datamodules.SQLAgentData
   init_args:

@@ -48,6 +48,7 @@ class Workload:
     bytes_per_trained_weight: int  # with its gradient, the optimiser's state and any reference or critic
     trained_networks: int  # that each keep their activations; 0 outside training
     longest_row: int
+    has_episodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,11 @@ class MemoryPlanner:
         )
         if self.job.tokens_per_pass is not None:
             return self.plan(self.job.tokens_per_pass)
-        budget = GPU_PASS if self.workload.device.type == "cuda" else CPU_PASS
+        budget = CPU_PASS
+        if self.workload.device.type == "cuda":
+            budget = GPU_PASS
+        elif self.workload.has_episodes:  # a group of them is long, and each further pass repeats its prompt
+            budget = 2 * CPU_PASS
         while budget > SMALLEST_PASS and not self.plan(budget).fits:
             budget //= 2
         return self.plan(budget)

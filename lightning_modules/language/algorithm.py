@@ -62,8 +62,8 @@ class LanguageAlgorithm(Algorithm):
         weight_decay: Applied to matrices, not to biases or norms.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
-            its own. It does not change the gradient. Unset: 1,024 on a CPU and 4,096 on a GPU, or 1.5 times the
-            longest sequence if that is more, and less where the memory requires.
+            its own. It does not change the gradient. Unset: 1,024 on a CPU (2,048 for episodes) and 4,096 on a
+            GPU, or 1.5 times the longest sequence if that is more, and less where the memory requires.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
         max_new_tokens: The most tokens in an answer, or in one turn of an episode.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
@@ -197,6 +197,7 @@ class LanguageAlgorithm(Algorithm):
                 bytes_per_trained_weight=self.bytes_per_trained_weight() if stage == "fit" else 4,
                 trained_networks=self.trained_networks() if stage == "fit" else 0,
                 longest_row=self.longest_row(),
+                has_episodes=self.agent is not None,
             )
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)

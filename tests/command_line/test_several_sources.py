@@ -106,5 +106,6 @@ def test_a_checkpoint_holds_nothing_of_a_table_in_memory():
     trainer.fit(SFT(save_model(), evaluate_before=False), datamodule=data)
     trainer.save_checkpoint("run.ckpt")
     stored = torch.load("run.ckpt", weights_only=True)["datamodule_hyper_parameters"]
-    assert stored["path"][0] == {"path": "<DataFrame of 8 rows>", "weight": 1}
+    assert "path" not in stored
+    assert data.arguments["path"][0] == {"path": "<DataFrame of 8 rows>", "weight": 1}
     assert b"secret" not in Path("run.ckpt").read_bytes()

@@ -124,7 +124,7 @@ def test_tied_groups_get_no_pass(monkeypatch):
     save_model()
     passed, passes = [], LanguageModel.passes
     monkeypatch.setattr(
-        LanguageModel, "passes", lambda self, sequences: passed.extend(sequences) or passes(self, sequences)
+        LanguageModel, "passes", lambda self, rows, families: passed.extend(rows) or passes(self, rows, families)
     )
     module, _ = one_update()
     assert len(passed) == (group_advantages(module.latest_rollout.rewards.view(6, 4)) != 0).sum() <= 16

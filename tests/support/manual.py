@@ -26,7 +26,7 @@ def write_named_files():
     write_rows([{"question": f"{i} + 1?", "answer": str(i + 1)} for i in range(30)], "train.jsonl")
     write_rows([{"question": f"{i} + 2?", "answer": str(i + 2)} for i in range(3)], "test.jsonl")
     Path("mine.py").write_text("def reward(completions, **columns):\n    return [len(str(c)) for c in completions]\n")
-    write_rows(islice(shop.questions(), 30), "questions.jsonl")
+    write_rows(islice(shop.questions(), 60, 100), "questions.jsonl")
     for name in ("shop.sqlite", "geography.sqlite"):
         shop.write_shop(Path(name))
     bars(900).to_csv("bars.csv", index=False)

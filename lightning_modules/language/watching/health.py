@@ -11,9 +11,7 @@ WINDOW = 10  # updates that a warning rests on
 MOST = 0.75
 NEARLY_ALL = 0.95
 COLLAPSED_ENTROPY = 0.01  # nats for each token
-COUNTED_TOKENS = (
-    16  # of an answer. A long one, such as a tool call, may be mostly fixed and still vary where it counts.
-)
+COUNTED_TOKENS = 16  # of an answer: a long one may be mostly fixed, and still vary where it matters
 
 CONSTANT = (
     f"For {WINDOW} updates in a row, the reward was constant: all answers had equal rewards or none, so nothing was "
