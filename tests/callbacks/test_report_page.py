@@ -90,6 +90,8 @@ def test_other_loggers_get_what_tensorboard_gets(monkeypatch):
     in_subprocess("fit", *SMALL_IQL, "--config=loggers.yaml")
     from trackio.sqlite_storage import SQLiteStorage
 
+    # Trackio reads its variable once, on import, and TRL may have imported it for an earlier test.
+    monkeypatch.setattr("trackio.sqlite_storage.TRACKIO_DIR", Path("trackio").resolve())
     tracked = pd.DataFrame(SQLiteStorage.get_logs("mine", "first"))
     for logged in (tracked, pd.read_csv("csv/lightning_logs/version_0/metrics.csv")):
         for name in ("train/q_loss", "val/sharpe", "test/sharpe"):
