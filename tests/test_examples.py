@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from litpolicy.lightning_modules import load_policy
+from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS
 from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS
@@ -24,6 +25,13 @@ def examples(monkeypatch):
     yield
     for name in ("rloo", "sums", "cql"):
         sys.modules.pop(name, None)
+
+
+def test_rloo_trains_on_episodes_without_a_line_of_its_own():
+    run = fit(*agent_line(template=REWRITING), "--model=rloo.RLOO", "--trainer.max_steps=2")
+    train = report(run)["results"]["train"]
+    assert train["turns"] >= 2
+    assert train["grad_norm"] > 0
 
 
 def test_rloo_learns():
