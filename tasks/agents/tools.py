@@ -1,5 +1,6 @@
 """Tools: their schemas, and what the model is told of a call."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ def run_call(call: Call, tools: Mapping[str, Tool], lane: Lane) -> Outcome:
     except TypeError as error:
         return error_outcome(f"The arguments do not fit {call.name}: {brief(error)}.")
     try:
-        result = lane.run(partial(tool, **call.arguments))
+        result = lane.run(partial(tool, **copy.deepcopy(call.arguments)))  # the history keeps the originals
         return Outcome(result if isinstance(result, str) else str(lane.run(partial(str, result))))
     except OverdueError as error:
         fault = f"The tool {call.name} took longer than model.tool_timeout={lane.seconds:g} seconds."

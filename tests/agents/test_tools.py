@@ -77,6 +77,20 @@ def test_whatever_a_tool_does_the_model_is_told_and_the_episode_goes_on(tokenise
     assert tokens.count == len(answer.log_probs) == sum(answer.episode.turn_lengths)
 
 
+def test_a_tool_that_changes_its_argument_leaves_the_recorded_call_as_written(tokeniser):
+    def last(items: list[int]) -> int:
+        """Take one off.
+
+        Args:
+            items: From these.
+        """
+        return items.pop()
+
+    (game,), _ = play(tokeniser, [[call("last", items=[1, 2]), END]], tools=[last])
+    asked, result, _ = game.answer().episode.messages
+    assert (asked["tool_calls"][0]["function"]["arguments"], result["content"]) == ({"items": [1, 2]}, "2")
+
+
 def test_an_endless_loop_in_a_tool_is_broken_off(tokeniser):
     ended = threading.Event()
 
