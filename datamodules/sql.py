@@ -125,20 +125,20 @@ class SQLData(TextRows):
             found = find_rows(source, ("question", "sql", "query"), self.file_options)
             return with_roles_as_names(RowSource((found.key, files), found.rows), source.columns)
         self.warnings.add("data.path is not set, so the shop database and its questions are generated.")
-        return generated_rows(files, self.generated_questions)
+        return generated_rows(files, self._generated_questions)
 
-    def generated_questions(self) -> Iterator[dict[str, str]]:
+    def _generated_questions(self) -> Iterator[dict[str, str]]:
         """Yield the shop's questions."""
         return shop.questions()
 
-    def database_id(self, row: Json) -> str:
+    def _database_id(self, row: Json) -> str:
         """Find which database a row asks about."""
         return chosen_id(row.get("db_id") if self._is_folder else None, self._databases)
 
     def convert(self, row: Json) -> Converted:
         """Turn a question into a demonstration. One without a gold query can still be answered by `predict`."""
         require("question" in row, f"a row needs question and sql, but it has: {listing(row)}. {OTHER_TEXT}")
-        db_id = self.database_id(row)
+        db_id = self._database_id(row)
         database = self._databases[db_id]
         question = str(row.get("question") or "").strip()
         evidence = str(row.get("evidence") or "").strip()
@@ -195,11 +195,10 @@ class SQLData(TextRows):
         """Check whether the rows are exactly right, overall and under the row's task name."""
         columns = example.columns
         right = float(self._grader.grade(answer.final_answer, columns["sql"], columns["database"]) == 1)
-        return self.by_task(example, right)
+        return self._by_task("execution_accuracy", example, right)
 
-    def by_task(self, example: Example, value: float) -> Metrics:
-        """Give a value as the headline metric, and again under the row's task name."""
-        name = str(self.headline_metric)
+    def _by_task(self, name: str, example: Example, value: float) -> Metrics:
+        """Give a value under a metric's name, and again under the row's task name."""
         task = example.columns["task_name"]
         return {name: value} | ({f"{name}/{task}": value} if task in self._task_names else {})
 
@@ -223,7 +222,7 @@ class SQLData(TextRows):
             example.columns["database"] = str(self._databases[example.columns["db_id"]])
         return example
 
-    @property
+    @cached_property
     def _is_folder(self) -> bool:
         return Path(self.database).expanduser().is_dir()
 

@@ -50,7 +50,7 @@ class SQLAgentData(SQLData):
         converted = super().convert(row)
         if converted.example is None:
             return converted
-        db_id = self.database_id(row)
+        db_id = self._database_id(row)
         columns = converted.example.columns or {"db_id": db_id}
         example = Example(self._prompt(row), tools=self._tools, columns=columns)
         if converted.problem:
@@ -95,16 +95,16 @@ class SQLAgentData(SQLData):
         """Check whether the answer is exactly right, overall and under the row's task name."""
         columns = example.columns
         right = agent.is_right(answer.final_answer, columns["result"], ordered=orders_its_result(columns["sql"]))
-        return self.by_task(example, float(right))
+        return self._by_task("answer_accuracy", example, float(right))
 
     def prompt_format(self) -> Example:
         """Return a prompt with a placeholder."""
         return Example(self._prompt({"question": "{question}"}), tools=self._tools)
 
-    def generated_questions(self) -> Iterator[dict[str, str]]:
+    def _generated_questions(self) -> Iterator[dict[str, str]]:
         """Yield those of the shop's questions that have a short answer."""
         (database,) = self._databases.values()
-        for row in super().generated_questions():
+        for row in super()._generated_questions():
             if len(self._gold_rows(database, row["sql"])) <= self.max_answer_rows:
                 yield row
 

@@ -47,6 +47,17 @@ class Pass:
     mask: Tensor | None = None  # (rows, length)
 
 
+def joined_turns(turns: Iterable[Tokens]) -> list[Tokens]:
+    """Join a conversation's turns, each with its whole history. One that does not extend the last starts a fork."""
+    sequences: list[Tokens] = []
+    for tokens in turns:
+        if sequences and np.array_equal(sequences[-1].ids, tokens.ids[: len(sequences[-1].ids)]):
+            earlier = sequences.pop()
+            tokens.is_target[: len(earlier.ids)] |= earlier.is_target
+        sequences.append(tokens)
+    return sequences
+
+
 def tree_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
     """Pack sequences into trees of at most `budget` tokens. A longer sequence gets a pass of its own."""
     # What follows the last target's predictor influences no target.

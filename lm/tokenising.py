@@ -8,8 +8,6 @@ from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from litpolicy.errors import require
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Array, Json
@@ -19,7 +17,7 @@ from .chat.endings import Endings, find_endings
 from .chat.reasoning import THINK_TAGS
 from .chat.template import ChatTemplate, Context
 from .chat.turns import WrittenTurn, write_turn
-from .packing import Tokens
+from .packing import Tokens, joined_turns
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -134,19 +132,15 @@ class Tokeniser:
             return [Tokens.of(start, self._stopped(answer))]
         assert not isinstance(completion, str)
         messages = prompt + (completion or [])
-        sequences: list[Tokens] = []
+        turns = []
         for turn in range(1 if example.learn_prompt_turns else len(prompt), len(messages)):
             if is_demonstration(messages[turn]):
                 # Each turn is learned in the context that the model would have had when writing it.
                 written = write_turn(self.template, messages[:turn], messages[turn], example.context)
                 if written.remark is not None and remarks is not None:
                     remarks.append(written.remark)
-                tokens = self._turn(written, has_calls=bool(messages[turn].get("tool_calls")))
-                earlier = sequences[-1].ids if sequences else None
-                if earlier is not None and np.array_equal(earlier, tokens.ids[: len(earlier)]):
-                    tokens.is_target[: len(earlier)] |= sequences.pop().is_target
-                sequences.append(tokens)
-        return sequences
+                turns.append(self._turn(written, has_calls=bool(messages[turn].get("tool_calls"))))
+        return joined_turns(turns)
 
     def parted(self, prompt: list[int], text: str) -> tuple[str, str] | None:
         """Part an answer's text, special tokens included, into its reasoning and the final answer, both without them.

@@ -7,9 +7,7 @@ from litpolicy.lm.packing import shared_length
 from litpolicy.runtime.types import Json
 
 from .reasoning import ANSWER, QUESTION
-from .template import CALL_ID, CALLING, TOOL, ChatTemplate, Context
-
-_RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": CALL_ID, "name": "FUNCTION"}
+from .template import CALLING, RESULT, TOOL, ChatTemplate, Context
 
 
 @dataclass(frozen=True)
@@ -46,5 +44,5 @@ def find_endings(template: ChatTemplate, encode: Callable[[str], list[int]], sto
         return Endings(answer, answer)
     if candidates:
         return Endings(answer, call_last[-1] if call_last[-1] in special else None)
-    call_followed = after("ARGUMENT", [CALLING, _RESULT], Context([TOOL]))
+    call_followed = after("ARGUMENT", [CALLING, RESULT], Context([TOOL]))
     return Endings(answer, opening_stop(call_followed[len(call_last) :]))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 CALL_ID = "call00001"  # some templates insist on nine letters and digits
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": "FUNCTION", "arguments": {"key": "ARGUMENT"}}}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": CALL_ID, "name": "FUNCTION"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
 TOOL = {"type": "function", "function": {"name": "TOOL_NAME", "description": "A", "parameters": _PARAMETERS}}
 # These steer `apply_chat_template` itself. A row must not be able to swap the template, for one.

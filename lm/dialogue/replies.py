@@ -8,7 +8,7 @@ from litpolicy.errors import require
 from litpolicy.lm.chat import omissions
 from litpolicy.lm.chat.calls import Call, CallError, CallFormat, checked_call, find_call_format
 from litpolicy.lm.chat.reasoning import FIELDS, QUESTION
-from litpolicy.lm.chat.template import CALL_ID, CALLING, TOOL, Context
+from litpolicy.lm.chat.template import CALLING, RESULT, TOOL, Context
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import PROMPT_TAIL, Tokeniser
 from litpolicy.runtime.types import Json
@@ -37,10 +37,9 @@ class ReplyReader:
 
     def require_tools(self) -> None:
         """Refuse a template that cannot show tools, calls and results, or whose calls cannot be read."""
-        result = {"role": "tool", "name": "FUNCTION", "content": "RESULT", "tool_call_id": CALL_ID}
         require(self._template.source, f"Tools need a chat template, and the tokenizer has none. {OTHER_TEMPLATE}")
         left_out = omissions.left_out_of_prompt(self._template, [QUESTION], Context([TOOL]))
-        shown = self._template.try_render([QUESTION, CALLING, result], Context([TOOL]))
+        shown = self._template.try_render([QUESTION, CALLING, RESULT], Context([TOOL]))
         require(
             not left_out and "ARGUMENT" in shown and "RESULT" in shown,
             f"The model's chat template cannot show tools, their calls and their results. {OTHER_TEMPLATE}",

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from litpolicy.lm.packing import Tokens, shared_length
+from litpolicy.lm.packing import Tokens, joined_turns, shared_length
 from litpolicy.lm.sampling.requests import Answer, Episode
 from litpolicy.runtime.types import Messages
 
@@ -42,15 +40,8 @@ def whole_answer(turns: Sequence[Turn], episode: Episode, *, is_chat: bool) -> A
 
 
 def sequences_of(turns: Sequence[Turn]) -> list[Tokens]:
-    """Lay each turn after the very tokens that it was sampled from. One that extends the last sequence joins it."""
-    sequences: list[Tokens] = []
-    for turn in turns:
-        tokens = Tokens.of(turn.prompt, turn.answer.ids)
-        if sequences and np.array_equal(sequences[-1].ids, turn.prompt[: len(sequences[-1].ids)]):
-            earlier = sequences.pop()
-            tokens.is_target[: len(earlier.ids)] = earlier.is_target
-        sequences.append(tokens)
-    return sequences
+    """Lay each turn after the very tokens that it was sampled from."""
+    return joined_turns(Tokens.of(turn.prompt, turn.answer.ids) for turn in turns)
 
 
 def _text(turn: Turn, *, is_chat: bool) -> str:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 CACHED_PER_TRAINED_TOKEN = 16  # a token's keys and values take about a sixteenth of its activations in training
 PREFILLED_PER_TRAINED_TOKEN = 4  # a pass without a gradient keeps far less
-CACHE_SHARE = 0.1  # of a GPU, where the cache stays for the whole run
+CACHE_SHARE = 0.1  # of the device's memory, for keys and values that outlast one batch
 COPY_SHARE = 0.6  # the weights, their training state and their copies for decoding may take this share
 
 
@@ -38,10 +38,10 @@ def cached_tokens(config: "PreTrainedConfig", budget: int, device: torch.device)
     """Return how many tokens' keys and values the sampler may hold at once."""
     tokens = CACHED_PER_TRAINED_TOKEN * budget
     if device.type == "cuda":
-        return min(tokens, int(CACHE_SHARE * available_bytes(device) / cache_bytes_per_token(config)))
+        return min(tokens, history_tokens(config, device))
     return tokens
 
 
 def history_tokens(config: "PreTrainedConfig", device: torch.device) -> int:
-    """Return how many tokens' keys and values may be kept between the turns of episodes."""
+    """Return how many tokens' keys and values fit in `CACHE_SHARE`, which bounds the history of episodes."""
     return int(CACHE_SHARE * available_bytes(device) / cache_bytes_per_token(config))

@@ -27,7 +27,7 @@ class Step(NamedTuple):
     """What `step` returned."""
 
     observation: str
-    reward: float | None
+    reward: float
     done: bool
 
 
@@ -36,16 +36,16 @@ class Instance:
     """One instance of an environment, with the lane that all its code runs in.
 
     Attributes:
-        step_total: The sum of the current episode's step rewards, or None before there is one.
+        step_total: The sum of the current episode's step rewards.
     """
 
     environment: Any
     lane: Lane
-    step_total: float | None = None
+    step_total: float = 0.0
 
     def reset(self, row: Json, seed: int) -> str:
         """Start an episode, and return any text to add to its prompt. `reset` gets the columns that it can take."""
-        self.step_total = None
+        self.step_total = 0.0
         reset = NamedReward("reset", self.environment.reset)
         keywords = {name: value for name, value in copy.deepcopy(row).items() if reset.takes(name)}
         if "seed" in inspect.signature(reset.function).parameters:
@@ -64,8 +64,7 @@ class Instance:
             )
         observation, reward, done = result
         step = Step(_text_of(observation), _checked_reward(reward), bool(done))
-        if step.reward is not None:
-            self.step_total = (self.step_total or 0.0) + step.reward
+        self.step_total += step.reward
         return step
 
 
@@ -138,9 +137,9 @@ def _text_of(returned: object) -> str:
     return "" if observation is None else str(observation)
 
 
-def _checked_reward(reward: Any) -> float | None:
+def _checked_reward(reward: Any) -> float:
     if reward is None:
-        return None
+        return 0.0
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(reward, str) and abs(float(reward)) <= MAX_REWARD:
             return float(reward)

@@ -172,7 +172,7 @@ class Game:
         except Exception as error:
             self._fail("step", error)
             return
-        turn.reward = step.reward or 0.0
+        turn.reward = step.reward
         if step.done:
             self.ending = "done"
         else:

@@ -136,5 +136,5 @@ class World:
     def _own_reward(self, environment: object) -> object:
         pool, instance = self._lent[id(environment)]
         if pool.has_steps:
-            return instance.step_total or 0.0
+            return instance.step_total
         return instance.lane.run(instance.environment.get_reward, math.inf)  # the rewards' limit applies

@@ -166,7 +166,8 @@ def test_a_real_small_model_takes_the_fast_path_and_learns():
         ("--data.path=null", "Set data.path"),
         (
             "--data=MarketData",
-            "SFT cannot learn from MarketData. Use --data SQLAgentData or SQLData or SymbolicData or TextData",
+            "SFT cannot learn from MarketData. Use --data SQLAgentData or SQLData or SymbolicData or TextData "
+            "or TraderData",
         ),
     ],
 )
