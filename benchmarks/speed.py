@@ -25,6 +25,7 @@ PEERS = {
     "grpo": ("trl", {"batch": 2}, {"batch": 8}),
     "agent": ("trl", {"batch": 2}, {"batch": 8}),
     "ppo": ("trl-ppo", {"batch": 16}, {"batch": 16}),
+    "dpo": ("trl", {"batch": 1}, {"batch": 2}),
     "iql": ("torchrl", {"compiled": True}, {"compiled": True, "whole_step": True}),
 }
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}

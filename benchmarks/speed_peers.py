@@ -48,15 +48,26 @@ def sft(file, updates, batch, **others):
     train(SFTTrainer(load(w.SMOL), settings, train_dataset=rows(file)))
 
 
-def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, **others):
+def lora():
     from peft import LoraConfig
+
+    return LoraConfig(r=16, lora_alpha=32, target_modules=w.PROJECTIONS, task_type="CAUSAL_LM")
+
+
+def dpo(file, updates, batch, **others):
+    from trl import DPOConfig, DPOTrainer
+
+    settings = DPOConfig(file.parent, max_steps=updates, learning_rate=2e-5, **split(w.ROWS, batch), **PLAIN, **others)
+    train(DPOTrainer(load(w.SMOL), args=settings, train_dataset=rows(file), peft_config=lora()))
+
+
+def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, **others):
     from trl import GRPOConfig, GRPOTrainer
 
     lengths = {"max_completion_length": new_tokens, "generation_kwargs": {"min_new_tokens": new_tokens}}
     others |= {"max_steps": updates, "learning_rate": 2e-5, "num_generations": w.GENERATIONS, **lengths}
     settings = GRPOConfig(file.parent, **split(w.GENERATIONS, batch), **PLAIN, **others)
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules=w.PROJECTIONS, task_type="CAUSAL_LM")
-    extras = {"train_dataset": rows(file), "peft_config": lora, "rollout_func": rollout_func}
+    extras = {"train_dataset": rows(file), "peft_config": lora(), "rollout_func": rollout_func}
     train(GRPOTrainer(load(w.SMOL), w.reward, settings, **extras))
 
 

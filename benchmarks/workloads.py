@@ -75,6 +75,11 @@ def schema_row(rng):
     return {"prompt": prompt, "completion": [{"role": "assistant", "content": about(rng, 24)}]}
 
 
+def schema_pair(rng):
+    answers = {side: [{"role": "assistant", "content": words(rng, 24)}] for side in ("chosen", "rejected")}
+    return {"prompt": schema_row(rng)["prompt"], **answers}
+
+
 def transitions(folder, updates):
     import numpy as np
 
@@ -105,6 +110,12 @@ PPO = (
     *("--model.ppo_epochs=1", "--model.temperature=0.7", "--model.num_minibatches=1", "--model.kl_coef=0.05"),
     "--model.lr=1e-5",
 )
+DPO = (
+    "--config=dpo.yaml",
+    f"--data.batch_size={ROWS}",
+    f"--model.lora.target_modules={PROJECTIONS}",
+    "--model.lr=2e-5",
+)
 IQL = (
     *("--config=iql_logs.yaml", f"--model.hidden_dim={HIDDEN}", f"--data.batch_size={BATCH}", "--model.lr=3e-4"),
     *("--model.tau=0.005", "--early_stopping.patience=null"),
@@ -114,6 +125,7 @@ IQL = (
 _grpo = (400 + 8 * 63) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEAD
 _agent = (400 + 8 * 183) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEAD
 _ppo = (22 + 16 * 19) * 8 * GPT2_BODY + 16 * 20 * 8 * GPT2_HEAD  # the reference's pass too
+_dpo = (373 + 8 * 75) * (6 * SMOL_BODY + 8 * SMOL_LORA) + 16 * 25 * 6 * SMOL_HEAD  # the reference's pass too
 WORKLOADS = {
     "sft-short": Workload(rows(short_row, ROWS), SFT, 6 * 8 * (199 * SMOL_BODY + 60 * SMOL_HEAD)),
     "sft-schema": Workload(rows(schema_row, ROWS), SFT, 6 * ((373 + 8 * 50) * SMOL_BODY + 8 * 25 * SMOL_HEAD)),
@@ -126,5 +138,6 @@ WORKLOADS = {
     "ppo": Workload(
         rows(lambda rng: {"query": PPO_PROMPT}, PPO_ANSWERS), PPO, _ppo, 4 * PPO_TOKENS * (GPT2_BODY + GPT2_HEAD)
     ),
+    "dpo": Workload(rows(schema_pair, ROWS), DPO, _dpo),
     "iql": Workload(transitions, IQL, 26 * 2 * BATCH * HIDDEN**2, turn=100),  # 14 products forward, 12 backward
 }

@@ -47,11 +47,14 @@ class Job:
 
     def preview(self, rows: list[int] | None) -> None:
         """Show what `fit` would train on."""
+        self._read_training_data()
+        log.info("\n".join(self.model.preview(rows)))
+
+    def _read_training_data(self) -> None:
         attach(self.trainer, self.model, self.data)
         self.model.before_reading(self.data)
         self.data.prepare_data()
         self.data.setup("fit")
-        log.info("\n".join(self.model.preview(rows)))
 
     # Training
 
@@ -60,9 +63,7 @@ class Job:
         trainer = self.trainer
         if self.config["trainer"]["devices"] == "auto":
             announce_automatic_devices(trainer, self.model.warnings)
-        self.model.before_reading(self.data)
-        self.data.prepare_data()
-        self.data.setup("fit")
+        self._read_training_data()
         self.export.check_access(trainer)
         self.export.upload_after_fit = False
         if is_trial(trainer):

@@ -2,6 +2,7 @@
 
 from .market.data import MarketData
 from .market.live import market_observation
+from .pairs import PairData
 from .sql import SQLData
 from .sql_agent import SQLAgentData
 from .symbolic import SymbolicData
@@ -11,6 +12,7 @@ from .transitions.data import TransitionData
 
 __all__ = [
     "MarketData",
+    "PairData",
     "SQLAgentData",
     "SQLData",
     "SymbolicData",

@@ -1,11 +1,24 @@
 """The algorithms, and the classes to write new ones on."""
 
+from .dpo import DPO
 from .grpo import GRPO
 from .iql import IQL
 from .language.rollout_algorithm import RolloutAlgorithm
 from .offline.algorithm import OfflineAlgorithm
 from .offline.policy import Policy, load_policy
 from .ppo import PPO
+from .reward_model import RewardModel
 from .sft import SFT
 
-__all__ = ["GRPO", "IQL", "PPO", "SFT", "OfflineAlgorithm", "Policy", "RolloutAlgorithm", "load_policy"]
+__all__ = [
+    "DPO",
+    "GRPO",
+    "IQL",
+    "PPO",
+    "SFT",
+    "OfflineAlgorithm",
+    "Policy",
+    "RewardModel",
+    "RolloutAlgorithm",
+    "load_policy",
+]

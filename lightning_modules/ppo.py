@@ -228,10 +228,8 @@ class PPO(RolloutAlgorithm):
         return 1 if self.critic_kind == "shared" else 2
 
     def bytes_per_trained_weight(self) -> int:
-        """Count a separate critic as a second model to train, which needs no reference."""
-        policy = super().bytes_per_trained_weight()
-        critic = policy - 4 if self.kl_coef else policy
-        return policy if self.critic_kind == "shared" else policy + critic
+        """Count a separate critic as a second model to train."""
+        return super().bytes_per_trained_weight() * self.trained_networks()
 
     def fixed_settings(self) -> Json:
         """Add the kind of critic."""

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,20 +12,15 @@ from torch import Tensor
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores, evaluating
-from litpolicy.lm.sampling.requests import Answer
-from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
-from litpolicy.runtime.messages import in_batches, log, progress
+from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array, Metrics, Mode
 
 from .core.distributed import all_gather
-from .core.means import mean_by_name
 from .language.algorithm import LanguageAlgorithm
-from .language.display import SHOWN_ANSWERS
 from .language.encoders import Demonstrations
+from .language.watching.answers import HeldOutAnswers, Scored
 from .language.watching.scores import ScoredRow
-
-ANSWERS_AT_ONCE = 256
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:
@@ -63,12 +57,12 @@ class SFT(LanguageAlgorithm):
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
-        require(min(val_answers, test_answers) >= 0, "model.val_answers and model.test_answers must be at least 0.")
         require(router_loss_coef >= 0, "model.router_loss_coef must be at least 0.")
         self.lm.settings.use_dropout = use_dropout
         self.router_loss_coef = router_loss_coef
         self.val_answers = val_answers
         self.test_answers = test_answers
+        self._answers = HeldOutAnswers(self, val_answers, test_answers)
         # For each held-out row: its summed loss, its right tokens, and all its targets.
         self._row_sums: defaultdict[int, Array] = defaultdict(partial(np.zeros, 3))
 
@@ -88,8 +82,7 @@ class SFT(LanguageAlgorithm):
         total = self.global_count(sum(tokens.count for tokens in sequences))
         passes = self.lm.passes(sequences)
         if len(passes) > 1:
-            for weight in self.trained_parameters():  # made among the activations, gradients would leave holes
-                weight.grad = torch.zeros_like(weight)
+            self.make_gradients()
         for inputs in passes:
             with self.autocast():
                 scores = self.lm.score(inputs, router_loss=self.router_loss_coef > 0)
@@ -135,60 +128,23 @@ class SFT(LanguageAlgorithm):
         with evaluating(self.lm.network), torch.no_grad(), self.autocast(), explaining_out_of_memory():
             for rows in progress(batches, f"Scoring {split} before training", "batch"):
                 self.validation_step(self.data.fetch(split, rows), 0)
-        if split == "test" or not self.evaluated_rows("test"):  # the split that the report shows
-            wanted = self.test_answers if split == "test" else self.val_answers
-            self._answer(split, min(wanted, SHOWN_ANSWERS))
-        return self._conclude(split, {})
+        self._answers.show(split)
+        return self._conclude(split, {}, {})
 
     def on_validation_epoch_end(self) -> None:
         """Publish the loss, and the task's metrics on some answers."""
-        self._publish("val", 0 if self.trainer.sanity_checking else self.val_answers)
+        self.publish("val", self._conclude("val", *self._answers.score("val")))
 
     def on_test_epoch_end(self) -> None:
         """Do the same for the test."""
-        self._publish("test", self.test_answers)
+        self.publish("test", self._conclude("test", *self._answers.score("test")))
 
-    def _publish(self, split: str, answers: int) -> None:
-        rows = self.evaluated_rows(split)
-        is_asked_for = self.data.metric_names and self.data.scores_all_rows
-        if self.answers_every_row or is_asked_for:
-            answers = rows
-        elif not self.data.metric_names:
-            answers = min(answers, SHOWN_ANSWERS)
-        elif answers < rows and self.trainer.state.fn != "fit":
-            log.info(f"The task's metrics are from the first {answers:,} of {rows:,} rows: see model.{split}_answers.")
-        self.publish(split, self._conclude(split, self._answer(split, answers)))
-
-    def _answer(self, split: str, count: int) -> dict[int, tuple[Example, Answer]]:
-        """Answer this process's share of the first rows of a held-out split, and show a few."""
-        mine = range(self.global_rank, min(count, self.evaluated_rows(split)), self.trainer.world_size)
-        answered: dict[int, tuple[Example, Answer]] = {}
-        for rows in in_batches(mine, ANSWERS_AT_ONCE, f"Answering {split}"):
-            numbered = zip(rows, self.data.examples(split, rows), strict=True)
-            examples = {row: example for row, example in numbered if example and example.prompt is not None}
-            with self.answering_briefly() if self._only_glances_at(split) else nullcontext():
-                answers = self.greedy_answers([*examples.values()])
-            for (row, example), answer in zip(examples.items(), answers, strict=True):
-                answered[row] = example, answer or Answer("", "", stopped=False)
-        self.show_answers(split, [pair[0] for pair in answered.values()], [pair[1] for pair in answered.values()])
-        return answered
-
-    def _only_glances_at(self, split: str) -> bool:
-        """Whether a split's answers serve nothing but TensorBoard, during training."""
-        is_in_the_report = split == "test" or not self.evaluated_rows("test")
-        return self.trainer.state.fn == "fit" and not is_in_the_report and not self.data.metric_names
-
-    def _conclude(self, split: str, answered: dict[int, tuple[Example, Answer]]) -> Metrics:
-        """Join the losses and the task's scores of all processes."""
-        metrics = self.summarise(self.eval_means.take())
-        mine = {row: (answer, self.data.score(example, answer)) for row, (example, answer) in answered.items()}
-        shares = all_gather((dict(self._row_sums), mine), self.trainer.world_size)
+    def _conclude(self, split: str, scored: Scored, task_metrics: Metrics) -> Metrics:
+        """Join the losses of all processes, and the task's scores."""
+        metrics = self.summarise(self.eval_means.take()) | task_metrics
+        shares = all_gather(dict(self._row_sums), self.trainer.world_size)
         self._row_sums.clear()
-        sums = {row: values for share, _ in shares for row, values in share.items()}
-        scored = {row: pair for _, share in shares for row, pair in share.items()}
-        if scored:
-            metrics |= mean_by_name(scores for _, scores in scored.values())
-            metrics |= self.data.review(split, [answer for answer, _ in scored.values()])
+        sums = {row: values for share in shares for row, values in share.items()}
         rows = []
         for row in range(max(sums, default=-1) + 1):
             answer, scores = scored.get(row, (None, {}))

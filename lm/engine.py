@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -188,6 +188,14 @@ class Engine:
         with self.intercepting_head(_first_position) as seen:
             self.forward(inputs)
         return seen[0].flatten(0, -2)[inputs.predictor.to(seen[0].device)]
+
+    def last_states(self, inputs: Pass) -> Tensor:
+        """Compute the backbone's output before each target, as a sequence classifier reads it: (targets, width)."""
+        seen: list[Tensor] = []
+        keeping = self.base.get_decoder().register_forward_hook(lambda _, given, output: seen.append(output[0]))
+        with keeping, self.intercepting_head(_first_position) if self.head else nullcontext():
+            self.forward(inputs)
+        return seen[-1].flatten(0, -2)[inputs.predictor.to(seen[-1].device)]
 
     def forward(self, inputs: Pass, tree: tree_attention.Tree | None = None, **options: object) -> Any:
         """Call the model's own forward on a pass, and return its output."""

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from litpolicy.runtime.types import Array
 
+NEIGHBOURS = 16  # sequences of a pass that are searched for what a joining family shares with it
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -137,16 +139,18 @@ def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
 def family_passes(
     batch: Sequence[Tokens], families: Sequence[Sequence[int]], budget: int, *, packed: bool
 ) -> Iterator[Pass]:
-    """Lay out whole families of sequences, in passes of at most `budget` tokens. A larger family gets its own."""
+    """Lay out whole families of sequences, in passes of at most `budget` tokens. A larger family gets its own.
+
+    Families may overlap, as the pairs among several answers do. A sequence may then be in several passes.
+    """
     layout = tree_passes if packed else padded_passes
     members: dict[int, Tokens] = {}
     size = 0
     for family in sorted(families, key=lambda family: _order(batch[family[0]].ids)):
         joining = {index: batch[index] for index in family}
         if packed:
-            own = _distinct_tokens(joining.values())
-            shared = max((shared_length(tokens.ids, batch[family[0]].ids) for tokens in members.values()), default=0)
-            grown = size + own - shared
+            own = distinct_tokens(joining.values())
+            grown = size + _added_tokens(list(members.values()), list(joining.values()))
         else:
             own = 0
             rows = (members | joining).values()
@@ -160,7 +164,14 @@ def family_passes(
     yield from layout(members, sys.maxsize)
 
 
-def _distinct_tokens(sequences: Iterable[Tokens]) -> int:
+def _added_tokens(members: list[Tokens], joining: list[Tokens]) -> int:
+    """Count the tokens that a tree gains. Members come in sorted order, so the latest are the ones to share with."""
+    nearest = members[-NEIGHBOURS:]
+    return distinct_tokens([*nearest, *joining]) - distinct_tokens(nearest)
+
+
+def distinct_tokens(sequences: Iterable[Tokens]) -> int:
+    """Count the tokens of the tree that holds some sequences."""
     ordered = sorted((tokens.ids for tokens in sequences), key=_order)
     return sum(map(len, ordered)) - sum(shared_length(first, second) for first, second in pairwise(ordered))
 

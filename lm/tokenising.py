@@ -38,6 +38,10 @@ class Example:
     template_variables: Json = field(default_factory=dict)  # the row's `chat_template_kwargs`
     is_bad: bool = False  # whether the completion is labelled as one not to imitate
     unclear_marks: list[str] = field(default_factory=list)  # fields that may mean that a turn is not to be trained
+    answers: list[str | Messages] = field(default_factory=list)  # that are compared
+    pairs: list[list[int]] = field(default_factory=list)  # each the index of a better answer, and of a worse one
+    has_sides: bool = False  # whether the row calls its two answers chosen and rejected
+    margin: float = 0.0  # by which a reward model is to score the better answer higher
 
     @property
     def context(self) -> Context:
@@ -141,6 +145,18 @@ class Tokeniser:
                     remarks.append(written.remark)
                 turns.append(self._turn(written, has_calls=bool(messages[turn].get("tool_calls"))))
         return joined_turns(turns)
+
+    def exchange(self, example: Example) -> list[int]:
+        """Return the ids of a prompt and its completion as one finished text, which is what a classifier reads."""
+        prompt = self._prompt_of(example)
+        completion = example.completion or ""
+        if isinstance(prompt, list):
+            turns = completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}]
+            return self._encode(self.template.render(prompt + turns, example.context))
+        text = completion if isinstance(completion, str) else completion[-1]["content"]
+        ids = self._encode_plain((prompt or "") + text)
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
     def parted(self, prompt: list[int], text: str) -> tuple[str, str] | None:
         """Part an answer's text, special tokens included, into its reasoning and the final answer, both without them.

@@ -135,6 +135,8 @@ def tabulated_defaults(name):
         ("GRPO", "SQLData"),
         ("GRPO", "SQLAgentData"),
         ("PPO", "SymbolicData"),
+        ("DPO", "PairData"),
+        ("RewardModel", "TextData"),
         ("IQL", "MarketData"),
         ("IQL", "TransitionData"),
     ],

@@ -13,7 +13,7 @@ from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS
 from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS
-from support.models import grpo_line, prompts, save_model, write_rows
+from support.models import chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import ROOT, cli, fit, report, scalars, weights
 
 
@@ -23,7 +23,7 @@ def examples(monkeypatch):
     for file in (ROOT / "examples").glob("*.py"):
         shutil.copy(file, ".")
     yield
-    for name in ("rloo", "sums", "cql"):
+    for name in ("rloo", "sums", "cql", "distill"):
         sys.modules.pop(name, None)
 
 
@@ -77,6 +77,18 @@ def test_the_new_task_is_learned_by_sft_and_goes_on_with_rloo(capsys):
     after = report(fit("--config=grpo.yaml", "--model=rloo.RLOO", *task, *start))["results"]
     assert after["test_before"]["accuracy"] == results["test"]["accuracy"]
     assert after["test_before"]["reward/closeness"] > 0.2
+
+
+def test_distillation_brings_the_student_close_to_its_teacher():
+    teacher = fit(*sft_line(save_model(), write_rows(chats())), "--trainer.max_steps=12", name="teacher") / "export"
+    line = ("--config=grpo.yaml", "--model=distill.Distill", f"--model.teacher={teacher}", "--trainer.accelerator=cpu")
+    line += (f"--model.model_name_or_path={save_model()}", "--data=TextData", f"--data.path={write_rows(prompts())}")
+    line += ("--model.lora=null", "--model.lr=1e-2", "--model.max_new_tokens=2", "--trainer.max_steps=30")
+    run = fit(*line, "--trainer.val_check_interval=30")
+    divergences = list(scalars(run, "train/teacher_kl").values())
+    assert divergences[-1] < 0.6 * divergences[0]
+    assert not any(name.startswith("teacher") for name in weights(run))
+    assert len(Path("distill.py").read_text().splitlines()) < 80
 
 
 def test_cql_beats_the_log_and_its_clone_and_is_exported():

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 from torch import Tensor
@@ -39,6 +39,8 @@ from .tokens import Encoded, Encoder, LengthLimit, Row
 if TYPE_CHECKING:
     from datasets import Dataset
 
+# What a row stands for: itself, the start of an episode, the pairs among its answers, or those answers to be scored.
+Reading = Literal["rows", "starts", "pairs", "answers"]
 DEFAULT_MAX_LENGTH = 4096
 OTHER_TEXT = "For chats or prompts of your own, add --data TextData."
 _NOT_IN_ROWS = (
@@ -60,7 +62,7 @@ class TextRows(Data):
         is_read_by_rewards: Tells whether a reward is given a column. The algorithm sets it.
     """
 
-    metric_names: ClassVar[tuple[str, ...]] = ()
+    metric_names: tuple[str, ...] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()
     max_turns: ClassVar[int | None] = None
     column_roles: ClassVar[Collection[str]] = ()
@@ -97,7 +99,7 @@ class TextRows(Data):
         self.score_all = score_all
         self.split_seed = self.seed
         self.is_read_by_rewards: Callable[[str], bool] = lambda name: False
-        self.rows_are_starts = False
+        self.reading: Reading = "rows"
         self._source_being_read: Source | None = None
         self._tokenised: Dataset | None = None  # one row for each chosen one, in the order of the files
         self._tokens_key: object = None
@@ -135,10 +137,10 @@ class TextRows(Data):
 
     # What an algorithm calls
 
-    def use_rows_as_starts(self) -> None:
-        """Have each row stand for the episode that an environment makes of it. It then needs no prompt of its own."""
-        if not self.rows_are_starts:
-            self.rows_are_starts = True
+    def read_as(self, reading: Reading) -> None:
+        """Choose what each row stands for. As the start of an episode, it needs no prompt of its own."""
+        if reading != self.reading:
+            self.reading = reading
             vars(self).pop("_stored", None)
             self.split_anew()
 
@@ -155,8 +157,12 @@ class TextRows(Data):
         if split == "predict":
             return [Row(number, []) for number in numbers]
         places = self._places(self._rows_of(split, numbers)).tolist()
-        sequences = [tokens.sequences_of(self._tokens[place]) for place in places]
-        return list(map(Row, numbers, sequences))
+        return [tokens.row_of(number, self._tokens[place]) for number, place in zip(numbers, places, strict=True)]
+
+    def prompt_groups(self, split: str) -> Array:
+        """Give each row of a split a number that it shares with the rows which have its prompt."""
+        groups: Array = self._stored.inventory.groups[self.file_rows(split)]
+        return groups
 
     def source_names(self, split: str, numbers: Sequence[int]) -> list[str] | None:
         """Name the source of each of these rows, in a form fit for a metric's name. With one source, return None."""
@@ -336,7 +342,7 @@ class TextRows(Data):
             self.warnings.extend([line for line in account.warnings() if line not in self.warnings])
         for line in self._selection.source_lines():
             log.info(line)
-        sequences = tokens.sequences_of(self._tokens[self._places(row).item()])
+        sequences = tokens.row_of(0, self._tokens[self._places(row).item()]).sequences
         shown = tokens.marked(sequences[-1], encoder.tokeniser)
         log.info(f"Splits: {self._selection.sizes()}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
 
@@ -362,7 +368,7 @@ class TextRows(Data):
         settings = {key: value for key, value in self._given_arguments.items() if key not in left_out}
         file = getattr(inspect.getmodule(type(self)), "__file__", None)
         code = Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)
-        settings["rows_are_starts"] = self.rows_are_starts
+        settings["reading"] = self.reading
         own = source and (source.label, source.columns, len(self.sources) > 1)
         return digest(repr((type(self).__qualname__, code, replace_tables(settings, content_hash), own, raw.key)))
 

@@ -11,9 +11,14 @@ from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
+from litpolicy.tasks.outcome import Outcome
 
 from .base import Converted, TextRows
 from .marks import are_verdicts, is_good
+from .pairs.ratings import PAIR_ROLES
+from .pairs.reader import PairReader
+from .pairs.rows import joining_rated_rows, prompt_stems
+from .pairs.wording import pair_headline, pair_remarks
 from .paths import DataPath, Source
 from .shapes import ROLES, RowReader
 from .sources import RowSource, find_rows, generated_rows
@@ -45,10 +50,11 @@ class TextData(TextRows):
         columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
             completion, text, instruction, input, system, history, tools, chosen, rejected, label and
             chat_template_kwargs. The role weight names the field that is false or 0 in a turn that is not trained.
+            Preferences also have answers, rating, rank, winner, chosen_rating, rejected_rating and margin.
         ignore: Columns, and fields of turns, that are not to be read as any role or mark. Rewards still get them.
         system_prompt: Replaces or adds the system message, or goes before a string prompt. Empty removes it.
         max_length: The most tokens in a row. Unset: the model's limit, up to 4,096.
-        over_length: Whether a longer row loses its end or is dropped. Both are counted.
+        over_length: Whether a longer row loses its end or is dropped. Both are counted. A pair is never cut.
         max_rows: Use at most this many rows, drawn at random.
         val_fraction: The share of rows that selects the best weights, unless the data has that split.
         test_fraction: The share of rows that is scored once, unless the data has that split.
@@ -60,7 +66,7 @@ class TextData(TextRows):
         seed: Seeds the splits and the order. Unset: the run's seed.
     """
 
-    column_roles = tuple(ROLES)
+    column_roles = (*ROLES, *PAIR_ROLES)
 
     def __init__(
         self,
@@ -102,15 +108,19 @@ class TextData(TextRows):
         self.ignore = ignore or []
         self.system_prompt = system_prompt
         self._labels_by_source: dict[Source | None, _Labels] = {}
-        unknown = set(self.columns) - set(ROLES)
-        require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
+        self._stems_by_source: dict[Source | None, dict[str, str]] = {}
+        roles = TextData.column_roles
+        unknown = sorted(set(self.columns) - set(roles))
+        require(not unknown, f"data.columns has no role {listing(unknown)}. The roles are: {listing(roles)}.")
 
     def raw_rows(self, source: Source | None) -> RowSource:
         """Find a source's files, Hub data set or table, or else a subclass's own rows."""
         if source is None:
-            return generated_rows(self.seed, self.generate)
-        names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
-        return find_rows(replace(source, subset=source.subset or self.subset), names, self.file_options)
+            rows = generated_rows(self.seed, self.generate)
+        else:
+            names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
+            rows = find_rows(replace(source, subset=source.subset or self.subset), names, self.file_options)
+        return joining_rated_rows(rows, self._pair_reader) if self.reading == "pairs" else rows
 
     def generate(self) -> Iterable[Json]:
         """Yield a subclass's own rows, for when there is no `path`."""
@@ -118,13 +128,14 @@ class TextData(TextRows):
 
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
+        if self.reading in ("pairs", "answers"):
+            return self._convert_pairs(row)
         reader = RowReader(row, self._columns, self.ignore)
-        if self.rows_are_starts:
+        if self.reading == "starts":
             return Converted(reader.start(self.system_prompt), json.dumps(row, default=str), read=reader.read)
         example = reader.example(self.system_prompt)
         asked = example.asked
-        turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
-        said = [turn["content"] for turn in turns if turn["role"] != "system"]
+        said = _said(example)
         if not "".join(said).strip():
             return Converted(None, "", "they have no prompt or text")
         remarks = [_REJECTED] if reader.cell("rejected") else []
@@ -133,11 +144,43 @@ class TextData(TextRows):
                 example = replace(example, is_bad=not _verdict(reader.cell("label")))
             elif is_good(reader.peek("label")) is False and self._labels().are_two_valued:
                 remarks.append(_MAY_BE_BAD)
-        # A subclass's own code may read any column.
-        read = reader.read if type(self) is TextData else None
         # Another source may have the same prompt as a string, or with another system message.
         group = json.dumps(said if len(self.sources) > 1 else asked, default=str)
-        return Converted(example, group, remarks=tuple(remarks), read=read)
+        return Converted(example, group, remarks=tuple(remarks), read=self.columns_read_by(reader))
+
+    def _convert_pairs(self, row: Json) -> Converted:
+        reader = self._pair_reader(row)
+        example = reader.comparison(self.system_prompt)
+        group = json.dumps([" ".join(text.split()) for text in _said(example)] if example else None)
+        problem = reader.problem
+        if reader.opening is not None and not reader.opening.is_marked:
+            group = self._prompt_stems().get(reader.opening.text) or json.dumps(row, default=str)
+        elif example is not None and not "".join(_said(example)).strip():
+            problem = problem or Remark("they have no prompt")
+        if problem is not None:
+            return Converted(example, group, problem.reason, problem.remedy)
+        return Converted(example, group, remarks=tuple(reader.remarks), read=self.columns_read_by(reader))
+
+    def _pair_reader(self, row: Json) -> PairReader:
+        return PairReader(row, self._columns, self.ignore)
+
+    def _prompt_stems(self) -> dict[str, str]:
+        source = self._source_being_read
+        if source not in self._stems_by_source:
+            self._stems_by_source[source] = prompt_stems(self.raw_rows(source), self._pair_reader)
+        return self._stems_by_source[source]
+
+    def columns_read_by(self, reader: RowReader) -> set[str] | None:
+        """Name the columns that were read, unless a subclass's own code may read any."""
+        return reader.read if type(self) is TextData else None
+
+    def headline(self, outcome: Outcome) -> str:
+        """Put a result on pairs beside the rule that the longer answer wins."""
+        return pair_headline(outcome) or super().headline(outcome)
+
+    def remarks(self, outcome: Outcome) -> list[str]:
+        """Explain the metrics of pairs."""
+        return pair_remarks(outcome)
 
     def prompt_format(self) -> Example:
         """Return a prompt in the form of the first row, with none of its text."""
@@ -174,6 +217,13 @@ class TextData(TextRows):
                     text = answer if isinstance(answer, str) else answer[-1]["content"]
                     labelled.append((reader.peek("label"), text))
         return labelled
+
+
+def _said(example: Example) -> list[str]:
+    """List the texts of a row's prompt, without any system message."""
+    asked = example.asked
+    turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
+    return [turn["content"] for turn in turns if turn["role"] != "system"]
 
 
 def _verdict(label: object) -> bool:

@@ -72,7 +72,7 @@ class RowReader:
         elif self.peek("text") is not None:
             return self._plain_text("text", system_prompt)
         elif is_conversation(self.peek("chosen")):
-            example = _last_turn_only(self._turns.read(self.cell("chosen")))
+            example = last_turn_only(self._turns.read(self.cell("chosen")))
         elif self.peek("chosen") and self.peek("rejected") and not self._has_other_text():
             return self._plain_text("chosen", system_prompt)
         else:
@@ -184,16 +184,16 @@ class RowReader:
     def _pair(self) -> Example:
         prompt = self.cell("prompt")
         completion = self.cell("chosen" if self.peek("completion") is None else "completion")
-        if _holds_turns(prompt):
+        if holds_turns(prompt):
             return self._answered(self._turns.read(prompt), completion)
-        if _holds_turns(completion):
+        if holds_turns(completion):
             return self._answered([message("user", text_of(prompt, "prompt"))], completion)
         return Example(text_of(prompt, "prompt"), None if completion is None else text_of(completion, "completion"))
 
     def _answered(self, prompt: Messages, completion: object) -> Example:
         if completion is None:
             return Example(prompt)
-        if not _holds_turns(completion):
+        if not holds_turns(completion):
             return Example(prompt, [message("assistant", text_of(completion, "completion"))])
         turns = self._turns.read(completion)
         if turns and turns[0]["role"] in ("system", "user") and prompt[-1:] and prompt[-1] in turns:
@@ -225,11 +225,13 @@ class RowReader:
         return {name: value for name, value in variables.items() if value is not None}
 
 
-def _holds_turns(cell: object) -> bool:
+def holds_turns(cell: object) -> bool:
+    """Whether a cell is to be read as messages."""
     return isinstance(cell, list) or is_conversation(cell)
 
 
-def _last_turn_only(messages: Messages) -> Example:
+def last_turn_only(messages: Messages) -> Example:
+    """Part a whole exchange into its prompt and its last answer."""
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         return Example(messages[:-1], messages[-1:])
     require(

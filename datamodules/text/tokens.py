@@ -3,14 +3,14 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from litpolicy.datamodules.readers.cache import digest
 from litpolicy.errors import UsageError
-from litpolicy.lm.packing import Tokens
+from litpolicy.lm.packing import Tokens, distinct_tokens
 from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
@@ -21,11 +21,21 @@ SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.list_(pa.int32())),
         "is_target": pa.list_(pa.list_(pa.bool_())),
+        "pairs": pa.string(),
         "longest": pa.int32(),  # 0 for a row that is dropped
         "notes": pa.string(),
         "digest": pa.int64(),
     }
 )
+
+
+class Pair(NamedTuple):
+    """A better and a worse answer, each as some of its row's sequences."""
+
+    chosen: list[int]
+    rejected: list[int]
+    margin: float
+    longer_wins: float  # 1 if the chosen answer has more characters, 0 if it has fewer, and otherwise a half
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class Row:
 
     number: int  # within its split
     sequences: list[Tokens]
+    pairs: list[Pair] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Encoded:
     context: str = ""  # whatever else is learned from, which therefore belongs in the data's fingerprint
     remarks: list[Remark] = field(default_factory=list)  # on whatever of the row is not learned as it stands
     unread: list[str] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
 
 
 class Encoder(Protocol):
@@ -90,16 +102,24 @@ def encode_batch(encoder: Encoder, limit: LengthLimit, batch: Mapping[str, list[
         content = b"".join(tokens.ids.tobytes() + tokens.is_target.tobytes() for tokens in sequences)
         columns["ids"].append([tokens.ids.tolist() for tokens in sequences])
         columns["is_target"].append([tokens.is_target.tolist() for tokens in sequences])
-        columns["longest"].append(max((len(tokens.ids) for tokens in sequences), default=0))
+        columns["pairs"].append(json.dumps(encoded.pairs))
+        columns["longest"].append(_longest(encoded))
         columns["notes"].append(Notes(encoded.problem, encoded.remarks, encoded.unread).stored())
         columns["digest"].append(digest(content + encoded.context.encode(errors="replace")))
     return columns
 
 
-def sequences_of(stored: Json) -> list[Tokens]:
-    """Read the sequences of one stored row."""
-    pairs = zip(stored["ids"], stored["is_target"], strict=True)
-    return [Tokens(np.array(ids), np.array(flags)) for ids, flags in pairs]
+def _longest(encoded: Encoded) -> int:
+    """Count the most tokens that must be in one pass together."""
+    together = [[encoded.sequences[index] for index in (*pair.chosen, *pair.rejected)] for pair in encoded.pairs]
+    return max(map(distinct_tokens, together or [[tokens] for tokens in encoded.sequences]), default=0)
+
+
+def row_of(number: int, stored: Json) -> Row:
+    """Read one stored row."""
+    columns = zip(stored["ids"], stored["is_target"], strict=True)
+    sequences = [Tokens(np.array(ids), np.array(flags)) for ids, flags in columns]
+    return Row(number, sequences, [Pair(*fields) for fields in json.loads(stored["pairs"])])
 
 
 def marked(tokens: Tokens, tokeniser: Tokeniser) -> str:

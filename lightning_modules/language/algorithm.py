@@ -44,7 +44,7 @@ from . import display, starting_weights
 from .agent import Agent, find_agent
 from .fast_paths import agree_on_fast_paths
 from .watching.preview import preview_rows
-from .watching.scores import ScoredRow, Scores
+from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
 
 
 class LanguageAlgorithm(Algorithm):
@@ -152,9 +152,21 @@ class LanguageAlgorithm(Algorithm):
         """Compute the metrics of a held-out split, outside Lightning's loops."""
         raise NotImplementedError
 
+    def check_model(self) -> None:
+        """Refuse a model that does not suit this algorithm, from its small files."""
+        require(
+            not self.lm.source.is_reward_model,
+            f"model.model_name_or_path: {self.lm.settings.name_or_path} is a reward model, which writes no text. To "
+            "train against it, give it as model.rewards.",
+        )
+
     def add_networks(self) -> list[Engine]:
         """Make whatever is trained beside the language model, and return any engines that it has."""
         return []
+
+    def needs_reference(self, stage: str) -> bool:
+        """Whether a copy of the starting weights is to be kept, as `lm.reference`."""
+        return False
 
     def longest_row(self) -> int:
         """Return the most tokens that one sequence may have, for the memory plan."""
@@ -183,6 +195,7 @@ class LanguageAlgorithm(Algorithm):
     def prepare(self, stage: str) -> None:
         """Check all that can be checked from the small files, and only then load the weights."""
         self.lm.day = self.trainer.strategy.broadcast(self.lm.day)
+        self.check_model()
         self.prepare_agent()
         self._has_rows = stage != "predict"
         if self._has_rows:
@@ -191,26 +204,35 @@ class LanguageAlgorithm(Algorithm):
         if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
             log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
         if not self.lm.is_loaded:
+            per_weight = self.bytes_per_trained_weight() if stage == "fit" else 4
             workload = Workload(
                 device=self.trainer.strategy.root_device,
                 dtype=torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32,
-                bytes_per_trained_weight=self.bytes_per_trained_weight() if stage == "fit" else 4,
+                bytes_per_trained_weight=per_weight + (4 if self.needs_reference(stage) else 0),
                 trained_networks=self.trained_networks() if stage == "fit" else 0,
                 longest_row=self.longest_row(),
                 has_episodes=self.agent is not None,
             )
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)
+        if self.needs_reference(stage):  # before any checkpoint is loaded, so that a resumed run has the same one
+            self.lm.keep_reference()
 
     def prepare_agent(self) -> None:
         """Import and check the tools and the environment, the task's own included, if there are any."""
         if self.agent is None:
             self.agent = find_agent(self.agent_settings, self.lm, self.data, self.importer)
 
+    def turn_dropout_off(self, reason: str) -> None:
+        """Train an adapter without its dropout, and say so if the config asks for any."""
+        self.lm.settings.adapter_dropout = False
+        if lora_settings(self.lm.settings.lora or {}).get("lora_dropout"):
+            self.warnings.add(f"model.lora's dropout is off in {type(self).__name__}, where it would {reason}.")
+
     def before_reading(self, data: object) -> None:
         """Let rows do without a prompt where an environment may give them one."""
-        if self.agent_settings.has_environment and isinstance(data, TextRows):
-            data.use_rows_as_starts()
+        if isinstance(data, TextRows):
+            data.read_as("starts" if self.agent_settings.has_environment else "rows")
 
     def _load(self, frozen_dtype: torch.dtype) -> None:
         self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
@@ -250,6 +272,11 @@ class LanguageAlgorithm(Algorithm):
     def trained_parameters(self) -> list[Tensor]:
         """Return all the weights, or under LoRA the adapter's, with those of any network beside the model."""
         return list(self._trained.values())
+
+    def make_gradients(self) -> None:
+        """Make zero gradients before several passes. Made among the activations, they would leave holes in memory."""
+        for weight in self.trained_parameters():
+            weight.grad = torch.zeros_like(weight)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Make AdamW, or Adafactor with a learning rate that means the same as Adam's."""
@@ -352,11 +379,11 @@ class LanguageAlgorithm(Algorithm):
         self.record.examples[split] = display.report_rows(earlier, examples, answers, stage)
         self.show_text(f"{split}/answers", display.first_answers(examples, answers, self.lm.tokeniser))
 
-    def take_scores(self, split: str, rows: Sequence[ScoredRow]) -> Metrics:
+    def take_scores(self, split: str, rows: Sequence[ScoredRow], weighing: Weighing = BY_TOKEN) -> Metrics:
         """Record what all processes' rows show beyond their means, and return the metrics of each source."""
         if self.trainer.sanity_checking or not rows:
             return {}
-        scores = Scores(split, rows, self.data)
+        scores = Scores(split, rows, self.data, weighing)
         self._latest_scores = scores
         record = self.record
         details: Json = {"standard_errors": scores.standard_errors(), "rows": len(rows)}

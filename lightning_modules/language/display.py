@@ -38,7 +38,7 @@ def report_rows(
         texts = {BEFORE: before[prompt]} if prompt in before else {}
         texts[stage] = shown_text(answer, 3 * SHOWN_CHARACTERS)
         if example.prompt is not None and example.completion:
-            texts["In the data"] = _said(example.completion)[: 3 * SHOWN_CHARACTERS]
+            texts["In the data"] = last_words(example.completion)[: 3 * SHOWN_CHARACTERS]
         if not any(row["Prompt"] == prompt for row in rows):  # a greedy answer to it would only repeat
             rows.append({"Prompt": prompt, **texts})
     return rows
@@ -51,25 +51,29 @@ def shown_text(answer: Answer, limit: int) -> str:
 
 def prompt_text(example: Example, answer: Answer | None) -> str:
     """Return the end of a row's prompt, with whatever an environment added, for the report."""
-    prompt = _said(example.asked) + (answer.episode.added_text if answer and answer.episode else "")
+    prompt = last_words(example.asked) + (answer.episode.added_text if answer and answer.episode else "")
     return "…" + prompt[-SHOWN_CHARACTERS:] if len(prompt) > SHOWN_CHARACTERS else prompt
 
 
-def _said(text: str | Messages | None) -> str:
+def last_words(text: str | Messages | None) -> str:
     """Return a text, or the last turn of a conversation."""
     return str(text[-1]["content"]) if isinstance(text, list) and text else str(text or "")
+
+
+def as_cell(text: str | Messages | None) -> str:
+    """Write a prompt for a table: a text as it is, and a conversation as JSON."""
+    return json.dumps(text, ensure_ascii=False) if isinstance(text, list) else text or ""
 
 
 def prediction_table(rows: list[int], examples: list[Example | None], answers: list[Answer | None]) -> pd.DataFrame:
     """Make a table with one line for each row, answered or not."""
     lines = []
     for row, example, answer in zip(rows, examples, answers, strict=True):
-        prompt = "" if example is None else example.asked
         why_not = "no usable prompt" if example is None else "prompt too long for the model"
         lines.append(
             {
                 "row": row,
-                "prompt": prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
+                "prompt": as_cell(example and example.asked),
                 "answer": answer.text if answer else "",
                 "stopped": bool(answer and answer.stopped),
                 "note": "" if answer else why_not,

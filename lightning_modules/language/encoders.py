@@ -21,7 +21,7 @@ _LABELLED_BAD = Remark(
 )
 _OTHER_TOOLS = Remark("their own list of tools is replaced by the tools that the model can call")
 _MARKED = Remark("they are marked as not to be trained", unit="turn")
-_IN_THE_PROMPT = Remark("they are the assistant's, but part of the prompt, so they are not trained", unit="turn")
+IN_THE_PROMPT = Remark("they are the assistant's, but part of the prompt, so they are not trained", unit="turn")
 _AFTER_THE_END = Remark("they come after the last trained answer", unit="turn")
 _WEIGHTED = Remark("their weight is neither 0 nor 1, and counts as 1", unit="turn")
 _SOME_CALLS = Remark(
@@ -76,7 +76,7 @@ class Prompts:
                 f"fewer than model.max_new_tokens={self.new_tokens}"
             )
         messages = example.prompt if isinstance(example.prompt, list) else []
-        remarks = _left_out(self.tokeniser, example, messages)
+        remarks = left_out(self.tokeniser, example, messages)
         if own_tools and own_tools != example.tools:
             remarks.append(_OTHER_TOOLS)
         return Encoded(
@@ -115,7 +115,7 @@ class Demonstrations:
         sequences = self.tokeniser.demonstration(example, remarks)
         messages = _messages(example)
         last = max(_trained_places(example), default=0)
-        remarks += _left_out(self.tokeniser, example, messages[:last])
+        remarks += left_out(self.tokeniser, example, messages[:last])
         unread = omissions.unread_fields(self.tokeniser.template, messages)
         return replace(_within(limit, sequences), remarks=remarks, unread=unread)
 
@@ -165,7 +165,8 @@ def _require_clear_marks(example: Example) -> None:
     )
 
 
-def _left_out(tokeniser: Tokeniser, example: Example, messages: Messages) -> list[Remark]:
+def left_out(tokeniser: Tokeniser, example: Example, messages: Messages) -> list[Remark]:
+    """List what the model is not shown of some messages and their row's settings."""
     if tokeniser.is_chat(example):
         return omissions.left_out_of_prompt(tokeniser.template, messages, example.context)
     has_settings = example.tools or example.template_variables or tokeniser.template.variables
@@ -203,7 +204,7 @@ def _untrained_turns(example: Example) -> list[Remark]:
         elif not is_demonstration(turn):
             remarks.append(_MARKED)
         elif place < _first_learned(example):
-            remarks.append(_IN_THE_PROMPT)
+            remarks.append(IN_THE_PROMPT)
         elif turn.get("weight", 1) != 1:
             remarks.append(_WEIGHTED)
     return remarks

@@ -13,7 +13,6 @@ from torch import Tensor
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores
-from litpolicy.lm.hub.lora import lora_settings
 from litpolicy.lm.reference import Reference
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.tokenising import Example
@@ -125,10 +124,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         described = {key: None if entry is None else describe(entry) for key, entry in environments.items()}
         self.remember_arguments({"tools": list(map(describe, listed(tools))) or None, **described})
 
-        self.lm.settings.adapter_dropout = False  # it would make the ratio differ from 1 before a step is taken
-        if lora_settings(self.lm.settings.lora or {}).get("lora_dropout"):
-            name = type(self).__name__
-            self.warnings.add(f"model.lora's dropout is off in {name}, where it would distort the ratio.")
+        self.turn_dropout_off("distort the ratio")  # it would differ from 1 before a step is taken
         self.train_means.include(
             ["resampled", "seconds/sampling", "seconds/tools", "seconds/reward", "seconds/training"]
         )
@@ -194,11 +190,9 @@ class RolloutAlgorithm(LanguageAlgorithm):
             prompts = replace(prompts, schemas=self.agent.world.schemas, may_be_empty=bool(self.agent.world.pools))
         self.data.tokenise(prompts)
 
-    def prepare(self, stage: str) -> None:
-        """Take the reference before any checkpoint is loaded, so that a resumed run has the same one."""
-        super().prepare(stage)
-        if stage == "fit" and self.kl_coef:
-            self.lm.keep_reference()
+    def needs_reference(self, stage: str) -> bool:
+        """Keep the starting weights for a KL penalty."""
+        return stage == "fit" and self.kl_coef > 0
 
     def longest_row(self) -> int:
         """Return the length of the longest prompt with the longest answer, or of the longest episode."""
@@ -206,10 +200,6 @@ class RolloutAlgorithm(LanguageAlgorithm):
             return self.agent.context
         longest = super().longest_row() + self.max_new_tokens
         return min(longest, self.lm.source.max_positions or longest)
-
-    def bytes_per_trained_weight(self) -> int:
-        """Count the reference as one more copy."""
-        return super().bytes_per_trained_weight() + (4 if self.kl_coef else 0)
 
     def on_train_start(self) -> None:
         """Open the log of the rollouts, at the update that the run goes on from."""

@@ -27,7 +27,7 @@ def save_model(
     """Write the weights or the adapter, the tokenizer, any processor, and the settings for generating."""
     if is_adapter(model) and merge_lora:
         # A copy, since the model is still to be tested; in fp32, since bf16 would round a small adapter away.
-        model = merged(_copy_on_host(model))
+        model = merged(copy_on_host(model))
     if not is_adapter(model) and lacks_its_towers(model, source.config):
         model = with_towers(model, source)
     _save_weights(model, source, folder)
@@ -36,15 +36,19 @@ def save_model(
     for name, content in source.processor_files.items():
         (folder / name).write_bytes(content)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
-    facts = {
-        "format_version": VERSIONS["export"],
-        "algorithm": algorithm,
-        "stop_strings": stops.strings,
-        "max_new_tokens": stops.max_new_tokens,
-    }
-    if source.commits:
-        facts["hub_commits"] = source.commits
-    write_json(folder / EXPORT_FILE, facts)
+    facts = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
+    write_facts(folder, source, facts)
+
+
+def write_facts(folder: Path, source: Source, facts: Json) -> None:
+    """Write the export's own file, with its version and the commits that it started from."""
+    commits = {"hub_commits": source.commits} if source.commits else {}
+    write_json(folder / EXPORT_FILE, {"format_version": VERSIONS["export"], **facts, **commits})
+
+
+def base_name(source: Source) -> str:
+    """Name the base model without any path on this machine, since a card may be uploaded."""
+    return Path(source.base).name if Path(source.base).is_absolute() else source.base
 
 
 def _save_weights(model: "PreTrainedModel", source: Source, folder: Path) -> None:
@@ -77,7 +81,7 @@ def _generation_settings(source: Source, stops: Stops) -> Json:
     return defaults | stated | {"eos_token_id": stops.token_ids or None}
 
 
-def _copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
+def copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
     """Copy a model to the host in fp32, weight by weight, since a GPU may have no room for a second model."""
     copies = {
         id(weight): torch.nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), weight.requires_grad)
@@ -92,7 +96,7 @@ def usage(source: Source, stops: Stops, *, adapter: bool, chat: Json | None, pro
 
     `chat` holds the variables of the chat template, and is None where prompts are plain strings.
     """
-    base = Path(source.base).name if Path(source.base).is_absolute() else source.base  # the card may be uploaded
+    base = base_name(source)
     if is_image_text_only(source.config):
         library, loader = "transformers", "AutoModelForImageTextToText"
     elif adapter:

@@ -45,6 +45,7 @@ class Source:
     trust_remote_code: bool
     generation: Json  # how its makers would have it sample, which an export passes on
     processor_files: dict[str, bytes]  # of a multimodal model; as bytes, since loading them may need torchvision
+    is_reward_model: bool = False  # one of our exports, which has no head to write text with
 
     @property
     def base(self) -> str:
@@ -161,7 +162,17 @@ def find_source(
     stops = _stop_token_ids(tokenizer.eos_token_id, stated.get("eos_token_id"))
     exported_by = None if export is None else export.get("algorithm")
     return Source(
-        named, weights, adapter, exported_by, config, tokenizer, stops, trust_remote_code, generation, processor_files
+        named=named,
+        weights=weights,
+        adapter_settings=adapter,
+        exported_by=exported_by,
+        config=config,
+        tokenizer=tokenizer,
+        stop_token_ids=stops,
+        trust_remote_code=trust_remote_code,
+        generation=generation,
+        processor_files=processor_files,
+        is_reward_model="reward_format" in (export or {}),
     )
 
 

@@ -1,7 +1,8 @@
 """Models as rewards: a sequence classifier with its own tokenizer, or a module over the policy's token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date
 from typing import Any, Literal
 
@@ -10,8 +11,11 @@ from torch import Tensor, nn
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.chat.template import with_date
+from litpolicy.lm.classifier import RewardFormat
 from litpolicy.lm.hub.location import locate
-from litpolicy.lm.hub.source import without_hub_kernels
+from litpolicy.lm.hub.source import EXPORT_FILE, quiet_bars, without_hub_kernels
+from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.runtime.formats import check_version
 from litpolicy.runtime.messages import Warnings
 
 from .signature import completion_text
@@ -25,11 +29,21 @@ class ModelReward:
     model: Any = None
     device = torch.device("cpu")
     day: date | None = None  # the run's, for a chat template that prints the date
+    examples: Sequence[Example] = ()  # the rows of the call that is running, which have their tools and variables
 
     def load(self, device: torch.device) -> None:
         """Get ready, outside the time limit of a call."""
         self.model = self.model.to(device)
         self.device = device
+
+    @contextmanager
+    def scoring(self, examples: Sequence[Example]) -> Iterator[None]:
+        """Know the rows of the answers, for one call."""
+        self.examples = examples
+        try:
+            yield
+        finally:
+            self.examples = ()
 
 
 class ClassifierReward(ModelReward):
@@ -56,6 +70,13 @@ class ClassifierReward(ModelReward):
         self.__name__ = name_or_path.rstrip("/").rpartition("/")[2]
         with self._explaining():
             self._location = locate(name_or_path, None, Warnings())
+            export = self._location.json(EXPORT_FILE) or {}
+        self._format = None
+        if "reward_format" in export:
+            check_version("export", export.get("format_version"), name_or_path)
+            require(include_prompt, f"model.rewards: {name_or_path} was trained with the prompt, so it must read it.")
+            self._format = RewardFormat(**export["reward_format"])
+            self.__name__ = "reward_model" if self.__name__ == "export" else self.__name__
         self.config = self._load(AutoConfig)
         self.tokenizer = self._load(AutoTokenizer, truncation_side="left")
         kinds = self.config.architectures or ["ForSequenceClassification"]
@@ -75,7 +96,7 @@ class ClassifierReward(ModelReward):
         self.output = output or ("logit" if label is None else "probability")
 
     def _load(self, loader: Any, **options: object) -> Any:
-        with self._explaining(), without_hub_kernels():
+        with self._explaining(), without_hub_kernels(), quiet_bars():
             place = self._location
             return loader.from_pretrained(place.name, trust_remote_code=False, **place.options, **options)
 
@@ -101,7 +122,10 @@ class ClassifierReward(ModelReward):
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         """Score each text. One beyond the classifier's length loses its start, so that the completion is read."""
         self.load(self.device)
-        rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
+        if self._format is None:
+            rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
+        else:
+            rows = self._ids_as_trained(self._format, prompts, completions)
         distinct = sorted(set(rows), key=len)
         scores: dict[tuple[int, ...], float] = {}
         pad = self.config.get_text_config().pad_token_id
@@ -116,6 +140,19 @@ class ClassifierReward(ModelReward):
             scores.update(zip(batch, logits[:, self.index].tolist(), strict=True))
         return [scores[row] for row in rows]
 
+    @property
+    def _limit(self) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None) or 1 << 20
+        return int(min(self.tokenizer.model_max_length, positions))
+
+    def _ids_as_trained(self, form: RewardFormat, prompts: list[Any], completions: list[Any]) -> list[tuple[int, ...]]:
+        tokeniser = Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs)
+        rows = []
+        for row, prompt, completion in zip(self.examples or map(Example, prompts), prompts, completions, strict=True):
+            ids = form.ids(tokeniser, replace(row, prompt=prompt, completion=completion))
+            rows.append(tuple(ids[-self._limit :]))
+        return rows
+
     def _ids(self, prompt: Any, completion: Any) -> list[int]:
         templated = isinstance(prompt, list) and self.include_prompt and bool(self.tokenizer.chat_template)
         if templated:
@@ -124,8 +161,8 @@ class ClassifierReward(ModelReward):
         else:
             before = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n\n" for turn in prompt)
             text = (before if self.include_prompt else "") + completion_text(completion)
-        limit = min(self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", None) or 1 << 20)
-        ids = self.tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
+        options = {"add_special_tokens": not templated, "truncation": True, "max_length": self._limit}
+        ids = self.tokenizer(text, **options)["input_ids"]
         return list(ids) or [self.tokenizer.eos_token_id or 0]
 
 

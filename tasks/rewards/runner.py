@@ -99,7 +99,10 @@ class RewardRunner:
         offered = {**_columns(completions), **_loggers(results), "trainer_state": trainer_state}
         call = partial(reward.function, **reward.keywords(offered, len(completions)))
         deadline = time.monotonic() + self.seconds
-        if self._blocks(reward):
+        if isinstance(reward.function, ModelReward):
+            with reward.function.scoring([completion.example for completion in completions]):
+                future = waiting.in_this_thread(call, deadline)
+        elif self._blocks(reward):
             future = waiting.in_this_thread(call, deadline)
         elif reward.is_async:
             future = waiting.on_the_loop(call)

@@ -6,22 +6,26 @@ import os
 import socket
 from pathlib import Path
 
-from support.models import chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
+from support.models import chats, grpo_line, pair_line, pairs, ppo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, report
 
-ALGORITHMS = ("iql", "sft", "grpo", "ppo")
+ALGORITHMS = ("iql", "sft", "grpo", "ppo", "dpo", "reward")
 
 
 def job(algorithm, processes=1):
     """Twelve updates over more than one epoch, with every kind of state that a checkpoint must hold."""
     if not Path("model").exists():
         save_model(), write_rows(chats(45), "chats.jsonl"), write_rows(prompts())
+    if not Path("pairs.jsonl").exists():
+        write_rows(pairs(45), "pairs.jsonl")
     lora = "--model.lora={r: 2}", "--model.gradient_checkpointing=true", "--model.lr=1e-3"
     line, batch = {
         "iql": ((*SMALL_IQL, "--model.dropout=0", "--model.policy_update_freq=2", "--trainer.max_epochs=9"), 256),
         "sft": ((*sft_line(rows="chats.jsonl"), *lora, "--model.val_answers=1"), 8),
         "grpo": ((*grpo_line(), *lora, "--model.kl_coef=0.1", "--model.num_iterations=2"), 4),
         "ppo": ((*ppo_line(), "--model.kl_target=0.01", "--model.kl_horizon=8", "--model.lr=1e-4"), 4),
+        "dpo": ((*pair_line("dpo"), *lora, "--model.val_answers=1", "--model.loss_type=[sigmoid,sft]"), 8),
+        "reward": ((*pair_line("reward"), *lora), 8),
     }[algorithm]
     every = () if algorithm == "iql" else ("--trainer.val_check_interval=4",)
     length = "--trainer.max_steps=12", "--trainer.log_every_n_steps=1", "--trainer.enable_progress_bar=false"

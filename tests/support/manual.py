@@ -11,7 +11,7 @@ from litpolicy.tasks.sql import shop
 
 from .logs import SMALL_LOGS, offers
 from .markets import bars
-from .models import chat, chats, save_model, write_rows
+from .models import chat, chats, pairs, save_model, write_rows
 from .running import ROOT, SMALL_IQL
 
 LANGUAGE = ("--trainer.max_steps=1", "--trainer.val_check_interval=1", "--model.max_new_tokens=4")
@@ -20,8 +20,10 @@ LANGUAGE += ("--trainer.limit_val_batches=1", "--trainer.limit_test_batches=1", 
 
 def write_named_files():
     save_model(max_position_embeddings=2048)
+    shutil.copytree("model", "teacher")
     shutil.copytree(ROOT / "examples", "examples")
     write_rows(chats(), "chat.jsonl")
+    write_rows(pairs(40), "pairs.jsonl")
     write_rows([{"messages": chat(f"say {i}")} for i in range(30)], "prompts.jsonl")
     write_rows([{"question": f"{i} + 1?", "answer": str(i + 1)} for i in range(30)], "train.jsonl")
     write_rows([{"question": f"{i} + 2?", "answer": str(i + 2)} for i in range(3)], "test.jsonl")

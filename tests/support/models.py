@@ -118,3 +118,23 @@ def ppo_line(*arguments):
 
 def prompts(count=24):
     return [{"prompt": chat(f"say {i}" + "!" * (i % 4), system="be brief"), "number": i} for i in range(count)]
+
+
+def pairs(count=24):
+    """Pairs of unlike lengths, of which some share their prompt."""
+    return [
+        {
+            "prompt": chat(f"say {i // 2}" + "!" * (i // 2 % 3), system="be brief"),
+            "chosen": "yes" + " it is" * (i % 3),
+            "rejected": "no" + " way" * (i % 4),
+        }
+        for i in range(count)
+    ]
+
+
+def pair_line(config, model="model", rows="pairs.jsonl"):
+    return (
+        *(f"--config={config}.yaml", f"--model.model_name_or_path={model}", f"--data.path={rows}"),
+        *("--trainer.max_steps=4", "--trainer.val_check_interval=2", "--model.max_new_tokens=6"),
+        *("--model.lr=1e-2", "--model.warmup_steps=0", "--trainer.accelerator=cpu"),
+    )

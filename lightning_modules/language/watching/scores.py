@@ -1,6 +1,5 @@
 """A held-out split's scores, row by row: their standard errors, their sources, and their change over training."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +8,24 @@ import numpy as np
 import pandas as pd
 
 from litpolicy.datamodules.text.base import TextRows
-from litpolicy.lightning_modules.language.display import SHOWN_CHARACTERS, prompt_text, shown_text
+from litpolicy.lightning_modules.language.display import SHOWN_CHARACTERS, as_cell, prompt_text, shown_text
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Array, Json, Metrics
 
-BY_TOKEN = ("loss", "token_accuracy")  # means over all the tokens, in which a row weighs as many as it has
 MOVED_ROWS = 4  # that gained the most, and that lost the most
 KEPT_ANSWERS = 2000  # from before training, to show beside those rows
+
+
+@dataclass(frozen=True)
+class Weighing:
+    """How rows count in a mean."""
+
+    names: tuple[str, ...]  # the metrics that are means over tokens or pairs, of which a row has `weight`
+    by_prompt: bool = False  # whether rows with the same prompt are one draw, for the standard errors
+
+
+BY_TOKEN = Weighing(("loss", "token_accuracy"))
 
 
 @dataclass(frozen=True)
@@ -25,19 +34,21 @@ class ScoredRow:
 
     metrics: Metrics
     answer: Answer | None = None
-    tokens: int = 1  # that its `BY_TOKEN` metrics are means of
+    weight: int = 1  # its tokens or pairs
 
 
 class Scores:
     """The scores of the first rows of a split, in its order. A row may lack any metric."""
 
-    def __init__(self, split: str, rows: Sequence[ScoredRow], data: TextRows) -> None:
+    def __init__(self, split: str, rows: Sequence[ScoredRow], data: TextRows, weighing: Weighing) -> None:
         self._split = split
         self._rows = rows
         self._data = data
         names = dict.fromkeys(name for row in rows for name in row.metrics)
         self._columns = {name: np.array([row.metrics.get(name, math.nan) for row in rows], float) for name in names}
-        self._tokens = np.array([row.tokens for row in rows], float)
+        self._weights = np.array([row.weight for row in rows], float)
+        self._weighted = weighing.names
+        self._draws = data.prompt_groups(split)[: len(rows)] if weighing.by_prompt else np.arange(len(rows))
 
     def by_source(self) -> Metrics:
         """Average each metric over the rows of each source, where there are several."""
@@ -96,8 +107,9 @@ class Scores:
         sources = self._data.source_names(self._split, numbers)
         if sources is not None:
             columns["source"] = sources
-        columns["prompt"] = [text if isinstance(text, str) else json.dumps(text, ensure_ascii=False) for text in asked]
-        columns["answer"] = [answer.text if answer else "" for answer in answers]
+        columns["prompt"] = list(map(as_cell, asked))
+        if any(answers) or "margin" not in self._columns:  # a reward model writes none
+            columns["answer"] = [answer.text if answer else "" for answer in answers]
         if any(answer and answer.parts for answer in answers):
             columns["final_answer"] = [answer.final_answer if answer else "" for answer in answers]
         return pd.DataFrame(self._columns | columns)[
@@ -107,14 +119,16 @@ class Scores:
     def _mean(self, name: str, values: Array) -> tuple[float, float]:
         """Return a mean and its standard error, by the delta method where rows have weights. NaN where unknown."""
         known = np.isfinite(values)
-        count = int(known.sum())
-        if not count:
+        if not known.any():
             return math.nan, math.nan
-        weights = self._tokens[known] if name in BY_TOKEN else np.ones(count)
+        weights = self._weights[known] if name in self._weighted else np.ones(known.sum())
         mean = float(np.average(values[known], weights=weights))
+        _, draw = np.unique(self._draws[known], return_inverse=True)
+        deviations = np.bincount(draw, weights * (values[known] - mean))
+        count = len(deviations)
         if count == 1:
             return mean, math.nan
-        spread = np.square(weights * (values[known] - mean)).sum() * count / (count - 1)
+        spread = np.square(deviations).sum() * count / (count - 1)
         return mean, float(math.sqrt(spread) / weights.sum())
 
     def _differences(self, before: Json) -> dict[str, Array]:
@@ -134,7 +148,7 @@ class Scores:
             "Prompt": prompt_text(example, now),
             name: f"{number(before['columns'][name][row])} → {number(self._columns[name][row])}",
         }
-        if name not in BY_TOKEN:
+        if name not in self._weighted:
             shown["Before training"] = was or ""
             shown["After training"] = shown_text(now, SHOWN_CHARACTERS) if now else ""
         return shown

@@ -1,0 +1,26 @@
+# A reward model at laptop size. As it is, it trains on generated pairs; add --data.path FILE for your own.
+# Times and results are in docs/results.md.
+seed_everything: 42
+model:
+  class_path: litpolicy.lightning_modules.RewardModel
+  init_args:
+    model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+    lora:
+      r: 16
+      alpha: 32
+    lr: 5.0e-4
+    warmup_steps: 5
+    center_rewards_coefficient: 0.01
+data:
+  class_path: litpolicy.datamodules.PairData
+  init_args:
+    batch_size: 8
+    max_val_rows: 64
+    max_test_rows: 256
+    val_fraction: 0.1
+    test_fraction: 0.1
+trainer:
+  max_steps: 40
+  val_check_interval: 20
+  check_val_every_n_epoch: null  # count the interval across epochs
+  log_every_n_steps: 5

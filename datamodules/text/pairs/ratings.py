@@ -1,0 +1,86 @@
+"""Find a row's answers and how good each is, in any of the usual layouts."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from litpolicy.datamodules.readers.cells import parse_number
+from litpolicy.datamodules.readers.files import column_key
+from litpolicy.datamodules.readers.records import structured
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.types import Json
+
+MAX_ANSWERS = 64  # to one prompt, which makes 2,016 pairs
+# For each role, the names that are tried in turn.
+PAIR_ROLES = {
+    "answers": ("answers", "completions", "responses", "outputs", "generations", "candidates"),
+    "rating": ("ratings", "scores", "rewards", "rating", "score", "overall_score", "reward"),
+    "rank": ("ranks", "rank"),
+    "winner": ("winner", "better_response_id", "preferred", "preference"),
+    "chosen_rating": ("score_chosen", "chosen_score", "chosen_rating", "rating_chosen"),
+    "rejected_rating": ("score_rejected", "rejected_score", "rejected_rating", "rating_rejected"),
+    "margin": ("margin",),
+}
+_TEXT_FIELDS = ("response", "answer", "completion", "output", "text", "messages", "content")
+_NUMBERED = re.compile(r"(?:response|answer|completion|output|conversation)(?:_?([012])|_([ab]))")
+_TIES = ("tie", "both", "neither", "equal", "draw", "same")
+
+
+class Rated(NamedTuple):
+    """One answer as its cell has it. A higher rating is better, and NaN is none."""
+
+    cell: Any
+    rating: float
+
+
+def number_in(cell: object) -> float:
+    """Read a rating or a margin. These are small, so a comma in one is a decimal comma."""
+    value = parse_number(str(cell).replace(",", "."))
+    return value if math.isfinite(value) else math.nan
+
+
+def listed_answers(answers: object, cell_of: Callable[[str], Any], mapping: dict[str, str]) -> list[Rated]:
+    """Read a list of answers: objects that hold their rating, or anything else beside a list of ratings or ranks."""
+    cells = structured(answers)
+    require(isinstance(cells, list), f"its answers must be a list, not {brief(cells, 60)}")
+    require(len(cells) <= MAX_ANSWERS, f"its prompt has {len(cells):,} answers, and the limit is {MAX_ANSWERS}.")
+    found = [_object(cell, mapping) if isinstance(cell, dict) else Rated(cell, math.nan) for cell in cells]
+    for role, sign in (("rating", 1), ("rank", -1)):
+        ratings = structured(cell_of(role))
+        if isinstance(ratings, list):
+            require(len(ratings) == len(cells), f"it has {len(cells)} answers, but {len(ratings)} {role}s.")
+            return [Rated(one.cell, sign * number_in(rating)) for one, rating in zip(found, ratings, strict=True)]
+    return found
+
+
+def _object(answer: Json, mapping: dict[str, str]) -> Rated:
+    fields = {column_key(name): value for name, value in answer.items() if value is not None}
+
+    def field(role: str, names: tuple[str, ...]) -> Any:
+        tried = (column_key(mapping[role]), *names) if role in mapping else names
+        return next((fields[name] for name in tried if name in fields), None)
+
+    rating = field("rating", PAIR_ROLES["rating"])
+    value = -number_in(field("rank", PAIR_ROLES["rank"])) if rating is None else number_in(rating)
+    return Rated(field("completion", _TEXT_FIELDS), value)
+
+
+def numbered_columns(names: list[str]) -> dict[str, str]:
+    """Find two columns such as response_a and response_b. Returns each one's name by its letter or digit."""
+    matches = [match for match in map(_NUMBERED.fullmatch, sorted(names)) if match]
+    return {match[1] or match[2]: match[0] for match in matches} if len(matches) == 2 else {}
+
+
+def ratings_by_winner(winner: object, endings: list[str]) -> list[float]:
+    """Rate two numbered answers. The winner is named by its column's letter or digit, and a 0 that is none is a tie."""
+    word = column_key(str(winner).removesuffix(".0"))
+    if winner is None or not word:
+        return [math.nan, math.nan]
+    named = re.fullmatch(r"(?:\w+_)?([ab])|\D*(\d)", word)
+    ending = named and (named[1] or named[2])
+    if ending in endings:
+        return [float(ending == other) for other in endings]
+    if ending == "0" or word.startswith(_TIES):
+        return [0.0, 0.0]
+    raise UsageError(f"its winner is '{brief(winner, 40)}', which is not {', '.join(endings)} or tie.")

@@ -1,0 +1,136 @@
+"""Direct preference optimisation (Rafailov et al. 2023, arXiv:2305.18290).
+
+With the losses of IPO (arXiv:2310.12036) and robust DPO (arXiv:2403.00409).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from litpolicy.datamodules.text.tokens import Row
+from litpolicy.errors import listing, require
+from litpolicy.runtime.types import Checkpoint, Metrics
+
+from .language.preferences.algorithm import PreferenceAlgorithm
+from .language.preferences.encoder import Pairs
+from .language.preferences.pieces import PairPiece
+from .language.preferences.reference import ReferenceLogProbs
+from .language.watching.answers import HeldOutAnswers, Scored
+
+Loss = Literal["sigmoid", "ipo", "robust", "sigmoid_norm", "sft"]
+
+
+def preference_loss(name: Loss, log_ratios: Tensor, lengths: Tensor, beta: float, label_smoothing: float) -> Tensor:
+    """Compute each pair's loss. log_ratios, the summed log π − log π_ref, and lengths: (2, pairs), chosen first."""
+    chosen, rejected = log_ratios / lengths if name in ("ipo", "sigmoid_norm") else log_ratios
+    lead = chosen - rejected
+    if name == "ipo":
+        return (lead - 1 / (2 * beta)).square()
+    if name == "robust":
+        as_labelled = -(1 - label_smoothing) * logsigmoid(beta * lead)
+        return (as_labelled + label_smoothing * logsigmoid(-beta * lead)) / (1 - 2 * label_smoothing)
+    return -logsigmoid(beta * lead)
+
+
+class DPO(PreferenceAlgorithm):
+    """Make the chosen answer of each pair likelier than the rejected one, relative to the starting model.
+
+    Args:
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/. It is also the reference.
+        beta: How strongly the policy is held to the reference.
+        loss_type: One loss, or a list of them to add up.
+        loss_weights: One for each loss. Unset: all 1.
+        label_smoothing: For the robust loss, the share of pairs that are taken to be labelled the wrong way round.
+        lr: The peak learning rate. An adapter needs 10 to 100 times the default.
+        val_answers: How many validation prompts are answered, for the task's metrics and for TensorBoard.
+        test_answers: How many test prompts are. Where the task has no metrics, only the four that are shown.
+    """
+
+    metric_names = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward")
+
+    def __init__(
+        self,
+        model_name_or_path: str,
+        *,
+        beta: float = 0.1,
+        loss_type: Loss | list[Loss] = "sigmoid",
+        loss_weights: list[float] | None = None,
+        label_smoothing: float = 0.0,
+        lr: float = 1e-6,
+        val_answers: int = 8,
+        test_answers: int = 256,
+        **settings: Any,
+    ) -> None:
+        super().__init__(model_name_or_path, lr=lr, **settings)
+        names = [loss_type] if isinstance(loss_type, str) else loss_type
+        weights = [1.0] * len(names) if loss_weights is None else loss_weights
+        require(0 < beta < math.inf, "model.beta must be above 0.")
+        require(names and set(names) <= set(get_args(Loss)), f"model.loss_type takes {listing(get_args(Loss))}.")
+        require(len(weights) == len(names), f"model.loss_weights has {len(weights)} for {len(names)} losses.")
+        require(all(map(math.isfinite, weights)), "model.loss_weights must be finite numbers.")
+        require(0 <= label_smoothing < 0.5, "model.label_smoothing must be at least 0 and below 0.5.")
+        require("robust" in names or not label_smoothing, "model.label_smoothing is for model.loss_type robust.")
+        self.beta = beta
+        self.losses = list(zip(names, weights, strict=True))
+        self.label_smoothing = label_smoothing
+        self._reference = ReferenceLogProbs(self.lm, self.autocast)
+        self._answers = HeldOutAnswers(self, val_answers, test_answers)
+
+    def compare(self, piece: PairPiece) -> dict[str, Tensor]:
+        """Compute the losses from the two answers' log-probabilities."""
+        by_sequence = piece.sums(self.lm.score(piece.inputs).log_probs)
+        if self._is_the_reference:
+            self._reference.remember(piece.sequences, by_sequence.detach())
+        log_ratios = piece.sides(by_sequence - self._reference.of(piece.sequences, piece.device))
+        loss = by_sequence.new_zeros(len(piece.pairs))
+        for name, weight in self.losses:
+            if name == "sft":  # so that the mean over the pairs is the mean over all chosen tokens
+                part = -piece.sides(by_sequence)[0] / self.mean_length
+            else:
+                part = preference_loss(name, log_ratios, piece.lengths, self.beta, self.label_smoothing)
+            loss = loss + weight * part
+        chosen, rejected = self.beta * log_ratios.detach()
+        return {"loss": loss, "margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
+
+    # The reference
+
+    @property
+    def _is_the_reference(self) -> bool:
+        """Whether no step has been taken, so that the policy's own pass serves for both."""
+        return self.trainer.state.fn == "fit" and self.global_step == 0
+
+    def before_comparing(self, rows: Sequence[Row]) -> None:
+        """Run the reference on the answers that it has not seen."""
+        if not self._is_the_reference:
+            self._reference.compute([tokens for row in rows for tokens in row.sequences])
+
+    def after_comparing(self) -> None:
+        """Share those values with the other processes."""
+        self._reference.share(self.trainer.world_size)
+
+    def needs_reference(self, stage: str) -> bool:
+        """Keep the starting weights wherever pairs are compared."""
+        return stage != "predict"
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add the reference's log-probabilities."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"]["reference_log_probs"] = self._reference.stored()
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Take them up."""
+        super().on_load_checkpoint(checkpoint)
+        self._reference.restore(checkpoint["litpolicy"]["reference_log_probs"])
+
+    # Rows and answers
+
+    def prepare_rows(self) -> None:
+        """Tokenise each answer after its prompt."""
+        self.data.tokenise(Pairs(self.lm.tokeniser, self.lm.source.max_positions))
+
+    def answer_held_out(self, split: str) -> tuple[Scored, Metrics]:
+        """Answer some held-out prompts: a higher margin alone does not show that the answers got better."""
+        return self._answers.score(split)

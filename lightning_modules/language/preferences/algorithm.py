@@ -1,0 +1,178 @@
+"""What DPO and reward models share: an update over pairs, and their scores on held-out pairs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text.pairs.wording import length_warning
+from litpolicy.datamodules.text.tokens import Row
+from litpolicy.lightning_modules.core.distributed import all_gather
+from litpolicy.lightning_modules.core.means import mean_by_name
+from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
+from litpolicy.lightning_modules.language.watching.answers import Scored
+from litpolicy.lightning_modules.language.watching.scores import ScoredRow, Weighing
+from litpolicy.lm.engine import evaluating
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.memory import explaining_out_of_memory
+from litpolicy.runtime.messages import in_batches
+from litpolicy.runtime.types import Metrics, Mode
+from litpolicy.tasks.outcome import Outcome
+
+from .pieces import PairPiece, pair_pieces
+
+ROWS_AT_ONCE = 256  # in evaluation, whatever data.batch_size is
+
+
+class PreferenceAlgorithm(LanguageAlgorithm):
+    """Learns from pairs of a better and a worse answer. A subclass writes `compare`.
+
+    Attributes:
+        mean_length: The mean number of targets in a chosen answer, in the update or the split that is being compared.
+    """
+
+    def __init__(self, model_name_or_path: str, **settings: Any) -> None:
+        super().__init__(model_name_or_path, **settings)
+        self.turn_dropout_off("treat the two answers of a pair differently")
+        self.mean_length = 1.0
+
+    # What a subclass supplies
+
+    def compare(self, piece: PairPiece) -> dict[str, Tensor]:
+        """Run one pass. Returns each pair's `loss`, the `margin` by which its chosen answer leads, and any metrics."""
+        raise NotImplementedError
+
+    def before_comparing(self, rows: Sequence[Row]) -> None:
+        """Do any work that must precede the passes over some rows."""
+
+    def after_comparing(self) -> None:
+        """Do any work that follows an update or an evaluation, on all processes together."""
+
+    def answer_held_out(self, split: str) -> tuple[Scored, Metrics]:
+        """Answer some held-out prompts, if the model writes text, and return the task's scores."""
+        return {}, {}
+
+    # Training
+
+    def before_reading(self, data: object) -> None:
+        """Have the rows read as pairs."""
+        if isinstance(data, TextRows):
+            data.read_as("pairs")
+
+    def remarks_on(self, example: Example) -> list[str]:
+        """Tell a preview which answers are the better ones."""
+        return [
+            f"  Its answer {chosen + 1} is better than answer {rejected + 1}." for chosen, rejected in example.pairs
+        ]
+
+    def update(self, batches: list[list[Row]]) -> None:
+        """Pack all the update's pairs together, add up the passes' gradients, and step once."""
+        rows = [row for batch in batches for row in batch]
+        total = self._count_pairs(rows)
+        self.before_comparing(rows)
+        pieces = pair_pieces(rows, self.lm)
+        if len(pieces) > 1:
+            self.make_gradients()
+        for piece in pieces:
+            values = self._compare(piece)
+            loss = values["loss"].sum() / total
+            loss.backward()
+            self.train_means.update({name: value.mean() for name, value in values.items()}, len(piece.pairs))
+        self.apply_gradients(self.trained_parameters())
+        self.after_comparing()
+
+    def _count_pairs(self, rows: Sequence[Row]) -> int:
+        """Count the pairs of all processes, and set `mean_length`."""
+        lengths = [sum(row.sequences[index].count for index in pair.chosen) for row in rows for pair in row.pairs]
+        total = self.global_count(len(lengths))
+        self.mean_length = self.global_count(sum(lengths)) / max(total, 1)
+        return total
+
+    def _compare(self, piece: PairPiece) -> dict[str, Tensor]:
+        with self.autocast():
+            values = self.compare(piece)
+        accuracy = (values["margin"].detach().sign() + 1) / 2  # a model without a preference is right half the time
+        return {"loss": values["loss"], "accuracy": accuracy} | values
+
+    # Evaluation
+
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Select on the held-out loss."""
+        return "val/loss", "min"
+
+    def validation_step(self, batch: list[Row], batch_idx: int) -> None:
+        """Do nothing yet: in larger batches, more pairs share their prompt."""
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        """Score the validation split."""
+        if not self.trainer.sanity_checking:
+            self.publish("val", self.evaluate_start("val"))
+        if self.trainer.state.fn == "validate":
+            self._warn_of_length()
+
+    def on_test_epoch_end(self) -> None:
+        """Score the test split."""
+        self.publish("test", self.evaluate_start("test"))
+        self._warn_of_length()
+
+    def on_train_end(self) -> None:
+        """Judge the best weights by their validation, where no test will follow."""
+        super().on_train_end()
+        if not self.evaluated_rows("test"):
+            self._warn_of_length()
+
+    def evaluate_start(self, split: str) -> Metrics:
+        """Score the pairs of a held-out split, beside the rule that the longer answer wins."""
+        shares = all_gather(self._score_pairs(split), self.trainer.world_size)
+        by_row = {row: pairs for share in shares for row, pairs in share.items()}
+        if not by_row:
+            return {}
+        metrics = mean_by_name(pair for row in sorted(by_row) for pair in by_row[row])
+        weighing = Weighing(tuple(metrics), by_prompt=True)
+        scored, task_metrics = self.answer_held_out(split)
+
+        def renamed(scores: Metrics) -> Metrics:
+            return {f"answer_{name}" if name in weighing.names else name: value for name, value in scores.items()}
+
+        rows = []
+        for row in sorted(by_row):
+            answer, scores = scored.get(row, (None, {}))
+            rows.append(ScoredRow(mean_by_name(by_row[row]) | renamed(scores), answer, len(by_row[row])))
+        return metrics | renamed(task_metrics) | self.take_scores(split, rows, weighing)
+
+    def _score_pairs(self, split: str) -> dict[int, list[Metrics]]:
+        """Score this process's share of a split. Rows with the same prompt stay together, to share its tokens."""
+        order = np.argsort(self.data.prompt_groups(split)[: self.evaluated_rows(split)], kind="stable")
+        rows = self.data.token_rows(split, np.array_split(order, self.trainer.world_size)[self.global_rank].tolist())
+        self._count_pairs(rows)
+        by_row: defaultdict[int, list[Metrics]] = defaultdict(list)
+        with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
+            for part in in_batches(range(len(rows)), ROWS_AT_ONCE, f"Scoring {split}"):
+                batch = [rows[index] for index in part]
+                self.before_comparing(batch)
+                for piece in pair_pieces(batch, self.lm):
+                    columns = {name: value.tolist() for name, value in self._compare(piece).items()}
+                    for index, (row, pair) in enumerate(zip(piece.rows, piece.pairs, strict=True)):
+                        own = {name: values[index] for name, values in columns.items()}
+                        by_row[row].append(own | length_metrics(own["accuracy"], pair.longer_wins))
+        self.after_comparing()
+        return dict(by_row)
+
+    def _warn_of_length(self) -> None:
+        warning = length_warning(Outcome.of(self.record.final_results()))
+        if warning is not None:
+            self.warnings.add(warning)
+
+
+def length_metrics(accuracy: float, longer_wins: float) -> Metrics:
+    """Compare one pair's verdict with the rule that the longer answer wins. Equal lengths have no longer answer."""
+    metrics = {"longer_wins": longer_wins, "gain_over_length": accuracy - longer_wins}
+    if longer_wins != 0.5:
+        metrics["prefers_longer"] = accuracy if longer_wins else 1 - accuracy
+    return metrics

@@ -1,0 +1,63 @@
+"""The starting policy's log-probability of each answer, computed once."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from litpolicy.datamodules.readers.cache import digest
+from litpolicy.lightning_modules.core.distributed import all_gather
+from litpolicy.lm.model import LanguageModel
+from litpolicy.lm.packing import Tokens
+from litpolicy.runtime.types import Json
+
+from .pieces import sum_by_sequence
+
+
+class ReferenceLogProbs:
+    """Remembers them by their tokens. All processes share them, since a pair may go to another in the next epoch."""
+
+    def __init__(self, lm: LanguageModel, autocast: Callable[[], AbstractContextManager[None]]) -> None:
+        self._lm = lm
+        self._autocast = autocast
+        self._known: dict[int, float] = {}
+        self._unshared: dict[int, float] = {}
+
+    def compute(self, sequences: list[Tokens]) -> None:
+        """Run the reference on the sequences that are new. Never do so between a forward pass and its backward."""
+        new = list({_key(tokens): tokens for tokens in sequences if _key(tokens) not in self._known}.values())
+        assert self._lm.reference is not None
+        with torch.no_grad(), self._lm.reference.active(), self._autocast():
+            for inputs in self._lm.passes(new):
+                own = [new[index] for index in inputs.sequences]
+                self.remember(own, sum_by_sequence(self._lm.score(inputs).log_probs, own))
+
+    def remember(self, sequences: list[Tokens], log_probs: Tensor) -> None:
+        """Keep values that the policy gave while it was still the reference."""
+        found = dict(zip(map(_key, sequences), log_probs.tolist(), strict=True))
+        self._known |= found
+        self._unshared |= found
+
+    def of(self, sequences: list[Tokens], device: torch.device) -> Tensor:
+        """Look some up: (sequences,)."""
+        return torch.tensor([self._known[_key(tokens)] for tokens in sequences], device=device)
+
+    def share(self, processes: int) -> None:
+        """Learn what the other processes have computed. All must call this together."""
+        for share in all_gather(self._unshared, processes):
+            self._known |= share
+        self._unshared = {}
+
+    def stored(self) -> Json:
+        """Return them for a checkpoint, so that a resumed run neither computes them again nor rounds them otherwise."""
+        keys = torch.tensor(list(self._known), dtype=torch.int64)
+        return {"keys": keys, "log_probs": torch.tensor(list(self._known.values()), dtype=torch.float32)}
+
+    def restore(self, stored: Json) -> None:
+        """Take up what `stored` gave."""
+        self._known = dict(zip(stored["keys"].tolist(), stored["log_probs"].tolist(), strict=True))
+
+
+def _key(tokens: Tokens) -> int:
+    return digest(tokens.ids.tobytes() + tokens.is_target.tobytes())
