@@ -25,8 +25,9 @@ Loss = Literal["sigmoid", "ipo", "robust", "sigmoid_norm", "sft"]
 
 def preference_loss(name: Loss, log_ratios: Tensor, lengths: Tensor, beta: float, label_smoothing: float) -> Tensor:
     """Compute each pair's loss. log_ratios, the summed log π − log π_ref, and lengths: (2, pairs), chosen first."""
-    chosen, rejected = log_ratios / lengths if name in ("ipo", "sigmoid_norm") else log_ratios
-    lead = chosen - rejected
+    if name in ("ipo", "sigmoid_norm"):
+        log_ratios = log_ratios / lengths
+    lead = log_ratios[0] - log_ratios[1]
     if name == "ipo":
         return (lead - 1 / (2 * beta)).square()
     if name == "robust":

@@ -73,7 +73,7 @@ def prediction_table(rows: list[int], examples: list[Example | None], answers: l
         lines.append(
             {
                 "row": row,
-                "prompt": as_cell(example and example.asked),
+                "prompt": as_cell(example.asked if example else None),
                 "answer": answer.text if answer else "",
                 "stopped": bool(answer and answer.stopped),
                 "note": "" if answer else why_not,

@@ -113,7 +113,7 @@ class Scorer(PreferenceAlgorithm):
                 if answer and len(ids) < limit:
                     texts[row, place] = Tokens.of(ids, [0])
         keys = list(texts)
-        found = {}
+        found: dict[tuple[int, int], float] = {}
         for inputs in self.lm.passes(list(texts.values())):
             found.update(zip((keys[index] for index in inputs.sequences), self.scores(inputs).tolist(), strict=True))
         lines = []
@@ -136,7 +136,7 @@ class Scorer(PreferenceAlgorithm):
 
 def _line(example: Example | None, scores: list[float | None]) -> Json:
     if example is None or not scores:
-        return {"prompt": display.as_cell(example and example.prompt), "note": "no answer to score"}
+        return {"prompt": display.as_cell(example.prompt if example else None), "note": "no answer to score"}
     line: Json = {"prompt": display.as_cell(example.prompt)}
     if len(scores) == 1:
         line |= {"answer": display.last_words(example.answers[0]), "score": scores[0]}

@@ -101,7 +101,7 @@ class Scores:
     def table(self) -> pd.DataFrame:
         """Make one line for each row, with its number in the input, its prompt, the answer and its metrics."""
         numbers = range(len(self._rows))
-        asked = [example and example.asked for example in self._data.examples(self._split, numbers)]
+        asked = [example.asked if example else None for example in self._data.examples(self._split, numbers)]
         answers = [row.answer for row in self._rows]
         columns: Json = {"row": self._data.file_rows(self._split)[: len(numbers)]}
         sources = self._data.source_names(self._split, numbers)
