@@ -1,6 +1,6 @@
 """Kill runs at random moments, break their rewards, and fill a disk under them.
 
-python benchmarks/stress.py [--runs 50] [--small-disk FOLDER]
+python benchmarks/stress.py [--runs 50] [--small-disk FOLDER] [--sharded]
 
 Every one must end within a minute with a status other than 0, and the same line must then resume to the unbroken run's
 last weights, export and report. The folder should be a file system of its own that may be filled, as from
@@ -33,12 +33,13 @@ SIGNALS = [  # the signal, the processes, and whether it waits for a save
 FAULTS = list(itertools.product(("raise", "exit", "hang"), ("training", "validation"), (1, 2)))
 FAILING = ("--model.rewards=support.failing_rewards.plain", "--model.reward_timeout=3")
 FAILING += ("--trainer.callbacks+=support.failing_rewards.Phases",)
+SHARDED = ("sft", "grpo", "ppo", "dpo")
 RUN = Path("runs/broken/version_0")
 
 
-def line_for(jobs, algorithm, processes):
+def line_for(jobs, algorithm, processes, *flags):
     rewards = FAILING if algorithm in ("grpo", "ppo") else ()
-    return *jobs.job(algorithm, processes), *rewards, "--trainer.log_every_n_steps=3", OFTEN
+    return *jobs.job(algorithm, processes), *rewards, "--trainer.log_every_n_steps=3", OFTEN, *flags
 
 
 def outcome(jobs, run):
@@ -52,10 +53,10 @@ def wait_for(condition, ranks):
         time.sleep(0.0002)
 
 
-def unbroken(jobs, algorithm, processes):
+def unbroken(jobs, algorithm, processes, *flags):
     """Its outcome, and the seconds from its first checkpoint to its end."""
     run = Path(f"runs/{algorithm}{processes}/version_0")
-    ranks = jobs.start(*line_for(jobs, algorithm, processes), f"--name={run.parent.name}", processes=processes)
+    ranks = jobs.start(*line_for(jobs, algorithm, processes, *flags), f"--name={run.parent.name}", processes=processes)
     wait_for((run / "checkpoints/last.ckpt").exists, ranks)
     start = time.perf_counter()
     assert jobs.finish(ranks) == [0] * processes
@@ -78,8 +79,12 @@ def kill(jobs, line, way, seconds, rng):
     wait_for((RUN / "config.yaml" if rng.random() < 0.2 else RUN / "checkpoints/last.ckpt").exists, ranks)
     time.sleep(rng.uniform(0, seconds * (0.6 if in_a_save else 1)))
     if in_a_save:
-        wait_for(lambda: any((RUN / f"checkpoints/.{n}.ckpt.partial").exists() for n in ("last", "best")), ranks)
-    victim = ranks[0] if in_a_save else rng.choice(ranks)
+        shards = set(RUN.glob("checkpoints/shards/*"))
+        wait_for(
+            lambda: any(RUN.glob("checkpoints/.*.partial")) or set(RUN.glob("checkpoints/shards/*")) - shards, ranks
+        )
+        time.sleep(rng.uniform(0, 0.05) if shards else 0)
+    victim = ranks[0] if in_a_save and not shards else rng.choice(ranks)
     if victim.is_alive():
         with suppress(ProcessLookupError):
             os.kill(victim.pid, getattr(signal, name))
@@ -117,8 +122,10 @@ def fill_and_resume(jobs, algorithm, disk):
     return found
 
 
-def trials(jobs, rng):
+def trials(jobs, rng, sharded):
     """Signals and failing rewards, in turn, each over the algorithms that it applies to."""
+    if sharded:
+        yield from zip(itertools.cycle(SHARDED), itertools.cycle([SIGNALS[2], SIGNALS[3], SIGNALS[3]]))
     signals = zip(itertools.cycle(jobs.ALGORITHMS), itertools.cycle(SIGNALS))
     for fault in itertools.cycle(FAULTS):
         yield next(signals)
@@ -129,20 +136,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=50)
     parser.add_argument("--small-disk", type=lambda name: Path(name).resolve())
+    parser.add_argument("--sharded", action="store_true", help="SIGKILL to runs under fsdp on two processes")
     arguments, rng, counts = parser.parse_args(), random.Random(0), Counter()
     disk = arguments.small_disk
     if disk and shutil.disk_usage(disk).total > 1 << 28:
         raise SystemExit(f"{disk} is on a file system of over 256 MiB, which this script will not fill.")
     with scratch_jobs() as jobs:
-        whole = {key: unbroken(jobs, *key) for key in itertools.product(jobs.ALGORITHMS, (1, 2))}
+        flags = (jobs.FSDP, "--trainer.max_steps=6") if arguments.sharded else ()
+        kinds = itertools.product(SHARDED, [2]) if flags else itertools.product(jobs.ALGORITHMS, (1, 2))
+        whole = {key: unbroken(jobs, *key, *flags) for key in kinds}
         for algorithm in jobs.ALGORITHMS if disk else ():
             assert fill_and_resume(jobs, algorithm, disk) == whole[algorithm, 1][0]
-        for algorithm, way in trials(jobs, rng):
+        for algorithm, way in trials(jobs, rng, arguments.sharded):
             if counts.total() == arguments.runs:
                 break
             processes = way[1] if way in SIGNALS else way[2]
             expected, seconds = whole[algorithm, processes]
-            line = *line_for(jobs, algorithm, processes), f"--name={RUN.parent.name}"
+            line = *line_for(jobs, algorithm, processes, *flags), f"--name={RUN.parent.name}"
             shutil.rmtree(RUN.parent, ignore_errors=True)
             stopped = kill(jobs, line, way, seconds, rng) if way in SIGNALS else break_reward(jobs, line, way, rng)
             assert not any(ended(jobs, jobs.start(*line, processes=processes))), Path("process0.log").read_text()

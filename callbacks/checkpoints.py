@@ -13,7 +13,14 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, PREVIOUS, AtomicIO, duplicate
+from litpolicy.lightning_modules.core.checkpoint_files import (
+    BEST,
+    LAST,
+    PREVIOUS,
+    AtomicIO,
+    duplicate,
+    remove_unused_shards,
+)
 from litpolicy.lightning_modules.core.lightning_internals import is_trial, stop_watching_children
 from litpolicy.runtime.messages import log
 
@@ -112,6 +119,8 @@ class Checkpoints(Checkpoint):
         trainer.save_checkpoint(self.folder / BEST if is_best else last, weights_only=False)
         if is_best and trainer.is_global_zero:
             duplicate(self.folder / BEST, last)
+        if trainer.is_global_zero:
+            remove_unused_shards(self.folder)
         trainer.strategy.barrier()
         self._saved = _progress(trainer, module)
         self._saved_time = time.monotonic()

@@ -50,24 +50,28 @@ class Export(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Write the export. By now the best weights and the report are in place, whatever the callbacks' order."""
-        if self._folder is None or not trainer.is_global_zero or is_trial(trainer):
+        if self._folder is None or is_trial(trainer):
             return
         module = cast(Algorithm, pl_module)
-        folder = self._folder
         if stage == "fit":
-            with updating(folder) as scratch:
-                module.export(scratch, merge_lora=self.merge_lora)
-                _describe(module, scratch)
-                if is_already_tested(folder.parent, module):  # a finished run, launched again
-                    for name in (CARD, *_findings(module)):
-                        if (folder / name).is_file():
-                            (scratch / name).unlink()
-            self._written = True
+            with module.ready_to_export(merge_lora=self.merge_lora):
+                if trainer.is_global_zero:
+                    self._write(module, self._folder)
         elif stage == "test" and self._written and trainer.ckpt_path is None:
-            with updating(folder) as scratch:
+            with updating(self._folder) as scratch:
                 _describe(module, scratch)
         if stage == "fit" and self.upload_after_fit:
             self.upload()
+
+    def _write(self, module: Algorithm, folder: Path) -> None:
+        with updating(folder) as scratch:
+            module.export(scratch, merge_lora=self.merge_lora)
+            _describe(module, scratch)
+            if is_already_tested(folder.parent, module):  # a finished run, launched again
+                for name in (CARD, *_findings(module)):
+                    if (folder / name).is_file():
+                        (scratch / name).unlink()
+        self._written = True
 
     def check_access(self, trainer: Trainer) -> None:
         """Prove, once, that the upload can work."""

@@ -11,6 +11,7 @@ from litpolicy.callbacks import Checkpoints
 from litpolicy.callbacks.progress import Progress
 from litpolicy.callbacks.run.processes import environment_without_srun, launched_shape
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.lightning_modules import FullyShardedStrategy
 from litpolicy.runtime.types import Json
 
 TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -32,11 +33,16 @@ def make_trainer(config: Json, checkpoints: Checkpoints, preferred_precision: Ca
         environment = environment_without_srun(config["num_nodes"])
         if environment is not None:
             config["plugins"] = [*plugins, environment]
+    is_sharded = config["strategy"] == "fsdp"
     try:
         if config["precision"] is None and not plugins:
             probe = Trainer(barebones=True, devices=1, accelerator=config["accelerator"], plugins=config["plugins"])
             config["precision"] = preferred_precision(probe)
-        return Trainer(**config)
+        if not is_sharded:
+            return Trainer(**config)
+        trainer = Trainer(**config | {"strategy": FullyShardedStrategy()})
+        is_alone = trainer.num_devices * trainer.num_nodes == 1
+        return Trainer(**config | {"strategy": "auto"}) if is_alone else trainer
     except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise UsageError(f"trainer: {brief(error, 300)}") from error
 

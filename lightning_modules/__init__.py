@@ -1,5 +1,6 @@
 """The algorithms, and the classes to write new ones on."""
 
+from .core.strategy import FullyShardedStrategy
 from .dpo import DPO
 from .grpo import GRPO
 from .iql import IQL
@@ -16,6 +17,7 @@ __all__ = [
     "IQL",
     "PPO",
     "SFT",
+    "FullyShardedStrategy",
     "OfflineAlgorithm",
     "Policy",
     "RewardModel",

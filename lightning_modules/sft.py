@@ -124,7 +124,10 @@ class SFT(LanguageAlgorithm):
     def evaluate_start(self, split: str) -> Metrics:
         """Measure the loss, and write only the answers that are shown: an untrained model seldom stops."""
         count = self.evaluated_rows(split)
-        batches = torch.arange(count)[self.global_rank :: self.trainer.world_size].split(self.data.batch_size)
+        processes = self.trainer.world_size
+        batches = [
+            rows[self.global_rank :: processes] for rows in torch.arange(count).split(self.data.batch_size * processes)
+        ]
         with evaluating(self.lm.network), torch.no_grad(), self.autocast(), explaining_out_of_memory():
             for rows in progress(batches, f"Scoring {split} before training", "batch"):
                 self.validation_step(self.data.fetch(split, rows), 0)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from litpolicy.runtime.formats import VERSIONS, check_version
+from litpolicy.runtime.shards import own_rows, shard_of, whole_on_host
 
 from .engine import Engine, Scores
 from .hub.location import require_complete
 from .hub.multimodal import tower_weights
 from .hub.source import Source, loading
 from .packing import Pass
+from .sharding.network import sharded_network_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,9 +32,8 @@ class Critic(nn.Module):
         self.head = nn.Linear(policy.get_output_embeddings().weight.shape[1], 1)
         for weight in self.head.parameters():
             nn.init.zeros_(weight)  # random values would put noise into the first advantages, and into the backbone
-        frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
-        self.backbone = copy.deepcopy(policy, frozen) if separate else None
-        self.engine = None if self.backbone is None else Engine(self.backbone)
+        self.engine = _second_engine(policy) if separate else None
+        self.backbone = None if self.engine is None else self.engine.model
 
     def forward(self, inputs: Pass, policy: Scores) -> Tensor:
         """Return the value of the state before each target of a pass, in fp32."""
@@ -53,7 +54,8 @@ class Critic(nn.Module):
         """Write the trained weights beside an export."""
         from safetensors.torch import save_file
 
-        weights = {name: weight.detach().cpu().contiguous() for name, weight in self._trained().items()}
+        on_host = {name: whole_on_host(weight) for name, weight in self._trained().items()}
+        weights = {name: weight.contiguous() for name, weight in on_host.items() if weight is not None}
         save_file(weights, folder / FILE, {"format_version": str(VERSIONS["export"])})
 
     def load(self, source: Source) -> bool:
@@ -73,11 +75,20 @@ class Critic(nn.Module):
                 del weights[name]
         fits = _shapes(weights) == _shapes(self._trained())
         if fits:
-            self.load_state_dict(weights, strict=False)
+            for name, weight in self._trained().items():
+                shard_of(weight).detach().copy_(own_rows(weights[name], shard_of(weight)))
         return fits
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+
+def _second_engine(policy: "PreTrainedModel") -> Engine:
+    sharded = sharded_network_of(policy)
+    if sharded is not None:
+        return sharded.clone().engine
+    frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
+    return Engine(copy.deepcopy(policy, frozen))
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:

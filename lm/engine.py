@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -56,7 +57,12 @@ class Scores:
 class Engine:
     """Runs a stock transformers model. It starts on the plain path; `self_check` opens the fast ones that it proves.
 
+    Args:
+        sharded_units: The parts of a sharded model that are gathered together, with the whole model last.
+        dtype: What a sharded model's weights are gathered in.
+
     Attributes:
+        may_copy_weights: Whether decoding may make copies of the weights in a form that suits it.
         fused: The layers that have been given a faster forward.
         packs: Whether passes are prefix trees.
         flex: Whether their attention is FlexAttention.
@@ -69,13 +75,18 @@ class Engine:
         closed: The fast paths that have failed, each with its warning.
     """
 
-    def __init__(self, model: "PreTrainedModel") -> None:
+    def __init__(
+        self, model: "PreTrainedModel", sharded_units: Sequence[Any] = (), dtype: torch.dtype | None = None
+    ) -> None:
         from transformers import AttentionInterface
 
         AttentionInterface.register(tree_attention.NAME, tree_attention.tree_attention)
         AttentionInterface.register(decode_attention.NAME, decode_attention.decode_attention)
         self.model = model
         self.config = model.config.get_text_config()
+        self.sharded_units = sharded_units
+        self._gathered_dtype = dtype or torch.float32
+        self.may_copy_weights = True
         self.packs = False
         self.flex = False
         self.packs_up_to = math.inf
@@ -97,10 +108,32 @@ class Engine:
         return device
 
     @property
+    def is_in_fp32(self) -> bool:
+        """Whether no weight is rounded to a shorter float."""
+        floats = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}
+        return floats | {self._gathered_dtype} == {torch.float32}
+
+    @property
     def base(self) -> "PreTrainedModel":
         """The transformers model, within any PEFT wrapper."""
         unwrap = getattr(self.model, "get_base_model", None)
         return self.model if unwrap is None else unwrap()
+
+    def layer_groups(self) -> Iterator[list[torch.nn.Module]]:
+        """Yield all of the model's layers, in groups whose weights are whole until the next is asked for."""
+        seen: set[torch.nn.Module] = set()
+        for unit in self.sharded_units:
+            unit.unshard()
+            yield [layer for layer in unit.modules() if layer not in seen]
+            unit.reshard()
+            seen.update(unit.modules())
+        if not self.sharded_units:
+            yield list(self.model.modules())
+
+    def end_pass(self) -> None:
+        """Let go of a sharded model's embeddings and head, unless a backward pass is to. They would go stale."""
+        if self.sharded_units and not torch.is_grad_enabled():
+            self.sharded_units[-1].reshard()
 
     def close(self, path: FastPath, problem: object) -> None:
         """Stop using a fast path, and those that need it, for the rest of the run."""
@@ -132,13 +165,10 @@ class Engine:
         useful = {index: tokens for index, tokens in enumerate(batch) if tokens.count}
         long = {index: tokens for index, tokens in useful.items() if len(tokens.ids) > self.packs_up_to}
         short = {index: tokens for index, tokens in useful.items() if index not in long}
-        layout = tree_passes if self.packs else padded_passes
-        passes = list(layout(short, budget))
-        if self.packs and self.device.type == "cpu" and budget >= 3 * SMALL_PASS:
-            # Where rows share little, passes of a third the size repeat little, and need less memory.
-            small = list(tree_passes(short, budget // 3))
-            passes = small if _tokens(small) <= 1.03 * _tokens(passes) else passes
-        return [*passes, *padded_passes(long, 1)]
+        if not self.packs:
+            return [*padded_passes(short, budget), *padded_passes(long, 1)]
+        layout = smallest_passes if self.device.type == "cpu" else tree_passes
+        return [*layout(short, budget), *padded_passes(long, 1)]
 
     def family_passes(self, batch: Sequence[Tokens], families: Sequence[Sequence[int]], budget: int) -> list[Pass]:
         """Cut a batch into passes without parting any family of sequences, such as the forks of an episode."""
@@ -177,6 +207,7 @@ class Engine:
             temperature=temperature,
             entropy=entropy,
         )
+        self.end_pass()
         return Scores(
             log_probs, entropies, is_top, hidden.flatten(0, -2)[predictor], output.aux_loss if router_loss else None
         )
@@ -187,6 +218,7 @@ class Engine:
             return self.score(inputs).hidden
         with self.intercepting_head(_first_position) as seen:
             self.forward(inputs)
+        self.end_pass()
         return seen[0].flatten(0, -2)[inputs.predictor.to(seen[0].device)]
 
     def last_states(self, inputs: Pass) -> Tensor:
@@ -195,6 +227,7 @@ class Engine:
         keeping = self.base.get_decoder().register_forward_hook(lambda _, given, output: seen.append(output[0]))
         with keeping, self.intercepting_head(_first_position) if self.head else nullcontext():
             self.forward(inputs)
+        self.end_pass()
         return seen[-1].flatten(0, -2)[inputs.predictor.to(seen[-1].device)]
 
     def forward(self, inputs: Pass, tree: tree_attention.Tree | None = None, **options: object) -> Any:
@@ -226,9 +259,12 @@ class Engine:
         """Move a packed pass's layout to the model's device."""
         assert inputs.depth is not None
         assert inputs.end is not None
-        return tree_attention.Tree(
+        tree = tree_attention.Tree(
             inputs.depth.to(self.device), inputs.end.to(self.device), self.flex, self._flex_proven
         )
+        if self.sharded_units:
+            tree.on_flex_error = partial(self.close, "flex")
+        return tree
 
     def plain(self) -> "PreTrainedModel":
         """Give the model its own attention back, and return it, to call or save as transformers would."""
@@ -251,6 +287,15 @@ class Engine:
 def _first_position(hidden: Tensor) -> Tensor:
     """Keep one position for the model's own head, whose logits we do not use."""
     return hidden[..., :1, :]
+
+
+def smallest_passes(batch: dict[int, Tokens], budget: int) -> list[Pass]:
+    """Pack trees for a CPU. Where rows share little, passes of a third the size repeat little, and need less memory."""
+    passes = list(tree_passes(batch, budget))
+    if budget < 3 * SMALL_PASS:
+        return passes
+    small = list(tree_passes(batch, budget // 3))
+    return small if _tokens(small) <= 1.03 * _tokens(passes) else passes
 
 
 def _tokens(passes: list[Pass]) -> int:

@@ -6,27 +6,34 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from litpolicy.errors import require
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.process import stop_keeping_freed_memory
+from litpolicy.runtime.shards import shard_of
 from litpolicy.runtime.types import Json
 
 from .engine import Engine, Scores
 from .hub import saving
-from .hub.loading import load_model, weights_fingerprint
+from .hub.loading import LoadOptions, load_model, weights_fingerprint
+from .hub.quantisation import import_bitsandbytes
 from .hub.source import Source, find_source
-from .memory_plan import CPU_PASS, Job, MemoryPlan, MemoryPlanner, Workload
-from .packing import Pass, Tokens
+from .memory_estimate import Job, MemoryPlan, Workload
+from .memory_plan import CPU_PASS, MemoryPlanner
+from .packing import Pass, Tokens, empty_pass
 from .reference import Reference
 from .sampling.draws import Sampling
 from .sampling.requests import Answer, Request, Stops
 from .sampling.sampler import Sampler
-from .self_check import check_continuing
+from .self_check import check_continuing, self_check
+from .sharding.blueprint import Blueprint
+from .sharding.network import Recipe, ShardedNetwork
 from .tokenising import Tokeniser
 
 if TYPE_CHECKING:
@@ -40,6 +47,7 @@ class ModelSettings:
     name_or_path: str
     revision: str | None = None
     lora: Json | None = None
+    quantization: Literal["nf4"] | None = None
     max_tokens_per_pass: int | None = None
     gradient_checkpointing: bool = False
     chat_template: str | None = None
@@ -58,6 +66,8 @@ class LanguageModel:
         engine: What runs it.
         fingerprint: Identifies the weights as they were loaded.
         reference: The weights to measure a KL penalty against, once `keep_reference` has been called.
+        sharded: What holds the weights, if they are spread over the processes.
+        whole_engine: What samples from such a model, once `whole` has been called.
     """
 
     network: "PreTrainedModel"
@@ -71,6 +81,9 @@ class LanguageModel:
         self.reference: Reference | None = None
         self.memory_plan: MemoryPlan | None = None
         self._planner: MemoryPlanner | None = None
+        self._workload: Workload | None = None
+        self.sharded: ShardedNetwork | None = None
+        self.whole_engine: Engine | None = None
         self._day = date.today()
 
     # The small files
@@ -109,38 +122,101 @@ class LanguageModel:
 
     # The weights
 
+    @property
+    def is_in_4_bits(self) -> bool:
+        """Whether the base is, by the settings or as it is stored."""
+        return self.settings.quantization is not None or self.source.is_quantised
+
     def plan_memory(self, workload: Workload, processes: int) -> None:
         """Choose a pass size that fits, or refuse the job, before any weights are downloaded."""
         settings = self.settings
-        job = Job(workload, settings.lora, settings.gradient_checkpointing, settings.max_tokens_per_pass)
+        self._check_4_bits(workload)
+        job = Job(
+            workload, settings.lora, settings.gradient_checkpointing, settings.max_tokens_per_pass, self.is_in_4_bits
+        )
         self._planner = MemoryPlanner(self.source, job, processes)
         plan = self._planner.choose(self.warnings)
-        if plan.weights + plan.training_state > plan.available / 4:
+        if plan.lasting > plan.available / 4 or workload.shards > 1 or self.is_in_4_bits:
             stop_keeping_freed_memory()
         self.memory_plan = plan
+        self._workload = workload
+
+    def _check_4_bits(self, workload: Workload) -> None:
+        name = self.settings.name_or_path
+        if not self.is_in_4_bits:
+            if self.source.adapter_needs_4_bits:
+                self.warnings.add(f"{name} was trained on a 4-bit base. For the same results, set model.quantization.")
+            return
+        require(
+            self.settings.lora is not None,
+            f"{name} is already quantised, so only an adapter can train. Set model.lora.",
+        )
+        require(workload.shards == 1, "4-bit weights cannot be sharded. Set trainer.strategy to ddp.")
+        import_bitsandbytes()
 
     def load(self, frozen_dtype: torch.dtype, seed: int) -> None:
-        """Load the weights. The seed decides how a new adapter starts."""
-        with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
-            torch.default_generator.manual_seed(seed)
-            self.network = load_model(
-                self.source,
-                lora=self.settings.lora,
-                frozen_dtype=frozen_dtype,
-                gradient_checkpointing=self.settings.gradient_checkpointing,
-                use_dropout=self.settings.use_dropout,
-                adapter_dropout=self.settings.adapter_dropout,
-                train_towers=self.settings.train_towers,
-            )
-        self.engine = Engine(self.network)
-        self.fingerprint = weights_fingerprint(self.network, new_adapter=self.source.adapter is None)
+        """Load the weights, on the main process alone if they are to be sharded. The seed starts a new adapter."""
+        settings = self.settings
+        device = torch.device("cpu") if self._workload is None else self._workload.device
+        options = LoadOptions(
+            lora=settings.lora,
+            frozen_dtype=frozen_dtype,
+            gradient_checkpointing=settings.gradient_checkpointing,
+            use_dropout=settings.use_dropout,
+            adapter_dropout=settings.adapter_dropout,
+            train_towers=settings.train_towers,
+            quantised_on=device if self.is_in_4_bits else None,
+        )
+        if self._workload is not None and self._workload.shards > 1:
+            self._load_in_shards(options, seed, device)
+        else:
+            network, self.fingerprint = self._read(options, seed)
+            self.engine = Engine(network)
+        self.network = self.engine.model
         self.is_loaded = True
         if self.reference is not None:  # it was of weights that these replace
             self.reference = Reference(self.trained_weights())
 
+    def _read(self, options: LoadOptions, seed: int) -> tuple["PreTrainedModel", str]:
+        with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
+            torch.default_generator.manual_seed(seed)
+            network = load_model(self.source, options)
+        return network, weights_fingerprint(network, new_adapter=self.source.adapter is None)
+
+    def _load_in_shards(self, options: LoadOptions, seed: int, device: torch.device) -> None:
+        network = None
+        shared: list[Any] = [None, None]
+        if dist.get_rank() == 0:
+            network, fingerprint = self._read(options, seed)
+            shared = [Blueprint.of(network), fingerprint]
+        dist.broadcast_object_list(shared)
+        blueprint, self.fingerprint = shared
+        with explaining_out_of_memory():
+            self.sharded = ShardedNetwork.scattered(network, Recipe(blueprint, self.source, options, device))
+        self.engine = self.sharded.engine
+
     def trained_weights(self) -> list[Tensor]:
-        """Return all the weights, or under LoRA the adapter's."""
-        return [weight for weight in self.network.parameters() if weight.requires_grad]
+        """Return all the weights, or under LoRA the adapter's. Of a sharded model, they are this process's shards."""
+        return [shard_of(weight) for weight in self.network.parameters() if weight.requires_grad]
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Make the model one that needs no other process to run, for sampling. All processes must enter together."""
+        if self.sharded is None or not self.engine.sharded_units:
+            yield
+            return
+        keep = self.engine.device.type == "cuda" and self._workload is not None and self._workload.samples_in_updates
+        with explaining_out_of_memory(), self.sharded.gathered(keep=keep) as engine:
+            if engine is not self.whole_engine:
+                self.whole_engine = engine
+                self_check(engine)
+            self.engine = engine
+            self.network = engine.model
+            try:
+                yield
+            finally:
+                self.engine = self.sharded.engine
+                self.network = self.engine.model
 
     def keep_reference(self) -> None:
         """Keep a copy of the trained weights as they are now, unless there is one already."""
@@ -149,7 +225,11 @@ class LanguageModel:
 
     def save(self, folder: Path, stops: Stops, *, algorithm: str, merge_lora: bool) -> None:
         """Write a folder that transformers or peft loads."""
-        saving.save_model(self.engine.plain(), self.source, stops, folder, algorithm=algorithm, merge_lora=merge_lora)
+        saving.save_model(self.plain(), self.source, stops, folder, algorithm=algorithm, merge_lora=merge_lora)
+
+    def plain(self) -> "PreTrainedModel":
+        """Return the model to save. Of a sharded one, it has the weights that have been gathered on this host."""
+        return self.engine.plain() if self.sharded is None else self.sharded.on_host()
 
     # Computing
 
@@ -161,15 +241,24 @@ class LanguageModel:
         return CPU_PASS if self.memory_plan is None else self.memory_plan.budget
 
     def passes(self, sequences: Sequence[Tokens], families: Sequence[Sequence[int]] = ()) -> list[Pass]:
-        """Cut sequences into forward passes that fit in memory. The sequences of one family stay in one pass."""
+        """Cut sequences into forward passes that fit in memory. The sequences of one family stay in one pass.
+
+        With a sharded model, all processes must call this together. Each gets as many passes, some perhaps empty.
+        """
         longest = max((len(tokens.ids) for tokens in sequences), default=0)
         if longest > self.engine.packs_up_to:
             self.warnings.add(
                 f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
             )
         if any(len(family) > 1 for family in families):
-            return self.engine.family_passes(sequences, families, self._budget_for(longest))
-        return self.engine.passes(sequences, self._budget_for(longest))
+            passes = self.engine.family_passes(sequences, families, self._budget_for(longest))
+        else:
+            passes = self.engine.passes(sequences, self._budget_for(longest))
+        if not self.engine.sharded_units:
+            return passes
+        most = torch.tensor(len(passes), device=self.engine.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return passes + [empty_pass()] * (int(most) - len(passes))
 
     def _budget_for(self, longest: int) -> int:
         """Raise the budget for a row that nearly fills it. Rows with the same prompt would each need a pass."""

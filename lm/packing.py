@@ -49,6 +49,13 @@ class Pass:
     mask: Tensor | None = None  # (rows, length)
 
 
+def empty_pass() -> Pass:
+    """Make a pass without a target, for a process that has no work left while others run a sharded model."""
+    nothing = torch.zeros(0, dtype=torch.int64)
+    ids = torch.zeros(1, 2, dtype=torch.int64)
+    return Pass([], ids, nothing, nothing, mask=torch.ones_like(ids))
+
+
 def joined_turns(turns: Iterable[Tokens]) -> list[Tokens]:
     """Join a conversation's turns, each with its whole history. One that does not extend the last starts a fork."""
     sequences: list[Tokens] = []

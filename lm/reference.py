@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from litpolicy.runtime.shards import distributed_weight
+
 
 class Reference:
     """A copy of the trained weights alone. Under LoRA that is the adapter, so one loaded from SFT is part of it."""
@@ -24,4 +26,9 @@ class Reference:
 
     def _swap(self) -> None:
         for index, weight in enumerate(self._weights):
-            weight.data, self._others[index] = self._others[index].to(weight.device), weight.data
+            other = self._others[index].to(weight.device)
+            if distributed_weight(weight) is None:
+                weight.data, self._others[index] = other, weight.data
+            else:  # the sharded model reads this very memory
+                self._others[index] = weight.detach().clone()
+                weight.detach().copy_(other)

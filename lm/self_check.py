@@ -48,10 +48,11 @@ def self_check(engine: Engine) -> list[str]:
         _attempt(engine, "fused", check.fused_layers)
         _attempt(engine, "head", check.head)
         _attempt(engine, "packs", check.packing)
-        if engine.packs:
+        if engine.packs and not engine.sharded_units:  # a sharded model decodes through a whole copy
             _attempt(engine, "decodes", check.decoding)
         if engine.decodes and on_cuda:
             _attempt(engine, "static_decoding", check.static_decoding)
+        engine.end_pass()
     engine.static_cache.clear()
     engine.flex = on_cuda and engine.packs and "flex" not in engine.closed
     engine.replays = engine.static_decoding and "replays" not in engine.closed
@@ -85,13 +86,14 @@ class _Check:
         self.engine = engine
         self.batch = _branching_batch(engine)
         self.tolerance = FP32_TOLERANCE
-        if any(weight.dtype != torch.float32 for weight in engine.model.parameters()):
+        if not engine.is_in_fp32:
             self.tolerance = max(BF16_TOLERANCE, SPREADS * self._spread())
 
     def fused_layers(self) -> str | None:
         inputs = next(padded_passes(self.batch, 1))
         expected = self.engine.forward(inputs).logits
-        self.engine.fused += fuse(self.engine.model)
+        for layers in self.engine.layer_groups():
+            self.engine.fused += fuse(self.engine.model, layers, is_sharded=bool(self.engine.sharded_units))
         if self._differs(self.engine.forward(inputs).logits, expected):
             return "fused ones do not give its logits"
         return None

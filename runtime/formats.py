@@ -16,7 +16,7 @@ from .types import Json
 T = TypeVar("T")
 
 # Raise one only together with a migration, and a test that opens a file of every earlier version.
-VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1, "rollouts": 1}
+VERSIONS = {"config": 1, "checkpoint": 1, "export": 1, "report": 1, "rollouts": 1, "shards": 1}
 _SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
 
 
@@ -40,12 +40,12 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Write a folder's entries to disk, where the system allows it, so that a rename outlasts a power cut."""
     with suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)

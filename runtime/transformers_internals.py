@@ -1,5 +1,8 @@
 """The one place that reaches into transformers' private parts."""
 
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,3 +28,15 @@ def attention_is_replaceable(model: "PreTrainedModel") -> bool:
 def is_stateful(model: "PreTrainedModel") -> bool:
     """Whether a model says that it carries a recurrent state. Later releases say so in `layer_types` alone."""
     return bool(getattr(model, "_is_stateful", False))
+
+
+@contextmanager
+def reading_unmapped() -> Iterator[None]:
+    """Have `from_pretrained` read each tensor of a safetensors file by itself, as it does on Windows."""
+    names = vars(importlib.import_module("transformers.modeling_utils"))
+    opening = names["safe_open"]
+    names["safe_open"] = lambda *given, **options: opening(*given, **options | {"backend": "pread"})
+    try:
+        yield
+    finally:
+        names["safe_open"] = opening

@@ -42,7 +42,15 @@ NOT_RUN_HERE = (
     "torchrun ",
 )
 # Public classes that no config names: base classes, values, and callbacks that the command line adds by itself.
-NOT_CONFIGURED = {"OfflineAlgorithm", "Policy", "Predictions", "Report", "Reward", "RolloutAlgorithm"}
+NOT_CONFIGURED = {
+    "FullyShardedStrategy",
+    "OfflineAlgorithm",
+    "Policy",
+    "Predictions",
+    "Report",
+    "Reward",
+    "RolloutAlgorithm",
+}
 
 
 def text_of(page):

@@ -8,7 +8,7 @@ import workloads
 
 from gpu import jobs
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
@@ -53,7 +53,7 @@ def compare(toy):
     job = jobs.job_named("grpo-1.5b", toy)
     jobs.make_weights_instead_of_reading_them()
     source = find_source(jobs.write_model(job))
-    model = load_model(source, lora={"r": job.rank}, frozen_dtype=torch.bfloat16).cuda()
+    model = load_model(source, LoadOptions(lora={"r": job.rank}, frozen_dtype=torch.bfloat16)).cuda()
     for name, weight in model.named_parameters():
         if "lora_B" in name:  # a new adapter is 0, and would hide a fault
             torch.nn.init.normal_(weight, std=0.01)

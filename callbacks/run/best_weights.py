@@ -1,5 +1,6 @@
 """A run's best weights: keeping them, restoring them, and scoring them again."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import read_checkpoint
+from litpolicy.lightning_modules.core.checkpoint_files import read_checkpoint, shards_of
 from litpolicy.lightning_modules.core.lightning_internals import run_validation, unobserved
 from litpolicy.lightning_modules.core.record import Record
+from litpolicy.lightning_modules.core.sharded_state import StoredWeights, require_sound
+from litpolicy.lightning_modules.core.strategy import shard_count
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
 
 from .export_files import stored_report
@@ -31,7 +34,7 @@ class _Moment:
 
 
 class BestWeights:
-    """Holds a run's best weights. Only the main process need be able to read them.
+    """Holds a run's best weights. Only the main process need be able to read them, unless they are sharded.
 
     Attributes:
         file: The checkpoint that they are saved to. Without one, they are kept in memory.
@@ -69,22 +72,38 @@ class BestWeights:
 
     def _load(self, module: Algorithm) -> tuple[bool, _Moment | None]:
         trainer = module.trainer
-        weights = self._in_memory
-        moment = None
-        file = self.file
-        if trainer.is_global_zero and file is not None and file.is_file():
-            stored = read_checkpoint(file)
-            weights = stored["state_dict"] if stored["global_step"] == module.record.best_update else None
-            moment = _Moment.of(stored, module)
-        found, moment = trainer.strategy.broadcast((weights is not None, moment))
-        if found and weights is not None:
-            module.load_state_dict(weights)
-        if found and trainer.world_size > 1:
-            for tensor in module.state_dict().values():
-                shared = tensor.to(trainer.strategy.root_device)
-                dist.broadcast(shared, 0)
-                tensor.copy_(shared)
-        return found, moment
+        stored = self._read(module) if trainer.is_global_zero else None
+        weights = self._in_memory if stored is None else stored["state_dict"]
+        facts = weights is not None, stored and _Moment.of(stored, module), stored and shards_of(stored)
+        found, moment, shards = trainer.strategy.broadcast(facts)
+        if not found:
+            return False, None
+        if shards:
+            require_sound(shards, trainer.world_size)
+            module.load_state_dict(StoredWeights(shards))
+        elif shard_count(trainer) > 1:  # each process has its own rows to take
+            own = self._in_memory if self.file is None else read_checkpoint(self.file)["state_dict"]
+            module.load_state_dict(own or {})
+        else:
+            _load_on_all(module, weights)
+        return True, moment or None
+
+    def _read(self, module: Algorithm) -> Checkpoint | None:
+        if self.file is None or not self.file.is_file():
+            return None
+        stored = read_checkpoint(self.file)
+        return stored if stored["global_step"] == module.record.best_update else None
+
+
+def _load_on_all(module: Algorithm, weights: Mapping[str, Tensor] | None) -> None:
+    """Load the weights that the main process has."""
+    if weights is not None:
+        module.load_state_dict(weights)
+    if module.trainer.world_size > 1:
+        for tensor in module.state_dict().values():
+            shared = tensor.to(module.trainer.strategy.root_device)
+            dist.broadcast(shared, 0)
+            tensor.copy_(shared)
 
 
 def _protect_export(module: Algorithm, file: Path | None) -> None:

@@ -42,6 +42,7 @@ from .resume import (
     keep_new_settings,
     require_same_settings,
 )
+from .strategy import FullyShardedStrategy
 from .trainer_checks import check_data, check_trainer, check_validation_interval
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ class Algorithm(LightningModule):
     data_type: ClassVar[type[Data]] = Data
     metric_names: ClassVar[tuple[str, ...]] = ()
     code_arguments: ClassVar[tuple[str, ...]] = ()
+    can_be_sharded: ClassVar[bool] = False
 
     def __init__(self, lr: float, max_grad_norm: float | None) -> None:
         super().__init__()
@@ -128,6 +130,10 @@ class Algorithm(LightningModule):
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write the weights in the form that the ecosystem loads."""
         raise NotImplementedError
+
+    def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
+        """Give the main process all that `export` needs, for a while. Every process enters this together."""
+        return nullcontext()
 
     def usage(self) -> str:
         """Write the model card's Markdown on how to load and call the export."""
@@ -259,6 +265,10 @@ class Algorithm(LightningModule):
     def check(self, trainer: Trainer, data: object) -> None:
         """Refuse what cannot work, before anything is loaded."""
         check_trainer(trainer)
+        require(
+            self.can_be_sharded or not isinstance(trainer.strategy, FullyShardedStrategy),
+            f"trainer.strategy=fsdp is not supported for {type(self).__name__}, whose networks are small. Use ddp.",
+        )
         check_data(type(self).__name__, self.data_type, data)
 
     def before_reading(self, data: object) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -14,24 +13,44 @@ from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.process import hand_back_freed_memory
 from litpolicy.runtime.types import Checkpoint
 
+from .shard_files import SHARDS, Shards, link_or_copy, remove_other_shards
+
 LAST = "last.ckpt"
 BEST = "best.ckpt"
 PREVIOUS = "previous.ckpt"
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Load tensors and plain values only, after checking the file's checksums, which torch does not."""
+    """Load tensors and plain values only, after checking the file's checksums, which torch does not.
+
+    Of a sharded checkpoint, the shards are only looked for. `shards_of` leads to them.
+    """
     require(path.is_file(), f"The checkpoint {path} does not exist.")
     hand_back_freed_memory()  # the file is mapped, beside whatever the heap holds
     checkpoint = _intact(path)
-    if checkpoint is not None:
-        return checkpoint
-    message = f"{path} is damaged, or is not a litpolicy checkpoint."
+    if checkpoint is None:
+        raise UsageError(f"{path} is damaged, or is not a litpolicy checkpoint.{way_back(path)}")
+    shards = shards_of(checkpoint)
+    missing = shards and shards.missing()
+    if missing:
+        raise UsageError(f"{path} lacks a shard: {missing} is missing or cut short.{way_back(path)}")
+    return checkpoint
+
+
+def way_back(path: Path) -> str:
+    """Offer the checkpoint before the last, if that is sound."""
     before = path.with_name(PREVIOUS)
     offered = _intact(before) if path.name == LAST else None
-    if offered is not None:
-        message += f" To go on from update {offered['global_step']:,} instead, use --ckpt_path {before}"
-    raise UsageError(message)
+    shards = shards_of(offered) if offered else None
+    if offered is None or (shards and (shards.missing() or shards.damaged())):
+        return ""
+    return f" To go on from update {offered['global_step']:,} instead, use --ckpt_path {before}"
+
+
+def shards_of(checkpoint: Checkpoint) -> Shards | None:
+    """Find the shards of a checkpoint that has any."""
+    facts = checkpoint.get("litpolicy", {}).get("shards")
+    return None if facts is None else Shards(Path(facts["checkpoint"]), facts)
 
 
 def _intact(path: Path) -> Checkpoint | None:
@@ -42,16 +61,31 @@ def _intact(path: Path) -> Checkpoint | None:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
     except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
         return None
-    return checkpoint if isinstance(checkpoint, dict) and "litpolicy" in checkpoint else None
+    if not isinstance(checkpoint, dict) or "litpolicy" not in checkpoint:
+        return None
+    if "shards" in checkpoint["litpolicy"]:  # it may have moved since it was written
+        checkpoint["litpolicy"]["shards"]["checkpoint"] = str(path)
+    return checkpoint
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """Give a file a second name, in one step."""
+    """Give a checkpoint a second name, in one step."""
+    shards = _shards_in(source) if source.parent != target.parent else None
+    if shards is not None and not shards.missing():
+        shards.copy_beside(target)
     with replacing(target) as scratch:
-        try:
-            os.link(source, scratch)
-        except OSError:  # a file system without hard links
-            shutil.copyfile(source, scratch)
+        link_or_copy(source, scratch)
+
+
+def remove_unused_shards(folder: Path) -> None:
+    """Remove the shards that no checkpoint in a folder names."""
+    if (folder / SHARDS).is_dir():
+        remove_other_shards(folder, filter(None, map(_shards_in, folder.iterdir())))
+
+
+def _shards_in(path: Path) -> Shards | None:
+    checkpoint = _intact(path) if (path.parent / SHARDS).is_dir() else None
+    return shards_of(checkpoint) if checkpoint else None
 
 
 class AtomicIO(TorchCheckpointIO):

@@ -1,26 +1,40 @@
 """From each process's gradients to one optimiser step."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
+from litpolicy.runtime.shards import distributed_weight
 from litpolicy.runtime.torch_internals import skipping_step_if
 
 from .distributed import sum_in_place
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 
 def sum_gradients(parameters: Sequence[Tensor], processes: int) -> Tensor:
     """Replace each gradient by its sum over the processes, and return their norm."""
-    gradients = []
+    whole = []
+    shards = []
     for parameter in parameters:
+        weight = distributed_weight(parameter)
+        if weight is not None and weight.grad is not None:  # its backward passes have made the sum
+            parameter.grad = cast("DTensor", weight.grad).to_local()
         if parameter.grad is None:  # this process had no work
             parameter.grad = torch.zeros_like(parameter)
         elif parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
-        gradients.append(parameter.grad)
-    sum_in_place(gradients, processes)
-    return torch.nn.utils.get_total_norm(gradients)
+        (whole if weight is None else shards).append(parameter.grad)
+    sum_in_place(whole, processes)
+    if not shards:
+        return torch.nn.utils.get_total_norm(whole)
+    # A sum passes a NaN or an infinity in any shard on to every process.
+    squares = torch.nn.utils.get_total_norm(shards).square()
+    sum_in_place([squares], processes)
+    return (squares + torch.nn.utils.get_total_norm(whole).square().to(squares)).sqrt()
 
 
 def clip_and_step(
@@ -39,3 +53,7 @@ def clip_and_step(
     elif norm.isfinite():
         optimizer.step()
     optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for weight in map(distributed_weight, group["params"]):
+            if weight is not None:
+                weight.grad = None

@@ -14,7 +14,8 @@ def check_trainer(trainer: Trainer) -> None:
     strategy = trainer.strategy
     require(
         isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
-        f"{type(strategy).__name__} is not supported. Set trainer.strategy to auto or ddp.",
+        f"{type(strategy).__name__} is not supported. Set trainer.strategy to auto, ddp or fsdp; in Python, the last "
+        "is litpolicy.lightning_modules.FullyShardedStrategy().",
     )
     require(
         trainer.precision in ("32-true", "bf16-mixed"),

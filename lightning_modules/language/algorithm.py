@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -18,16 +18,26 @@ from torch import Tensor
 
 from litpolicy.datamodules.text.base import TextRows
 from litpolicy.datamodules.text.tokens import Row
-from litpolicy.errors import listing, require
+from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.checkpoint_files import shards_of
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
+from litpolicy.lightning_modules.core.sharded_state import (
+    StoredWeights,
+    load_trained,
+    require_fitting,
+    require_sound,
+    take_own_optimizer_state,
+)
+from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
 from litpolicy.lm.hub.multimodal import tower_weights
-from litpolicy.lm.memory_plan import Workload
+from litpolicy.lm.memory_estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
+from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
 from litpolicy.lm.self_check import self_check
@@ -35,6 +45,7 @@ from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.shards import on_main_host, shard_of
 from litpolicy.runtime.torch_internals import hide_from_ddp
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
 from litpolicy.tasks.agents.world import AgentSettings
@@ -46,6 +57,8 @@ from .fast_paths import agree_on_fast_paths
 from .watching.preview import preview_rows
 from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
 
+PLANNED_UPDATES = 4
+
 
 class LanguageAlgorithm(Algorithm):
     """Trains a causal language model.
@@ -55,6 +68,7 @@ class LanguageAlgorithm(Algorithm):
         revision: The branch, tag or commit of a Hub model. Unset: main. The report records the commit that was used.
         lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers)
             and any other setting of PEFT's LoraConfig.
+        quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
         lr: The peak learning rate.
         warmup_steps: Updates over which the rate rises to its peak.
         lr_decay: How it then falls to 0.
@@ -76,6 +90,7 @@ class LanguageAlgorithm(Algorithm):
     """
 
     data_type = TextRows
+    can_be_sharded = True
 
     def __init__(
         self,
@@ -83,6 +98,7 @@ class LanguageAlgorithm(Algorithm):
         *,
         revision: str | None = None,
         lora: Json | None = None,
+        quantization: Literal["nf4"] | None = None,
         lr: float = 2e-5,
         warmup_steps: int = 0,
         lr_decay: Decay = "linear",
@@ -110,11 +126,14 @@ class LanguageAlgorithm(Algorithm):
         require(all(stop_strings or ()), "model.stop_strings must not hold an empty string.")
         if lora is not None:
             lora_settings(lora)
+        require(quantization in (None, "nf4"), "model.quantization is nf4 or null.")
+        require(lora is not None or not quantization, "4-bit weights cannot be trained themselves. Set model.lora.")
         check_variables(chat_template_kwargs or {}, "model.chat_template_kwargs")
         settings = ModelSettings(
             name_or_path=model_name_or_path,
             revision=revision,
             lora=lora,
+            quantization=quantization,
             max_tokens_per_pass=max_tokens_per_pass,
             gradient_checkpointing=gradient_checkpointing,
             chat_template=chat_template,
@@ -135,12 +154,15 @@ class LanguageAlgorithm(Algorithm):
         self.stop_strings = stop_strings
         self.evaluate_before = evaluate_before
         self.agent: Agent | None = None
+        self.writes_answers = False  # in training or in evaluation
         self._trained: dict[str, Tensor] = {}
         self._engines: list[Engine] = []
         self._checked_on: torch.device | None = None
         self._has_rows = False
         self._latest_scores: Scores | None = None
         self._exported_adapter = False
+        self._predicting = ExitStack()
+        self._processes = 1
 
     # What a subclass supplies
 
@@ -172,6 +194,10 @@ class LanguageAlgorithm(Algorithm):
         """Return the most tokens that one sequence may have, for the memory plan."""
         return self.data.longest_row()
 
+    def sequences_of(self, rows: list[Row]) -> list[Tokens]:
+        """Return sequences as large as those that some rows are trained as, for the memory plan."""
+        return [tokens for row in rows for tokens in row.sequences]
+
     def trained_networks(self) -> int:
         """Count the language models that keep activations for the backward pass, for the memory plan."""
         return 1
@@ -192,8 +218,20 @@ class LanguageAlgorithm(Algorithm):
         is_fast = isinstance(trainer.accelerator, CUDAAccelerator) and torch.cuda.get_device_capability()[0] >= 8
         return "bf16-mixed" if is_fast else "32-true"
 
+    def check(self, trainer: Trainer, data: object) -> None:
+        """Refuse what cannot be sharded."""
+        super().check(trainer, data)
+        if isinstance(trainer.strategy, FullyShardedStrategy):
+            require(
+                not self.lm.settings.quantization, "model.quantization cannot be sharded. Use trainer.strategy ddp."
+            )
+            require(
+                self.optimizer_name == "adamw", "Adafactor's factors cannot be sharded. Set model.optimizer to adamw."
+            )
+
     def prepare(self, stage: str) -> None:
         """Check all that can be checked from the small files, and only then load the weights."""
+        self._processes = self.trainer.world_size
         self.lm.day = self.trainer.strategy.broadcast(self.lm.day)
         self.check_model()
         self.prepare_agent()
@@ -204,19 +242,35 @@ class LanguageAlgorithm(Algorithm):
         if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
             log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
         if not self.lm.is_loaded:
-            per_weight = self.bytes_per_trained_weight() if stage == "fit" else 4
-            workload = Workload(
-                device=self.trainer.strategy.root_device,
-                dtype=torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32,
-                bytes_per_trained_weight=per_weight + (4 if self.needs_reference(stage) else 0),
-                trained_networks=self.trained_networks() if stage == "fit" else 0,
-                longest_row=self.longest_row(),
-                has_episodes=self.agent is not None,
-            )
+            workload = self.workload(stage)
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)
         if self.needs_reference(stage):  # before any checkpoint is loaded, so that a resumed run has the same one
             self.lm.keep_reference()
+
+    def workload(self, stage: str) -> Workload:
+        """Describe what this algorithm asks of the model, for the memory plan."""
+        trainer = self.trainer
+        is_training = stage == "fit"
+        return Workload(
+            device=trainer.strategy.root_device,
+            dtype=torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32,
+            bytes_per_trained_weight=self.bytes_per_trained_weight() if is_training else 4,
+            trained_networks=self.trained_networks() if is_training else 0,
+            longest_row=self.longest_row(),
+            has_episodes=self.agent is not None,
+            has_reference=self.needs_reference(stage),
+            samples=self.writes_answers or stage == "predict",
+            shards=shard_count(trainer),
+            processes=trainer.world_size,
+            updates=self._some_updates() if is_training else (),
+        )
+
+    def _some_updates(self) -> list[list[Tokens]]:
+        """List the sequences of a few updates, as one process would get them."""
+        size = self.data.batch_size * self.trainer.accumulate_grad_batches
+        rows = self.data.token_rows("train", range(min(self.data.size("train"), PLANNED_UPDATES * size)))
+        return [self.sequences_of(rows[start : start + size]) for start in range(0, len(rows), size)]
 
     def prepare_agent(self) -> None:
         """Import and check the tools and the environment, the task's own included, if there are any."""
@@ -238,13 +292,13 @@ class LanguageAlgorithm(Algorithm):
         self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
         self.model = self.lm.network  # as a submodule, so that Lightning moves it to the device
         self._engines = [self.lm.engine, *self.add_networks()]
-        self._trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        self._trained = {name: shard_of(weight) for name, weight in self.named_parameters() if weight.requires_grad}
         # DDP would keep a second copy of every gradient, though we sum them ourselves. It insists on one weight.
         smallest = min(self.trained_parameters(), key=Tensor.numel)
         every = self.named_parameters(remove_duplicate=False)
         hide_from_ddp(self, [name for name, weight in every if weight is not smallest])
-        total = sum(weight.numel() for weight in self.parameters())
-        trained = sum(weight.numel() for weight in self.trained_parameters())
+        total = sum(getattr(weight, "quant_state", weight).shape.numel() for weight in self.parameters())
+        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
         log.info(f"Model: {self.lm.settings.name_or_path}, training {trained:,} of {total:,} weights")
 
     def check_engines(self) -> None:
@@ -257,10 +311,20 @@ class LanguageAlgorithm(Algorithm):
 
     def share_closed_paths(self) -> None:
         """Tell the other processes of a fast path that has failed on a shape which this one met first."""
-        agree_on_fast_paths(self._engines, self.warnings, self.trainer.world_size)
+        engines = [*self._engines, *filter(None, [self.lm.whole_engine])]
+        agree_on_fast_paths(engines, self.warnings, self.trainer.world_size)
 
-    on_fit_start = on_test_start = on_predict_start = check_engines
-    on_predict_end = share_closed_paths
+    on_fit_start = on_test_start = check_engines
+
+    def on_predict_start(self) -> None:
+        """Prove the fast paths, and gather a sharded model."""
+        self.check_engines()
+        self._predicting.enter_context(self.lm.whole())
+
+    def on_predict_end(self) -> None:
+        """Undo that."""
+        self._predicting.close()
+        self.share_closed_paths()
 
     def on_validation_start(self) -> None:
         """Prove the fast paths, where validation is all that the Trainer runs."""
@@ -275,7 +339,7 @@ class LanguageAlgorithm(Algorithm):
 
     def make_gradients(self) -> None:
         """Make zero gradients before several passes. Made among the activations, they would leave holes in memory."""
-        for weight in self.trained_parameters():
+        for weight in self.trained_parameters() if self.lm.sharded is None else ():
             weight.grad = torch.zeros_like(weight)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -435,7 +499,8 @@ class LanguageAlgorithm(Algorithm):
 
     def fixed_settings(self) -> Json:
         """Return the settings that decide which tensors a checkpoint holds."""
-        return {"lora": self.lm.settings.lora, "optimizer": self.optimizer_name}
+        settings = self.lm.settings
+        return {"lora": settings.lora, "optimizer": self.optimizer_name, "quantization": settings.quantization}
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return the trained weights alone, so that a LoRA run stores no base model."""
@@ -445,9 +510,8 @@ class LanguageAlgorithm(Algorithm):
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """Load trained weights. Every one must be there, and nothing else."""
-        odd = sorted({name for name, _ in _shapes(state_dict) ^ _shapes(self._trained)})
-        require(not odd, f"The checkpoint's weights do not fit this model: {listing(odd, 3)}.")
-        result = super().load_state_dict(state_dict, strict=False)
+        load_trained(self._trained, state_dict)
+        result = super().load_state_dict({}, strict=False)
         result.missing_keys.clear()  # the frozen weights
         return result
 
@@ -464,8 +528,16 @@ class LanguageAlgorithm(Algorithm):
         super().on_load_checkpoint(checkpoint)
         if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
             self._load(torch.float32)
+        shards = shards_of(checkpoint)
+        if shards is not None:
+            require_sound(shards, self._processes)
+            checkpoint["state_dict"] = StoredWeights(shards)
         self._take_up_towers(checkpoint["state_dict"])
         starting_weights.require_same_start(self.lm, checkpoint)
+        if self._shape is not None and self.trainer.state.fn == "fit":
+            require_fitting(self._trained, checkpoint["state_dict"])
+            optimized = [weight for group in self.configure_optimizers().param_groups for weight in group["params"]]
+            take_own_optimizer_state(checkpoint, shards, optimized)
 
     def _take_up_towers(self, weights: Mapping[str, Tensor]) -> None:
         """Load the model anew for a checkpoint of the first release, which counts a model's towers as trained."""
@@ -486,8 +558,15 @@ class LanguageAlgorithm(Algorithm):
     # Export
 
     def provenance(self) -> Json:
-        """Return the commit of each Hub repository that the model came from."""
-        return {"hub_commits": self.lm.source.commits}
+        """Return the commit of each Hub repository that the model came from, and the memory that was planned."""
+        plan = self.lm.memory_plan
+        return {"hub_commits": self.lm.source.commits, "memory_plan": plan and plan.as_json()}
+
+    def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
+        """Gather a sharded model's trained weights on the main process's host, and for a merge the frozen ones too."""
+        needs_base = merge_lora or not is_adapter(self.lm.network)
+        base = self.lm.sharded.weights() if self.lm.sharded is not None and needs_base else []
+        return on_main_host(dict.fromkeys([*base, *self.trained_parameters()]))
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write a `save_pretrained` folder."""
@@ -502,8 +581,11 @@ class LanguageAlgorithm(Algorithm):
         is_chat = isinstance(example.prompt, list) and bool(source.tokenizer.chat_template)
         prompt = self.lm.tokeniser.decode(self.lm.tokeniser.prompt(example))
         variables = self.lm.tokeniser.template.variables if is_chat else None
-        return saving.usage(source, self.stops, adapter=self._exported_adapter, chat=variables, prompt_format=prompt)
-
-
-def _shapes(weights: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
-    return {(name, weight.shape) for name, weight in weights.items()}
+        return saving.usage(
+            source,
+            self.stops,
+            adapter=self._exported_adapter,
+            in_4_bits=self.lm.is_in_4_bits,
+            chat=variables,
+            prompt_format=prompt,
+        )

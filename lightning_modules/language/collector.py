@@ -189,7 +189,8 @@ class Collector:
         for number, batch in enumerate(batches):
             first_slot = (number * algorithm.trainer.world_size + algorithm.global_rank) * algorithm.data.batch_size
             rows.update(enumerate(batch, first_slot))
-        draws = self._from_all_processes(lambda: self._draw_slots(rows, generations, resamples))
+        with algorithm.lm.whole():
+            draws = self._from_all_processes(lambda: self._draw_slots(rows, generations, resamples))
         return sorted(draws, key=lambda draw: (draw.slot, draw.retry))
 
     def _draw_slots(self, rows: dict[int, Row], generations: int, resamples: int) -> list[Draw]:
@@ -217,9 +218,10 @@ class Collector:
         data = algorithm.data
         count = algorithm.evaluated_rows(split)
         mine = range(algorithm.global_rank, count, algorithm.trainer.world_size)
-        by_row = dict(self._from_all_processes(lambda: self._answer_rows(split, mine, generations)))
-        if not by_row:
+        if not count:
             return {}
+        with algorithm.lm.whole():
+            by_row = dict(self._from_all_processes(lambda: self._answer_rows(split, mine, generations)))
         groups = [by_row[row] for row in range(count)]
         examples = [example for example in data.examples(split, range(count)) if example]
         greedy = [group[0].answer for group in groups]

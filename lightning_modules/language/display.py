@@ -79,7 +79,7 @@ def prediction_table(rows: list[int], examples: list[Example | None], answers: l
                 "note": "" if answer else why_not,
             }
         )
-    return pd.DataFrame(lines)
+    return pd.DataFrame(lines, columns=["row", "prompt", "answer", "stopped", "note"])  # a process may have no rows
 
 
 def best_and_worst(samples: Sequence[Sample], tokeniser: Tokeniser) -> dict[str, str]:

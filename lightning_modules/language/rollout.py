@@ -113,7 +113,8 @@ class Rollout:
                 sequences += own
                 places += self.places([index]).split([tokens.count for tokens in own])
         passes = lm.passes(sequences, families)
-        return [Piece(inputs, torch.cat([places[index] for index in inputs.sequences])) for inputs in passes]
+        none = self.sequence[:0]  # for an empty pass
+        return [Piece(inputs, torch.cat([none, *(places[index] for index in inputs.sequences)])) for inputs in passes]
 
     @cached_property
     def _places(self) -> list[Tensor]:

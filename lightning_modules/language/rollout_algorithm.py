@@ -13,6 +13,8 @@ from torch import Tensor
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores
+from litpolicy.lm.memory_estimate import Workload
+from litpolicy.lm.packing import Tokens
 from litpolicy.lm.reference import Reference
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.tokenising import Example
@@ -193,6 +195,18 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def needs_reference(self, stage: str) -> bool:
         """Keep the starting weights for a KL penalty."""
         return stage == "fit" and self.kl_coef > 0
+
+    def workload(self, stage: str) -> Workload:
+        """Add that every update samples."""
+        return replace(super().workload(stage), samples=True, samples_in_updates=stage == "fit")
+
+    def sequences_of(self, rows: list[Row]) -> list[Tokens]:
+        """Give each prompt its group of the longest answers, which differ from their first token on."""
+        sequences = []
+        for number, prompt in enumerate(super().sequences_of(rows) * self.num_generations):
+            length = self.max_new_tokens if self.agent is None else self.agent.context - len(prompt.ids)
+            sequences.append(Tokens.of(prompt.ids, [number] * length))
+        return sequences[: math.ceil(len(sequences) / self.num_minibatches)]
 
     def longest_row(self) -> int:
         """Return the length of the longest prompt with the longest answer, or of the longest episode."""

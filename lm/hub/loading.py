@@ -3,14 +3,18 @@
 import copy
 import hashlib
 import re
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 import torch
 
 from litpolicy.errors import require
+from litpolicy.runtime.transformers_internals import reading_unmapped
 from litpolicy.runtime.types import Json
 
-from .lora import add_adapter, merged, require_same_adapter
+from . import quantisation
+from .lora import add_adapter, merged, require_same_adapter, using_peft
 from .multimodal import auto_class, put_text_part, towers
 from .source import Source, loading
 
@@ -18,6 +22,19 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How to load a model."""
+
+    lora: Json | None = None
+    frozen_dtype: torch.dtype = torch.float32
+    gradient_checkpointing: bool = False
+    use_dropout: bool = False  # the model's own
+    adapter_dropout: bool = True
+    train_towers: bool = False
+    quantised_on: torch.device | None = None  # where the base is to be in 4 bits, if it is
 
 
 def noise_settings(config: "PreTrainedConfig") -> dict[str, float]:
@@ -31,22 +48,14 @@ def embedding_shape(model: "PreTrainedModel") -> tuple[int, int]:
     return weight.shape[-2], weight.shape[-1]
 
 
-def load_model(
-    source: Source,
-    *,
-    lora: Json | None = None,
-    frozen_dtype: torch.dtype = torch.float32,
-    gradient_checkpointing: bool = False,
-    use_dropout: bool = False,
-    adapter_dropout: bool = True,
-    train_towers: bool = False,
-) -> "PreTrainedModel":
+def load_model(source: Source, options: LoadOptions) -> "PreTrainedModel":
     """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away.
 
     The towers of a multimodal model stay as they are, unless a checkpoint that holds them needs `train_towers`.
     """
-    model = _load_base(source, torch.float32 if lora is None else frozen_dtype, use_dropout=use_dropout)
-    left_alone = [] if train_towers else towers(model)
+    lora = options.lora
+    model = _load_base(source, options)
+    left_alone = [] if options.train_towers else towers(model)
     if source.adapter is not None:
         model = _load_adapter(model, source, lora)
     elif lora is not None:
@@ -56,15 +65,20 @@ def load_model(
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    if not adapter_dropout:
+    prepare_for_training(model, source, options)
+    return model
+
+
+def prepare_for_training(model: "PreTrainedModel", source: Source, options: LoadOptions) -> None:
+    """Set the adapter's dropout, gradient checkpointing and training mode."""
+    if not options.adapter_dropout:
         for name, layer in model.named_modules():
             if "lora_dropout" in name and isinstance(layer, torch.nn.Dropout):
                 layer.p = 0.0
-    if gradient_checkpointing:
+    if options.gradient_checkpointing:
         require(model.supports_gradient_checkpointing, f"{source.base} does not support model.gradient_checkpointing.")
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     model.train()
-    return model
 
 
 def train_all_but(model: "PreTrainedModel", parts: list[str]) -> None:
@@ -86,37 +100,44 @@ def with_towers(text: "PreTrainedModel", source: Source) -> "PreTrainedModel":
 
 
 def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
-    """Hash a few numbers of every loaded weight. It is the same in fp32 and bf16, and whatever layers are called."""
+    """Hash a few numbers of every loaded weight. It is the same in fp32 and bf16, and whatever layers are called.
+
+    4-bit weights are left out, since another device may round them otherwise.
+    """
     samples = []
     for name, weight in model.named_parameters():
-        if not (new_adapter and "lora_" in name):
+        if not (new_adapter and "lora_" in name) and not hasattr(weight, "quant_state"):
             sample = weight.detach().flatten()[:: 1 + weight.numel() // 256]
             samples.append(sample.bfloat16().float().cpu().numpy().tobytes())
     return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
 
 
-def _load_base(source: Source, dtype: torch.dtype, *, use_dropout: bool) -> "PreTrainedModel":
+def _load_base(source: Source, options: LoadOptions) -> "PreTrainedModel":
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
-    if not use_dropout:
+    if not options.use_dropout:
         text.update(dict.fromkeys(noise_settings(text), 0.0))
-    options = {"trust_remote_code": source.trust_remote_code, "use_kernels": False, **source.weights.options}
+    dtype = torch.float32 if options.lora is None else options.frozen_dtype
+    given = {"trust_remote_code": source.trust_remote_code, "use_kernels": False, **source.weights.options}
     if getattr(text, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA cannot cap scores
-    with loading(source.adapter or source.base):
-        model: PreTrainedModel = auto_class(config).from_pretrained(source.base, config=config, dtype=dtype, **options)
+        given["attn_implementation"] = "eager"  # SDPA cannot cap scores
+    if options.quantised_on is not None:
+        given |= quantisation.loading_options(dtype, options.quantised_on, is_stored=source.is_quantised)
+    # A mapped file would stay in memory beside the weights that are made from it.
+    with loading(source.adapter or source.base), nullcontext() if options.quantised_on is None else reading_unmapped():
+        model: PreTrainedModel = auto_class(config).from_pretrained(source.base, config=config, dtype=dtype, **given)
+    if options.quantised_on is not None:
+        quantisation.prepare_layers(model, dtype)
     return model
 
 
 def _load_adapter(base: "PreTrainedModel", source: Source, lora: Json | None) -> "PreTrainedModel":
     """Put the source's adapter on its base: to go on training it, or merged where all weights are trained."""
-    from peft import PeftModel
-
-    with loading(source.named.name):
+    with loading(source.named.name), using_peft() as peft:
         file = source.named.file("adapter_model.safetensors") or source.named.file("adapter_model.bin")
         if file is None:
             raise OSError("it has no adapter_model.safetensors")
-        model = PeftModel.from_pretrained(base, str(file.parent), is_trainable=lora is not None)
+        model = peft.PeftModel.from_pretrained(base, str(file.parent), is_trainable=lora is not None)
     if lora is None:
         return merged(model)
     require_same_adapter(model.peft_config["default"], lora, source.named.name)

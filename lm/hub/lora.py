@@ -2,8 +2,10 @@
 
 import dataclasses
 import re
+import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,12 +14,32 @@ from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.transformers_internals import is_stateful
 from litpolicy.runtime.types import Json
 
+from . import quantisation
+
 if TYPE_CHECKING:
     from peft import PeftConfig
     from transformers import PreTrainedModel
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
+
+
+@contextmanager
+def using_peft() -> Iterator[Any]:
+    """Yield PEFT, for making or loading an adapter. It does not get to import bitsandbytes, where no run has."""
+    import peft
+    from peft import import_utils
+
+    def forget() -> None:
+        for check in (import_utils.is_bnb_available, import_utils.is_bnb_4bit_available):
+            check.cache_clear()
+
+    forget()
+    with nullcontext() if "bitsandbytes" in sys.modules else quantisation.hidden("bitsandbytes"):
+        try:
+            yield peft
+        finally:
+            forget()
 
 
 def lora_settings(given: Json) -> Json:
@@ -50,8 +72,6 @@ def add_adapter(
 
     It records the commit, so that its export finds this very base.
     """
-    from peft import LoraConfig, get_peft_model
-
     settings = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}
     settings.setdefault("lora_alpha", 2 * settings["r"])
     layers = dict(model.named_modules())
@@ -67,9 +87,9 @@ def add_adapter(
         parts = "|".join(map(re.escape, left_alone))
         settings["exclude_modules"] = rf"(?:{parts})(?:\..*)?{_or_excluded(settings.get('exclude_modules'))}"
     try:
-        with warnings.catch_warnings():
+        with using_peft() as peft, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # PEFT and `merged` handle them
-            wrapped = get_peft_model(model, LoraConfig(**settings))
+            wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings))
     except (ValueError, TypeError) as error:
         raise UsageError(f"model.lora: {brief(error)}") from error
     wrapped.peft_config["default"].revision = base_commit
@@ -97,10 +117,23 @@ def merged(model: Any) -> "PreTrainedModel":
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         base.config.tie_word_embeddings = False
         base.config.get_text_config().tie_word_embeddings = False
-    with warnings.catch_warnings():
+    with using_peft(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie")
         plain: PreTrainedModel = model.merge_and_unload()
     return plain
+
+
+def as_plain_adapter(model: "PreTrainedModel") -> None:
+    """Make an adapter for 4-bit layers an ordinary one, once those layers have been replaced by plain ones."""
+    from peft.tuners import lora
+
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear4bit":  # PEFT's own would quantise the merged weights again
+            vars(layer).pop("forward", None)
+            is_transposed = not isinstance(layer.base_layer, torch.nn.Linear)
+            vars(layer).update(fan_in_fan_out=is_transposed, is_target_conv_1d_layer=is_transposed)
+            layer.__class__ = lora.Linear
+    quantisation.forget_quantisation(model)
 
 
 def require_same_adapter(stored: "PeftConfig", lora: Json, name: str) -> None:

@@ -13,8 +13,9 @@ from litpolicy.runtime.markup import block, code
 from litpolicy.runtime.types import Json
 
 from .loading import noise_settings, with_towers
-from .lora import is_adapter, merged
+from .lora import as_plain_adapter, is_adapter, merged
 from .multimodal import is_image_text_only, lacks_its_towers
+from .quantisation import is_quantised, plain_layer
 from .source import EXPORT_FILE, Source, quiet_bars
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def save_model(
         (folder / name).write_bytes(content)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
     facts = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
+    if any(map(is_quantised, model.modules())):
+        facts["quantization"] = "nf4"
     write_facts(folder, source, facts)
 
 
@@ -81,17 +84,27 @@ def _generation_settings(source: Source, stops: Stops) -> Json:
     return defaults | stated | {"eos_token_id": stops.token_ids or None}
 
 
-def copy_on_host(model: torch.nn.Module) -> torch.nn.Module:
-    """Copy a model to the host in fp32, weight by weight, since a GPU may have no room for a second model."""
-    copies = {
-        id(weight): torch.nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), weight.requires_grad)
-        for weight in model.parameters()
-    }
-    on_host: torch.nn.Module = copy.deepcopy(model, copies)
-    return on_host.to("cpu", torch.float32)
+def copy_on_host(model: "PreTrainedModel") -> "PreTrainedModel":
+    """Copy a model to the host in fp32, weight by weight, since a GPU may have no room for a second model.
+
+    A 4-bit base is dequantised: an adapter that was merged into 4 bits would be rounded away.
+    """
+    copies: dict[int, object] = {id(layer): plain_layer(layer) for layer in model.modules() if is_quantised(layer)}
+    has_4_bits = bool(copies)
+    for weight in model.parameters():
+        if not hasattr(weight, "quant_state"):
+            on_cpu = weight.detach().to("cpu", torch.float32, copy=True)
+            copies[id(weight)] = torch.nn.Parameter(on_cpu, weight.requires_grad)
+    on_host = copy.deepcopy(model, copies)
+    if has_4_bits:
+        as_plain_adapter(on_host)
+    torch.nn.Module.to(on_host, "cpu", torch.float32)
+    return on_host
 
 
-def usage(source: Source, stops: Stops, *, adapter: bool, chat: Json | None, prompt_format: str) -> str:
+def usage(
+    source: Source, stops: Stops, *, adapter: bool, in_4_bits: bool, chat: Json | None, prompt_format: str
+) -> str:
     """Write the model card's section on loading and prompting. It shows no row of the data.
 
     `chat` holds the variables of the chat template, and is None where prompts are plain strings.
@@ -104,6 +117,11 @@ def usage(source: Source, stops: Stops, *, adapter: bool, chat: Json | None, pro
     else:
         library, loader = "transformers", "AutoModelForCausalLM"
     imports = ["from transformers import AutoTokenizer, GenerationConfig", f"from {library} import {loader}"]
+    quantising = ""
+    if adapter and in_4_bits and not source.is_quantised:  # the adapter has learnt to make up for that rounding
+        imports.append("from transformers import BitsAndBytesConfig")
+        settings = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True'
+        quantising = f", quantization_config=BitsAndBytesConfig({settings})"
     encode = 'tokenizer(prompt, return_tensors="pt")'
     if chat is not None:
         options = 'add_generation_prompt=True, return_dict=True, return_tensors="pt"'
@@ -114,7 +132,7 @@ def usage(source: Source, stops: Stops, *, adapter: bool, chat: Json | None, pro
         *imports,
         "",
         'tokenizer = AutoTokenizer.from_pretrained("export")',
-        f'model = {loader}.from_pretrained("export")',
+        f'model = {loader}.from_pretrained("export"{quantising})',
         'model.generation_config = GenerationConfig.from_pretrained("export")  # it has the stop tokens',
         f"inputs = {encode}",
         f"output = model.generate(**inputs, max_new_tokens={stops.max_new_tokens}{strings})",

@@ -15,6 +15,7 @@ from litpolicy.runtime.types import Json
 
 from .location import Location, locate
 from .multimodal import is_image_text_only
+from .quantisation import is_stored_in_4_bits
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -46,6 +47,8 @@ class Source:
     generation: Json  # how its makers would have it sample, which an export passes on
     processor_files: dict[str, bytes]  # of a multimodal model; as bytes, since loading them may need torchvision
     is_reward_model: bool = False  # one of our exports, which has no head to write text with
+    is_quantised: bool = False  # whether the full weights are stored in 4 bits
+    adapter_needs_4_bits: bool = False  # whether it is one of our exports, and was trained on such a base
 
     @property
     def base(self) -> str:
@@ -143,7 +146,7 @@ def find_source(
             type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_image_text_only(config) or trust_remote_code,
             f"model.model_name_or_path: {base} is a {config.model_type} model, which is not a causal language model.",
         )
-        _refuse_quantised(config, base)
+        is_quantised = is_stored_in_4_bits(config, base)
         place = named if "tokenizer_config.json" in named.files else weights
         tokenizer = AutoTokenizer.from_pretrained(place.name, trust_remote_code=trust_remote_code, **place.options)
         require(tokenizer.encode("a", add_special_tokens=False), f"model.model_name_or_path: {name} has no tokenizer.")
@@ -173,6 +176,8 @@ def find_source(
         generation=generation,
         processor_files=processor_files,
         is_reward_model="reward_format" in (export or {}),
+        is_quantised=is_quantised,
+        adapter_needs_4_bits=adapter is not None and "quantization" in (export or {}),
     )
 
 
@@ -212,14 +217,3 @@ def _check_name(name: str, revision: str | None) -> None:
         f"model.model_name_or_path: {folder} is a run's folder. Use {folder / 'export'}.",
     )
     require(revision is None, f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
-
-
-def _refuse_quantised(config: "PreTrainedConfig", name: str) -> None:
-    for part in (config, config.get_text_config()):
-        settings = getattr(part, "quantization_config", None)
-        if settings and not settings.get("dequantize"):
-            method = settings.get("quant_method") or "an unnamed method"
-            raise UsageError(
-                f"model.model_name_or_path: {name} is already quantised ({brief(method, 40)}), and such weights cannot "
-                "be trained. Use the bf16 or fp32 model that it was made from."
-            )

@@ -1,7 +1,7 @@
 """Faster forwards for a few common layers. They compute the same in fewer passes, and keep less for backward."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from litpolicy.lm.hub.quantisation import is_quantised, plain_weight
 from litpolicy.runtime.torch_internals import layer_norm_backward, silu_backward
 
 from . import products
@@ -19,11 +20,11 @@ if TYPE_CHECKING:
 Forward = Callable[..., Tensor]
 
 
-def fuse(model: "PreTrainedModel") -> list[nn.Module]:
-    """Give every layer that has one its faster forward. Returns those layers; `del layer.forward` undoes it."""
+def fuse(model: "PreTrainedModel", layers: Iterable[nn.Module], *, is_sharded: bool) -> list[nn.Module]:
+    """Give each layer that has one its faster forward. Returns those layers; `del layer.forward` undoes it."""
     changed = []
-    head = getattr(model.get_output_embeddings(), "weight", None)
-    for layer in model.modules():
+    head = None if is_sharded else getattr(model.get_output_embeddings(), "weight", None)  # shards take no sparse sum
+    for layer in layers:
         tied = type(layer) is nn.Embedding and layer.weight is head and head.is_cpu and layer.max_norm is None
         forward: Forward | None = _tied_embedding if tied else _faster(layer)
         if forward and "forward" not in vars(layer):  # or else it has another library's hook
@@ -42,9 +43,12 @@ def is_plain_lora(layer: Any) -> bool:
     from peft.tuners import lora
     from transformers.pytorch_utils import Conv1D
 
-    if type(layer) is not lora.Linear or list(layer.lora_A) != ["default"] or layer.lora_variant:
-        return False
-    return layer.lora_B["default"].bias is None and type(layer.base_layer) in (nn.Linear, Conv1D)
+    return type(layer) is lora.Linear and _has_one_adapter(layer) and type(layer.base_layer) in (nn.Linear, Conv1D)
+
+
+def _has_one_adapter(layer: Any) -> bool:
+    is_lora = list(getattr(layer, "lora_A", ())) == ["default"]
+    return is_lora and not layer.lora_variant and layer.lora_B["default"].bias is None
 
 
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
@@ -71,13 +75,18 @@ def _faster(layer: Any) -> Forward | None:
         return _gelu
     if is_plain_lora(layer):
         return _lora
+    if is_quantised(getattr(layer, "base_layer", None)) and _has_one_adapter(layer):
+        trains_bias = layer.base_layer.bias is not None and layer.base_layer.bias.requires_grad
+        return None if trains_bias else _lora_on_4_bits
     if type(layer) in (nn.Linear, Conv1D):
         return _linear if layer.weight.is_cpu and layer.weight.numel() >= products.LARGE else None
     if name.endswith("RMSNorm") and getattr(getattr(layer, "weight", None), "ndim", 0) == 1:
         return _rms_norm if _agrees(layer, _rms_norm, layer.weight) else None
     parts = {name: type(part).__name__ for name, part in layer.named_children()}
     if set(parts) == {"gate_proj", "up_proj", "down_proj", "act_fn"} and parts["act_fn"].startswith("SiLU"):
-        return _gated if _agrees(layer, _gated, layer.down_proj.weight[:, 0]) else None
+        down = getattr(layer.down_proj, "base_layer", layer.down_proj)
+        dtype = down.compute_dtype if is_quantised(down) else down.weight.dtype
+        return _gated if _agrees(layer, _gated, down.weight.new_zeros(down.out_features, dtype=dtype)) else None
     return None
 
 
@@ -129,6 +138,19 @@ def _lora(layer: Any, x: Tensor, *others: object, **options: object) -> Any:
     return output.view(*x.shape[:-1], -1)
 
 
+def _lora_on_4_bits(layer: Any, x: Tensor, *others: object, **options: object) -> Any:
+    """Run a LoRA layer on a 4-bit base, with the sum made as in `add_base_product`."""
+    if others or options or layer.merged or layer.disable_adapters:
+        return type(layer).forward(layer, x, *others, **options)
+    dtype = layer.base_layer.compute_dtype
+    down = layer.lora_A["default"].weight.to(dtype)
+    up = layer.lora_B["default"].weight.to(dtype)
+    flat = x.reshape(-1, x.shape[-1]).to(dtype)
+    narrow = layer.lora_dropout["default"](flat) @ down.T * layer.scaling["default"]
+    output = _AddQuantised.apply(narrow @ up.T, flat, layer.base_layer)  # type: ignore[no-untyped-call]
+    return output.view(*x.shape[:-1], -1)
+
+
 def _rms_norm(layer: Any, x: Tensor) -> Any:
     epsilon = layer.variance_epsilon if hasattr(layer, "variance_epsilon") else layer.eps
     if x.dtype != layer.weight.dtype:
@@ -145,6 +167,26 @@ def _gated(layer: Any, x: Tensor) -> Any:
     if torch.is_grad_enabled():
         return layer.down_proj(_Gate.apply(gate, up))  # type: ignore[no-untyped-call]
     return layer.down_proj(functional.silu(gate).mul_(up))
+
+
+class _AddQuantised(torch.autograd.Function):
+    """Adds a 4-bit layer's product to a change. Its weight is dequantised for each direction, and never kept."""
+
+    @staticmethod
+    def forward(ctx: Any, change: Tensor, x: Tensor, layer: nn.Linear) -> Tensor:
+        ctx.layer = layer
+        ctx.mark_dirty(change)
+        weight = plain_weight(layer)
+        if products.suits(x, weight):
+            return change.add_(products.times(x, weight, layer.bias))
+        return add_base_product(change, x, weight, layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
+        weight = plain_weight(ctx.layer)
+        return grad, products.times(grad, weight.T) if products.suits(grad, weight) else grad @ weight, None
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -3,7 +3,7 @@
 Stock models call `tree_attention` through transformers' `AttentionInterface`, so no model is rewritten.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import torch
@@ -43,6 +43,9 @@ class Tree:
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
     past: Past | None = None
+    # A sharded pass cannot start again. This is then told of a failure, and that kind of layer goes on without.
+    on_flex_error: Callable[[Exception], None] | None = None
+    failed_windows: set[int | None] = field(default_factory=set)
     _blocks: dict[tuple[torch.dtype, int | None], list[Block]] = field(default_factory=dict)
     _flex_masks: dict[int | None, BlockMask] = field(default_factory=dict)
 
@@ -129,10 +132,16 @@ def tree_attention(
         key, value = tree.past.completed(len(tree.windows_seen) - 1, key, value)
     if tree.kept is not None:
         tree.kept.append((key, value))
-    if tree.flex and not dropout:
+    if tree.flex and not dropout and sliding_window not in tree.failed_windows:
         proven = tree.proven.setdefault(sliding_window, set())
-        output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, proven)
-        return output.transpose(1, 2).contiguous(), None
+        try:
+            output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, proven)
+            return output.transpose(1, 2).contiguous(), None
+        except flex.FlexError as error:
+            if tree.on_flex_error is None:
+                raise
+            tree.on_flex_error(error)
+            tree.failed_windows.add(sliding_window)
     blocks = tree.blocks(sliding_window, query.dtype)
     outputs = []
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:

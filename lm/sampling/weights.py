@@ -28,7 +28,7 @@ def decoding_weights(engine: Engine) -> Iterator[None]:
     Layers for which there is no room decode as they are.
     """
     device = engine.device
-    room = room_for_copies(sum(map(_bytes, engine.model.parameters())), device)
+    room = room_for_copies(sum(map(_bytes, engine.model.parameters())), device) if engine.may_copy_weights else 0
     # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
     copies = engine.static_cache.weights if engine.static_decoding else {}
     before: dict[nn.Module, Product | None] = {}

@@ -126,7 +126,7 @@ def test_an_error_on_one_process_ends_all_with_that_error():
     assert result.stderr.count("Traceback") == 1
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["fsdp_cpu_offload", "deepspeed", "ddp_spawn"])
 def test_other_strategies_are_refused_by_name(refused, strategy):
     assert strategy.removeprefix("ddp_") in refused(*job("iql"), f"--trainer.strategy={strategy}").lower()
 

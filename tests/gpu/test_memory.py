@@ -1,16 +1,23 @@
 """The memory plan: against what a run then takes, and on cards that are too small."""
 
 import re
+from dataclasses import replace
 
 import pytest
+import torch
+import yaml
 from lightning.pytorch import Trainer
 
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import GRPO, SFT
+from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.memory_estimate import Job, Workload
+from litpolicy.lm.memory_plan import MemoryPlanner
+from litpolicy.runtime.messages import Warnings
 from support.gpus import GPU
 from support.models import config, prompts, save_model, tokenizer, write_rows
 from support.rewards import even_share
-from support.running import QUIET, cli
+from support.running import QUIET, ROOT, cli
 
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
 QWEN_7B |= {"num_key_value_heads": 4, "vocab_size": 152_064, "tie_word_embeddings": False}
@@ -31,7 +38,24 @@ def test_the_7b_recipe_is_refused_on_a_24_gb_card_with_its_figures(simulated, re
     simulated.memory = 25.4e9
     message = refused(*recipe_7b())
     assert "weights 16.5, gradients and optimiser 3.9" in message  # 15.2 GB of base, and 5.2 for the adapter
-    assert "model.gradient_checkpointing" in message
+    assert "These would fit, fastest first: trainer.strategy fsdp on" in message
+    assert "model.quantization nf4 (" in message
+
+
+@pytest.mark.parametrize(("config", "memory"), [("grpo_qwen_24gb.yaml", 24e9), ("sft_qwen_fsdp.yaml", 42e9)])
+def test_the_large_recipes_fit_their_cards_by_the_plan(simulated, config, memory):
+    simulated.memory = memory
+    recipe_7b()
+    settings = yaml.safe_load((ROOT / "configs" / config).read_text())
+    model = settings["model"]["init_args"]
+    is_sharded = settings["trainer"].get("strategy") == "fsdp"
+    workload = Workload(torch.device("cuda"), torch.bfloat16, 16, 1, 4096 if is_sharded else 656)
+    workload = replace(workload, shards=settings["trainer"]["devices"], samples_in_updates=not is_sharded)
+    job = Job(workload, model.get("lora"), model["gradient_checkpointing"], None, "quantization" in model)
+    plan = MemoryPlanner(find_source("7b"), job, 1).choose(Warnings())
+    print(plan)
+    assert plan.fits
+    assert plan.budget == 4096
 
 
 @pytest.mark.parametrize(("memory", "taken", "tokens"), [(85e9, 0, 4096), (42e9, 0, 2048), (85e9, 50e9, 1024)])

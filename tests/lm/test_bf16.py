@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.sampling.weights import decoding_weights
 from litpolicy.lm.self_check import self_check
@@ -17,7 +17,7 @@ from support.models import save_model
 @pytest.mark.parametrize("path", ["sampler", "trainer"])
 @pytest.mark.parametrize(("family", "name"), [("qwen2", "q_proj"), ("llama", "down_proj"), ("gpt2", "c_fc")])
 def test_a_young_adapter_is_not_rounded_away(family, name, path):
-    engine, _ = engine_for(family, lora={"r": 8}, frozen_dtype=torch.bfloat16)
+    engine, _ = engine_for(family, LoadOptions(lora={"r": 8}, frozen_dtype=torch.bfloat16))
     layer = next(layer for full_name, layer in engine.model.named_modules() if full_name.endswith(name))
     up, down = layer.lora_B["default"].weight.detach(), layer.lora_A["default"].weight.detach()
     generator = torch.Generator().manual_seed(0)
@@ -37,13 +37,13 @@ def test_a_young_adapter_is_not_rounded_away(family, name, path):
 
 @pytest.mark.skipif(not os.environ.get("LITPOLICY_TEST_SLOW"), reason="takes minutes on a CPU without bf16 units")
 def test_gpt2_with_lora_keeps_its_fast_paths_in_bf16():
-    engine = Engine(load_model(find_source("openai-community/gpt2"), lora={}, frozen_dtype=torch.bfloat16))
+    engine = Engine(load_model(find_source("openai-community/gpt2"), LoadOptions(lora={}, frozen_dtype=torch.bfloat16)))
     assert self_check(engine) == []
 
 
 def test_large_logits_that_round_coarsely_close_nothing_but_a_real_fault_still_shows():
     def coarse():
-        model = load_model(find_source(save_model()), lora={}, frozen_dtype=torch.bfloat16)
+        model = load_model(find_source(save_model()), LoadOptions(lora={}, frozen_dtype=torch.bfloat16))
         model.get_output_embeddings().weight += 3  # adds one large number to all of a position's logits, as in GPT-2
         return model
 

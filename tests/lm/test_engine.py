@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.kernels import fused, products
 from litpolicy.lm.kernels import tree_attention as attention
@@ -160,7 +160,7 @@ def test_rows_past_a_length_dependent_rope_run_alone():
 
 
 def test_the_self_check_catches_a_layer_that_leaks_across_packed_rows():
-    model = load_model(find_source(save_model()))
+    model = load_model(find_source(save_model()), LoadOptions())
     model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output + 0.01 * inputs[0].cumsum(1))
     engine = Engine(model)
     assert "does not give the logits of separate rows" in self_check(engine)[0]
@@ -168,7 +168,7 @@ def test_the_self_check_catches_a_layer_that_leaks_across_packed_rows():
 
 
 def test_the_self_check_catches_an_unknown_head():
-    model = load_model(find_source(save_model()))
+    model = load_model(find_source(save_model()), LoadOptions())
 
     def cap(module, inputs, output):
         output.logits = (output.logits / 100).tanh() * 100
@@ -204,6 +204,8 @@ def test_hidden_states_are_those_before_each_target():
 
 def test_trained_weights_have_fp32_masters():
     source = find_source(save_model(dtype=torch.bfloat16))
-    assert {p.dtype for p in load_model(source, frozen_dtype=torch.bfloat16).parameters()} == {torch.float32}
-    model = load_model(source, lora={"modules_to_save": ["lm_head"]}, frozen_dtype=torch.bfloat16)
+    assert {p.dtype for p in load_model(source, LoadOptions(frozen_dtype=torch.bfloat16)).parameters()} == {
+        torch.float32
+    }
+    model = load_model(source, LoadOptions(lora={"modules_to_save": ["lm_head"]}, frozen_dtype=torch.bfloat16))
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}

@@ -116,7 +116,7 @@ def test_a_quantised_checkpoint_is_refused_before_its_weights_are_read(refused, 
     Path("model/model.safetensors").unlink()
     shutil.copytree("model", "adapter", ignore=shutil.ignore_patterns("config.json"))
     Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "model"}')
-    assert f"model is already quantised ({method})" in refused("fit", *sft_line(through, write_rows(chats())))
+    assert f"model is already quantised ({method}" in refused("fit", *sft_line(through, write_rows(chats())))
 
 
 def test_trackios_space_is_private_unless_asked(hub, monkeypatch):

@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling import sampler
@@ -194,7 +194,7 @@ def test_sampling_under_autocast_leaves_every_weight_its_gradient(monkeypatch):
 
 
 def test_the_self_check_catches_a_model_that_decodes_differently():
-    model = load_model(find_source(save_model()))
+    model = load_model(find_source(save_model()), LoadOptions())
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * (1 + (output.shape[1] == 1)))
     engine = Engine(model)
     assert "answers through `generate`" in self_check(engine)[0]

@@ -4,6 +4,7 @@ import importlib
 import itertools
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 from . import operations  # loads the shim, which must come before torch
 
@@ -19,12 +20,24 @@ from .state import STATE
 def install():
     for name in ("lightning.pytorch", "transformers.modeling_utils", "peft"):
         importlib.import_module(name)  # on finding a GPU, their imports would look for Triton and the driver
+    _give_bitsandbytes_its_cpu_kernels()
     vars(torch.cuda).update(_devices() | _memory() | _streams() | _random_state())
     _patch_torch()
     _add_products_into_fp32()
     nccl.install()
     operations.CudaRules().__enter__()
     STATE.installed = True
+
+
+def _give_bitsandbytes_its_cpu_kernels():
+    """Its import must see no GPU. Its operations then pass through the simulation like any other."""
+    import_module = importlib.import_module
+
+    def importing(name, package=None):
+        with mock.patch("torch.cuda.is_available", lambda: False) if name == "bitsandbytes" else nullcontext():
+            return import_module(name, package)
+
+    importlib.import_module = importing
 
 
 def _nothing(*args, **kwargs):
@@ -65,17 +78,30 @@ def _memory():
     }
 
 
+class _Ordering:
+    """A stream or an event. Everything has happened by the time that it returns."""
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def record_event(self, *args):
+        return self
+
+    record = wait = wait_event = wait_stream = synchronize = record_event
+
+
 def _streams():
     def new_stream(*args, **kwargs):
         STATE.streams += 1
-        return SimpleNamespace(wait_stream=_nothing)
+        return _Ordering()
 
     def set_sync_debug_mode(mode):
         STATE.waits_are_errors = mode in ("error", 2)
 
     return {
         "Stream": new_stream,
-        "current_stream": lambda device=None: SimpleNamespace(wait_stream=_nothing),
+        "current_stream": _Ordering,
+        "Event": _Ordering,
         "stream": lambda stream: nullcontext(),
         "synchronize": _nothing,
         "get_sync_debug_mode": lambda: 2 * STATE.waits_are_errors,
@@ -99,7 +125,7 @@ def _random_state():
 
 def _patch_torch():
     """The parts of torch that reach for a device without going through the dispatcher."""
-    deepcopy, save = torch.Tensor.__deepcopy__, torch.save
+    deepcopy, save, resize = torch.Tensor.__deepcopy__, torch.save, torch.UntypedStorage.resize_
 
     def copy_tensor(tensor, memo):
         return tensor.detach().clone() if tensor.is_cuda else deepcopy(tensor, memo)
@@ -107,9 +133,18 @@ def _patch_torch():
     def save_from_host(content, *args, **kwargs):
         save(tree_map_only(torch.Tensor, torch.Tensor.cpu, content), *args, **kwargs)
 
+    def resize_storage(storage, size):
+        index = storage.device.index if storage.device.type == "cuda" else operations.HOST
+        operations.shim.relabel_storage(storage._cdata, operations.HOST)
+        resize(storage, size)
+        operations.shim.relabel_storage(storage._cdata, index)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize_storage
     torch.Tensor.__deepcopy__ = copy_tensor
     torch.Tensor.pin_memory = lambda tensor, *args: tensor
     torch.save = save_from_host
+    torch._subclasses.fake_tensor.init_gpu_context = _nothing
     torch.compile = lambda function, **options: flex.flex_attention if function is flex_attention else function
     torch.optim.Optimizer._accelerator_graph_capture_health_check = _nothing
     torch.optim.Optimizer._cuda_graph_capture_health_check = _nothing

@@ -6,6 +6,7 @@ import weakref
 
 shim = ctypes.PyDLL(os.environ["SIMULATED_CUDA_SHIM"], ctypes.RTLD_GLOBAL)
 shim.relabel.argtypes = [ctypes.c_void_p, ctypes.c_int]
+shim.relabel_storage.argtypes = shim.relabel.argtypes
 
 import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
@@ -54,7 +55,11 @@ def compute(function, args, kwargs, result_device):
 
 class CudaRules(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back as operations on its local tensors
         kwargs = dict(kwargs or {})
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return function(*args, **kwargs)  # DTensor works out shapes in this way
         given = tensors([args, list(kwargs.values())])
         on_device = [tensor for tensor in given if tensor.is_cuda]
         on_host = [tensor for tensor in given if not tensor.is_cuda]

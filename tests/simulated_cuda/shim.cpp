@@ -62,3 +62,8 @@ extern "C" void relabel(TensorImpl* tensor, int index) {
     tensor->storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
   }
 }
+
+// The same for a storage by itself, which is how a sharded model frees its gathered weights.
+extern "C" void relabel_storage(StorageImpl* storage, int index) {
+  storage->_mutable_data_ptr_no_checks().unsafe_set_device(index < 0 ? Device(kCPU) : Device(kCUDA, index));
+}

@@ -74,3 +74,38 @@ class Memory(Callback):
 def terminate_after(batches, how="SIGTERM"):
     settings = f"--trainer.callbacks.batches={batches}", f"--trainer.callbacks.how={how}"
     return "--trainer.callbacks+=support.callbacks.Terminate", *settings
+
+
+class SpoilOneShard(Callback):
+    """In the second update, one row of one gradient is not finite. Only the last process holds that row."""
+
+    def on_train_start(self, trainer, module):
+        def spoil(layer, arguments, output):
+            if trainer.global_step == 1 and output.requires_grad:
+                layer.weight.register_post_accumulate_grad_hook(overflow)
+
+        def overflow(weight):
+            if trainer.global_step == 1:
+                weight.grad[-1] = torch.inf
+
+        module.model.model.norm.register_forward_hook(spoil)
+
+
+class WholeWeights(Callback):
+    """Write down how many numbers of the model this process holds after an update, and whether it read the file."""
+
+    def setup(self, trainer, module, stage):
+        from transformers import PreTrainedModel
+
+        load = PreTrainedModel.from_pretrained.__func__
+
+        def noting(cls, *arguments, **options):
+            Path(f"read{trainer.global_rank}").touch()
+            return load(cls, *arguments, **options)
+
+        PreTrainedModel.from_pretrained = classmethod(noting)
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        held = sum(weight.to_local().numel() for weight in module.model.parameters())
+        moments = sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values())
+        Path(f"held{trainer.global_rank}").write_text(f"{held} {moments}")

@@ -6,7 +6,7 @@ import random
 import torch
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.hub.loading import load_model
+from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Request, Stops
@@ -17,7 +17,7 @@ from support.models import VOCABULARY, save_model, tokenizer
 
 
 def engine_for(family, changes=None, device="cpu", **options):
-    model = load_model(find_source(save_model(family, **(changes or {}))), **options)
+    model = load_model(find_source(save_model(family, **(changes or {}))), LoadOptions(**options))
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name:  # a new adapter is zero, and would hide a fault
             torch.nn.init.normal_(parameter, std=0.05)

@@ -9,6 +9,7 @@ from pathlib import Path
 from support.models import chats, grpo_line, pair_line, pairs, ppo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, report
 
+FSDP = "--trainer.strategy=fsdp"
 ALGORITHMS = ("iql", "sft", "grpo", "ppo", "dpo", "reward")
 
 

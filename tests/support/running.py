@@ -53,7 +53,16 @@ def report(run):
 
 
 def weights(run, name="last"):
-    return torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)["state_dict"]
+    file = run / "checkpoints" / f"{name}.ckpt"
+    checkpoint = torch.load(file, weights_only=True)
+    if "shards" not in checkpoint["litpolicy"]:
+        return checkpoint["state_dict"]
+    import torch.distributed.checkpoint as dcp
+
+    facts = checkpoint["litpolicy"]["shards"]
+    whole = {name: torch.empty(shape) for name, shape in facts["shapes"].items() if name.startswith("weights/")}
+    dcp.load(whole, checkpoint_id=file.parent / "shards" / facts["folder"], no_dist=True)
+    return {name.removeprefix("weights/"): tensor for name, tensor in whole.items()}
 
 
 def events(run):

@@ -1,5 +1,6 @@
 """What DPO and reward models share: an update over pairs, and their scores on held-out pairs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -153,8 +154,9 @@ class PreferenceAlgorithm(LanguageAlgorithm):
         self._count_pairs(rows)
         by_row: defaultdict[int, list[Metrics]] = defaultdict(list)
         with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
-            for part in in_batches(range(len(rows)), ROWS_AT_ONCE, f"Scoring {split}"):
-                batch = [rows[index] for index in part]
+            most = math.ceil(len(order) / self.trainer.world_size)  # so that all processes have as many batches
+            for part in in_batches(range(most), ROWS_AT_ONCE, f"Scoring {split}"):
+                batch = rows[part.start : part.stop]
                 self.before_comparing(batch)
                 for piece in pair_pieces(batch, self.lm):
                     columns = {name: value.tolist() for name, value in self._compare(piece).items()}

@@ -28,9 +28,10 @@ class PairPiece:
     def sides(self, by_sequence: Tensor) -> Tensor:
         """Add up each answer's sequences: (sequences,) -> (2, pairs), the chosen answers and then the rejected."""
         answers = [pair.chosen for pair in self.pairs] + [pair.rejected for pair in self.pairs]
-        members = torch.tensor([index for answer in answers for index in answer], device=self.device)
-        owners = torch.tensor([owner for owner, answer in enumerate(answers) for _ in answer], device=self.device)
-        return by_sequence.new_zeros(len(answers)).index_add(0, owners, by_sequence[members]).view(2, -1)
+        places = [(owner, index) for owner, answer in enumerate(answers) for index in answer]
+        owners, members = torch.tensor(places, dtype=torch.int64, device=self.device).view(len(places), 2).T
+        sums = by_sequence.new_zeros(len(answers)).index_add(0, owners, by_sequence[members])
+        return sums.view(2, len(self.pairs))
 
     @property
     def lengths(self) -> Tensor:
@@ -45,6 +46,8 @@ class PairPiece:
 
 def sum_by_sequence(by_target: Tensor, sequences: Sequence[Tokens]) -> Tensor:
     """Add up the values of each sequence's targets, in an order that is the same on every run."""
+    if not sequences:
+        return by_target
     return torch.stack([part.sum() for part in by_target.split([tokens.count for tokens in sequences])])
 
 
@@ -69,10 +72,9 @@ def pair_pieces(rows: Sequence[Row], lm: LanguageModel) -> list[PairPiece]:
                     taken.append((number, _renumbered(pair, places)))
                 else:
                     waiting.setdefault(index, []).append((number, pair))
-        if taken:
-            own = [sequences[index] for index in inputs.sequences]
-            numbers = [number for number, _ in taken]
-            pieces.append(PairPiece(inputs, own, [pair for _, pair in taken], numbers, lm.engine.device))
+        own = [sequences[index] for index in inputs.sequences]
+        numbers = [number for number, _ in taken]
+        pieces.append(PairPiece(inputs, own, [pair for _, pair in taken], numbers, lm.engine.device))
     return pieces
 
 

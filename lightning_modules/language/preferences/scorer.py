@@ -1,6 +1,7 @@
 """A language model that scores text and writes none: its head, its format, `predict` and the export."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import classifiers
 from litpolicy.lm.packing import Pass, Tokens
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.shards import shard_of
 from litpolicy.runtime.types import Checkpoint, Json
 
 from .algorithm import PreferenceAlgorithm
@@ -74,7 +76,9 @@ class Scorer(PreferenceAlgorithm):
         network = self.lm.network
         unused = network.get_output_embeddings()
         if unused.weight is not network.get_input_embeddings().weight:
-            unused.requires_grad_(False)
+            for weight in unused.parameters():
+                weight.requires_grad_(False)
+                shard_of(weight).requires_grad_(False)
         self.head = ScoreHead(unused.weight.shape[1])
         stored = classifiers.stored_head(self.lm.source)
         if stored is not None:
@@ -124,9 +128,13 @@ class Scorer(PreferenceAlgorithm):
                 self.warnings.add(f"Some answers get no score ({lines[-1]['note']}); their `note` says so.")
         return pd.DataFrame(lines)
 
+    def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
+        """Have the base at hand, since the export is always merged."""
+        return super().ready_to_export(merge_lora=True)
+
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write a sequence classifier, with any adapter merged into it."""
-        model = self.lm.engine.plain()
+        model = self.lm.plain()
         classifiers.save_classifier(model, self.head.weight, self.lm.source, self._format, folder, type(self).__name__)
 
     def usage(self) -> str:

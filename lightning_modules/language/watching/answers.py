@@ -23,6 +23,7 @@ class HeldOutAnswers:
     def __init__(self, algorithm: LanguageAlgorithm, val_answers: int, test_answers: int) -> None:
         require(min(val_answers, test_answers) >= 0, "model.val_answers and model.test_answers must be at least 0.")
         self.algorithm = algorithm
+        algorithm.writes_answers = bool(val_answers or test_answers)
         self._wanted = {"val": val_answers, "test": test_answers}
 
     def show(self, split: str) -> None:
@@ -59,6 +60,11 @@ class HeldOutAnswers:
         """Answer this process's share of the first rows of a held-out split, and show a few."""
         algorithm = self.algorithm
         mine = range(algorithm.global_rank, min(count, algorithm.evaluated_rows(split)), algorithm.trainer.world_size)
+        with algorithm.lm.whole() if mine.stop else nullcontext():
+            return self._answer_rows(split, mine)
+
+    def _answer_rows(self, split: str, mine: range) -> Answered:
+        algorithm = self.algorithm
         answered: Answered = {}
         for rows in in_batches(mine, ANSWERS_AT_ONCE, f"Answering {split}"):
             numbered = zip(rows, algorithm.data.examples(split, rows), strict=True)

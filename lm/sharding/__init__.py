@@ -1,0 +1,1 @@
+"""A model whose weights are spread over the processes, by torch's `fully_shard`."""

@@ -1,0 +1,166 @@
+"""`trainer.strategy: fsdp` on CPU processes, against one process that holds everything."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support.agents import REWRITING, agent_line
+from support.callbacks import terminate_after
+from support.jobs import FSDP, finish, job, outcome, start
+from support.models import save_model
+from support.running import ROOT, cli, report, weights
+
+SHORT = "--trainer.max_steps=6", "--trainer.val_check_interval=3"
+ALL_WEIGHTS = "--model.lora=null", "--model.gradient_checkpointing=false", "--model.lr=1e-4"
+UNEVEN = "--model.max_tokens_per_pass=40"
+
+
+def run(name):
+    return Path("runs", name, "version_0")
+
+
+def sharded(*line, processes=2, status=0):
+    statuses = finish(start(*line, FSDP, processes=processes))
+    logs = "".join(Path(f"process{rank}.log").read_text() for rank in range(processes))
+    assert statuses == [status] * processes, logs
+    return logs
+
+
+def exported(folder):
+    return {(file.name, name): one for file in folder.glob("*.safetensors") for name, one in load_file(file).items()}
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(weights(run(first)), weights(run(second)), rtol=0, atol=3e-5)
+    torch.testing.assert_close(exported(run(first) / "export"), exported(run(second) / "export"), rtol=0, atol=3e-5)
+    facts = [report(run(name)) for name in (first, second)]
+    assert facts[0]["warnings"] == facts[1]["warnings"]
+    assert facts[0]["results"]["test"] == pytest.approx(facts[1]["results"]["test"], rel=1e-3, abs=1e-4)
+    assert facts[0]["results"]["train"]["grad_norm"] == pytest.approx(facts[1]["results"]["train"]["grad_norm"], 1e-3)
+    for name in ("config.json", "adapter_config.json"):
+        files = [run(one) / "export" / name for one in (first, second)]
+        if files[0].exists():
+            configs = [json.loads(file.read_text()) | {"target_modules": None} for file in files]
+            assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flags"),
+    [
+        ("sft", ALL_WEIGHTS),
+        ("sft", ("--export.merge_lora=true",)),
+        ("grpo", ("--model.max_resamples=1", "--model.ratio_level=sequence")),
+        ("ppo", (*ALL_WEIGHTS, "--model.critic=separate", "--model.ppo_epochs=2")),
+        ("dpo", ()),
+        ("reward", ALL_WEIGHTS),
+    ],
+)
+def test_two_shards_with_unequal_work_give_the_weights_and_the_export_of_one_process(algorithm, flags):
+    """The epoch's last batch and the held-out splits leave the second process with fewer rows, or none."""
+    cli(*job(algorithm), *SHORT, *flags, "--name=one")
+    sharded(*job(algorithm, 2), *SHORT, *flags, UNEVEN, "--name=two")
+    assert_same_run("one", "two")
+    assert weights(run("two")).keys() == weights(run("one")).keys()  # so under LoRA, no frozen weight is stored
+
+
+def test_a_users_own_loss_trains_sharded_on_episodes_that_fork():
+    shutil.copy(ROOT / "examples/rloo.py", ".")
+    line = "fit", *agent_line(template=REWRITING), "--model=rloo.RLOO", "--model.kl_coef=0.1", "--model.lr=1e-4"
+    assert finish(start(*line, "--trainer.max_steps=2", "--name=one")) == [0]
+    sharded(*line, "--trainer.max_steps=2", "--data.batch_size=2", UNEVEN, "--name=two")
+    assert_same_run("one", "two")
+
+
+def test_a_sharded_run_resumes_exactly_and_on_any_number_of_processes_and_is_used_on_one(refused):
+    save_model("qwen2", folder="tied")
+
+    def line(processes):
+        own = "--model.model_name_or_path=tied", f"--data.batch_size={6 // processes}"
+        return *job("sft"), *SHORT, *ALL_WEIGHTS, *own
+
+    sharded(*line(2), "--trainer.callbacks+=support.callbacks.WholeWeights", "--name=whole")
+    total = sum(weight.numel() for weight in weights(run("whole")).values())
+    assert [Path(f"held{rank}").read_text() for rank in (0, 1)] == [f"{total // 2} {total // 2}"] * 2
+    assert [Path(f"read{rank}").exists() for rank in (0, 1)] == [True, False]
+    assert len(list(run("whole").glob("checkpoints/shards/*"))) == 2  # the last, which is the best, and the one before
+
+    assert finish(start(*line(2), FSDP, *terminate_after(5, "SIGKILL"), "--name=two", processes=2)) == [
+        1,
+        -signal.SIGKILL,
+    ]
+    for name in ("one", "three", "damaged"):
+        shutil.copytree(run("two"), run(name))
+    sharded(*line(2), "--name=two")
+    assert outcome(run("two")) == outcome(run("whole"))
+    cli(*line(1), FSDP, "--trainer.devices=1", "--name=one")
+    sharded(*line(3), "--name=three", processes=3)
+    for name in ("one", "three"):
+        torch.testing.assert_close(weights(run(name)), weights(run("whole")), rtol=0, atol=3e-5)
+    sharded(*line(2), f"--ckpt_path={run('one')}/checkpoints/last.ckpt", "--trainer.max_steps=7", "--name=one")
+
+    stored = f"--config={run('whole')}/config.yaml", "--trainer.devices=1", "--trainer.callbacks=null"
+    cli("test", *stored, "--output=scored.jsonl")
+    cli("predict", *stored, "--output=one.jsonl")
+    sharded("predict", *stored, "--output=two.jsonl")
+    assert Path("one.jsonl").read_text() == Path("two.jsonl").read_text() != ""
+    cli("export", stored[0], "--output=again")
+    torch.testing.assert_close(exported(Path("again")), exported(run("whole") / "export"), rtol=0, atol=0)
+
+    (shard,) = run("damaged").glob("checkpoints/shards/*/__1_0.distcp")
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+    assert f"is damaged in its shard {shard}" in refused(*line(1), "--name=damaged")
+    shard.unlink()
+    assert f"lacks a shard: {shard} is missing" in refused(*line(1), "--name=damaged")
+    assert "lacks a shard" in sharded(*line(2), "--name=damaged", status=2)
+
+
+def test_the_best_weights_come_back_from_their_shards_whose_index_runs_no_code(refused):
+    worst = "--early_stopping.monitor=val/loss", "--early_stopping.mode=max"
+    sharded(*job("sft", 2), *SHORT, *ALL_WEIGHTS, *worst, "--name=run")
+    assert report(run("run"))["best_update"] == 3
+    best = {
+        ("model.safetensors", name.removeprefix("model.")): one for name, one in weights(run("run"), "best").items()
+    }
+    torch.testing.assert_close(exported(run("run") / "export"), best, rtol=0, atol=0)
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("trapped",)
+
+    file = run("run") / "checkpoints/best.ckpt"
+    checkpoint = torch.load(file, weights_only=True)
+    facts, index = checkpoint["litpolicy"]["shards"], pickle.dumps(Trap())
+    (file.parent / "shards" / facts["folder"] / ".metadata").write_bytes(index)
+    facts["files"][".metadata"] = [len(index), zlib.crc32(index)]
+    torch.save(checkpoint, file)
+    assert "index names posix.mkdir" in refused("test", f"--config={run('run')}/config.yaml", "--trainer.devices=1")
+    assert not Path("trapped").exists()
+
+
+def test_a_gradient_that_is_not_finite_in_one_shard_skips_the_step_on_all():
+    spoiling = "--trainer.callbacks+=support.callbacks.SpoilOneShard"
+    sharded(*job("sft", 2), *ALL_WEIGHTS, spoiling, "--trainer.max_steps=3", "--name=run")
+    assert report(run("run"))["skipped_updates"] == 1
+    assert all(weight.isfinite().all() for weight in weights(run("run")).values())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flags", "cause"),
+    [
+        ("iql", (), "not supported for IQL"),
+        ("sft", ("--model.optimizer=adafactor",), "Set model.optimizer to adamw"),
+        ("sft", ("--model.quantization=nf4",), "cannot be sharded"),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused(refused, algorithm, flags, cause):
+    assert cause in refused(*job(algorithm), FSDP, "--trainer.devices=2", *flags)
