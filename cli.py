@@ -34,6 +34,8 @@ def main(arguments: list[str] | None = None) -> None:
         return
     # The process is ours alone. An import that Ctrl-C breaks off may raise anything, or carry on half done.
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    # Huge pages for large tensors, on Linux: far fewer page faults. torch reads this when it first allocates.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     _import_commands()
     signal.signal(signal.SIGINT, before)
     try:

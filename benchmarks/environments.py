@@ -9,6 +9,7 @@ PEERS = {
     "trl": ["trl==1.20.*"],
     "trl-ppo": ["trl==1.12.0"],  # the last release with PPO
     "torchrl": ["torchrl==0.15.*"],
+    "llama.cpp": ["cmake", "gguf", "ninja", "scikit-build-core"],
     "d3rlpy": ["d3rlpy==2.8.1"],
 }
 

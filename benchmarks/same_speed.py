@@ -19,7 +19,7 @@ def compare(name, other, turns):
     workload = WORKLOADS[name]
     updates = 1 + turns * workload.turn
     with tempfile.TemporaryDirectory() as folder:
-        line = (*workload.line, *COMMON, f"--data.path={workload.write(Path(folder), updates)}")
+        line = (*workload.flags(Path(folder)), *COMMON, f"--data.path={workload.write(Path(folder), updates)}")
         line += (f"--trainer.max_steps={updates + 1}", f"--trainer.default_root_dir={folder}")
         line += ("--trainer.callbacks+=clock.Clock",)
         before, now = (Player([sys.executable, root / "cli.py", "fit", *line], workload.turn) for root in (other, ROOT))

@@ -24,6 +24,7 @@ PEERS = {
     "sft-schema": ("trl", {"batch": 1}, {"batch": 2}),
     "grpo": ("trl", {"batch": 2}, {"batch": 8}),
     "agent": ("trl", {"batch": 2}, {"batch": 8}),
+    "hybrid": ("trl", {"batch": 2}, {"batch": 8}),
     "ppo": ("trl-ppo", {"batch": 16}, {"batch": 16}),
     "dpo": ("trl", {"batch": 1}, {"batch": 2}),
     "iql": ("torchrl", {"compiled": True}, {"compiled": True, "whole_step": True}),
@@ -58,7 +59,7 @@ def duel(name, turns, settings, flags):
     updates = 1 + (untimed + turns) * workload.turn
     with tempfile.TemporaryDirectory() as folder:
         file = workload.write(Path(folder), updates)
-        line = (*workload.line, *COMMON, *flags, f"--data.path={file}", f"--trainer.max_steps={updates}")
+        line = (*workload.flags(Path(folder)), *COMMON, *flags, f"--data.path={file}", f"--trainer.max_steps={updates}")
         line += (f"--trainer.default_root_dir={folder}", "--trainer.callbacks+=clock.Clock")
         script = python_of(PEERS[name][0]), ROOT / "benchmarks/speed_peers.py", name, file, str(updates)
         players = (

@@ -61,14 +61,14 @@ def dpo(file, updates, batch, **others):
     train(DPOTrainer(load(w.SMOL), args=settings, train_dataset=rows(file), peft_config=lora()))
 
 
-def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, **others):
+def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, model=w.SMOL, **others):
     from trl import GRPOConfig, GRPOTrainer
 
     lengths = {"max_completion_length": new_tokens, "generation_kwargs": {"min_new_tokens": new_tokens}}
     others |= {"max_steps": updates, "learning_rate": 2e-5, "num_generations": w.GENERATIONS, **lengths}
     settings = GRPOConfig(file.parent, **split(w.GENERATIONS, batch), **PLAIN, **others)
     extras = {"train_dataset": rows(file), "peft_config": lora(), "rollout_func": rollout_func}
-    train(GRPOTrainer(load(w.SMOL), w.reward, settings, **extras))
+    train(GRPOTrainer(load(model), w.reward, settings, **extras))
 
 
 def play(prompts, trainer):
@@ -88,6 +88,10 @@ def play(prompts, trainer):
 
 def agent(file, updates, batch, **others):
     grpo(file, updates, batch, w.TURN_TOKENS, play, **others)
+
+
+def hybrid(file, updates, batch, **others):
+    grpo(file, updates, batch, model=file.with_name("hybrid"), **others)
 
 
 def ppo(file, updates, batch, **others):

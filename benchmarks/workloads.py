@@ -25,6 +25,11 @@ class Workload:
     flops: float  # in the matrix products of an update's training, with each distinct token computed once
     decoded_bytes: float = 0  # of weights that its sampling must read
     turn: int = 1  # updates that are timed together
+    write_model: object = None  # (folder) -> the model, where it is not one that downloads
+
+    def flags(self, folder):
+        own = () if self.write_model is None else (f"--model.model_name_or_path={self.write_model(folder)}",)
+        return *self.line, *own
 
 
 def words(rng, count):
@@ -80,6 +85,22 @@ def schema_pair(rng):
     return {"prompt": schema_row(rng)["prompt"], **answers}
 
 
+def hybrid_model(folder):
+    """Random weights in Qwen3.5's layout, at SmolLM2-135M's width: three layers of linear attention to one of full."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24, "vocab_size": 49152}
+    shape |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True}
+    shape |= {f"linear_num_{part}_heads": 8 for part in ("key", "value")}
+    shape |= {f"linear_{part}_head_dim": 64 for part in ("key", "value")}
+    shape["layer_types"] = [*["linear_attention"] * 3, "full_attention"] * 6
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **shape)).save_pretrained(folder / "hybrid")
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "hybrid")
+    return folder / "hybrid"
+
+
 def transitions(folder, updates):
     import numpy as np
 
@@ -126,6 +147,8 @@ _grpo = (400 + 8 * 63) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEA
 _agent = (400 + 8 * 183) * (4 * SMOL_BODY + 6 * SMOL_LORA) + 8 * 64 * 4 * SMOL_HEAD
 _ppo = (22 + 16 * 19) * 8 * GPT2_BODY + 16 * 20 * 8 * GPT2_HEAD  # the reference's pass too
 _dpo = (373 + 8 * 75) * (6 * SMOL_BODY + 8 * SMOL_LORA) + 16 * 25 * 6 * SMOL_HEAD  # the reference's pass too
+_HYBRID_BODY = 24 * 3 * 576 * 1536 + 18 * 576 * 5 * 512 + 6 * 576 * (3 * 576 + 2 * 192)
+_hybrid = (400 + 8 * 63) * 4 * _HYBRID_BODY + 8 * 64 * 4 * SMOL_HEAD
 WORKLOADS = {
     "sft-short": Workload(rows(short_row, ROWS), SFT, 6 * 8 * (199 * SMOL_BODY + 60 * SMOL_HEAD)),
     "sft-schema": Workload(rows(schema_row, ROWS), SFT, 6 * ((373 + 8 * 50) * SMOL_BODY + 8 * 25 * SMOL_HEAD)),
@@ -134,6 +157,13 @@ WORKLOADS = {
     ),
     "agent": Workload(
         rows(lambda rng: {"prompt": words(rng, 400)}, 1), AGENT, _agent, 4 * 64 * (SMOL_BODY + SMOL_HEAD)
+    ),
+    "hybrid": Workload(
+        rows(lambda rng: {"prompt": words(rng, 400)}, 1),
+        GRPO,
+        _hybrid,
+        4 * GRPO_TOKENS * (_HYBRID_BODY + SMOL_HEAD),
+        write_model=hybrid_model,
     ),
     "ppo": Workload(
         rows(lambda rng: {"query": PPO_PROMPT}, PPO_ANSWERS), PPO, _ppo, 4 * PPO_TOKENS * (GPT2_BODY + GPT2_HEAD)

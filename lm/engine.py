@@ -17,6 +17,7 @@ from litpolicy.runtime.types import Json
 from .kernels import decode_attention, tree_attention
 from .kernels.flex import FlexError
 from .kernels.head import Head, score_targets
+from .kernels.recurrent import Layout
 from .kernels.static_cache import StaticCache
 from .packing import Pass, Tokens, family_passes, padded_passes, tree_passes
 
@@ -63,6 +64,8 @@ class Engine:
 
     Attributes:
         may_copy_weights: Whether decoding may make copies of the weights in a form that suits it.
+        layout: What its recurrent layers are running on.
+        state_bytes: What those layers keep for one row while decoding.
         fused: The layers that have been given a faster forward.
         packs: Whether passes are prefix trees.
         flex: Whether their attention is FlexAttention.
@@ -87,6 +90,8 @@ class Engine:
         self.sharded_units = sharded_units
         self._gathered_dtype = dtype or torch.float32
         self.may_copy_weights = True
+        self.layout = Layout()
+        self.state_bytes = 0
         self.packs = False
         self.flex = False
         self.packs_up_to = math.inf
@@ -241,17 +246,25 @@ class Engine:
             ids = ids[:, tree.past.fresh]
             positions = positions[:, tree.past.fresh]
         set_attention(self.config, tree_attention.NAME)
+        self.layout.current = tree  # which stays for a backward pass, since that may compute layers again
         try:
             return self.model(input_ids=ids, position_ids=positions, tree=tree, use_cache=False, **options)
         except FlexError as error:
             self.close("flex", error)
+        finally:
+            if not torch.is_grad_enabled():
+                self.layout.current = None
         tree.start_again_without_flex()  # all of it, since gradient checkpointing must find each layer as it ran
         return self.forward(inputs, tree, **options)
 
     def decode(self, ids: Tensor, positions: Tensor, step: decode_attention.Step) -> Tensor:
         """Compute the logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
         set_attention(self.config, decode_attention.NAME)
-        output = self.model(input_ids=ids[:, None], position_ids=positions[:, None], step=step, use_cache=False)
+        self.layout.current = step
+        try:
+            output = self.model(input_ids=ids[:, None], position_ids=positions[:, None], step=step, use_cache=False)
+        finally:
+            self.layout.current = None
         logits: Tensor = output.logits[:, 0]
         return logits
 
@@ -269,6 +282,7 @@ class Engine:
     def plain(self) -> "PreTrainedModel":
         """Give the model its own attention back, and return it, to call or save as transformers would."""
         set_attention(self.config, self._own_attention)
+        self.layout.current = None
         return self.model
 
     @contextmanager

@@ -15,7 +15,7 @@ from torch import Tensor
 from litpolicy.errors import require
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import Warnings
-from litpolicy.runtime.process import stop_keeping_freed_memory
+from litpolicy.runtime.process import hand_back_freed_memory, stop_keeping_freed_memory
 from litpolicy.runtime.shards import shard_of
 from litpolicy.runtime.types import Json
 
@@ -31,7 +31,7 @@ from .reference import Reference
 from .sampling.draws import Sampling
 from .sampling.requests import Answer, Request, Stops
 from .sampling.sampler import Sampler
-from .self_check import check_continuing, self_check
+from .self_check import check_continuing, check_decoding, check_passes
 from .sharding.blueprint import Blueprint
 from .sharding.network import Recipe, ShardedNetwork
 from .tokenising import Tokeniser
@@ -137,7 +137,7 @@ class LanguageModel:
         self._planner = MemoryPlanner(self.source, job, processes)
         plan = self._planner.choose(self.warnings)
         if plan.lasting > plan.available / 4 or workload.shards > 1 or self.is_in_4_bits:
-            stop_keeping_freed_memory()
+            stop_keeping_freed_memory(strictly=workload.shards > 1)
         self.memory_plan = plan
         self._workload = workload
 
@@ -174,6 +174,8 @@ class LanguageModel:
             self.engine = Engine(network)
         self.network = self.engine.model
         self.is_loaded = True
+        if self.is_in_4_bits:  # the weights that they were made from have left gaps among them
+            hand_back_freed_memory()
         if self.reference is not None:  # it was of weights that these replace
             self.reference = Reference(self.trained_weights())
 
@@ -209,7 +211,7 @@ class LanguageModel:
         with explaining_out_of_memory(), self.sharded.gathered(keep=keep) as engine:
             if engine is not self.whole_engine:
                 self.whole_engine = engine
-                self_check(engine)
+                check_passes(engine)
             self.engine = engine
             self.network = engine.model
             try:
@@ -275,6 +277,7 @@ class LanguageModel:
 
     def sample(self, requests: Sequence[Request], stops: Stops, sampling: Sampling) -> list[Answer]:
         """Write one answer for each request."""
+        check_decoding(self.engine)
         sampler = Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, self.source.max_positions)
         with explaining_out_of_memory():
             return sampler(requests)
@@ -282,6 +285,7 @@ class LanguageModel:
     @contextmanager
     def taking_turns(self, stops: Stops, sampling: Sampling, context: int) -> Iterator[Sampler]:
         """Yield a sampler for the turns of episodes of at most `context` tokens, which remembers their history."""
+        check_decoding(self.engine)
         check_continuing(self.engine)
         plain = Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, context)
         with explaining_out_of_memory(), plain.for_turns() as sampler:

@@ -1,8 +1,8 @@
 """Open an engine's fast paths only after comparing each with the model's plain forward."""
 
 import math
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from litpolicy.runtime.transformers_internals import attention_is_replaceable
 from .engine import Engine, FastPath, evaluating
 from .hub.loading import embedding_shape
 from .hub.lora import is_recurrent
+from .kernels import recurrent
 from .kernels.fused import fuse
 from .kernels.head import Head
 from .packing import Tokens, padded_passes, tree_passes
@@ -39,33 +40,54 @@ def self_check(engine: Engine) -> list[str]:
 
     FlexAttention and CUDA graphs are only switched on here. They are checked on each real shape as it comes.
     """
-    on_cuda = engine.device.type == "cuda"
+    check_passes(engine)
+    check_decoding(engine)
+    return list(engine.closed.values())
+
+
+def check_passes(engine: Engine) -> None:
+    """Open the paths that scoring and training need."""
     engine.flex = False
+    engine.decodes = False
     engine.static_decoding = False
     engine.replays = False
-    with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
-        check = _Check(engine)
+    with _checking(engine) as check:
         _attempt(engine, "fused", check.fused_layers)
         _attempt(engine, "head", check.head)
         _attempt(engine, "packs", check.packing)
-        if engine.packs and not engine.sharded_units:  # a sharded model decodes through a whole copy
-            _attempt(engine, "decodes", check.decoding)
-        if engine.decodes and on_cuda:
-            _attempt(engine, "static_decoding", check.static_decoding)
         engine.end_pass()
-    engine.static_cache.clear()
-    engine.flex = on_cuda and engine.packs and "flex" not in engine.closed
-    engine.replays = engine.static_decoding and "replays" not in engine.closed
+    engine.flex = engine.device.type == "cuda" and engine.packs and "flex" not in engine.closed
     engine.packs_up_to = min(engine.packs_up_to, _length_dependent_beyond(engine.config))
     engine.plain()
-    return list(engine.closed.values())
+
+
+def check_decoding(engine: Engine) -> None:
+    """Open the paths that write answers, unless that has been tried. A run that writes none need not."""
+    if not engine.packs or engine.decodes or "decodes" in engine.closed:
+        return
+    flex = engine.flex
+    engine.flex = False  # it would be compiled for these small shapes
+    with _checking(engine) as check:
+        _attempt(engine, "decodes", check.decoding)
+        if engine.decodes and engine.device.type == "cuda" and "static_decoding" not in engine.closed:
+            _attempt(engine, "static_decoding", check.static_decoding)
+    engine.static_cache.clear()
+    engine.flex = flex
+    engine.replays = engine.static_decoding and "replays" not in engine.closed
+    engine.plain()
+
+
+@contextmanager
+def _checking(engine: Engine) -> Iterator["_Check"]:
+    with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
+        yield _Check(engine)
 
 
 def check_continuing(engine: Engine) -> None:
     """Open the path that only episodes need, unless that has been tried."""
     if engine.decodes and not engine.continues and "continues" not in engine.closed:
-        with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
-            _attempt(engine, "continues", _Check(engine).continuing)
+        with _checking(engine) as check:
+            _attempt(engine, "continues", check.continuing)
 
 
 def _attempt(engine: Engine, path: FastPath, open_path: Callable[[], str | None]) -> None:
@@ -113,17 +135,24 @@ class _Check:
     def packing(self) -> str | None:
         engine = self.engine
         config = self.engine.config
-        if is_recurrent(engine.base):
-            return "it has recurrent or convolutional layers"
-        if not attention_is_replaceable(engine.base):
+        mixers = recurrent.mixers(engine.base.get_decoder())
+        if is_recurrent(engine.base) and not mixers:
+            return "it has recurrent layers of an unknown kind"
+        if not (mixers or attention_is_replaceable(engine.base)):  # hybrids do not say, so their calls are counted
             return "its attention cannot be replaced"
+        for layer in mixers:
+            recurrent.follow_layout(layer, engine.layout)
         inputs = next(tree_passes(self.batch, ALL_IN_ONE))
-        alone = [next(padded_passes({index: self.batch[index]}, 1)) for index in inputs.sequences]
-        expected = torch.cat([engine.forward(single).logits[0, :-1] for single in alone])
+        (rows,) = padded_passes(self.batch, ALL_IN_ONE)
+        logits = dict(zip(rows.sequences, engine.forward(rows).logits, strict=True))
+        expected = torch.cat([logits[index][: self.batch[index].count] for index in inputs.sequences])
         tree = engine.tree(inputs)
         found = engine.forward(inputs, tree).logits[0, inputs.predictor.to(engine.device)]
         windows = tree.windows_seen
-        if len(windows) < config.num_hidden_layers or self._differs(found, expected):
+        # Counted, since in bf16 a layer that has missed the tree could pass for rounding.
+        if tree.mixing_calls < sum(map(recurrent.mixing_calls, mixers)):
+            return "it has recurrent layers of an unknown kind"
+        if len(windows) + len(mixers) < _mixing_layers(config) or self._differs(found, expected):
             return "a packed row does not give the logits of separate rows"
         engine.packs = True
         window = getattr(config, "sliding_window", None)
@@ -139,6 +168,7 @@ class _Check:
         sequences = list(rows)
         with closing(Decoder(self.engine, rows, [3] * 3, 3)) as decoder, decoding_weights(self.engine):
             found = [decoder.prefill(ALL_IN_ONE)]
+            self.engine.state_bytes = sum(state[0].nbytes for state in decoder.states)
             for parents in ([0, 0, 1, 2], [3, 3, 1, 0], [1, 2]):
                 tokens = self.batch[4].ids[: len(parents)].tolist()
                 rows = [(*rows[parent], token) for parent, token in zip(parents, tokens, strict=True)]
@@ -149,6 +179,8 @@ class _Check:
 
     def continuing(self) -> str | None:
         """Run prompts that go on from cached ones, or leave them midway."""
+        if self.engine.state_bytes:
+            return "the states of its recurrent layers are not kept"
         prompts = self._prompts()
         later = sorted([(*prompts[0], *prompts[1][:3]), (*prompts[1][:6], *prompts[2][:2]), prompts[2]])
         cache = PrefixCache(ALL_IN_ONE)
@@ -158,6 +190,8 @@ class _Check:
 
     def static_decoding(self) -> str | None:
         """Decode five answers to three prompts, of which two end early."""
+        if self.engine.state_bytes:
+            return "it has recurrent layers"
         prompts = self._prompts()
         owners = [0, 0, 1, 2, 2]
         rows = [prompts[owner] for owner in owners]
@@ -200,6 +234,12 @@ class _Check:
         with self.engine.model.get_input_embeddings().register_forward_hook(nudge):
             nudged = self.engine.forward(inputs).logits.flatten(0, 1)[real]
         return _largest_error(nudged, plain)
+
+
+def _mixing_layers(config: "PreTrainedConfig") -> int:
+    """Count the layers that mix tokens. Some hybrids have layers that are only an MLP."""
+    kinds = getattr(config, "layer_types", None) or ()
+    return int(config.num_hidden_layers) - sum(kind in ("mlp", "moe") for kind in kinds)
 
 
 def _branching_batch(engine: Engine) -> dict[int, Tokens]:

@@ -14,6 +14,8 @@ from litpolicy.runtime.types import Array, Json
 from litpolicy.runtime.types import Messages as Messages
 
 from .chat.endings import Endings, find_endings
+from .chat.long_chats import TURNS_AT_ONCE, stitched_turns
+from .chat.pieces import PieceEncoder
 from .chat.reasoning import THINK_TAGS
 from .chat.template import ChatTemplate, Context
 from .chat.turns import WrittenTurn, write_turn
@@ -136,15 +138,22 @@ class Tokeniser:
             return [Tokens.of(start, self._stopped(answer))]
         assert not isinstance(completion, str)
         messages = prompt + (completion or [])
-        turns = []
-        for turn in range(1 if example.learn_prompt_turns else len(prompt), len(messages)):
-            if is_demonstration(messages[turn]):
-                # Each turn is learned in the context that the model would have had when writing it.
-                written = write_turn(self.template, messages[:turn], messages[turn], example.context)
-                if written.remark is not None and remarks is not None:
-                    remarks.append(written.remark)
-                turns.append(self._turn(written, has_calls=bool(messages[turn].get("tool_calls"))))
-        return joined_turns(turns)
+        first = 1 if example.learn_prompt_turns else len(prompt)
+        places = [place for place in range(first, len(messages)) if is_demonstration(messages[place])]
+        remark_at = {}
+
+        def write(exchange: Messages, place: int) -> Tokens:
+            """Tokenise a turn in the context that the model would have had when writing it."""
+            written = write_turn(self.template, exchange[:-1], exchange[-1], example.context)
+            remark_at[place] = written.remark
+            return self._turn(written, has_calls=bool(exchange[-1].get("tool_calls")))
+
+        sequences = stitched_turns(messages, places, write) if len(places) > 2 * TURNS_AT_ONCE else None
+        if sequences is None:
+            sequences = joined_turns(write(messages[: place + 1], place) for place in places)
+        if remarks is not None:
+            remarks += filter(None, remark_at.values())
+        return sequences
 
     def exchange(self, example: Example) -> list[int]:
         """Return the ids of a prompt and its completion as one finished text, which is what a classifier reads."""
@@ -229,8 +238,9 @@ class Tokeniser:
         require(self._own_stops, "the tokenizer has no end-of-text token, so the model could never learn to stop.")
         return ids if ids and ids[-1] in self.stop_token_ids else [*ids, self._own_stops[0]]
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    @cached_property
+    def _encode(self) -> PieceEncoder:
+        return PieceEncoder(self.tokenizer)
 
     def _encode_plain(self, text: str) -> list[int]:
         ids = self._encode(text)

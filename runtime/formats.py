@@ -4,8 +4,10 @@ import json
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -53,6 +55,15 @@ def sync_folder(folder: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+def checksum(path: Path) -> int:
+    """Compute a file's CRC-32."""
+    found = 0
+    with path.open("rb") as file:
+        for part in iter(partial(file.read, 1 << 22), b""):
+            found = zlib.crc32(part, found)
+    return found
 
 
 def without_secrets(config: T) -> T:

@@ -28,11 +28,14 @@ def keep_freed_memory() -> None:
         _libc.mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining
 
 
-def stop_keeping_freed_memory() -> None:
-    """Undo `keep_freed_memory`, for a model that needs the room: the memory that is kept has gaps."""
+def stop_keeping_freed_memory(*, strictly: bool = False) -> None:
+    """Undo `keep_freed_memory`, for a model that needs the room: the memory that is kept has gaps.
+
+    `strictly` hands back even a tensor of a megabyte, for a run that makes and frees its weights in every pass.
+    """
     if _libc is not None:
         _libc.mallopt(M_MMAP_MAX, 1 << 16)
-        _libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # where glibc's own two limits would settle
+        _libc.mallopt(M_MMAP_THRESHOLD, (1 if strictly else 32) << 20)  # 32 is where glibc's own limit would settle
         _libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
 
 

@@ -1,9 +1,10 @@
 """The one place that reaches into transformers' private parts."""
 
 import importlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -40,3 +41,20 @@ def reading_unmapped() -> Iterator[None]:
         yield
     finally:
         names["safe_open"] = opening
+
+
+def functions_beside(layer: object) -> dict[str, Any]:
+    """Return the names of the module that a layer's class is in, among which its forward finds its kernels."""
+    return vars(sys.modules[type(layer).__module__])
+
+
+@contextmanager
+def replacing_functions(layer: object, replacements: Mapping[str, object]) -> Iterator[None]:
+    """Have a layer call other functions in place of those of its module, for a while."""
+    names = functions_beside(layer)
+    originals = {name: names[name] for name in replacements if name in names}
+    names.update({name: replacements[name] for name in originals})
+    try:
+        yield
+    finally:
+        names.update(originals)

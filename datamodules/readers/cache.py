@@ -4,23 +4,25 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from filelock import FileLock
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import bar_options
 from litpolicy.runtime.types import Array, Json
 
+from . import entries
+
 if TYPE_CHECKING:
     from datasets import Dataset
 
 ROWS_PER_BATCH = 256
-ROWS_PER_PROCESS = 10_000  # with fewer, starting another process takes longer than it saves
-MAX_PROCESSES = 8
+BYTES_PER_PROCESS = 1_000_000  # with less to do, starting another process takes longer than it saves
+FILE = "rows.arrow"
+CACHE_VERSION = 1  # raise it with any change to how a row is read, converted, tokenised or stored
 
 
 @contextmanager
@@ -38,24 +40,17 @@ def cache_folder() -> Iterator[Path]:
 
 def cached_rows(key: object, schema: pa.Schema, rows: Callable[[], Iterator[Json]], name: str) -> "Dataset":
     """Return the rows stored under a key, which must cover all that they depend on. They are made if need be."""
-    from datasets import Dataset, Features
-    from datasets.exceptions import DatasetGenerationError
 
-    def at_least_one_row() -> Iterator[Json]:
+    def write(folder: Path) -> None:
         remaining = rows()
-        first = next(remaining, None)
-        require(first is not None, f"{name} has no rows.")
-        assert first is not None
-        yield first
-        yield from remaining
+        batch = list(islice(remaining, ROWS_PER_BATCH))
+        require(batch, f"{name} has no rows.")
+        with pa.ipc.new_stream(str(folder / FILE), schema) as writer:
+            while batch:
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+                batch = list(islice(remaining, ROWS_PER_BATCH))
 
-    features = Features.from_arrow_schema(schema)
-    with cache_folder() as folder, _progress_bars(shown=False):
-        try:
-            options: Json = {"fingerprint": _fingerprint(key), "writer_batch_size": ROWS_PER_BATCH}
-            return Dataset.from_generator(at_least_one_row, features, str(folder), **options)
-        except DatasetGenerationError as error:
-            raise (error.__cause__ or error) from None
+    return _cached(key, write)
 
 
 def joined(parts: list["Dataset"]) -> "Dataset":
@@ -66,27 +61,35 @@ def joined(parts: list["Dataset"]) -> "Dataset":
 
 
 def cached_map(
-    key: object, schema: pa.Schema, rows: "Dataset", function: Callable[[Mapping[str, list[str]]], Json], title: str
+    key: object, schema: pa.Schema, rows: "Dataset", function: Callable[[Mapping[str, list[Any]]], Json], size: int
 ) -> "Dataset":
-    """Like `cached_rows`, for a function of batches of other rows. Many rows are shared out among processes."""
+    """Like `cached_rows`, for a function of batches of other rows. A large `size`, in bytes, uses all the cores."""
     from datasets import Features
 
-    fingerprint = _fingerprint(key)
-    processes = min(len(rows) // ROWS_PER_PROCESS, _usable_cores(), MAX_PROCESSES)
-    is_long = len(rows) >= ROWS_PER_PROCESS and not bar_options()["disable"]
-    with cache_folder() as folder, FileLock(folder / f"{fingerprint}.lock"), _progress_bars(shown=is_long):
-        return rows.map(
-            function,
-            batched=True,
-            batch_size=ROWS_PER_BATCH,
-            remove_columns=rows.column_names,
-            features=Features.from_arrow_schema(schema),
-            cache_file_name=str(folder / f"{fingerprint}.arrow"),
-            new_fingerprint=fingerprint,
-            load_from_cache_file=True,
-            num_proc=processes if processes > 1 else None,
-            desc=title,
-        )
+    def write(folder: Path) -> None:
+        processes = min(size // BYTES_PER_PROCESS, len(rows), _usable_cores())
+        with _progress_bars(shown=size >= 4 * BYTES_PER_PROCESS and not bar_options()["disable"]):
+            rows.map(
+                function,
+                batched=True,
+                batch_size=ROWS_PER_BATCH,
+                remove_columns=rows.column_names,
+                features=Features.from_arrow_schema(schema),
+                cache_file_name=str(folder / FILE),
+                new_fingerprint=folder.name,
+                num_proc=processes if processes > 1 else None,
+                desc="Tokenising",
+            )
+
+    return _cached(key, write)
+
+
+def _cached(key: object, write: Callable[[Path], None]) -> "Dataset":
+    from datasets import Dataset
+
+    name = hashlib.sha256(repr((key, CACHE_VERSION)).encode()).hexdigest()[:32]
+    with cache_folder() as root, entries.opened(root / "rows" / name, write) as files:
+        return joined([Dataset.from_file(str(file)) for file in files])
 
 
 def column(dataset: "Dataset", name: str) -> Array:
@@ -117,16 +120,3 @@ def _progress_bars(*, shown: bool) -> Iterator[None]:
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _fingerprint(key: object) -> str:
-    return hashlib.sha256(repr((key, _code_version())).encode()).hexdigest()[:32]
-
-
-@cache
-def _code_version() -> str:
-    """Hash the source that makes rows, so that rows made by other code are never reused."""
-    root = Path(__file__).parents[2]
-    folders = ("datamodules", "lightning_modules/language", "lm", "tasks")
-    files = sorted(file for folder in folders for file in (root / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

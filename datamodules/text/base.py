@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import json
 import os
 import textwrap
 from collections.abc import Callable, Collection, Sequence
@@ -32,7 +31,7 @@ from .paths import DataPath, Source, read_sources
 from .selection import Selection, SplitSettings
 from .sources import RowSource
 from .stored import Converted as Converted
-from .stored import StoredRows, store
+from .stored import StoredRows, store, unpacked
 from .tally import Tally
 from .tokens import Encoded, Encoder, LengthLimit, Row
 
@@ -212,7 +211,8 @@ class TextRows(Data):
             return
         encode = partial(tokens.encode_batch, encoder, limit)
         rows = self._stored.dataset.select(selection.in_order)
-        self._tokenised = cached_map(key, tokens.SCHEMA, rows, encode, "Tokenising")
+        size = self._stored.dataset.data.nbytes * len(rows) // len(self._stored)
+        self._tokenised = cached_map(key, tokens.SCHEMA, rows, encode, size)
         self._tokens_key = key
         self._encoder = encoder
         is_usable = column(self._tokens, "longest") > 0
@@ -363,11 +363,10 @@ class TextRows(Data):
         return StoredRows(keys, parts, self.sources)
 
     def _key(self, source: Source | None, raw: RowSource) -> int:
-        """Hash all that a source's converted rows depend on: its raw rows, the settings, and a subclass's code."""
+        """Hash all that a source's converted rows depend on: its raw rows, the settings, and a user's own code."""
         left_out = (*_NOT_IN_ROWS, "path") if source else _NOT_IN_ROWS
         settings = {key: value for key, value in self._given_arguments.items() if key not in left_out}
-        file = getattr(inspect.getmodule(type(self)), "__file__", None)
-        code = Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)
+        code = [_code_of(kind) for kind in type(self).__mro__ if issubclass(kind, TextRows)]
         settings["reading"] = self.reading
         own = source and (source.label, source.columns, len(self.sources) > 1)
         return digest(repr((type(self).__qualname__, code, replace_tables(settings, content_hash), own, raw.key)))
@@ -378,8 +377,7 @@ class TextRows(Data):
         return indices if split == "predict" else self._selection.used[split][indices]
 
     def _example(self, row: int) -> Example | None:
-        fields = json.loads(self._stored.dataset[row]["example"])
-        return None if fields is None else Example(**fields)
+        return unpacked(self._stored.dataset[row]["example"])
 
     @cached_property
     def _selection(self) -> Selection:
@@ -394,3 +392,11 @@ class TextRows(Data):
             scores_all_rows=self.scores_all_rows,
         )
         return Selection(self._stored.inventory, self.sources, settings, self.warnings)
+
+
+def _code_of(kind: type) -> bytes:
+    """Return the source of a user's class. Our own classes are covered by the cache's version."""
+    if kind.__module__.startswith("litpolicy."):
+        return b""
+    file = getattr(inspect.getmodule(kind), "__file__", None)
+    return Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)

@@ -1,6 +1,7 @@
 """Rows as text: what a DataModule makes of a raw row, and how that is kept on disk."""
 
 import json
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -28,13 +29,14 @@ if TYPE_CHECKING:
 
 SCHEMA = pa.schema(
     {
-        "example": pa.large_string(),
+        "example": pa.large_binary(),
         "place": pa.string(),
         "group": pa.int64(),
         "split": pa.int8(),
         "notes": pa.string(),
     }
 )
+_DEFAULTS = vars(Example(None))
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,7 @@ def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> 
         try:
             row = {column_key(name): value for name, value in raw.items()} | raw  # `Answer` is `answer` too
             result = convert(row)
-            example = json.dumps(result.example and vars(result.example), ensure_ascii=False, default=str)
-            require(len(example) <= 3 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
-            example.encode()
+            example = _packed(result.example)
         except UnicodeEncodeError as error:
             raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
         except UsageError as error:
@@ -116,6 +116,22 @@ def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> 
             "split": split_index(split or row.get("split"), place),
             "notes": _notes(result, raw).stored(),
         }
+
+
+def _packed(example: Example | None) -> bytes:
+    """Write an example as compressed JSON, without its defaults. So the columns that repeat its text are free."""
+    fields = None
+    if example is not None:
+        fields = {name: value for name, value in vars(example).items() if name == "prompt" or value != _DEFAULTS[name]}
+    text = json.dumps(fields, ensure_ascii=False, default=str)
+    require(len(text) <= 4 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
+    return zlib.compress(text.encode())
+
+
+def unpacked(stored: bytes) -> Example | None:
+    """Read a stored example."""
+    fields = json.loads(zlib.decompress(stored))
+    return None if fields is None else Example(**fields)
 
 
 def _notes(result: Converted, raw: Json) -> Notes:

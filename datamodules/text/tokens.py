@@ -3,30 +3,32 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from litpolicy.datamodules.readers.cache import digest
-from litpolicy.errors import UsageError
-from litpolicy.lm.packing import Tokens, distinct_tokens
+from litpolicy.errors import UsageError, require
+from litpolicy.lm.packing import Tokens, distinct_tokens, shared_length
 from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
 
+from .stored import unpacked
 from .tally import Notes
 
 SCHEMA = pa.schema(
     {
-        "ids": pa.list_(pa.list_(pa.int32())),
-        "is_target": pa.list_(pa.list_(pa.bool_())),
+        "tokens": pa.large_binary(),  # three bytes for each: twice its id, plus 1 for a target
+        "spans": pa.list_(pa.int32()),  # for each sequence, how many tokens it takes from the one before, and adds
         "pairs": pa.string(),
         "longest": pa.int32(),  # 0 for a row that is dropped
         "notes": pa.string(),
         "digest": pa.int64(),
     }
 )
+_PLACE_VALUES = np.array([1, 1 << 8, 1 << 16], np.int64)
 
 
 class Pair(NamedTuple):
@@ -90,23 +92,40 @@ class Encoder(Protocol):
         """Tokenise one row."""
 
 
-def encode_batch(encoder: Encoder, limit: LengthLimit, batch: Mapping[str, list[str]]) -> Json:
+def encode_batch(encoder: Encoder, limit: LengthLimit, batch: Mapping[str, list[Any]]) -> Json:
     """Tokenise stored rows into the columns of `SCHEMA`. A row that is dropped keeps its place."""
     columns: dict[str, list[object]] = {name: [] for name in SCHEMA.names}
-    for place, example in zip(batch["place"], batch["example"], strict=True):
+    for place, example in zip(batch["place"], map(unpacked, batch["example"]), strict=True):
+        assert example is not None
         try:
-            encoded = encoder.encode(Example(**json.loads(example)), limit)
+            encoded = encoder.encode(example, limit)
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from error
         sequences = encoded.sequences
         content = b"".join(tokens.ids.tobytes() + tokens.is_target.tobytes() for tokens in sequences)
-        columns["ids"].append([tokens.ids.tolist() for tokens in sequences])
-        columns["is_target"].append([tokens.is_target.tolist() for tokens in sequences])
+        packed, spans = _packed(sequences)
+        columns["tokens"].append(packed)
+        columns["spans"].append(spans)
         columns["pairs"].append(json.dumps(encoded.pairs))
         columns["longest"].append(_longest(encoded))
         columns["notes"].append(Notes(encoded.problem, encoded.remarks, encoded.unread).stored())
         columns["digest"].append(digest(content + encoded.context.encode(errors="replace")))
     return columns
+
+
+def _packed(sequences: list[Tokens]) -> tuple[bytes, list[int]]:
+    """Write each sequence without what it shares with the one before, as the forks of a chat do."""
+    packed = []
+    spans = []
+    before = np.zeros(0, np.int64)
+    for tokens in sequences:
+        require(tokens.ids.max(initial=0) < 1 << 23, "the tokenizer has more than the limit of 8,388,608 tokens.")
+        words = 2 * tokens.ids + tokens.is_target
+        shared = shared_length(before, words)
+        packed.append(words[shared:].astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3].tobytes())
+        spans += [shared, len(words) - shared]
+        before = words
+    return b"".join(packed), spans
 
 
 def _longest(encoded: Encoded) -> int:
@@ -117,8 +136,13 @@ def _longest(encoded: Encoded) -> int:
 
 def row_of(number: int, stored: Json) -> Row:
     """Read one stored row."""
-    columns = zip(stored["ids"], stored["is_target"], strict=True)
-    sequences = [Tokens(np.array(ids), np.array(flags)) for ids, flags in columns]
+    waiting = np.frombuffer(stored["tokens"], np.uint8).reshape(-1, 3) @ _PLACE_VALUES
+    words = waiting[:0]
+    sequences = []
+    for shared, added in zip(stored["spans"][::2], stored["spans"][1::2], strict=True):
+        words = np.concatenate([words[:shared], waiting[:added]])
+        waiting = waiting[added:]
+        sequences.append(Tokens(words >> 1, words % 2 == 1))
     return Row(number, sequences, [Pair(*fields) for fields in json.loads(stored["pairs"])])
 
 

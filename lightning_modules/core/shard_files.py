@@ -9,10 +9,8 @@ import pickle
 import secrets
 import shutil
 import warnings
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from litpolicy.errors import UsageError, brief, require
-from litpolicy.runtime.formats import VERSIONS, check_version, sync_folder
+from litpolicy.runtime.formats import VERSIONS, check_version, checksum, sync_folder
 from litpolicy.runtime.types import Json
 
 from .distributed import all_gather
@@ -56,7 +54,7 @@ def write_shards(tensors: Mapping[str, Tensor], beside: Path, update: int) -> Js
     own = [
         name for name in names if name.startswith(f"__{dist.get_rank()}_") or (name == INDEX and not dist.get_rank())
     ]
-    files = {name: [(folder / name).stat().st_size, _checksum(folder / name)] for name in own}
+    files = {name: [(folder / name).stat().st_size, checksum(folder / name)] for name in own}
     for place in (folder, folder.parent):
         sync_folder(place)
     return {
@@ -94,8 +92,8 @@ class Shards:
 
     def damaged(self, rank: int = 0, processes: int = 1) -> Path | None:
         """Find a file with a wrong checksum, among this process's share of them."""
-        for name, (_, checksum) in sorted(self.facts["files"].items())[rank::processes]:
-            if _checksum(self.folder / Path(name).name) != checksum:
+        for name, (_, stored) in sorted(self.facts["files"].items())[rank::processes]:
+            if checksum(self.folder / Path(name).name) != stored:
                 return self.folder / name
         return None
 
@@ -144,11 +142,3 @@ class _IndexReader(pickle.Unpickler):
             return lambda *parts: None  # where it was written
         require((module, name) in _INDEX_CLASSES, f"A checkpoint's index names {brief(f'{module}.{name}', 80)}.")
         return super().find_class(module, name)
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        for part in iter(partial(file.read, 1 << 24), b""):
-            checksum = zlib.crc32(part, checksum)
-    return checksum

@@ -40,7 +40,7 @@ from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
-from litpolicy.lm.self_check import self_check
+from litpolicy.lm.self_check import check_passes
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
@@ -306,7 +306,7 @@ class LanguageAlgorithm(Algorithm):
         if self._checked_on != self.lm.engine.device:
             self._checked_on = self.lm.engine.device
             for engine in self._engines:
-                self_check(engine)
+                check_passes(engine)
             self.share_closed_paths()
 
     def share_closed_paths(self) -> None:

@@ -35,8 +35,19 @@ class Step:
     prompt_length: Tensor  # (rows,)
     cell_of_row: Tensor  # (rows,)
     row_of_cell: Tensor  # (prompts, cells); an unused cell names any row
+    states: list[Tensor] = field(default_factory=list)  # for each call of a recurrent layer's, (rows, …)
     calls: int = 0
+    state_calls: int = 0
     _hidden: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def take_state(self) -> Tensor:
+        """Return the state that the next convolution or scan goes on from."""
+        return self.states[self.state_calls]
+
+    def put_state(self, state: Tensor) -> None:
+        """Keep the state that it ends with."""
+        self.states[self.state_calls] = state
+        self.state_calls += 1
 
     def hidden(self, window: int | None) -> Tensor:
         """Mask padding, what is not yet written, and what has left the window: (rows, 1, 1, keys)."""

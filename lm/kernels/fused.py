@@ -81,7 +81,7 @@ def _faster(layer: Any) -> Forward | None:
     if type(layer) in (nn.Linear, Conv1D):
         return _linear if layer.weight.is_cpu and layer.weight.numel() >= products.LARGE else None
     if name.endswith("RMSNorm") and getattr(getattr(layer, "weight", None), "ndim", 0) == 1:
-        return _rms_norm if _agrees(layer, _rms_norm, layer.weight) else None
+        return next((form for form in (_rms_norm, _centred_rms_norm) if _agrees(layer, form, layer.weight)), None)
     parts = {name: type(part).__name__ for name, part in layer.named_children()}
     if set(parts) == {"gate_proj", "up_proj", "down_proj", "act_fn"} and parts["act_fn"].startswith("SiLU"):
         down = getattr(layer.down_proj, "base_layer", layer.down_proj)
@@ -152,13 +152,21 @@ def _lora_on_4_bits(layer: Any, x: Tensor, *others: object, **options: object) -
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Any:
+    return _normalised(layer, x, layer.weight) if x.dtype == layer.weight.dtype else type(layer).forward(layer, x)
+
+
+def _centred_rms_norm(layer: Any, x: Tensor) -> Any:
+    """Run a norm that stores its weight less 1. In bf16, that sum would be rounded."""
+    is_fp32 = x.dtype == layer.weight.dtype == torch.float32
+    return _normalised(layer, x, 1 + layer.weight) if is_fp32 else type(layer).forward(layer, x)
+
+
+def _normalised(layer: Any, x: Tensor, weight: Tensor) -> Any:
     epsilon = layer.variance_epsilon if hasattr(layer, "variance_epsilon") else layer.eps
-    if x.dtype != layer.weight.dtype:
-        return type(layer).forward(layer, x)
     if x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_inference_mode_enabled():
         # Also without a gradient: a reference must round as the policy does, for the KL to start at 0.
-        return _RMSNorm.apply(x, layer.weight, epsilon)  # type: ignore[no-untyped-call]
-    return functional.rms_norm(x, x.shape[-1:], layer.weight, epsilon).to(x.dtype)
+        return _RMSNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
+    return functional.rms_norm(x, x.shape[-1:], weight, epsilon).to(x.dtype)
 
 
 def _gated(layer: Any, x: Tensor) -> Any:

@@ -3,8 +3,9 @@
 Stock models call `tree_attention` through transformers' `AttentionInterface`, so no model is rewritten.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from . import flex
 from .cpu_attention import Block, BlockAttention
+from .segments import Segments
 
 NAME = "litpolicy_tree"
 QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
@@ -46,13 +48,23 @@ class Tree:
     # A sharded pass cannot start again. This is then told of a failure, and that kind of layer goes on without.
     on_flex_error: Callable[[Exception], None] | None = None
     failed_windows: set[int | None] = field(default_factory=set)
+    mixing_calls: int = 0  # of recurrent layers' convolutions and scans, for the self-check
+    kept_at: Sequence[int] = ()  # the tokens after which their states are collected
+    states: list[Tensor] = field(default_factory=list)  # for each such call, (kept tokens, …)
     _blocks: dict[tuple[torch.dtype, int | None], list[Block]] = field(default_factory=dict)
     _flex_masks: dict[int | None, BlockMask] = field(default_factory=dict)
+
+    @cached_property
+    def segments(self) -> Segments:
+        """The runs of tokens without a branch, for recurrent layers."""
+        return Segments.of(self.depth, self.end, self.kept_at)
 
     def start_again_without_flex(self) -> None:
         """Forget what an unfinished forward has left here."""
         self.flex = False
         self.windows_seen.clear()
+        self.mixing_calls = 0
+        self.states.clear()
         if self.kept is not None:
             self.kept.clear()
 

@@ -28,6 +28,7 @@ class Decoder:
         self.counts = counts
         self.new_tokens = new_tokens
         self.layers: list[Layer] = []
+        self.states: list[Tensor] = []  # of recurrent layers, for each slot
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=engine.device)
         self._stem = stem_length(prompts)
         self._slots = list(range(len(prompts)))  # where in the cache each row is
@@ -39,6 +40,7 @@ class Decoder:
         found = prefill(self.engine, self.prompts, budget, cache)
         for stem, rest in zip(found.stems, found.rests, strict=True):
             self.layers.append(Layer(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
+        self.states = found.states
         return found.logits
 
     def step(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -64,12 +66,13 @@ class Decoder:
     def close(self) -> None:
         """Free the cache."""
         self.layers.clear()
+        self.states.clear()
 
     def _forward(self, rows: int, inputs: Tensor) -> Tensor:
         column, ids, owners, cell_of_row, row_of_cell = inputs.tensor_split([1, 1 + rows, 1 + 2 * rows, 1 + 3 * rows])
         lengths = self.lengths[owners]
         cells = row_of_cell.view(len(self.lengths), -1)
-        step = Step(self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells)
+        step = Step(self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells, self.states)
         return self.engine.decode(ids, lengths + column, step)
 
     def _room(self, like: Tensor) -> Tensor:
@@ -88,6 +91,11 @@ class Decoder:
             self._slots.append(slot if stays else next(free))
         self._prompt_of = [self._prompt_of[parent] for parent in parents]
         moves = [pair for pair in zip(sources, self._slots, strict=True) if pair[0] != pair[1]]
+        if self.states and (moves or len(parents) < len(self.states[0])):
+            by_slot = [source for _, source in sorted(zip(self._slots, sources, strict=True))]
+            index = torch.tensor(by_slot, device=self.engine.device)
+            for number, state in enumerate(self.states):
+                self.states[number] = state[index]
         if moves and self._column:
             old, new = torch.tensor(moves, device=self.engine.device).T
             for layer in self.layers:

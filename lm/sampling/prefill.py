@@ -22,6 +22,7 @@ class Prefilled:
     logits: Tensor  # (prompts, vocabulary)
     stems: list[Pair]  # (heads, stem length, size): the opening that all the prompts share
     rests: list[Pair]  # (prompts, heads, longest rest, size)
+    states: list[Tensor]  # for each convolution and scan of a recurrent layer, (prompts, …)
 
 
 def stem_length(prompts: Sequence[tuple[int, ...]]) -> int:
@@ -38,15 +39,18 @@ def prefill(
     logits = []
     stems = []
     rests_by_pass = []
+    states_by_pass = []
     for inputs in tree_passes({index: Tokens.of(prompt, [0]) for index, prompt in enumerate(prompts)}, budget):
         tree = engine.tree(inputs)
         tree.kept = []
+        tree.kept_at = inputs.predictor.tolist()
         last = inputs.predictor.to(engine.device)
         tree.past = None if cache is None else _past(cache, inputs, engine.device)
         tree.flex = tree.flex and tree.past is None
         outputs = last if tree.past is None else torch.searchsorted(tree.past.fresh, last)
         with engine.intercepting_head(partial(torch.index_select, dim=1, index=outputs)):
             logits.append(engine.forward(inputs, tree).logits[0])
+        states_by_pass.append(tree.states)
         if cache is not None:
             cache.add_pass(inputs, [(keys[0], values[0]) for keys, values in tree.kept])
         index = torch.arange(len(tree.end), device=engine.device)
@@ -59,7 +63,7 @@ def prefill(
     for pieces in zip(*rests_by_pass, strict=True):
         keys, values = (torch.cat(parts).contiguous() for parts in zip(*pieces, strict=True))
         rests.append((keys.float(), values))
-    return Prefilled(torch.cat(logits), stems, rests)
+    return Prefilled(torch.cat(logits), stems, rests, [torch.cat(parts) for parts in zip(*states_by_pass, strict=True)])
 
 
 def _past(cache: PrefixCache, inputs: Pass, device: torch.device) -> Past | None:

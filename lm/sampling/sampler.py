@@ -15,7 +15,7 @@ from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.kernels.static_cache import MAX_ROWS, Shape
 from litpolicy.lm.packing import shared_length
 from litpolicy.lm.tokenising import Tokeniser
-from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.runtime.memory import available_bytes, is_out_of_memory
 from litpolicy.runtime.messages import progress
 
 from .batch import DecodingBatch
@@ -23,7 +23,7 @@ from .decoder import Decoder
 from .draws import Sampling, draw
 from .prefix_cache import PrefixCache
 from .requests import Answer, Request, Stops
-from .sizes import PREFILLED_PER_TRAINED_TOKEN, cached_tokens, history_tokens
+from .sizes import CACHE_SHARE, PREFILLED_PER_TRAINED_TOKEN, cached_tokens, history_tokens
 from .static_decoder import StaticDecoder
 from .weights import decoding_weights
 
@@ -99,6 +99,12 @@ class Sampler:
     def _capacity(self) -> int:
         return cached_tokens(self.engine.config, self.budget, self.engine.device)
 
+    @cached_property
+    def _most_rows(self) -> int:
+        """How many answers one batch may have. A recurrent layer's state is large, and each has its own."""
+        room = CACHE_SHARE * available_bytes(self.engine.device)
+        return max(1, min(MAX_ROWS, int(room / max(1, self.engine.state_bytes))))
+
     def _cache_size(self, rows: int, prompts: int, stem: int, longest: int) -> int:
         if self.engine.static_decoding:
             return Shape.holding(rows, prompts, stem, longest, self.stops.max_new_tokens).tokens
@@ -128,7 +134,7 @@ class Sampler:
                 longest = max(longest, len(prompt))
                 stem = min(stem, shared_length(prompt, before)) if shares_cache else 0
                 cached = self._cache_size(len(members) + 1, prompts, stem, longest)
-                is_full = len(members) == MAX_ROWS or cached > self._capacity
+                is_full = len(members) == self._most_rows or cached > self._capacity
                 if is_full or kinds[index] != kinds[members[-1]]:
                     yield members
                     members = []

@@ -16,7 +16,11 @@ from litpolicy.runtime.torch_internals import onednn_linear, onednn_packed
 
 from .sizes import room_for_copies
 
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read one input, so one product serves
+SIBLINGS = (  # they read one input, so one product serves
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows works.
 Product = Callable[[Tensor], Tensor]
 

@@ -213,7 +213,7 @@ def test_rows_stay_on_disk():
 @pytest.mark.slow
 def test_many_rows_are_tokenised_by_several_processes_to_the_same_tokens(monkeypatch):
     alone = load(chats(40))
-    monkeypatch.setattr(cache, "ROWS_PER_PROCESS", 10)
+    monkeypatch.setattr(cache, "BYTES_PER_PROCESS", 1000)
     shared = load(chats(40))  # the file is written anew, so nothing is reused
     assert shown(shared) == shown(alone)
     assert shared.describe() == alone.describe()

@@ -12,7 +12,7 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
 from support.engines import engine_for, sampler_for, stock
-from support.models import FAST, PADDED, VOCABULARY, save_model
+from support.models import FAST, HYBRID, PADDED, VOCABULARY, save_model
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def assert_equals_plain(engine):
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
-@pytest.mark.parametrize("family", [*FAST, *PADDED])
+@pytest.mark.parametrize("family", [*FAST, *HYBRID, *PADDED])
 def test_loss_and_gradients_equal_a_plain_padded_forward(family, lora):
     engine, notes = engine_for(family, lora=lora)
     assert engine.head is not None

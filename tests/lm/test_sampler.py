@@ -15,7 +15,7 @@ from litpolicy.lm.sampling.draws import Sampling, draw
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
 from support.engines import engine_for, sampler_for, stock
-from support.models import FAST, PADDED, VOCABULARY, save_model
+from support.models import FAST, HYBRID, PADDED, VOCABULARY, save_model
 
 STEM = [9, 0, 8, 30, 41, 7, 7]  # with a stop token inside
 PROMPTS = [[*STEM, 5], STEM, [*STEM, 5, 6, 7, 8, 9], [*STEM[:3], 77], [*STEM, 6]]
@@ -43,10 +43,10 @@ def shapes_run(engine):
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
-@pytest.mark.parametrize("family", [*FAST, *PADDED])
+@pytest.mark.parametrize("family", [*FAST, *HYBRID, *PADDED])
 def test_greedy_equals_generate_and_log_probs_equal_the_trainers(family, lora):
     engine, _ = engine_for(family, lora=lora)
-    assert engine.decodes == (family in FAST)
+    assert engine.decodes == (family not in PADDED)
     model, settings = stock(engine).eval(), GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=[0, 1])
     prompts, expected = [*PROMPTS, [200]], []
     for prompt in map(torch.tensor, prompts):

@@ -34,7 +34,7 @@ def _give_bitsandbytes_its_cpu_kernels():
     import_module = importlib.import_module
 
     def importing(name, package=None):
-        with mock.patch("torch.cuda.is_available", lambda: False) if name == "bitsandbytes" else nullcontext():
+        with mock.patch("torch.cuda.is_available", return_value=False) if name == "bitsandbytes" else nullcontext():
             return import_module(name, package)
 
     importlib.import_module = importing

@@ -35,9 +35,28 @@ FAST = {
     "cohere": {**_GROUPED, "logit_scale": 0.25},
     "granite": {**_GROUPED, "logits_scaling": 4.0},
 }
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_DELTA |= {**_GROUPED, "head_dim": 16, "num_hidden_layers": 3}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_STATES = {**_GROUPED, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+HYBRID = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
+    "bamba": {**_STATES, "attn_layer_indices": [1]},
+    "falcon_h1": {**_STATES, "mamba_d_ssm": 64, "head_dim": 8},
+    "mamba2": {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_heads": 4,
+        "head_dim": 16,
+        "state_size": 8,
+        "n_groups": 1,
+    },
+}
 PADDED = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 
@@ -60,7 +79,7 @@ def tokenizer(template=CHATML, bos=False, spaces="bytes"):
 
 def config(family, **changes):
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 3, "eos_token_id": 0, "pad_token_id": None}
-    settings = {**{**FAST, **PADDED}.get(family, _GROUPED), **ids, "initializer_range": 0.1, **changes}
+    settings = {**{**FAST, **HYBRID, **PADDED}.get(family, _GROUPED), **ids, "initializer_range": 0.1, **changes}
     return transformers.AutoConfig.for_model(family, **settings)
 
 
