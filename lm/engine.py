@@ -17,6 +17,7 @@ from litpolicy.runtime.types import Json
 from .kernels import decode_attention, tree_attention
 from .kernels.flex import FlexError
 from .kernels.head import Head, score_targets
+from .kernels.llama_step import LlamaStep
 from .kernels.recurrent import Layout
 from .kernels.static_cache import StaticCache
 from .packing import Pass, Tokens, family_passes, padded_passes, tree_passes
@@ -26,20 +27,21 @@ if TYPE_CHECKING:
 
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
 
-FastPath = Literal["fused", "head", "packs", "flex", "decodes", "continues", "static_decoding", "replays"]
+FastPath = Literal["fused", "head", "packs", "flex", "decodes", "compiles", "continues", "static_decoding", "replays"]
 WITHOUT: dict[FastPath, str] = {  # what a run says when one is closed
     "fused": "This {} model keeps its own norms and activations, which are slower",
     "head": "This {} model computes its full logits, which takes more memory",
     "packs": "This {} model runs on padded rows and `generate`, without sharing prefixes",
     "flex": "FlexAttention is not used, and attention runs block by block",
     "decodes": "This {} model answers through `generate`, which is slower",
+    "compiles": "This {} model decodes layer by layer, which is slower than the compiled step",
     "continues": "This {} model reads an episode's whole history again at every turn",
     "static_decoding": "Decoding waits for the device at every token, and is not replayed as CUDA graphs",
     "replays": "Decoding is not replayed as CUDA graphs",
 }
 NEEDED_BY: dict[FastPath, tuple[FastPath, ...]] = {
     "packs": ("flex", "decodes"),
-    "decodes": ("static_decoding", "continues"),
+    "decodes": ("compiles", "static_decoding", "continues"),
     "static_decoding": ("replays",),
 }
 
@@ -72,6 +74,8 @@ class Engine:
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
         head: The chunked head, or None where only the model's own full logits are right.
         decodes: Whether answers are written with our own cache, not with `generate`.
+        compiles: Whether a CPU's decoding step is one call to compiled code.
+        compiled_step: That step, for the length of a rollout.
         continues: Whether an episode's next turn starts from the keys and values of its last.
         static_decoding: Whether its steps have fixed shapes, and never wait for the device.
         replays: Whether those steps are replayed as CUDA graphs.
@@ -96,6 +100,8 @@ class Engine:
         self.flex = False
         self.packs_up_to = math.inf
         self.decodes = False
+        self.compiles = False
+        self.compiled_step: LlamaStep | None = None
         self.continues = False
         self.static_decoding = False
         self.replays = False
@@ -259,6 +265,8 @@ class Engine:
 
     def decode(self, ids: Tensor, positions: Tensor, step: decode_attention.Step) -> Tensor:
         """Compute the logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
+        if self.compiles and self.compiled_step is not None:
+            return self.compiled_step(ids, positions, step)
         set_attention(self.config, decode_attention.NAME)
         self.layout.current = step
         try:

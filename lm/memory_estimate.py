@@ -18,6 +18,7 @@ from .hub.lora import add_adapter, lora_settings
 from .hub.multimodal import auto_class, towers
 from .hub.source import Source, loading
 from .hub.structure import blocks
+from .kernels import llama_step
 from .kernels.head import CHUNK_LOGITS
 from .kernels.static_cache import MAX_ROWS
 from .packing import Tokens
@@ -223,7 +224,9 @@ class Estimator:
         else:
             wanted = 2 * counts.trained
             if self._size == 4:  # a CPU lays the weights out for decoding
-                wanted = 0 if self._on_gpu else 4 * (counts.total - (counts.quantisable if self.job.in_4_bits else 0))
+                wanted = 4 * (counts.total - (counts.quantisable if self.job.in_4_bits else 0))
+                if self._on_gpu or (not self.job.in_4_bits and llama_step.is_expected(self.config)):
+                    wanted = 0
             copies = int(min(wanted, room_for_copies(self._weights() + 12 * counts.trained, device)))
         if not self._on_gpu:
             return copies + 2 * self._fullest_pass(budget) * self._cache_bytes()

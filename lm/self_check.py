@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.runtime.messages import log
 from litpolicy.runtime.transformers_internals import attention_is_replaceable
 
-from .engine import Engine, FastPath, evaluating
+from .engine import WITHOUT, Engine, FastPath, evaluating
 from .hub.loading import embedding_shape
 from .hub.lora import is_recurrent
 from .kernels import recurrent
 from .kernels.fused import fuse
 from .kernels.head import Head
+from .kernels.llama_step import LlamaStep, UnsuitedError, is_worth_compiling
 from .packing import Tokens, padded_passes, tree_passes
 from .sampling.decoder import Decoder
 from .sampling.prefill import prefill
@@ -49,6 +51,7 @@ def check_passes(engine: Engine) -> None:
     """Open the paths that scoring and training need."""
     engine.flex = False
     engine.decodes = False
+    engine.compiles = False
     engine.static_decoding = False
     engine.replays = False
     with _checking(engine) as check:
@@ -68,13 +71,28 @@ def check_decoding(engine: Engine) -> None:
     flex = engine.flex
     engine.flex = False  # it would be compiled for these small shapes
     with _checking(engine) as check:
-        _attempt(engine, "decodes", check.decoding)
+        if _can_compile(engine):
+            _attempt(engine, "compiles", check.compiled_decoding)
+        if not engine.compiles:
+            _attempt(engine, "decodes", check.decoding)
         if engine.decodes and engine.device.type == "cuda" and "static_decoding" not in engine.closed:
             _attempt(engine, "static_decoding", check.static_decoding)
     engine.static_cache.clear()
     engine.flex = flex
     engine.replays = engine.static_decoding and "replays" not in engine.closed
     engine.plain()
+
+
+def _can_compile(engine: Engine) -> bool:
+    """Try to build a CPU's compiled step. That many models and machines have none is no cause for a warning."""
+    if engine.device.type != "cpu" or not is_worth_compiling(engine.config) or "compiles" in engine.closed:
+        return False
+    try:
+        LlamaStep(engine.base)
+    except UnsuitedError as reason:
+        log.info(f"{WITHOUT['compiles'].format(engine.config.model_type)}: {reason}.")
+        return False
+    return True
 
 
 @contextmanager
@@ -176,6 +194,10 @@ class _Check:
                 sequences += rows
         self.engine.decodes = True
         return self._compare_decoded(torch.cat(found), sequences)
+
+    def compiled_decoding(self) -> str | None:
+        self.engine.compiles = True
+        return self.decoding()
 
     def continuing(self) -> str | None:
         """Run prompts that go on from cached ones, or leave them midway."""

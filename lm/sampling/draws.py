@@ -8,6 +8,8 @@ from torch import Tensor
 
 from litpolicy.errors import require
 
+SHORT_LISTS = (128, 2048)  # how many tokens top-p looks at, before it sorts the whole vocabulary
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -50,7 +52,20 @@ def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:
     """Keep the k likeliest tokens, and of those the fewest that hold a share p. Tokens tied at the edge stay."""
     if not sampling.top_k and sampling.top_p == 1:
         return probs
-    best = probs.topk(min(sampling.top_k or probs.shape[1], probs.shape[1])).values
-    before = best.cumsum(-1) - best
-    kept = (before < sampling.top_p * best.sum(-1, keepdim=True)) | (sampling.top_p == 1)
+    if sampling.top_k:
+        best = probs.topk(min(sampling.top_k, probs.shape[1])).values
+        wanted = sampling.top_p * best.sum(-1, keepdim=True)
+    else:
+        wanted = sampling.top_p * probs.sum(-1, keepdim=True)
+        best = _likeliest_holding(probs, wanted)
+    kept = (best.cumsum(-1) - best < wanted) | (sampling.top_p == 1)
     return probs * (probs >= best.masked_fill(~kept, 1).amin(-1, keepdim=True))
+
+
+def _likeliest_holding(probs: Tensor, wanted: Tensor) -> Tensor:
+    """Sort enough of the largest probabilities to exceed a sum in each row. A GPU sorts all, to avoid a wait."""
+    for count in SHORT_LISTS if probs.is_cpu else ():
+        best = probs.topk(min(count, probs.shape[1])).values
+        if (best.cumsum(-1)[:, -1:] > wanted).all():
+            return best
+    return probs.sort(descending=True).values

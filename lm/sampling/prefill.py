@@ -57,7 +57,8 @@ def prefill(
         off_path = (index > last[:, None]) | (tree.end <= last[:, None])
         # A prompt's own tokens come first, in order. What follows them is padding, and never seen.
         paths = off_path.int().argsort(stable=True)[:, depths.clamp(max=len(index) - 1)]
-        stems = [(keys[0][:, paths[0, :stem]].float(), values[0][:, paths[0, :stem]]) for keys, values in tree.kept]
+        shared = [[part[0].index_select(1, paths[0, :stem]) for part in pair] for pair in tree.kept]
+        stems = [(keys.float(), values) for keys, values in shared]
         rests_by_pass.append([[part[0][:, paths[:, stem:]].transpose(0, 1) for part in pair] for pair in tree.kept])
     rests = []
     for pieces in zip(*rests_by_pass, strict=True):

@@ -63,7 +63,10 @@ class Sampler:
         except Exception as error:  # whatever a model makes of sizes that the self-check did not try
             if isinstance(error, UsageError) or is_out_of_memory(error) or not self.engine.decodes:
                 raise
-            self.engine.close("static_decoding" if self.engine.static_decoding else "decodes", error)
+            if self.engine.compiles:
+                self.engine.close("compiles", error)
+            else:
+                self.engine.close("static_decoding" if self.engine.static_decoding else "decodes", error)
         return self(requests)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """For the length of a rollout, give linear layers weights that suit decoding. The model's own are never written to."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
+from litpolicy.lm.kernels.llama_step import LlamaStep
 from litpolicy.lm.kernels.products import has_onednn
 from litpolicy.runtime.torch_internals import onednn_linear, onednn_packed
 
@@ -25,8 +26,24 @@ PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows wor
 Product = Callable[[Tensor], Tensor]
 
 
+def decoding_weights(engine: Engine) -> AbstractContextManager[None]:
+    """Make the weights ready for a rollout."""
+    if engine.compiles and not torch.is_autocast_enabled("cpu"):
+        return _read_in_place(engine)
+    return _copied(engine)
+
+
 @contextmanager
-def decoding_weights(engine: Engine) -> Iterator[None]:
+def _read_in_place(engine: Engine) -> Iterator[None]:
+    engine.compiled_step = LlamaStep(engine.base)
+    try:
+        yield
+    finally:
+        engine.compiled_step = None
+
+
+@contextmanager
+def _copied(engine: Engine) -> Iterator[None]:
     """Cast weights for autocast once, join siblings, and on a CPU in fp32 merge LoRA and lay them out for few rows.
 
     Layers for which there is no room decode as they are.

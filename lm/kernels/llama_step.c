@@ -1,0 +1,259 @@
+/* One decoding step of a model in Llama's layout, in fp32. llama_step.py compiles it and declares the same structs.
+ *
+ * With few rows, a step's cost is that of reading the weights once. They are read in place, so nothing is laid out or
+ * merged before a rollout. Each row's sums are made in one order, whatever the other rows and the number of threads.
+ * Every thread runs `decode_step`'s whole body, and the threads share each loop that is marked `omp for`.
+ */
+
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define TILE_ROWS 4 /* times TILE_COLUMNS sums, with their factors, fill AVX2's 16 registers */
+#define TILE_COLUMNS 3
+#define BLOCK_ROWS 64 /* whose inputs stay in the cache while the weights stream past */
+#define INLINE static inline __attribute__((always_inline))
+
+typedef int64_t Size;
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+
+typedef struct {
+    const float *weight; /* (outputs, inputs) */
+    const float *bias;   /* or NULL */
+    const float *down;   /* (rank, inputs), a LoRA's A */
+    const float *up;     /* (outputs, rank), its scaled B */
+    Size inputs, outputs, rank;
+} Linear;
+
+typedef struct {
+    const float *weight; /* or NULL, where the model has no such norm */
+    float epsilon;
+} Norm;
+
+typedef struct {
+    Norm attention_norm, query_norm, key_norm, mlp_norm;
+    Linear query, key, value, output, gate, up, down;
+    float scale;
+} Block;
+
+typedef struct {
+    const float *stem_keys, *stem_values; /* (key heads, stem, size) */
+    const float *rest_keys, *rest_values; /* (prompts, key heads, rest, size) */
+    float *own_keys, *own_values;         /* (rows, key heads, own, size) */
+} Cache;
+
+typedef struct {
+    Size rows, head_size, stem, rest, own;
+    Size column; /* where this step writes in `own` */
+    const Size *prompt, *prompt_length;
+    const float *cos, *sin; /* (rows, size) */
+    float *hidden, *logits;
+    float *normed, *narrow, *queries, *keys, *values, *attended, *gate, *up, *scores; /* room to work in */
+} Step;
+
+INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
+
+/* exp(x) as 2^n exp(r), by arithmetic that a compiler can vectorise. It is right to about one part in 10^7. */
+INLINE float exponential(float x) {
+    x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
+    float n = rintf(x * 1.44269504f);
+    float r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, of which the first multiplies exactly */
+    float series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+    series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * series)));
+    union { uint32_t bits; float value; } power = {((uint32_t)(int32_t)n + 127) << 23};
+    return series * power.value;
+}
+
+INLINE float total(Vector vector) {
+    typedef float Four __attribute__((vector_size(16)));
+    union { Vector whole; Four parts[LANES / 4]; } split = {vector};
+    Four sum = split.parts[0];
+    for (int part = 1; part < LANES / 4; part++) sum += split.parts[part];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+/* Add the products of a tile's rows of x and w. Past an edge, the last row is used again. */
+INLINE void add_products(Vector sums[TILE_ROWS][TILE_COLUMNS], const float *x, Size rows, const float *w, Size columns,
+                         Size length, Size ahead) {
+    for (Size k = 0; k < length; k += LANES) {
+        __builtin_prefetch(w + ahead + 2 * k, 0, 2);
+#if LANES == 16
+        __builtin_prefetch(w + ahead + 2 * k + 16, 0, 2);
+#endif
+        Vector weights[TILE_COLUMNS];
+        for (int j = 0; j < TILE_COLUMNS; j++) weights[j] = *(const Vector *)(w + smaller(j, columns - 1) * length + k);
+        for (int i = 0; i < TILE_ROWS; i++) {
+            Vector input = *(const Vector *)(x + smaller(i, rows - 1) * length + k);
+#ifdef __AVX__
+            __asm__("" : "+v"(input)); /* load it once, and not again for each column */
+#endif
+            for (int j = 0; j < TILE_COLUMNS; j++) sums[i][j] += input * weights[j];
+        }
+    }
+}
+
+/* Compute the tile of a layer's output that starts at a row and a column. `y` has `stride` numbers in each row. */
+static void tile(const Linear *layer, const float *x, const float *narrow, Size rows, Size row, Size column, float *y,
+                 Size stride, int accumulate) {
+    Size inputs = layer->inputs, rank = layer->rank;
+    Size height = smaller(TILE_ROWS, rows - row), width = smaller(TILE_COLUMNS, layer->outputs - column);
+    /* Fetch the weights of the tile after next. Two tiles of rows take half of them each. */
+    Size ahead = 2 * TILE_COLUMNS * inputs + (row / TILE_ROWS % 2) * TILE_COLUMNS * inputs / 2;
+    Vector sums[TILE_ROWS][TILE_COLUMNS] = {0};
+    add_products(sums, x + row * inputs, height, layer->weight + column * inputs, width, inputs, ahead);
+    if (rank) add_products(sums, narrow + row * rank, height, layer->up + column * rank, width, rank, 8 * rank);
+    float totals[TILE_ROWS][TILE_COLUMNS];
+    for (int i = 0; i < TILE_ROWS; i++)
+        for (int j = 0; j < TILE_COLUMNS; j++) totals[i][j] = total(sums[i][j]);
+    for (Size i = 0; i < height; i++)
+        for (Size j = 0; j < width; j++) {
+            float *cell = y + (row + i) * stride + column + j;
+            *cell = totals[i][j] + (layer->bias ? layer->bias[column + j] : 0) + (accumulate ? *cell : 0);
+        }
+}
+
+/* y = W x + B A x + bias, or that added to y. */
+static void linear(const Linear *layer, const Step *step, const float *x, float *y, int accumulate) {
+    if (layer->rank) {
+        Linear down = {.weight = layer->down, .inputs = layer->inputs, .outputs = layer->rank};
+        linear(&down, step, x, step->narrow, 0);
+    }
+    for (Size first = 0; first < step->rows; first += BLOCK_ROWS) {
+#pragma omp for schedule(static)
+        for (Size column = 0; column < layer->outputs; column += TILE_COLUMNS)
+            for (Size row = first; row < smaller(first + BLOCK_ROWS, step->rows); row += TILE_ROWS)
+                tile(layer, x, step->narrow, step->rows, row, column, y, layer->outputs, accumulate);
+    }
+}
+
+static void normalise(const Norm *norm, const float *x, float *y, Size length) {
+    Vector squares = {0};
+    for (Size k = 0; k < length; k += LANES) squares += *(const Vector *)(x + k) * *(const Vector *)(x + k);
+    float scale = 1 / sqrtf(total(squares) / length + norm->epsilon);
+    for (Size k = 0; k < length; k++) y[k] = x[k] * scale * norm->weight[k];
+}
+
+static void normalise_rows(const Norm *norm, const Step *step, Size width) {
+#pragma omp for schedule(static)
+    for (Size row = 0; row < step->rows; row++)
+        normalise(norm, step->hidden + row * width, step->normed + row * width, width);
+}
+
+/* Normalise one head's query or key, if the model does, then turn it by its row's position, and scale it. */
+static void rotate(float *x, const Norm *norm, const Step *step, Size row, float scale) {
+    Size size = step->head_size, half = size / 2;
+    const float *cos = step->cos + row * size, *sin = step->sin + row * size;
+    if (norm->weight) normalise(norm, x, x, size);
+    for (Size k = 0; k < half; k++) {
+        float first = x[k], second = x[half + k];
+        x[k] = (first * cos[k] - second * sin[k]) * scale;
+        x[half + k] = (second * cos[half + k] + first * sin[half + k]) * scale;
+    }
+}
+
+/* Turn scores into exp(score - the largest), and return their sum. */
+static float exponentiate(float *scores, Size count) {
+    float largest = -INFINITY, sum = 0;
+#pragma omp simd reduction(max : largest)
+    for (Size key = 0; key < count; key++) largest = scores[key] > largest ? scores[key] : largest;
+#pragma omp simd reduction(+ : sum)
+    for (Size key = 0; key < count; key++) {
+        scores[key] = exponential(scores[key] - largest);
+        sum += scores[key];
+    }
+    return sum;
+}
+
+static void add_weighted(float *restrict output, const float *weights, const float *values, Size count, Size size) {
+    Size key = 0;
+    for (; key + 4 <= count; key += 4)
+        for (Size k = 0; k < size; k += LANES) {
+            Vector sum = {0};
+            for (Size i = key; i < key + 4; i++) sum += weights[i] * *(const Vector *)(values + i * size + k);
+            *(Vector *)(output + k) += sum;
+        }
+    for (; key < count; key++)
+        for (Size k = 0; k < size; k++) output[k] += weights[key] * values[key * size + k];
+}
+
+/* Store one row's new key and value for one head, and let that head's queries attend to the three parts. */
+static void attend(const Block *block, const Cache *cache, const Step *step, Size row, Size head) {
+    Size size = step->head_size, heads = block->key.outputs / size, group = block->query.outputs / block->key.outputs;
+    Size slot = row * heads + head;
+    float *queries = step->queries + slot * group * size, *attended = step->attended + slot * group * size;
+    for (Size query = 0; query < group; query++)
+        rotate(queries + query * size, &block->query_norm, step, row, block->scale);
+    rotate(step->keys + slot * size, &block->key_norm, step, row, 1);
+
+    Size stem = head * step->stem * size;
+    Size rest = (step->prompt[row] * heads + head) * step->rest * size;
+    Size own = slot * step->own * size;
+    memcpy(cache->own_keys + own + step->column * size, step->keys + slot * size, size * sizeof(float));
+    memcpy(cache->own_values + own + step->column * size, step->values + slot * size, size * sizeof(float));
+    const float *keys[] = {cache->stem_keys + stem, cache->rest_keys + rest, cache->own_keys + own};
+    const float *values[] = {cache->stem_values + stem, cache->rest_values + rest, cache->own_values + own};
+    Size length = step->prompt_length[row] + step->column + 1;
+    Size starts[] = {0, step->stem, step->prompt_length[row], length};
+
+    float *scores = step->scores + omp_get_thread_num() * group * (step->stem + step->rest + step->own);
+    for (int part = 0; part < 3; part++) {
+        Linear by_keys = {.weight = keys[part], .inputs = size, .outputs = starts[part + 1] - starts[part]};
+        for (Size key = 0; key < by_keys.outputs; key += TILE_COLUMNS)
+            for (Size query = 0; query < group; query += TILE_ROWS)
+                tile(&by_keys, queries, NULL, group, query, key, scores + starts[part], length, 0);
+    }
+    memset(attended, 0, group * size * sizeof(float));
+    for (Size query = 0; query < group; query++) {
+        float *weights = scores + query * length, *output = attended + query * size;
+        float sum = exponentiate(weights, length);
+        for (int part = 0; part < 3; part++)
+            add_weighted(output, weights + starts[part], values[part], starts[part + 1] - starts[part], size);
+        for (Size k = 0; k < size; k++) output[k] /= sum;
+    }
+}
+
+static void attention(const Block *block, const Cache *cache, const Step *step) {
+    normalise_rows(&block->attention_norm, step, block->query.inputs);
+    linear(&block->query, step, step->normed, step->queries, 0);
+    linear(&block->key, step, step->normed, step->keys, 0);
+    linear(&block->value, step, step->normed, step->values, 0);
+#pragma omp for schedule(static) collapse(2)
+    for (Size head = 0; head < block->key.outputs / step->head_size; head++)
+        for (Size row = 0; row < step->rows; row++) attend(block, cache, step, row, head);
+    linear(&block->output, step, step->attended, step->hidden, 1);
+}
+
+static void mlp(const Block *block, const Step *step) {
+    Size width = block->gate.outputs;
+    normalise_rows(&block->mlp_norm, step, block->gate.inputs);
+    linear(&block->gate, step, step->normed, step->gate, 0);
+    linear(&block->up, step, step->normed, step->up, 0);
+#pragma omp for schedule(static)
+    for (Size row = 0; row < step->rows; row++) {
+        float *gate = step->gate + row * width, *up = step->up + row * width;
+#pragma omp simd
+        for (Size k = 0; k < width; k++) gate[k] = gate[k] / (1 + exponential(-gate[k])) * up[k];
+    }
+    linear(&block->down, step, step->gate, step->hidden, 1);
+}
+
+void decode_step(const Block *blocks, const Cache *caches, Size depth, const Norm *norm, const Linear *head,
+                 const Step *step, int threads) {
+#pragma omp parallel num_threads(threads)
+    {
+        for (Size index = 0; index < depth; index++) {
+            attention(blocks + index, caches + index, step);
+            mlp(blocks + index, step);
+        }
+        normalise_rows(norm, step, head->inputs);
+        linear(head, step, step->normed, step->logits, 0);
+    }
+}

@@ -1,0 +1,183 @@
+"""A whole decoding step in one call to C, for models in Llama's layout on a CPU. It is compiled when first needed."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from ctypes import Structure, byref, c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from . import products
+from .decode_attention import Step
+from .fused import is_hooked, is_plain_lora
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+LANES = 16  # the most numbers that the C code reads at once, so every width is a multiple of this
+FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Linear(Structure):
+    _fields_ = _fields(c_void_p, "weight bias down up") + _fields(c_int64, "inputs outputs rank")
+
+
+class _Norm(Structure):
+    _fields_ = _fields(c_void_p, "weight") + _fields(c_float, "epsilon")
+
+
+class _Block(Structure):
+    _fields_ = (
+        *_fields(_Norm, "attention_norm query_norm key_norm mlp_norm"),
+        *_fields(_Linear, "query key value output gate up down"),
+        *_fields(c_float, "scale"),
+    )
+
+
+class _Step(Structure):
+    _fields_ = (
+        *_fields(c_int64, "rows head_size stem rest own column"),
+        *_fields(c_void_p, "prompt prompt_length cos sin hidden logits"),
+        *_fields(c_void_p, "normed narrow queries keys values attended gate up scores"),
+    )
+
+
+class UnsuitedError(Exception):
+    """The compiled step cannot run this model, or on this machine."""
+
+
+def is_worth_compiling(config: "PreTrainedConfig") -> bool:
+    """Whether a model is large enough to win back the second that compiling takes."""
+    return bool(getattr(config, "hidden_size", 0) ** 2 >= products.LARGE)
+
+
+def has_llama_layout(config: "PreTrainedConfig") -> bool:
+    """Whether a model's layers are those of the C code. A short test would not show a window, so names decide."""
+    return (
+        config.model_type in MODEL_TYPES
+        and config.hidden_act == "silu"
+        and not getattr(config, "sliding_window", None)
+        and config.hidden_size % LANES == config.intermediate_size % LANES == 0
+    )
+
+
+def compiler() -> str:
+    """Name the C compiler."""
+    return os.environ.get("CC", "cc")
+
+
+def is_expected(config: "PreTrainedConfig") -> bool:
+    """Guess, before any weights are loaded, whether a model in fp32 will decode with the compiled step."""
+    return is_worth_compiling(config) and has_llama_layout(config) and any(map(shutil.which, compiler().split()))
+
+
+@cache
+def library(compiler: str) -> ctypes.CDLL:
+    """Compile the step for this CPU, and load it."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built = str(Path(folder, "llama_step.so"))
+        line = [*shlex.split(compiler), *FLAGS.split(), str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
+        try:
+            subprocess.run(line, check=True, capture_output=True)
+            return ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise UnsuitedError(f"it needs a C compiler with OpenMP, and `{compiler}` did not build it") from error
+
+
+class LlamaStep:
+    """Decodes from a model's weights where they lie. It is good until they, or their adapter, next change."""
+
+    def __init__(self, model: Any) -> None:
+        if not has_llama_layout(model.config):
+            raise UnsuitedError(f"its layers are not those of {', '.join(MODEL_TYPES)} without a sliding window")
+        self._decoder = model.get_decoder()
+        self._head_size = self._decoder.layers[0].self_attn.head_dim
+        if self._head_size % LANES:
+            raise UnsuitedError(f"the size of its heads is no multiple of {LANES}")
+        self._kept: list[Tensor] = []  # whatever C has the address of
+        self._widest_rank = 0
+        blocks = [self._block(layer) for layer in self._decoder.layers]
+        self._blocks = (_Block * len(blocks))(*blocks)
+        self._last_norm = self._norm(self._decoder.norm)
+        self._head = self._linear(model.get_output_embeddings())
+        self._library = library(compiler())
+
+    def __call__(self, ids: Tensor, positions: Tensor, step: Step) -> Tensor:
+        """Compute the logits after one more token in each row, and store its keys and values."""
+        rows = len(ids)
+        threads = torch.get_num_threads()
+        block = self._blocks[0]
+        first = step.layers[0]
+        stem, rest, own = (pair[0].shape[-2] for pair in (first.stem, first.rest, first.own))
+        hidden = self._decoder.embed_tokens(ids)
+        cos, sin = self._decoder.rotary_emb(hidden, positions[None])
+        logits = hidden.new_empty(rows, self._head.outputs)
+        prompts = step.cell_of_row // step.row_of_cell.shape[1]
+        given = [part.contiguous() for part in (prompts, step.prompt_length, cos, sin, hidden, logits)]
+        queries, keys, gates = block.query.outputs, block.key.outputs, block.gate.outputs
+        widths = block.query.inputs, self._widest_rank, queries, keys, keys, queries, gates, gates
+        room = [hidden.new_empty(rows, width) for width in widths]
+        room.append(hidden.new_empty(threads, queries // keys, stem + rest + own))
+        described = _Step(rows, self._head_size, stem, rest, own, int(step.column), *map(_address, given + room))
+        stores = [_address(store) for layer in step.layers for store in (*layer.stem, *layer.rest, *layer.own)]
+        caches = (c_void_p * len(stores))(*stores)
+        depth = c_int64(len(self._blocks))
+        self._library.decode_step(
+            self._blocks, caches, depth, byref(self._last_norm), byref(self._head), byref(described), threads
+        )
+        return logits
+
+    def _block(self, layer: Any) -> _Block:
+        attention = layer.self_attn
+        head_norms = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
+        norms = layer.input_layernorm, *head_norms, layer.post_attention_layernorm
+        projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+        mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
+        return _Block(*map(self._norm, norms), *map(self._linear, (*projections, *mlp)), attention.scaling)
+
+    def _norm(self, layer: Any) -> _Norm:
+        if layer is None:
+            return _Norm()
+        if not type(layer).__name__.endswith("RMSNorm"):
+            raise UnsuitedError(f"it has a norm of the kind {type(layer).__name__}")
+        return _Norm(self._keep(layer.weight), layer.variance_epsilon)
+
+    def _linear(self, layer: Any) -> _Linear:
+        base = layer.base_layer if is_plain_lora(layer) else layer
+        if type(base) is not nn.Linear or is_hooked(layer):
+            raise UnsuitedError("it has layers that are neither plain linear ones nor plain LoRA")
+        outputs, inputs = base.weight.shape
+        bias = None if base.bias is None else self._keep(base.bias)
+        if base is layer:
+            return _Linear(self._keep(base.weight), bias, None, None, inputs, outputs, 0)
+        padding = -layer.r["default"] % LANES
+        down = functional.pad(layer.lora_A["default"].weight, (0, 0, 0, padding))
+        up = functional.pad(layer.lora_B["default"].weight * layer.scaling["default"], (0, padding))
+        self._widest_rank = max(self._widest_rank, len(down))
+        return _Linear(self._keep(base.weight), bias, self._keep(down), self._keep(up), inputs, outputs, len(down))
+
+    def _keep(self, weight: Tensor) -> int:
+        if weight.dtype != torch.float32:
+            raise UnsuitedError("its weights are not in fp32")
+        self._kept.append(weight.detach().contiguous())
+        return _address(self._kept[-1])
+
+
+def _address(tensor: Tensor) -> int:
+    """Return where a tensor's numbers start, once it is sure that C can read them there."""
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.int64)):
+        raise UnsuitedError("a tensor is not laid out as the C code reads it")
+    return tensor.data_ptr()
