@@ -34,7 +34,7 @@ WITHOUT: dict[FastPath, str] = {  # what a run says when one is closed
     "packs": "This {} model runs on padded rows and `generate`, without sharing prefixes",
     "flex": "FlexAttention is not used, and attention runs block by block",
     "decodes": "This {} model answers through `generate`, which is slower",
-    "compiles": "This {} model decodes layer by layer, which is slower than the compiled step",
+    "compiles": "This {} model decodes without compiled code, which is slower",
     "continues": "This {} model reads an episode's whole history again at every turn",
     "static_decoding": "Decoding waits for the device at every token, and is not replayed as CUDA graphs",
     "replays": "Decoding is not replayed as CUDA graphs",
@@ -74,7 +74,8 @@ class Engine:
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
         head: The chunked head, or None where only the model's own full logits are right.
         decodes: Whether answers are written with our own cache, not with `generate`.
-        compiles: Whether a CPU's decoding step is one call to compiled code.
+        compiles: Whether a CPU decodes with our C code.
+        compiles_whole_steps: Whether that does a whole step in one call, and not just the products.
         compiled_step: That step, for the length of a rollout.
         continues: Whether an episode's next turn starts from the keys and values of its last.
         static_decoding: Whether its steps have fixed shapes, and never wait for the device.
@@ -101,6 +102,7 @@ class Engine:
         self.packs_up_to = math.inf
         self.decodes = False
         self.compiles = False
+        self.compiles_whole_steps = False
         self.compiled_step: LlamaStep | None = None
         self.continues = False
         self.static_decoding = False

@@ -17,9 +17,10 @@ from .engine import WITHOUT, Engine, FastPath, evaluating
 from .hub.loading import embedding_shape
 from .hub.lora import is_recurrent
 from .kernels import recurrent
+from .kernels.compiled import UnsuitedError, is_worth_compiling, library
 from .kernels.fused import fuse
 from .kernels.head import Head
-from .kernels.llama_step import LlamaStep, UnsuitedError, is_worth_compiling
+from .kernels.llama_step import LlamaStep
 from .packing import Tokens, padded_passes, tree_passes
 from .sampling.decoder import Decoder
 from .sampling.prefill import prefill
@@ -71,7 +72,7 @@ def check_decoding(engine: Engine) -> None:
     flex = engine.flex
     engine.flex = False  # it would be compiled for these small shapes
     with _checking(engine) as check:
-        if _can_compile(engine):
+        if "compiles" not in engine.closed and _can_compile(engine):
             _attempt(engine, "compiles", check.compiled_decoding)
         if not engine.compiles:
             _attempt(engine, "decodes", check.decoding)
@@ -84,14 +85,19 @@ def check_decoding(engine: Engine) -> None:
 
 
 def _can_compile(engine: Engine) -> bool:
-    """Try to build a CPU's compiled step. That many models and machines have none is no cause for a warning."""
-    if engine.device.type != "cpu" or not is_worth_compiling(engine.config) or "compiles" in engine.closed:
+    """Build a CPU's C code, and see how much of a step it can do. A machine or model without it needs no warning."""
+    if engine.device.type != "cpu" or not engine.is_in_fp32 or not is_worth_compiling(engine.config):
         return False
     try:
-        LlamaStep(engine.base)
+        library()
     except UnsuitedError as reason:
         log.info(f"{WITHOUT['compiles'].format(engine.config.model_type)}: {reason}.")
         return False
+    try:
+        LlamaStep(engine.base)
+        engine.compiles_whole_steps = True
+    except UnsuitedError as reason:
+        log.info(f"This {engine.config.model_type} model decodes layer by layer, not in one compiled step: {reason}.")
     return True
 
 

@@ -1,4 +1,4 @@
-/* One decoding step of a model in Llama's layout, in fp32. llama_step.py compiles it and declares the same structs.
+/* One decoding step of a model in Llama's layout, in fp32. compiled.py builds it, and llama_step.py calls it.
  *
  * With few rows, a step's cost is that of reading the weights once. They are read in place, so nothing is laid out or
  * merged before a rollout. Each row's sums are made in one order, whatever the other rows and the number of threads.
@@ -256,4 +256,11 @@ void decode_step(const Block *blocks, const Cache *caches, Size depth, const Nor
         normalise_rows(norm, step, head->inputs);
         linear(head, step, step->normed, step->logits, 0);
     }
+}
+
+/* One product alone, for a model of any other layout. */
+void product(const Linear *layer, const float *x, float *y, int rows, int threads) {
+    Step step = {.rows = rows};
+#pragma omp parallel num_threads(threads)
+    linear(layer, &step, x, y, 0);
 }

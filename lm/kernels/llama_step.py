@@ -1,21 +1,13 @@
-"""A whole decoding step in one call to C, for models in Llama's layout on a CPU. It is compiled when first needed."""
+"""A whole decoding step in one call to C, for models in Llama's layout on a CPU."""
 
-import ctypes
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
 from ctypes import Structure, byref, c_float, c_int64, c_void_p
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import products
+from .compiled import LANES, Linear, UnsuitedError, address, fields, has_compiler, is_worth_compiling, library
 from .decode_attention import Step
 from .fused import is_hooked, is_plain_lora
 
@@ -23,45 +15,26 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-LANES = 16  # the most numbers that the C code reads at once, so every width is a multiple of this
-FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
-
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _Linear(Structure):
-    _fields_ = _fields(c_void_p, "weight bias down up") + _fields(c_int64, "inputs outputs rank")
 
 
 class _Norm(Structure):
-    _fields_ = _fields(c_void_p, "weight") + _fields(c_float, "epsilon")
+    _fields_ = fields(c_void_p, "weight") + fields(c_float, "epsilon")
 
 
 class _Block(Structure):
     _fields_ = (
-        *_fields(_Norm, "attention_norm query_norm key_norm mlp_norm"),
-        *_fields(_Linear, "query key value output gate up down"),
-        *_fields(c_float, "scale"),
+        *fields(_Norm, "attention_norm query_norm key_norm mlp_norm"),
+        *fields(Linear, "query key value output gate up down"),
+        *fields(c_float, "scale"),
     )
 
 
 class _Step(Structure):
     _fields_ = (
-        *_fields(c_int64, "rows head_size stem rest own column"),
-        *_fields(c_void_p, "prompt prompt_length cos sin hidden logits"),
-        *_fields(c_void_p, "normed narrow queries keys values attended gate up scores"),
+        *fields(c_int64, "rows head_size stem rest own column"),
+        *fields(c_void_p, "prompt prompt_length cos sin hidden logits"),
+        *fields(c_void_p, "normed narrow queries keys values attended gate up scores"),
     )
-
-
-class UnsuitedError(Exception):
-    """The compiled step cannot run this model, or on this machine."""
-
-
-def is_worth_compiling(config: "PreTrainedConfig") -> bool:
-    """Whether a model is large enough to win back the second that compiling takes."""
-    return bool(getattr(config, "hidden_size", 0) ** 2 >= products.LARGE)
 
 
 def has_llama_layout(config: "PreTrainedConfig") -> bool:
@@ -74,27 +47,9 @@ def has_llama_layout(config: "PreTrainedConfig") -> bool:
     )
 
 
-def compiler() -> str:
-    """Name the C compiler."""
-    return os.environ.get("CC", "cc")
-
-
 def is_expected(config: "PreTrainedConfig") -> bool:
     """Guess, before any weights are loaded, whether a model in fp32 will decode with the compiled step."""
-    return is_worth_compiling(config) and has_llama_layout(config) and any(map(shutil.which, compiler().split()))
-
-
-@cache
-def library(compiler: str) -> ctypes.CDLL:
-    """Compile the step for this CPU, and load it."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        built = str(Path(folder, "llama_step.so"))
-        line = [*shlex.split(compiler), *FLAGS.split(), str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
-        try:
-            subprocess.run(line, check=True, capture_output=True)
-            return ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise UnsuitedError(f"it needs a C compiler with OpenMP, and `{compiler}` did not build it") from error
+    return is_worth_compiling(config) and has_llama_layout(config) and has_compiler()
 
 
 class LlamaStep:
@@ -113,7 +68,7 @@ class LlamaStep:
         self._blocks = (_Block * len(blocks))(*blocks)
         self._last_norm = self._norm(self._decoder.norm)
         self._head = self._linear(model.get_output_embeddings())
-        self._library = library(compiler())
+        self._library = library()
 
     def __call__(self, ids: Tensor, positions: Tensor, step: Step) -> Tensor:
         """Compute the logits after one more token in each row, and store its keys and values."""
@@ -131,8 +86,8 @@ class LlamaStep:
         widths = block.query.inputs, self._widest_rank, queries, keys, keys, queries, gates, gates
         room = [hidden.new_empty(rows, width) for width in widths]
         room.append(hidden.new_empty(threads, queries // keys, stem + rest + own))
-        described = _Step(rows, self._head_size, stem, rest, own, int(step.column), *map(_address, given + room))
-        stores = [_address(store) for layer in step.layers for store in (*layer.stem, *layer.rest, *layer.own)]
+        described = _Step(rows, self._head_size, stem, rest, own, int(step.column), *map(address, given + room))
+        stores = [address(store) for layer in step.layers for store in (*layer.stem, *layer.rest, *layer.own)]
         caches = (c_void_p * len(stores))(*stores)
         depth = c_int64(len(self._blocks))
         self._library.decode_step(
@@ -155,29 +110,22 @@ class LlamaStep:
             raise UnsuitedError(f"it has a norm of the kind {type(layer).__name__}")
         return _Norm(self._keep(layer.weight), layer.variance_epsilon)
 
-    def _linear(self, layer: Any) -> _Linear:
+    def _linear(self, layer: Any) -> Linear:
         base = layer.base_layer if is_plain_lora(layer) else layer
         if type(base) is not nn.Linear or is_hooked(layer):
             raise UnsuitedError("it has layers that are neither plain linear ones nor plain LoRA")
         outputs, inputs = base.weight.shape
         bias = None if base.bias is None else self._keep(base.bias)
         if base is layer:
-            return _Linear(self._keep(base.weight), bias, None, None, inputs, outputs, 0)
+            return Linear(self._keep(base.weight), bias, None, None, inputs, outputs, 0)
         padding = -layer.r["default"] % LANES
         down = functional.pad(layer.lora_A["default"].weight, (0, 0, 0, padding))
         up = functional.pad(layer.lora_B["default"].weight * layer.scaling["default"], (0, padding))
         self._widest_rank = max(self._widest_rank, len(down))
-        return _Linear(self._keep(base.weight), bias, self._keep(down), self._keep(up), inputs, outputs, len(down))
+        return Linear(self._keep(base.weight), bias, self._keep(down), self._keep(up), inputs, outputs, len(down))
 
     def _keep(self, weight: Tensor) -> int:
         if weight.dtype != torch.float32:
             raise UnsuitedError("its weights are not in fp32")
         self._kept.append(weight.detach().contiguous())
-        return _address(self._kept[-1])
-
-
-def _address(tensor: Tensor) -> int:
-    """Return where a tensor's numbers start, once it is sure that C can read them there."""
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.int64)):
-        raise UnsuitedError("a tensor is not laid out as the C code reads it")
-    return tensor.data_ptr()
+        return address(self._kept[-1])

@@ -82,7 +82,7 @@ def _forward(layer: nn.Module, layout: Layout, *arguments: Any, **options: Any) 
         replacements[CONVOLUTION] = partial(_convolve_tree, own.get(CONVOLUTION), current)
         replacements |= {name: partial(_scan_tree, own[name], SCANS[name], current) for name in SCANS if name in own}
     else:
-        replacements[CONVOLUTION] = partial(_convolve_step, own.get(CONVOLUTION), current)
+        replacements[CONVOLUTION] = partial(_convolve_step, current)
         for name in SCANS.keys() & own.keys():
             replacements[name] = partial(_scan_step, own.get(SCANS[name].one_token or name), SCANS[name], current)
     with replacing_functions(layer, replacements):
@@ -106,11 +106,18 @@ def _convolve_tree(convolve: Function, tree: Tree, x: Tensor, weight: Tensor, *o
     return output[0].T.index_select(0, places).T[None]
 
 
-def _convolve_step(convolve: Function, step: Step, x: Tensor, weight: Tensor, *others: Any, **options: Any) -> Tensor:
+def _convolve_step(
+    step: Step, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **options: Any
+) -> Tensor:
+    """Convolve one token as a weighted sum, which takes a fraction of a convolution kernel's time."""
+    from transformers.activations import ACT2FN
+
     window = torch.cat([step.take_state().to(x.dtype), x], 2)
     step.put_state(window[:, :, 1:])
-    output: Tensor = convolve(window, weight, *others, **options)
-    return output[:, :, -1:]
+    output = (window[:, :, :: options.get("dilation", 1)].float() * weight).sum(2, keepdim=True)
+    if bias is not None:
+        output += bias[:, None]
+    return (output if activation is None else ACT2FN[activation](output)).to(x.dtype)
 
 
 # Scans, whose arguments for each token are (rows, length, …)

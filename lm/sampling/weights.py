@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from litpolicy.lm.engine import Engine
+from litpolicy.lm.kernels.compiled import LANES, CompiledProduct
 from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
 from litpolicy.lm.kernels.llama_step import LlamaStep
 from litpolicy.lm.kernels.products import has_onednn
@@ -24,11 +25,12 @@ SIBLINGS = (  # they read one input, so one product serves
 )
 PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows works.
 Product = Callable[[Tensor], Tensor]
+MakeProduct = Callable[[Tensor, Tensor | None], Product]  # from a weight and a bias
 
 
 def decoding_weights(engine: Engine) -> AbstractContextManager[None]:
     """Make the weights ready for a rollout."""
-    if engine.compiles and not torch.is_autocast_enabled("cpu"):
+    if engine.compiles and engine.compiles_whole_steps and not torch.is_autocast_enabled("cpu"):
         return _read_in_place(engine)
     return _copied(engine)
 
@@ -59,9 +61,8 @@ def _copied(engine: Engine) -> Iterator[None]:
             dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else own
             adapted = any(map(is_plain_lora, layers))
             merges = device.type == "cpu" and dtype == torch.float32
-            # By the CPU's features and not by a timing, so that a resumed run rounds in the same way.
-            packs = merges and has_onednn()
-            if not (packs or dtype != own or adapted):
+            make_product = _cpu_product(engine, layers[0]) if merges else _plain_product
+            if make_product is _plain_product and dtype == own and not adapted:
                 continue
             apart = adapted and not merges
             copied = [weight for layer in layers for weight in layer.parameters() if weight.dtype != dtype or not apart]
@@ -73,7 +74,7 @@ def _copied(engine: Engine) -> Iterator[None]:
                 if apart:
                     forwards = [_apart(layer, dtype, copies) for layer in layers]
                 else:
-                    forwards = _together(layers, dtype, {} if merges else copies, packs=packs)
+                    forwards = _together(layers, dtype, {} if merges else copies, make_product)
             for layer, forward in zip(layers, forwards, strict=True):
                 before[layer] = vars(layer).get("forward")
                 layer.forward = forward
@@ -86,13 +87,13 @@ def _copied(engine: Engine) -> Iterator[None]:
 
 
 def _together(
-    layers: list[nn.Module], dtype: torch.dtype, copies: dict[Hashable, Tensor], *, packs: bool
+    layers: list[nn.Module], dtype: torch.dtype, copies: dict[Hashable, Tensor], make_product: MakeProduct
 ) -> list[Product]:
     """Make the forwards of sibling layers, which share one product."""
     weights, biases = zip(*map(_merged, layers), strict=True)
     weight = _cast(_joined(weights), dtype, copies, (layers[0], "weight"))
     bias = None if biases[0] is None else _cast(_joined(biases), dtype, copies, (layers[0], "bias"))
-    product = _product(weight, bias, packs=packs)
+    product = make_product(weight, bias)
     if len(layers) == 1:
         return [product]
     shared = _Shared(product, [len(part) for part in weights])
@@ -108,7 +109,7 @@ def _apart(layer: Any, dtype: torch.dtype, copies: dict[Hashable, Tensor]) -> Pr
     weight = _cast(weight, dtype, copies, (layer, "weight"))
     bias = None if bias is None else _cast(bias, dtype, copies, (layer, "bias"))
     if not is_plain_lora(layer):
-        return _product(weight, bias, packs=False)
+        return _plain_product(weight, bias)
     down = _cast(layer.lora_A["default"].weight, dtype, copies, (layer, "down"))
     up = _refreshed(layer.lora_B["default"].weight * layer.scaling["default"], dtype, copies, (layer, "up"))
 
@@ -189,9 +190,18 @@ def _joined(parts: tuple[Tensor, ...]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def _product(weight: Tensor, bias: Tensor | None, *, packs: bool) -> Product:
-    if not packs:
-        return partial(functional.linear, weight=weight, bias=bias)
+def _cpu_product(engine: Engine, layer: nn.Module) -> MakeProduct:
+    """Choose by what the machine has and not by a timing, so that a resumed run rounds in the same way."""
+    if engine.compiles and weight_and_bias(_base(layer))[0].shape[1] % LANES == 0:
+        return CompiledProduct
+    return _packed_product if has_onednn() else _plain_product
+
+
+def _plain_product(weight: Tensor, bias: Tensor | None) -> Product:
+    return partial(functional.linear, weight=weight, bias=bias)
+
+
+def _packed_product(weight: Tensor, bias: Tensor | None) -> Product:
     # BLAS would lay the whole matrix out anew for each token, which costs as much as the product.
     return partial(onednn_linear, weight=onednn_packed(weight, PACKED_ROWS), bias=bias)
 

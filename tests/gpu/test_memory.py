@@ -53,7 +53,6 @@ def test_the_large_recipes_fit_their_cards_by_the_plan(simulated, config, memory
     workload = replace(workload, shards=settings["trainer"]["devices"], samples_in_updates=not is_sharded)
     job = Job(workload, model.get("lora"), model["gradient_checkpointing"], None, "quantization" in model)
     plan = MemoryPlanner(find_source("7b"), job, 1).choose(Warnings())
-    print(plan)
     assert plan.fits
     assert plan.budget == 4096
 

@@ -26,6 +26,8 @@ CASES = {
     "eight queries for one key": ("qwen2", {"num_attention_heads": 8, "num_key_value_heads": 1}, {"r": 20}),
     "norms in the heads": ("qwen3", {**NO_WINDOW, "head_dim": 48}, {"r": 4, "target_modules": ["v_proj", "lm_head"]}),
     "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 4}, {"r": 8, "use_rslora": True}),
+    "products alone": ("gpt2", {"n_embd": 256, "n_inner": 72}, {"r": 4}),
+    "products of a hybrid": ("qwen3_5_text", {}, None),
 }
 
 
@@ -38,8 +40,8 @@ def requests(count):
 @pytest.mark.parametrize("case", CASES)
 def test_it_draws_what_the_plain_sampler_does_with_the_model_s_own_log_probabilities(case):
     family, changes, lora = CASES[case]
-    engine, notes = engine_for(family, WIDE | changes, lora=lora)
-    assert (engine.compiles, notes) == (True, [])
+    engine, notes = engine_for(family, (changes if family == "gpt2" else WIDE | changes), lora=lora)
+    assert (engine.compiles, engine.compiles_whole_steps, notes) == (True, "products" not in case, [])
     for name, bias in engine.model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(bias)
@@ -90,7 +92,6 @@ def test_an_episode_s_turns_go_on_from_the_keys_that_it_stored():
         ("mistral", {"sliding_window": 500}, {}, "cc", "without a sliding window"),
         ("llama", {"head_dim": 24}, {}, "cc", "no multiple of 16"),
         ("llama", {}, {"lora": {"r": 4, "use_dora": True}}, "cc", "nor plain LoRA"),
-        ("llama", {}, {"lora": {"r": 4}, "frozen_dtype": torch.bfloat16}, "cc", "not in fp32"),
     ],
 )
 def test_what_it_does_not_suit_decodes_layer_by_layer_and_says_so_once(
@@ -102,7 +103,7 @@ def test_what_it_does_not_suit_decodes_layer_by_layer_and_says_so_once(
     caplog.set_level(logging.INFO, "litpolicy")
     engine, notes = engine_for(family, WIDE | changes, **options)
     assert len(sampler_for(engine)(requests(1))) == 7
-    assert (engine.compiles, engine.decodes, notes) == (False, True, [])
+    assert (engine.compiles, engine.compiles_whole_steps, engine.decodes, notes) == (compiler == "cc", False, True, [])
     assert caplog.text.count(reason) == 1
 
 
@@ -110,7 +111,7 @@ def test_the_self_check_closes_a_step_that_is_wrong(monkeypatch):
     monkeypatch.setattr(llama_step, "has_llama_layout", lambda config: True)
     engine, (note,) = engine_for("llama", WIDE | {"hidden_act": "relu"})
     assert (engine.compiles, engine.decodes) == (False, True)
-    assert "decodes layer by layer" in note
+    assert "without compiled code" in note
 
 
 def test_grpo_samples_from_the_weights_of_each_update():

@@ -86,8 +86,10 @@ def test_sampled_frequencies_follow_the_model_and_none_of_its_own_settings(famil
     assert chi_square_z(1.0) > 7  # so the test can fail
 
 
+@pytest.mark.parametrize("lists", [(3, 9), (30,)])
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (5, 1.0), (None, 0.6), (8, 0.7), (1, 1.0), (999, 1e-9)])
-def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
+def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p, lists, monkeypatch):
+    monkeypatch.setattr("litpolicy.lm.sampling.draws.SHORT_LISTS", lists)
     logits = torch.randn(6, 40, generator=torch.Generator().manual_seed(0)) * 2
     expected = TemperatureLogitsWarper(0.8)(None, logits)
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 40)(None, expected)).softmax(-1)

@@ -1,0 +1,99 @@
+"""Build the C code for decoding on a CPU, when it is first needed, and multiply a few rows with it."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from ctypes import Structure, byref, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import products
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+SOURCE = Path(__file__).with_name("llama_step.c")
+FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
+LANES = 16  # the most numbers that the C code reads at once, so every width is a multiple of this
+FEW_ROWS = 64  # with more, arithmetic outweighs reading the weights, and a matrix library is better at that
+
+
+class UnsuitedError(Exception):
+    """The C code cannot run this model, or on this machine."""
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Declare several of a struct's fields, of one type."""
+    return [(name, kind) for name in names.split()]
+
+
+class Linear(Structure):
+    """A linear layer, as the C code declares it."""
+
+    _fields_ = fields(c_void_p, "weight bias down up") + fields(c_int64, "inputs outputs rank")
+
+
+def is_worth_compiling(config: "PreTrainedConfig") -> bool:
+    """Whether a model is large enough to win back the second that compiling takes."""
+    return bool(getattr(config, "hidden_size", 0) ** 2 >= products.LARGE)
+
+
+def has_compiler() -> bool:
+    """Whether there is a C compiler to try."""
+    return any(map(shutil.which, _compiler().split()))
+
+
+def library() -> ctypes.CDLL:
+    """Return the C code, compiled for this CPU."""
+    return _built_by(_compiler())
+
+
+def _compiler() -> str:
+    return os.environ.get("CC", "cc")
+
+
+@cache
+def _built_by(compiler: str) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built = str(Path(folder, "decoding.so"))
+        line = [*shlex.split(compiler), *FLAGS.split(), str(SOURCE), "-o", built, "-lm"]
+        try:
+            subprocess.run(line, check=True, capture_output=True)
+            return ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise UnsuitedError(f"it needs a C compiler with OpenMP, and `{compiler}` did not build it") from error
+
+
+def address(tensor: Tensor) -> int:
+    """Return where a tensor's numbers start, once it is sure that C can read them there."""
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.int64)):
+        raise UnsuitedError("a tensor is not laid out as the C code reads it")
+    return tensor.data_ptr()
+
+
+class CompiledProduct:
+    """Computes x @ weight.T + bias, for a weight whose inputs are a multiple of `LANES`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight = weight.contiguous()
+        self.bias = bias
+        outputs, inputs = weight.shape
+        self._layer = Linear(address(self.weight), None if bias is None else address(bias), None, None, inputs, outputs)
+        self._product = library().product
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Multiply: (..., inputs) -> (..., outputs)."""
+        rows = x.shape[:-1].numel()
+        if rows > FEW_ROWS or x.dtype != torch.float32 or x.shape[-1] != self._layer.inputs:
+            return products.times(x, self.weight, self.bias)
+        x = x.contiguous()
+        y = x.new_empty(*x.shape[:-1], self._layer.outputs)
+        self._product(byref(self._layer), c_void_p(address(x)), c_void_p(address(y)), rows, torch.get_num_threads())
+        return y
