@@ -40,9 +40,12 @@ def make_trainer(config: Json, checkpoints: Checkpoints, preferred_precision: Ca
             config["precision"] = preferred_precision(probe)
         if not is_sharded:
             return Trainer(**config)
-        trainer = Trainer(**config | {"strategy": FullyShardedStrategy()})
-        is_alone = trainer.num_devices * trainer.num_nodes == 1
-        return Trainer(**config | {"strategy": "auto"}) if is_alone else trainer
+        config["strategy"] = FullyShardedStrategy()
+        trainer = Trainer(**config)
+        if trainer.num_devices * trainer.num_nodes > 1:
+            return trainer
+        config["strategy"] = "auto"
+        return Trainer(**config)
     except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise UsageError(f"trainer: {brief(error, 300)}") from error
 

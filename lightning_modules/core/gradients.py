@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 def sum_gradients(parameters: Sequence[Tensor], processes: int) -> Tensor:
     """Replace each gradient by its sum over the processes, and return their norm."""
-    whole = []
-    shards = []
+    whole: list[Tensor] = []
+    shards: list[Tensor] = []
     for parameter in parameters:
         weight = distributed_weight(parameter)
         if weight is not None and weight.grad is not None:  # its backward passes have made the sum

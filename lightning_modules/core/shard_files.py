@@ -93,8 +93,9 @@ class Shards:
     def damaged(self, rank: int = 0, processes: int = 1) -> Path | None:
         """Find a file with a wrong checksum, among this process's share of them."""
         for name, (_, stored) in sorted(self.facts["files"].items())[rank::processes]:
-            if checksum(self.folder / Path(name).name) != stored:
-                return self.folder / name
+            file = self.folder / Path(name).name
+            if checksum(file) != stored:
+                return file
         return None
 
     def read_into(self, tensors: Mapping[str, Tensor]) -> None:

@@ -1,66 +1,49 @@
-"""What the language-model algorithms share: their keys, their model, the optimiser, answers and the export."""
+"""What the language-model algorithms share: their keys, their rows, the optimiser, answers and the export."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import pandas as pd
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch import Tensor
 
 from litpolicy.datamodules.text.base import TextRows
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
-from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import shards_of
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
-from litpolicy.lightning_modules.core.sharded_state import (
-    StoredWeights,
-    load_trained,
-    require_fitting,
-    require_sound,
-    take_own_optimizer_state,
-)
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables
-from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
-from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.memory_estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
-from litpolicy.lm.self_check import check_passes
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
-from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.shards import on_main_host, shard_of
-from litpolicy.runtime.torch_internals import hide_from_ddp
-from litpolicy.runtime.types import Checkpoint, Json, Metrics
+from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.agents.world import AgentSettings
 from litpolicy.tasks.user_code.importing import Importer
 
-from . import display, starting_weights
+from . import display
 from .agent import Agent, find_agent
-from .fast_paths import agree_on_fast_paths
+from .held_model import HeldModel
 from .watching.preview import preview_rows
 from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
 
 PLANNED_UPDATES = 4
 
 
-class LanguageAlgorithm(Algorithm):
+class LanguageAlgorithm(HeldModel):
     """Trains a causal language model.
 
     Args:
@@ -90,7 +73,6 @@ class LanguageAlgorithm(Algorithm):
     """
 
     data_type = TextRows
-    can_be_sharded = True
 
     def __init__(
         self,
@@ -155,9 +137,9 @@ class LanguageAlgorithm(Algorithm):
         self.evaluate_before = evaluate_before
         self.agent: Agent | None = None
         self.writes_answers = False  # in training or in evaluation
-        self._trained: dict[str, Tensor] = {}
-        self._engines: list[Engine] = []
-        self._checked_on: torch.device | None = None
+        self._trained = {}
+        self._engines = []
+        self._checked_on = None
         self._has_rows = False
         self._latest_scores: Scores | None = None
         self._exported_adapter = False
@@ -165,10 +147,6 @@ class LanguageAlgorithm(Algorithm):
         self._processes = 1
 
     # What a subclass supplies
-
-    def prepare_rows(self) -> None:
-        """Give the data an encoder, to have the rows tokenised in the form that this algorithm learns from."""
-        raise NotImplementedError
 
     def evaluate_start(self, split: str) -> Metrics:
         """Compute the metrics of a held-out split, outside Lightning's loops."""
@@ -181,10 +159,6 @@ class LanguageAlgorithm(Algorithm):
             f"model.model_name_or_path: {self.lm.settings.name_or_path} is a reward model, which writes no text. To "
             "train against it, give it as model.rewards.",
         )
-
-    def add_networks(self) -> list[Engine]:
-        """Make whatever is trained beside the language model, and return any engines that it has."""
-        return []
 
     def needs_reference(self, stage: str) -> bool:
         """Whether a copy of the starting weights is to be kept, as `lm.reference`."""
@@ -288,59 +262,7 @@ class LanguageAlgorithm(Algorithm):
         if isinstance(data, TextRows):
             data.read_as("starts" if self.agent_settings.has_environment else "rows")
 
-    def _load(self, frozen_dtype: torch.dtype) -> None:
-        self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
-        self.model = self.lm.network  # as a submodule, so that Lightning moves it to the device
-        self._engines = [self.lm.engine, *self.add_networks()]
-        self._trained = {name: shard_of(weight) for name, weight in self.named_parameters() if weight.requires_grad}
-        # DDP would keep a second copy of every gradient, though we sum them ourselves. It insists on one weight.
-        smallest = min(self.trained_parameters(), key=Tensor.numel)
-        every = self.named_parameters(remove_duplicate=False)
-        hide_from_ddp(self, [name for name, weight in every if weight is not smallest])
-        total = sum(getattr(weight, "quant_state", weight).shape.numel() for weight in self.parameters())
-        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
-        log.info(f"Model: {self.lm.settings.name_or_path}, training {trained:,} of {total:,} weights")
-
-    def check_engines(self) -> None:
-        """Prove the fast paths, once the model is on its device."""
-        if self._checked_on != self.lm.engine.device:
-            self._checked_on = self.lm.engine.device
-            for engine in self._engines:
-                check_passes(engine)
-            self.share_closed_paths()
-
-    def share_closed_paths(self) -> None:
-        """Tell the other processes of a fast path that has failed on a shape which this one met first."""
-        engines = [*self._engines, *filter(None, [self.lm.whole_engine])]
-        agree_on_fast_paths(engines, self.warnings, self.trainer.world_size)
-
-    on_fit_start = on_test_start = check_engines
-
-    def on_predict_start(self) -> None:
-        """Prove the fast paths, and gather a sharded model."""
-        self.check_engines()
-        self._predicting.enter_context(self.lm.whole())
-
-    def on_predict_end(self) -> None:
-        """Undo that."""
-        self._predicting.close()
-        self.share_closed_paths()
-
-    def on_validation_start(self) -> None:
-        """Prove the fast paths, where validation is all that the Trainer runs."""
-        super().on_validation_start()
-        self.check_engines()
-
     # Training
-
-    def trained_parameters(self) -> list[Tensor]:
-        """Return all the weights, or under LoRA the adapter's, with those of any network beside the model."""
-        return list(self._trained.values())
-
-    def make_gradients(self) -> None:
-        """Make zero gradients before several passes. Made among the activations, they would leave holes in memory."""
-        for weight in self.trained_parameters() if self.lm.sharded is None else ():
-            weight.grad = torch.zeros_like(weight)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Make AdamW, or Adafactor with a learning rate that means the same as Adam's."""
@@ -495,78 +417,7 @@ class LanguageAlgorithm(Algorithm):
             self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
         return table
 
-    # Checkpoints hold only what is trained
-
-    def fixed_settings(self) -> Json:
-        """Return the settings that decide which tensors a checkpoint holds."""
-        settings = self.lm.settings
-        return {"lora": settings.lora, "optimizer": self.optimizer_name, "quantization": settings.quantization}
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the trained weights alone, so that a LoRA run stores no base model."""
-        if args or kwargs:  # a wrapper is collecting its children
-            return super().state_dict(*args, **kwargs)
-        return {name: weight.detach() for name, weight in self._trained.items()}
-
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
-        """Load trained weights. Every one must be there, and nothing else."""
-        load_trained(self._trained, state_dict)
-        result = super().load_state_dict({}, strict=False)
-        result.missing_keys.clear()  # the frozen weights
-        return result
-
-    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add what identifies the starting weights, and the run's date."""
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"].update(starting_weights.identify(self.lm), date=self.lm.day.isoformat())
-
-    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take up the run's date, and require its model."""
-        stored_day = checkpoint.get("litpolicy", {}).get("date")
-        if stored_day is not None:
-            self._take_up_day(date.fromisoformat(stored_day))
-        super().on_load_checkpoint(checkpoint)
-        if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
-            self._load(torch.float32)
-        shards = shards_of(checkpoint)
-        if shards is not None:
-            require_sound(shards, self._processes)
-            checkpoint["state_dict"] = StoredWeights(shards)
-        self._take_up_towers(checkpoint["state_dict"])
-        starting_weights.require_same_start(self.lm, checkpoint)
-        if self._shape is not None and self.trainer.state.fn == "fit":
-            require_fitting(self._trained, checkpoint["state_dict"])
-            optimized = [weight for group in self.configure_optimizers().param_groups for weight in group["params"]]
-            take_own_optimizer_state(checkpoint, shards, optimized)
-
-    def _take_up_towers(self, weights: Mapping[str, Tensor]) -> None:
-        """Load the model anew for a checkpoint of the first release, which counts a model's towers as trained."""
-        if tower_weights(self.lm.network, weights) - self._trained.keys():
-            self.lm.settings.train_towers = True
-            self._checked_on = None
-            self._load(self.lm.network.dtype)
-
-    def _take_up_day(self, day: date) -> None:
-        """Keep to the run's first date. Rows whose template has printed another are tokenised again."""
-        if day == self.lm.day:
-            return
-        self.lm.day = day
-        if self._has_rows and self.lm.tokeniser.prints_the_date:
-            log.info(f"The chat template prints the date, which for this run is {day}.")
-            self.prepare_rows()
-
     # Export
-
-    def provenance(self) -> Json:
-        """Return the commit of each Hub repository that the model came from, and the memory that was planned."""
-        plan = self.lm.memory_plan
-        return {"hub_commits": self.lm.source.commits, "memory_plan": plan and plan.as_json()}
-
-    def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
-        """Gather a sharded model's trained weights on the main process's host, and for a merge the frozen ones too."""
-        needs_base = merge_lora or not is_adapter(self.lm.network)
-        base = self.lm.sharded.weights() if self.lm.sharded is not None and needs_base else []
-        return on_main_host(dict.fromkeys([*base, *self.trained_parameters()]))
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write a `save_pretrained` folder."""

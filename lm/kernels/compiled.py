@@ -82,7 +82,7 @@ class CompiledProduct:
     """Computes x @ weight.T + bias, for a weight whose inputs are a multiple of `LANES`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight = weight.contiguous()
+        self.weight = _by_rows(weight)
         self.bias = bias
         outputs, inputs = weight.shape
         self._layer = Linear(address(self.weight), None if bias is None else address(bias), None, None, inputs, outputs)
@@ -97,3 +97,13 @@ class CompiledProduct:
         y = x.new_empty(*x.shape[:-1], self._layer.outputs)
         self._product(byref(self._layer), c_void_p(address(x)), c_void_p(address(y)), rows, torch.get_num_threads())
         return y
+
+
+def _by_rows(weight: Tensor) -> Tensor:
+    """Make a weight contiguous. GPT-2 stores its weights transposed, which torch would copy slowly, on one thread."""
+    if weight.is_contiguous() or not weight.T.is_contiguous():
+        return weight.contiguous()
+    copy = weight.new_empty(weight.shape)
+    places = c_void_p(address(weight.T)), c_void_p(address(copy))
+    library().transpose(*places, *map(c_int64, weight.T.shape), torch.get_num_threads())
+    return copy

@@ -20,6 +20,7 @@
 #define TILE_ROWS 4 /* times TILE_COLUMNS sums, with their factors, fill AVX2's 16 registers */
 #define TILE_COLUMNS 3
 #define BLOCK_ROWS 64 /* whose inputs stay in the cache while the weights stream past */
+#define LINE 16       /* numbers in a cache line */
 #define INLINE static inline __attribute__((always_inline))
 
 typedef int64_t Size;
@@ -263,4 +264,13 @@ void product(const Linear *layer, const float *x, float *y, int rows, int thread
     Step step = {.rows = rows};
 #pragma omp parallel num_threads(threads)
     linear(layer, &step, x, y, 0);
+}
+
+/* (rows, columns) -> (columns, rows), in blocks that stay in the cache. Rows are a multiple of LINE. */
+void transpose(const float *restrict from, float *restrict to, Size rows, Size columns, int threads) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (Size left = 0; left < columns; left += 4 * LINE)
+        for (Size top = 0; top < rows; top += LINE)
+            for (Size column = left; column < smaller(left + 4 * LINE, columns); column++)
+                for (Size row = top; row < top + LINE; row++) to[column * rows + row] = from[row * columns + column];
 }

@@ -79,7 +79,7 @@ class LlamaStep:
         stem, rest, own = (pair[0].shape[-2] for pair in (first.stem, first.rest, first.own))
         hidden = self._decoder.embed_tokens(ids)
         cos, sin = self._decoder.rotary_emb(hidden, positions[None])
-        logits = hidden.new_empty(rows, self._head.outputs)
+        logits: Tensor = hidden.new_empty(rows, self._head.outputs)
         prompts = step.cell_of_row // step.row_of_cell.shape[1]
         given = [part.contiguous() for part in (prompts, step.prompt_length, cos, sin, hidden, logits)]
         queries, keys, gates = block.query.outputs, block.key.outputs, block.gate.outputs

@@ -33,9 +33,8 @@ class Scan(NamedTuple):
 
 
 CONVOLUTION = "causal_conv1d_fn"
-SHORTCUT = (
-    "mamba2_split_conv1d_scan_combined"  # both in one kernel. Where that gives None, the layer takes the two steps.
-)
+# Both in one kernel. Where that gives None, the layer takes the two steps.
+SHORTCUT = "mamba2_split_conv1d_scan_combined"
 SCANS = {
     "torch_chunk_gated_delta_rule": Scan(
         "initial_state", "output_final_state", True, "torch_recurrent_gated_delta_rule"
@@ -79,12 +78,13 @@ def _forward(layer: nn.Module, layout: Layout, *arguments: Any, **options: Any) 
     own = functions_beside(layer)
     replacements: dict[str, Function] = {SHORTCUT: lambda *given, **named: None}
     if isinstance(current, Tree):
-        replacements[CONVOLUTION] = partial(_convolve_tree, own.get(CONVOLUTION), current)
+        if CONVOLUTION in own:
+            replacements[CONVOLUTION] = partial(_convolve_tree, own[CONVOLUTION], current)
         replacements |= {name: partial(_scan_tree, own[name], SCANS[name], current) for name in SCANS if name in own}
     else:
         replacements[CONVOLUTION] = partial(_convolve_step, current)
         for name in SCANS.keys() & own.keys():
-            replacements[name] = partial(_scan_step, own.get(SCANS[name].one_token or name), SCANS[name], current)
+            replacements[name] = partial(_scan_step, own[SCANS[name].one_token or name], SCANS[name], current)
     with replacing_functions(layer, replacements):
         return type(layer).forward(layer, *arguments, **options)
 
@@ -128,7 +128,7 @@ def _scan_tree(scan: Function, form: Scan, tree: Tree, *arguments: Any, **option
     segments = tree.segments
     tokens, places = segments.order
     sizes = [len(batch) * width for batch, width in zip(segments.batches, segments.widths, strict=True)]
-    given: dict[int | str, Any] = {**dict(enumerate(arguments)), **options}
+    given: dict[int | str, Any] = dict([*enumerate(arguments), *options.items()])
     by_token = {
         key: value[0].index_select(0, tokens).split(sizes)
         for key, value in given.items()

@@ -146,11 +146,17 @@ def test_under_slurm_sigusr1_requeues_the_job_and_scancel_does_not(monkeypatch, 
     assert not list(Path().rglob("hpc_*"))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS if os.environ.get("LITPOLICY_TEST_SLOW") else ["ppo"])
-def test_two_nodes_under_torchrun_train_as_one_process(algorithm):
+ON_TWO_NODES = [*((algorithm, "ddp") for algorithm in ALGORITHMS), ("sft", "fsdp")]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "strategy"), ON_TWO_NODES if os.environ.get("LITPOLICY_TEST_SLOW") else [("ppo", "ddp")]
+)
+def test_two_nodes_under_torchrun_train_as_one_process(algorithm, strategy):
     cli(*job(algorithm), "--name=one")
     meeting = "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     torchrun, line = (sys.executable, "-m", "torch.distributed.run", *meeting), command(*job(algorithm, 2))[1:]
+    line.append(f"--trainer.strategy={strategy}")
     nodes = [subprocess.Popen([*torchrun, f"--node-rank={node}", *line, "--name=nodes"]) for node in range(2)]
     try:
         assert [node.wait(300) for node in nodes] == [0, 0]

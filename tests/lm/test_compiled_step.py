@@ -26,7 +26,7 @@ CASES = {
     "eight queries for one key": ("qwen2", {"num_attention_heads": 8, "num_key_value_heads": 1}, {"r": 20}),
     "norms in the heads": ("qwen3", {**NO_WINDOW, "head_dim": 48}, {"r": 4, "target_modules": ["v_proj", "lm_head"]}),
     "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 4}, {"r": 8, "use_rslora": True}),
-    "products alone": ("gpt2", {"n_embd": 256, "n_inner": 72}, {"r": 4}),
+    "products alone": ("gpt2", {"n_embd": 256, "n_inner": 72}, {"r": 4, "target_modules": ["c_attn"]}),
     "products of a hybrid": ("qwen3_5_text", {}, None),
 }
 

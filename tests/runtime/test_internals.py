@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from lightning.fabric.utilities import distributed
@@ -19,7 +20,7 @@ from litpolicy.lightning_modules.core import lightning_internals
 from litpolicy.lm.hub.lora import is_recurrent
 from litpolicy.runtime import torch_internals, transformers_internals
 from support.engines import engine_for
-from support.models import config
+from support.models import config, save_model
 from support.running import QUIET
 
 
@@ -92,6 +93,19 @@ def test_transformers_switches_its_attention_and_marks_its_models():
     assert calls == ["ours", "ours"]
     assert list(map(transformers_internals.attention_is_replaceable, (llama, bloom))) == [True, False]
     assert list(map(is_recurrent, (llama, mamba))) == [False, True]
+
+
+def test_transformers_can_read_weights_without_mapping_their_file():
+    def mapped():
+        return any(part.path.endswith(f"{folder}/model.safetensors") for part in psutil.Process().memory_maps())
+
+    folder = save_model(folder="unmapped")
+    with transformers_internals.reading_unmapped():
+        model = AutoModelForCausalLM.from_pretrained(folder)
+    assert not mapped()
+    usual = AutoModelForCausalLM.from_pretrained(folder)
+    assert mapped()
+    torch.testing.assert_close(model.state_dict(), usual.state_dict())
 
 
 def test_the_trainers_undeclared_attributes():
