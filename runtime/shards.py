@@ -23,7 +23,7 @@ _SHARDS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 def make_shard(weight: "DTensor") -> Tensor:
     """Make a distributed weight's shard. `shard_of` finds it for as long as the caller keeps it."""
-    shard = nn.Parameter(weight.detach().to_local(), weight.requires_grad)
+    shard = nn.Parameter(cast("DTensor", weight.detach()).to_local(), weight.requires_grad)
     vars(shard)["distributed"] = weight
     _SHARDS[id(weight)] = shard
     return shard

@@ -100,6 +100,14 @@ def test_an_implicit_prompt_is_a_run_of_whole_words_of_both_texts():
         assert all(text.startswith(opening + " ") for text in texts) or not opening
 
 
+@pytest.mark.parametrize("high", ["1,200.5", "1.200,5", "1,200,000", "999,75", "1 200"])
+def test_a_rating_is_read_with_either_decimal_mark_unless_that_is_in_doubt(high):
+    rows = [{"prompt": "sure?", "response": "no", "score": "999.5"}, {"prompt": "sure?", "response": "yes"}]
+    assert compared(read([rows[0], rows[1] | {"score": high}])) == [("sure?", "yes", "no")]
+    with pytest.raises(UsageError, match="line 2: the comma in '1,200' may mark decimals or thousands"):
+        read([rows[0], rows[1] | {"score": "1,200"}])
+
+
 def test_rows_of_one_rated_answer_are_joined_by_prompt():
     rows = [{"prompt": f"say {i % 2}", "response": f"answer {i}", "helpfulness": i // 2} for i in range(6)]
     found = compared(read(rows, columns={"rating": "helpfulness"}))

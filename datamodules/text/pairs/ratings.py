@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from litpolicy.datamodules.readers.cells import parse_number
+from litpolicy.datamodules.readers.cells import WITH_COMMA, WITH_POINT, parse_number
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import structured
 from litpolicy.errors import UsageError, brief, require
@@ -35,8 +35,13 @@ class Rated(NamedTuple):
 
 
 def number_in(cell: object) -> float:
-    """Read a rating or a margin. These are small, so a comma in one is a decimal comma."""
-    value = parse_number(str(cell).replace(",", "."))
+    """Read a rating or a margin, with either decimal mark. Anything else gives NaN."""
+    text = str(cell).strip()
+    if "," in text and re.fullmatch(WITH_COMMA, text):
+        is_ambiguous = re.fullmatch(WITH_POINT, text)
+        require(not is_ambiguous, f"the comma in '{text}' may mark decimals or thousands. Write only a decimal point.")
+        text = text.replace(".", "").replace(",", ".")
+    value = parse_number(text)
     return value if math.isfinite(value) else math.nan
 
 

@@ -38,18 +38,19 @@ def _joined(rows: Iterator[PlacedRow], reading: Reading) -> Iterator[PlacedRow]:
         if not reader.is_one_rated_answer:
             yield place, row, split
             continue
+        role = "rating" if reader.peek("rating") is not None else "rank"
         try:
             example = reader.example(None)
+            rating = number_in(reader.peek(role))
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from error
-        role = "rating" if reader.peek("rating") is not None else "rank"
         cells = {column_key(name): cell for name, cell in row.items()}
         key = json.dumps([example.prompt, example.tools, split, cells.get("split")], default=str)
         answers = reader.column_of("answers") or "answers"
         ratings = str(reader.column_of(role))
         _, whole, _ = joined.setdefault(key, (place, cells | {answers: [], ratings: []}, split))
         whole[answers].append(example.completion)
-        whole[ratings].append(number_in(reader.peek(role)))
+        whole[ratings].append(rating)
         require(len(whole[answers]) <= MAX_ANSWERS, f"{place}: its prompt has more than {MAX_ANSWERS} answers.")
     yield from joined.values()
 
