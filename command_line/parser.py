@@ -63,7 +63,7 @@ class Parser(LightningArgumentParser):
         word = key.rpartition(".")[2]
         elsewhere = [name for name in known if name.rpartition(".")[2] == OTHER_NAMES.get(word, word)]
         nearest = elsewhere or difflib.get_close_matches(key, known, 1, 0.7)
-        if key in known or not nearest:
+        if not nearest or (key in known and word not in OTHER_NAMES):  # another class may have that key
             return "See --help_all for the keys."
         return f"Did you mean {nearest[0]}?"
 

@@ -33,7 +33,10 @@ def make_trainer(config: Json, checkpoints: Checkpoints, preferred_precision: Ca
         environment = environment_without_srun(config["num_nodes"])
         if environment is not None:
             config["plugins"] = [*plugins, environment]
-    is_sharded = config["strategy"] == "fsdp"
+    strategy = config["strategy"]
+    is_sharded = strategy == "fsdp"
+    if isinstance(strategy, str) and strategy.startswith("fsdp_"):
+        raise UsageError(f"trainer.strategy={strategy} is not supported. Use fsdp.")
     try:
         if config["precision"] is None and not plugins:
             probe = Trainer(barebones=True, devices=1, accelerator=config["accelerator"], plugins=config["plugins"])

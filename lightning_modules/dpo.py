@@ -14,11 +14,11 @@ from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import listing, require
 from litpolicy.runtime.types import Checkpoint, Metrics
 
+from .language.held_out_answers import HeldOutAnswers, Scored
 from .language.preferences.algorithm import PreferenceAlgorithm
 from .language.preferences.encoder import Pairs
 from .language.preferences.pieces import PairPiece
 from .language.preferences.reference import ReferenceLogProbs
-from .language.watching.answers import HeldOutAnswers, Scored
 
 Loss = Literal["sigmoid", "ipo", "robust", "sigmoid_norm", "sft"]
 

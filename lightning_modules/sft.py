@@ -19,7 +19,7 @@ from litpolicy.runtime.types import Array, Metrics, Mode
 from .core.distributed import all_gather
 from .language.algorithm import LanguageAlgorithm
 from .language.encoders import Demonstrations
-from .language.watching.answers import HeldOutAnswers, Scored
+from .language.held_out_answers import HeldOutAnswers, Scored
 from .language.watching.scores import ScoredRow
 
 

@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.lm.kernels.four_bits import is_quantised, plain_weight
 from litpolicy.runtime.types import Json
 
 if TYPE_CHECKING:
@@ -80,11 +81,6 @@ def loading_options(dtype: torch.dtype, device: torch.device, *, is_stored: bool
     return options
 
 
-def is_quantised(layer: object) -> bool:
-    """Whether something is a linear layer of bitsandbytes' in 4 bits."""
-    return isinstance(layer, nn.Linear) and type(layer).__name__ == "Linear4bit"
-
-
 def prepare_layers(model: "PreTrainedModel", dtype: torch.dtype) -> None:
     """Have 4-bit layers compute in the run's precision, and in the same way in training and in evaluation."""
     layers = [layer for layer in model.modules() if is_quantised(layer)]
@@ -93,13 +89,6 @@ def prepare_layers(model: "PreTrainedModel", dtype: torch.dtype) -> None:
         # On a CPU, its first pass in eval mode would lay the weights out for inference, and break the backward pass.
         vars(layer).update(compute_dtype=dtype, compute_type_is_set=True, support_avx512bf16_for_cpu=False)
         vars(layer.weight)["quant_state"].dtype = dtype
-
-
-def plain_weight(layer: nn.Module) -> Tensor:
-    """Dequantise a layer's weight: (outputs, inputs)."""
-    weight: Any = layer.weight
-    plain: Tensor = import_bitsandbytes().functional.dequantize_4bit(weight.data, weight.quant_state)
-    return plain
 
 
 def plain_layer(layer: Any) -> nn.Module:

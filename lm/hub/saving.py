@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from litpolicy.lm.kernels.four_bits import is_quantised
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.runtime.formats import VERSIONS, write_json
 from litpolicy.runtime.markup import block, code
@@ -15,7 +16,7 @@ from litpolicy.runtime.types import Json
 from .loading import noise_settings, with_towers
 from .lora import as_plain_adapter, is_adapter, merged
 from .multimodal import is_image_text_only, lacks_its_towers
-from .quantisation import is_quantised, plain_layer
+from .quantisation import plain_layer
 from .source import EXPORT_FILE, Source, quiet_bars
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from litpolicy.lm.hub.quantisation import is_quantised, plain_weight
 from litpolicy.runtime.torch_internals import layer_norm_backward, silu_backward
 
 from . import products
+from .four_bits import is_quantised, plain_weight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

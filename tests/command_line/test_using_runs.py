@@ -15,7 +15,7 @@ import pytest
 from lightning.pytorch import Trainer
 
 from litpolicy.callbacks import Predictions
-from litpolicy.lightning_modules.language import algorithm as language
+from litpolicy.lightning_modules.language import held_model
 from support.callbacks import terminate_after
 from support.jobs import ALGORITHMS, finish, job, outcome, start
 from support.logs import SMALL_LOGS
@@ -166,7 +166,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(monkeypatch, cap
     line = *job(algorithm), *SHORT
     save_model(template="{{ strftime_now('%d %b %Y %H:%M') }}" + CHATML)
     monkeypatch.setattr("litpolicy.lm.model.date", Day)
-    monkeypatch.setattr(language, "date", Day)
+    monkeypatch.setattr(held_model, "date", Day)
     monkeypatch.setenv("DAY", "1")
     cli(*line, "--name=whole")
     with pytest.raises(SystemExit, match="143"):

@@ -17,7 +17,7 @@ from support.models import save_model
 @pytest.mark.parametrize("path", ["sampler", "trainer"])
 @pytest.mark.parametrize(("family", "name"), [("qwen2", "q_proj"), ("llama", "down_proj"), ("gpt2", "c_fc")])
 def test_a_young_adapter_is_not_rounded_away(family, name, path):
-    engine, _ = engine_for(family, LoadOptions(lora={"r": 8}, frozen_dtype=torch.bfloat16))
+    engine, _ = engine_for(family, lora={"r": 8}, frozen_dtype=torch.bfloat16)
     layer = next(layer for full_name, layer in engine.model.named_modules() if full_name.endswith(name))
     up, down = layer.lora_B["default"].weight.detach(), layer.lora_A["default"].weight.detach()
     generator = torch.Generator().manual_seed(0)

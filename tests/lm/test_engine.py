@@ -77,7 +77,7 @@ def assert_equals_plain(engine):
 def test_loss_and_gradients_equal_a_plain_padded_forward(family, lora):
     engine, notes = engine_for(family, lora=lora)
     assert engine.head is not None
-    assert engine.packs == (family in FAST)
+    assert engine.packs == (family not in PADDED)
     assert len(engine.passes(batch(), 1000)) == 1
     assert len(notes) == (family in PADDED)
     assert all("padded rows" in note for note in notes)
@@ -90,7 +90,7 @@ def test_loss_and_gradients_equal_a_plain_padded_forward(family, lora):
         ("qwen2", None, {"_linear", "_rms_norm", "_gated", "_tied_embedding"}),
         ("llama", {"r": 4}, {"_lora", "_linear", "_rms_norm", "_gated"}),
         ("gpt2", None, {"_linear", "_gelu", "_tied_embedding"}),
-        ("gemma", None, {"_linear"}),  # its norm adds 1 to the weight, and its gate is a GELU
+        ("gemma", None, {"_linear", "_centred_rms_norm"}),  # its norm adds 1 to the weight, and its gate is a GELU
     ],
 )
 def test_layers_are_fused_only_where_they_compute_the_same(family, lora, expected):

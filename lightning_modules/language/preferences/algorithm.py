@@ -15,7 +15,7 @@ from litpolicy.datamodules.text.tokens import Row
 from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
-from litpolicy.lightning_modules.language.watching.answers import Scored
+from litpolicy.lightning_modules.language.held_out_answers import Scored
 from litpolicy.lightning_modules.language.watching.scores import ScoredRow, Weighing
 from litpolicy.lm.engine import evaluating
 from litpolicy.lm.tokenising import Example
