@@ -34,8 +34,8 @@ def facts_of(module):
     if not hasattr(module, "lm"):
         return facts | {"fast_paths": {"replays": module.captured.is_open}}
     engine, plan = module.lm.engine, module.lm.memory_plan
-    paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", "decodes")}
-    paths |= {"static_decoding": engine.static_decoding, "replays": engine.replays}
+    decoding = ("decodes", "static_decoding", "replays") if hasattr(module, "collector") else ()
+    paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", *decoding)}
     parts = {name: size / 1e9 for name, size in asdict(plan).items() if name not in ("budget", "largest_pass")}
     facts |= {"fast_paths": paths, "estimated_gigabytes": plan.total / 1e9, "estimate": parts, "pass": plan.budget}
     return facts | {"seconds_of_last_update": dict(module.collector.seconds) if hasattr(module, "collector") else {}}

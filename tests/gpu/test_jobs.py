@@ -29,6 +29,9 @@ def run(name):
     return Path("runs", name, "version_0")
 
 
+ABOUT_THE_DATA = "data.path is not set", "The model may have learnt little but length"
+
+
 def succeeds(*arguments, devices):
     statuses = finish(start(*arguments, processes=devices), 400)
     assert statuses == [0] * devices, Path("process0.log").read_text()
@@ -36,7 +39,7 @@ def succeeds(*arguments, devices):
 
 
 def other_warnings(facts):
-    return [warning for warning in facts["warnings"] if "data.path is not set" not in warning]
+    return [warning for warning in facts["warnings"] if not warning.startswith(ABOUT_THE_DATA)]
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -63,7 +66,7 @@ def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_op
     for command_name in ("validate", "test", "predict"):
         output = succeeds(command_name, stored, devices=devices)
         assert "Weights: " in output
-        assert "Warning" not in output.replace("Warning: data.path is not set", "")
+        assert all(text.removeprefix(": ").startswith(ABOUT_THE_DATA) for text in output.split("Warning")[1:])
     rows = pd.read_json(run("whole") / "predictions.jsonl", lines=True)["row"]
     assert list(rows) == list(range(facts["dataset"]["rows"]))
 

@@ -2,7 +2,9 @@
 
 import importlib
 import itertools
+import sys
 from contextlib import nullcontext
+from importlib.machinery import PathFinder
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,7 +22,7 @@ from .state import STATE
 def install():
     for name in ("lightning.pytorch", "transformers.modeling_utils", "peft"):
         importlib.import_module(name)  # on finding a GPU, their imports would look for Triton and the driver
-    _give_bitsandbytes_its_cpu_kernels()
+    sys.meta_path.insert(0, _BitsandbytesOnTheCpu)
     vars(torch.cuda).update(_devices() | _memory() | _streams() | _random_state())
     _patch_torch()
     _add_products_into_fp32()
@@ -29,15 +31,16 @@ def install():
     STATE.installed = True
 
 
-def _give_bitsandbytes_its_cpu_kernels():
+class _BitsandbytesOnTheCpu:
     """Its import must see no GPU. Its operations then pass through the simulation like any other."""
-    import_module = importlib.import_module
 
-    def importing(name, package=None):
-        with mock.patch("torch.cuda.is_available", return_value=False) if name == "bitsandbytes" else nullcontext():
-            return import_module(name, package)
-
-    importlib.import_module = importing
+    @staticmethod
+    def find_spec(name, path, target=None):
+        spec = PathFinder.find_spec(name, path) if name == "bitsandbytes" else None
+        if spec is not None:
+            no_gpu = mock.patch("torch.cuda.is_available", mock.Mock(return_value=False))
+            spec.loader.exec_module = no_gpu(spec.loader.exec_module)
+        return spec
 
 
 def _nothing(*args, **kwargs):
