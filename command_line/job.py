@@ -131,7 +131,9 @@ class Job:
 
     def predict(self) -> None:
         """Write a run's answer for each row of the data."""
-        checkpoint = self._weights()
+        # What a task has found only grows, so its last checkpoint has the best of it.
+        takes_the_last = getattr(self.data, "predicts_alone", False) and self.runs.selected is not None
+        checkpoint = self._weights("last" if takes_the_last else None)
         is_in_a_run = checkpoint is not None and checkpoint.parent.name == "checkpoints"
         run = checkpoint.parent.parent if checkpoint and is_in_a_run else Path()
         self._add(Predictions(self.output or run / "predictions.jsonl"))
@@ -139,9 +141,9 @@ class Job:
             self.model, datamodule=self.data, ckpt_path=checkpoint, weights_only=True, return_predictions=False
         )
 
-    def _weights(self) -> Path | None:
+    def _weights(self, default: str | None = None) -> Path | None:
         """Find the checkpoint to use, and say which it is."""
-        checkpoint = on_main_process(self.trainer, lambda: self.runs.weights(self.ckpt_path))
+        checkpoint = on_main_process(self.trainer, lambda: self.runs.weights(self.ckpt_path or default))
         starting_model = self.config["model"].get("init_args", {}).get("model_name_or_path")
         if checkpoint is not None:
             log.info(f"Weights: {checkpoint}")

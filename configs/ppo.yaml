@@ -14,6 +14,9 @@ model:
 data:
   class_path: litpolicy.datamodules.SymbolicData
   init_args:
+    grammar: true
+    search: true
+    control: true
     batch_size: 64
     max_val_rows: 32
     max_test_rows: 64

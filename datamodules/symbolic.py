@@ -7,24 +7,31 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from litpolicy.errors import listing, require
+import numpy as np
+import pandas as pd
+
+from litpolicy.errors import UsageError, listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.formats import VERSIONS, write_json
-from litpolicy.runtime.messages import log
+from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.rewards.signature import answer_texts
-from litpolicy.tasks.symbolic import findings, wording
+from litpolicy.tasks.symbolic import wording
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
-from litpolicy.tasks.symbolic.fitting import EXACT, INVALID, Fitter, Points
-from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, random_expression
+from litpolicy.tasks.symbolic.findings import Findings
+from litpolicy.tasks.symbolic.fitting import Fitter
+from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar
+from litpolicy.tasks.symbolic.points import Points
+from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, valid_expression
+from litpolicy.tasks.symbolic.scoring import Scorer
+from litpolicy.tasks.symbolic.search import Chosen, Search
 
 from .account import Account
 from .readers.cache import digest
-from .readers.points import choose_columns, table_points
+from .readers.points import choose_columns, headers, input_columns, table_points
 from .readers.sources import require_one_path
 from .readers.tables import read_table
 from .text.base import OTHER_TEXT, Converted, TextRows
@@ -33,8 +40,7 @@ from .text.sources import RowSource
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
 HELD_OUT_ROWS = 16
-MAX_EXAMPLE_SIZE = 15
-MAX_ATTEMPTS = 1000
+MIN_SEARCH_POINTS = 4  # one more than a line and its intercept could pass through
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class SymbolicData(TextRows):
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
         operators: Any of + - * / ** abs sqrt exp log sin cos tan asin. Unset: + - * / ** sin cos exp log.
         constants: Whether an expression may hold C, each of which is fitted on the training points.
+        grammar: Hold answers to a grammar of valid expressions.
+        search: Search for the table's formula: fit a coefficient to each term, reward digits of accuracy, choose the
+            front on the validation points, and have `predict` evaluate its best formula.
+        control: In a search, draw as many samples again from the untrained model, as a baseline.
         system_prompt: Goes before the prompt.
         length_cost: What each operator, variable and number takes off the reward.
         rows: The rows of an epoch: random expressions for SFT, or copies of the prompt.
@@ -74,7 +84,9 @@ class SymbolicData(TextRows):
 
     metric_names = ("valid_fraction", "best_r2")
     headline_metric = wording.HEADLINE_METRIC
+    compared_metrics = ("best_r2", "size")
     stop_strings = ('"',)
+    symbols = SYMBOLS
 
     def __init__(
         self,
@@ -87,6 +99,9 @@ class SymbolicData(TextRows):
         decimal: str | None = None,
         operators: list[str] | None = None,
         constants: bool = False,
+        grammar: bool = False,
+        search: bool = False,
+        control: bool = False,
         system_prompt: str | None = None,
         length_cost: float = 0.001,
         rows: int = 2048,
@@ -119,6 +134,10 @@ class SymbolicData(TextRows):
         self.inputs = inputs
         self.operators = tuple(operators or DEFAULT_OPERATORS)
         self.constants = constants
+        self.has_grammar = grammar
+        self.is_search = search
+        self.predicts_alone = search
+        self.has_control = control and search
         self.system_prompt = system_prompt
         self.length_cost = length_cost
         self.rows_per_epoch = rows
@@ -129,8 +148,9 @@ class SymbolicData(TextRows):
         require(nguyen in NGUYEN, f"data.nguyen must be from 1 to {len(NGUYEN)}, not {nguyen}.")
         require(path or not (target or inputs), "data.target and data.inputs name columns of data.path: set that too.")
         require(rows >= 1 and 0 <= length_cost < math.inf, "data.rows must be at least 1, and data.length_cost 0.")
-        self._training_front: list[str] = []  # the best expressions sampled in training
-        self._test_front: list[str] = []  # the same after a test, with that test's own samples
+        if control and not search:
+            self.warnings.add("data.control has no effect without data.search.")
+        self._restored: Json = {}
 
     # The points
 
@@ -154,9 +174,18 @@ class SymbolicData(TextRows):
         inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
         sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
         log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
+        if self.is_search:
+            count = len(points["train"].target)
+            require(count >= MIN_SEARCH_POINTS, f"{self.path} leaves {counted(count, 'training row')}: too few to fit.")
         used = sum(len(part.target) for part in points.values())
         unread = [name for name in table.frame.columns if name not in (*names, "split")]
-        return _Regression(points, names, Account(len(table.frame), used, unread=unread))
+        shown = headers(table, names) if self.is_search else names
+        return _Regression(points, shown, Account(len(table.frame), used, unread=unread))
+
+    @cached_property
+    def _table_hash(self) -> int:
+        arrays = [array for part in self.fitter.points.values() for array in (*part.inputs.values(), part.target)]
+        return digest(b"".join(array.tobytes() for array in arrays))
 
     def account(self) -> Account | None:
         """Tell what became of the table's points. The rows of text, and a Nguyen problem's points, are not input."""
@@ -177,8 +206,7 @@ class SymbolicData(TextRows):
 
     def raw_rows(self, source: Source | None) -> RowSource:
         """Generate the rows. A row's `points` names the split that scores its answers, and its `table` their hash."""
-        arrays = [array for part in self.fitter.points.values() for array in (*part.inputs.values(), part.target)]
-        table = digest(b"".join(array.tobytes() for array in arrays))
+        table = self._table_hash
         return RowSource((table, self.split_seed), lambda: self._random_rows(table))
 
     def _random_rows(self, table: int) -> Iterator[tuple[str, Json, str | None]]:
@@ -188,7 +216,7 @@ class SymbolicData(TextRows):
         for split in self.fitter.points:
             rng = random.Random(derive_seed(self.split_seed, "expressions", split))
             for number in range(self.rows_per_epoch if split == "train" else HELD_OUT_ROWS):
-                text = _valid_expression(language, unfitted, rng)
+                text = valid_expression(language, unfitted, rng)
                 yield f"{split} row {number}", {"id": number, "text": text, "points": split, "table": table}, split
 
     def convert(self, row: Json) -> Converted:
@@ -205,73 +233,101 @@ class SymbolicData(TextRows):
     # Scoring
 
     def rewards(self) -> list[Reward]:
-        """Reward answers by `r2`."""
-        return [self.r2]
+        """Reward answers by `r2`, or in a search by `merit`."""
+        return [self.merit if self.is_search else self.r2]
+
+    def grammar(self) -> Json | None:
+        """Return the grammar of the valid expressions, if it is asked for."""
+        return (
+            {"lark": lark_grammar(self.fitter.language, has_coefficients=self.is_search)} if self.has_grammar else None
+        )
+
+    @cached_property
+    def _findings(self) -> Findings | Search:
+        """The best answers so far."""
+        fitter = self.fitter
+        names = self._regression.names
+        findings: Findings | Search = Findings(fitter, names)
+        if self.is_search:
+            findings = Search(Scorer(fitter.language, fitter.points, self.length_cost), names, self._table_hash)
+        findings.restore(self._restored)
+        return findings
 
     def r2(self, completions: list[str], points: list[str], final_answers: list[str] | None = None) -> list[float]:
         """Score each answer by R² clipped to [−1, 1], less the cost of length. Anything invalid gets −1."""
-        return [
-            self.fitter.reward(self.fitter.expression_in(text), split)
-            for text, split in zip(answer_texts(completions, final_answers), points, strict=True)
-        ]
+        texts = answer_texts(completions, final_answers)
+        fitter = self.fitter
+        return [fitter.reward(fitter.expression_in(text), split) for text, split in zip(texts, points, strict=True)]
+
+    def merit(self, completions: list[str], points: list[str], final_answers: list[str] | None = None) -> list[float]:
+        """Score each answer of a search by the digits that it gets right, less the cost of its size."""
+        assert isinstance(self._findings, Search)
+        return list(map(self._findings.scorer.reward, answer_texts(completions, final_answers), points))
 
     def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
-        """Add the answers to the best expressions so far.
+        """Add the answers to the best expressions so far. `best_r2` is the split's R² of the very best."""
+        return self._findings.review(split, [answer.final_answer for answer in answers])
 
-        `best_r2` is the split's R² of the expression that fits the training points best, of these and all before.
-        """
-        texts = [self.fitter.expression_in(answer.final_answer) for answer in answers]
-        valid = [text for text in texts if text]
-        front = findings.pareto_front([*self._training_front, *valid], self.fitter)
-        if split == "train":
-            self._training_front = front
-            self._test_front = []
-        elif split == "test":
-            self._test_front = front
-        r2 = self.fitter.r2(front[-1], split) if front else None
-        metrics = {"valid_fraction": len(valid) / len(texts), "best_r2": INVALID if r2 is None else r2}
-        if split != "train":
-            metrics["exact"] = float(metrics["best_r2"] >= EXACT)
-        return metrics
+    def is_solved(self) -> bool:
+        """Whether a search has found a formula that leaves only rounding."""
+        return isinstance(self._findings, Search) and self._findings.front.is_exact
+
+    def baselines(self) -> dict[str, Metrics]:
+        """Score a search's linear fit and its control."""
+        return self._findings.baselines() if isinstance(self._findings, Search) else {}
 
     # The results
 
     def headline(self, outcome: Outcome) -> str:
         """Say how well the best expression fits."""
+        front = self._front()
+        if front and wording.HEADLINE_METRIC in outcome.scores:
+            return wording.search_headline(outcome, self._regression.names[-1], front[0])
         return wording.headline(outcome) or super().headline(outcome)
 
+    def remarks(self, outcome: Outcome) -> list[str]:
+        """List a search's front."""
+        front = self._front()
+        if not front or not isinstance(self._findings, Search):
+            return []
+        return wording.front_lines(front, self._regression.names[-1], self._findings.front.samples, outcome.split)
+
+    def _front(self) -> list[Json]:
+        return self._findings.entries() if isinstance(self._findings, Search) else []
+
     def export(self, folder: Path) -> None:
-        """Write the best expressions, and a plot of the one that fits best."""
-        front = self._test_front or self._training_front
-        formula = self.fitter.formula(front[-1]) if front else None
-        if formula is None:
-            return
-        points = self._regression.points
-        names = self._regression.names
-        content = {
-            "format_version": VERSIONS["export"],
-            "variables": dict(zip(points["train"].inputs, names[:-1], strict=True)),
-            "target": names[-1],
-            "expressions": findings.describe_front(front, self.fitter),
-        }
-        write_json(folder / "expressions.json", content)
-        findings.plot(formula, points, names, folder / "fit.png")
+        """Write the best expressions, and their plots."""
+        self._findings.export(folder)
 
     def state_dict(self) -> Json:
         """Store the best expressions so far."""
-        return {"found": list(self._training_front)}
+        return self._findings.stored()
 
     def load_state_dict(self, state_dict: Json) -> None:
-        """Restore the best expressions. On another table, only those that are still valid there are kept."""
-        texts = [self.fitter.expression_in(f'{text}"') for text in state_dict["found"]]
-        self._training_front = [text for text in texts if text]
+        """Keep those until they are needed, since `predict` has no points to score them on."""
+        self._restored = state_dict
+        vars(self).pop("_findings", None)
 
+    # A search's predictions
 
-def _valid_expression(language: Language, unfitted: Fitter, rng: random.Random) -> str:
-    """Draw expressions until one is small and is finite on the training points, or else settle for a variable."""
-    for _ in range(MAX_ATTEMPTS):
-        text = random_expression(language, rng)
-        found = unfitted.expression_in(text.replace("C", "1") + '"')
-        if found is not None and unfitted.size(found) <= MAX_EXAMPLE_SIZE:
-            return text
-    return language.variables[0]
+    def size(self, split: str) -> int:
+        """Count the rows of text. A search predicts its whole table at once."""
+        return 1 if split == "predict" and self.is_search else super().size(split)
+
+    def predictions(self) -> pd.DataFrame:
+        """Evaluate the chosen formula on every row of the table, which needs no target."""
+        stored = self._findings.stored() if "_findings" in vars(self) else self._restored
+        if not stored.get("chosen"):
+            raise UsageError("There is no formula to evaluate. Give the config of a search that has found one.")
+        require(self.path, "Name the rows to evaluate the formula on, with --data.path.")
+        formula = Chosen(stored["chosen"])
+        table = read_table(str(self.path), self.file_options)
+        inputs = input_columns(table, formula.columns)
+        values = formula(inputs, len(table.frame))
+        undefined = np.flatnonzero(np.isnan(values))
+        if len(undefined):
+            self.warnings.add(
+                f"The formula has no finite value for {counted(len(undefined), 'row')}, the first at "
+                f"{table.where(undefined[0])}. Those predictions are empty."
+            )
+        return pd.DataFrame({"row": np.arange(len(values)), "prediction": values})

@@ -1,6 +1,7 @@
 """Group relative policy optimisation (Shao et al. 2024, arXiv:2402.03300).
 
-With the options of DAPO (arXiv:2503.14476), Dr. GRPO (arXiv:2503.20783) and GSPO (arXiv:2507.18071).
+With the options of DAPO (arXiv:2503.14476), Dr. GRPO (arXiv:2503.20783) and GSPO (arXiv:2507.18071), and the
+risk-seeking objective of Petersen et al. 2021 (arXiv:1912.04871).
 """
 
 import math
@@ -20,11 +21,22 @@ Scale = Literal["group", "batch", "none"]
 Aggregation = Literal["dapo", "grpo", "dr_grpo"]
 
 
-def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
-    """Compare each reward of (groups, generations) with its group's mean. A NaN is left out, and gets 0."""
-    lowest = rewards.nan_to_num(math.inf).amin(1, keepdim=True)
-    shifted = rewards - lowest  # equal rewards become exactly 0, where subtracting their mean would leave a residue
-    advantages = (shifted - shifted.nanmean(1, keepdim=True)).nan_to_num(0.0)
+def top_quantile(rewards: Tensor, share: float) -> Tensor:
+    """Find the reward that the top share of each group lies above: (groups, generations) -> (groups, 1)."""
+    return rewards.nanquantile(1 - share, dim=1, keepdim=True, interpolation="lower")
+
+
+def group_advantages(rewards: Tensor, scale: Scale = "group", top_share: float | None = None) -> Tensor:
+    """Compare each reward of (groups, generations) with its group's mean. A NaN is left out, and gets 0.
+
+    With `top_share` it is compared with that quantile instead, and those below get 0.
+    """
+    if top_share is None:
+        lowest = rewards.nan_to_num(math.inf).amin(1, keepdim=True)
+        shifted = rewards - lowest  # equal rewards become exactly 0, where subtracting their mean would leave a residue
+        advantages = (shifted - shifted.nanmean(1, keepdim=True)).nan_to_num(0.0)
+    else:
+        advantages = (rewards - top_quantile(rewards, top_share)).clamp(min=0).nan_to_num(0.0)
     if scale == "none":
         return advantages
     compared = rewards if scale == "group" else rewards.view(1, -1)
@@ -74,6 +86,8 @@ class GRPO(RolloutAlgorithm):
         num_iterations: Passes over each rollout.
         max_resamples: Dynamic sampling: how often a group with equal rewards is replaced by a new prompt's.
         importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. Unset: do not.
+        top_share: For searches in which only the best answer counts: train on this top share of each group alone,
+            against that quantile. Unset: on all, against the mean.
     """
 
     metric_names = ("reward", "kl", "entropy", "completion_length", "clipped", "sampler_gap")
@@ -92,6 +106,7 @@ class GRPO(RolloutAlgorithm):
         num_iterations: int = 1,
         max_resamples: int = 0,
         importance_cap: float | None = None,
+        top_share: float | None = None,
         **settings: Any,
     ) -> None:
         require(num_generations >= 2, "model.num_generations must be at least 2: GRPO compares a prompt's answers.")
@@ -104,19 +119,23 @@ class GRPO(RolloutAlgorithm):
         self.num_iterations = num_iterations
         self.max_resamples = max_resamples
         self.importance_cap = importance_cap
+        self.top_share = top_share
         require(min(epsilon, self.epsilon_high) >= 0, "model.epsilon and model.epsilon_high must be at least 0.")
         require(num_iterations >= 1, "model.num_iterations must be at least 1.")
         require(max_resamples >= 0, "model.max_resamples must be at least 0.")
         require(importance_cap is None or importance_cap >= 1, "model.importance_cap must be at least 1, or null.")
+        require(top_share is None or 0 < top_share <= 1, "model.top_share must be above 0 and at most 1, or null.")
 
     def update(self, batches: list[list[Row]]) -> None:
         """Sample, score, compare within each group, and step."""
         rollout = self.roll_out(batches, self.max_resamples)
         rewards = rollout.rewards.view(-1, self.num_generations)
-        advantages = group_advantages(rewards, self.scale_rewards).flatten()
+        advantages = group_advantages(rewards, self.scale_rewards, self.top_share).flatten()
 
         # Without a KL penalty, an advantage of 0 gives no gradient: the sequence needs no pass, but still counts.
         useful = (advantages != 0) | (self.reference is not None)
+        if self.top_share is not None:
+            useful &= (rewards >= top_quantile(rewards, self.top_share)).flatten()
         weights = torch.zeros(len(advantages), device=self.device)
         steps = []  # the pieces of each optimiser step
         for minibatch in self.minibatches(torch.arange(len(advantages))):

@@ -219,6 +219,7 @@ class Engine:
             vocabulary=output.logits.shape[-1],
             temperature=temperature,
             entropy=entropy,
+            allowed=None if inputs.allowed is None else inputs.allowed.on(states.device),
         )
         self.end_pass()
         return Scores(

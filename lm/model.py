@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,8 @@ from litpolicy.runtime.shards import shard_of
 from litpolicy.runtime.types import Json
 
 from .engine import Engine, Scores
-from .hub import saving
+from .grammar.masks import Grammar
+from .hub import saving, scratch
 from .hub.loading import LoadOptions, load_model, weights_fingerprint
 from .hub.quantisation import import_bitsandbytes
 from .hub.source import Source, find_source
@@ -56,6 +57,7 @@ class ModelSettings:
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
     train_towers: bool = False  # of a multimodal model, as checkpoints of the first release have it
+    symbols: tuple[tuple[str, float], ...] = ()  # the task's, with their odds, for a model that starts from nothing
 
 
 class LanguageModel:
@@ -68,6 +70,7 @@ class LanguageModel:
         reference: The weights to measure a KL penalty against, once `keep_reference` has been called.
         sharded: What holds the weights, if they are spread over the processes.
         whole_engine: What samples from such a model, once `whole` has been called.
+        grammar: What its answers are held to.
     """
 
     network: "PreTrainedModel"
@@ -84,15 +87,22 @@ class LanguageModel:
         self._workload: Workload | None = None
         self.sharded: ShardedNetwork | None = None
         self.whole_engine: Engine | None = None
+        self.grammar: Grammar | None = None
         self._day = date.today()
 
     # The small files
 
+    @property
+    def is_from_scratch(self) -> bool:
+        """Whether it is a small new model over a task's symbols."""
+        return scratch.is_asked_for(self.settings.name_or_path)
+
     @cached_property
     def source(self) -> Source:
         """The model's config, tokenizer and stop tokens."""
+        name = self.settings.name_or_path
         return find_source(
-            self.settings.name_or_path,
+            str(scratch.new_model(self.settings.symbols)) if self.is_from_scratch else name,
             revision=self.settings.revision,
             trust_remote_code=self.settings.trust_remote_code,
             chat_template=self.settings.chat_template,
@@ -227,7 +237,10 @@ class LanguageModel:
 
     def save(self, folder: Path, stops: Stops, *, algorithm: str, merge_lora: bool) -> None:
         """Write a folder that transformers or peft loads."""
-        saving.save_model(self.plain(), self.source, stops, folder, algorithm=algorithm, merge_lora=merge_lora)
+        grammar = None if self.grammar is None else self.grammar.spec
+        saving.save_model(
+            self.plain(), self.source, stops, folder, algorithm=algorithm, merge_lora=merge_lora, grammar=grammar
+        )
 
     def plain(self) -> "PreTrainedModel":
         """Return the model to save. Of a sharded one, it has the weights that have been gathered on this host."""
@@ -278,17 +291,20 @@ class LanguageModel:
     def sample(self, requests: Sequence[Request], stops: Stops, sampling: Sampling) -> list[Answer]:
         """Write one answer for each request."""
         check_decoding(self.engine)
-        sampler = Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, self.source.max_positions)
         with explaining_out_of_memory():
-            return sampler(requests)
+            return self._sampler(stops, sampling, self.source.max_positions)(requests)
+
+    def _sampler(self, stops: Stops, sampling: Sampling, max_positions: int | None) -> Sampler:
+        if self.grammar is not None:  # it alone says where an answer may end
+            stops = replace(stops, strings=[])
+        return Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, max_positions, grammar=self.grammar)
 
     @contextmanager
     def taking_turns(self, stops: Stops, sampling: Sampling, context: int) -> Iterator[Sampler]:
         """Yield a sampler for the turns of episodes of at most `context` tokens, which remembers their history."""
         check_decoding(self.engine)
         check_continuing(self.engine)
-        plain = Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, context)
-        with explaining_out_of_memory(), plain.for_turns() as sampler:
+        with explaining_out_of_memory(), self._sampler(stops, sampling, context).for_turns() as sampler:
             yield sampler
         if sampler.cache is not None and sampler.cache.has_overflowed:
             self.warnings.add(

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from litpolicy.runtime.types import Array
 
+from .kernels.allowed import Allowed
+
 NEIGHBOURS = 16  # sequences of a pass that are searched for what a joining family shares with it
 
 
@@ -47,6 +49,7 @@ class Pass:
     end: Tensor | None = None  # (length,)
     # Padded rows have their padding on the right, where no causal model can see it.
     mask: Tensor | None = None  # (rows, length)
+    allowed: Allowed | None = None  # under a grammar, the tokens that each target was drawn from
 
 
 def empty_pass() -> Pass:

@@ -16,19 +16,22 @@ class Reference:
         self._others = [weight.detach().clone() for weight in weights]
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Make the model the reference for a while. Never do so between a forward pass and its backward."""
-        self._swap()
+    def active(self, *, in_place: bool = False) -> Iterator[None]:
+        """Make the model the reference for a while. Never do so between a forward pass and its backward.
+
+        To sample, it must be `in_place`, since CUDA graphs hold the weights' addresses.
+        """
+        self._swap(in_place)
         try:
             yield
         finally:
-            self._swap()
+            self._swap(in_place)
 
-    def _swap(self) -> None:
+    def _swap(self, in_place: bool) -> None:
         for index, weight in enumerate(self._weights):
             other = self._others[index].to(weight.device)
-            if distributed_weight(weight) is None:
+            if distributed_weight(weight) is None and not in_place:
                 weight.data, self._others[index] = other, weight.data
-            else:  # the sharded model reads this very memory
+            else:  # a sharded model, too, reads this very memory
                 self._others[index] = weight.detach().clone()
                 weight.detach().copy_(other)

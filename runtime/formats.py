@@ -70,6 +70,8 @@ def without_secrets(config: T) -> T:
     """Return a copy of a config in which keys such as a logger's `api_key` are null."""
     if isinstance(config, dict):
         cleaned = {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
+        if "json_schema" in config:  # its keys name an answer's fields, which may well include a password
+            cleaned["json_schema"] = config["json_schema"]
         return cast(T, cleaned)
     if isinstance(config, list | tuple):
         return cast(T, [without_secrets(item) for item in config])

@@ -5,14 +5,14 @@ import numpy as np
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.symbolic.fitting import Points
+from litpolicy.tasks.symbolic.grammar import MAX_VARIABLES
+from litpolicy.tasks.symbolic.points import Points
 
 from .cells import read_numbers
 from .files import column_key
 from .splits import SPLITS, assign_splits, stated_splits
 from .tables import Table, numbered_names
 
-MAX_INPUTS = 32
 MAX_POINTS = 1_000_000
 TARGET_NAMES = ("y", "target")
 TEXT_COLUMNS = {"messages", "prompt", "instruction", "query"}
@@ -48,7 +48,7 @@ def choose_columns(
     missing = [name for name in names if name not in columns]
     require(not missing, f"{path} has no column {listing(missing)}. It has: {listing(columns)}.")
     require(len(set(names)) == len(names), "data.inputs must name each column once, and not the target.")
-    require(1 <= len(inputs) <= MAX_INPUTS, f"Set data.inputs to between 1 and {MAX_INPUTS} columns of {path}.")
+    require(1 <= len(inputs) <= MAX_VARIABLES, f"Set data.inputs to between 1 and {MAX_VARIABLES} columns of {path}.")
     return names
 
 
@@ -70,6 +70,19 @@ def table_points(table: Table, names: list[str], fractions: dict[str, float], se
             "rows, or change data.val_fraction and data.test_fraction.",
         )
     return points
+
+
+def headers(table: Table, names: list[str]) -> list[str]:
+    """Spell columns as the file does, where that is one word. `T` then stays `T`."""
+    spellings = [table.headers.get(name, name) for name in names]
+    return [word if word.isidentifier() else name for word, name in zip(spellings, names, strict=True)]
+
+
+def input_columns(table: Table, names: dict[str, str]) -> dict[str, Array]:
+    """Read the columns that a formula's variables stand for."""
+    missing = [name for name in names.values() if column_key(name) not in table.frame.columns]
+    require(not missing, f"The formula needs {listing(missing)}, but {table.name} has: {listing(table.frame.columns)}.")
+    return {variable: _finite_numbers(table, column_key(name)) for variable, name in names.items()}
 
 
 def _finite_numbers(table: Table, name: str) -> Array:

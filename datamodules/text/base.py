@@ -4,12 +4,13 @@ import hashlib
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from litpolicy.datamodules.account import Account
@@ -55,6 +56,9 @@ class TextRows(Data):
         metric_names: What `score` and `review` return.
         stop_strings: Where an answer ends, unless the model's key is set.
         max_turns: Where an episode in the task's environment ends, unless the model's key is set.
+        symbols: The tokens of the model `scratch`, which starts from nothing, each with its starting odds.
+        has_control: Whether the starting weights are to answer as often as the trained ones, for `review`.
+        predicts_alone: Whether `predict` writes the task's `predictions`, in place of the model's answers.
         column_roles: The keys that a source's own `columns` may have.
         sources: The entries of `data.path`. Generated data has none.
         path: The path of the only source, or else a description of the sources.
@@ -65,6 +69,9 @@ class TextRows(Data):
     stop_strings: ClassVar[tuple[str, ...]] = ()
     max_turns: ClassVar[int | None] = None
     column_roles: ClassVar[Collection[str]] = ()
+    symbols: ClassVar[Mapping[str, float]] = {}
+    has_control = False
+    predicts_alone = False
 
     def __init__(
         self,
@@ -118,6 +125,10 @@ class TextRows(Data):
         """Return the task's own rewards, in TRL's signature."""
         return []
 
+    def grammar(self) -> Json | None:
+        """Return what the task holds its answers to, in the form of `model.grammar`."""
+        return None
+
     def environment_factory(self) -> Callable[[], object] | None:
         """Return what makes the task's own environment, whose methods are tools, if it has one."""
         return None
@@ -127,8 +138,23 @@ class TextRows(Data):
         return {}
 
     def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
-        """Compute the task's metrics over the answers of all processes, each of which calls this with the same."""
+        """Compute the task's metrics over the answers of all processes, each of which calls this with the same.
+
+        The split is `control` for answers of the starting weights.
+        """
         return {}
+
+    def is_solved(self) -> bool:
+        """Whether training has nothing left to find, and is to stop."""
+        return False
+
+    def baselines(self) -> dict[str, Metrics]:
+        """Score the task's baselines on the test split."""
+        return {}
+
+    def predictions(self) -> pd.DataFrame:
+        """Make all of `predict`'s table, whose column `row` counts the input's rows from 0."""
+        raise NotImplementedError
 
     def prompt_format(self) -> Example:
         """Return a prompt with placeholders, for the model card."""

@@ -20,6 +20,7 @@ from litpolicy.errors import require
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables
+from litpolicy.lm.grammar.spec import grammar_source
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
 from litpolicy.lm.memory_estimate import Workload
@@ -36,6 +37,7 @@ from litpolicy.tasks.user_code.importing import Importer
 
 from . import display
 from .agent import Agent, find_agent
+from .grammars import find_grammar
 from .held_model import HeldModel
 from .watching.preview import preview_rows
 from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
@@ -65,6 +67,8 @@ class LanguageAlgorithm(HeldModel):
         max_new_tokens: The most tokens in an answer, or in one turn of an episode.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
         stop_strings: Strings that end an answer. Unset: the data's own, if it has any.
+        grammar: What every answer is held to, as one of regex, json_schema or lark. Unset: the data's own, or else
+            that of the export that the run starts from. {} means none.
         evaluate_before: Score the held-out splits before training too. Those scores select nothing.
         chat_template: A Jinja file to use in place of the tokenizer's chat template, or chatml_tools.
         chat_template_kwargs: Variables for the template, such as enable_thinking. A row's column of this name wins.
@@ -92,6 +96,7 @@ class LanguageAlgorithm(HeldModel):
         max_new_tokens: int = 256,
         stop_token_ids: list[int] | None = None,
         stop_strings: list[str] | None = None,
+        grammar: Json | None = None,
         evaluate_before: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Json | None = None,
@@ -111,6 +116,8 @@ class LanguageAlgorithm(HeldModel):
         require(quantization in (None, "nf4"), "model.quantization is nf4 or null.")
         require(lora is not None or not quantization, "4-bit weights cannot be trained themselves. Set model.lora.")
         check_variables(chat_template_kwargs or {}, "model.chat_template_kwargs")
+        if grammar:
+            grammar_source(grammar, "model.grammar")
         settings = ModelSettings(
             name_or_path=model_name_or_path,
             revision=revision,
@@ -134,6 +141,7 @@ class LanguageAlgorithm(HeldModel):
         self.max_new_tokens = max_new_tokens
         self.stop_token_ids = stop_token_ids
         self.stop_strings = stop_strings
+        self.grammar = grammar
         self.evaluate_before = evaluate_before
         self.agent: Agent | None = None
         self.writes_answers = False  # in training or in evaluation
@@ -209,6 +217,8 @@ class LanguageAlgorithm(HeldModel):
         self.lm.day = self.trainer.strategy.broadcast(self.lm.day)
         self.check_model()
         self.prepare_agent()
+        if stage != "predict" or not self.data.predicts_alone:
+            self.prepare_grammar()
         self._has_rows = stage != "predict"
         if self._has_rows:
             self.prepare_rows()
@@ -250,6 +260,14 @@ class LanguageAlgorithm(HeldModel):
         """Import and check the tools and the environment, the task's own included, if there are any."""
         if self.agent is None:
             self.agent = find_agent(self.agent_settings, self.lm, self.data, self.importer)
+
+    def prepare_grammar(self) -> None:
+        """Compile and check the grammar of the answers, if there is one."""
+        if self.lm.grammar is None:
+            has_strings = bool(self.stop_strings)
+            self.lm.grammar = find_grammar(
+                self.grammar, self.lm, self.data, self.stops, has_own_stop_strings=has_strings
+            )
 
     def turn_dropout_off(self, reason: str) -> None:
         """Train an adapter without its dropout, and say so if the config asks for any."""
@@ -390,6 +408,7 @@ class LanguageAlgorithm(HeldModel):
     def preview(self, rows: Sequence[int] | None) -> list[str]:
         """Tokenise the data, and write the spread of its lengths and some rows whole."""
         self.prepare_agent()
+        self.prepare_grammar()
         self.prepare_rows()
         return preview_rows(self.data, self.lm.tokeniser, rows, self.remarks_on)
 
@@ -403,8 +422,10 @@ class LanguageAlgorithm(HeldModel):
             self.logger.experiment.add_text(tag, markdown, self.global_step)
 
     def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
-        """Answer each row's prompt."""
+        """Answer each row's prompt, unless the task makes its own predictions."""
         numbers = [row.number for row in batch]
+        if self.data.predicts_alone:
+            return self.data.predictions() if numbers else pd.DataFrame()
         examples = self.data.examples("predict", numbers)
         answers = self.greedy_answers(examples)
         table = display.prediction_table(numbers, examples, answers)
@@ -422,6 +443,7 @@ class LanguageAlgorithm(HeldModel):
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write a `save_pretrained` folder."""
         self._exported_adapter = is_adapter(self.lm.network) and not merge_lora
+        self.prepare_grammar()
         self.lm.save(folder, self.stops, algorithm=type(self).__name__, merge_lora=merge_lora)
         self.data.export(folder)
 
@@ -439,4 +461,5 @@ class LanguageAlgorithm(HeldModel):
             in_4_bits=self.lm.is_in_4_bits,
             chat=variables,
             prompt_format=prompt,
+            has_grammar=self.lm.grammar is not None,
         )

@@ -210,6 +210,18 @@ class Collector:
             rows = dict(zip(tied, data.token_rows("train", numbers), strict=True))
         return draws
 
+    def control_answers(self, draws: Sequence[Draw]) -> list[Answer]:
+        """Have the starting weights answer the prompts of an update as often, and return all processes' answers."""
+        algorithm = self.algorithm
+        reference = algorithm.lm.reference
+        assert reference is not None
+        prompts = [sample.prompt for draw in draws for sample in draw.group]
+        mine = range(algorithm.global_rank, len(prompts), algorithm.trainer.world_size)
+        key = algorithm.seed, "control", algorithm.global_step
+        requests = [Request(prompts[index], derive_seed(*key, index)) for index in mine]
+        with self._timed("sampling"), reference.active(in_place=True), algorithm.lm.whole():
+            return self._from_all_processes(lambda: algorithm.sample(requests))
+
     # Evaluation
 
     def evaluate(self, split: str, generations: int, pass_reward: float | None) -> Metrics:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from litpolicy.lm.grammar.masks import Grammar
+from litpolicy.lm.kernels.allowed import Allowed
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Pass, Tokens
 from litpolicy.lm.sampling.requests import Answer
@@ -35,6 +38,14 @@ class Sample:
     def length(self) -> int:
         """The number of sampled tokens, in all turns."""
         return len(self.log_probs)
+
+    def masks(self, grammar: Grammar) -> list[list[bytes]]:
+        """Return, for each sequence, the masks that its targets were drawn under. Each turn starts the grammar anew."""
+        episode = self.answer.episode
+        sampled = (token for tokens in self.sequences for token in tokens.ids[tokens.is_target].tolist())
+        turns = [list(islice(sampled, length)) for length in (episode.turn_lengths if episode else [self.length])]
+        masks = (mask for turn in turns for mask in grammar.masks_along(turn))
+        return [list(islice(masks, tokens.count)) for tokens in self.sequences]
 
 
 Group = list[Sample]  # the samples for one prompt
@@ -105,6 +116,7 @@ class Rollout:
         """Pack some of the samples into passes. Each sample is whole within one."""
         sequences: list[Tokens] = []
         places: list[Tensor] = []
+        masks: list[list[bytes]] = []
         families = []
         for index in samples:
             own = self.samples[index].sequences
@@ -112,13 +124,22 @@ class Rollout:
                 families.append(range(len(sequences), len(sequences) + len(own)))
                 sequences += own
                 places += self.places([index]).split([tokens.count for tokens in own])
+                if lm.grammar is not None:
+                    masks += self.samples[index].masks(lm.grammar)
         passes = lm.passes(sequences, families)
+        if masks:
+            passes = [_with_masks(inputs, masks) for inputs in passes]
         none = self.sequence[:0]  # for an empty pass
         return [Piece(inputs, torch.cat([none, *(places[index] for index in inputs.sequences)])) for inputs in passes]
 
     @cached_property
     def _places(self) -> list[Tensor]:
         return list(torch.arange(len(self.sequence), device=self.device).split(self.lengths.tolist()))
+
+
+def _with_masks(inputs: Pass, masks: list[list[bytes]]) -> Pass:
+    own = [mask for index in inputs.sequences for mask in masks[index]]
+    return replace(inputs, allowed=Allowed.of(own)) if own else inputs
 
 
 @dataclass(frozen=True)

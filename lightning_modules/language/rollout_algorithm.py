@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from litpolicy.datamodules.text.base import TextRows
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores
@@ -134,13 +135,14 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self._health = Health()
         self._draws: list[Draw] = []  # of the current update
         self._rollout_log: RolloutLog | None = None
+        self._has_control = False
 
     # What `update` calls
 
     @property
     def reference(self) -> Reference | None:
         """The starting policy, to pass to `log_probs`. There is none where `kl_coef` is 0."""
-        return self.lm.reference
+        return None if self._has_control and self.kl_coef == 0 else self.lm.reference
 
     def roll_out(self, batches: list[list[Row]], resamples: int = 0) -> Rollout:
         """Sample and reward this process's prompts, and return the samples of all processes.
@@ -155,6 +157,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         replacements = [sample.answer for draw in draws if draw.retry > 0 for sample in draw.group]
         if replacements:
             self.data.review("train", replacements)  # for the task to remember
+        if self._has_control:
+            self.data.review("control", self.collector.control_answers(draws))
         if resamples:
             self.train_means.update({"resampled": len(draws) / len(kept) - 1}, 1)
         self.latest_rollout = Rollout([sample for group in kept for sample in group], self.device)
@@ -184,6 +188,21 @@ class RolloutAlgorithm(LanguageAlgorithm):
 
     # Getting ready
 
+    def before_reading(self, data: object) -> None:
+        """Learn the task's symbols, and whether it wants a control."""
+        super().before_reading(data)
+        if isinstance(data, TextRows):
+            self.lm.settings.symbols = tuple(data.symbols.items())
+            self._has_control = data.has_control
+
+    def check_model(self) -> None:
+        """Refuse an adapter whose base would be gone after the run."""
+        require(
+            self.lm.settings.lora is None or not self.lm.is_from_scratch,
+            "A model that starts from nothing trains all its weights. Set model.lora to null.",
+        )
+        super().check_model()
+
     def prepare_rows(self) -> None:
         """Find the rewards and the columns that they need, then tokenise the prompts."""
         self.collector.check_columns()
@@ -193,8 +212,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.data.tokenise(prompts)
 
     def needs_reference(self, stage: str) -> bool:
-        """Keep the starting weights for a KL penalty."""
-        return stage == "fit" and self.kl_coef > 0
+        """Keep the starting weights for a KL penalty, or for the task's control."""
+        return stage == "fit" and (self.kl_coef > 0 or self._has_control)
 
     def workload(self, stage: str) -> Workload:
         """Add that every update samples."""
@@ -218,6 +237,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def on_train_start(self) -> None:
         """Open the log of the rollouts, at the update that the run goes on from."""
         super().on_train_start()
+        self.trainer.should_stop |= self.data.is_solved()
         self._rollout_log = None
         if self.run_folder is not None and self.trainer.is_global_zero:
             self._rollout_log = RolloutLog(self.run_folder / "rollouts", self.rollout_log_mb * 1e6, self.global_step)
@@ -226,12 +246,16 @@ class RolloutAlgorithm(LanguageAlgorithm):
             self._rollout_log = None
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add what the warnings of learning nothing rest on."""
+        """Add what the warnings of learning nothing rest on, and the symbols of a model that started from nothing."""
         super().on_save_checkpoint(checkpoint)
+        if self.lm.is_from_scratch:
+            checkpoint["litpolicy"]["symbols"] = dict(self.lm.settings.symbols)
         checkpoint["litpolicy"]["health"] = self._health.stored()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take that up."""
+        """Take those up."""
+        settings = self.lm.settings
+        settings.symbols = settings.symbols or tuple(checkpoint.get("litpolicy", {}).get("symbols", {}).items())
         super().on_load_checkpoint(checkpoint)
         self._health = Health(checkpoint["litpolicy"].get("health", ()))
 
@@ -260,8 +284,11 @@ class RolloutAlgorithm(LanguageAlgorithm):
             self.publish("val", self.collector.evaluate("val", self.eval_generations, self.pass_reward))
 
     def on_test_epoch_end(self) -> None:
-        """Score the test split."""
+        """Score the test split, and the task's baselines."""
         self.publish("test", self.collector.evaluate("test", self.eval_generations, self.pass_reward))
+        baselines = self.data.baselines()
+        if baselines:
+            self.record.results["baselines"] = baselines
 
     # What is logged
 
@@ -273,6 +300,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self._draws = []
         super().run_update(batches)
         self._log_rollouts()
+        self.trainer.should_stop |= self.data.is_solved()
         names = ("sampling", "reward") if self.agent is None else ("sampling", "tools", "reward")
         phases = {f"seconds/{phase}": seconds[phase] for phase in names}
         phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())

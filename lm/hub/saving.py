@@ -22,9 +22,22 @@ from .source import EXPORT_FILE, Source, quiet_bars
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+UNDER_A_GRAMMAR = (
+    f"**This model was trained under a grammar**, which is the key `grammar` of `{EXPORT_FILE}`. Its scores are those "
+    "of answers held to that grammar. litpolicy applies it by itself. The code above does not, so its answers may be "
+    "malformed: give the grammar to llguidance, or to a server with structured outputs."
+)
+
 
 def save_model(
-    model: "PreTrainedModel", source: Source, stops: Stops, folder: Path, *, algorithm: str, merge_lora: bool
+    model: "PreTrainedModel",
+    source: Source,
+    stops: Stops,
+    folder: Path,
+    *,
+    algorithm: str,
+    merge_lora: bool,
+    grammar: Json | None = None,
 ) -> None:
     """Write the weights or the adapter, the tokenizer, any processor, and the settings for generating."""
     if is_adapter(model) and merge_lora:
@@ -38,9 +51,11 @@ def save_model(
     for name, content in source.processor_files.items():
         (folder / name).write_bytes(content)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
-    facts = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
+    facts: Json = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
     if any(map(is_quantised, model.modules())):
         facts["quantization"] = "nf4"
+    if grammar is not None:
+        facts["grammar"] = grammar
     write_facts(folder, source, facts)
 
 
@@ -104,7 +119,14 @@ def copy_on_host(model: "PreTrainedModel") -> "PreTrainedModel":
 
 
 def usage(
-    source: Source, stops: Stops, *, adapter: bool, in_4_bits: bool, chat: Json | None, prompt_format: str
+    source: Source,
+    stops: Stops,
+    *,
+    adapter: bool,
+    in_4_bits: bool,
+    chat: Json | None,
+    prompt_format: str,
+    has_grammar: bool = False,
 ) -> str:
     """Write the model card's section on loading and prompting. It shows no row of the data.
 
@@ -144,6 +166,7 @@ def usage(
             f"{'A LoRA adapter for' if adapter else 'Fine-tuned from'} {code(base)}. `export` is this folder.",
             block("\n".join(lines), "python"),
             "The run's greedy answers are those of `do_sample=False`, without any penalty in the generation config.",
+            *([UNDER_A_GRAMMAR] if has_grammar else []),
             "The prompt, as the model sees it:",
             block(prompt_format),
         ]

@@ -49,6 +49,7 @@ class Source:
     is_reward_model: bool = False  # one of our exports, which has no head to write text with
     is_quantised: bool = False  # whether the full weights are stored in 4 bits
     adapter_needs_4_bits: bool = False  # whether it is one of our exports, and was trained on such a base
+    grammar: Json | None = None  # if it is one of our exports, what its answers were held to
 
     @property
     def base(self) -> str:
@@ -178,6 +179,7 @@ def find_source(
         is_reward_model="reward_format" in (export or {}),
         is_quantised=is_quantised,
         adapter_needs_4_bits=adapter is not None and "quantization" in (export or {}),
+        grammar=(export or {}).get("grammar"),
     )
 
 

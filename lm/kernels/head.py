@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .allowed import Allowed
+
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
@@ -45,8 +47,10 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, row: Tensor, token: Tensor, temperature: float, entropy: bool
+        ctx: Any, logits: Tensor, row: Tensor, token: Tensor, temperature: float, entropy: bool, allowed: Allowed | None
     ) -> tuple[Tensor, ...]:
+        if allowed is not None:
+            logits.detach().masked_fill_(allowed.forbidden(logits.shape[1]), -torch.inf)
         largest, likeliest = logits.max(-1, keepdim=True)
         shifted = logits.detach().sub_(largest)
         if temperature != 1:
@@ -66,7 +70,7 @@ class _Pick(torch.autograd.Function):
         grad = grad / ctx.temperature
         weights.mul_((torch.zeros_like(total).index_add_(0, row, grad) / -total)[:, None])
         weights.view(-1).index_add_(0, row * weights.shape[1] + token, grad)
-        return weights, None, None, None, None
+        return weights, None, None, None, None, None
 
 
 def score_targets(
@@ -78,23 +82,30 @@ def score_targets(
     vocabulary: int,
     temperature: float,
     entropy: bool,
+    allowed: Allowed | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return each target's log-probability, the entropy there (0 unless asked for), and whether it is the likeliest.
 
     states: (positions, width); predictor and target: (targets,). A branch point's state goes through the head once.
+    With `allowed`, which has a mask for each target, all three are those of the distribution over its tokens.
     """
 
-    def score(hidden: Tensor, row: Tensor, token: Tensor) -> Any:
-        return _Pick.apply(head(hidden), row, token, temperature, entropy)  # type: ignore[no-untyped-call]
+    def score(hidden: Tensor, row: Tensor, token: Tensor, masks: Tensor) -> Any:
+        of_rows = None if allowed is None else Allowed(allowed.bits, masks)
+        return _Pick.apply(head(hidden), row, token, temperature, entropy, of_rows)  # type: ignore[no-untyped-call]
 
-    positions, row, uses = predictor.unique(return_inverse=True, return_counts=True)
+    # One position has two masks where it is within one row's answer, and ends another's prompt.
+    mask_count = 1 if allowed is None else len(allowed.bits)
+    keys = predictor if allowed is None else predictor * mask_count + allowed.mask
+    distinct, row, uses = keys.unique(return_inverse=True, return_counts=True)
     order = row.argsort(stable=True)
     size = max(1, CHUNK_LOGITS // vocabulary)
     members = order.split([int(part.sum()) for part in uses.cpu().split(size)])
-    chunks = states.index_select(0, positions).split(size)
+    chunks = states.index_select(0, distinct // mask_count).split(size)
+    masks = (distinct % mask_count).split(size)
     results = []
     for number, (hidden, chosen) in enumerate(zip(chunks, members, strict=True)):
-        arguments = hidden, row[chosen] - number * size, target[chosen]
+        arguments = hidden, row[chosen] - number * size, target[chosen], masks[number]
         # Backward starts with the last chunk, so only the others need to forget their logits and compute them again.
         recompute = torch.is_grad_enabled() and number < len(chunks) - 1
         results.append(checkpoint(score, *arguments, use_reentrant=False) if recompute else score(*arguments))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.engine import Engine, evaluating
+from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.kernels.static_cache import MAX_ROWS, Shape
 from litpolicy.lm.packing import shared_length
 from litpolicy.lm.tokenising import Tokeniser
@@ -38,6 +39,7 @@ class Sampler:
         budget: The tokens of a training pass. The answers are written in batches that need no more memory than one.
         max_positions: A prompt must be shorter than this, and an answer ends there.
         cache: What earlier calls have computed, within `for_turns`.
+        grammar: What every answer is held to.
     """
 
     engine: Engine
@@ -47,6 +49,7 @@ class Sampler:
     budget: int
     max_positions: int | None
     cache: PrefixCache | None = None
+    grammar: Grammar | None = None
 
     @contextmanager
     def for_turns(self) -> Iterator["Sampler"]:
@@ -88,7 +91,8 @@ class Sampler:
             for members in self._batches(requests):
                 asked = [requests[i] for i in members]
                 ends = partial(self.stops.reached, tokeniser=self.tokeniser)
-                batch = DecodingBatch(asked, [self._limit(request) for request in asked], self.sampling, ends)
+                limits = [self._limit(request) for request in asked]
+                batch = DecodingBatch(asked, limits, self.sampling, ends, self.grammar)
                 if not self._is_fast(asked[0]):
                     _generate(engine, batch)
                 elif engine.static_decoding:
@@ -189,11 +193,14 @@ def _decode_on_device(
     uniforms = batch.uniforms(logits.device)
     answers = list(batch.live)  # the one in each row
     unread = []
+    steps_per_read = 1 if batch.has_grammar else STEPS_PER_READ  # a mask depends on the token before
     for step in progress(range(steps), "Writing answers", "token"):
+        if batch.has_grammar:
+            logits = batch.masked(logits, answers)
         tokens, log_probs, entropy = draw(logits, uniforms[:, step, None], batch.sampling)
         tokens = tokens[:, 0]
         unread.append(torch.stack([tokens.float(), log_probs[:, 0], entropy], 1))
-        if len(unread) == STEPS_PER_READ or step == steps - 1:
+        if len(unread) == steps_per_read or step == steps - 1:
             stepped = batch.live
             batch.extend(answers, torch.stack(unread))
             unread.clear()

@@ -24,6 +24,7 @@ SIBLINGS = (  # they read one input, so one product serves
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
 )
 PACKED_ROWS = 16  # what oneDNN lays the weights out for. Any number of rows works.
+SMALLEST_PACKED = 1 << 14  # oneDNN makes a kernel for each number of rows, which a smaller weight never repays
 Product = Callable[[Tensor], Tensor]
 MakeProduct = Callable[[Tensor, Tensor | None], Product]  # from a weight and a bias
 
@@ -202,6 +203,8 @@ def _plain_product(weight: Tensor, bias: Tensor | None) -> Product:
 
 
 def _packed_product(weight: Tensor, bias: Tensor | None) -> Product:
+    if weight.numel() < SMALLEST_PACKED:
+        return _plain_product(weight, bias)
     # BLAS would lay the whole matrix out anew for each token, which costs as much as the product.
     return partial(onednn_linear, weight=onednn_packed(weight, PACKED_ROWS), bias=bias)
 

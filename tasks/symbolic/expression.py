@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -31,6 +32,8 @@ FUNCTIONS: dict[str, np.ufunc] = {
     "tan": np.tan,
     "asin": np.arcsin,
 }
+Value = Array | np.float64
+Step = np.ufunc | str | np.float64  # an operation, a name or a number
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 # Captures each name or stray character. A number matches too, but captures nothing.
 _WORD = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.])|([\w.]+|[^ +\-*/()])", re.ASCII)
@@ -53,11 +56,17 @@ class Language:
 
 @dataclass(frozen=True)
 class Expression:
-    """An expression that is within its language and the limits. Only `parse` makes one."""
+    """An expression that is within its language and the limits. `parse` makes one from text."""
 
     tree: ast.expr
     size: int  # operators, variables and numbers
     constants: int
+
+    @classmethod
+    def of(cls, tree: ast.expr) -> "Expression":
+        """Wrap a tree that is made of parts of parsed expressions."""
+        steps = list(_steps(tree))
+        return cls(tree, len(steps), sum(step is CONSTANT for step in steps))
 
     def text(self, constants: tuple[float, ...] = ()) -> str:
         """Spell the expression in a standard way, with each C replaced by its value if there are values."""
@@ -70,24 +79,49 @@ class Expression:
     def __call__(self, inputs: Mapping[str, Array], constants: Iterable[float] = ()) -> Array:
         """Compute the value in float64, so that `9**9**9` overflows at once. Any step that is not finite makes NaN."""
         with np.errstate(all="ignore"):
-            return np.asarray(_value(self.tree, inputs, iter(constants)))
+            return self.value(inputs, map(np.float64, constants), checked=True)
+
+    def value(self, inputs: Mapping[str, Array], constants: Iterable[Value], *, checked: bool = False) -> Array:
+        """Compute the value, for many constants at once if they are columns. Each C takes the next one."""
+        remaining = iter(constants)
+        stack: list[Value] = []
+        for step in self._steps:
+            if isinstance(step, np.ufunc):
+                arguments = stack[-step.nin :]
+                result = step(*arguments)
+                if checked:  # 1**nan would be 1
+                    result = np.where(np.isfinite(result + 0 * sum(arguments)), result, np.nan)
+                stack[-step.nin :] = [result]
+            elif isinstance(step, str):
+                stack.append(next(remaining) if step is CONSTANT else inputs[step])
+            else:
+                stack.append(step)
+        return np.asarray(stack[0])
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        return list(_steps(self.tree))
 
 
-def parse(text: str, language: Language) -> Expression | None:
-    """Parse an expression. Return None for anything outside the language or its limits."""
+def parse(text: str, language: Language, *, is_our_own: bool = False) -> Expression | None:
+    """Parse an expression. Return None for anything outside the language or its limits.
+
+    Our own spelling of an answer, with its spaces and coefficients, has four times those limits.
+    """
+    slack = 4 if is_our_own else 1
     leaves = set(language.variables)
     if language.constants:
         leaves.add(CONSTANT)
     names = leaves | (set(language.operators) & set(FUNCTIONS))
-    if len(text) > MAX_CHARACTERS or not set(_WORD.findall(text)) <= {"", *names}:
+    if len(text) > slack * MAX_CHARACTERS or not set(_WORD.findall(text)) <= {"", *names}:
         return None
     try:
         tree = ast.parse(text.strip(), mode="eval").body
-        size = _size(tree, language.operators, leaves, MAX_DEPTH)
+        size = _size(tree, language.operators, leaves, slack * MAX_DEPTH)
     except (SyntaxError, ValueError, MemoryError, RecursionError):
         return None
     constants = text.count(CONSTANT)
-    return Expression(tree, size, constants) if constants <= MAX_CONSTANTS else None
+    return Expression(tree, size, constants) if constants <= slack * MAX_CONSTANTS else None
 
 
 def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: int) -> int:
@@ -111,23 +145,32 @@ def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: i
     return 1 + sum(_size(child, operators, leaves, depth - 1) for child in children)
 
 
-def _value(node: ast.expr, inputs: Mapping[str, Array], constants: Iterator[float]) -> Array | np.float64:
-    """Compute a tree that `_size` has accepted. Each C takes the next constant, from left to right."""
+def operation(node: ast.expr) -> tuple[np.ufunc, list[ast.expr]]:
+    """Return the function and the arguments of a node that is no leaf, in a tree that `parse` has accepted."""
+    match node:
+        case ast.UnaryOp(_, operand):
+            return np.negative, [operand]
+        case ast.BinOp(left, operator, right):
+            return BINARY[_SYMBOLS[type(operator)]], [left, right]
+        case ast.Call(ast.Name(name), arguments):
+            return FUNCTIONS[name], arguments
+    raise ValueError("not in the language")
+
+
+def is_constant(node: ast.expr) -> bool:
+    """Whether a node is a C."""
+    return isinstance(node, ast.Name) and node.id == CONSTANT
+
+
+def _steps(node: ast.expr) -> Iterator[Step]:
+    """List a tree in postfix order."""
     match node:
         case ast.Name(name):
-            return np.float64(next(constants)) if name == CONSTANT else inputs[name]
+            yield CONSTANT if name == CONSTANT else name
         case ast.Constant(int() | float() as number):
-            return np.float64(number)
-        case ast.UnaryOp(_, operand):
-            function: np.ufunc = np.negative
-            children = [operand]
-        case ast.BinOp(left, operator, right):
-            function = BINARY[_SYMBOLS[type(operator)]]
-            children = [left, right]
-        case ast.Call(ast.Name(name), children):
-            function = FUNCTIONS[name]
+            yield np.float64(number)
         case _:
-            raise ValueError("not in the language")
-    arguments = [_value(child, inputs, constants) for child in children]
-    result = function(*arguments)
-    return np.where(np.isfinite(result + 0 * sum(arguments)), result, np.nan)  # 1**nan would be 1
+            function, arguments = operation(node)
+            for argument in arguments:
+                yield from _steps(argument)
+            yield function

@@ -1,51 +1,15 @@
-"""How well an expression explains a table."""
+"""How well an expression explains a table, with the constants that it has itself."""
 
-import math
-from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
-from litpolicy.runtime.types import Array
-
+from .constants import THOROUGH, ConstantFitter
 from .expression import Expression, Language, parse
+from .points import Formula as Formula
+from .points import Points as Points
+from .terms import Term, summands
 
 INVALID = -1.0
-FITTED_POINTS = 1000  # constants are fitted on at most this many, so that a fit's time is bounded
-MAX_EVALUATIONS = 500
 EXACT = 1 - 1e-12  # an R² that only rounding keeps from 1
-
-
-@dataclass(frozen=True)
-class Points:
-    """Inputs by variable, and the target."""
-
-    inputs: dict[str, Array]
-    target: Array
-
-    def __getitem__(self, rows: Array | slice) -> "Points":
-        return Points({name: values[rows] for name, values in self.inputs.items()}, self.target[rows])
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A valid expression, with its constants fitted on the training points."""
-
-    expression: Expression
-    constants: tuple[float, ...]
-
-    def predict(self, points: Points) -> Array:
-        """Compute one value for each point."""
-        return np.broadcast_to(self.expression(points.inputs, self.constants), points.target.shape)
-
-    def r2(self, points: Points) -> float | None:
-        """Compute R², clipped to [−1, 1]. It is None unless the formula is finite at every point."""
-        predicted = self.predict(points)
-        if not np.isfinite(predicted).all():
-            return None
-        with np.errstate(all="ignore"):
-            errors = (predicted - points.target) / points.target.std()
-            return max(-1.0, 1 - float(np.mean(errors**2)))
 
 
 class Fitter:
@@ -55,6 +19,7 @@ class Fitter:
         self.language = language
         self.points = points
         self.length_cost = length_cost
+        self._constants = ConstantFitter(points["train"], THOROUGH)
         self.formula = lru_cache(1 << 16)(self._formula)
         self.r2 = lru_cache(1 << 16)(self._r2)
 
@@ -90,22 +55,8 @@ class Fitter:
         expression = parse(text, self.language)
         if expression is None:  # its standard spelling can be over the limit on length
             return None
-        constants = _fit_constants(expression, self.points["train"]) if expression.constants else ()
-        return Formula(expression, constants)
+        return self._fitted(expression) if expression.constants else Formula(expression, ())
 
-
-def _fit_constants(expression: Expression, points: Points) -> tuple[float, ...]:
-    from scipy.optimize import minimize
-
-    some = points[:: math.ceil(len(points.target) / FITTED_POINTS)]
-    scale = points.target.std()
-
-    def error(constants: Array) -> float:
-        # The logarithm keeps a target of any size, and an overflow, within the line search's reach.
-        mean = float(np.mean(((expression(some.inputs, constants) - some.target) / scale) ** 2))
-        return math.log1p(mean) if math.isfinite(mean) else 1e3
-
-    with np.errstate(all="ignore"):
-        options = {"maxfun": MAX_EVALUATIONS, "ftol": 1e-15, "gtol": 1e-10}
-        solution = minimize(error, np.ones(expression.constants), method="L-BFGS-B", options=options)
-    return tuple(solution.x.tolist())
+    def _fitted(self, expression: Expression) -> Formula | None:
+        fit = self._constants.fit([Term.of(tree, sign) for tree, sign in summands(expression.tree)])
+        return None if fit is None else Formula(expression, fit.values)

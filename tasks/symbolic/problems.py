@@ -8,13 +8,16 @@ import numpy as np
 from litpolicy.runtime.seeds import derive_seed
 
 from .expression import BINARY, CONSTANT, FUNCTIONS, Language, parse
-from .fitting import Points
+from .fitting import Fitter
+from .points import Points
 
 TRAINING_POINTS = 20
 HELD_OUT_POINTS = 100
 # How many terms a random sum has, each entry being as likely: as the whole expression, and within a function.
 OUTER_TERMS = (1, 2, 2, 3, 3, 4)
 INNER_TERMS = (1, 1, 1, 2)
+MAX_EXAMPLE_SIZE = 15
+MAX_ATTEMPTS = 1000
 
 
 @dataclass(frozen=True)
@@ -92,3 +95,13 @@ def random_expression(language: Language, rng: random.Random) -> str:
         return text
 
     return total(rng.choice((0, 1, 1, 2)), OUTER_TERMS)
+
+
+def valid_expression(language: Language, unfitted: Fitter, rng: random.Random) -> str:
+    """Draw expressions until one is small and is finite on the training points, or else settle for a variable."""
+    for _ in range(MAX_ATTEMPTS):
+        text = random_expression(language, rng)
+        found = unfitted.expression_in(text.replace("C", "1") + '"')
+        if found is not None and unfitted.size(found) <= MAX_EXAMPLE_SIZE:
+            return text
+    return language.variables[0]

@@ -204,7 +204,7 @@ def test_a_prompt_with_a_carriage_return_is_one_row_of_the_csv():
 def test_a_task_that_remembers_or_plays_is_not_taken_to_have_changed(task):
     line = "fit", *SMALL_LOGS, "--data.generated_steps=500"
     if task == "symbolic":
-        small = f"--model.model_name_or_path={save_model()}", "--model.max_new_tokens=3", "--data.batch_size=32"
+        small = f"--model.model_name_or_path={save_model()}", "--model.max_new_tokens=9", "--data.batch_size=32"
         line = "fit", "--config=ppo.yaml", *small, "--early_stopping.monitor=val/best_r2", "--trainer.accelerator=cpu"
     line = *line, *SHORT, "--trainer.max_steps=6", "--ckpt_path=last"
     cli(*line, "--name=whole")

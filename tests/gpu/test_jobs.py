@@ -19,6 +19,7 @@ from litpolicy.lightning_modules import IQL
 from support.agents import REWRITING
 from support.callbacks import terminate_after
 from support.gpus import BF16, GPU, WIDE_HEADS, gpu_job
+from support.grammars import GRAMMARS, held_to
 from support.jobs import ALGORITHMS, finish, start
 from support.logs import SMALL_LOGS, offers
 from support.models import CHATML, chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
@@ -237,3 +238,20 @@ def test_iqls_graphs_are_freed_when_training_ends_and_not_by_the_collector(simul
         assert (counter.alive, len(simulated.graphs)) == (before + 2, before)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("algorithm", "kind", "devices"), [("grpo", "json_schema", 1), ("ppo", "lark", 2)])
+def test_answers_keep_to_a_grammar_with_every_fast_path_open(algorithm, kind, devices):
+    succeeds(*gpu_job(algorithm, devices), *held_to(kind), "--trainer.max_steps=2", "--name=held", devices=devices)
+    drawn = pd.read_json(next(run("held").glob("rollouts/*.jsonl")), lines=True, dtype={"answer": str})
+    assert drawn["stopped"].mean() > 0.6
+    assert all(map(GRAMMARS[kind][1], drawn["answer"][drawn["stopped"]]))
+    assert other_warnings(report(run("held"))) == []
+
+
+def test_a_formula_search_draws_the_same_on_a_gpu_as_on_a_cpu():
+    line = "--config=formula.yaml", "--data.nguyen=7", "--data.rows=4", "--model.num_generations=8", "--model.lr=0.03"
+    line = *line, "--trainer.max_steps=2", "--trainer.precision=32-true", "--model.max_new_tokens=20"
+    on_cpu, on_gpu = fit(*line), fit(*line, *GPU)
+    found = [torch.load(one / "checkpoints/last.ckpt")["SymbolicData"] for one in (on_cpu, on_gpu)]
+    assert found[0] == found[1]

@@ -15,6 +15,8 @@ from support.jobs import on_two_processes
 from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import cli, fit, report, scalars, weights
 
+FREE_ANSWERS = "--data.grammar=false", "--data.search=false", "--data.control=false"
+
 
 @pytest.fixture
 def line():
@@ -95,7 +97,7 @@ def test_symbolic_regression_from_a_warm_start_with_ppo_and_grpo(capsys):
     start = f"--model.model_name_or_path={save_model()}"
     warm = fit("--config=sft_symbolic.yaml", *data, start, "--model.lr=2e-2", "--trainer.max_steps=120", name="warm")
     data = (*data, f"--model.model_name_or_path={warm}/export", "--model.lr=1e-3", "--model.max_new_tokens=24")
-    run = fit("--config=ppo.yaml", *data, "--trainer.max_steps=12")
+    run = fit("--config=ppo.yaml", *FREE_ANSWERS, *data, "--trainer.max_steps=12")
     results = report(run)["results"]
     assert results["test_before"]["valid_fraction"] > 0.6
     assert results["test"]["sampled_reward"] > results["test_before"]["sampled_reward"] + 0.2
@@ -120,7 +122,7 @@ def test_an_expression_that_only_the_test_sampled_is_exported(monkeypatch):
     own = SymbolicData.review
     monkeypatch.setattr(SymbolicData, "review", review)
     line = ("--config=ppo.yaml", f"--model.model_name_or_path={save_model()}", "--data.rows=4")
-    run = fit(*line, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
+    run = fit(*line, *FREE_ANSWERS, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
     best, shorter = json.loads((run / "export/expressions.json").read_text())["expressions"]
     assert best["test_r2"] == pytest.approx(report(run)["results"]["test"]["best_r2"])
     assert best["test_r2"] > shorter["test_r2"]
@@ -129,6 +131,6 @@ def test_an_expression_that_only_the_test_sampled_is_exported(monkeypatch):
 
 def test_a_resumed_run_notices_another_table(refused):
     line = ("--config=ppo.yaml", f"--model.model_name_or_path={save_model()}", "--data.rows=4", "--ckpt_path=last")
-    line = (*line, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
+    line = (*line, *FREE_ANSWERS, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
     assert report(fit(*line))["results"]["test"]["best_r2"] == -1
     assert "data or its settings have changed" in refused("fit", *line, "--name=run", "--data.nguyen=2")

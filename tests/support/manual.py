@@ -36,6 +36,7 @@ def write_named_files():
     rng, step = np.random.default_rng(0), np.arange(200)
     x, reward, ends = rng.uniform(-1, 1, (200, 3)), rng.normal(size=200), step % 10 == 9
     pd.DataFrame({"x": x[:, 0], "y": x[:, 0] ** 2}).to_csv("table.csv", index=False)
+    pd.DataFrame({"x": x[:5, 1]}).to_csv("points.csv", index=False)
     log = {"episode": step // 10, "obs_0": x[:, 0], "obs_1": x[:, 1], "action": step % 2}
     pd.DataFrame(log | {"reward": reward, "terminal": ends}).to_csv("log.csv", index=False)
     offers(300)[0].to_csv("offers.csv", index=False)
@@ -51,8 +52,12 @@ def small(arguments):
         return arguments
     if config.startswith("iql"):
         flags = (*SMALL_LOGS[1:], "--data.generated_steps=500") if "logs" in config else SMALL_IQL[2:]
+    elif config == "formula.yaml":
+        flags = "--trainer.max_steps=2", "--model.num_generations=20"
     else:
         flags = (
             LANGUAGE if "--model.model_name_or_path" in arguments else (*LANGUAGE, "--model.model_name_or_path=model")
         )
+        if config == "ppo.yaml" and "TextData" not in arguments:
+            flags += ("--model.max_new_tokens=8",)  # the shortest formula has five
     return [*arguments, *flags, "--trainer.accelerator=cpu"]

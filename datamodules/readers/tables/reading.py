@@ -13,6 +13,7 @@ from litpolicy.datamodules.readers.files import (
     TABLE_FILES,
     TEXT_TABLES,
     FileOptions,
+    column_key,
     opened,
     require_column_limit,
 )
@@ -45,7 +46,8 @@ def read_table(path: str, options: FileOptions) -> Table:
         files.append((sum(map(len, frames)), _place(file)))
         frames.append(frame)
     places = np.concatenate([frame.index.to_numpy() for frame in frames])
-    return Table(pd.concat(frames, ignore_index=True), path, files, places)
+    headers = {column_key(name): str(name).strip() for name in parts[0].columns}
+    return Table(pd.concat(frames, ignore_index=True), path, files, places, headers)
 
 
 def _table_files(path: str, options: FileOptions) -> dict[Path, str | None]:

@@ -1,7 +1,7 @@
 """A table in memory, which knows where each of its rows came from."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ class Table:
     name: str
     files: list[tuple[int, str]]  # each file's first row, and how to begin naming a place in it
     places: Array  # each row's line in a text file, or its number in any other
+    headers: dict[str, str] = field(default_factory=dict)  # how the file spells each column
 
     @classmethod
     def of(cls, frame: pd.DataFrame, name: str, options: FileOptions | None = None) -> "Table":

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from litpolicy.datamodules.text.base import TextRows
 from litpolicy.datamodules.text.tokens import Row
+from litpolicy.errors import require
 from litpolicy.lightning_modules.language import display
 from litpolicy.lm.classifier import RewardFormat, ScoreHead
 from litpolicy.lm.engine import Engine
@@ -38,6 +39,8 @@ class Scorer(PreferenceAlgorithm):
         self.reward_format: RewardFormat | None = None
         if self.stop_token_ids is not None or self.stop_strings is not None:
             self.warnings.add("model.stop_token_ids and model.stop_strings have no effect: nothing is written.")
+        require(not self.grammar, f"{type(self).__name__} writes no answers, so it takes no model.grammar.")
+        self.grammar = {}
 
     def scores(self, inputs: Pass) -> Tensor:
         """Run one pass, in which each sequence has one target after its text: (sequences,)."""

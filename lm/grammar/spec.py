@@ -1,0 +1,39 @@
+"""A grammar as a config states it: a regular expression, a JSON schema or a Lark grammar."""
+
+import json
+
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.types import Json
+
+KINDS = ("regex", "json_schema", "lark")
+MAX_CHARACTERS = 1 << 20
+# One spelling, that of `json.dumps`. With free spaces a model can waste every token on them.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_source(spec: Json, name: str) -> str:
+    """Check a grammar without any tokenizer, and return it in llguidance's form. Messages call it `name`."""
+    from llguidance import LLMatcher
+
+    require(
+        len(spec) == 1 and set(spec) <= set(KINDS),
+        f"{name} must have exactly one of the keys {listing(KINDS)}, and it has: {listing(spec)}.",
+    )
+    ((kind, content),) = spec.items()
+    if kind == "json_schema":
+        source = LLMatcher.grammar_from_json_schema(_schema(content, name), defaults=JSON_STYLE)  # type: ignore[arg-type]
+    else:
+        require(isinstance(content, str), f"{name}: its {kind} must be text, not {brief(content, 40)}. Quote it.")
+        source = LLMatcher.grammar_from_regex(content) if kind == "regex" else LLMatcher.grammar_from_lark(content)
+    require(len(source) <= MAX_CHARACTERS, f"{name} is over the limit of {MAX_CHARACTERS:,} characters.")
+    return source
+
+
+def _schema(content: object, name: str) -> str:
+    """Take a schema as a mapping or as JSON text."""
+    try:
+        schema = json.loads(content) if isinstance(content, str) else content
+        require(isinstance(schema, dict), "it is no object")
+        return json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{name}: its json_schema must be a mapping or JSON text: {brief(error, 100)}.") from error

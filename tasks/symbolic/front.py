@@ -1,0 +1,139 @@
+"""A search's front of accuracy against complexity. Training points nominate, and validation points choose."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from litpolicy.runtime.types import Json
+
+from .constants import EXACT_ERROR, THOROUGH, ConstantFitter, Fit
+from .expression import BINARY, FUNCTIONS, Language, parse
+from .points import Formula, Points
+from .scoring import Scorer, formula_of
+from .terms import Term
+
+MAX_DIGITS = 15
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A formula whose fit's error is that on all the training points."""
+
+    fit: Fit
+    val_error: float
+
+
+class Front:
+    """The best formulas so far.
+
+    Attributes:
+        entries: Smallest first. Each has more merit and a lower validation error than the one before.
+        samples: How many answers have been looked at.
+    """
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer = scorer
+        self.entries: list[Entry] = []
+        self.samples = 0
+        self._records: dict[int, float] = {}  # the highest merit at each size, of the answers that were refined
+        self._train = scorer.points["train"]
+        self._val = scorer.points.get("val", self._train)
+        self._fitter = ConstantFitter(self._train, THOROUGH)
+        self._rounded = lru_cache(256)(self._round)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether only rounding is left, on training and validation points."""
+        return bool(self.entries) and max(self.entries[-1].fit.error, self.entries[-1].val_error) <= EXACT_ERROR
+
+    def formulas(self) -> list[Formula]:
+        """List the front, most accurate first, with no more digits in the constants than the points bear out."""
+        return [self._rounded(entry.fit) for entry in reversed(self.entries)]
+
+    def best(self) -> Formula | None:
+        """Return the first of those."""
+        return self._rounded(self.entries[-1].fit) if self.entries else None
+
+    def add(self, answers: list[str]) -> None:
+        """Refine each answer that has more merit than all of its size or less before it, and choose again."""
+        self.samples += len(answers)
+        merit = self.scorer.merit
+        fits = set(filter(None, map(self.scorer.fit_of, answers)))
+        found = []
+        for fit in sorted(fits, key=lambda fit: (fit.size, fit.error, _texts(fit))):
+            if all(merit(fit) > record for size, record in self._records.items() if size <= fit.size):
+                self._records[fit.size] = merit(fit)
+                found += self._refined(fit)
+        self._choose(found)
+
+    def _refined(self, rough: Fit) -> Iterator[Fit]:
+        """Fit thoroughly, and then again and again without the term that is missed least."""
+        fit = self._fitter.fit(rough.terms, rough.constants)
+        while fit is not None:
+            yield fit
+            shorter = []
+            for index in range(len(fit.terms)) if len(fit.terms) > 1 else ():
+                terms = fit.terms[:index] + fit.terms[index + 1 :]
+                shorter.append(self._fitter.fit(terms, fit.constants[:index] + fit.constants[index + 1 :]))
+            fit = max(filter(None, shorter), key=self.scorer.merit, default=None)
+
+    def _choose(self, fits: Iterable[Fit]) -> None:
+        candidates = list(self.entries)
+        for fit in fits:
+            formula = formula_of(fit)
+            errors = [max(formula.error(points), EXACT_ERROR) for points in (self._train, self._val)]
+            if max(errors) < math.inf:
+                candidates.append(Entry(Fit(fit.terms, fit.constants, errors[0]), errors[1]))
+        self.entries = []
+        for entry in sorted(candidates, key=lambda entry: (entry.fit.size, entry.val_error, _texts(entry.fit))):
+            if not self.entries or self._improves(entry, self.entries[-1]):
+                self.entries.append(entry)
+
+    def _improves(self, larger: Entry, smaller: Entry) -> bool:
+        has_more_merit = self.scorer.merit(larger.fit) > self.scorer.merit(smaller.fit)
+        return has_more_merit and larger.val_error < smaller.val_error
+
+    def _round(self, fit: Fit) -> Formula:
+        expression = formula_of(fit).expression
+        points = self._fitter.points
+        constants = list(fit.values)
+        allowed = max(EXACT_ERROR, formula_of(fit).error(points) * (1 + 0.2 / len(points.target)))
+        for index, value in enumerate(fit.values):
+            for digits in range(1, MAX_DIGITS + 1):
+                constants[index] = float(f"{value:.{digits}g}")
+                if Formula(expression, tuple(constants)).error(points) <= allowed:
+                    break
+                constants[index] = value
+        return Formula(expression, tuple(constants))
+
+    def stored(self) -> Json:
+        """Return what a checkpoint keeps."""
+        fits = [entry.fit for entry in self.entries]
+        formulas = [{"terms": _texts(fit), "constants": [list(own) for own in fit.constants]} for fit in fits]
+        return {"formulas": formulas, "records": dict(self._records), "samples": self.samples}
+
+    def restore(self, stored: Json, *, is_same_table: bool) -> None:
+        """Take that up. On another table, the formulas are fitted and chosen again."""
+        fits = []
+        for formula in stored["formulas"]:
+            terms = stored_terms(formula["terms"], self._train)
+            constants = tuple(map(tuple, formula["constants"]))
+            if terms:
+                fits.append(Fit(terms, constants, 0.0) if is_same_table else self._fitter.fit(terms))
+        self.entries = []
+        self._choose(filter(None, fits))
+        self._records = dict(stored["records"]) if is_same_table else {}
+        self.samples = stored["samples"]
+
+
+def stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
+    """Parse a stored formula's terms. There are none if it needs a variable that the points lack."""
+    language = Language(tuple(points.inputs), (*BINARY, *FUNCTIONS), constants=True)
+    expressions = [parse(text, language, is_our_own=True) for text in texts]
+    trees = [expression.tree for expression in expressions if expression is not None]
+    return tuple(map(Term.of, trees)) if len(trees) == len(texts) else ()
+
+
+def _texts(fit: Fit) -> list[str]:
+    return [term.text for term in fit.terms]

@@ -1,0 +1,53 @@
+"""Pictures of a formula's fit, and of the front."""
+
+from pathlib import Path
+
+import numpy as np
+
+from litpolicy.runtime.types import Json
+
+from .points import Formula, Points
+
+MAX_TITLE = 180
+
+
+def plot_fit(formula: Formula, points: dict[str, Points], names: list[str], title: str, file: Path) -> None:
+    """Plot the formula over its one variable, or else its predictions against the target, which is the last name."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4.4), dpi=110, layout="constrained")
+    has_one_input = len(names) == 2
+    axes = figure.subplots()
+    for split, part in reversed(points.items()):
+        shown = part[:: 1 + len(part.target) // 2000]
+        across = shown.inputs["x_1"] if has_one_input else formula.predict(shown)
+        axes.scatter(across, shown.target, s=24 if split == "train" else 8, label=split)
+    line = np.linspace(axes.dataLim.x0, axes.dataLim.x1, 300)
+    heights = formula.predict(Points({"x_1": line}, line)) if has_one_input else line
+    axes.plot(line, heights, "k", linewidth=1)
+    short = title if len(title) <= MAX_TITLE else title[:MAX_TITLE] + "…"
+    axes.set_title(short, wrap=True, parse_math=False, fontsize=10)
+    axes.set_xlabel(names[0] if has_one_input else "predicted", parse_math=False)
+    axes.set_ylabel(names[-1], parse_math=False)
+    axes.legend()
+    figure.savefig(file)
+
+
+def plot_front(entries: list[Json], baselines: Json, file: Path) -> None:
+    """Plot the share of the variance that each formula leaves unexplained, against its size."""
+    from matplotlib.figure import Figure
+
+    def unexplained(r2: float | None) -> float:
+        return np.nan if r2 is None else max(1 - r2, 1e-16)
+
+    figure = Figure(figsize=(6.4, 4.4), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for split in ("train", "val", "test"):
+        if f"{split}_r2" in entries[0]:
+            heights = [unexplained(entry[f"{split}_r2"]) for entry in entries]
+            axes.plot([entry["size"] for entry in entries], heights, "o-", label=split)
+    for (name, scores), style in zip(baselines.items(), ("--", ":"), strict=False):
+        axes.axhline(unexplained(scores["best_r2"]), color="grey", linestyle=style, label=f"{name} (test)")
+    axes.set(yscale="log", xlabel="size", ylabel="1 − R²", title="Accuracy against complexity")
+    axes.legend()
+    figure.savefig(file)

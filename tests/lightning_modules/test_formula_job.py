@@ -1,0 +1,101 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import sympy
+import torch
+
+from litpolicy.lightning_modules import GRPO
+from support.callbacks import terminate_after
+from support.jobs import on_two_processes, outcome
+from support.running import cli, fit, report, weights
+
+LINE = "--config=formula.yaml", "--data.path=table.csv", "--data.rows=8"
+SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=4", "--trainer.val_check_interval=2"
+
+
+def write_table(noise=0.0, name="table.csv", rows=50):
+    rng = np.random.default_rng(rows)
+    table = pd.DataFrame({"T": rng.uniform(200, 600, rows), "Volume (m3)": rng.uniform(0.001, 0.05, rows)})
+    table["y"] = 8.314 * table["T"] / table["Volume (m3)"] * (1 + noise * rng.normal(size=rows))
+    table.to_csv(name, index=False)
+    return table
+
+
+def front(run):
+    return json.loads((run / "export/expressions.json").read_text())["expressions"]
+
+
+def test_a_law_is_found_written_and_evaluated_on_new_rows(refused, capsys):
+    write_table()
+    run = fit(*LINE, "--model.num_generations=100", "--trainer.max_steps=30")
+    facts = report(run)
+    assert facts["updates"] < 30
+    assert facts["warnings"] == []
+    best = front(run)[0]
+    assert sympy.sympify(best["formula"]) == sympy.sympify("8.314*T/volume_m3")
+    assert best["latex"] == r"\frac{8.314 \cdot T}{\mathrm{volume\_m3}}"
+    assert facts["results"]["test"]["best_r2"] == best["test_r2"] == pytest.approx(1, abs=1e-12)
+    assert 0 < facts["results"]["baselines"]["linear_fit"]["best_r2"] < 0.9
+    assert list(facts["results"]["baselines"]) == ["linear_fit", "no_training"]
+    assert "y = 8.314*T/volume_m3 has an R² of 1, against" in (run / "report.html").read_text()
+    assert {"fit.png", "front.png"} < {file.name for file in (run / "export").iterdir()}
+    assert GRPO.load_from_checkpoint(run / "checkpoints/last.ckpt").model.config.hidden_size == 32
+    assert report(fit(*LINE, "--model.num_generations=100", "--ckpt_path=last"))["updates"] == facts["updates"]
+
+    new = write_table(name="new.csv", rows=7)
+    new.loc[2, "Volume (m3)"] = 0
+    new[["Volume (m3)", "T"]].assign(note="other").to_csv("new.csv", index=False)
+    predict = "predict", f"--config={run}/config.yaml", "--data.path=new.csv", "--output=out.csv"
+    cli(*predict)
+    assert "no finite value for 1 row, the first at new.csv, line 4" in capsys.readouterr().out
+    assert list(pd.read_csv("out.csv")["prediction"]) == pytest.approx(list(new["y"].mask(new.index == 2)), nan_ok=True)
+    Path("new.csv").write_text("T,Volume (m3)\n300,0.1\n,0.2\n")
+    assert "line 3: 't' is missing" in refused(*predict)
+    Path("new.csv").write_text("T,p\n300,1\n")
+    assert "The formula needs volume_m3" in refused(*predict)
+
+    cli("export", f"--config={run}/config.yaml", "--output=again")
+    for name in ("expressions.json", "litpolicy.json"):
+        assert Path("again", name).read_text() == (run / "export" / name).read_text()
+
+
+def test_a_search_resumes_exactly_and_is_the_same_on_two_processes():
+    write_table(noise=0.05)
+    line = *SHORT, "--data.batch_size=2", "--ckpt_path=last"
+    whole = fit(*line, name="whole")
+    with pytest.raises(SystemExit, match="143"):
+        fit(*line, *terminate_after(3))
+    assert outcome(fit(*line)) == outcome(whole)
+    on_two_processes("fit", *line, "--data.batch_size=1", "--name=two")
+    two = Path("runs/two/version_0")
+    assert front(two) == front(whole)
+    assert report(two)["results"]["baselines"] == report(whole)["results"]["baselines"]
+
+
+def test_the_control_knows_nothing_of_training_and_does_not_change_it():
+    write_table(noise=0.05)
+    line = *SHORT, "--model.lr=0.05", "--model.kl_coef=0"
+    trained, still, alone = fit(*line), fit(*line, "--model.lr=0"), fit(*line, "--data.control=false")
+    states = [torch.load(run / "checkpoints/last.ckpt")["SymbolicData"] for run in (trained, still)]
+    assert states[0]["control"] == states[1]["control"]
+    assert states[0]["control"]["samples"] == states[0]["front"]["samples"] == 64
+    assert states[0]["front"] != states[1]["front"]
+    torch.testing.assert_close(weights(trained), weights(alone), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "expected"),
+    [
+        ("1,2\n2,3\n3,5\n", ["--data.val_fraction=0", "--data.test_fraction=0"], "3 training rows: too few"),
+        ("1,2\n2,2\n3,2\n", [], "is constant"),
+        ("1,2\n,3\n", [], "line 3: 'a' is missing"),
+        ("".join(f"{i},{i * i}\n" for i in range(20)), ["--model.lora.r=2"], "trains all its weights"),
+        ("".join(f"{i},{i * i}\n" for i in range(20)), ["--model.max_new_tokens=2"], "No answer fits"),
+    ],
+)
+def test_mistakes(refused, rows, flags, expected):
+    Path("table.csv").write_text(f"a,y\n{rows}")
+    assert expected in refused("fit", *SHORT, *flags)
