@@ -46,16 +46,16 @@ GROUP = yaml.safe_load((ROOT / "configs/formula.yaml").read_text())["model"]["in
 
 
 def problems(suite, folder):
-    """Yield each one's name, its true formula and its flag."""
+    """Yield each one's name, its true formula and its flags."""
     if suite == "nguyen":
-        yield from ((str(number), known.formula, f"--data.nguyen={number}") for number, known in NGUYEN.items())
+        yield from ((str(number), known.formula, [f"--data.nguyen={number}"]) for number, known in NGUYEN.items())
         return
     for name, (formula, ranges) in {"laws": LAWS, "tuning": TUNING}[suite].items():
         rng = np.random.default_rng(0)
         table = pd.DataFrame({column: rng.uniform(*ends, 60) for column, ends in ranges.items()})
-        table["target"] = sympy.lambdify(list(ranges), sympy.sympify(formula))(**table)
+        table["value"] = sympy.lambdify(list(ranges), sympy.sympify(formula))(**table)
         table.to_csv(folder / f"{name}.csv", index=False)
-        yield name, formula, f"--data.path={folder / name}.csv"
+        yield name, formula, (f"--data.path={folder / name}.csv", "--data.target=value")
 
 
 def is_equal(found, truth):
@@ -99,7 +99,7 @@ def main():
         print("| Run | Outcome | Samples | Time | Formula |\n|---|---|---|---|---|")
         runs = {
             kind: [
-                pool.submit(search, folder, f"{kind}_{name}", truth, data, *limits, *own)
+                pool.submit(search, folder, f"{kind}_{name}", truth, *data, *limits, *own)
                 for name, truth, data in chosen
             ]
             for kind, own in kinds.items()

@@ -1,5 +1,5 @@
-# The warm start for ppo.yaml: GPT-2 learns to write random valid expressions, and sees no target. Give it the same
-# --data flags as the PPO run, so that both have the same variables and operators.
+# A warm start for ppo.yaml without its grammar: GPT-2 learns to write random valid expressions, and sees no target.
+# Give it the same variables and operators as the PPO run.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.SFT

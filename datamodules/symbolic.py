@@ -270,7 +270,7 @@ class SymbolicData(TextRows):
 
     def is_solved(self) -> bool:
         """Whether a search has found a formula that leaves only rounding."""
-        return isinstance(self._findings, Search) and self._findings.front.is_exact
+        return isinstance(self._findings, Search) and self._findings.front.is_solved
 
     def baselines(self) -> dict[str, Metrics]:
         """Score a search's linear fit and its control."""

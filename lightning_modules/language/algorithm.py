@@ -20,7 +20,7 @@ from litpolicy.errors import require
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables
-from litpolicy.lm.grammar.spec import grammar_source
+from litpolicy.lm.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
 from litpolicy.lm.memory_estimate import Workload
@@ -77,6 +77,7 @@ class LanguageAlgorithm(HeldModel):
     """
 
     data_type = TextRows
+    grammar_use = "scored"  # what the model card says was done under a grammar
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class LanguageAlgorithm(HeldModel):
         max_new_tokens: int = 256,
         stop_token_ids: list[int] | None = None,
         stop_strings: list[str] | None = None,
-        grammar: Json | None = None,
+        grammar: GrammarSpec | None = None,
         evaluate_before: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Json | None = None,
@@ -461,5 +462,5 @@ class LanguageAlgorithm(HeldModel):
             in_4_bits=self.lm.is_in_4_bits,
             chat=variables,
             prompt_format=prompt,
-            has_grammar=self.lm.grammar is not None,
+            grammar_use=self.grammar_use if self.lm.grammar else None,
         )

@@ -28,6 +28,20 @@ def find_grammar(
     grammar.require_room(stops.max_new_tokens)
     for warning in grammar.warnings:
         lm.warnings.add(warning)
+    _warn_of_reasoning(grammar, lm, data)
     if given is None:
         log.info(f"Answers are held to {name}. For free answers, set model.grammar to {{}}.")
     return grammar
+
+
+def _warn_of_reasoning(grammar: Grammar, lm: LanguageModel, data: TextRows) -> None:
+    """Warn if the template opens the reasoning, and the grammar has no way to close it."""
+    example = data.prompt_format()
+    if not lm.tokeniser.is_chat(example):
+        return
+    form = lm.tokeniser.template.reasoning
+    if form.is_open(lm.tokeniser.decode(lm.tokeniser.prompt(example))) and form.end not in str(grammar.spec):
+        lm.warnings.add(
+            f"The chat template opens the model's reasoning, and {grammar.name} never closes it with {form.end}, so "
+            "no answer is final. Allow that, or set model.chat_template_kwargs to {enable_thinking: false}."
+        )

@@ -68,6 +68,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
     """
 
     code_arguments = ("rewards", "tools", "environment_factory", "environment")
+    grammar_use = "trained"
 
     def __init__(
         self,

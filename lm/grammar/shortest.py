@@ -1,7 +1,9 @@
 """Look for a grammar's shortest answer, so that one which cannot fit is refused before training."""
 
 import heapq
+import math
 from collections import Counter
+from collections.abc import Iterator
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 MAX_TRIED_BYTES = 200_000  # a few seconds
 END = 256
+SHORTEST_LANDMARK = 5  # forced bytes that mark a place in a text, as a key does
+FREE_TEXT = 128  # allowed bytes
 
 
 class _Bytes:
@@ -36,19 +40,22 @@ def fewest_tokens(source: str, vocabulary: "LLTokenizer", wanted: int) -> int | 
     by_bytes = LLMatcher(LLTokenizer(TokenizerWrapper(_Bytes())), source, log_level=0)
     if by_bytes.is_error():  # it names tokens of the model's
         return None
-    text, is_settled = _short_text(by_bytes)
-    if text is None:
-        return 0 if is_settled else None
-    fewest = len(vocabulary.tokenize_bytes(text)) + 1
-    if fewest <= wanted:
-        return fewest
-    return min(
-        fewest, _count_by_longest_tokens(LLMatcher(vocabulary, source, log_level=0), vocabulary, wanted) or fewest
-    )
+    counts = []
+    for text in _shorter_texts(by_bytes):
+        if text is None:
+            if not counts:
+                return None
+            break
+        counts.append(len(vocabulary.tokenize_bytes(text)) + 1)
+        if counts[-1] <= wanted:
+            return counts[-1]
+    if not counts:
+        return 0
+    return _count_by_longest_tokens(LLMatcher(vocabulary, source, log_level=0), vocabulary, wanted) or min(counts)
 
 
-def _short_text(start: "LLMatcher") -> tuple[bytes | None, bool]:
-    """Search byte by byte for a complete text. Also returns whether the search ended by itself.
+def _shorter_texts(start: "LLMatcher") -> Iterator[bytes | None]:
+    """Search byte by byte for complete texts, each shorter than the last. None means that the search gives up.
 
     The parser's states cannot be compared, so they are told apart by what they allow and by the text that was last
     forced, such as a key. States of a new kind go first, and then shorter texts. That leaves loops for last.
@@ -56,25 +63,41 @@ def _short_text(start: "LLMatcher") -> tuple[bytes | None, bool]:
     seen = Counter[tuple[bytes, bytes]]()
     order = count()
     waiting = [(0, 0, next(order), b"", b"", start)]
+    reached: dict[object, int] = {}
     tried = 0
+    shortest = math.inf
     while waiting and tried < MAX_TRIED_BYTES:
         *_, text, last_forced, matcher = heapq.heappop(waiting)
+        if len(text) >= shortest:
+            continue
         if matcher.is_accepting():
-            return text, True
+            shortest = len(text)
+            yield text
+            continue
+        allowed = _allowed(matcher)
+        if len(allowed) > FREE_TEXT:  # escapes and characters of several bytes would use up the search
+            allowed = [byte for byte in allowed if byte < 128 and byte != ord("\\")]
         kinds = set()
-        for byte in _allowed(matcher):
+        for byte in allowed:
             tried += 1
             child = matcher.deep_copy()
             child.consume_token(byte)
             forced = child.compute_ff_bytes()
             child.consume_tokens(list(forced))
             kind = child.compute_bitmask(), forced or last_forced
-            if kind not in kinds and not child.is_error():
-                kinds.add(kind)
-                longer = text + bytes([byte]) + forced
-                heapq.heappush(waiting, (seen[kind], len(longer), next(order), longer, kind[1], child))
-                seen[kind] += 1
-    return None, not waiting
+            if kind in kinds or child.is_error():
+                continue
+            kinds.add(kind)
+            longer = text + bytes([byte]) + forced
+            if len(forced) >= SHORTEST_LANDMARK:  # a longer way to the same place is no use
+                landmark = kind, longer.count(forced)
+                if len(longer) >= reached.get(landmark, math.inf):
+                    continue
+                reached[landmark] = len(longer)
+            heapq.heappush(waiting, (seen[kind], len(longer), next(order), longer, kind[1], child))
+            seen[kind] += 1
+    if waiting:
+        yield None
 
 
 def _count_by_longest_tokens(matcher: "LLMatcher", vocabulary: "LLTokenizer", most: int) -> int | None:

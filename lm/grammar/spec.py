@@ -5,6 +5,8 @@ import json
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.types import Json
 
+# Not `Any`, within which the parser of configs would read text as YAML: the pattern [0-9] as a list, and no as false.
+GrammarSpec = dict[str, str | dict]  # type: ignore[type-arg]
 KINDS = ("regex", "json_schema", "lark")
 MAX_CHARACTERS = 1 << 20
 # One spelling, that of `json.dumps`. With free spaces a model can waste every token on them.

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 UNDER_A_GRAMMAR = (
-    f"**This model was trained under a grammar**, which is the key `grammar` of `{EXPORT_FILE}`. Its scores are those "
+    "**This model was {use} under a grammar**, which is the key `grammar` of `{file}`. Its scores are those "
     "of answers held to that grammar. litpolicy applies it by itself. The code above does not, so its answers may be "
     "malformed: give the grammar to llguidance, or to a server with structured outputs."
 )
@@ -126,7 +126,7 @@ def usage(
     in_4_bits: bool,
     chat: Json | None,
     prompt_format: str,
-    has_grammar: bool = False,
+    grammar_use: str | None = None,
 ) -> str:
     """Write the model card's section on loading and prompting. It shows no row of the data.
 
@@ -166,7 +166,7 @@ def usage(
             f"{'A LoRA adapter for' if adapter else 'Fine-tuned from'} {code(base)}. `export` is this folder.",
             block("\n".join(lines), "python"),
             "The run's greedy answers are those of `do_sample=False`, without any penalty in the generation config.",
-            *([UNDER_A_GRAMMAR] if has_grammar else []),
+            *([UNDER_A_GRAMMAR.format(use=grammar_use, file=EXPORT_FILE)] if grammar_use else []),
             "The prompt, as the model sees it:",
             block(prompt_format),
         ]

@@ -11,9 +11,12 @@ from .constants import EXACT_ERROR, THOROUGH, ConstantFitter, Fit
 from .expression import BINARY, FUNCTIONS, Language, parse
 from .points import Formula, Points
 from .scoring import Scorer, formula_of
+from .simplifying import simpler_sums
 from .terms import Term
 
 MAX_DIGITS = 15
+MAX_SIMPLIFICATIONS = 4
+PATIENCE_PER_SYMBOL = 100  # samples: the longer an exact formula, the likelier a shorter one
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Front:
     """The best formulas so far.
 
     Attributes:
-        entries: Smallest first. Each has more merit and a lower validation error than the one before.
+        entries: Smallest first. Each has more merit than the one before, and no higher validation error.
         samples: How many answers have been looked at.
     """
 
@@ -36,6 +39,7 @@ class Front:
         self.scorer = scorer
         self.entries: list[Entry] = []
         self.samples = 0
+        self._best_since = 0  # the count of samples when the most accurate formula was found
         self._records: dict[int, float] = {}  # the highest merit at each size, of the answers that were refined
         self._train = scorer.points["train"]
         self._val = scorer.points.get("val", self._train)
@@ -43,9 +47,11 @@ class Front:
         self._rounded = lru_cache(256)(self._round)
 
     @property
-    def is_exact(self) -> bool:
-        """Whether only rounding is left, on training and validation points."""
-        return bool(self.entries) and max(self.entries[-1].fit.error, self.entries[-1].val_error) <= EXACT_ERROR
+    def is_solved(self) -> bool:
+        """Whether only rounding is left, on training and validation points, and no shorter form has come up of late."""
+        if not self.entries or max(self.entries[-1].fit.error, self.entries[-1].val_error) > EXACT_ERROR:
+            return False
+        return self.samples - self._best_since >= PATIENCE_PER_SYMBOL * self.entries[-1].fit.size
 
     def formulas(self) -> list[Formula]:
         """List the front, most accurate first, with no more digits in the constants than the points bear out."""
@@ -60,12 +66,25 @@ class Front:
         self.samples += len(answers)
         merit = self.scorer.merit
         fits = set(filter(None, map(self.scorer.fit_of, answers)))
-        found = []
+        found: list[Fit] = []
         for fit in sorted(fits, key=lambda fit: (fit.size, fit.error, _texts(fit))):
             if all(merit(fit) > record for size, record in self._records.items() if size <= fit.size):
                 self._records[fit.size] = merit(fit)
                 found += self._refined(fit)
+        before = self.entries[-1:]
         self._choose(found)
+        if self.entries[-1:] != before:
+            self._best_since = self.samples
+            self._simplify_the_best()
+
+    def _simplify_the_best(self) -> None:
+        """Try other spellings of the most accurate formula, for as long as one of them takes its place."""
+        for _ in range(MAX_SIMPLIFICATIONS):
+            best = self.entries[-1]
+            others = dict.fromkeys(self.scorer.fit_of(f'{text}"') for text in simpler_sums(best.fit.terms))
+            self._choose(fit for rough in others if rough is not None for fit in self._refined(rough))
+            if self.entries[-1] == best:
+                return
 
     def _refined(self, rough: Fit) -> Iterator[Fit]:
         """Fit thoroughly, and then again and again without the term that is missed least."""
@@ -86,13 +105,13 @@ class Front:
             if max(errors) < math.inf:
                 candidates.append(Entry(Fit(fit.terms, fit.constants, errors[0]), errors[1]))
         self.entries = []
-        for entry in sorted(candidates, key=lambda entry: (entry.fit.size, entry.val_error, _texts(entry.fit))):
+        for entry in sorted(candidates, key=_rank):
             if not self.entries or self._improves(entry, self.entries[-1]):
                 self.entries.append(entry)
 
     def _improves(self, larger: Entry, smaller: Entry) -> bool:
         has_more_merit = self.scorer.merit(larger.fit) > self.scorer.merit(smaller.fit)
-        return has_more_merit and larger.val_error < smaller.val_error
+        return has_more_merit and larger.val_error <= smaller.val_error
 
     def _round(self, fit: Fit) -> Formula:
         expression = formula_of(fit).expression
@@ -111,7 +130,8 @@ class Front:
         """Return what a checkpoint keeps."""
         fits = [entry.fit for entry in self.entries]
         formulas = [{"terms": _texts(fit), "constants": [list(own) for own in fit.constants]} for fit in fits]
-        return {"formulas": formulas, "records": dict(self._records), "samples": self.samples}
+        counts = {"samples": self.samples, "best_since": self._best_since}
+        return {"formulas": formulas, "records": dict(self._records), **counts}
 
     def restore(self, stored: Json, *, is_same_table: bool) -> None:
         """Take that up. On another table, the formulas are fitted and chosen again."""
@@ -125,6 +145,7 @@ class Front:
         self._choose(filter(None, fits))
         self._records = dict(stored["records"]) if is_same_table else {}
         self.samples = stored["samples"]
+        self._best_since = stored["best_since"]
 
 
 def stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
@@ -133,6 +154,10 @@ def stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
     expressions = [parse(text, language, is_our_own=True) for text in texts]
     trees = [expression.tree for expression in expressions if expression is not None]
     return tuple(map(Term.of, trees)) if len(trees) == len(texts) else ()
+
+
+def _rank(entry: Entry) -> tuple[int, float, int, list[str]]:
+    return entry.fit.size, entry.val_error, len(entry.fit.values), _texts(entry.fit)
 
 
 def _texts(fit: Fit) -> list[str]:

@@ -50,7 +50,7 @@ class Search:
             front.add(answers)
         best = front.best()
         valid = sum(self.scorer.fit_of(answer) is not None for answer in answers)
-        metrics = review_metrics(split, valid / len(answers), best and best.r2(self.scorer.points[split]))
+        metrics = review_metrics(split, valid / len(answers), best.r2(self.scorer.points[split]) if best else None)
         return metrics | {"size": float(best.expression.size if best else 0)}
 
     def baselines(self) -> dict[str, Metrics]:
@@ -68,7 +68,7 @@ class Search:
         terms = [Term.with_coefficient(ast.Name(variable)) for variable in train.inputs]
         on_all_points = Effort(len(train.target), 1, 1, THOROUGH.iterations, THOROUGH.tolerance)
         fit = ConstantFitter(train, on_all_points).fit([*terms, INTERCEPT])
-        return fit and formula_of(fit)
+        return formula_of(fit) if fit else None
 
     def _written(self, formula: Formula) -> Written:
         train = self.scorer.points["train"]

@@ -10,7 +10,7 @@ import torch
 from litpolicy.lightning_modules import GRPO
 from support.callbacks import terminate_after
 from support.jobs import on_two_processes, outcome
-from support.running import cli, fit, report, weights
+from support.running import cli, fit, report, scalars, weights
 
 LINE = "--config=formula.yaml", "--data.path=table.csv", "--data.rows=8"
 SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=4", "--trainer.val_check_interval=2"
@@ -77,12 +77,12 @@ def test_a_search_resumes_exactly_and_is_the_same_on_two_processes():
 
 def test_the_control_knows_nothing_of_training_and_does_not_change_it():
     write_table(noise=0.05)
-    line = *SHORT, "--model.lr=0.05", "--model.kl_coef=0"
+    line = *SHORT, "--trainer.log_every_n_steps=1", "--model.lr=0.05", "--model.kl_coef=0"
     trained, still, alone = fit(*line), fit(*line, "--model.lr=0"), fit(*line, "--data.control=false")
     states = [torch.load(run / "checkpoints/last.ckpt")["SymbolicData"] for run in (trained, still)]
     assert states[0]["control"] == states[1]["control"]
     assert states[0]["control"]["samples"] == states[0]["front"]["samples"] == 64
-    assert states[0]["front"] != states[1]["front"]
+    assert scalars(trained, "train/reward") != scalars(still, "train/reward")
     torch.testing.assert_close(weights(trained), weights(alone), rtol=0, atol=0)
 
 

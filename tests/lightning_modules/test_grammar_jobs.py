@@ -10,7 +10,7 @@ from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS
 from support.grammars import GRAMMARS, held_to
 from support.jobs import on_two_processes
-from support.models import grpo_line, ppo_line, prompts, save_model, write_rows
+from support.models import CHATML, grpo_line, ppo_line, prompts, save_model, write_rows
 from support.running import cli, fit, report, scalars
 
 KL = "--model.kl_coef=0.1", "--trainer.max_steps=2"
@@ -63,7 +63,7 @@ def test_each_turn_of_an_episode_is_held_to_the_grammar():
         (["--model.grammar={json_schema: {type: colour}}"], "model.grammar does not compile"),
         (["--model.grammar={json_schema: {$ref: 'file:///schema.json'}}"], "model.grammar does not compile"),
         (["--model.grammar={json_schema: '{type'}"], "must be a mapping or JSON text"),
-        (["--model.grammar={regex: [0-9]}"], "must be text"),
+        (["--model.grammar={regex: [0-9]}"], "model.grammar"),
         (["--model.grammar={regex: a, lark: b}"], "exactly one of the keys regex, json_schema, lark"),
         (["--model.grammar={ebnf: a}"], "exactly one of the keys"),
         (["--model.grammar={regex: '[a&&b]'}"], "allows no answer at all"),
@@ -94,7 +94,15 @@ def test_risk_seeking_prefers_the_answer_that_is_sometimes_best_to_the_one_that_
     line = *line, "--model.num_generations=64", "--data.batch_size=1", "--trainer.max_steps=6", "--model.lr=1e-3"
     shares = {}
     for top_share in ("null", "0.2"):
-        run = fit(*line, f"--model.top_share={top_share}", "--model.lora=null", name=top_share.strip("0."))
+        run = fit(*line, f"--model.top_share={top_share}", "--model.lora=null", name=f"top_{top_share}")
         assert report(run)["skipped_updates"] == 0
         shares[top_share] = rollouts(run).query("update == 6")["answer"].str.startswith("Z").mean()
     assert shares["0.2"] > shares["null"] + 0.25
+
+
+@pytest.mark.parametrize(("pattern", "warns"), [("[0-9]+", True), ("[a-z]</think>[0-9]", False)])
+def test_a_grammar_that_never_closes_the_reasoning_is_warned_of(pattern, warns):
+    Path("thinking.jinja").write_text(CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}")
+    line = *grpo_line(save_model(), write_rows(prompts())), "--model.chat_template=thinking.jinja"
+    run = fit(*line, f"--model.grammar.regex={pattern}", "--model.max_new_tokens=16", "--trainer.max_steps=1")
+    assert any("never closes it with </think>" in warning for warning in report(run)["warnings"]) == warns

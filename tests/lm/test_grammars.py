@@ -31,9 +31,9 @@ def sample(engine, grammar, requests=REQUESTS, **settings):
     return replace(sampler, stops=replace(sampler.stops, max_new_tokens=32), grammar=grammar)(requests)
 
 
-def plain_log_probs(engine, spec, prompt, ids, temperature):
+def plain_log_probs(model, spec, prompt, ids, temperature):
     """The masked distribution at each token, from the stock model and a fresh parser."""
-    logits = stock(engine)(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / temperature
+    logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / temperature
     matcher = LLMatcher(from_tokenizer(tokenizer(), eos_token=STOPS), grammar_source(spec, ""))
     allowed = torch.zeros(logits.shape, dtype=torch.bool)
     for place, token in enumerate(ids):
@@ -69,15 +69,17 @@ def test_answers_are_valid_and_the_sampler_and_training_have_the_plain_masked_di
     sequences = [Tokens.of(request.prompt, answer.ids) for request, answer in zip(REQUESTS, answers, strict=True)]
     ours = torch.cat(scored(engine, grammar, sequences, 0.7))
     plain = []
+    unchanged = stock(engine)
     for request, answer in zip(REQUESTS, answers, strict=True):
-        every = plain_log_probs(engine, spec, request.prompt, answer.ids, 0.7)
+        every = plain_log_probs(unchanged, spec, request.prompt, answer.ids, 0.7)
         plain.append(every[range(len(answer.ids)), answer.ids])
         assert answer.entropy == pytest.approx(torch.special.entr(every.exp()).sum().item(), abs=1e-3)
     plain = torch.cat(plain)
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4)
     torch.testing.assert_close(torch.tensor([x for one in answers for x in one.log_probs]), plain, rtol=0, atol=1e-4)
-    weights = list(engine.model.parameters())
-    gradients = [torch.autograd.grad(log_probs.mean(), weights) for log_probs in (ours, plain)]
+    ours.mean().backward()
+    plain.mean().backward()
+    gradients = [[weight.grad for weight in model.parameters()] for model in (engine.model, unchanged)]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-5)
 
 
@@ -100,7 +102,7 @@ def test_a_position_within_one_answer_and_at_the_end_of_another_prompt_has_both_
     for (prompt, ids), found in zip(
         rows, scored(engine, compiled(spec), [Tokens.of(*row) for row in rows]), strict=True
     ):
-        torch.testing.assert_close(found, plain_log_probs(engine, spec, prompt, ids, 1)[range(3), ids])
+        torch.testing.assert_close(found, plain_log_probs(stock(engine), spec, prompt, ids, 1)[range(3), ids])
 
 
 def test_forgetting_prefixes_changes_no_answer(monkeypatch):

@@ -60,4 +60,6 @@ def small(arguments):
         )
         if config == "ppo.yaml" and "TextData" not in arguments:
             flags += ("--model.max_new_tokens=8",)  # the shortest formula has five
+        if "verdict.yaml" in arguments:
+            flags += ("--model.max_new_tokens=40",)
     return [*arguments, *flags, "--trainer.accelerator=cpu"]

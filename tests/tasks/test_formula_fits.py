@@ -75,8 +75,25 @@ def test_a_sum_is_fitted_once_whatever_its_order_and_spacing(monkeypatch):
 def test_the_front_drops_needless_terms_and_digits():
     front = Front(Scorer(EVERYTHING, points_of("3*x_1**2 - x_2/2"), 0))
     front.add(['x_1**C + sin(x_2) + x_2 + exp(x_1)"'])
-    assert front.is_exact
+    assert not front.is_solved
+    front.add(["x_1"] * 3000)
+    assert front.is_solved
     assert written(front.best(), {"x_1": "t", "x_2": "v"}, front.scorer.points["train"]).text == "3*t**2 - 0.5*v"
+
+
+@pytest.mark.parametrize(
+    ("truth", "answer", "expected"),
+    [
+        ("x_1**3 + x_1**2 + x_1", "(C*x_1 + C)**3 + x_1", "t**3 + t**2 + t"),
+        ("3*x_1/x_2", "x_1*x_1*x_2/x_2**2/x_1", "3*t/v"),
+        ("5*exp(x_1/2)", "exp(C*x_1 + C)", "5*exp(0.5*t)"),
+        ("2/(x_1 + 4)", "1/(C*x_1 + C)", "2/(t + 4)"),
+    ],
+)
+def test_the_best_formula_is_multiplied_out_and_loses_its_spare_constants(truth, answer, expected):
+    front = Front(Scorer(EVERYTHING, points_of(truth), 0))
+    front.add([f'{answer}"'])
+    assert written(front.best(), {"x_1": "t", "x_2": "v"}, front.scorer.points["train"]).text == expected
 
 
 def test_validation_points_choose_the_front_and_test_points_do_not():
