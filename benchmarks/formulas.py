@@ -8,6 +8,7 @@ were chosen on `tuning`. Each search has one thread, and as many run at once as 
 
 import argparse
 import json
+import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -68,6 +69,14 @@ def is_equal(found, truth):
     return sympy.simplify(sympy.expand_log(difference, force=True)) == 0 or sympy.simplify(difference) == 0
 
 
+def is_proved(found, truth):
+    """SymPy may never end on formulas that differ."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        proof = pool.apply_async(is_equal, (found, truth))
+        proof.wait(30)
+        return proof.ready() and proof.get()
+
+
 def search(folder, name, truth, *flags):
     line = "fit", "--config=formula.yaml", f"--name={name}", f"--trainer.default_root_dir={folder}", *flags
     _, seconds, _ = measure(ROOT / "cli.py", *line, "--data.control=false", env={"OMP_NUM_THREADS": "1"})
@@ -75,7 +84,7 @@ def search(folder, name, truth, *flags):
     best = json.loads((export / "expressions.json").read_text())["expressions"][0]
     samples = json.loads((export / "train_report.json").read_text())["updates"] * GROUP
     lacks = 1 - (best["test_r2"] or -1)
-    recovered = lacks < 1e-12 and is_equal(best["formula"], truth)  # the first spares SymPy a hopeless proof
+    recovered = lacks < 1e-12 and is_proved(best["formula"], truth)  # the first spares SymPy a hopeless proof
     outcome = "recovered" if recovered else f"1 - R² = {lacks:.1e}"
     print(f"| {name} | {outcome} | {samples:,} | {seconds:.0f} s | {best['formula']} |", flush=True)
     return recovered

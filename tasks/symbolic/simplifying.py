@@ -12,12 +12,12 @@ Product = frozenset[tuple[str, int]]  # each factor's text, with its power
 
 
 def simpler_sums(terms: Sequence[Term]) -> Iterator[str]:
-    """Yield the sum multiplied out, and then with each constant that is no coefficient left out in turn."""
+    """Yield the sum multiplied out, and then with each constant or function left out in turn."""
     expanded = [text for term in terms for text in _multiplied_out(term)]
     yield " + ".join(dict.fromkeys(expanded))
     for index, term in enumerate(terms):
         others = [other.text for other in (*terms[:index], *terms[index + 1 :])]
-        for tree in _with_one_constant_less(term.expression.tree) if term.inner_constants else ():
+        for tree in _with_one_part_less(term.expression.tree):
             yield " + ".join([*others, ast.unparse(tree)])
 
 
@@ -70,11 +70,12 @@ def _text(product: Product) -> str:
     return text.removeprefix("1*")
 
 
-def _with_one_constant_less(node: ast.expr) -> Iterator[ast.expr]:
-    """Drop one C that is a factor or a summand, or make a summand 1."""
+def _with_one_part_less(node: ast.expr) -> Iterator[ast.expr]:
+    """Drop one function, or one C that is a factor or a summand, or make such a summand 1."""
     match node:
         case ast.Call(function, [argument]):
-            for simpler in _with_one_constant_less(argument):
+            yield argument
+            for simpler in _with_one_part_less(argument):
                 yield ast.Call(function, [simpler], [])
         case ast.BinOp(left, operator, right):
             is_sum = isinstance(operator, ast.Add | ast.Sub)
@@ -84,7 +85,7 @@ def _with_one_constant_less(node: ast.expr) -> Iterator[ast.expr]:
                 if is_constant(constant) and is_sum:
                     yield ast.BinOp(other, ast.Add(), ast.Constant(1))
                     yield ast.BinOp(other, ast.Sub(), ast.Constant(1))
-            for simpler in _with_one_constant_less(left):
+            for simpler in _with_one_part_less(left):
                 yield ast.BinOp(simpler, operator, right)
-            for simpler in _with_one_constant_less(right):
+            for simpler in _with_one_part_less(right):
                 yield ast.BinOp(left, operator, simpler)

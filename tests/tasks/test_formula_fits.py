@@ -87,6 +87,7 @@ def test_the_front_drops_needless_terms_and_digits():
         ("x_1**3 + x_1**2 + x_1", "(C*x_1 + C)**3 + x_1", "t**3 + t**2 + t"),
         ("3*x_1/x_2", "x_1*x_1*x_2/x_2**2/x_1", "3*t/v"),
         ("5*exp(x_1/2)", "exp(C*x_1 + C)", "5*exp(0.5*t)"),
+        ("x_2*exp(-40*x_1)", "x_2*sin(exp(C*x_1))", "v*exp(-40*t)"),
         ("2/(x_1 + 4)", "1/(C*x_1 + C)", "2/(t + 4)"),
     ],
 )
