@@ -41,6 +41,12 @@ TUNING = {
     "logarithm": ("log(x**2 + x) + x", {"x": (0.1, 2)}),
     "damped": ("exp(-x)*sin(3*x)", {"x": (0, 3)}),
     "mixed": ("x*y + cos(x)*y**2", {"x": (0, 2), "y": (0, 2)}),
+    "sextic": ("x**6 - x**5 + 2*x**3 - x**2 + x", {"x": (-1, 1)}),
+    "two_waves": ("y*cos(x**2) + sin(y)**2", {"x": (0, 2), "y": (0, 2)}),
+    "roots": ("log(x + 2) + sqrt(x**2 + 1)", {"x": (0, 3)}),
+    "bell": ("x*exp(-x**2) + y**3", {"x": (-2, 2), "y": (0, 1)}),
+    "fraction": ("x/(y**2 + 1) + x**2*y", {"x": (0, 2), "y": (0, 2)}),
+    "product": ("exp(x)*cos(y) + x**3", {"x": (0, 1), "y": (0, 2)}),
     "power_law": ("2.5*w**0.4/sqrt(c)", {"w": (1, 60), "c": (100, 1500)}),
 }
 GROUP = yaml.safe_load((ROOT / "configs/formula.yaml").read_text())["model"]["init_args"]["num_generations"]
