@@ -17,6 +17,7 @@ data:
     grammar: true
     search: true
     control: true
+    repeat_cost: 0.2  # PPO would otherwise settle on its first good answer
     batch_size: 64
     max_val_rows: 32
     max_test_rows: 64

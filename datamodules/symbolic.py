@@ -70,6 +70,8 @@ class SymbolicData(TextRows):
         search: Search for the table's formula: fit a coefficient to each term, reward digits of accuracy, choose the
             front on the validation points, and have `predict` evaluate its best formula.
         control: In a search, draw as many samples again from the untrained model, as a baseline.
+        repeat_cost: In a search, an answer that earlier updates sampled n times earns this × log(1 + n) less, which
+            keeps the policy trying new ones.
         system_prompt: Goes before the prompt.
         length_cost: What each operator, variable and number takes off the reward.
         rows: The rows of an epoch: random expressions for SFT, or copies of the prompt.
@@ -102,6 +104,7 @@ class SymbolicData(TextRows):
         grammar: bool = False,
         search: bool = False,
         control: bool = False,
+        repeat_cost: float = 0.0,
         system_prompt: str | None = None,
         length_cost: float = 0.001,
         rows: int = 2048,
@@ -138,6 +141,7 @@ class SymbolicData(TextRows):
         self.is_search = search
         self.predicts_alone = search
         self.has_control = control and search
+        self.repeat_cost = repeat_cost
         self.system_prompt = system_prompt
         self.length_cost = length_cost
         self.rows_per_epoch = rows
@@ -148,8 +152,9 @@ class SymbolicData(TextRows):
         require(nguyen in NGUYEN, f"data.nguyen must be from 1 to {len(NGUYEN)}, not {nguyen}.")
         require(path or not (target or inputs), "data.target and data.inputs name columns of data.path: set that too.")
         require(rows >= 1 and 0 <= length_cost < math.inf, "data.rows must be at least 1, and data.length_cost 0.")
-        if control and not search:
-            self.warnings.add("data.control has no effect without data.search.")
+        require(0 <= repeat_cost < math.inf, "data.repeat_cost must be at least 0.")
+        if (control or repeat_cost) and not search:
+            self.warnings.add("data.control and data.repeat_cost have no effect without data.search.")
         self._restored: Json = {}
 
     # The points
@@ -249,7 +254,8 @@ class SymbolicData(TextRows):
         names = self._regression.names
         findings: Findings | Search = Findings(fitter, names)
         if self.is_search:
-            findings = Search(Scorer(fitter.language, fitter.points, self.length_cost), names, self._table_hash)
+            scorer = Scorer(fitter.language, fitter.points, self.length_cost)
+            findings = Search(scorer, names, self._table_hash, self.repeat_cost)
         findings.restore(self._restored)
         return findings
 
@@ -260,9 +266,9 @@ class SymbolicData(TextRows):
         return [fitter.reward(fitter.expression_in(text), split) for text, split in zip(texts, points, strict=True)]
 
     def merit(self, completions: list[str], points: list[str], final_answers: list[str] | None = None) -> list[float]:
-        """Score each answer of a search by the digits that it gets right, less the cost of its size."""
+        """Score each answer of a search by the digits that it gets right, less the costs of size and repeats."""
         assert isinstance(self._findings, Search)
-        return list(map(self._findings.scorer.reward, answer_texts(completions, final_answers), points))
+        return list(map(self._findings.reward, answer_texts(completions, final_answers), points))
 
     def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
         """Add the answers to the best expressions so far. `best_r2` is the split's R² of the very best."""

@@ -16,6 +16,7 @@ from .fitting import INVALID
 from .front import Front
 from .plots import plot_fit, plot_front
 from .points import Formula
+from .repeats import Repeats
 from .scoring import INTERCEPT, Scorer, formula_of
 from .terms import Term
 from .writing import Written, written
@@ -29,13 +30,24 @@ class Search:
         table: Identifies the points.
     """
 
-    def __init__(self, scorer: Scorer, names: list[str], table: int) -> None:
+    def __init__(self, scorer: Scorer, names: list[str], table: int, repeat_cost: float) -> None:
         self.scorer = scorer
         self.names = names
         self.table = table
+        self.repeat_cost = repeat_cost
+        self.repeats = Repeats()
         self.front = Front(scorer)
         self.control = Front(scorer)
         self.written = lru_cache(256)(self._written)
+
+    def reward(self, answer: str, split: str) -> float:
+        """Score an answer. In training, a sum that earlier updates have sampled is worth less."""
+        reward = self.scorer.reward(answer, split)
+        fit = self.scorer.fit_of(answer)
+        if split != "train" or fit is None:
+            return reward
+        lowest = min(reward, INVALID / 2)  # or the policy would flee to invalid answers
+        return max(lowest, reward - self.repeat_cost * self.repeats.staleness(fit))
 
     def review(self, split: str, answers: list[str]) -> Metrics:
         """Add training answers to the front, and score its most accurate formula on a split."""
@@ -45,6 +57,8 @@ class Search:
         front = self.front
         if split == "train":
             front.add(answers)
+            if self.repeat_cost:
+                self.repeats.add(filter(None, map(self.scorer.fit_of, answers)))
         elif not front.samples:  # an untrained model has only these answers to show
             front = Front(self.scorer)
             front.add(answers)
@@ -98,10 +112,12 @@ class Search:
         """Return what a checkpoint keeps. `chosen` is all that `predict` needs, since it may not have the table."""
         best = self.front.best()
         chosen = best and {"text": best.expression.text(), "constants": list(best.constants), "names": self.names}
-        return {"table": self.table, "front": self.front.stored(), "control": self.control.stored(), "chosen": chosen}
+        fronts = {"front": self.front.stored(), "control": self.control.stored()}
+        return {"table": self.table, **fronts, "repeats": dict(self.repeats.counts), "chosen": chosen}
 
     def restore(self, stored: Json) -> None:
         """Take that up."""
+        self.repeats = Repeats(stored.get("repeats") if stored.get("table") == self.table else None)
         for name, front in {"front": self.front, "control": self.control}.items():
             if name in stored:
                 front.restore(stored[name], is_same_table=stored["table"] == self.table)

@@ -64,7 +64,7 @@ def test_a_law_is_found_written_and_evaluated_on_new_rows(refused, capsys):
 
 def test_a_search_resumes_exactly_and_is_the_same_on_two_processes():
     write_table(noise=0.05)
-    line = *SHORT, "--data.batch_size=2", "--ckpt_path=last"
+    line = *SHORT, "--data.batch_size=2", "--data.repeat_cost=0.2", "--ckpt_path=last"
     whole = fit(*line, name="whole")
     with pytest.raises(SystemExit, match="143"):
         fit(*line, *terminate_after(3))

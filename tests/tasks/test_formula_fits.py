@@ -16,6 +16,7 @@ from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar
 from litpolicy.tasks.symbolic.points import Formula, Points
 from litpolicy.tasks.symbolic.problems import random_expression
 from litpolicy.tasks.symbolic.scoring import Scorer
+from litpolicy.tasks.symbolic.search import Search
 from litpolicy.tasks.symbolic.writing import written
 
 EVERYTHING = Language(("x_1", "x_2"), (*BINARY, *FUNCTIONS), constants=True)
@@ -151,3 +152,16 @@ def test_the_true_formula_of_a_rounded_table_scores_one(name, text):
     columns = [a, b, 2.5 * a**0.4 / b**0.5] if name == "power_law" else [b, 7 * np.exp(-0.01 * b)]
     np.savetxt("table.csv", np.stack(columns, 1), "%.6g", ",")
     assert SymbolicData("table.csv", constants=True, length_cost=0).r2([f'{text}"'], ["test"])[0] > 0.99999
+
+
+def test_a_repeated_sum_earns_less_in_training_alone_and_after_a_restart_too():
+    first, second = (Search(Scorer(EVERYTHING, points_of("x_1*x_2"), 0), ["a", "b", "y"], 1, 0.2) for _ in range(2))
+    fresh = {split: first.reward('x_1 + x_2"', split) for split in ("train", "val")}
+    first.review("train", ['x_1 + x_2"', 'x_2+x_1"', "broken"])
+    first.review("control", ['x_1 + x_2"'])
+    second.restore(first.stored())
+    for search in (first, second):
+        assert search.reward('x_1 + x_2"', "train") == pytest.approx(fresh["train"] - 0.2 * np.log(3))
+        assert search.reward('x_1 + x_2"', "val") == fresh["val"]
+    first.review("train", ['x_1"'] * 1000)
+    assert first.reward('x_1"', "train") == -0.5 > first.reward("broken", "train")
