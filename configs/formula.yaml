@@ -29,7 +29,7 @@ data:
     max_test_rows: 1
 trainer:
   accelerator: cpu  # the time goes into fitting constants
-  max_steps: 8000
+  max_epochs: -1
   max_time: "00:00:09:00"
   val_check_interval: 20
   check_val_every_n_epoch: null  # count the interval across epochs

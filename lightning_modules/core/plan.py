@@ -3,6 +3,7 @@
 import math
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
 
 from litpolicy.datamodules.base import Data
 from litpolicy.runtime.messages import counted
@@ -16,6 +17,8 @@ def plan(trainer: Trainer, data: Data, total_updates: int | None) -> str:
         length = f"no fixed end, with {counted(per_epoch, 'update')} in an epoch of {rows}"
     else:
         length = f"{counted(total_updates, 'update')}, which is {total_updates / per_epoch:.3g} epochs of {rows}"
+    if any(isinstance(callback, Timer) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        length += ", or until trainer.max_time"
     return f"Plan: {length}; {_validation(trainer, data, per_epoch, total_updates or math.inf)}."
 
 

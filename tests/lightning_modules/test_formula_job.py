@@ -30,7 +30,7 @@ def front(run):
 
 def test_a_law_is_found_written_and_evaluated_on_new_rows(refused, capsys):
     write_table()
-    run = fit(*LINE, "--model.num_generations=100", "--trainer.max_steps=30")
+    run = fit(*LINE, "--model.num_generations=100")
     facts = report(run)
     assert facts["updates"] < 30
     assert facts["warnings"] == []

@@ -157,9 +157,10 @@ def test_trainer_flags_do_what_they_say(flags, updates):
     assert report(fit(*SMALL_IQL, *flags))["updates"] == updates
 
 
-def test_max_time_ends_the_run_with_an_export():
+def test_max_time_ends_the_run_with_an_export(capsys):
     run = fit(*SMALL_IQL, "--trainer.max_epochs=-1", "--trainer.max_time=00:00:00:01")
     assert report(run / "export")["updates"] > 0
+    assert "or until trainer.max_time" in capsys.readouterr().out
 
 
 def test_validation_follows_its_interval_and_its_limit():

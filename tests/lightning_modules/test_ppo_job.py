@@ -15,7 +15,7 @@ from support.jobs import on_two_processes
 from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import cli, fit, report, scalars, weights
 
-FREE_ANSWERS = "--data.grammar=false", "--data.search=false", "--data.control=false"
+FREE_ANSWERS = "--data.grammar=false", "--data.search=false", "--data.control=false", "--data.repeat_cost=0"
 
 
 @pytest.fixture
