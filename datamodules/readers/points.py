@@ -82,10 +82,10 @@ def input_columns(table: Table, names: dict[str, str]) -> dict[str, Array]:
     """Read the columns that a formula's variables stand for."""
     missing = [name for name in names.values() if column_key(name) not in table.frame.columns]
     require(not missing, f"The formula needs {listing(missing)}, but {table.name} has: {listing(table.frame.columns)}.")
-    return {variable: _finite_numbers(table, column_key(name)) for variable, name in names.items()}
+    return {variable: _finite_numbers(table, column_key(name), "") for variable, name in names.items()}
 
 
-def _finite_numbers(table: Table, name: str) -> Array:
+def _finite_numbers(table: Table, name: str, way_out: str = ", or choose columns with data.inputs") -> Array:
     values = read_numbers(table.frame[name])
     bad = ~(np.abs(values) < 1e150)
     if not bad.any():
@@ -98,4 +98,4 @@ def _finite_numbers(table: Table, name: str) -> Array:
         fault = f"is '{brief(cells.iloc[row], 40)}', not a number"
     else:
         fault = f"is '{brief(cells.iloc[row], 40)}', over the limit of 1e150"
-    raise UsageError(f"{table.where(row)}: '{name}' {fault}. Correct it, or choose columns with data.inputs.")
+    raise UsageError(f"{table.where(row)}: '{name}' {fault}. Correct it{way_out}.")

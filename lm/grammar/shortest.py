@@ -40,7 +40,7 @@ def fewest_tokens(source: str, vocabulary: "LLTokenizer", wanted: int) -> int | 
     by_bytes = LLMatcher(LLTokenizer(TokenizerWrapper(_Bytes())), source, log_level=0)
     if by_bytes.is_error():  # it names tokens of the model's
         return None
-    counts = []
+    counts: list[int] = []
     for text in _shorter_texts(by_bytes):
         if text is None:
             if not counts:

@@ -9,6 +9,7 @@ from litpolicy.runtime.types import Json
 from .points import Formula, Points
 
 MAX_TITLE = 180
+COLOURS = {"train": "C0", "val": "C1", "test": "C2"}
 
 
 def plot_fit(formula: Formula, points: dict[str, Points], names: list[str], title: str, file: Path) -> None:
@@ -21,7 +22,7 @@ def plot_fit(formula: Formula, points: dict[str, Points], names: list[str], titl
     for split, part in reversed(points.items()):
         shown = part[:: 1 + len(part.target) // 2000]
         across = shown.inputs["x_1"] if has_one_input else formula.predict(shown)
-        axes.scatter(across, shown.target, s=24 if split == "train" else 8, label=split)
+        axes.scatter(across, shown.target, s=24 if split == "train" else 8, color=COLOURS[split], label=split)
     line = np.linspace(axes.dataLim.x0, axes.dataLim.x1, 300)
     heights = formula.predict(Points({"x_1": line}, line)) if has_one_input else line
     axes.plot(line, heights, "k", linewidth=1)
@@ -42,10 +43,10 @@ def plot_front(entries: list[Json], baselines: Json, file: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4.4), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for split in ("train", "val", "test"):
+    for split, colour in COLOURS.items():
         if f"{split}_r2" in entries[0]:
             heights = [unexplained(entry[f"{split}_r2"]) for entry in entries]
-            axes.plot([entry["size"] for entry in entries], heights, "o-", label=split)
+            axes.plot([entry["size"] for entry in entries], heights, "o-", color=colour, label=split)
     for (name, scores), style in zip(baselines.items(), ("--", ":"), strict=False):
         axes.axhline(unexplained(scores["best_r2"]), color="grey", linestyle=style, label=f"{name} (test)")
     axes.set(yscale="log", xlabel="size", ylabel="1 − R²", title="Accuracy against complexity")

@@ -60,7 +60,7 @@ def test_a_bad_table(refused, frame, expected):
         ("--early_stopping.monitor=test/sharpe", "not a validation metric"),
         ("--early_stopping.monitor=val/profit", "sharpe"),
         ("--ckpt_path=none.ckpt", "none.ckpt does not exist"),
-        ("--config=iqll.yaml", "The shipped ones are: dpo.yaml, grpo.yaml, grpo_qwen.yaml"),
+        ("--config=iqll.yaml", "The shipped ones are: dpo.yaml, formula.yaml, grpo.yaml"),
         ("--data=TraderData", "IQL cannot learn from TraderData. Use --data MarketData"),
         ("--name=../up", "plain folder name"),
     ],
