@@ -19,7 +19,7 @@ from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
-from litpolicy.lm.chat.template import check_variables
+from litpolicy.lm.chat.template import check_variables, with_plain_values
 from litpolicy.lm.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
@@ -100,7 +100,7 @@ class LanguageAlgorithm(HeldModel):
         grammar: GrammarSpec | None = None,
         evaluate_before: bool = True,
         chat_template: str | None = None,
-        chat_template_kwargs: Json | None = None,
+        chat_template_kwargs: dict | None = None,  # type: ignore[type-arg]  # within `Any`, "no" becomes false
         trust_remote_code: bool = False,
         allow_changed_data: bool = False,
     ) -> None:
@@ -127,7 +127,7 @@ class LanguageAlgorithm(HeldModel):
             max_tokens_per_pass=max_tokens_per_pass,
             gradient_checkpointing=gradient_checkpointing,
             chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
+            chat_template_kwargs=chat_template_kwargs and with_plain_values(chat_template_kwargs),
             trust_remote_code=trust_remote_code,
         )
         self.lm = LanguageModel(settings, self.warnings)

@@ -56,6 +56,15 @@ def check_variables(variables: Json, name: str) -> None:
     require(not reserved, f"{name} is for the template's own variables, and cannot set {listing(reserved)}.")
 
 
+def with_plain_values(variables: Json) -> Json:
+    """Read `true`, `false`, `null` and whole numbers, which a flag for a single variable gives as text."""
+    plain = re.compile(r"true|false|null|0|-?[1-9][0-9]{0,17}", re.IGNORECASE)
+    return {
+        name: json.loads(value.lower()) if isinstance(value, str) and plain.fullmatch(value) else value
+        for name, value in variables.items()
+    }
+
+
 @cache
 def with_date(template: str, day: date) -> str:
     """Make a chat template's `strftime_now` give the start of a day. A function cannot be passed to it."""

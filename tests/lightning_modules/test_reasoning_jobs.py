@@ -94,6 +94,14 @@ def test_completions_are_parsed_as_trl_parses_them_where_the_tokenizer_says_how(
     assert (expected["content"], seen[0][1]) == ("10", "10")
 
 
+def test_template_variables_keep_their_text_and_can_be_set_one_by_one():
+    flags = '--model.chat_template_kwargs={"a": "no", "b": ["007"]}', "--model.chat_template_kwargs.c=false"
+    run = fit(*sft_line(save_model(), write_rows(chats())), *flags, "--trainer.max_steps=1")
+    cli("export", f"--config={run}/config.yaml", "--output=again")
+    for folder in (run / "export", Path("again")):
+        assert "'a': 'no', 'b': ['007'], 'c': False" in (folder / "README.md").read_text()
+
+
 def test_template_variables_reach_the_prompts_and_a_rows_own_win():
     rows = [
         {**row, "chat_template_kwargs": {"enable_thinking": True} if row["number"] % 2 else None} for row in prompts()
