@@ -37,7 +37,7 @@ from litpolicy.tasks.user_code.importing import Importer
 
 from . import display
 from .agent import Agent, find_agent
-from .grammars import find_grammar
+from .grammars import find_grammar, warn_of_reasoning
 from .held_model import HeldModel
 from .watching.preview import preview_rows
 from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
@@ -224,6 +224,8 @@ class LanguageAlgorithm(HeldModel):
         if self._has_rows:
             self.prepare_rows()
             self.data.setup(stage)
+        if stage == "fit" and self.lm.grammar is not None:
+            warn_of_reasoning(self.lm.grammar, self.lm, self.data)
         if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
             log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
         if not self.lm.is_loaded:

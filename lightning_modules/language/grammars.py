@@ -28,14 +28,13 @@ def find_grammar(
     grammar.require_room(stops.max_new_tokens)
     for warning in grammar.warnings:
         lm.warnings.add(warning)
-    _warn_of_reasoning(grammar, lm, data)
     if given is None:
         log.info(f"Answers are held to {name}. For free answers, set model.grammar to {{}}.")
     return grammar
 
 
-def _warn_of_reasoning(grammar: Grammar, lm: LanguageModel, data: TextRows) -> None:
-    """Warn if the template opens the reasoning, and the grammar has no way to close it."""
+def warn_of_reasoning(grammar: Grammar, lm: LanguageModel, data: TextRows) -> None:
+    """Warn if the template opens the reasoning, and the grammar has no way to close it. It reads a training row."""
     example = data.prompt_format()
     if not lm.tokeniser.is_chat(example):
         return

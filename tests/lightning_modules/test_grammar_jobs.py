@@ -10,7 +10,7 @@ from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS
 from support.grammars import GRAMMARS, held_to
 from support.jobs import on_two_processes
-from support.models import CHATML, grpo_line, ppo_line, prompts, save_model, write_rows
+from support.models import CHATML, chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
 from support.running import cli, fit, report, scalars
 
 KL = "--model.kl_coef=0.1", "--trainer.max_steps=2"
@@ -106,3 +106,13 @@ def test_a_grammar_that_never_closes_the_reasoning_is_warned_of(pattern, warns):
     line = *grpo_line(save_model(), write_rows(prompts())), "--model.chat_template=thinking.jinja"
     run = fit(*line, f"--model.grammar.regex={pattern}", "--model.max_new_tokens=16", "--trainer.max_steps=1")
     assert any("never closes it with </think>" in warning for warning in report(run)["warnings"]) == warns
+
+
+def test_a_run_under_a_grammar_is_used_on_files_without_training_rows():
+    run = fit(*sft_line(save_model(), write_rows(chats())), *held_to("regex"), "--trainer.max_steps=1")
+    stored = f"--config={run}/config.yaml"
+    cli("predict", stored, f"--data.path={write_rows(prompts()[:2], 'asked.jsonl')}", "--output=out.jsonl")
+    answers = pd.read_json("out.jsonl", lines=True, dtype=False)["answer"]
+    assert [bool(GRAMMARS["regex"][1](answer)) for answer in answers] == [True, True]
+    cli("test", stored, f"--data.path={write_rows(chats()[:2], 'test.jsonl')}", "--output=scored.jsonl")
+    assert len(pd.read_json("scored.jsonl", lines=True)) == 2
