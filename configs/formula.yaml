@@ -10,7 +10,7 @@ model:
     lr_decay: constant
     num_generations: 250
     top_share: 0.1
-    kl_coef: 0.02  # the untrained model is nearly uniform, so this keeps the search wide
+    kl_coef: 0.02  # pulls towards the starting odds, which keeps the search wide
     max_new_tokens: 64
     eval_generations: 0
     evaluate_before: false  # the control says what no training finds

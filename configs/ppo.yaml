@@ -1,5 +1,6 @@
 # PPO for symbolic regression. As it is, plain GPT-2 learns on generated points of Nguyen-1; add --data.path for your
-# own table. Its answers are held to the task's grammar. formula.yaml finds far more. Times and results are in docs/results.md.
+# own table. Its answers are held to the task's grammar. formula.yaml finds far more. Times and results are in
+# docs/results.md.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.PPO

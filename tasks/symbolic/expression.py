@@ -124,6 +124,11 @@ def parse(text: str, language: Language, *, is_our_own: bool = False) -> Express
     return Expression(tree, size, constants) if constants <= slack * MAX_CONSTANTS else None
 
 
+def parse_stored(text: str, variables: Iterable[str]) -> Expression | None:
+    """Parse an expression that we wrote ourselves, which may use any operator."""
+    return parse(text, Language(tuple(variables), (*BINARY, *FUNCTIONS), constants=True), is_our_own=True)
+
+
 def _size(node: ast.expr, operators: tuple[str, ...], leaves: set[str], depth: int) -> int:
     """Count a tree's nodes. Raise `ValueError` for any that is not allowed, or is deeper than `depth`."""
     children: list[ast.expr]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from litpolicy.runtime.types import Json
 
 from .constants import EXACT_ERROR, THOROUGH, ConstantFitter, Fit
-from .expression import BINARY, FUNCTIONS, Language, parse
+from .expression import parse_stored
 from .points import Formula, Points
 from .scoring import Scorer, formula_of
 from .simplifying import simpler_sums
@@ -150,8 +150,7 @@ class Front:
 
 def stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
     """Parse a stored formula's terms. There are none if it needs a variable that the points lack."""
-    language = Language(tuple(points.inputs), (*BINARY, *FUNCTIONS), constants=True)
-    expressions = [parse(text, language, is_our_own=True) for text in texts]
+    expressions = [parse_stored(text, points.inputs) for text in texts]
     trees = [expression.tree for expression in expressions if expression is not None]
     return tuple(map(Term.of, trees)) if len(trees) == len(texts) else ()
 

@@ -10,7 +10,7 @@ import numpy as np
 from litpolicy.runtime.types import Array, Json, Metrics
 
 from .constants import THOROUGH, ConstantFitter, Effort
-from .expression import BINARY, FUNCTIONS, Language, parse
+from .expression import parse_stored
 from .findings import described, review_metrics, write_expressions
 from .fitting import INVALID
 from .front import Front
@@ -132,7 +132,7 @@ class Chosen:
 
     def __init__(self, stored: Json) -> None:
         names = {f"x_{number}": name for number, name in enumerate(stored["names"][:-1], 1)}
-        expression = parse(stored["text"], Language(tuple(names), (*BINARY, *FUNCTIONS), True), is_our_own=True)
+        expression = parse_stored(stored["text"], names)
         assert expression is not None
         used = {node.id for node in ast.walk(expression.tree) if isinstance(node, ast.Name)}
         self.columns = {variable: name for variable, name in names.items() if variable in used}
