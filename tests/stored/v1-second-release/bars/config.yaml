@@ -1,0 +1,120 @@
+format_version: 1
+name: bars
+seed_everything: 42
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 4
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 2
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litpolicy.lightning_modules.IQL
+  init_args:
+    dropout: 0.0
+    expectile: 0.9
+    temperature: 10.0
+    max_weight: 100.0
+    policy_update_freq: 1
+    sparsity:
+    - 1.3
+    - 1.8
+    - 2.4
+    hidden_dim: 8
+    num_layers: 2
+    gamma: 0.0
+    tau: 0.01
+    reward_normalisation: std
+    reward_scale: null
+    lr: 0.003
+    weight_decay: 0.5
+    max_grad_norm: null
+    allow_changed_data: false
+    init_from: null
+data:
+  class_path: litpolicy.datamodules.MarketData
+  init_args:
+    path: bars.csv
+    columns: null
+    features: null
+    known_at_decision: null
+    trusted_columns: null
+    level_columns: null
+    time_format: null
+    encoding: null
+    decimal: null
+    history_length: 2
+    show_costs: true
+    all_actions: true
+    evidence_level: 0.05
+    max_gap: 3.0
+    stakes:
+    - 0.0005
+    - 0.001
+    - 0.002
+    max_exposure: 0.2
+    fee_rate: 0.07
+    fee_exponent: 1.0
+    risk_lambda: 0.0
+    soft_dd_penalty: 0.0
+    soft_dd_limit: 0.2
+    behavioral_temperature: 1.0
+    restart_drawdown: 0.3
+    episode_span_days: 30.0
+    episode_stride_days: 30.0
+    val_fraction: 0.2
+    test_fraction: 0.2
+    embargo: null
+    folds: 1
+    fold: null
+    generated_rows: 120000
+    planted_edge: 0.06
+    batch_size: 16
+    seed: null
+early_stopping:
+  monitor: val/q_loss
+  patience: null
+  mode: null
+  min_delta: 0.0
+checkpoints:
+  every_minutes: 15.0
+export:
+  merge_lora: false
+  repo_id: null
+  private: true
+working_folder: /tmp/project

@@ -1,0 +1,100 @@
+format_version: 1
+name: episodes
+seed_everything: 42
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 4
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 2
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litpolicy.lightning_modules.IQL
+  init_args:
+    dropout: 0.0
+    expectile: 0.7
+    temperature: 3.0
+    max_weight: 100.0
+    policy_update_freq: 1
+    sparsity: null
+    hidden_dim: 8
+    num_layers: 2
+    gamma: 0.99
+    tau: 0.02
+    reward_normalisation: std
+    reward_scale: null
+    lr: 0.003
+    weight_decay: 0.0001
+    max_grad_norm: null
+    allow_changed_data: false
+    init_from: null
+data:
+  class_path: litpolicy.datamodules.TransitionData
+  init_args:
+    path: episodes.csv
+    one_step: false
+    raw_columns: false
+    env_id: null
+    use_env: true
+    columns: null
+    time_format: null
+    encoding: null
+    decimal: null
+    action_type: auto
+    exact_actions: false
+    action_range: null
+    val_episodes: 20
+    test_episodes: 100
+    estimate_gamma: 0.99
+    generated_steps: 100000
+    val_fraction: 0.1
+    test_fraction: 0.1
+    batch_size: 16
+    seed: null
+early_stopping:
+  monitor: null
+  patience: 8
+  mode: null
+  min_delta: 0.0
+checkpoints:
+  every_minutes: 15.0
+export:
+  merge_lora: false
+  repo_id: null
+  private: true
+working_folder: /tmp/project

@@ -1,0 +1,45 @@
+"""Runs that the last release of format 1 stored. `make_runs.py` beside them says how they were made."""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from support.running import ROOT, cli, report
+
+STORED = ROOT / "tests/stored/v1-second-release"
+MAKER = runpy.run_path(str(STORED / "make_runs.py"))
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/v1/model", "model")
+    for file in [*Path().glob("*/export/adapter_config.json"), *Path().glob("*/config.yaml")]:
+        file.write_text(file.read_text().replace("/tmp/project", str(tmp_path)))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("mine", None)
+
+
+@pytest.mark.parametrize("name", MAKER["RUNS"])
+def test_a_run_predicts_scores_and_trains_on_as_that_release_did(capsys, name):
+    run = Path(name)
+    before = report(run)
+    cli("predict", f"--config={run}/config.yaml", "--output=now.jsonl")
+    now, then = (pd.read_json(file, lines=True) for file in ("now.jsonl", run / "predicted.jsonl"))
+    pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-5)
+    capsys.readouterr()
+    cli("test", f"--config={run}/config.yaml")
+    scores = before["results"]["test"]
+    metric = next(key for key in ("loss", "sampled_reward", "best_r2", "q_loss") if key in scores)
+    assert f" {scores[metric]:.4g}" in capsys.readouterr().out
+    cli("fit", f"--config={run}/config.yaml", *MAKER["LONGER"])
+    expected = json.loads((run / "resumed.json").read_text())
+    after = report(run)
+    assert {key: after["results"]["train"][key] for key in expected} == pytest.approx(expected, 1e-3, 1e-5)
+    assert after["dataset"]["splits"] == before["dataset"]["splits"]
