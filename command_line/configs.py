@@ -10,8 +10,9 @@ import yaml
 from litpolicy.datamodules.readers.encodings import encoding_of
 from litpolicy.datamodules.readers.records import MAX_NESTING
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.runtime.formats import check_version
+from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Json
 
 SHIPPED = Path(__file__).parents[1] / "configs"
@@ -50,7 +51,9 @@ def read_config(file: Path, name: str) -> tuple[str, Json]:
     require(isinstance(content, dict), f"{name} must hold keys such as model, data and trainer.")
     empty = [key for key in SECTIONS if content.get(key, {}) is None]
     require(not empty, f"{name}: {listing(empty)} has nothing under it. Remove that line, or indent its keys.")
-    check_version("config", content.get("format_version", 1), name)
+    if content.get("format_version", VERSIONS["config"]) != VERSIONS["config"]:
+        upgrade("config", content, name)
+        text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
     return text + "\n", content
 
 

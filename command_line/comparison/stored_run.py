@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from litpolicy.errors import UsageError, listing, require
-from litpolicy.runtime.formats import check_version, without_secrets
+from litpolicy.runtime.formats import without_secrets
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Json, Metrics
 
 REPORT = "train_report.json"
@@ -89,7 +90,7 @@ def _read(folder: Path) -> StoredRun:
         report = dict(json.loads(file.read_text("utf-8")))
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"{file} cannot be read as a report.") from error
-    check_version("report", report.get("format_version"), file)
+    upgrade("report", report, file)
     fields = {"algorithm": str, "updates": int, "config": dict, "dataset": dict, "results": dict}
     lacking = [name for name, kind in fields.items() if not isinstance(report.get(name), kind)]
     require(not lacking, f"{file} is damaged: it lacks {listing(lacking)}.")

@@ -8,7 +8,7 @@ import pandas as pd
 from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.tables import Table, read_table
 from litpolicy.errors import require
-from litpolicy.runtime.formats import check_version
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.states import States
 
@@ -59,6 +59,6 @@ def _exported_schema(export: str | Path) -> Schema:
     file = Path(export) / "config.json"
     require(file.is_file(), f"{export} is not an export: it has no config.json.")
     config = json.loads(file.read_text("utf-8"))
-    check_version("export", config.get("format_version"), file)
+    upgrade("export", config, file)
     require("schema" in config["data"], f"{export} was not trained on a market.")
     return Schema.from_dict(config["data"]["schema"])

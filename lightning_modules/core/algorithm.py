@@ -21,8 +21,9 @@ from torch import Tensor
 from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
 from litpolicy.runtime.arguments import constructor_arguments
-from litpolicy.runtime.formats import VERSIONS, check_version
+from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.messages import Warnings, log
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.seeds import derive_seed, run_seed
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
@@ -420,8 +421,8 @@ class Algorithm(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Refuse a checkpoint that does not fit this run, and in `fit` take up its position."""
-        stored = checkpoint.get("litpolicy", {})
-        check_version("checkpoint", stored.get("format_version"), "The file given as ckpt_path")
+        upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
+        stored = checkpoint["litpolicy"]
         name = type(self).__name__
         require(stored["algorithm"] == name, f"The checkpoint is from {stored['algorithm']}, not {name}.")
         require_same_settings(checkpoint, self.fixed_settings(), self.arguments)

@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.formats import replacing
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.process import hand_back_freed_memory
 from litpolicy.runtime.types import Checkpoint
 
@@ -30,6 +31,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     checkpoint = _intact(path)
     if checkpoint is None:
         raise UsageError(f"{path} is damaged, or is not a litpolicy checkpoint.{way_back(path)}")
+    upgrade("checkpoint", checkpoint, path)
     shards = shards_of(checkpoint)
     missing = shards and shards.missing()
     if missing:

@@ -10,7 +10,7 @@ from litpolicy.runtime.types import Checkpoint, Json
 
 from .lightning_internals import write_loop_state
 
-READERS_VERSION = 2  # raised whenever a release reads some file in another way than the one before
+READERS_VERSION = 3  # raised whenever a release reads some file in another way than the one before
 CHANGED_DATA = (
     "The run went on with other rows than it began with, so rows that are now held out may have been trained on."
 )

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, read_checkpoint
-from litpolicy.runtime.formats import check_version
 from litpolicy.runtime.types import Checkpoint
 
 
@@ -24,7 +23,6 @@ def earlier_checkpoint(name: str, algorithm: str, data: str) -> Checkpoint:
     )
     checkpoint = read_checkpoint(files[0])
     stored = checkpoint["litpolicy"]
-    check_version("checkpoint", stored.get("format_version"), files[0])
     require(
         stored["algorithm"] == algorithm, f"model.init_from: {name} is from {stored['algorithm']}, not {algorithm}."
     )

@@ -15,7 +15,8 @@ from litpolicy.datamodules.offline import Spaces
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.transitions.tables.raw_columns import RawColumn, encode_rows, stored_columns
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.runtime.formats import VERSIONS, check_version, write_json
+from litpolicy.runtime.formats import VERSIONS, write_json
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Json, Metrics
 
 from .networks import MLPs, Scaler
@@ -181,7 +182,7 @@ def load_policy(folder: str | Path) -> Policy:
     folder = Path(folder)
     try:
         config = json.loads((folder / "config.json").read_text("utf-8"))
-        check_version("export", config.get("format_version"), folder)
+        upgrade("export", config, folder)
         tensors = load_file(folder / "model.safetensors")
         layers = [(tensors[f"layers.{i}.weight"], tensors[f"layers.{i}.bias"]) for i in range(len(tensors) // 2)]
         bounds = config.get("action_low"), config.get("action_high")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, require
-from litpolicy.runtime.formats import check_version
 from litpolicy.runtime.messages import Warnings, bar_options
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Json
 
 from .location import Location, locate
@@ -136,7 +136,7 @@ def find_source(
         named = locate(name, revision, warnings)
         export = named.json(EXPORT_FILE)
         if export is not None:
-            check_version("export", export.get("format_version"), name)
+            upgrade("export", export, name)
         adapter = named.json("adapter_config.json")
         require(adapter is None or adapter.get("peft_type") == "LORA", f"{name} is an adapter, but not a LoRA one.")
     base = name if adapter is None else str(adapter.get("base_model_name_or_path"))

@@ -15,8 +15,8 @@ from litpolicy.lm.classifier import RewardFormat
 from litpolicy.lm.hub.location import locate
 from litpolicy.lm.hub.source import EXPORT_FILE, quiet_bars, without_hub_kernels
 from litpolicy.lm.tokenising import Example, Tokeniser
-from litpolicy.runtime.formats import check_version
 from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.migrations import upgrade
 
 from .signature import completion_text
 
@@ -73,7 +73,7 @@ class ClassifierReward(ModelReward):
             export = self._location.json(EXPORT_FILE) or {}
         self._format = None
         if "reward_format" in export:
-            check_version("export", export.get("format_version"), name_or_path)
+            upgrade("export", export, name_or_path)
             require(include_prompt, f"model.rewards: {name_or_path} was trained with the prompt, so it must read it.")
             self._format = RewardFormat(**export["reward_format"])
             self.__name__ = "reward_model" if self.__name__ == "export" else self.__name__

@@ -35,7 +35,7 @@ def test_the_run_folder_holds_what_is_promised(run):
 
     facts = report(run)
     assert facts == report(run / "export")
-    assert (facts["format_version"], facts["algorithm"], facts["updates"], facts["device"]) == (1, "IQL", 10, "cpu")
+    assert (facts["format_version"], facts["algorithm"], facts["updates"], facts["device"]) == (2, "IQL", 10, "cpu")
     assert 0 < facts["seconds_per_update"] < facts["training_time_seconds"]
     baselines = {"logistic", "stay_out", "always_up", "random", "behaviour", "behaviour_cloning"}
     assert set(facts["results"]["baselines"]) == baselines

@@ -78,17 +78,24 @@ def write_inputs():
     tables = {
         "points": {"x": x, "y": x**2.5 / (1 + x) + random.normal(0, 0.1, 30)},
         "bars": {
-            **{"time": pd.date_range("2025-01-01", periods=200, freq="5min"), "open": opening, "close": close},
-            **{"high": np.maximum(opening, close) + 0.1, "low": np.minimum(opening, close) - 0.1},
+            "time": pd.date_range("2025-01-01", periods=200, freq="5min"),
+            "open": opening,
+            "close": close,
+            "high": np.maximum(opening, close) + 0.1,
+            "low": np.minimum(opening, close) - 0.1,
         },
         "episodes": {
-            **{"episode": np.repeat(np.arange(30), lengths), "obs_0": random.normal(size=steps)},
-            **{"action": random.integers(0, 2, steps), "reward": random.normal(size=steps)},
+            "episode": np.repeat(np.arange(30), lengths),
+            "obs_0": random.normal(size=steps),
+            "action": random.integers(0, 2, steps),
+            "reward": random.normal(size=steps),
             "terminal": np.isin(np.arange(steps), lengths.cumsum() - 1).astype(int),
         },
         "offers": {
-            **{"customer_id": random.integers(0, 150, 300), "age": random.integers(18, 80, 300)},
-            **{"plan": random.choice(["Basic", "basic", "Plus"], 300), "offer": random.choice(["call", "none"], 300)},
+            "customer_id": random.integers(0, 150, 300),
+            "age": random.integers(18, 80, 300),
+            "plan": random.choice(["Basic", "basic", "Plus"], 300),
+            "offer": random.choice(["call", "none"], 300),
             "reward": random.normal(size=300),
         },
     }

@@ -1,0 +1,1 @@
+"""Upgrades that are to be folded into `migrations.py`."""
