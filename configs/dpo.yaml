@@ -8,7 +8,6 @@ model:
     lora:
       r: 16
       alpha: 32
-    lr: 3.0e-4
     warmup_steps: 5
     max_new_tokens: 32
 data:

@@ -9,7 +9,6 @@ model:
     lora:
       r: 16
       alpha: 32
-    lr: 3.0e-4
     lr_decay: constant
     num_generations: 8
     temperature: 0.8

@@ -8,7 +8,6 @@ model:
     lora:
       r: 16
       alpha: 32
-    lr: 5.0e-4
     warmup_steps: 5
     center_rewards_coefficient: 0.01
 data:

@@ -45,12 +45,13 @@ class DPO(PreferenceAlgorithm):
         loss_type: One loss, or a list of them to add up.
         loss_weights: One for each loss. Unset: all 1.
         label_smoothing: For the robust loss, the share of pairs that are taken to be labelled the wrong way round.
-        lr: The peak learning rate. An adapter needs 10 to 100 times the default.
         val_answers: How many validation prompts are answered, for the task's metrics and for TensorBoard.
         test_answers: How many test prompts are. Where the task has no metrics, only the four that are shown.
     """
 
     metric_names = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward")
+    lr_for_all_weights = 1e-6
+    lr_for_an_adapter = 3e-4
 
     def __init__(
         self,
@@ -60,12 +61,11 @@ class DPO(PreferenceAlgorithm):
         loss_type: Loss | list[Loss] = "sigmoid",
         loss_weights: list[float] | None = None,
         label_smoothing: float = 0.0,
-        lr: float = 1e-6,
         val_answers: int = 8,
         test_answers: int = 256,
         **settings: Any,
     ) -> None:
-        super().__init__(model_name_or_path, lr=lr, **settings)
+        super().__init__(model_name_or_path, **settings)
         names = [loss_type] if isinstance(loss_type, str) else loss_type
         weights = [1.0] * len(names) if loss_weights is None else loss_weights
         require(0 < beta < math.inf, "model.beta must be above 0.")

@@ -30,6 +30,7 @@ class RewardModel(Scorer):
     """
 
     metric_names = ("loss", "accuracy", "margin", "mean_score")
+    lr_for_an_adapter = 5e-4
 
     def __init__(self, model_name_or_path: str, *, center_rewards_coefficient: float = 0.0, **settings: Any) -> None:
         super().__init__(model_name_or_path, **settings)

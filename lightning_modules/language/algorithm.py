@@ -54,7 +54,9 @@ class LanguageAlgorithm(HeldModel):
         lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers)
             and any other setting of PEFT's LoraConfig.
         quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
-        lr: The peak learning rate.
+        lr: The peak learning rate. Unset: one that suits what is trained. For all weights and for an adapter, it is
+            2e-5 and 2e-4 in SFT, 1e-6 and 3e-4 in DPO, 2e-5 and 5e-4 in a reward model, and 2e-6 and 3e-4 in GRPO
+            and PPO.
         warmup_steps: Updates over which the rate rises to its peak.
         lr_decay: How it then falls to 0.
         optimizer: adafactor keeps almost no state, which halves the memory of training all weights.
@@ -77,6 +79,8 @@ class LanguageAlgorithm(HeldModel):
     """
 
     data_type = TextRows
+    lr_for_all_weights = 2e-5
+    lr_for_an_adapter = 2e-4
     grammar_use = "scored"  # what the model card says was done under a grammar
 
     def __init__(
@@ -86,7 +90,7 @@ class LanguageAlgorithm(HeldModel):
         revision: str | None = None,
         lora: Json | None = None,
         quantization: Literal["nf4"] | None = None,
-        lr: float = 2e-5,
+        lr: float | None = None,
         warmup_steps: int = 0,
         lr_decay: Decay = "linear",
         optimizer: Literal["adamw", "adafactor"] = "adamw",
@@ -104,6 +108,8 @@ class LanguageAlgorithm(HeldModel):
         trust_remote_code: bool = False,
         allow_changed_data: bool = False,
     ) -> None:
+        if lr is None:
+            lr = self.lr_for_all_weights if lora is None else self.lr_for_an_adapter
         super().__init__(lr, max_grad_norm)
         require(warmup_steps >= 0, "model.warmup_steps must be at least 0.")
         require(weight_decay >= 0, "model.weight_decay must be at least 0.")

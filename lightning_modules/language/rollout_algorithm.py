@@ -69,6 +69,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
 
     code_arguments = ("rewards", "tools", "environment_factory", "environment")
     grammar_use = "trained"
+    lr_for_all_weights = 2e-6
+    lr_for_an_adapter = 3e-4
 
     def __init__(
         self,
