@@ -10,7 +10,7 @@ from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks import complaints
 
 from .text.data import TextData
-from .text.shapes import RowReader
+from .text.layouts.shapes import RowReader
 
 
 class PairData(TextData):

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from litpolicy.datamodules.text.data import TextData
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import listing, require
 from litpolicy.runtime.types import Checkpoint, Metrics
@@ -127,6 +128,16 @@ class DPO(PreferenceAlgorithm):
         self._reference.restore(checkpoint["litpolicy"]["reference_log_probs"])
 
     # Rows and answers
+
+    def before_reading(self, data: object) -> None:
+        """Refuse a margin that the user has mapped, since no loss here has one."""
+        super().before_reading(data)
+        if isinstance(data, TextData):
+            mappings = [data.columns, *(source.columns or {} for source in data.sources)]
+            require(
+                not any("margin" in mapping for mapping in mappings),
+                "data.columns.margin would have no effect in DPO. Only a reward model reads it.",
+            )
 
     def prepare_rows(self) -> None:
         """Tokenise each answer after its prompt."""

@@ -1,7 +1,7 @@
 """`TextData`: the user's own conversations, pairs or plain text."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,16 +14,21 @@ from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
 from .base import Converted, TextRows
-from .marks import are_verdicts, is_good
+from .layouts.completeness import check_answers, check_prompt, check_weight
+from .layouts.mapping import require_a_winner, require_used_roles
+from .layouts.marks import are_verdicts, is_good
+from .layouts.shapes import ROLES, RowReader
+from .layouts.solutions import without_solution
+from .layouts.survey import ROWS_LOOKED_AT, Survey
 from .pairs.ratings import PAIR_ROLES
 from .pairs.reader import PairReader
 from .pairs.rows import joining_rated_rows, prompt_stems
+from .pairs.winners import WinnerValue, check_winner_values
 from .pairs.wording import pair_headline, pair_remarks
 from .paths import DataPath, Source
-from .shapes import ROLES, RowReader
 from .sources import RowSource, find_rows, generated_rows
 
-LABELS_LOOKED_AT = 2000  # rows, to tell whether a column called `label` judges the answers
+_ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
 _REJECTED = Remark("their rejected answer is not trained")
 _MAY_BE_BAD = Remark(
     "their label seems to name a class, so it does not keep them from being trained",
@@ -49,8 +54,12 @@ class TextData(TextRows):
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
             completion, text, instruction, input, system, history, tools, chosen, rejected, label and
-            chat_template_kwargs. The role weight names the field that is false or 0 in a turn that is not trained.
-            Preferences also have answers, rating, rank, winner, chosen_rating, rejected_rating and margin.
+            chat_template_kwargs. The role weight names the field or column that is false or 0 in a turn or row that
+            is not trained. Preferences also have answers, rating, rank, winner, chosen_rating, rejected_rating and
+            margin. A role that would have no effect is refused.
+        winner_values: The value of winner that says the first answer is better, that for the second, and perhaps that
+            of a tie. Of two numbers the nearer wins, and halfway is a tie, so [-3, 3] reads a signed scale. Unset: the
+            winner must name an answer's letter, digit or column.
         ignore: Columns, and fields of turns, that are not to be read as any role or mark. Rewards still get them.
         system_prompt: Replaces or adds the system message, or goes before a string prompt. Empty removes it.
         max_length: The most tokens in a row. Unset: the model's limit, up to 4,096.
@@ -75,6 +84,7 @@ class TextData(TextRows):
         subset: str | None = None,
         encoding: str | None = None,
         columns: dict[str, str] | None = None,
+        winner_values: list[WinnerValue] | None = None,
         ignore: list[str] | None = None,
         system_prompt: str | None = None,
         max_length: int | None = None,
@@ -105,10 +115,14 @@ class TextData(TextRows):
         self.remember_arguments()
         self.subset = subset
         self.columns = columns or {}
+        self.winner_values = winner_values
         self.ignore = ignore or []
         self.system_prompt = system_prompt
         self._labels_by_source: dict[Source | None, _Labels] = {}
         self._stems_by_source: dict[Source | None, dict[str, str]] = {}
+        self._surveys: dict[Source | None, Survey] = {}
+        if winner_values is not None:
+            check_winner_values(winner_values)
         roles = TextData.column_roles
         unknown = sorted(set(self.columns) - set(roles))
         require(not unknown, f"data.columns has no role {listing(unknown)}. The roles are: {listing(roles)}.")
@@ -120,6 +134,7 @@ class TextData(TextRows):
         else:
             names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
             rows = find_rows(replace(source, subset=source.subset or self.subset), names, self.file_options)
+        self._surveys.setdefault(source, Survey(rows.rows))
         return joining_rated_rows(rows, self._pair_reader) if self.reading == "pairs" else rows
 
     def generate(self) -> Iterable[Json]:
@@ -128,18 +143,51 @@ class TextData(TextRows):
 
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
+        return self._convert(self._reader(row))
+
+    def _reader(self, row: Json) -> RowReader:
+        """Choose the reader. A single answer is learnt from the better of two, where a column says which that is."""
         if self.reading in ("pairs", "answers"):
-            return self._convert_pairs(row)
-        reader = RowReader(row, self._columns, self.ignore)
+            return self._pair_reader(row)
+        may_be_judged = self.winner_values or {"winner", "chosen", "chosen_rating"} & set(self._columns)
+        if self.reading == "rows" and may_be_judged:
+            reader = self._pair_reader(row)
+            if reader.is_judged():
+                return reader
+        return RowReader(row, self._columns, self.ignore, self._survey)
+
+    def _convert(self, reader: RowReader) -> Converted:
+        """Read a row, and check that nothing which it needs is left out."""
+        converted = self._convert_pairs(reader) if isinstance(reader, PairReader) else self._convert_single(reader)
+        example = converted.example
+        problem = reader.problem
+        if example is not None and (self.reading != "starts" or any(_said(example))):
+            problem = check_prompt(reader, example) or problem
+            if self.reading in ("rows", "pairs"):
+                check_answers(reader, example)
+        if self.reading != "answers":
+            problem = check_weight(reader, by_name=self.reading not in _ONLY_PROMPTS) or problem
+        if problem is not None:
+            return Converted(example, converted.group, problem.reason, problem.remedy)
+        return replace(converted, remarks=(*converted.remarks, *reader.remarks))
+
+    def _convert_single(self, reader: RowReader) -> Converted:
+        example = reader.start(self.system_prompt) if self.reading == "starts" else reader.example(self.system_prompt)
+        if self.reading in _ONLY_PROMPTS:
+            is_prompt_only = example.completion is None and not reader.peek("messages")
+            example, cuts = without_solution(
+                example, has_tools=self.reading != "prompts", is_prompt_only=is_prompt_only
+            )
+            reader.remarks += cuts
         if self.reading == "starts":
-            return Converted(reader.start(self.system_prompt), json.dumps(row, default=str), read=reader.read)
-        example = reader.example(self.system_prompt)
+            return Converted(example, json.dumps(reader.row, default=str), read=reader.read)
         asked = example.asked
         said = _said(example)
         if not "".join(said).strip():
             return Converted(None, "", "they have no prompt or text")
         remarks = [_REJECTED] if reader.cell("rejected") else []
-        if reader.peek("label") not in (None, "") and example.prompt is not None and example.completion:
+        has_label = self.reading == "rows" and reader.peek("label") not in (None, "")
+        if has_label and example.prompt is not None and example.completion:
             if "label" in self._columns or self._labels().are_verdicts:
                 example = replace(example, is_bad=not _verdict(reader.cell("label")))
             elif is_good(reader.peek("label")) is False and self._labels().are_two_valued:
@@ -148,21 +196,21 @@ class TextData(TextRows):
         group = json.dumps(said if len(self.sources) > 1 else asked, default=str)
         return Converted(example, group, remarks=tuple(remarks), read=self.columns_read_by(reader))
 
-    def _convert_pairs(self, row: Json) -> Converted:
-        reader = self._pair_reader(row)
+    def _convert_pairs(self, reader: PairReader) -> Converted:
         example = reader.comparison(self.system_prompt)
         group = json.dumps([" ".join(text.split()) for text in _said(example)] if example else None)
         problem = reader.problem
         if reader.opening is not None and not reader.opening.is_marked:
-            group = self._prompt_stems().get(reader.opening.text) or json.dumps(row, default=str)
+            group = self._prompt_stems().get(reader.opening.text) or json.dumps(reader.row, default=str)
         elif example is not None and not "".join(_said(example)).strip():
             problem = problem or Remark("they have no prompt")
         if problem is not None:
             return Converted(example, group, problem.reason, problem.remedy)
-        return Converted(example, group, remarks=tuple(reader.remarks), read=self.columns_read_by(reader))
+        remarks = (_REJECTED,) if self.reading == "rows" else ()
+        return Converted(example, group, remarks=remarks, read=self.columns_read_by(reader))
 
     def _pair_reader(self, row: Json) -> PairReader:
-        return PairReader(row, self._columns, self.ignore)
+        return PairReader(row, self._columns, self.ignore, self._survey, self.winner_values)
 
     def _prompt_stems(self) -> dict[str, str]:
         source = self._source_being_read
@@ -173,6 +221,32 @@ class TextData(TextRows):
     def columns_read_by(self, reader: RowReader) -> set[str] | None:
         """Name the columns that were read, unless a subclass's own code may read any."""
         return reader.read if type(self) is TextData else None
+
+    def setup(self, stage: str) -> None:
+        """Check that training uses every role that is mapped. A file that is only scored or answered may lack some."""
+        super().setup(stage)
+        if stage != "fit" or type(self).convert is not TextData.convert:  # a subclass may read roles in its own way
+            return
+        sources: list[Source | None] = [*self.sources] or [None]
+        own = {source: source.columns for source in self.sources if source.columns is not None}
+        mappings: list[tuple[dict[str, str], list[Source | None]]] = [(own[source], [source]) for source in own]
+        if len(own) < len(sources):
+            mappings.append((self.columns, [source for source in sources if source not in own]))
+        for columns, mapped in mappings:
+            needed = {role: name for role, name in columns.items() if role != "system" or self.system_prompt is None}
+            require_used_roles(needed, self._used_readers(mapped))
+        if self.winner_values:
+            require_a_winner(self._used_readers(sources))
+        self._source_being_read = None
+
+    def _used_readers(self, sources: Iterable[Source | None]) -> Iterator[RowReader]:
+        """Read some sources once more, and yield each row's reader."""
+        for source in sources:
+            self._source_being_read = source
+            for _, row, _ in self.raw_rows(source).rows():
+                reader = self._reader(row)
+                self._convert(reader)
+                yield reader
 
     def headline(self, outcome: Outcome) -> str:
         """Put a result on pairs beside the rule that the longer answer wins."""
@@ -197,6 +271,11 @@ class TextData(TextRows):
         source = self._source_being_read
         return self.columns if source is None or source.columns is None else source.columns
 
+    @property
+    def _survey(self) -> Survey | None:
+        """What is known of the columns of the source that is being read."""
+        return self._surveys.get(self._source_being_read)
+
     def _labels(self) -> _Labels:
         """Look at the labels of the source that is being read, once."""
         source = self._source_being_read
@@ -210,8 +289,8 @@ class TextData(TextRows):
         """List the labels of the first rows, each with the text of its row's answer."""
         labelled = []
         with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
-            for _, row, _ in islice(raw.rows(), LABELS_LOOKED_AT):
-                reader = RowReader(row, self._columns, self.ignore)
+            for _, row, _ in islice(raw.rows(), ROWS_LOOKED_AT):
+                reader = RowReader(row, self._columns, self.ignore, self._survey)
                 answer = reader.example(None).completion
                 if answer and reader.peek("label") not in (None, ""):
                     text = answer if isinstance(answer, str) else answer[-1]["content"]

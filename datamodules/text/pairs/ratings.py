@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from litpolicy.datamodules.readers.cells import WITH_COMMA, WITH_POINT, parse_number
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import structured
-from litpolicy.errors import UsageError, brief, require
+from litpolicy.errors import brief, require
 from litpolicy.runtime.types import Json
 
 MAX_ANSWERS = 64  # to one prompt, which makes 2,016 pairs
@@ -23,8 +23,6 @@ PAIR_ROLES = {
     "margin": ("margin",),
 }
 _TEXT_FIELDS = ("response", "answer", "completion", "output", "text", "messages", "content")
-_NUMBERED = re.compile(r"(?:response|answer|completion|output|conversation)(?:_?([012])|_([ab]))")
-_TIES = ("tie", "both", "neither", "equal", "draw", "same")
 
 
 class Rated(NamedTuple):
@@ -69,23 +67,3 @@ def _object(answer: Json, mapping: dict[str, str]) -> Rated:
     rating = field("rating", PAIR_ROLES["rating"])
     value = -number_in(field("rank", PAIR_ROLES["rank"])) if rating is None else number_in(rating)
     return Rated(field("completion", _TEXT_FIELDS), value)
-
-
-def numbered_columns(names: list[str]) -> dict[str, str]:
-    """Find two columns such as response_a and response_b. Returns each one's name by its letter or digit."""
-    matches = [match for match in map(_NUMBERED.fullmatch, sorted(names)) if match]
-    return {match[1] or match[2]: match[0] for match in matches} if len(matches) == 2 else {}
-
-
-def ratings_by_winner(winner: object, endings: list[str]) -> list[float]:
-    """Rate two numbered answers. The winner is named by its column's letter or digit, and a 0 that is none is a tie."""
-    word = column_key(str(winner).removesuffix(".0"))
-    if winner is None or not word:
-        return [math.nan, math.nan]
-    named = re.fullmatch(r"(?:\w+_)?([ab])|\D*(\d)", word)
-    ending = named and (named[1] or named[2])
-    if ending in endings:
-        return [float(ending == other) for other in endings]
-    if ending == "0" or word.startswith(_TIES):
-        return [0.0, 0.0]
-    raise UsageError(f"its winner is '{brief(winner, 40)}', which is not {', '.join(endings)} or tie.")

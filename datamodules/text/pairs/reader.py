@@ -2,26 +2,41 @@
 
 import json
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 
+from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import structured
-from litpolicy.datamodules.text.messages import is_conversation, message, text_of
-from litpolicy.datamodules.text.shapes import ROLES, SHAPES, RowReader, holds_turns, last_turn_only
-from litpolicy.errors import listing, require
+from litpolicy.datamodules.text.layouts.marks import is_good
+from litpolicy.datamodules.text.layouts.messages import is_conversation, message, text_of
+from litpolicy.datamodules.text.layouts.shapes import ROLES, SHAPES, RowReader, holds_turns, last_turn_only, turns_of
+from litpolicy.datamodules.text.layouts.survey import Survey, is_blank
+from litpolicy.errors import brief, listing, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
 
 from .implicit import Opening, shared_opening
-from .ratings import PAIR_ROLES, Rated, listed_answers, number_in, numbered_columns, ratings_by_winner
+from .ratings import PAIR_ROLES, Rated, listed_answers, number_in
+from .winners import (
+    TIE,
+    Side,
+    WinnerValue,
+    count_numbers,
+    is_beyond,
+    lead_by_name,
+    lead_by_values,
+    named_sides,
+    numbered_sides,
+)
 
 NO_PAIR = Remark(
     "they have no pair of answers",
     "A row needs chosen and rejected, or several rated answers. data.columns names other columns for those.",
 )
-TIED = Remark("their answers are rated the same")
+TIED = Remark("their answers are rated the same", "If a winner of 0 is no tie, set data.winner_values.")
 IDENTICAL = Remark("their answers are identical")
 _MISSING = Remark("an answer of their pair is missing or empty")
 _UNRATED = Remark("their answers have no rating", "data.columns.rating or data.columns.winner names its column.")
@@ -30,6 +45,13 @@ _BAD_MARGIN = Remark("their margin is not a number", "If it means something else
 _EMPTY_ANSWER = Remark("they are empty, and so in no pair", unit="answer")
 _UNRATED_ANSWER = Remark("they have no rating, and so are in no pair", unit="answer")
 _OVERRULED = Remark("their rejected answer is rated above the chosen one, which still counts as the better")
+_BEYOND = Remark(
+    "their winner lies outside data.winner_values, and counts for the nearer value", "A third value there names a tie."
+)
+_TIE_COLUMNS = ("tie", "is_tie", "winner_tie")
+_MAY_BE_THE_WINNER = re.compile(
+    r"winner|prefer|label|choice|better|best|chosen|select|vote|verdict|(?:^|_)(?:wins?|won)\b"
+)
 _ANSWER = " answer"  # where the reader puts one answer after another. No column's key has a space.
 
 
@@ -37,22 +59,27 @@ class PairReader(RowReader):
     """Reads `chosen` and `rejected`, two numbered answers and a winner, or a list of rated answers.
 
     Attributes:
-        problem: Why the row has no pair, once it is read.
-        remarks: What else the account of the input is to count.
         opening: The prompt, where it had to be found as the common start of plain texts.
     """
 
-    def __init__(self, row: Json, mapping: dict[str, str], ignored: Collection[str] = ()) -> None:
-        super().__init__(row, mapping, ignored)
-        self.problem: Remark | None = None
-        self.remarks: list[Remark] = []
+    def __init__(
+        self,
+        row: Json,
+        mapping: dict[str, str],
+        ignored: Collection[str] = (),
+        survey: Survey | None = None,
+        winner_values: Sequence[WinnerValue] | None = None,
+    ) -> None:
+        super().__init__(row, mapping, ignored, survey)
+        self._winner_values = winner_values
+        self._used_in_answers: set[str] = set()  # the mapped roles that a list of answers has used
         self.opening: Opening | None = None
         free = [name for name, cell in self._cells.items() if cell is not None and name not in self._columns.values()]
         for role, names in PAIR_ROLES.items():
             found = next((name for name in names if name in free), None)
             if found is not None:
                 self._columns.setdefault(role, found)
-        self._numbered = numbered_columns(list(self._cells))
+        self._numbered = numbered_sides(self._cells)
 
     @property
     def is_one_rated_answer(self) -> bool:
@@ -65,14 +92,26 @@ class PairReader(RowReader):
         """Return the key of the column that has a role."""
         return self._columns.get(role)
 
+    def used_roles(self) -> set[str]:
+        """Add the roles that name a field of each answer."""
+        return super().used_roles() | self._used_in_answers
+
+    def is_judged(self) -> bool:
+        """Whether the user has named a column that says which of two answers is the better."""
+        if self._has_sides():
+            self._require_no_other_winner()
+            return self._has_a_named_winner() or {"chosen_rating", "rejected_rating"} <= set(self._mapping)
+        return bool(self._numbered) and self._has_a_named_winner()
+
     def comparison(self, system_prompt: str | None) -> Example | None:
         """Read the row. One without a pair gets a `problem`, but keeps any answers that it has, for `predict`."""
+        self._unwrap_roles()
         rated = self._rated()
         if rated is None:
             self.problem = NO_PAIR
             return self._single(system_prompt)
-        has_sides = self._has_sides()
-        given = [index for index, answer in enumerate(rated) if not _is_blank(answer.cell)]
+        has_sides = self._has_sides() and not self._has_a_named_winner()
+        given = [index for index, answer in enumerate(rated) if not is_blank(answer.cell)]
         if not given:
             self.problem = _MISSING
             return None
@@ -92,30 +131,91 @@ class PairReader(RowReader):
     # The answers
 
     def _has_sides(self) -> bool:
+        """Whether the answers are `chosen` and `rejected`. A winner that the user names is about numbered answers."""
+        if self._numbered and not {"chosen", "rejected"} & set(self._mapping) and self._has_a_named_winner():
+            return False
         names = [*ROLES["chosen"], *ROLES["rejected"], *(self._columns.get(role) for role in ("chosen", "rejected"))]
         return any(name in self._cells for name in names)
+
+    def _has_a_named_winner(self) -> bool:
+        """Whether the source has a winner that `data.columns` or `data.winner_values` speaks of. A row may omit it."""
+        mapped = self.mapped_column("winner")
+        names = [mapped] if mapped else PAIR_ROLES["winner"] if self._winner_values else ()
+        names = [name for name in names if name not in map(column_key, self.ignored)]
+        return any(name in self._cells for name in names) or any(self.survey.ask(_has_any, name) for name in names)
 
     def _rated(self) -> list[Rated] | None:
         """List the answers in the row's order. Returns None for a row that is in no layout of pairs."""
         if self._has_sides():
             return self._sides()
         if self._numbered:
-            self.read.update(self._numbered.values())
-            self._columns.update({f"answer {ending}": name for ending, name in self._numbered.items()})
-            ratings = ratings_by_winner(self.cell("winner"), list(self._numbered))
-            return list(map(Rated, (self._cells[name] for name in self._numbered.values()), ratings))
+            for side in self._numbered:
+                self._columns[f"answer {side.position}"] = side.column
+                self._unwrap(side.column)
+            lead = self._lead(self._numbered)
+            first, second = (self.cell(f"answer {side.position}") for side in self._numbered)
+            return [Rated(first, lead), Rated(second, -lead)]
         has_ratings = any(isinstance(structured(self.peek(role)), list) for role in ("rating", "rank"))
         if self.peek("answers") is not None:
-            return listed_answers(self.cell("answers"), self.cell, self._mapping)
+            return self._listed("answers")
         if has_ratings and self.peek("completion") is not None:
-            return listed_answers(self.cell("completion"), self.cell, self._mapping)
+            return self._listed("completion")
         return None
 
+    def _listed(self, role: str) -> list[Rated]:
+        answers = structured(self.cell(role))
+        rated = listed_answers(answers, self.cell, self._mapping)
+        fields = {column_key(name) for answer in answers if isinstance(answer, dict) for name in answer}
+        self._used_in_answers = {
+            role for role in ("completion", "rating", "rank") if self.mapped_column(role) in fields
+        }
+        self.cell("completion")  # where rows of one answer were joined, the list is made of it
+        return [Rated(self._messages_within(answer.cell), answer.rating) for answer in rated]
+
     def _sides(self) -> list[Rated]:
+        """Rate `chosen` and `rejected`. Where they only number the answers, a winner or their ratings decide."""
+        self._require_no_other_winner()
+        cells = self.cell("chosen"), self.cell("rejected")
+        sides = self._named_sides()
+        if self._has_a_named_winner():
+            lead = self._lead(sides)
+            return list(map(Rated, cells, (lead, -lead)))
         chosen, rejected = (number_in(self.cell(role)) for role in ("chosen_rating", "rejected_rating"))
+        if sides[0].position and "chosen_rating" in self._mapping:
+            return list(map(Rated, cells, (chosen, rejected)))
         if chosen < rejected:
             self.remarks.append(_OVERRULED)
-        return [Rated(self.cell("chosen"), float(chosen != rejected)), Rated(self.cell("rejected"), 0.0)]
+        return list(map(Rated, cells, (float(chosen != rejected), 0.0)))
+
+    def _named_sides(self) -> list[Side]:
+        return named_sides(*(self._columns.get(role, role) for role in ("chosen", "rejected")))
+
+    def _require_no_other_winner(self) -> None:
+        """Refuse to take reply_a as always the better answer, while another column seems to say which is."""
+        first, second = self._named_sides()
+        if first.position is None or self._has_a_named_winner() or "chosen_rating" in self._mapping:
+            return
+        mapped = set(map(column_key, self._mapping.values()))
+        for name in self._cells.keys() - mapped:
+            require(
+                not (_MAY_BE_THE_WINNER.search(name) and self.survey.ask(_has_several_values, name)),
+                f"'{brief(name, 30)}' may say whether {brief(first.column, 30)} or {brief(second.column, 30)} is "
+                "better. Name it in data.columns.winner if so, and in data.ignore if the first always is.",
+            )
+
+    def _lead(self, sides: list[Side]) -> float:
+        """Read by how much the first of two answers leads. A row without a winner gives NaN."""
+        winner = self.cell("winner")
+        ties = [name for name in _TIE_COLUMNS if name in self.other_cells()]
+        self.read.update(ties)
+        if any(is_good(self._cells[name]) for name in ties):
+            return TIE
+        if is_blank(winner):
+            return math.nan
+        if not self._winner_values:
+            return lead_by_name(winner, sides, lambda: self.survey.ask(count_numbers, self._columns["winner"], None))
+        self.remarks += [_BEYOND] if is_beyond(winner, self._winner_values) else []
+        return lead_by_values(winner, self._winner_values)
 
     def _pairs(self, ratings: dict[int, float], example: Example) -> list[list[int]]:
         """Pair each answer with every worse one."""
@@ -138,7 +238,7 @@ class PairReader(RowReader):
 
     def _margin(self) -> float:
         cell = self.cell("margin")
-        if _is_blank(cell):
+        if is_blank(cell):
             return 0.0
         margin = number_in(cell)
         if not abs(margin) < 1e6:
@@ -164,6 +264,7 @@ class PairReader(RowReader):
                 cell if holds_turns(cell) else [message("assistant", text_of(cell, "an answer"))] for cell in cells
             ]
         self._columns["chosen"] = _ANSWER
+        self._as_written[_ANSWER] = None  # the answers are unwrapped already
         sides = []
         for cell in cells:
             self._cells[_ANSWER] = cell
@@ -171,15 +272,17 @@ class PairReader(RowReader):
         first = replace(sides[0], learn_prompt_turns=False)
         if not isinstance(first.prompt, list):
             return replace(first, answers=[side.completion or "" for side in sides])
-        return self._forked(first, [[*_turns(side.prompt), *_turns(side.completion)] for side in sides])
+        return self._forked(first, [[*turns_of(side.prompt), *turns_of(side.completion)] for side in sides])
 
     def _find_the_prompt(self) -> None:
         """Leave only roles that belong to the prompt. Some files repeat the chosen answer in other columns."""
-        self.cell("completion")
+        repeated = ["completion", "prompt"] if self.peek("messages") else ["completion"]
+        self.read.update(
+            self._columns[role] for role in repeated if role in self._columns.keys() - self._mapping.keys()
+        )
         for role in ("completion", "text"):
             self._columns.pop(role, None)
         if self.peek("messages"):
-            self.cell("prompt")
             turns = self._turns.read(self.cell("messages"))
             self._cells[self._columns["messages"]] = turns[:-1] if turns[-1]["role"] == "assistant" else turns
         if not set(self._columns) & set(SHAPES):
@@ -193,17 +296,17 @@ class PairReader(RowReader):
         self.opening = shared_opening(texts)
         require(
             self.opening.is_marked or not self._has_other_text(),
-            f"no column is known to hold the prompt. It has: {listing(self._row)}. Name it, as in "
+            f"no column is known to hold the prompt. It has: {listing(self.row)}. Name it, as in "
             "--data.columns.instruction NAME, or list the others in data.ignore.",
         )
         self._columns["prompt"] = "prompt"
-        self._cells["prompt"] = self.opening.text
+        self._cells["prompt"] = self._as_written["prompt"] = self.opening.text
         return [text[len(self.opening.text) :] for text in texts]
 
     def _answered(self, prompt: Messages, completion: object) -> Example:
         """Read an answer. A whole exchange stands for the prompt, even if that column words it otherwise."""
         example = super()._answered(prompt, completion)
-        turns = _turns(example.completion)
+        turns = turns_of(example.completion)
         is_whole = bool(turns) and turns[0]["role"] in ("system", "user") and prompt[-1]["role"] == "user"
         return last_turn_only(turns) if is_whole else example
 
@@ -224,14 +327,12 @@ class PairReader(RowReader):
         return replace(first, prompt=exchanges[0][:shared], answers=[*answers])
 
 
-def _turns(text: str | Messages | None) -> Messages:
-    return text if isinstance(text, list) else []
+def _has_any(cells: Iterable[object]) -> bool:
+    return any(True for _ in cells)
 
 
-def _is_blank(cell: object) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or cell != cell or cell in ([], {})  # pandas writes an empty cell as NaN
+def _has_several_values(cells: Iterable[object]) -> bool:
+    return len(set(map(str, cells))) > 1
 
 
 def _is_empty(answer: str | Messages) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import chain
 
 from litpolicy.datamodules.readers.files import column_key
+from litpolicy.datamodules.text.layouts.completeness import check_answers, check_prompt, check_weight
 from litpolicy.datamodules.text.sources import PlacedRow, RowSource
 from litpolicy.errors import UsageError, require
 from litpolicy.runtime.types import Json
@@ -42,8 +43,13 @@ def _joined(rows: Iterator[PlacedRow], reading: Reading) -> Iterator[PlacedRow]:
         try:
             example = reader.example(None)
             rating = number_in(reader.peek(role))
+            check_answers(reader, example)
+            problem = reader.problem or check_prompt(reader, example) or check_weight(reader, by_name=True)
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from error
+        if problem is not None:  # alone, it is dropped and counted
+            yield place, row, split
+            continue
         cells = {column_key(name): cell for name, cell in row.items()}
         key = json.dumps([example.prompt, example.tools, split, cells.get("split")], default=str)
         answers = reader.column_of("answers") or "answers"

@@ -1,8 +1,11 @@
 """Marks that say whether a turn, or a row's answer, is to be trained."""
 
+import math
 from collections.abc import Iterable
 
-from litpolicy.errors import UsageError, brief
+from litpolicy.datamodules.readers.cells import parse_number
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.types import Messages
 
 # Fields of a turn that are false or 0 where it is not to be trained.
 TURN_MARKS = (
@@ -16,6 +19,16 @@ TURN_MARKS = (
     "trainable",
     "training",
     "learn",
+)
+# Columns that say how much a whole row counts.
+ROW_WEIGHTS = (
+    "weight",
+    "sample_weight",
+    "example_weight",
+    "instance_weight",
+    "row_weight",
+    "loss_weight",
+    "loss_scale",
 )
 _TRUE = ("true", "yes", "good", "desirable", "chosen")
 _FALSE = ("false", "no", "bad", "undesirable", "rejected")
@@ -42,6 +55,28 @@ def turn_weight(name: str, value: object) -> float:
             "nothing about training, list it in data.ignore."
         )
     return weight
+
+
+def require_whole_turns(trained: Messages) -> None:
+    """Refuse a weight that would have a turn count for more or less than the others."""
+    for turn in trained:
+        weight = turn.get("weight", 1)
+        require(
+            turn["role"] != "assistant" or weight in (0, 1),
+            f"an assistant's turn has a weight of {weight:g}, but a turn is trained in full (1) or not at all (0). "
+            "To train every turn in full, list the weight's field in data.ignore.",
+        )
+
+
+def row_weight(cell: object) -> float:
+    """Read a row's weight, with either decimal mark. Anything else gives NaN."""
+    return parse_number(str(cell).replace(",", "."))
+
+
+def distinct_weights(cells: Iterable[object]) -> set[float]:
+    """Collect the numbers of a column. One that has anything else, or a negative number, holds no weights."""
+    weights = set(map(row_weight, cells))
+    return weights if all(0 <= weight < math.inf for weight in weights) else set()
 
 
 def is_good(label: object) -> bool | None:

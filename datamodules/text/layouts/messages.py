@@ -1,6 +1,7 @@
 """Conversations, from each common layout into the messages that chat templates take."""
 
 import json
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +11,7 @@ from litpolicy.lm.chat.reasoning import FIELDS as REASONING_FIELDS
 from litpolicy.runtime.types import Json, Messages
 
 from .marks import TURN_MARKS, as_number, turn_weight
+from .media import holds_media, is_media_part
 from .tools import read_calls
 
 SPEAKERS = {
@@ -20,6 +22,7 @@ SPEAKERS = {
     **dict.fromkeys(("tool_response", "tool_result", "function_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),  # a turn that holds only calls
 }
+SPEAKER_FIELDS = ("role", "from", "speaker")
 _TEXTS = ("content", "value", "text", "parts")
 _REASONING_PARTS = ("thinking", "reasoning")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
@@ -34,11 +37,14 @@ class MessageReader:
 
     Attributes:
         unclear_marks: Fields of the assistant's turns that may or may not mean "do not train this".
+        has_met_the_mark: Whether a turn had the field `mark`.
     """
 
     def __init__(self, mark: str | None = None, ignored: Collection[str] = ()) -> None:
         self._marks = [name for name in (mark, *TURN_MARKS) if name and name not in ignored]
+        self._mark = mark
         self._ignored = ignored
+        self.has_met_the_mark = False
         self.unclear_marks: list[str] = []
 
     def read(self, cell: object) -> Messages:
@@ -54,7 +60,7 @@ class MessageReader:
         return messages
 
     def _add(self, messages: Messages, fields: Json) -> None:
-        speaker = fields.pop("role", fields.pop("from", None))
+        speaker = fields.pop("role", fields.pop("from", None)) or fields.pop("speaker", None)
         role = SPEAKERS.get(str(speaker).strip().lower())
         require(role, f"unknown role '{brief(speaker, 40)}'. Use system, user, assistant or tool.")
         content = next((fields.pop(key) for key in _TEXTS if key in fields), "")
@@ -94,18 +100,20 @@ class MessageReader:
 
     def _with_weight(self, fields: Json, role: str | None) -> Json:
         """Turn any mark into `weight`. Only the assistant's turns are ever trained, so only theirs can be unclear."""
+        self.has_met_the_mark |= self._mark in fields
         weights = [turn_weight(name, fields.pop(name)) for name in self._marks if name in fields]
         if "masked" in fields:
             weights.append(float(not turn_weight("masked", fields.pop("masked"))))
         if role in ("assistant", "call"):
             self._note_unclear([fields])
-        return {**fields, "weight": min(weights)} if weights else fields
+        return {**fields, "weight": math.prod(weights)} if weights else fields
 
     def _note_unclear(self, objects: list[Any]) -> None:
         for fields in objects:
             for name, value in fields.items() if isinstance(fields, dict) else ():
                 is_text = name in (*_TEXTS, *_REASONING_PARTS, *REASONING_FIELDS, "id", "name")
                 may_be_mark = as_number(value) == 0 or name == "mask"  # to some a mask hides, to others it selects
+                may_be_mark |= name in self._marks and as_number(value) not in (None, 1)  # of a part of a turn
                 if may_be_mark and not is_text and name not in (*self._ignored, *self.unclear_marks):
                     self.unclear_marks.append(name)
 
@@ -120,7 +128,18 @@ def is_conversation(cell: object) -> bool:
     value = structured(cell)
     if isinstance(cell, dict):
         value = [cell]
-    return isinstance(value, list) and bool(value) and all(_is_turn(structured(turn)) for turn in value)
+    if not (isinstance(value, list) and value):
+        return False
+    may_be_text = isinstance(cell, str)
+    return all(_is_turn(turn) or (has_speaker(turn) and not may_be_text) for turn in map(structured, value))
+
+
+def has_speaker(turn: object) -> bool:
+    """Whether an object is a turn for certain, since it has a known speaker and something that was said."""
+    if not isinstance(turn, dict):
+        return False
+    is_known = any(str(turn.get(key)).strip().lower() in SPEAKERS for key in SPEAKER_FIELDS)
+    return is_known and any(key in turn for key in (*_TEXTS, "tool_calls"))
 
 
 def text_of(value: Any, name: str) -> str:
@@ -146,7 +165,7 @@ def _kind(part: object) -> object:
 
 def _text_in(part: object) -> str | None:
     """Return the text of a part, or None if it is something else, such as an image."""
-    if not isinstance(part, dict):
+    if not isinstance(part, dict) or is_media_part(part) or any(holds_media(*field) for field in part.items()):
         return None
     keys = ("text", "value", "content") if str(_kind(part)).endswith("text") else ("text",)
     return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
@@ -158,6 +177,8 @@ def _call_in(part: Json) -> object:
 
 def _result(content: object) -> str:
     """Read a tool's result, which may be any JSON."""
+    has_media = isinstance(content, list) and any(map(is_media_part, content))
+    require(not has_media, "a tool's result has a picture or other media, but must be text.")
     is_parts = isinstance(content, list) and content and all(_text_in(part) is not None for part in content)
     if isinstance(content, dict | list) and not is_parts:
         return json.dumps(content, ensure_ascii=False, default=str)

@@ -6,13 +6,17 @@ from typing import Any
 
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import structured, unpadded
-from litpolicy.errors import listing, require
+from litpolicy.errors import brief, listing, require
 from litpolicy.lm.chat.template import check_variables
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
 
+from .media import holds_media, media_refusal
 from .messages import MessageReader, is_conversation, message, text_of
+from .survey import Survey, is_blank
 from .tools import read_tools, without_undeclared_nulls
+from .wrapped import all_wrap_one_reply, exchange_in, is_broken_exchange, mostly_wrap_one_text, texts_in
 
 # For each role, the names that are tried in turn.
 ROLES = {
@@ -29,9 +33,16 @@ ROLES = {
     "rejected": ("rejected", "rejected_response", "response_rejected"),
     "label": ("label", "kto_tag"),
     "chat_template_kwargs": ("chat_template_kwargs",),
-    "weight": (),  # a field of a turn
+    "weight": (),  # a field of a turn, or a column
 }
 SHAPES = ("messages", "prompt", "instruction", "text")  # the roles that decide how a row is read
+_BESIDE_MESSAGES = ("system", "tools", "chat_template_kwargs")  # the roles that may share a cell with the messages
+_BROKEN = Remark("a cell starts as a conversation in JSON, but is cut off or malformed")
+_SEVERAL_TEXTS = Remark("a cell lists several texts, where the other rows have one", "Write such rows as messages.")
+_UNWRAPPED = Remark("their text is taken from within the JSON of a cell")
+_KEPT_AS_TEXT = Remark(
+    "their answer is the JSON of a conversation that does not repeat the prompt, and is kept as text"
+)
 
 
 class RowReader:
@@ -39,11 +50,22 @@ class RowReader:
 
     Attributes:
         read: The columns that have been looked at, as `column_key` spells them.
+        problem: Why the row is not to be used, once it is read.
+        remarks: What else the account of the input is to count.
     """
 
-    def __init__(self, row: Json, mapping: dict[str, str], ignored: Collection[str] = ()) -> None:
-        self._row = row
+    def __init__(
+        self, row: Json, mapping: dict[str, str], ignored: Collection[str] = (), survey: Survey | None = None
+    ) -> None:
+        self.row = row
+        self.ignored = ignored
+        self.survey = survey or Survey()
+        self.problem: Remark | None = None
+        self.remarks: list[Remark] = []
         self._mapping = mapping
+        self._as_written: Json = {}  # the cells that `_unwrap` has seen
+        self._has_wrapped_prompt = False
+        self._is_chat = False
         self.read = set(map(column_key, ignored))
         self._cells = {name: cell for name, cell in self._all_cells().items() if name not in self.read}
         self._columns = self._find_columns()
@@ -60,9 +82,30 @@ class RowReader:
         """Return the cell that has a role, or None."""
         return self._cells.get(self._columns.get(role, ""))
 
+    def mapped_column(self, role: str) -> str | None:
+        """Return the key of the column that `data.columns` names for a role."""
+        return column_key(self._mapping[role]) if role in self._mapping else None
+
+    def other_cells(self) -> Json:
+        """Return the cells that have no role, and are not ignored."""
+        return {name: cell for name, cell in self._cells.items() if name not in self._columns.values()}
+
+    def ignored_cells(self) -> Json:
+        """Return the cells that `data.ignore` lists."""
+        return {name: cell for name, cell in self.row.items() if column_key(name) not in self._cells}
+
+    def used_roles(self) -> set[str]:
+        """Name the roles that had a part in reading the row."""
+        columns = self._columns | {role: column_key(name) for role, name in self._mapping.items()}
+        used = {role for role, name in columns.items() if name in self.read and name in self._cells}
+        if not self._is_chat:
+            used -= {"tools", "chat_template_kwargs"}
+        return used | {"weight"} if self._turns.has_met_the_mark else used
+
     def example(self, system_prompt: str | None) -> Example:
         """Read the row."""
         self._require_mapped_shapes()
+        self._unwrap_roles()
         if self.peek("messages"):
             example = self._chat()
         elif self.peek("instruction") is not None:
@@ -77,14 +120,15 @@ class RowReader:
             return self._plain_text("chosen", system_prompt)
         else:
             self._require_a_shape()
-            return Example("", columns=self._row)
+            return Example("", columns=self.row)
+        self._is_chat = isinstance(example.prompt, list)
         tools = read_tools(unpadded(self.cell("tools")))
         return replace(
             example,
             prompt=_unpadded_calls(self._with_system(example.prompt, system_prompt), tools),
             completion=_unpadded_calls(example.completion, tools),
             tools=tools,
-            columns=self._row,
+            columns=self.row,
             template_variables=self._template_variables(),
             unclear_marks=self._turns.unclear_marks,
         )
@@ -93,15 +137,17 @@ class RowReader:
         """Read a row that an environment is reset with. Without a prompt, it has an empty one for `reset` to fill."""
         has_prompt = any(self.peek(role) is not None for role in SHAPES) or set(self._mapping) & set(SHAPES)
         example = self.example(system_prompt) if has_prompt else Example(None)
+        self.cell("rejected")
         if has_prompt and (example.asked or self.peek("prompt") is not None):
-            return replace(example, columns=self._row)
+            return replace(example, columns=self.row)
+        self._is_chat = True
         prompt = self._with_system([message("user", "")], system_prompt)
-        return Example(prompt, plain_prompt="", columns=self._row, template_variables=self._template_variables())
+        return Example(prompt, plain_prompt="", columns=self.row, template_variables=self._template_variables())
 
     # Columns
 
     def _all_cells(self) -> Json:
-        cells = {column_key(name): value for name, value in self._row.items()}
+        cells = {column_key(name): value for name, value in self.row.items()}
         instances = cells.get("instances")
         if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
             cells.update(instances[0])  # Self-Instruct's form of an Alpaca row
@@ -128,14 +174,13 @@ class RowReader:
 
     def _has_other_text(self) -> bool:
         """Whether a column without a role holds text, which may well be the prompt."""
-        others = [cell for name, cell in self._cells.items() if name not in self._columns.values()]
-        return any(isinstance(cell, str) and " " in cell.strip() for cell in others)
+        return any(map(_is_prose, self.other_cells().values()))
 
     def _require_mapped_shapes(self) -> None:
         """Only these must be there: a file to predict on has no completion, and a row may omit what is optional."""
         named = [name for role, name in self._mapping.items() if role in SHAPES]
         missing = [name for name in named if column_key(name) not in self._cells]
-        require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(self._row)}.")
+        require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(self.row)}.")
 
     def _require_a_shape(self) -> None:
         """Tell a row whose text is empty from a file that has no column for it."""
@@ -143,19 +188,88 @@ class RowReader:
         known.update(column_key(self._mapping[role]) for role in SHAPES if role in self._mapping)
         require(
             known & set(self._cells),
-            f"no messages, prompt, instruction or text column. It has: {listing(self._row)}. Map them, as in "
+            f"no messages, prompt, instruction or text column. It has: {listing(self.row)}. Map them, as in "
             "--data.columns.prompt question --data.columns.completion answer.",
         )
+
+    # Cells that wrap their messages or their text
+
+    def _unwrap_roles(self) -> None:
+        """Unwrap the prompt and then the answers. A conversation is read as one, whatever its column is called."""
+        shape = next((role for role in ("messages", "instruction", "prompt", "text") if self.peek(role)), None)
+        if shape is not None:
+            self._unwrap(self._columns[shape], is_prompt=shape != "text")
+            if shape in ("instruction", "text") and is_conversation(self.peek(shape)):
+                self._columns["messages" if shape == "text" else "prompt"] = self._columns.pop(shape)
+        for role in ("chosen", "rejected", "completion"):
+            if role in self._columns:
+                self._unwrap(self._columns[role])
+
+    def _unwrap(self, column: str, *, is_prompt: bool = False) -> None:
+        """Replace a cell by the messages within it. It is replaced by its text only if its whole column wraps text."""
+        if column in self._as_written or column not in self._cells:
+            return
+        self._as_written[column] = self._cells[column]
+        cell = self._cells[column] = self._messages_within(self._cells[column])
+        texts = texts_in(cell)
+        is_like_a_prompt = is_prompt or self._has_wrapped_prompt
+        if texts is None or not self.survey.ask(
+            mostly_wrap_one_text if is_like_a_prompt else all_wrap_one_reply, column
+        ):
+            return
+        self._has_wrapped_prompt |= is_prompt
+        self._cells[column] = "".join(texts[:1])
+        if len(texts) > 1:
+            self.problem = _SEVERAL_TEXTS
+        if isinstance(cell, str) and _UNWRAPPED not in self.remarks:
+            self.remarks.append(_UNWRAPPED)
+
+    def _messages_within(self, cell: object) -> object:
+        """Return the turns that a cell wraps, or else the cell. Tools beside those turns become the row's."""
+        if is_conversation(cell):
+            return cell
+        exchange = exchange_in(cell, self.ignored)
+        if exchange is None:
+            self.problem = _BROKEN if is_broken_exchange(cell) else self.problem
+            return cell
+        for name, field in exchange.beside.items():
+            self._read_beside(name, field)
+        return exchange.turns
+
+    def _read_beside(self, name: str, field: object) -> None:
+        if is_blank(field):
+            return
+        role = next((role for role in _BESIDE_MESSAGES if name in ROLES[role]), None)
+        if role is not None and self.peek(role) is None:
+            self._cells[self._columns.setdefault(role, name)] = field
+        if role is not None and self.peek(role) == field:
+            return
+        if holds_media(name, field):
+            raise media_refusal(name)
+        require(
+            not _is_prose(field) and exchange_in(field, self.ignored) is None,
+            f"a cell holds '{brief(name, 40)}' beside a conversation. List that in data.ignore to read the "
+            "conversation alone, or list the conversation's key to train the cell as text.",
+        )
+        remark = Remark(f"the '{brief(name, 40)}' beside their messages is not read")
+        self.remarks += [] if remark in self.remarks else [remark]
 
     # Shapes
 
     def _chat(self) -> Example:
         messages = self._turns.read(self.cell("messages"))
+        role = self._answer_role()
+        answer = self.peek(role)
+        is_an_answer = is_conversation(answer) or not (is_blank(answer) or isinstance(answer, list | dict))
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
-            return Example(messages[:-1], messages[-1:], learn_prompt_turns=True)
-        if self.peek("chosen") is None:
+            if role not in self._mapping or not is_an_answer:
+                return Example(messages[:-1], messages[-1:], learn_prompt_turns=True)
+            return replace(self._answered(messages[:-1], self._answer(messages[:-1])), learn_prompt_turns=True)
+        if self.peek("chosen") is not None and "completion" not in self._mapping:
+            return self._answered(messages, self.cell("chosen"))
+        if not is_an_answer:
             return Example(messages, learn_prompt_turns=True)
-        return self._answered(messages, self.cell("chosen"))
+        return replace(self._answered(messages, self._answer(messages)), learn_prompt_turns=True)
 
     def _alpaca(self, system_prompt: str | None) -> Example:
         request = "\n\n".join(filter(str.strip, (text_of(self.cell(role), role) for role in ("instruction", "input"))))
@@ -174,21 +288,39 @@ class RowReader:
         system = text_of(self.cell("system"), "system") if system_prompt is None else system_prompt
         plain = "\n\n".join(filter(None, (system, f"### Instruction:\n{request}", "### Response:\n")))
         prompt = [*turns, message("user", request)]
-        if self.peek("completion") is None:
-            example = self._answered(prompt, self.cell("chosen"))
+        answer = self._answer(prompt)
+        if self._answer_role() == "chosen":
+            example = self._answered(prompt, answer)
         else:
-            answer = message("assistant", text_of(self.cell("completion"), "output"))
-            example = Example(prompt, [answer], learn_prompt_turns=True)
+            answer = answer if is_conversation(answer) else [message("assistant", text_of(answer, "output"))]
+            example = replace(self._answered(prompt, answer), learn_prompt_turns=True)
         return replace(example, plain_prompt=None if turns else plain)
 
     def _pair(self) -> Example:
         prompt = self.cell("prompt")
-        completion = self.cell("chosen" if self.peek("completion") is None else "completion")
-        if holds_turns(prompt):
-            return self._answered(self._turns.read(prompt), completion)
-        if holds_turns(completion):
-            return self._answered([message("user", text_of(prompt, "prompt"))], completion)
+        turns = self._turns.read(prompt) if holds_turns(prompt) else [message("user", text_of(prompt, "prompt"))]
+        completion = self._answer(turns)
+        if holds_turns(prompt) or holds_turns(completion):
+            return self._answered(turns, completion)
         return Example(text_of(prompt, "prompt"), None if completion is None else text_of(completion, "completion"))
+
+    def _answer_role(self) -> str:
+        """Choose between the completion and the chosen answer. One that is mapped wins."""
+        is_chosen_mapped = "chosen" in self._mapping and "completion" not in self._mapping
+        return "chosen" if is_chosen_mapped or self.peek("completion") is None else "completion"
+
+    def _answer(self, prompt: Messages) -> object:
+        """Return the answer's cell. The JSON of an exchange that is not the prompt's is itself the text to write."""
+        role = self._answer_role()
+        cell = self.cell(role)
+        written = self._as_written.get(self._columns.get(role, ""))
+        may_be_text = isinstance(written, str) and (cell is not written or self.peek("instruction") is not None)
+        if role == "completion" and may_be_text and holds_turns(cell):
+            turns = self._turns.read(cell)
+            if turns[0]["role"] != "assistant" and not any(turn in turns for turn in prompt[-1:]):
+                self.remarks.append(_KEPT_AS_TEXT)
+                return [message("assistant", str(written))] if self.peek("instruction") is not None else written
+        return cell
 
     def _answered(self, prompt: Messages, completion: object) -> Example:
         if completion is None:
@@ -203,7 +335,7 @@ class RowReader:
 
     def _plain_text(self, role: str, system_prompt: str | None) -> Example:
         require(not system_prompt, "data.system_prompt does not apply to plain text, which has no prompt.")
-        return Example(None, text_of(self.cell(role), role), columns=self._row)
+        return Example(None, text_of(self.cell(role), role), columns=self.row)
 
     # What any shape may have
 
@@ -225,6 +357,11 @@ class RowReader:
         return {name: value for name, value in variables.items() if value is not None}
 
 
+def turns_of(text: str | Messages | None) -> Messages:
+    """List the turns of a prompt or an answer. A string has none."""
+    return text if isinstance(text, list) else []
+
+
 def holds_turns(cell: object) -> bool:
     """Whether a cell is to be read as messages."""
     return isinstance(cell, list) or is_conversation(cell)
@@ -238,6 +375,10 @@ def last_turn_only(messages: Messages) -> Example:
         messages[0]["role"] != "assistant", "'chosen' has no prompt. Name its column with data.columns.instruction."
     )
     return Example(messages)
+
+
+def _is_prose(cell: object) -> bool:
+    return isinstance(cell, str) and " " in cell.strip()
 
 
 def _unpadded_calls(text: str | Messages | None, tools: list[Json] | None) -> str | Messages | None:

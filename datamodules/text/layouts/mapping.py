@@ -1,0 +1,44 @@
+"""Refuse a role in `data.columns` that would have no effect."""
+
+from collections.abc import Iterable, Mapping
+
+from litpolicy.errors import UsageError, brief, require
+
+from .shapes import RowReader
+
+_WHERE_USED = {
+    **dict.fromkeys(("input", "history"), "It goes with a column of the role instruction."),
+    **dict.fromkeys(("tools", "chat_template_kwargs"), "It goes with a chat, which data.columns.instruction makes."),
+    **dict.fromkeys(("answers", "rating", "rank"), "DPO and reward models read it, in rows without chosen."),
+    **dict.fromkeys(("chosen_rating", "rejected_rating"), "They rate chosen and rejected, in rows without a winner."),
+    "system": "It is read in rows whose prompt has no system message of its own.",
+    "label": "Only SFT reads it. For the better of two answers, use data.columns.winner.",
+    "winner": "SFT, DPO and reward models read data.columns.winner, in rows with two answers.",
+    "margin": "Only a reward model reads it.",
+}
+
+
+def require_used_roles(columns: Mapping[str, str], readers: Iterable[RowReader]) -> None:
+    """Refuse a mapped role that none of some rows uses. The readers have read their rows."""
+    unused = _unused(set(columns), readers)
+    if unused:
+        role = min(unused)
+        advice = _WHERE_USED.get(role, "Check its spelling, and that no other column takes its place.")
+        raise UsageError(
+            f"data.columns.{role} names {brief(columns[role], 40)}, which no row has or which would have no effect. "
+            f"{advice}"
+        )
+
+
+def require_a_winner(readers: Iterable[RowReader]) -> None:
+    """Refuse `data.winner_values` where no row's winner is read."""
+    require(not _unused({"winner"}, readers), f"data.winner_values would have no effect. {_WHERE_USED['winner']}")
+
+
+def _unused(roles: set[str], readers: Iterable[RowReader]) -> set[str]:
+    """Take rows only until each role has been used, which is mostly at the first."""
+    for reader in readers if roles else ():
+        roles = roles - reader.used_roles()
+        if not roles:
+            break
+    return roles
