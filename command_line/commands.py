@@ -15,6 +15,7 @@ from litpolicy.callbacks import Checkpoints, EarlyStopping, Export
 from litpolicy.callbacks.run.folder import Runs, explaining_disk_errors
 from litpolicy.callbacks.run.processes import failing_together, refusing_exits
 from litpolicy.datamodules.base import Data
+from litpolicy.datamodules.text.base import TextRows
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.lightning_internals import CommandsCLI, starts_processes_as_commands
@@ -93,6 +94,12 @@ class Commands(CommandsCLI):
         )
         add("--format_version", type=int, default=VERSIONS["config"], help="The version of the config's format.")
         add(
+            "--split_version",
+            type=int,
+            default=VERSIONS["splits"],
+            help="The version of the rule that splits text rows. A stored run keeps its own.",
+        )
+        add(
             "--working_folder",
             type=str | None,
             help="Where a run was started, as its config.yaml records. Paths that are not here are looked for there.",
@@ -117,6 +124,8 @@ class Commands(CommandsCLI):
             super().instantiate_classes()
         except ValueError as error:
             raise _usage_error_behind(error) or error from None
+        if isinstance(self.datamodule, TextRows):
+            self.datamodule.split_version = settings.split_version
 
     def _default_name(self) -> str:
         """Name a run after its first config file, or else after its algorithm."""

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from .readers.databases import SHOP, chosen_id, find_databases
 from .text.base import OTHER_TEXT, Converted, TextRows
 from .text.paths import DataPath, Source
 from .text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
+from .text.splits.prompts import Prompt
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
 _EMPTY = "their gold query returns no rows"
@@ -110,7 +112,6 @@ class SQLData(TextRows):
         self.database = database or SHOP
         self.schema_style = schema_style
         self.drop_empty = drop_empty
-        self.split_seed = seed or 0
         self.instruction = prompt.INSTRUCTION if system_prompt is None else system_prompt
         self._grader = Grader(query_seconds)
         self._schemas: dict[Path, _ShownSchema] = {}
@@ -136,7 +137,12 @@ class SQLData(TextRows):
         return chosen_id(row.get("db_id") if self._is_folder else None, self._databases)
 
     def convert(self, row: Json) -> Converted:
-        """Turn a question into a demonstration. One without a gold query can still be answered by `predict`."""
+        """Turn a question into a demonstration. It is the same prompt however its database is shown."""
+        converted = self._demonstration(row)
+        return replace(converted, prompt=Prompt([str(row.get("question") or "")], self._database_id(row)))
+
+    def _demonstration(self, row: Json) -> Converted:
+        """Read a question. One without a gold query can still be answered by `predict`."""
         require("question" in row, f"a row needs question and sql, but it has: {listing(row)}. {OTHER_TEXT}")
         db_id = self._database_id(row)
         database = self._databases[db_id]

@@ -58,7 +58,8 @@ class SQLAgentData(SQLData):
         rows = self._gold_rows(self._databases[db_id], columns["sql"])
         if len(rows) > self.max_answer_rows:
             too_long = f"their answer has more than data.max_answer_rows={self.max_answer_rows} rows"
-            return Converted(example, converted.group, too_long, "Raise that, and model.max_new_tokens with it.")
+            remedy = "Raise that, and model.max_new_tokens with it."
+            return replace(converted, example=example, problem=too_long, remedy=remedy)
         result = agent.rows_text(rows)
         turns = agent.demonstration(self._schema_text(self._databases[db_id]), columns["sql"], result)
         example = replace(

@@ -90,6 +90,8 @@ class SymbolicData(TextRows):
     stop_strings = ('"',)
     symbols = SYMBOLS
 
+    holds_out_prompts = False
+
     def __init__(
         self,
         path: str | None = None,
@@ -145,7 +147,6 @@ class SymbolicData(TextRows):
         self.system_prompt = system_prompt
         self.length_cost = length_cost
         self.rows_per_epoch = rows
-        self.split_seed = seed or 0
         known = [*BINARY, *FUNCTIONS]
         unknown = [name for name in self.operators if name not in known]
         require(not unknown, f"data.operators has no {listing(unknown)}. There are: {' '.join(known)}.")

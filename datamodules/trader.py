@@ -45,7 +45,8 @@ class TraderData(TextRows):
         score_all: Whether test and validate score every row of path, unsplit. Unset: they do if the file is named
             after their split.
         batch_size: Rows in one process's batch.
-        seed: Seeds the generated data, the splits and the order. Unset: the run's seed.
+        seed: Seeds the generated data and the order, and draws other splits. Unset: the run's seed, which moves no
+            episode to another split.
     """
 
     metric_names = ("parse_rate", "stop_rate", "valid_rate", "direction_accuracy", "majority_accuracy")

@@ -18,7 +18,7 @@ from .types import Json
 T = TypeVar("T")
 
 # Raise one only together with a migration, and a test that opens a file of every earlier version.
-VERSIONS = {"config": 2, "checkpoint": 2, "export": 2, "report": 2, "rollouts": 1, "shards": 1}
+VERSIONS = {"config": 2, "checkpoint": 2, "export": 2, "report": 2, "rollouts": 1, "shards": 1, "splits": 2}
 _SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
 
 

@@ -1,11 +1,22 @@
 """Upgrade a stored file as it is opened. No other module knows an earlier format."""
 
 import importlib
+import json
 import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from litpolicy.errors import require
 
 from . import pending
 from .formats import VERSIONS, check_version
-from .types import Json
+from .seeds import derive_seed
+from .types import Array, Checkpoint, Json
 
 
 def upgrade(kind: str, content: Json, source: object) -> None:
@@ -13,8 +24,176 @@ def upgrade(kind: str, content: Json, source: object) -> None:
     versioned = content.get("litpolicy", {}) if kind == "checkpoint" else content
     check_version(kind, versioned.get("format_version"), source)
     if versioned["format_version"] == 1:
+        if kind in _FROM_1:
+            _FROM_1[kind](content)
         for module in pkgutil.iter_modules(pending.__path__):
             step = getattr(importlib.import_module(f"{pending.__name__}.{module.name}"), kind, None)
             if step is not None:
                 step(content)
     versioned["format_version"] = VERSIONS[kind]
+
+
+def _config_from_1(config: Json) -> None:
+    config.setdefault("split_version", 1)
+
+
+def _checkpoint_from_1(checkpoint: Checkpoint) -> None:
+    stored = checkpoint["litpolicy"]
+    stored.setdefault("readers_version", 1)
+    stored.setdefault("validation_due", False)
+    stored.setdefault("skips_in_a_row", 0)
+    model = checkpoint.get("hyper_parameters", {})
+    if "model_name_or_path" in model:
+        stored["split_version"] = 1
+        seed = (stored["shape"] or {}).get("seed")
+        data = checkpoint.get("datamodule_hyper_parameters", {})
+        stored["unrecorded_stage"] = vars(_stage(stored["algorithm"], model, "", data, seed, ["."]))
+
+
+_FROM_1 = {"config": _config_from_1, "checkpoint": _checkpoint_from_1}
+
+
+# Version 1 kept no record of the prompts that a model was trained on.
+
+
+@dataclass(frozen=True)
+class UnrecordedStage:
+    """What it takes to read and split a stored run's data again.
+
+    Attributes:
+        folders: Where its relative paths may have been meant from, the likeliest first.
+        rows: How many rows it read, if that is known.
+    """
+
+    data_class: str
+    arguments: Json
+    reading: Any
+    folders: list[str]
+    rows: int | None = None
+    split_version: int = 1
+
+
+def stages_behind(export: Path) -> list[UnrecordedStage]:
+    """List the stages behind an export of version 1, by its report and those of the exports that it started from."""
+    stages: list[UnrecordedStage] = []
+    seen = set()
+    while export not in seen:
+        seen.add(export)
+        report = _read(export / "train_report.json", json.loads)
+        config = report.get("config", {})
+        if report.get("format_version") != 1 or "class_path" not in config.get("data", {}):
+            break
+        started_in = _read(export.parent / "config.yaml", yaml.safe_load).get("working_folder")
+        project = [str(folder) for folder in export.parents[3:4] if export.parent.name.startswith("version_")]
+        folders = [folder for folder in (*project, started_in, ".") if folder]
+        model, data = config["model"].get("init_args", {}), config["data"].get("init_args", {})
+        name = config["data"]["class_path"].removeprefix("litpolicy.datamodules.")
+        seed = config.get("seed_everything")
+        stages.append(_stage(report["algorithm"], model, name, data, seed, folders, report["dataset"].get("rows")))
+        starts = (Path(folder, str(model.get("model_name_or_path"))).resolve() for folder in folders)
+        export = next(filter(Path.is_dir, starts), export)
+    return stages
+
+
+def _stage(
+    algorithm: str, model: Json, name: str, data: Json, seed: int | None, folders: list[str], rows: int | None = None
+) -> UnrecordedStage:
+    reading = "starts" if model.get("environment") or model.get("environment_factory") else "rows"
+    if algorithm in ("DPO", "RewardModel"):
+        reading = "pairs"
+    arguments = dict(data)
+    if data.get("seed") is None and not {"database", "nguyen"} & data.keys():
+        arguments["seed"] = seed
+    return UnrecordedStage(name, arguments, reading, folders, rows)
+
+
+def _read(file: Path, parse: Callable[[str], Any]) -> Json:
+    try:
+        return dict(parse(file.read_text("utf-8")))
+    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        return {}
+
+
+# Version 1 split text rows by a shuffle of the whole file, with the run's seed.
+
+_TRAIN, _VAL, _TEST, _UNSTATED = 0, 1, 2, -1
+
+
+@dataclass(frozen=True)
+class FirstSplits:
+    """The rule that runs of version 1 are split by."""
+
+    seed: int
+    reading: str
+    has_several_sources: bool
+
+    def order(self, passes: Array) -> Array:
+        """Shuffle the rows that have no problem."""
+        return np.random.default_rng(derive_seed(self.seed, "rows")).permutation(np.flatnonzero(passes))
+
+    def groups(self, own: Array, examples: Iterable[Json | None], digest: Callable[[str], int]) -> Array:
+        """Return each row's group: the one that its task gives it, or else a hash of its prompt as it is written."""
+        groups = own.copy()
+        for row, example in enumerate(examples):
+            if example is not None and (not own[row] or example["prompt"] is None):
+                groups[row] = digest(json.dumps(self._group(example), default=str))
+        return groups
+
+    def _group(self, example: Json) -> object:
+        if self.reading == "starts":
+            return example["columns"]
+        asked = example["completion"] if example["prompt"] is None else example["prompt"]
+        turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
+        said = [turn["content"] for turn in turns if turn["role"] != "system"]
+        if self.reading in ("pairs", "answers"):
+            return [" ".join(text.split()) for text in said]
+        return said if self.has_several_sources else asked
+
+    def splits(
+        self,
+        groups: Array,
+        stated: Array,
+        sources: Array,
+        fractions: dict[str, float],
+        assign: Callable[[Array, Array, dict[str, float], int], Array],
+    ) -> Array:
+        """Choose each row's split by `assign`, the rule for tables, so that each source has its share of each split.
+
+        A group that several sources share goes where one of them has it held out, or else where the smallest puts it.
+        """
+        seed = derive_seed(self.seed, "splits")
+        numbers, sizes = np.unique(sources, return_counts=True)
+        if len(numbers) == 1:
+            return assign(groups, stated, fractions, seed)
+        is_free = stated <= _TRAIN
+        splits = np.where(is_free, _UNSTATED, stated)
+
+        def share_with_others(is_mine: Array) -> None:
+            for index in (_TEST, _VAL, _TRAIN):
+                is_shared = np.isin(groups, groups[is_mine & (splits == index)])
+                splits[is_shared & ~is_mine & (splits == _UNSTATED)] = index
+
+        for source in numbers:
+            share_with_others(sources == source)
+        for source in numbers[np.argsort(sizes, kind="stable")]:
+            is_mine = sources == source
+            is_open = is_mine & (splits == _UNSTATED)
+            if not is_open.any():
+                continue
+            remaining = dict.fromkeys(fractions, 0.0)
+            for name, index in (("val", _VAL), ("test", _TEST)):
+                if index not in stated[is_mine]:
+                    wanted = fractions[name] * (is_mine & is_free).sum() - (splits[is_mine] == index).sum()
+                    remaining[name] = max(0.0, wanted / is_open.sum())
+            splits[is_open] = assign(groups[is_open], stated[is_open], remaining, seed)
+            share_with_others(is_mine)
+        return splits
+
+
+def stored_split_rule(data: Any) -> FirstSplits | None:
+    """Return the rule that a text DataModule's `split_version` stands for, or None for today's."""
+    require(1 <= data.split_version <= VERSIONS["splits"], f"split_version must be from 1 to {VERSIONS['splits']}.")
+    if data.split_version == VERSIONS["splits"]:
+        return None
+    ignored_the_runs_seed = any(kind.__name__ in ("SQLData", "SymbolicData") for kind in type(data).__mro__)
+    return FirstSplits(data.split_seed if ignored_the_runs_seed else data.seed, data.reading, len(data.sources) > 1)

@@ -34,9 +34,9 @@ def test_a_run_predicts_scores_and_trains_on_as_that_release_did(capsys, name):
     now, then = (pd.read_json(file, lines=True) for file in ("now.jsonl", run / "predicted.jsonl"))
     pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-5)
     capsys.readouterr()
-    cli("test", f"--config={run}/config.yaml")
+    cli("test", f"--config={run}/config.yaml", *["--ckpt_path=last"] * (name == "formula"))  # with all that it found
     scores = before["results"]["test"]
-    metric = next(key for key in ("loss", "sampled_reward", "best_r2", "q_loss") if key in scores)
+    metric = next(key for key in ("loss", "sampled_reward", "best_r2", "estimated_return", "sharpe") if key in scores)
     assert f" {scores[metric]:.4g}" in capsys.readouterr().out
     cli("fit", f"--config={run}/config.yaml", *MAKER["LONGER"])
     expected = json.loads((run / "resumed.json").read_text())

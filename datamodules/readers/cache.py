@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
 ROWS_PER_BATCH = 256
 BYTES_PER_PROCESS = 1_000_000  # with less to do, starting another process takes longer than it saves
 FILE = "rows.arrow"
-CACHE_VERSION = 1  # raise it with any change to how a row is read, converted, tokenised or stored
+# What rows and tokens are made by. Any change to these makes every entry anew.
+_OWN_CODE = ("datamodules", "lightning_modules/language", "lm", "runtime", "tasks")
+_LIBRARIES = ("chardet", "datasets", "jinja2", "pandas", "pyarrow", "tokenizers", "transformers")
 
 
 @contextmanager
@@ -40,17 +45,26 @@ def cache_folder() -> Iterator[Path]:
 
 def cached_rows(key: object, schema: pa.Schema, rows: Callable[[], Iterator[Json]], name: str) -> "Dataset":
     """Return the rows stored under a key, which must cover all that they depend on. They are made if need be."""
+    return _cached(key, lambda folder: _write_rows(folder / FILE, schema, rows(), name))
 
-    def write(folder: Path) -> None:
-        remaining = rows()
-        batch = list(islice(remaining, ROWS_PER_BATCH))
-        require(batch, f"{name} has no rows.")
-        with pa.ipc.new_stream(str(folder / FILE), schema) as writer:
-            while batch:
-                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-                batch = list(islice(remaining, ROWS_PER_BATCH))
 
-    return _cached(key, write)
+def fresh_rows(schema: pa.Schema, rows: Callable[[], Iterator[Json]], name: str) -> tuple[int, "Dataset"]:
+    """Make rows for which no key can cover all that they depend on. Returns the hash of their content too."""
+    with cache_folder() as root, tempfile.TemporaryDirectory(dir=root) as scratch:
+        file = Path(scratch, FILE)
+        _write_rows(file, schema, rows(), name)
+        with file.open("rb") as content:
+            key = digest(hashlib.file_digest(content, "sha256").digest())
+        return key, _cached(key, lambda folder: file.replace(folder / FILE))
+
+
+def _write_rows(file: Path, schema: pa.Schema, rows: Iterator[Json], name: str) -> None:
+    batch = list(islice(rows, ROWS_PER_BATCH))
+    require(batch, f"{name} has no rows.")
+    with pa.ipc.new_stream(str(file), schema) as writer:
+        while batch:
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+            batch = list(islice(rows, ROWS_PER_BATCH))
 
 
 def joined(parts: list["Dataset"]) -> "Dataset":
@@ -84,12 +98,23 @@ def cached_map(
     return _cached(key, write)
 
 
-def _cached(key: object, write: Callable[[Path], None]) -> "Dataset":
+def _cached(key: object, write: Callable[[Path], object]) -> "Dataset":
     from datasets import Dataset
 
-    name = hashlib.sha256(repr((key, CACHE_VERSION)).encode()).hexdigest()[:32]
+    name = hashlib.sha256(repr((key, _code_version())).encode()).hexdigest()[:32]
     with cache_folder() as root, entries.opened(root / "rows" / name, write) as files:
         return joined([Dataset.from_file(str(file)) for file in files])
+
+
+@cache
+def _code_version() -> str:
+    """Hash the source code that makes the entries, and the versions of the libraries that it uses for that."""
+    package = Path(__file__).parents[2]
+    found = hashlib.sha256(repr([version(library) for library in _LIBRARIES]).encode())
+    for folder in _OWN_CODE:
+        for file in sorted((package / folder).rglob("*.py")):
+            found.update(file.read_bytes())
+    return found.hexdigest()
 
 
 def column(dataset: "Dataset", name: str) -> Array:

@@ -23,7 +23,7 @@ RECEIPT = "complete.json"  # written last, with each file's checksum. Its time i
 
 
 @contextmanager
-def opened(folder: Path, write: Callable[[Path], None]) -> Iterator[list[Path]]:
+def opened(folder: Path, write: Callable[[Path], object]) -> Iterator[list[Path]]:
     """Yield an entry's files, which `write` makes unless they are there and sound. Other processes wait meanwhile."""
     limit = _limit()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def _is_sound(folder: Path) -> bool:
         return False
 
 
-def _make(folder: Path, write: Callable[[Path], None]) -> None:
+def _make(folder: Path, write: Callable[[Path], object]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(exist_ok=True)
     try:

@@ -1,6 +1,7 @@
 """Find the local files for `data.path`: a file, a folder, a glob, an `hf://` URL or a Hub data set id."""
 
 import glob
+import os
 import re
 from collections.abc import Collection
 from fnmatch import fnmatch
@@ -65,6 +66,17 @@ def named_split(path: str, endings: Collection[str]) -> str | None:
     words = re.split(r"[^a-z]+", PurePath(path).name.lower())
     splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
+
+
+def listed_splits(paths: list[str]) -> list[str | None]:
+    """Return the split that its name gives each entry of a list, as it would in a folder.
+
+    Of the folders above an entry, only the one in which the paths part counts, and only if it is called just that.
+    """
+    parts = [PurePath(path).parts or ("",) for path in paths]
+    shared = len(os.path.commonprefix([own[:-1] for own in parts]))  # noqa: RUF071 (of parts, not of letters)
+    splits = [_split_of(own[-1]) or SPLIT_NAMES.get(own[shared].lower()) for own in parts]
+    return splits if "train" in splits else [None] * len(paths)
 
 
 def require_one_path(path: object) -> None:

@@ -56,39 +56,3 @@ def assign_splits(groups: Array, stated: Array, fractions: dict[str, float], see
         candidates = candidates[count:]
     splits[free_rows] = split_of_group[group_of_row]
     return splits
-
-
-def assign_splits_by_source(
-    groups: Array, stated: Array, sources: Array, fractions: dict[str, float], seed: int
-) -> Array:
-    """Choose each row's split as `assign_splits` does, but so that each source has its share of each split.
-
-    A group that several sources share goes where one of them has it held out, or else where the smallest puts it.
-    """
-    numbers, sizes = np.unique(sources, return_counts=True)
-    if len(numbers) == 1:
-        return assign_splits(groups, stated, fractions, seed)
-    is_free = stated <= TRAIN
-    splits = np.where(is_free, UNSTATED, stated)
-
-    def share_with_others(is_mine: Array) -> None:
-        for index in reversed(range(len(SPLITS))):
-            is_shared = np.isin(groups, groups[is_mine & (splits == index)])
-            splits[is_shared & ~is_mine & (splits == UNSTATED)] = index
-
-    for source in numbers:
-        share_with_others(sources == source)
-    for source in numbers[np.argsort(sizes, kind="stable")]:
-        is_mine = sources == source
-        is_open = is_mine & (splits == UNSTATED)
-        if not is_open.any():
-            continue
-        remaining = dict.fromkeys(fractions, 0.0)
-        for name, fraction in fractions.items():
-            index = SPLITS.index(name)
-            if index not in stated[is_mine]:
-                wanted = fraction * (is_mine & is_free).sum() - (splits[is_mine] == index).sum()
-                remaining[name] = max(0.0, wanted / is_open.sum())
-        splits[is_open] = assign_splits(groups[is_open], stated[is_open], remaining, seed)
-        share_with_others(is_mine)
-    return splits

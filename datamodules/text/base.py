@@ -1,12 +1,9 @@
 """What every text DataModule shares: rows on disk, splits, and tokens once an algorithm brings its encoder."""
 
 import hashlib
-import inspect
-import os
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
@@ -23,24 +20,29 @@ from litpolicy.datamodules.readers.sources import named_split
 from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.messages import Remark, log
+from litpolicy.runtime.migrations import stored_split_rule
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.rewards import Reward
 
 from . import tokens
 from .paths import DataPath, Source, read_sources
-from .selection import Selection, SplitSettings
 from .sources import RowSource
+from .splits.record import PromptRecord
+from .splits.selection import Selection, SplitSettings
+from .splits.starts import start_contexts
 from .stored import Converted as Converted
-from .stored import StoredRows, store, unpacked
+from .stored import StoredRows, store
 from .tally import Tally
 from .tokens import Encoded, Encoder, LengthLimit, Row
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-# What a row stands for: itself, the start of an episode, the pairs among its answers, or those answers to be scored.
-Reading = Literal["rows", "starts", "pairs", "answers"]
+# What a row stands for: itself, a prompt for one answer, a request to be met with tools, the start of an environment's
+# episode, the pairs among its answers, or those answers to be scored.
+Reading = Literal["rows", "prompts", "requests", "starts", "pairs", "answers"]
 DEFAULT_MAX_LENGTH = 4096
 OTHER_TEXT = "For chats or prompts of your own, add --data TextData."
 _NOT_IN_ROWS = (
@@ -59,10 +61,12 @@ class TextRows(Data):
         symbols: The tokens of the model `scratch`, which starts from nothing, each with its starting odds.
         has_control: Whether the starting weights are to answer as often as the trained ones, for `review`.
         predicts_alone: Whether `predict` writes the task's `predictions`, in place of the model's answers.
+        holds_out_prompts: Whether scores are of prompts. A task with one prompt holds out something else.
         column_roles: The keys that a source's own `columns` may have.
         sources: The entries of `data.path`. Generated data has none.
         path: The path of the only source, or else a description of the sources.
         is_read_by_rewards: Tells whether a reward is given a column. The algorithm sets it.
+        split_version: The version of the rule that splits the rows. A stored run keeps its own.
     """
 
     metric_names: tuple[str, ...] = ()
@@ -72,6 +76,7 @@ class TextRows(Data):
     symbols: ClassVar[Mapping[str, float]] = {}
     has_control = False
     predicts_alone = False
+    holds_out_prompts = True
 
     def __init__(
         self,
@@ -103,7 +108,11 @@ class TextRows(Data):
         self.max_val_rows = max_val_rows
         self.max_test_rows = max_test_rows
         self.score_all = score_all
-        self.split_seed = self.seed
+        self.split_seed = seed or 0
+        self.split_version = VERSIONS["splits"]
+        self._inherited = PromptRecord()
+        self._trained = PromptRecord()
+        self._start_columns: frozenset[str] = frozenset()
         self.is_read_by_rewards: Callable[[str], bool] = lambda name: False
         self.reading: Reading = "rows"
         self._source_being_read: Source | None = None
@@ -169,13 +178,42 @@ class TextRows(Data):
             vars(self).pop("_stored", None)
             self.split_anew()
 
+    def split_for(self, inherited: PromptRecord, start_columns: frozenset[str]) -> None:
+        """Split the rows for a starting model with this record, and for an environment that reads these columns."""
+        if inherited is not self._inherited or start_columns != self._start_columns:
+            self._inherited = inherited
+            self._trained = PromptRecord()
+            self._start_columns = start_columns
+            self.split_anew()
+
+    def leave_out(self, trained: PromptRecord) -> None:
+        """Keep the prompts that the weights have been trained on out of every score, and say what that changes."""
+        selection = self._selection
+        if self.split_version != VERSIONS["splits"] and selection.is_within(trained):
+            return  # a stored run keeps its own held-out rows
+        self._trained = trained
+        before = selection.counts()
+        selection.leave_out(trained)
+        if selection.counts() != before and self._tokenised is not None:
+            self._report_splits()
+            log.info(f"Splits: {selection.sizes()}.")
+
+    def keep_first(self, rows: int) -> None:
+        """Split only the first rows, as a run did that was trained before the others were added."""
+        self._stored.passes[rows:] = False
+        self.split_anew()
+
+    def prompt_record(self) -> PromptRecord:
+        """Return the prompts of each split, for the record of a model that is trained on them."""
+        return self._selection.record() if self.holds_out_prompts else PromptRecord()
+
     def size(self, split: str) -> int:
         """Count the rows in a split, or in its sample if it has one. Tokenising may drop some."""
         return len(self._stored) if split == "predict" else len(self._selection.used[split])
 
     def examples(self, split: str, numbers: Sequence[int]) -> list[Example | None]:
         """Return rows of a split as text. Only `predict` has rows without a prompt."""
-        return [self._example(row) for row in self._rows_of(split, numbers).tolist()]
+        return [self._stored.example(row) for row in self._rows_of(split, numbers).tolist()]
 
     def token_rows(self, split: str, numbers: Sequence[int]) -> list[Row]:
         """Return rows of a split as tokens. Those of `predict` are not tokenised, and have only their numbers."""
@@ -186,14 +224,14 @@ class TextRows(Data):
 
     def prompt_groups(self, split: str) -> Array:
         """Give each row of a split a number that it shares with the rows which have its prompt."""
-        groups: Array = self._stored.inventory.groups[self.file_rows(split)]
+        groups: Array = self._selection.groups[self.file_rows(split)]
         return groups
 
     def source_names(self, split: str, numbers: Sequence[int]) -> list[str] | None:
         """Name the source of each of these rows, in a form fit for a metric's name. With one source, return None."""
         if len(self.sources) < 2:
             return None
-        return [self.sources[source].name for source in self._stored.inventory.sources[self._rows_of(split, numbers)]]
+        return [self.sources[source].name for source in self._stored.sources[self._rows_of(split, numbers)]]
 
     def random_row(self, seed: int) -> int:
         """Draw the number of one training row outside an epoch's order, by the sources' weights if they have any."""
@@ -207,7 +245,7 @@ class TextRows(Data):
     def encode_row(self, row: int) -> tuple[str, Encoded]:
         """Tokenise any row of the input once more, for a preview. Returns its place too."""
         assert self._encoder is not None, "an algorithm must call `tokenise` first"
-        example = self._example(row)
+        example = self._stored.example(row)
         problems = self._stored.notes.problems(np.array([row]))
         if problems or example is None:
             return self._stored.place(row), Encoded(problem=Remark(problems[0].reason, problems[0].remedy))
@@ -221,7 +259,7 @@ class TextRows(Data):
         """List the columns that a reward can ask for. Rows may differ, so they are read until some have all shown."""
         columns: Json = {}
         for row in self._selection.chosen.tolist():
-            example = self._example(row)
+            example = self._stored.example(row)
             if example is not None:
                 columns.update(example.columns)
                 if until <= columns.keys():
@@ -253,10 +291,10 @@ class TextRows(Data):
 
     def describe(self) -> Json:
         """Count the rows, once they are tokenised."""
-        is_usable = column(self._tokens, "longest") > 0
-        cut = int((self._token_notes().has_problem & is_usable).sum())
-        kept = int(is_usable.sum()) - cut
         selection = self._selection
+        members = np.concatenate(list(selection.members.values()))
+        cut = int(self._token_notes().has_problem[self._places(members)].sum())
+        kept = len(members) - cut
         trained = column(self._tokens, "digest")[self._places(selection.used["train"])].tobytes()
         if selection.mix is not None:
             trained += selection.mix.key
@@ -287,8 +325,8 @@ class TextRows(Data):
             account.dropped += notes.problems(~is_usable)
             account.partly_used += [*notes.problems(is_usable), *notes.remarks(is_usable)]
             account.unread += notes.unread(is_usable)
-        account.dropped += selection.surplus(self._stored.place)
-        account.unscored += selection.unscored(self._stored.place)
+        account.dropped += selection.dropped()
+        account.unscored += selection.unscored()
         account.partly_used += self._stored.notes.remarks(used)
         account.unread += [name for name in self._stored.notes.unread(used) if not self.is_read_by_rewards(name)]
         return account
@@ -323,10 +361,7 @@ class TextRows(Data):
             if self.size(split) == len(self._stored):
                 return f"{note}."
             return f"{note}, from its {split} split. To score them all, add --data.score_all true."
-        note += f". It is not split, and data.max_rows and data.max_{split}_rows do not apply."
-        if self.score_all:
-            return note
-        return f"{note} If the run was trained on this file, add --data.score_all false."
+        return f"{note}. It is not split, and data.max_rows and data.max_{split}_rows do not apply."
 
     @property
     def scores_all_rows(self) -> bool:
@@ -362,15 +397,20 @@ class TextRows(Data):
     def _introduce(self, encoder: Encoder, row: Array) -> None:
         """Log the account and the splits, and show one row as the model sees it."""
         log.info(f"Data: {self.path or 'generated data'}")
-        self.print_account()
-        account = self.account()
-        if account is not None:  # the report lists these with the warnings
-            self.warnings.extend([line for line in account.warnings() if line not in self.warnings])
+        self._report_splits()
         for line in self._selection.source_lines():
             log.info(line)
         sequences = tokens.row_of(0, self._tokens[self._places(row).item()]).sequences
         shown = tokens.marked(sequences[-1], encoder.tokeniser)
         log.info(f"Splits: {self._selection.sizes()}. {encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}")
+
+    def _report_splits(self) -> None:
+        for warning in self._selection.warnings():
+            self.warnings.add(warning)
+        self.print_account()
+        account = self.account()
+        if account is not None:  # the report lists these with the warnings
+            self.warnings.extend([line for line in account.warnings() if line not in self.warnings])
 
     # Reading and splitting
 
@@ -383,31 +423,32 @@ class TextRows(Data):
         for source in sources or [None]:
             self._source_being_read = source
             raw = self.raw_rows(source)
-            keys.append(self._key(source, raw))
-            parts.append(store(keys[-1], raw, self.convert, source.label if source else "The generated data"))
+            key, part = store(
+                self._key(source, raw), raw, self.convert, source.label if source else "The generated data"
+            )
+            keys.append(key)
+            parts.append(part)
         self._source_being_read = None
         return StoredRows(keys, parts, self.sources)
 
-    def _key(self, source: Source | None, raw: RowSource) -> int:
-        """Hash all that a source's converted rows depend on: its raw rows, the settings, and a user's own code."""
+    def _key(self, source: Source | None, raw: RowSource) -> int | None:
+        """Hash all that a source's converted rows depend on. A user's own class may import or read anything."""
+        if not type(self).__module__.startswith("litpolicy."):
+            return None
         left_out = (*_NOT_IN_ROWS, "path") if source else _NOT_IN_ROWS
         settings = {key: value for key, value in self._given_arguments.items() if key not in left_out}
-        code = [_code_of(kind) for kind in type(self).__mro__ if issubclass(kind, TextRows)]
         settings["reading"] = self.reading
         own = source and (source.label, source.columns, len(self.sources) > 1)
-        return digest(repr((type(self).__qualname__, code, replace_tables(settings, content_hash), own, raw.key)))
+        return digest(repr((type(self).__qualname__, replace_tables(settings, content_hash), own, raw.key)))
 
     def _rows_of(self, split: str, numbers: Sequence[int]) -> Array:
         """Find rows of a split among all those that were read."""
         indices = np.array(list(numbers), np.int64)
         return indices if split == "predict" else self._selection.used[split][indices]
 
-    def _example(self, row: int) -> Example | None:
-        return unpacked(self._stored.dataset[row]["example"])
-
     @cached_property
     def _selection(self) -> Selection:
-        self._stored.require_rows(np.arange(len(self._stored)), self._stored.inventory.passes)
+        self._stored.require_rows(np.arange(len(self._stored)), self._stored.passes)
         settings = SplitSettings(
             fractions={"val": self.val_fraction, "test": self.test_fraction},
             sample_sizes={"val": self.max_val_rows, "test": self.max_test_rows},
@@ -416,13 +457,13 @@ class TextRows(Data):
             order_seed=self.seed,
             scored_split=self.scored_split,
             scores_all_rows=self.scores_all_rows,
+            scores_trained_rows=bool(self.score_all) or not self.holds_out_prompts,
+            stored_rule=stored_split_rule(self),
         )
-        return Selection(self._stored.inventory, self.sources, settings, self.warnings)
-
-
-def _code_of(kind: type) -> bytes:
-    """Return the source of a user's class. Our own classes are covered by the cache's version."""
-    if kind.__module__.startswith("litpolicy."):
-        return b""
-    file = getattr(inspect.getmodule(kind), "__file__", None)
-    return Path(file).read_bytes() if file and Path(file).is_file() else os.urandom(8)
+        contexts = None
+        if self.reading == "starts" and not self._stored.groups.any():
+            rows = (example.columns if example else {} for example in self._stored.examples())
+            contexts = start_contexts(rows, column(self._stored.dataset, "request"), self._start_columns)
+        selection = Selection(self._stored, self._stored.prompts(contexts), self.sources, settings, self._inherited)
+        selection.leave_out(self._trained)
+        return selection

@@ -27,6 +27,7 @@ from .pairs.winners import WinnerValue, check_winner_values
 from .pairs.wording import pair_headline, pair_remarks
 from .paths import DataPath, Source
 from .sources import RowSource, find_rows, generated_rows
+from .splits.prompts import Prompt, prompt_of
 
 _ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
 _REJECTED = Remark("their rejected answer is not trained")
@@ -69,10 +70,10 @@ class TextData(TextRows):
         test_fraction: The share of rows that is scored once, unless the data has that split.
         max_val_rows: Validate on a fixed sample of at most this many rows. Unset: on the whole split.
         max_test_rows: The same for the test.
-        score_all: Whether test and validate score every row of path, unsplit. Unset: they do if the file is named
-            after their split.
+        score_all: Whether test and validate score every row of path, unsplit, even those that were trained on. Unset:
+            if the file is named after their split, they score every row that was not.
         batch_size: Rows in one process's batch.
-        seed: Seeds the splits and the order. Unset: the run's seed.
+        seed: Seeds the order, and draws other splits. Unset: the run's seed orders the rows, and does not move a split.
     """
 
     column_roles = (*ROLES, *PAIR_ROLES)
@@ -159,6 +160,7 @@ class TextData(TextRows):
     def _convert(self, reader: RowReader) -> Converted:
         """Read a row, and check that nothing which it needs is left out."""
         converted = self._convert_pairs(reader) if isinstance(reader, PairReader) else self._convert_single(reader)
+        converted = self._with_prompt(converted, reader)
         example = converted.example
         problem = reader.problem
         if example is not None and (self.reading != "starts" or any(_said(example))):
@@ -168,7 +170,7 @@ class TextData(TextRows):
         if self.reading != "answers":
             problem = check_weight(reader, by_name=self.reading not in _ONLY_PROMPTS) or problem
         if problem is not None:
-            return Converted(example, converted.group, problem.reason, problem.remedy)
+            return replace(converted, problem=problem.reason, remedy=problem.remedy, remarks=(), read=None)
         return replace(converted, remarks=(*converted.remarks, *reader.remarks))
 
     def _convert_single(self, reader: RowReader) -> Converted:
@@ -180,10 +182,8 @@ class TextData(TextRows):
             )
             reader.remarks += cuts
         if self.reading == "starts":
-            return Converted(example, json.dumps(reader.row, default=str), read=reader.read)
-        asked = example.asked
-        said = _said(example)
-        if not "".join(said).strip():
+            return Converted(example, read=reader.read)
+        if not "".join(_said(example)).strip():
             return Converted(None, "", "they have no prompt or text")
         remarks = [_REJECTED] if reader.cell("rejected") else []
         has_label = self.reading == "rows" and reader.peek("label") not in (None, "")
@@ -192,22 +192,31 @@ class TextData(TextRows):
                 example = replace(example, is_bad=not _verdict(reader.cell("label")))
             elif is_good(reader.peek("label")) is False and self._labels().are_two_valued:
                 remarks.append(_MAY_BE_BAD)
-        # Another source may have the same prompt as a string, or with another system message.
-        group = json.dumps(said if len(self.sources) > 1 else asked, default=str)
-        return Converted(example, group, remarks=tuple(remarks), read=self.columns_read_by(reader))
+        return Converted(example, remarks=tuple(remarks), read=self.columns_read_by(reader))
+
+    def _with_prompt(self, converted: Converted, reader: RowReader) -> Converted:
+        """Say what a row asks, in the same way under every algorithm."""
+        example = converted.example
+        if example is not None and example.prompt is None and reader.peek("rejected"):
+            with suppress(UsageError):  # its prompt is what the two texts share
+                as_pair = self._convert_pairs(self._pair_reader(reader.row))
+                return replace(converted, group=as_pair.group, prompt=as_pair.prompt or prompt_of(as_pair.example))
+        system = reader.peek("system") if self.system_prompt is None else self.system_prompt
+        return replace(converted, prompt=converted.prompt or prompt_of(example, system if isinstance(system, str) else ""))
 
     def _convert_pairs(self, reader: PairReader) -> Converted:
         example = reader.comparison(self.system_prompt)
-        group = json.dumps([" ".join(text.split()) for text in _said(example)] if example else None)
+        converted = Converted(example)
         problem = reader.problem
         if reader.opening is not None and not reader.opening.is_marked:
             group = self._prompt_stems().get(reader.opening.text) or json.dumps(reader.row, default=str)
+            converted = replace(converted, group=group, prompt=Prompt([group]))
         elif example is not None and not "".join(_said(example)).strip():
             problem = problem or Remark("they have no prompt")
         if problem is not None:
-            return Converted(example, group, problem.reason, problem.remedy)
+            return replace(converted, problem=problem.reason, remedy=problem.remedy)
         remarks = (_REJECTED,) if self.reading == "rows" else ()
-        return Converted(example, group, remarks=remarks, read=self.columns_read_by(reader))
+        return replace(converted, remarks=remarks, read=self.columns_read_by(reader))
 
     def _pair_reader(self, row: Json) -> PairReader:
         return PairReader(row, self._columns, self.ignore, self._survey, self.winner_values)

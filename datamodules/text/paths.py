@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from litpolicy.datamodules.readers.files import DATA_FILES
 from litpolicy.datamodules.readers.in_memory import InMemory, is_in_memory, label
-from litpolicy.datamodules.readers.sources import COMPRESSIONS
+from litpolicy.datamodules.readers.sources import COMPRESSIONS, listed_splits
 from litpolicy.errors import UsageError, brief, listing, require
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Source:
     Attributes:
         name: Unique among the sources, and safe in a metric's name.
         columns: Its own column for each role, in place of `data.columns`.
+        split: The split that its name gives it among the other sources.
     """
 
     path: "str | InMemory"
@@ -37,6 +38,12 @@ class Source:
     weight: float | None = None
     columns: dict[str, str] | None = None
     subset: str | None = None
+    split: str | None = None
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether it is named after the validation or the test split."""
+        return self.split in ("val", "test")
 
     @property
     def label(self) -> str:
@@ -52,9 +59,12 @@ def read_sources(path: object, roles: Collection[str]) -> list[Source]:
         return _named([_source(path, roles, "data.path")])
     require(path, "data.path is an empty list. Give it at least one source.")
     sources = [_source(entry, roles, f"data.path, entry {number}") for number, entry in enumerate(path, 1)]
-    unweighted = [source.label for source in sources if source.weight is None]
+    splits = listed_splits([source.path if isinstance(source.path, str) else "" for source in sources])
+    if len(sources) > 1:
+        sources = [replace(source, split=split) for source, split in zip(sources, splits, strict=True)]
+    unweighted = [source.label for source in sources if source.weight is None and not source.is_held_out]
     require(
-        len(unweighted) in (0, len(sources)),
+        not unweighted or not any(source.weight for source in sources),
         f"data.path: give a weight to every source or to none. It is missing for {listing(unweighted, 5)}.",
     )
     return _named(sources)

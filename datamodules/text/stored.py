@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from litpolicy.datamodules.readers.cache import cached_rows, column, digest, joined
+from litpolicy.datamodules.readers.cache import cached_rows, column, digest, fresh_rows, joined
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
 from litpolicy.datamodules.readers.splits import split_index
@@ -20,8 +20,8 @@ from litpolicy.runtime.messages import Remark, progress
 from litpolicy.runtime.types import Array, Json
 
 from .paths import Source
-from .selection import Inventory
 from .sources import RowSource
+from .splits.prompts import Prompt, Prompts, prompt_of
 from .tally import Notes, Tally
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ SCHEMA = pa.schema(
         "example": pa.large_binary(),
         "place": pa.string(),
         "group": pa.int64(),
+        "request": pa.int64(),
+        "openings": pa.large_list(pa.int64()),
+        "context": pa.int64(),
         "split": pa.int8(),
         "notes": pa.string(),
     }
@@ -44,11 +47,12 @@ class Converted:
     """What a subclass makes of a raw row."""
 
     example: Example | None  # None: there is not even a prompt to answer
-    group: str  # rows of one group are never in different splits
+    group: str = ""  # rows of one group, such as an episode, are never in different splits. Empty: the row's prompt.
     problem: str = ""  # why the row is not to be trained on or scored
     remedy: str = ""  # a sentence that names the key which would keep such rows
     remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
     read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
+    prompt: Prompt | None = None  # what the row asks, where the task knows that better than its example shows
 
 
 class StoredRows:
@@ -57,18 +61,22 @@ class StoredRows:
     Args:
         keys: What each part is stored under.
         parts: The rows of each source, or else the generated ones.
+
+    Attributes:
+        sources: The index of each row's source.
+        groups: The key of each row's group, or 0 if the task gives it none.
+        stated: The `split_index` that the data gives each row.
+        passes: Whether each row is without a problem.
     """
 
     def __init__(self, keys: list[int], parts: list["Dataset"], sources: list[Source]) -> None:
         self.keys = keys
         self.dataset = joined(parts)
         self.notes = Tally(self.dataset, np.arange(len(self)), self.place)
-        self.inventory = Inventory(
-            sources=np.repeat(np.arange(len(parts)), [len(part) for part in parts]),
-            groups=column(self.dataset, "group"),
-            stated=column(self.dataset, "split"),
-            passes=~self.notes.has_problem,
-        )
+        self.sources: Array = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        self.groups = column(self.dataset, "group")
+        self.stated = column(self.dataset, "split")
+        self.passes: Array = ~self.notes.has_problem
         self._sources = sources
 
     def __len__(self) -> int:
@@ -78,9 +86,27 @@ class StoredRows:
         """Name a row's place in its file, for a message."""
         return str(self.dataset[row]["place"])
 
+    def example(self, row: int) -> Example | None:
+        """Return one row as text."""
+        return unpacked(self.dataset[row]["example"])
+
+    def examples(self) -> Iterator[Example | None]:
+        """Yield every row as text."""
+        return (unpacked(cell.as_py()) for cell in self.dataset.data.column("example"))
+
+    def prompts(self, contexts: Array | None = None) -> Prompts:
+        """Return the rows' prompts. `contexts` stand in for their own."""
+        openings = self.dataset.data.column("openings").combine_chunks()
+        return Prompts(
+            column(self.dataset, "request"),
+            column(self.dataset, "context") if contexts is None else contexts,
+            openings.flatten().to_numpy(),
+            openings.value_parent_indices().to_numpy(),
+        )
+
     def require_rows(self, rows: Array, is_usable: Array, token_notes: Tally | None = None) -> None:
         """Refuse a source of which none of these rows is usable, and give the reasons."""
-        sources = self.inventory.sources
+        sources = self.sources
         emptied = np.setdiff1d(sources[rows], sources[rows[is_usable]])
         if not len(emptied):
             return
@@ -93,9 +119,13 @@ class StoredRows:
         raise UsageError(f"No row{whose} is left to use. {reasons}")
 
 
-def store(key: int, source: RowSource, convert: Callable[[Json], Converted], name: str) -> "Dataset":
-    """Return a source's converted rows, from the cache if they are there. `name` is for a message."""
-    return cached_rows(key, SCHEMA, partial(_converted_rows, source, convert), name)
+def store(key: int | None, source: RowSource, convert: Callable[[Json], Converted], name: str) -> tuple[int, "Dataset"]:
+    """Return a source's converted rows, with the key that they are stored under. `name` is for a message.
+
+    With a key, they come from the cache if they are there. Without one, they are made anew and named by their content.
+    """
+    rows = partial(_converted_rows, source, convert)
+    return fresh_rows(SCHEMA, rows, name) if key is None else (key, cached_rows(key, SCHEMA, rows, name))
 
 
 def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> Iterator[Json]:
@@ -109,10 +139,15 @@ def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> 
             raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from error
+        prompt = result.prompt or prompt_of(result.example)
+        *openings, request = prompt.request_keys()
         yield {
             "example": example,
             "place": place,
-            "group": digest(result.group),
+            "group": digest(result.group) if result.group else 0,
+            "request": request,
+            "openings": openings,
+            "context": digest(prompt.context),
             "split": split_index(split or row.get("split"), place),
             "notes": _notes(result, raw).stored(),
         }

@@ -442,8 +442,8 @@ class Algorithm(LightningModule):
             self.record.supersede_starting_scores()
         self.clock.update_seconds.extend(stored["update_seconds"])
         self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
-        self.validation_due = stored.get("validation_due", False)
-        self._skips_in_a_row = stored.get("skips_in_a_row", 0)
+        self.validation_due = stored["validation_due"]
+        self._skips_in_a_row = stored["skips_in_a_row"]
         if "train_means" in stored:
             self.train_means.restore(stored["train_means"], self.global_rank, self.trainer.world_size)
         internals.before_training(self.trainer, partial(self._catch_up, checkpoint["epoch"]))

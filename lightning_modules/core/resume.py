@@ -63,7 +63,7 @@ class Position:
 
 def changed_data_message(stored: Json) -> str:
     """Say why a checkpoint's rows may not be today's, and how to go on."""
-    if stored.get("readers_version", 1) == READERS_VERSION:
+    if stored["readers_version"] == READERS_VERSION:
         return f"The data or its settings have changed since the checkpoint. Restore them, {_AFRESH} {_GO_ON}"
     return (
         "The checkpoint is from an earlier release, and its rows are now read differently: that release misread some "

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text.base import Reading, TextRows
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
@@ -31,7 +31,9 @@ from litpolicy.lm.sampling.requests import Answer, Request, Stops
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
-from litpolicy.runtime.types import Json, Metrics
+from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.types import Checkpoint, Json, Metrics
+from litpolicy.tasks.agents.columns import columns_read
 from litpolicy.tasks.agents.world import AgentSettings
 from litpolicy.tasks.user_code.importing import Importer
 
@@ -39,6 +41,7 @@ from . import display
 from .agent import Agent, find_agent
 from .grammars import find_grammar, warn_of_reasoning
 from .held_model import HeldModel
+from .lineage import Lineage
 from .watching.preview import preview_rows
 from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
 
@@ -137,6 +140,7 @@ class LanguageAlgorithm(HeldModel):
             trust_remote_code=trust_remote_code,
         )
         self.lm = LanguageModel(settings, self.warnings)
+        self.lineage = Lineage(self.warnings)
         self.sampling = Sampling()
         self.importer = Importer(lambda: self.lm.source.tokenizer)
         self.agent_settings = AgentSettings()
@@ -228,7 +232,7 @@ class LanguageAlgorithm(HeldModel):
             self.prepare_grammar()
         self._has_rows = stage != "predict"
         if self._has_rows:
-            self.prepare_rows()
+            self._split_rows()
             self.data.setup(stage)
         if stage == "fit" and self.lm.grammar is not None:
             warn_of_reasoning(self.lm.grammar, self.lm, self.data)
@@ -285,9 +289,22 @@ class LanguageAlgorithm(HeldModel):
             self.warnings.add(f"model.lora's dropout is off in {type(self).__name__}, where it would {reason}.")
 
     def before_reading(self, data: object) -> None:
-        """Let rows do without a prompt where an environment may give them one."""
+        """Tell the data what its rows stand for."""
         if isinstance(data, TextRows):
-            data.read_as("starts" if self.agent_settings.has_environment else "rows")
+            data.read_as(self.reading)
+
+    @property
+    def reading(self) -> Reading:
+        """What each row of the data stands for."""
+        return "rows"
+
+    def _split_rows(self) -> None:
+        """Have the rows split for this model and its environment, and tokenised."""
+        data = self.data
+        inherited = self.lineage.inherited(self.lm.source.named, data.split_version)
+        data.split_for(inherited, columns_read(self.agent.world) if self.agent else frozenset())
+        data.leave_out(self.lineage.own(type(data)))
+        self.prepare_rows()
 
     # Training
 
@@ -309,8 +326,9 @@ class LanguageAlgorithm(HeldModel):
         return lr_factor(update, self.total_updates, self.lr_decay, self.warmup_steps)
 
     def on_train_start(self) -> None:
-        """Score the starting weights."""
+        """Record the prompts that will be trained on, and score the starting weights."""
         super().on_train_start()
+        self.lineage.train_on(self.data)
         if self.global_step > 0 or not self.evaluate_before:
             return
         for split in ("val", "test"):
@@ -418,7 +436,7 @@ class LanguageAlgorithm(HeldModel):
         """Tokenise the data, and write the spread of its lengths and some rows whole."""
         self.prepare_agent()
         self.prepare_grammar()
-        self.prepare_rows()
+        self._split_rows()
         return preview_rows(self.data, self.lm.tokeniser, rows, self.remarks_on)
 
     def remarks_on(self, example: Example) -> list[str]:
@@ -447,6 +465,29 @@ class LanguageAlgorithm(HeldModel):
             self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
         return table
 
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add the record of the prompts, and the rule that split them."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"].update(self.lineage.stored(), split_version=self.data.split_version)
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Split the rows as the checkpoint's run did, and leave its training prompts out of all scores."""
+        upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
+        stored = checkpoint["litpolicy"]
+        if self._has_rows and stored.get("split_version", self.data.split_version) != self.data.split_version:
+            self.data.split_version = stored["split_version"]
+            self.lineage = Lineage(self.warnings)
+            self._split_rows()
+        super().on_load_checkpoint(checkpoint)
+        is_the_same = self._has_rows and self.data.describe()["fingerprint"] == (stored["shape"] or {}).get(
+            "fingerprint"
+        )
+        self.lineage.restore(checkpoint, self.data if is_the_same else None)
+        if self._has_rows:
+            self.data.leave_out(self.lineage.own(type(self.data)))
+
     # Export
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
@@ -454,6 +495,7 @@ class LanguageAlgorithm(HeldModel):
         self._exported_adapter = is_adapter(self.lm.network) and not merge_lora
         self.prepare_grammar()
         self.lm.save(folder, self.stops, algorithm=type(self).__name__, merge_lora=merge_lora)
+        self.lineage.save(folder, self.lm.source.named, self.data)
         self.data.export(folder)
 
     def usage(self) -> str:

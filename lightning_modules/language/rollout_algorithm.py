@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text.base import Reading, TextRows
 from litpolicy.datamodules.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores
@@ -197,6 +197,13 @@ class RolloutAlgorithm(LanguageAlgorithm):
         if isinstance(data, TextRows):
             self.lm.settings.symbols = tuple(data.symbols.items())
             self._has_control = data.has_control
+
+    @property
+    def reading(self) -> Reading:
+        """Rows are prompts. An environment may give them theirs, and with tools the model makes its own calls."""
+        if self.agent_settings.has_environment:
+            return "starts"
+        return "requests" if self.agent_settings.tools else "prompts"
 
     def check_model(self) -> None:
         """Refuse an adapter whose base would be gone after the run."""

@@ -139,6 +139,7 @@ class Scorer(PreferenceAlgorithm):
         """Write a sequence classifier, with any adapter merged into it."""
         model = self.lm.plain()
         classifiers.save_classifier(model, self.head.weight, self.lm.source, self._format, folder, type(self).__name__)
+        self.lineage.save(folder, self.lm.source.named, self.data)
 
     def usage(self) -> str:
         """Write the model card's section on scoring."""

@@ -1,0 +1,1 @@
+"""Which text rows are trained on, and which are held out and scored."""
