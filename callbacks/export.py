@@ -46,7 +46,7 @@ class Export(Callback):
         """Export the task's findings again, since the test may have added to them."""
         if self._written and self._folder is not None and trainer.ckpt_path is None:
             with updating(self._folder) as scratch:
-                cast(Algorithm, pl_module).data.export(scratch)
+                cast(Algorithm, pl_module).export_after_test(scratch)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Write the export. By now the best weights and the report are in place, whatever the callbacks' order."""

@@ -202,7 +202,9 @@ class TextData(TextRows):
                 as_pair = self._convert_pairs(self._pair_reader(reader.row))
                 return replace(converted, group=as_pair.group, prompt=as_pair.prompt or prompt_of(as_pair.example))
         system = reader.peek("system") if self.system_prompt is None else self.system_prompt
-        return replace(converted, prompt=converted.prompt or prompt_of(example, system if isinstance(system, str) else ""))
+        return replace(
+            converted, prompt=converted.prompt or prompt_of(example, system if isinstance(system, str) else "")
+        )
 
     def _convert_pairs(self, reader: PairReader) -> Converted:
         example = reader.comparison(self.system_prompt)

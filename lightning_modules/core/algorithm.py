@@ -132,6 +132,10 @@ class Algorithm(LightningModule):
         """Write the weights in the form that the ecosystem loads."""
         raise NotImplementedError
 
+    def export_after_test(self, folder: Path) -> None:
+        """Write those of the export's files that the test may have changed."""
+        self.data.export(folder)
+
     def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
         """Give the main process all that `export` needs, for a while. Every process enters this together."""
         return nullcontext()
