@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from litpolicy.errors import listing, require
@@ -17,10 +17,12 @@ from .readers.cells import parse_number
 from .readers.files import column_key
 from .readers.records import structured
 from .text.base import OTHER_TEXT, Converted, TextRows
+from .text.layouts.survey import Survey
 from .text.paths import DataPath, Source
 from .text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
 
 SIGNALS = ("ta_score", "fa_sentiment", "position_limit")
+DEFAULT_DECIMALS = 2
 
 _COLUMNS = ("state", "signals", "action", "episode", "step", "final_grade")
 
@@ -34,7 +36,8 @@ class TraderData(TextRows):
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         system_prompt: Replaces the instruction.
         min_grade: Steps of episodes graded lower are dropped. A missing grade counts as 0.
-        decimals: The prompt's numbers are rounded to this many places.
+        decimals: The prompt's numbers are rounded to this many places. Unset: 2, and states that this would erase are
+            refused.
         max_length: The most tokens in a row. A longer one is dropped and counted, so no answer is ever cut.
         max_rows: Use at most this many steps, drawn at random.
         generated_episodes: The size of the generated data, in episodes of ten steps.
@@ -60,7 +63,7 @@ class TraderData(TextRows):
         encoding: str | None = None,
         system_prompt: str | None = None,
         min_grade: float = 0.5,
-        decimals: int = 2,
+        decimals: int | None = None,
         max_length: int = 512,
         max_rows: int | None = 10_000,
         generated_episodes: int = 150,
@@ -87,6 +90,8 @@ class TraderData(TextRows):
             score_all=score_all,
         )
         self.remember_arguments()
+        self._checks_rounding = decimals is None
+        decimals = DEFAULT_DECIMALS if decimals is None else decimals
         require(
             decimals >= 0 and generated_episodes >= 1, "data.decimals must be at least 0, data.generated_episodes 1."
         )
@@ -136,6 +141,16 @@ class TraderData(TextRows):
             return Converted(example, episode, read=_COLUMNS)
         return Converted(example, episode, f"final_grade is below data.min_grade={self.min_grade}", "Lower that.")
 
+    def setup(self, stage: str) -> None:
+        """Check that the default rounding leaves something of the states."""
+        super().setup(stage)
+        for source in self.sources if stage == "fit" and self._checks_rounding else ():
+            require(
+                not Survey(self.raw_rows(source).rows).ask(_are_mostly_erased, "state"),
+                f"Most numbers in the states of {source.label} would be rounded to 0. Set data.decimals to the places "
+                "that they need.",
+            )
+
     def rewards(self) -> list[Reward]:
         """Reward an answer for parsing, and for having the logged direction."""
         return [form.parses, form.right_direction]
@@ -169,6 +184,13 @@ class TraderData(TextRows):
         counts = Counter(example.columns["direction"] for example in examples if example)
         direction, _ = counts.most_common(1)[0]
         return int(direction)
+
+
+def _are_mostly_erased(states: Iterable[object]) -> bool:
+    """Whether the default rounding makes 0 of most of the numbers that are not 0."""
+    lists = [state for state in map(structured, states) if isinstance(state, list)]
+    numbers = [number for state in lists for number in state if form.is_number(number) and number]
+    return 2 * sum(not round(number, DEFAULT_DECIMALS) for number in numbers) > len(numbers)
 
 
 def _small_number(cell: object) -> float:

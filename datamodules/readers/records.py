@@ -15,7 +15,7 @@ from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Json
 
 from .dialect import Dialect, find_dialect
-from .files import ARROW_FILES, PARQUET_FILES, TEXT_TABLES, FileOptions, file_encoding, opened
+from .files import ARROW_FILES, PARQUET_FILES, TEXT_TABLES, FileOptions, column_key, file_encoding, opened
 from .sources import ending
 
 Record = tuple[str, Json]  # a place, and a row
@@ -42,7 +42,7 @@ def read_records(file: Path, names: Collection[str], options: FileOptions) -> It
         encoding = file_encoding(file, options)
         if ending(file) in TEXT_TABLES:
             text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-            yield from _csv_rows(file, text, find_dialect(file, encoding, names))
+            yield from _csv_rows(file, text, find_dialect(file, encoding, names), names)
         else:
             text = io.TextIOWrapper(stream, encoding, "surrogateescape")
             yield from _JsonReader(file, text).rows()
@@ -136,7 +136,7 @@ def _ipc_reader(stream: IO[bytes]) -> pa.ipc.RecordBatchFileReader | pa.ipc.Reco
 # CSV
 
 
-def _csv_rows(file: Path, text: IO[str], dialect: Dialect) -> Iterator[Record]:
+def _csv_rows(file: Path, text: IO[str], dialect: Dialect, names: Collection[str]) -> Iterator[Record]:
     """Yield the rows below the header. Every cell stays text: `007` and `NA` are prompts like any other."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     line = 1  # where the current row starts
@@ -147,6 +147,8 @@ def _csv_rows(file: Path, text: IO[str], dialect: Dialect) -> Iterator[Record]:
         return found
 
     header = dialect.header
+    keys = list(map(column_key, header))
+    repeated = [key for key in dict.fromkeys(map(column_key, names)) if keys.count(key) > 1]
     spaced = any(name.startswith(" ") for name in header[1:])  # otherwise a leading space is part of the text
     reader = csv.reader(iter(next_line, ""), delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced)
     try:
@@ -156,6 +158,9 @@ def _csv_rows(file: Path, text: IO[str], dialect: Dialect) -> Iterator[Record]:
                 surplus = cells[len(header) :]
                 require(not any(surplus), f"{place} has more cells than the header. Quote text that holds commas.")
                 _require_decoded("".join(cells), place)
+                for name in repeated:
+                    are_alike = len({cell for key, cell in zip(keys, cells, strict=False) if key == name}) <= 1
+                    require(are_alike, f"{place} has two different cells under the name '{name}'. Rename one column.")
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
             line = reader.line_num + 1
     except csv.Error as error:

@@ -14,7 +14,7 @@ from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
 from .base import Converted, TextRows
-from .layouts.completeness import check_answers, check_prompt, check_weight
+from .layouts.completeness import check_answers, check_context, check_prompt, check_weight
 from .layouts.mapping import require_a_winner, require_used_roles
 from .layouts.marks import are_verdicts, is_good
 from .layouts.shapes import ROLES, RowReader
@@ -147,7 +147,7 @@ class TextData(TextRows):
         return self._convert(self._reader(row))
 
     def _reader(self, row: Json) -> RowReader:
-        """Choose the reader. A single answer is learnt from the better of two, where a column says which that is."""
+        """Choose the reader. That of pairs also finds the better answer for SFT, and the prompt within two texts."""
         if self.reading in ("pairs", "answers"):
             return self._pair_reader(row)
         may_be_judged = self.winner_values or {"winner", "chosen", "chosen_rating"} & set(self._columns)
@@ -155,7 +155,9 @@ class TextData(TextRows):
             reader = self._pair_reader(row)
             if reader.is_judged():
                 return reader
-        return RowReader(row, self._columns, self.ignore, self._survey)
+        single = RowReader(row, self._columns, self.ignore, self._survey)
+        is_prompt_hidden = self.reading in ("prompts", "requests") and single.has_only_two_texts()
+        return self._pair_reader(row) if is_prompt_hidden else single
 
     def _convert(self, reader: RowReader) -> Converted:
         """Read a row, and check that nothing which it needs is left out."""
@@ -167,6 +169,7 @@ class TextData(TextRows):
             problem = check_prompt(reader, example) or problem
             if self.reading in ("rows", "pairs"):
                 check_answers(reader, example)
+                check_context(reader, example)
         if self.reading != "answers":
             problem = check_weight(reader, by_name=self.reading not in _ONLY_PROMPTS) or problem
         if problem is not None:

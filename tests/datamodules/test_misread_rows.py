@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -56,6 +57,7 @@ def refusal(rows, reading="rows", **settings):
         {"img_url": "https://example.com/pictures/2"},
         {"photo": {"bytes": None, "path": "2.webp"}},
         {"file_name": "2.jpeg"},
+        {"source_image": "2.png"},
         {"extra": "data:image/png;base64,AAAA"},
         {"videos": '["clip.mp4"]'},
     ],
@@ -337,6 +339,31 @@ def test_results_stay_in_a_prompt_that_needs_them_but_an_answer_never_does():
         assert example.prompt[-1] == RESULT
         assert "their prompt holds tool calls and results" in counted(data)
     assert exchanges([{"prompt": ASK + RIGHT}], "prompts") == [(ASK, RIGHT)]
+
+
+def test_the_prompt_within_two_transcripts_ends_before_their_answers():
+    asked = "Human: What is 2 times 3?\n\nAssistant:"
+    assert exchanges([{"chosen": f"{asked} It is 6.", "rejected": f"{asked} It is 7."}], "prompts")[0][0] == asked
+
+
+# Other parts of a row
+
+
+@pytest.mark.parametrize(
+    "beside", [{"context": "Ann has two boxes of three."}, {"history": [["Hi", "Hello."]]}], ids=str
+)
+def test_context_that_a_prompt_lacks_is_refused_until_it_is_joined(beside):
+    row = {"query": "How many?", "response": "6"} | beside
+    assert "data.columns.instruction" in refusal([row])
+    ((prompt, _),) = exchanges([row], columns={"instruction": "query"})
+    assert prompt != chat("How many?")
+    assert len(exchanges([row | {"query": "Hi. Ann has two boxes of three. How many?"}])) == 1
+
+
+def test_two_columns_of_one_name_are_refused_where_they_differ():
+    Path("rows.csv").write_text("prompt,response,note,note,Response\na,b,c,d,b\ne,f,g,h,i\n")
+    with pytest.raises(UsageError, match="line 3 has two different cells under the name 'response'"):
+        TextData("rows.csv").setup("fit")
 
 
 # Weights

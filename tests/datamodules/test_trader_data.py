@@ -41,6 +41,13 @@ def test_the_prompt_is_rounded_and_the_answer_keeps_its_numbers():
     assert parse_answer(text) == ACTION
 
 
+def test_states_that_the_default_rounding_would_erase_are_refused():
+    rows = [step(state=[0.0012] * 20 + [1.5] * 4)]
+    with pytest.raises(UsageError, match=r"rounded to 0\. Set data\.decimals"):
+        load(rows)
+    assert "0.0012" in everything(load(rows, decimals=4))[0].prompt[1]["content"]
+
+
 def test_low_grades_and_broken_steps_are_dropped_and_counted():
     ungraded = {key: value for key, value in step().items() if key != "final_grade"}
     broken = [

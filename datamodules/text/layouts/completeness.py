@@ -1,7 +1,8 @@
-"""Stop a row from being trained without a part of it: its pictures, its tool calls or its weights."""
+"""Stop a row from being trained without a part of it: its pictures, its context, its tool calls or its weights."""
 
 import re
 
+from litpolicy.datamodules.readers.records import structured
 from litpolicy.errors import brief, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
@@ -14,6 +15,7 @@ from .survey import is_blank
 from .tools import is_named_for_calls, lost_calls_refusal, require_no_lost_calls
 
 _WRITTEN_CALL = re.compile(r"""\{\s*["']|<\w|\w\(""")
+_FEWEST_WORDS = 5  # of a passage, as against a tag or a topic
 _NO_PICTURE = Remark("their prompt marks the place of a picture, and only text is read")
 _WEIGHTLESS = Remark("their weight is 0", "If that column means something else, list it in data.ignore.")
 
@@ -42,6 +44,24 @@ def check_answers(reader: RowReader, example: Example) -> None:
     for name, cell in _unread_cells(reader).items():
         if is_named_for_calls(name, cell) and not _shows_calls(example):
             raise lost_calls_refusal(name)
+
+
+def check_context(reader: RowReader, example: Example) -> None:
+    """Refuse a passage or a history beside a `prompt` that lacks it. Only an `instruction` is joined with those."""
+    if not reader.peek("prompt") or reader.peek("messages"):
+        return
+    for role in ("input", "history"):
+        if reader.mapped_column(role):  # the mapping as a whole is checked
+            continue
+        words = _first_text(reader.peek(role)).split()
+        if role in reader.used_roles() or len(words) < (_FEWEST_WORDS if role == "input" else 1):
+            continue
+        texts = [turn["content"] for turn in turns_of(example.prompt)] or [str(example.prompt)]
+        require(
+            " ".join(words[:_FEWEST_WORDS]) in " ".join(" ".join(texts).split()),
+            f"its '{reader.column_of(role)}' is not part of its prompt, so the model would not see it. To join them, "
+            "name the prompt's column in data.columns.instruction. Otherwise list it in data.ignore.",
+        )
 
 
 def check_weight(reader: RowReader, *, by_name: bool) -> Remark | None:
@@ -73,6 +93,15 @@ def check_weight(reader: RowReader, *, by_name: bool) -> Remark | None:
 
 def _unread_cells(reader: RowReader) -> Json:
     return {name: cell for name, cell in reader.other_cells().items() if name not in reader.read}
+
+
+def _first_text(cell: object) -> str:
+    """Return a passage, or the first of a list of passages, of pairs or of turns."""
+    value = structured(cell)
+    if isinstance(value, list) and value:
+        return _first_text(value[0])
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else ""
 
 
 def _check_turns(reader: RowReader, turns: Messages) -> None:

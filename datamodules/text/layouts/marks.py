@@ -30,8 +30,8 @@ ROW_WEIGHTS = (
     "loss_weight",
     "loss_scale",
 )
-_TRUE = ("true", "yes", "good", "desirable", "chosen")
-_FALSE = ("false", "no", "bad", "undesirable", "rejected")
+_TRUE = ("true", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
+_FALSE = ("false", "no", "bad", "undesirable", "rejected", "thumbs_down")
 
 
 def as_number(value: object) -> float | None:

@@ -11,7 +11,7 @@ _PICTURE_NAME = re.compile(
     r"image|img|picture|photo|screenshot|pixel_values|(?:^|_)(?:pic|fig|figure|diagram)s?(?:\b|_)"
 )
 _OTHER_NAME = re.compile(r"video|audio|attachment|(?:^|_)(?:frames?|media)(?:\b|_)")
-_DECORATION = re.compile(r"avatar|thumb|icon|logo|profile|source")  # no prompt is about these
+_DECORATION = re.compile(r"avatar|thumb|icon|logo|profile")  # no prompt is about these
 _FILE_FIELDS = ("bytes", "path", "url", "uri", "src", "data", "file", "file_name", "source")
 _FILE = re.compile(
     r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|dcm|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)(?:\?\S*)?$",
@@ -37,7 +37,7 @@ def holds_media(name: str, value: object) -> bool:
 
 def may_hold_media(name: str, value: object) -> bool:
     """Whether a cell is media by its value alone. One such cell may be an answer that happens to name a file."""
-    return not _DECORATION.search(name) and _is_media(value)
+    return name != "source" and not _DECORATION.search(name) and _is_media(value)
 
 
 def are_all_media(cells: Iterable[object]) -> bool:

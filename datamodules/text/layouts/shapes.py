@@ -82,6 +82,10 @@ class RowReader:
         """Return the cell that has a role, or None."""
         return self._cells.get(self._columns.get(role, ""))
 
+    def column_of(self, role: str) -> str | None:
+        """Return the key of the column that has a role."""
+        return self._columns.get(role)
+
     def mapped_column(self, role: str) -> str | None:
         """Return the key of the column that `data.columns` names for a role."""
         return column_key(self._mapping[role]) if role in self._mapping else None
@@ -102,6 +106,14 @@ class RowReader:
             used -= {"tools", "chat_template_kwargs"}
         return used | {"weight"} if self._turns.has_met_the_mark else used
 
+    def has_only_two_texts(self) -> bool:
+        """Whether the row is just `chosen` and `rejected`, as strings that each hold the prompt and an answer."""
+        self._unwrap_roles()
+        if any(self.peek(role) is not None for role in SHAPES[1:]) or self.peek("messages"):
+            return False
+        has_both = self.peek("chosen") and self.peek("rejected")
+        return bool(has_both) and not is_conversation(self.peek("chosen")) and not self._has_other_text()
+
     def example(self, system_prompt: str | None) -> Example:
         """Read the row."""
         self._require_mapped_shapes()
@@ -116,7 +128,7 @@ class RowReader:
             return self._plain_text("text", system_prompt)
         elif is_conversation(self.peek("chosen")):
             example = last_turn_only(self._turns.read(self.cell("chosen")))
-        elif self.peek("chosen") and self.peek("rejected") and not self._has_other_text():
+        elif self.has_only_two_texts():
             return self._plain_text("chosen", system_prompt)
         else:
             self._require_a_shape()

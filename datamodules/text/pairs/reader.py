@@ -88,10 +88,6 @@ class PairReader(RowReader):
         has_several = self._has_sides() or self._numbered or self.peek("answers") is not None
         return bool(ratings) and not has_several and not isinstance(structured(ratings[0]), list)
 
-    def column_of(self, role: str) -> str | None:
-        """Return the key of the column that has a role."""
-        return self._columns.get(role)
-
     def used_roles(self) -> set[str]:
         """Add the roles that name a field of each answer."""
         return super().used_roles() | self._used_in_answers
