@@ -77,7 +77,7 @@ class SQLData(TextRows):
         system_prompt: str | None = None,
         schema_style: prompt.SchemaStyle = "compact",
         query_seconds: float = 2.0,
-        drop_empty: bool = False,
+        drop_empty: bool = True,
         max_length: int | None = None,
         max_rows: int | None = None,
         val_fraction: float = 0.1,
@@ -176,7 +176,7 @@ class SQLData(TextRows):
         if result.rows:
             return Converted(example, group, remarks=schema.remarks, read=read)
         if self.drop_empty:
-            return Converted(example, group, _EMPTY, "Set data.drop_empty to false to keep them.")
+            return Converted(example, group, _EMPTY, "Check data.database, or set data.drop_empty to false.")
         remark = f"{_EMPTY}, which a wrong query can match; data.drop_empty leaves them out"
         return Converted(example, group, remarks=(remark, *schema.remarks), read=read)
 

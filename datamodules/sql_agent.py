@@ -13,7 +13,8 @@ from litpolicy.runtime.types import Json, Messages, Metrics
 from litpolicy.tasks.agents.tools import methods_of, schemas_of
 from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.sql import agent, sandbox
-from litpolicy.tasks.sql.reward import GOLD_PATIENCE, orders_its_result
+from litpolicy.tasks.sql.reward import GOLD_PATIENCE
+from litpolicy.tasks.sql.ties import orders_its_result
 
 from .sql import SQLData
 from .text.base import Converted
@@ -77,13 +78,10 @@ class SQLAgentData(SQLData):
         """Reward the answer, and the best query on the way to it. Each is worth half."""
         return [self.answer, self.best_query] if self.use_tools else [self.answer]
 
-    def answer(self, final_answers: list[str], result: list[str], sql: list[str]) -> list[float]:
+    def answer(self, final_answers: list[str], result: list[str], sql: list[str], database: list[str]) -> list[float]:
         """Reward an answer that has the gold query's rows."""
         worth = 0.5 if self.use_tools else 1.0
-        return [
-            worth * agent.is_right(text, gold, ordered=orders_its_result(query))
-            for text, gold, query in zip(final_answers, result, sql, strict=True)
-        ]
+        return [worth * self._is_right(*row) for row in zip(final_answers, result, sql, database, strict=True)]
 
     def best_query(self, environments: list[agent.Database], sql: list[str], database: list[str]) -> list[float]:
         """Grade each episode's queries as `SQLData` grades an answer, so that a near miss earns something."""
@@ -95,12 +93,18 @@ class SQLAgentData(SQLData):
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check whether the answer is exactly right, overall and under the row's task name."""
         columns = example.columns
-        right = agent.is_right(answer.final_answer, columns["result"], ordered=orders_its_result(columns["sql"]))
+        right = self._is_right(answer.final_answer, columns["result"], columns["sql"], columns["database"])
         return self._by_task("answer_accuracy", example, float(right))
 
     def prompt_format(self) -> Example:
         """Return a prompt with a placeholder."""
         return Example(self._prompt({"question": "{question}"}), tools=self._tools)
+
+    def _is_right(self, answer: str, result: str, sql: str, database: str) -> bool:
+        is_ordered = orders_its_result(sql)
+        if agent.is_right(answer, result, ordered=is_ordered):
+            return True
+        return is_ordered and agent.fills_ties(answer, self._grader.ties(sql, database))
 
     def _generated_questions(self) -> Iterator[dict[str, str]]:
         """Yield those of the shop's questions that have a short answer."""

@@ -10,6 +10,7 @@ from litpolicy.runtime.types import Json, Messages
 from litpolicy.tasks.agents.tools import ModelsMistakeError
 
 from .sandbox import QueryError, Row, Value, run
+from .ties import Tie, fills
 
 INSTRUCTION = "Answer the question. Give only the values, with a line for each row and | between its columns."
 SHOWN_ROWS = 20
@@ -70,6 +71,11 @@ def is_right(answer: str, gold: str, *, ordered: bool) -> bool:
     return found == wanted if ordered else sorted(found) == sorted(wanted)
 
 
+def fills_ties(answer: str, ties: Sequence[Tie]) -> bool:
+    """Whether an answer has the gold rows with their ties broken in any way."""
+    return bool(ties) and fills(_cells(answer), [(tie.places, _cells(rows_text(tie.rows))) for tie in ties])
+
+
 def demonstration(schema: str, sql: str, result: str) -> Messages:
     """Write the turns that look at the tables, run the gold query, and give its result."""
     return [
@@ -103,8 +109,8 @@ def _number_text(number: float) -> str:
     return f"{number:.{DECIMALS}f}".rstrip("0").rstrip(".")
 
 
-def _cells(text: str) -> list[list[str]]:
-    return [[_comparable(cell) for cell in line.split("|")] for line in text.splitlines() if line.strip()]
+def _cells(text: str) -> list[tuple[str, ...]]:
+    return [tuple(map(_comparable, line.split("|"))) for line in text.splitlines() if line.strip()]
 
 
 def _comparable(cell: str) -> str:

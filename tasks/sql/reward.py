@@ -5,11 +5,13 @@ import re
 import time
 from collections import Counter
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 from litpolicy.errors import UsageError, brief
 
 from .sandbox import QueryError, Result, Row, Value, file_state, run
+from .ties import Tie, fills, find_ties, orders_its_result
 
 RUNS = 0.05  # partial credit
 RIGHT_WIDTH = 0.05
@@ -20,7 +22,6 @@ ARITHMETIC = 5e-13  # or within this share, which a long sum may lose, and which
 RESIDUE = 1e-9  # a sum that should cancel to 0 may leave this much
 CLOCK_TICK_NS = 2 * 10**9  # on some file systems, two writes within this time leave the same time stamp
 _FENCED = re.compile(r"```(?:[ \t]*(?:sqlite3?|sql)\b|[\w-]*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
-_WORDS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|(\w+|[()])""", re.DOTALL)
 
 
 def bare_sql(text: str) -> str:
@@ -29,16 +30,6 @@ def bare_sql(text: str) -> str:
     if fenced is None:
         return text.strip()
     return fenced[1].strip() or text[: fenced.start()].strip()  # an answer may only close a fence
-
-
-def orders_its_result(sql: str) -> bool:
-    """Whether a query has an ORDER BY of its own: not one in a subquery, a window, a string or a comment."""
-    depth = 0
-    for word in _WORDS.findall(sql):
-        depth += (word == "(") - (word == ")")
-        if depth == 0 and word.lower() == "order":  # a reserved word, so it is never a name
-            return True
-    return False
 
 
 def compare(found: Result, gold: Result, *, ordered: bool) -> float:
@@ -60,6 +51,13 @@ def compare(found: Result, gold: Result, *, ordered: bool) -> float:
     if shared == len(found_rows) == len(gold_rows) and (found_rows == gold_rows or not ordered):
         return 1.0
     return credit + OVERLAP * 2 * shared / len(rows)
+
+
+def _fills_ties(found: Result, ties: list[Tie]) -> bool:
+    """Whether a result is the gold one with its ties broken in another way."""
+    rows = iter(_without_rounding([*found.rows, *(row for tie in ties for row in tie.rows)]))
+    found_rows = list(islice(rows, len(found.rows)))
+    return fills(found_rows, [(tie.places, list(islice(rows, len(tie.rows)))) for tie in ties])
 
 
 def _columns_read(result: Result) -> set[tuple[str, str]]:
@@ -104,18 +102,33 @@ class Grader:
         self.seconds = seconds
         self._score = lru_cache(4096)(self._run_answer)
         self._gold = lru_cache(16)(self._run_gold)
+        self._ties = lru_cache(16)(self._find_ties)
 
     def grade(self, answer: str, gold_sql: str, database: str) -> float:
         """Score an answer on the database as it is now. One that cannot be read gives a `UsageError`, not a score."""
         file = Path(database)
         return self._score(answer, gold_sql, file, _version(file))
 
+    def ties(self, gold_sql: str, database: str) -> list[Tie]:
+        """Cut the result of a gold query with an ORDER BY into the parts within which the order is free."""
+        file = Path(database)
+        return self._ties(gold_sql, file, _version(file))
+
     def _run_answer(self, answer: str, gold_sql: str, database: Path, version: object) -> float:
         try:
             found = run(database, bare_sql(answer), self.seconds)
         except QueryError:
             return 0.0
-        return compare(found, self._gold(gold_sql, database, version), ordered=orders_its_result(gold_sql))
+        gold = self._gold(gold_sql, database, version)
+        is_ordered = orders_its_result(gold_sql)
+        score = compare(found, gold, ordered=is_ordered)
+        has_its_shape = (found.width, len(found.rows)) == (gold.width, len(gold.rows))
+        if score < 1 and is_ordered and has_its_shape and found.rows and found.reads:
+            return 1.0 if _fills_ties(found, self._ties(gold_sql, database, version)) else score
+        return score
+
+    def _find_ties(self, sql: str, database: Path, version: object) -> list[Tie]:
+        return find_ties(database, sql, self._gold(sql, database, version), GOLD_PATIENCE * self.seconds)
 
     def _run_gold(self, sql: str, database: Path, version: object) -> Result:
         try:

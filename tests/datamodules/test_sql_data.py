@@ -110,11 +110,11 @@ def test_every_geoquery_gold_query_scores_one_against_itself(real_data):
     assert set(own_rewards(data, examples, [example.columns["sql"] for example in examples])) == {1}
 
 
-def test_questions_without_gold_rows_are_kept_and_remarked_on_unless_they_are_to_be_dropped():
+def test_questions_without_gold_rows_are_remarked_on_if_they_are_to_be_kept():
     empty = {"question": "Empty", "sql": "SELECT id FROM a WHERE id < 0"}
     write_rows([{"question": "Full", "sql": "SELECT id FROM a"}, empty])
-    kept = SQLData("rows.jsonl", database=database("x.db"), **ALL_TRAIN)
-    dropped = SQLData("rows.jsonl", database="x.db", drop_empty=True, **ALL_TRAIN)
+    kept = SQLData("rows.jsonl", database=database("x.db"), drop_empty=False, **ALL_TRAIN)
+    dropped = SQLData("rows.jsonl", database="x.db", **ALL_TRAIN)
     assert (kept.size("train"), dropped.size("train")) == (2, 1)
     assert "returns no rows" in kept.convert(empty).remarks[0]
     assert "data.drop_empty" in dropped.convert(empty).remedy
@@ -125,6 +125,6 @@ def test_spider_dk_runs_in_spiders_layout_and_every_question_is_accounted_for(re
     data = SQLData(str(questions), database=str(real_data / "spider_dk/database"), **ALL_TRAIN)
     converted = [data.convert(json.loads(line)) for line in questions.read_text().splitlines()]
     fates = Counter((bool(row.problem), len(row.remarks)) for row in converted)
-    assert fates == {(False, 0): 110, (False, 1): 16, (True, 0): 1}
-    examples = rows(SQLData(str(questions), database=data.database, drop_empty=True, **ALL_TRAIN))
+    assert fates == {(False, 0): 110, (True, 0): 17}
+    examples = rows(data)
     assert own_rewards(data, examples, [example.columns["sql"] for example in examples]) == [1] * 110

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from litpolicy.tasks.sql import shop
-from litpolicy.tasks.sql.reward import Grader, bare_sql, compare, orders_its_result
+from litpolicy.tasks.sql.reward import Grader, bare_sql, compare
 from litpolicy.tasks.sql.sandbox import QueryError, Result, run
+from litpolicy.tasks.sql.ties import orders_its_result
 
 GOLD = "SELECT name, price FROM products WHERE price > 150"
 
