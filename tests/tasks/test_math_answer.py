@@ -65,7 +65,7 @@ def test_hostile_answers_score_nothing_in_any_thread_and_run_no_code():
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "math_worker" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "maths/worker" in " ".join(child.cmdline())]
 
 
 def test_the_runs_time_limit_ends_a_comparison_and_its_process():
@@ -79,7 +79,7 @@ def test_the_runs_time_limit_ends_a_comparison_and_its_process():
 
 def test_it_is_named_on_the_command_line_and_needs_a_gold_column(refused):
     save_model(), write_rows([{"prompt": row["prompt"]} for row in prompts()])
-    assert "answer or solution" in refused("fit", *grpo_line(), REWARD)
+    assert "answer or final_answer or solution" in refused("fit", *grpo_line(), REWARD)
     write_rows([{"prompt": row["prompt"], "solution": "#### 3"} for row in prompts()])
     assert "reward/math_answer" in report(fit(*grpo_line(), REWARD, "--trainer.max_steps=1"))["results"]["test"]
 
