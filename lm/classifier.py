@@ -38,7 +38,9 @@ class RewardFormat:
             return replace(example, prompt=[{"role": "user", "content": prompt or ""}])
         takes_chats = self.prompts != "text" and tokeniser.tokenizer.chat_template
         if isinstance(prompt, list) and tokeniser.is_chat(example) and not takes_chats:
-            return replace(example, prompt="\n\n".join(turn["content"] for turn in prompt))
+            joined = "\n\n".join(turn["content"] for turn in prompt)
+            quoted = tokeniser.template.controls.quoted
+            return replace(example, prompt=quoted(joined), completion=quoted(example.completion))
         return example
 
 

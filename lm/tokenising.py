@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import require
@@ -13,11 +13,13 @@ from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Array, Json
 from litpolicy.runtime.types import Messages as Messages
 
-from .chat.endings import Endings, find_endings
+from .chat.controls import any_of
+from .chat.encoding import TextEncoder, within_a_text
+from .chat.endings import Endings, find_endings, find_written_ending
 from .chat.long_chats import TURNS_AT_ONCE, stitched_turns
-from .chat.pieces import PieceEncoder
 from .chat.reasoning import THINK_TAGS
 from .chat.template import ChatTemplate, Context
+from .chat.tokenizer_state import tokenizer_state
 from .chat.turns import WrittenTurn, write_turn
 from .packing import Tokens, joined_turns
 
@@ -67,6 +69,8 @@ class Tokeniser:
     Args:
         day: What a template that prints today's date is told. Unset: today.
         template_variables: For the chat template. A row's own win.
+        max_positions: The model's limit. A text far beyond it is tokenised only to some way past it. A method's
+            `most` is a lower limit of the same kind.
     """
 
     def __init__(
@@ -75,7 +79,9 @@ class Tokeniser:
         stop_token_ids: list[int],
         day: date | None = None,
         template_variables: Json | None = None,
+        max_positions: int | None = None,
     ) -> None:
+        self.max_positions = max_positions
         self.tokenizer = tokenizer
         self._own_stops = stop_token_ids
         self.day = day or date.today()
@@ -95,10 +101,8 @@ class Tokeniser:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the tokens of some text might."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
         day = self.day if self.prints_the_date else None
-        parts = rules, self.tokenizer.chat_template, self._own_stops, self._start, day, self.template.variables
+        parts = tokenizer_state(self.tokenizer), self._own_stops, self._start, day, self.template.variables
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def decode(self, ids: Sequence[int] | Array, *, special: bool = True) -> str:
@@ -106,25 +110,31 @@ class Tokeniser:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode([int(token) for token in ids], **options))
 
-    def prompt(self, example: Example) -> list[int]:
+    def quoted(self, text: str, ids: list[int]) -> str:
+        """In the text of some tokens, put stand-ins for the control tokens that are only spelled there."""
+        return self.template.controls.quoted_where_spelled(text, ids, self.decode)
+
+    def prompt(self, example: Example, most: int | None = None) -> list[int]:
         """Return the ids from which the model is to go on."""
         prompt = self._prompt_of(example)
         if isinstance(prompt, list):
-            return self._encode(self.template.render(prompt, example.context, answer_next=True))
-        return self._encode_plain(str(example.completion) if prompt is None else prompt)
+            return self._encode(self.template.render(prompt, example.context, answer_next=True), most)
+        return self._encode_plain(str(example.completion) if prompt is None else prompt, most)
 
     def encode_after(self, ids: list[int], text: str) -> list[int]:
         """Tokenise a text that follows some tokens, which stay as they are."""
         if not text:
             return []
-        tail = self.decode(ids[-PROMPT_TAIL:])
+        tail = self.quoted(self.decode(ids[-PROMPT_TAIL:]), ids[-PROMPT_TAIL:])
         return self._continuation(self._encode(tail), self._encode(tail + text), text)
 
     def is_chat(self, example: Example) -> bool:
         """Whether a row goes through the chat template."""
         return isinstance(self._prompt_of(example), list)
 
-    def demonstration(self, example: Example, remarks: list[Remark] | None = None) -> list[Tokens]:
+    def demonstration(
+        self, example: Example, remarks: list[Remark] | None = None, most: int | None = None
+    ) -> list[Tokens]:
         """Return the sequences to learn from: one, unless the template rewrites earlier turns.
 
         Whatever is not trained as the row has it is added to `remarks`.
@@ -132,9 +142,9 @@ class Tokeniser:
         prompt = self._prompt_of(example)
         completion = example.completion
         if not isinstance(prompt, list):
-            text = completion[0]["content"] if isinstance(completion, list) else completion or ""
-            start = self._encode_plain(prompt or "")
-            answer = self._continuation(start, self._encode_plain((prompt or "") + text), text)
+            text = self._text_of(completion[0]) if isinstance(completion, list) else completion or ""
+            start = self._encode_plain(prompt or "", most)
+            answer = self._continuation(start, self._encode_plain((prompt or "") + text, most), text, most)
             return [Tokens.of(start, self._stopped(answer))]
         assert not isinstance(completion, str)
         messages = prompt + (completion or [])
@@ -146,7 +156,7 @@ class Tokeniser:
             """Tokenise a turn in the context that the model would have had when writing it."""
             written = write_turn(self.template, exchange[:-1], exchange[-1], example.context)
             remark_at[place] = written.remark
-            return self._turn(written, has_calls=bool(exchange[-1].get("tool_calls")))
+            return self._turn(written, most, has_calls=bool(exchange[-1].get("tool_calls")))
 
         sequences = stitched_turns(messages, places, write) if len(places) > 2 * TURNS_AT_ONCE else None
         if sequences is None:
@@ -162,7 +172,7 @@ class Tokeniser:
         if isinstance(prompt, list):
             turns = completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}]
             return self._encode(self.template.render(prompt + turns, example.context))
-        text = completion if isinstance(completion, str) else completion[-1]["content"]
+        text = completion if isinstance(completion, str) else self._text_of(completion[-1])
         ids = self._encode_plain((prompt or "") + text)
         end = self.tokenizer.eos_token_id
         return ids if end is None or ids[-1:] == [end] else [*ids, end]
@@ -170,6 +180,7 @@ class Tokeniser:
     def parted(self, prompt: list[int], text: str) -> tuple[str, str] | None:
         """Part an answer's text, special tokens included, into its reasoning and the final answer, both without them.
 
+        What the answer only spells stays, if the text is `quoted`.
         Returns None for an answer that has no reasoning and no markers of its format.
         """
         tail = self.decode(prompt[-PROMPT_TAIL:])
@@ -182,11 +193,16 @@ class Tokeniser:
         if parts is None:
             return None
         reasoning, answer = map(self.without_special_tokens, parts)
-        return reasoning, answer
+        return reasoning, self.without_ending(answer)
 
     def without_special_tokens(self, text: str) -> str:
-        """Remove the special tokens from a decoded text."""
-        return self._special_tokens.sub("", text)
+        """Remove the special tokens from a decoded text, and write out its stand-ins."""
+        return self.template.controls.unquoted(self._special_tokens.sub("", text))
+
+    def without_ending(self, text: str) -> str:
+        """Cut an answer at the marker that ends a turn, where that is no special token and so is left in the text."""
+        ending = self._written_ending
+        return text.partition(ending)[0].removesuffix(ending.rstrip()) if ending else text
 
     def parsed_message(self, prompt: list[int], answer: list[int], tools: list[Json] | None) -> Json | None:
         """Parse an answer with the tokenizer's own response template. None if it has none, or if that fails."""
@@ -199,20 +215,23 @@ class Tokeniser:
         if not isinstance(parsed, dict):
             return None
         content = parsed.get("content") or ""
-        return {**parsed, "content": content.removesuffix(str(self.tokenizer.eos_token))}
+        return {**parsed, "content": self.without_ending(content.removesuffix(str(self.tokenizer.eos_token)))}
 
     @cached_property
     def _special_tokens(self) -> re.Pattern[str]:
-        texts = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+        return any_of([token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special])
 
     def _prompt_of(self, example: Example) -> str | Messages | None:
         is_plain = example.plain_prompt is not None and not self.tokenizer.chat_template
-        return example.plain_prompt if is_plain else example.prompt
+        return self.template.controls.quoted(example.plain_prompt) if is_plain else example.prompt
 
-    def _turn(self, written: WrittenTurn, *, has_calls: bool) -> Tokens:
-        prompt = self._encode(written.prompt)
-        answer = self._continuation(prompt, self._encode(written.prompt + written.text), written.text)
+    def _text_of(self, message: Json) -> str:
+        """Return the text of a message that goes through no template."""
+        return self.template.controls.quoted(str(message["content"]))
+
+    def _turn(self, written: WrittenTurn, most: int | None, *, has_calls: bool) -> Tokens:
+        prompt = self._encode(written.prompt, most)
+        answer = self._continuation(prompt, self._encode(written.prompt + written.text, most), written.text, most)
         ending = self._endings.call if has_calls else self._endings.answer
         ends = [index for index, token in enumerate(answer) if token == ending]
         if not ends:
@@ -221,29 +240,28 @@ class Tokeniser:
             return Tokens.of(prompt, answer[: ends[-1] + 1])
         return Tokens.of(prompt, self._stopped(answer) if ending is None else [*answer, ending])
 
-    def _continuation(self, prompt: list[int], whole: list[int], text: str) -> list[int]:
+    def _continuation(self, prompt: list[int], whole: list[int], text: str, most: int | None = None) -> list[int]:
         """Tokenise `text` after a prompt that must keep its own, even where the two would merge."""
         if whole[: len(prompt)] == prompt:
             return whole[len(prompt) :]
-        alone = self._encode(text)
-        if self.decode(prompt + alone) != self.decode(whole):  # SentencePiece opens a text with a space
-            for anchor in ("\n", "§"):
-                before = self._encode(anchor)
-                anchored = self._encode(anchor + text)
-                if anchored[: len(before)] == before:
-                    return anchored[len(before) :]
-        return alone
+        alone = self._encode(text, most)
+        if self.decode(prompt + alone) == self.decode(whole):
+            return alone
+        return within_a_text(partial(self._encode, most=most), text)
 
     def _stopped(self, ids: list[int]) -> list[int]:
         require(self._own_stops, "the tokenizer has no end-of-text token, so the model could never learn to stop.")
         return ids if ids and ids[-1] in self.stop_token_ids else [*ids, self._own_stops[0]]
 
     @cached_property
-    def _encode(self) -> PieceEncoder:
-        return PieceEncoder(self.tokenizer)
+    def _encoder(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self.template.controls)
 
-    def _encode_plain(self, text: str) -> list[int]:
-        ids = self._encode(text)
+    def _encode(self, text: str, most: int | None = None) -> list[int]:
+        return self._encoder(text, most or self.max_positions)
+
+    def _encode_plain(self, text: str, most: int | None = None) -> list[int]:
+        ids = self._encode(text, most)
         return ids if ids[: len(self._start)] == self._start else self._start + ids
 
     @cached_property
@@ -255,3 +273,7 @@ class Tokeniser:
     @cached_property
     def _endings(self) -> Endings:
         return find_endings(self.template, self._encode, self._own_stops)
+
+    @cached_property
+    def _written_ending(self) -> str:
+        return find_written_ending(self.template, self._encode)

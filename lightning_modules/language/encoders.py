@@ -20,6 +20,10 @@ _LABELLED_BAD = Remark(
     "their label marks the answer as bad", "If it means something else, list its column in data.ignore."
 )
 _OTHER_TOOLS = Remark("their own list of tools is replaced by the tools that the model can call")
+_SPELLED = Remark(
+    "their messages spell a control token of the model's, which is read as ordinary text",
+    "A chat that is already rendered belongs in a string prompt.",
+)
 _MARKED = Remark("they are marked as not to be trained", unit="turn")
 IN_THE_PROMPT = Remark("they are the assistant's, but part of the prompt, so they are not trained", unit="turn")
 _AFTER_THE_END = Remark("they come after the last trained answer", unit="turn")
@@ -62,7 +66,7 @@ class Prompts:
         own_tools = example.tools
         if self.schemas is not None:
             example = self.schemas.shown_in(example)
-        ids = self.tokeniser.prompt(example)
+        ids = self.tokeniser.prompt(example, limit.tokens)
         if not ids and self.may_be_empty:
             ids = self.tokeniser.stop_token_ids[:1]  # stands in for the prompt that `reset` will give
         if not ids:
@@ -112,7 +116,7 @@ class Demonstrations:
             example = self._without_incomplete_turns(example, remarks)
             if not _answers(example):
                 return Encoded(problem=_SOME_CALLS._replace(unit="row"))
-        sequences = self.tokeniser.demonstration(example, remarks)
+        sequences = self.tokeniser.demonstration(example, remarks, limit.tokens)
         messages = _messages(example)
         last = max(_trained_places(example), default=0)
         remarks += left_out(self.tokeniser, example, messages[:last])
@@ -166,11 +170,12 @@ def _require_clear_marks(example: Example) -> None:
 
 
 def left_out(tokeniser: Tokeniser, example: Example, messages: Messages) -> list[Remark]:
-    """List what the model is not shown of some messages and their row's settings."""
+    """List what the model is not shown of some messages and their row's settings, or is shown only as text."""
+    spelled = [_SPELLED] if tokeniser.template.controls.are_spelled_in(_messages(example)) else []
     if tokeniser.is_chat(example):
-        return omissions.left_out_of_prompt(tokeniser.template, messages, example.context)
+        return [*omissions.left_out_of_prompt(tokeniser.template, messages, example.context), *spelled]
     has_settings = example.tools or example.template_variables or tokeniser.template.variables
-    return [_NO_TEMPLATE] if has_settings else []
+    return [_NO_TEMPLATE, *spelled] if has_settings else spelled
 
 
 def _messages(example: Example) -> Messages:

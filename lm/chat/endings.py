@@ -1,5 +1,6 @@
 """The tokens with which a model ends its turn, found in its chat template."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from litpolicy.runtime.types import Json
 
 from .reasoning import ANSWER, QUESTION
 from .template import CALLING, RESULT, TOOL, ChatTemplate, Context
+
+_MARKER_LINE = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])\n?")
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,14 @@ def find_endings(template: ChatTemplate, encode: Callable[[str], list[int]], sto
         return Endings(answer, call_last[-1] if call_last[-1] in special else None)
     call_followed = after("ARGUMENT", [CALLING, RESULT], Context([TOOL]))
     return Endings(answer, opening_stop(call_followed[len(call_last) :]))
+
+
+def find_written_ending(template: ChatTemplate, encode: Callable[[str], list[int]]) -> str:
+    """Find the marker that ends an answer, with its line break, if the tokenizer has no special token for it.
+
+    That is so where a template is lent to another family of models, which then write the marker as text.
+    """
+    _, found, rest = template.try_render([QUESTION, ANSWER], Context()).rpartition(ANSWER["content"])
+    marker = _MARKER_LINE.match(rest) if found else None
+    is_text = marker is not None and marker[1] in template.tokenizer.decode(encode(marker[1]), skip_special_tokens=True)
+    return marker[0] if marker and is_text else ""

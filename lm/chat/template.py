@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.types import Json, Messages
 
+from .controls import ControlTokens
 from .reasoning import ANSWER, FIELDS, QUESTION, THINKING_ON, ReasoningFormat, find_format
 
 if TYPE_CHECKING:
@@ -93,14 +94,24 @@ class ChatTemplate:
         """How the model sets its reasoning apart."""
         return find_format(self._probe, self.source)
 
+    @cached_property
+    def controls(self) -> ControlTokens:
+        """The tokens that only the template may write."""
+        plain_chat = self._probe([QUESTION, ANSWER, QUESTION], False, {})
+        return ControlTokens(self.tokenizer, self.source, plain_chat, self.reasoning)
+
     def render(self, messages: Messages, context: Context, *, answer_next: bool = False) -> str:
-        """Render a conversation, with the generation prompt if an answer is to follow."""
+        """Render a conversation, with the generation prompt if an answer is to follow.
+
+        Wherever the messages or their context spell a control token, the result has its stand-in.
+        """
         require(
             self.source,
             "this is a conversation, but the model's tokenizer has no chat template. Use an instruct model, or give a "
             "Jinja file with model.chat_template.",
         )
-        fitted = [self._fitted(message) for message in messages]
+        fitted = [self._fitted(self.controls.quoted_message(message)) for message in messages]
+        context = Context(self.controls.quoted(context.tools), self.controls.quoted(context.variables))
         try:
             return self._apply(fitted, answer_next, context)
         except Exception as error:  # a template is a program, and may raise anything

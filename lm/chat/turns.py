@@ -43,6 +43,7 @@ def write_turn(template: ChatTemplate, history: Messages, turn: Json, context: C
     """Write one turn after the generation prompt for its history."""
     form = template.reasoning
     prompt = template.render(history, context, answer_next=True)
+    turn = template.controls.quoted_message(turn)  # as it is rendered, so that its reasoning is found there
     reasoning, bare = form.part(turn)
     is_foreign = form.is_native and form.start != THINK_TAGS.start
     remark = FOREIGN_TAGS if is_foreign and bare["content"].lstrip().startswith(THINK_TAGS.start) else None

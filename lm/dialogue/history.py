@@ -39,12 +39,14 @@ class History:
             assert isinstance(example.prompt, list)
             self._messages = example.prompt
             self._text = self._render(self._messages)
+        asked = example.asked
+        self._is_rendered = isinstance(asked, str) and tokeniser.template.controls.are_spelled_in(asked)
 
     def extend(self, answer: Answer, message: Json, observations: Messages) -> None:
         """Add a turn, as sampled and as parsed, and its observations. A template's refusal is a `UsageError`."""
         if not self.is_chat:
             written = self.ids + answer.ids
-            self.ids = written + self._tokeniser.encode_after(written, "".join(m["content"] for m in observations))
+            self.ids = written + self._tokeniser.encode_after(written, "".join(map(self._appended, observations)))
             return
         messages, text = self._with_turn(answer, message, observations)
         self._remember_turn(answer, messages[len(self._messages)], text)
@@ -56,6 +58,15 @@ class History:
             self.ids = self._tokeniser.prompt(replace(self._example, prompt=messages))
         self._messages = messages
         self._text = text
+
+    def _appended(self, observation: Json) -> str:
+        """Write an observation that follows a string prompt.
+
+        Where that prompt is a chat that was rendered beforehand, the environment has to mark its own turns up too.
+        """
+        if not self._is_rendered or observation["role"] == "tool":
+            observation = self._tokeniser.template.controls.quoted_message(observation)
+        return str(observation["content"])
 
     def _with_turn(self, answer: Answer, message: Json, observations: Messages) -> tuple[Messages, str]:
         """Render the longer conversation. Some templates refuse two calls in a turn, or a result without a call."""
@@ -72,7 +83,7 @@ class History:
         """Let a turn's sampled ids stand for it in a text that shows it as sampled, or with other spacing alone."""
         stops = self._tokeniser.stop_token_ids
         ids = answer.ids[:-1] if answer.ids[-1] in stops else answer.ids  # the template writes the turn's end
-        sampled = self._text + self._tokeniser.decode(ids)
+        sampled = self._text + self._tokeniser.quoted(self._tokeniser.decode(ids), ids)
         is_unchanged = text.startswith(sampled) and self._is_followed_by_an_end(text[len(sampled) :])
         shown = sampled if is_unchanged else self._as_the_template_writes(message)
         if shown is not None:

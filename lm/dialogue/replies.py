@@ -1,7 +1,7 @@
 """Turn what the model wrote in one turn into a message, with its reasoning and its tool calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from litpolicy.errors import require
@@ -52,6 +52,7 @@ class ReplyReader:
 
     def read(self, prompt: list[int], answer: Answer, tools: Sequence[Json], turn: int) -> Reply:
         """Read a turn. A call within the reasoning is only a thought."""
+        answer = replace(answer, text=self.tokeniser.quoted(answer.text, answer.ids))
         message, rest = self._without_reasoning(prompt, answer)
         if not tools:
             return Reply(message)
@@ -96,6 +97,7 @@ class ReplyReader:
         content, calls = self._call_format.split(rest, tools)
         if not self._template.reasoning.is_native:  # reasoning that the template does not know stays in the text
             content = answer.text.removesuffix(rest) + content
+        calls = [Call(*self._template.controls.unquoted([*call])) for call in calls]
         return self.tokeniser.without_special_tokens(content), calls
 
     @cached_property

@@ -40,7 +40,8 @@ class Stops:
             ids = ids[:-1]
         text = tokeniser.decode(ids, special=special)
         ends = [text.index(string) + len(string) for string in self.strings if string in text]
-        return text[: min(ends, default=None)]
+        text = text[: min(ends, default=None)]
+        return text if special else tokeniser.without_ending(text)
 
 
 @dataclass(frozen=True)
