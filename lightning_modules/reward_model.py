@@ -37,6 +37,11 @@ class RewardModel(Scorer):
         require(0 <= center_rewards_coefficient < math.inf, "model.center_rewards_coefficient must be at least 0.")
         self.center_rewards_coefficient = center_rewards_coefficient
 
+    def check_model(self) -> None:
+        """Also refuse an adapter that the export could not hold."""
+        super().check_model()
+        self.lm.require_mergeable("a reward model is always exported merged")
+
     def compare(self, piece: PairPiece) -> dict[str, Tensor]:
         """Score both answers of each pair at their last token."""
         chosen, rejected = piece.sides(self.scores(piece.inputs))

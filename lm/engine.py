@@ -18,6 +18,7 @@ from .kernels import decode_attention, tree_attention
 from .kernels.flex import FlexError
 from .kernels.head import Head, score_targets
 from .kernels.llama_step import LlamaStep
+from .kernels.long_rope import switching_by_row, switching_point
 from .kernels.recurrent import Layout
 from .kernels.static_cache import StaticCache
 from .packing import Pass, Tokens, family_passes, padded_passes, tree_passes
@@ -72,6 +73,7 @@ class Engine:
         packs: Whether passes are prefix trees.
         flex: Whether their attention is FlexAttention.
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
+        switching_point: The length past which a LongRoPE changes its angles.
         head: The chunked head, or None where only the model's own full logits are right.
         decodes: Whether answers are written with our own cache, not with `generate`.
         compiles: Whether a CPU decodes with our C code.
@@ -100,6 +102,7 @@ class Engine:
         self.packs = False
         self.flex = False
         self.packs_up_to = math.inf
+        self.switching_point = switching_point(self.config)
         self.decodes = False
         self.compiles = False
         self.compiles_whole_steps = False
@@ -248,7 +251,9 @@ class Engine:
         """Call the model's own forward on a pass, and return its output."""
         ids = inputs.ids.to(self.device)
         if inputs.mask is not None:
-            return self.plain()(input_ids=ids, attention_mask=inputs.mask.to(ids.device), use_cache=False, **options)
+            mask = inputs.mask.to(ids.device)
+            with switching_by_row(self.base, mask, self.switching_point):
+                return self.plain()(input_ids=ids, attention_mask=mask, use_cache=False, **options)
         tree = tree or self.tree(inputs)
         positions = tree.depth[None]
         if tree.past is not None:

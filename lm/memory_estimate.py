@@ -152,7 +152,7 @@ class Estimator:
         self.workload = job.workload
         self.available = available
         self.config = source.config.get_text_config()
-        self.counts = Counts.of(_empty_model(source, job.lora))
+        self.counts = Counts.of(empty_model(source, job.lora))
         self._size = job.workload.dtype.itemsize
         self._on_gpu = job.workload.device.type == "cuda"
         self._fullest_pass = cache(self._measure_passes)
@@ -270,7 +270,8 @@ def _with_target(tokens: Tokens) -> Tokens:
     return tokens if tokens.count else Tokens.of(tokens.ids, [0])
 
 
-def _empty_model(source: Source, lora: Json | None) -> "PreTrainedModel":
+def empty_model(source: Source, lora: Json | None) -> "PreTrainedModel":
+    """Make a model and its adapter on the meta device, from the small files alone."""
     with loading(source.base), torch.device("meta"):
         config = copy.deepcopy(source.config)
         model: PreTrainedModel = auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)

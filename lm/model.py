@@ -22,12 +22,14 @@ from litpolicy.runtime.types import Json
 from .engine import Engine, Scores
 from .grammar.masks import Grammar
 from .hub import saving, scratch
-from .hub.loading import LoadOptions, load_model, weights_fingerprint
+from .hub.fingerprints import weights_fingerprint
+from .hub.loading import LoadOptions, load_model
+from .hub.lora import lora_settings, require_mergeable
 from .hub.quantisation import import_bitsandbytes
 from .hub.source import Source, find_source
-from .memory_estimate import Job, MemoryPlan, Workload
+from .memory_estimate import Job, MemoryPlan, Workload, empty_model
 from .memory_plan import CPU_PASS, MemoryPlanner
-from .packing import Pass, Tokens, empty_pass
+from .packing import Pass, Tokens, empty_pass, with_short_rows
 from .reference import Reference
 from .sampling.draws import Sampling
 from .sampling.requests import Answer, Request, Stops
@@ -113,7 +115,8 @@ class LanguageModel:
     def tokeniser(self) -> Tokeniser:
         """Turns text into tokens and back."""
         variables = self.settings.chat_template_kwargs or {}
-        tokeniser = Tokeniser(self.source.tokenizer, self.source.stop_token_ids, self._day, variables)
+        source = self.source
+        tokeniser = Tokeniser(source.tokenizer, source.stop_token_ids, self._day, variables, source.max_positions)
         for name in variables:
             if not tokeniser.template.mentions(name):
                 self.warnings.add(f"model.chat_template_kwargs.{name} has no effect: the template does not read it.")
@@ -134,8 +137,16 @@ class LanguageModel:
 
     @property
     def is_in_4_bits(self) -> bool:
-        """Whether the base is, by the settings or as it is stored."""
-        return self.settings.quantization is not None or self.source.is_quantised
+        """Whether the base is, by the settings, as it is stored, or as the adapter that goes on training had it."""
+        is_continued = self.source.adapter_needs_4_bits and self.settings.lora is not None
+        return self.settings.quantization is not None or self.source.is_quantised or is_continued
+
+    def require_mergeable(self, need: str) -> None:
+        """Refuse an adapter that could not be merged after training, before any weights are downloaded."""
+        lora = self.settings.lora
+        if lora is not None:
+            settings = self.source.adapter_settings or lora_settings(lora)
+            require_mergeable(empty_model(self.source, lora), settings, f"{need}. Leave that out of model.lora")
 
     def plan_memory(self, workload: Workload, processes: int) -> None:
         """Choose a pass size that fits, or refuse the job, before any weights are downloaded."""
@@ -154,14 +165,12 @@ class LanguageModel:
     def _check_4_bits(self, workload: Workload) -> None:
         name = self.settings.name_or_path
         if not self.is_in_4_bits:
-            if self.source.adapter_needs_4_bits:
-                self.warnings.add(f"{name} was trained on a 4-bit base. For the same results, set model.quantization.")
             return
         require(
             self.settings.lora is not None,
             f"{name} is already quantised, so only an adapter can train. Set model.lora.",
         )
-        require(workload.shards == 1, "4-bit weights cannot be sharded. Set trainer.strategy to ddp.")
+        require(workload.shards == 1, f"{name} is in 4 bits, which cannot be sharded. Set trainer.strategy to ddp.")
         import_bitsandbytes()
 
     def load(self, frozen_dtype: torch.dtype, seed: int) -> None:
@@ -193,6 +202,8 @@ class LanguageModel:
         with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
             torch.default_generator.manual_seed(seed)
             network = load_model(self.source, options)
+        if options.lora is not None:
+            _ = self.source.base_fingerprint  # now, since the files may be replaced before the export
         return network, weights_fingerprint(network, new_adapter=self.source.adapter is None)
 
     def _load_in_shards(self, options: LoadOptions, seed: int, device: torch.device) -> None:
@@ -269,6 +280,8 @@ class LanguageModel:
             passes = self.engine.family_passes(sequences, families, self._budget_for(longest))
         else:
             passes = self.engine.passes(sequences, self._budget_for(longest))
+        if self._workload is not None and self._workload.samples_in_updates:
+            passes = [with_short_rows(inputs, self.engine.switching_point) for inputs in passes]
         if not self.engine.sharded_units:
             return passes
         most = torch.tensor(len(passes), device=self.engine.device)

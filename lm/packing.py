@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -144,6 +144,24 @@ def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
             predictors.append(row * length + np.flatnonzero(tokens.is_target) - 1)
             targets.append(tokens.ids[tokens.is_target])
         yield Pass(members, torch.from_numpy(ids), _joined(predictors), _joined(targets), mask=torch.from_numpy(mask))
+
+
+def with_short_rows(inputs: Pass, length: float) -> Pass:
+    """Predict each target that has at most `length` tokens before it from a row of no more than that.
+
+    A model that changes its ways with the length of its row was in that state when it sampled such a target.
+    """
+    if inputs.mask is None or inputs.mask.shape[1] <= length:
+        return inputs
+    width = inputs.mask.shape[1]
+    row = inputs.predictor // width
+    place = inputs.predictor % width
+    moves = (place < length) & (inputs.mask.sum(1) > length)[row]
+    copied, copy = row[moves].unique(return_inverse=True)
+    row[moves] = len(inputs.ids) + copy
+    short = (torch.arange(width) < length).to(inputs.mask.dtype).expand(len(copied), width)
+    ids = torch.cat([inputs.ids, inputs.ids[copied]])
+    return replace(inputs, ids=ids, mask=torch.cat([inputs.mask, short]), predictor=row * width + place)
 
 
 def family_passes(

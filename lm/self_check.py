@@ -61,7 +61,10 @@ def check_passes(engine: Engine) -> None:
         _attempt(engine, "packs", check.packing)
         engine.end_pass()
     engine.flex = engine.device.type == "cuda" and engine.packs and "flex" not in engine.closed
-    engine.packs_up_to = min(engine.packs_up_to, _length_dependent_beyond(engine.config))
+    # Past these, a row's result depends on the rows beside it, or on a mask that we do not build. A dynamic RoPE
+    # changes only past the model's own limit, which no row may pass.
+    chunk = getattr(engine.config, "attention_chunk_size", None) or math.inf
+    engine.packs_up_to = min(engine.packs_up_to, engine.switching_point, chunk)
     engine.plain()
 
 
@@ -283,14 +286,3 @@ def _largest_error(found: Tensor, expected: Tensor) -> float:
     found = found.float() - found.float().mean(-1, keepdim=True)
     expected = expected.float() - expected.float().mean(-1, keepdim=True)
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())
-
-
-def _length_dependent_beyond(config: "PreTrainedConfig") -> float:
-    """Return the length past which a row's result depends on the rows beside it, or on a mask that we do not build."""
-    limits = [getattr(config, "attention_chunk_size", None) or math.inf]
-    # A dynamic RoPE changes only past the model's own limit, which no row may pass.
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if settings.get("rope_type") == "longrope":
-            limits.append(settings.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-    return min(limits)

@@ -42,5 +42,5 @@ def warn_of_reasoning(grammar: Grammar, lm: LanguageModel, data: TextRows) -> No
     if form.is_open(lm.tokeniser.decode(lm.tokeniser.prompt(example))) and form.end not in str(grammar.spec):
         lm.warnings.add(
             f"The chat template opens the model's reasoning, and {grammar.name} never closes it with {form.end}, so "
-            "no answer is final. Allow that, or set model.chat_template_kwargs to {enable_thinking: false}."
+            "the model cannot reason first. Allow that, or set model.chat_template_kwargs to {enable_thinking: false}."
         )

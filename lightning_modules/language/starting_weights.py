@@ -12,13 +12,20 @@ def identify(lm: LanguageModel) -> Json:
         "starting_name": lm.settings.name_or_path,
         "starting_place": lm.source.named.name,
         "hub_commits": lm.source.commits,
+        **_rounded_weights(lm),
     }
+
+
+def _rounded_weights(lm: LanguageModel) -> Json:
+    """Identify a base in 4 bits by its files, since the fingerprint of the loaded weights leaves most of them out."""
+    return {"base_fingerprint": lm.source.base_fingerprint} if lm.is_in_4_bits else {}
 
 
 def require_same_start(lm: LanguageModel, checkpoint: Checkpoint) -> None:
     """Refuse another model than the checkpoint's. The weights decide, wherever they lie and however that is typed."""
     stored = checkpoint["litpolicy"]
-    if stored.get("starting_weights", lm.fingerprint) == lm.fingerprint:
+    found = {"starting_weights": lm.fingerprint, **_rounded_weights(lm)}
+    if all(stored.get(key, value) == value for key, value in found.items()):
         return
     name = lm.settings.name_or_path
     stored_name = stored.get("starting_name") or checkpoint["hyper_parameters"]["model_name_or_path"]

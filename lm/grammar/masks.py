@@ -9,6 +9,7 @@ from litpolicy.runtime.types import Json
 
 from .shortest import fewest_tokens
 from .spec import grammar_source
+from .vocabulary import vocabulary_for
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -38,14 +39,13 @@ class Grammar:
 
     def __init__(self, spec: Json, name: str, tokenizer: "PreTrainedTokenizerBase", stop_token_ids: list[int]) -> None:
         from llguidance import LLMatcher, LLParserLimits
-        from llguidance.hf import from_tokenizer
 
         require(stop_token_ids, f"{name} needs a token that ends an answer, so model.stop_token_ids cannot be empty.")
         self.spec = spec
         self.name = name
         self._source = grammar_source(spec, name)
         try:
-            self._vocabulary = from_tokenizer(tokenizer, eos_token=stop_token_ids)  # type: ignore[arg-type]
+            self._vocabulary = vocabulary_for(spec, tokenizer, stop_token_ids)
         except ValueError as error:
             raise UsageError(f"{name} cannot be used with this model's tokenizer: {brief(error, 120)}") from error
         limits = LLParserLimits(verbose_errors=False)

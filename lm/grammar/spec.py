@@ -23,7 +23,13 @@ def grammar_source(spec: Json, name: str) -> str:
     )
     ((kind, content),) = spec.items()
     if kind == "json_schema":
-        source = LLMatcher.grammar_from_json_schema(_schema(content, name), defaults=JSON_STYLE)  # type: ignore[arg-type]
+        schema = _schema(content, name)
+        try:
+            source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)  # type: ignore[arg-type]
+        except ValueError as error:
+            is_deep = "recursion limit" in str(error)
+            reason = "it is nested too deeply. Name its parts in $defs" if is_deep else brief(error, 100)
+            raise UsageError(f"{name}: its json_schema cannot be read: {reason}.") from error
     else:
         require(isinstance(content, str), f"{name}: its {kind} must be text, not {brief(content, 40)}. Quote it.")
         source = LLMatcher.grammar_from_regex(content) if kind == "regex" else LLMatcher.grammar_from_lark(content)

@@ -13,8 +13,8 @@ from litpolicy.lm.classifier import RewardFormat, pad_token_id
 from litpolicy.runtime.markup import block, code
 
 from .loading import noise_settings
-from .lora import is_adapter, merged
-from .saving import base_name, copy_on_host, write_facts
+from .lora import copy_on_host, is_adapter, merged
+from .saving import base_name, write_facts
 from .source import Source, loading, quiet_bars
 
 if TYPE_CHECKING:

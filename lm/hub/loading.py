@@ -1,20 +1,22 @@
 """Load a model for training: all its weights, or a LoRA adapter."""
 
 import copy
-import hashlib
 import re
+import warnings
+from collections.abc import Collection
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import torch
 
-from litpolicy.errors import require
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.memory import is_out_of_memory
 from litpolicy.runtime.transformers_internals import reading_unmapped
 from litpolicy.runtime.types import Json
 
 from . import quantisation
-from .lora import add_adapter, merged, require_same_adapter, using_peft
+from .lora import add_adapter, copy_on_host, merged, require_same_adapter, using_peft
 from .multimodal import auto_class, put_text_part, towers
 from .source import Source, loading
 
@@ -54,6 +56,8 @@ def load_model(source: Source, options: LoadOptions) -> "PreTrainedModel":
     The towers of a multimodal model stay as they are, unless a checkpoint that holds them needs `train_towers`.
     """
     lora = options.lora
+    if source.adapter_needs_4_bits and options.quantised_on is None:  # it is to be merged into the rounded weights
+        options = replace(options, quantised_on=torch.device("cpu"))
     model = _load_base(source, options)
     left_alone = [] if options.train_towers else towers(model)
     if source.adapter is not None:
@@ -99,19 +103,6 @@ def with_towers(text: "PreTrainedModel", source: Source) -> "PreTrainedModel":
     return whole
 
 
-def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
-    """Hash a few numbers of every loaded weight. It is the same in fp32 and bf16, and whatever layers are called.
-
-    4-bit weights are left out, since another device may round them otherwise.
-    """
-    samples = []
-    for name, weight in model.named_parameters():
-        if not (new_adapter and "lora_" in name) and not hasattr(weight, "quant_state"):
-            sample = weight.detach().flatten()[:: 1 + weight.numel() // 256]
-            samples.append(sample.bfloat16().float().cpu().numpy().tobytes())
-    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
-
-
 def _load_base(source: Source, options: LoadOptions) -> "PreTrainedModel":
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
@@ -125,20 +116,56 @@ def _load_base(source: Source, options: LoadOptions) -> "PreTrainedModel":
         given |= quantisation.loading_options(dtype, options.quantised_on, is_stored=source.is_quantised)
     # A mapped file would stay in memory beside the weights that are made from it.
     with loading(source.adapter or source.base), nullcontext() if options.quantised_on is None else reading_unmapped():
-        model: PreTrainedModel = auto_class(config).from_pretrained(source.base, config=config, dtype=dtype, **given)
+        loaded = auto_class(config).from_pretrained(
+            source.base, config=config, dtype=dtype, output_loading_info=True, **given
+        )
+    model: PreTrainedModel = loaded[0]
+    _require_all_weights(model, loaded[1]["missing_keys"], source)
     if options.quantised_on is not None:
         quantisation.prepare_layers(model, dtype)
     return model
 
 
+def _require_all_weights(model: "PreTrainedModel", missing: Collection[str], source: Source) -> None:
+    """Refuse files that lack weights of the text model, which transformers would fill with random numbers.
+
+    A classifier has no output head, and may start a reward model all the same.
+    """
+    unused = tuple(f"{tower}." for tower in towers(model))
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    names = [name for name, weight in model.named_parameters() if name in missing and weight is not head]
+    names = [name for name in names if not name.startswith(unused)]
+    require(
+        not names,
+        f"model.model_name_or_path: the files of {source.base} lack weights that its config asks for "
+        f"({listing(names, 3)}). Save or download the model again.",
+    )
+
+
 def _load_adapter(base: "PreTrainedModel", source: Source, lora: Json | None) -> "PreTrainedModel":
     """Put the source's adapter on its base: to go on training it, or merged where all weights are trained."""
-    with loading(source.named.name), using_peft() as peft:
+    name = source.named.name
+    require(
+        source.adapter_base is None or source.adapter_base == source.base_fingerprint,
+        f"The weights in {source.base} have changed since the adapter {name} was trained on them. Restore them, or "
+        "name a copy of them as base_model_name_or_path in its adapter_config.json.",
+    )
+    with loading(name), using_peft() as peft, warnings.catch_warnings():
         file = source.named.file("adapter_model.safetensors") or source.named.file("adapter_model.bin")
         if file is None:
             raise OSError("it has no adapter_model.safetensors")
-        model = peft.PeftModel.from_pretrained(base, str(file.parent), is_trainable=lora is not None)
+        warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would go on with an empty adapter
+        try:
+            model = peft.PeftModel.from_pretrained(base, str(file.parent), is_trainable=lora is not None)
+        except (UserWarning, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise UsageError(f"The adapter {name} does not fit its base {source.base}: {brief(error, 160)}") from error
     if lora is None:
-        return merged(model)
-    require_same_adapter(model.peft_config["default"], lora, source.named.name)
+        return merged(copy_on_host(model) if source.adapter_needs_4_bits else model)
+    settings = model.peft_config["default"]
+    require_same_adapter(settings, lora, name)
+    # Another tool's adapter may name its base loosely, and the export must find this very one.
+    settings.base_model_name_or_path = source.base
+    settings.revision = source.weights.commit
     return cast("PreTrainedModel", model)

@@ -1,5 +1,6 @@
 """LoRA adapters: their settings, adding one to a model, and merging one into it."""
 
+import copy
 import dataclasses
 import re
 import sys
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.kernels.four_bits import is_quantised
 from litpolicy.runtime.transformers_internals import is_stateful
 from litpolicy.runtime.types import Json
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_NEVER_MERGED = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 _PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
 
 
@@ -105,8 +108,19 @@ def _or_excluded(exclude_modules: str | Collection[str] | None) -> str:
     return rf"|(?:.*\.)?(?:{'|'.join(map(re.escape, sorted(exclude_modules)))})"
 
 
+def require_mergeable(model: "PreTrainedModel", settings: Json, need: str) -> None:
+    """Refuse an adapter that plain weights cannot hold. The model may be an empty one with the same layers adapted."""
+    obstacles = [key for key in _NEVER_MERGED if settings.get(key)]
+    adapted = [layer.base_layer for layer in model.modules() if getattr(layer, "lora_A", None)]
+    if settings.get("lora_bias") and any(getattr(layer, "bias", None) is None for layer in adapted):
+        obstacles.append("lora_bias on layers without a bias")
+    require(not obstacles, f"An adapter with {listing(obstacles)} cannot be merged, and {need}.")
+
+
 def merged(model: Any) -> "PreTrainedModel":
     """Merge a PEFT model's adapter into its weights, in place, and return the plain model."""
+    need = "this run merges it. Keep it as an adapter: set model.lora, and leave export.merge_lora off"
+    require_mergeable(model, vars(model.peft_config["default"]), need)
     base = model.get_base_model()
     inputs = base.get_input_embeddings()
     outputs = base.get_output_embeddings()
@@ -123,7 +137,27 @@ def merged(model: Any) -> "PreTrainedModel":
     return plain
 
 
-def as_plain_adapter(model: "PreTrainedModel") -> None:
+def copy_on_host(model: "PreTrainedModel") -> "PreTrainedModel":
+    """Copy a model to the host in fp32, weight by weight, since a GPU may have no room for a second model.
+
+    A 4-bit base is dequantised: an adapter that was merged into 4 bits would be rounded away.
+    """
+    copies: dict[int, object] = {
+        id(layer): quantisation.plain_layer(layer) for layer in model.modules() if is_quantised(layer)
+    }
+    has_4_bits = bool(copies)
+    for weight in model.parameters():
+        if not hasattr(weight, "quant_state"):
+            on_cpu = weight.detach().to("cpu", torch.float32, copy=True)
+            copies[id(weight)] = torch.nn.Parameter(on_cpu, weight.requires_grad)
+    on_host = copy.deepcopy(model, copies)
+    if has_4_bits:
+        _as_plain_adapter(on_host)
+    torch.nn.Module.to(on_host, "cpu", torch.float32)
+    return on_host
+
+
+def _as_plain_adapter(model: "PreTrainedModel") -> None:
     """Make an adapter for 4-bit layers an ordinary one, once those layers have been replaced by plain ones."""
     from peft.tuners import lora
 

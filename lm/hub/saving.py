@@ -1,11 +1,8 @@
 """Export a language model as a folder that transformers or peft loads."""
 
-import copy
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import torch
 
 from litpolicy.lm.kernels.four_bits import is_quantised
 from litpolicy.lm.sampling.requests import Stops
@@ -14,9 +11,8 @@ from litpolicy.runtime.markup import block, code
 from litpolicy.runtime.types import Json
 
 from .loading import noise_settings, with_towers
-from .lora import as_plain_adapter, is_adapter, merged
+from .lora import copy_on_host, is_adapter, merged
 from .multimodal import is_image_text_only, lacks_its_towers
-from .quantisation import plain_layer
 from .source import EXPORT_FILE, Source, quiet_bars
 
 if TYPE_CHECKING:
@@ -54,6 +50,8 @@ def save_model(
     facts: Json = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
     if any(map(is_quantised, model.modules())):
         facts["quantization"] = "nf4"
+    if is_adapter(model):
+        facts["base_fingerprint"] = source.base_fingerprint
     if grammar is not None:
         facts["grammar"] = grammar
     write_facts(folder, source, facts)
@@ -98,24 +96,6 @@ def _generation_settings(source: Source, stops: Stops) -> Json:
     }
     stated = {key: value for key, value in source.generation.items() if value is not None}
     return defaults | stated | {"eos_token_id": stops.token_ids or None}
-
-
-def copy_on_host(model: "PreTrainedModel") -> "PreTrainedModel":
-    """Copy a model to the host in fp32, weight by weight, since a GPU may have no room for a second model.
-
-    A 4-bit base is dequantised: an adapter that was merged into 4 bits would be rounded away.
-    """
-    copies: dict[int, object] = {id(layer): plain_layer(layer) for layer in model.modules() if is_quantised(layer)}
-    has_4_bits = bool(copies)
-    for weight in model.parameters():
-        if not hasattr(weight, "quant_state"):
-            on_cpu = weight.detach().to("cpu", torch.float32, copy=True)
-            copies[id(weight)] = torch.nn.Parameter(on_cpu, weight.requires_grad)
-    on_host = copy.deepcopy(model, copies)
-    if has_4_bits:
-        as_plain_adapter(on_host)
-    torch.nn.Module.to(on_host, "cpu", torch.float32)
-    return on_host
 
 
 def usage(

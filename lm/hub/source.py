@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from litpolicy.runtime.messages import Warnings, bar_options
 from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Json
 
+from .fingerprints import stored_fingerprint
 from .location import Location, locate
 from .multimodal import is_image_text_only
 from .quantisation import is_stored_in_4_bits
@@ -49,12 +51,19 @@ class Source:
     is_reward_model: bool = False  # one of our exports, which has no head to write text with
     is_quantised: bool = False  # whether the full weights are stored in 4 bits
     adapter_needs_4_bits: bool = False  # whether it is one of our exports, and was trained on such a base
+    adapter_base: str | None = None  # the `base_fingerprint` that it was trained on, if it says
     grammar: Json | None = None  # if it is one of our exports, what its answers were held to
 
     @property
     def base(self) -> str:
         """The Hub id or the folder of the full weights."""
         return self.weights.name
+
+    @cached_property
+    def base_fingerprint(self) -> str | None:
+        """Identifies the full weights, as their files were when this was first asked for. It fetches them."""
+        with loading(self.base):
+            return stored_fingerprint(self.weights)
 
     @property
     def adapter(self) -> str | None:
@@ -179,6 +188,7 @@ def find_source(
         is_reward_model="reward_format" in (export or {}),
         is_quantised=is_quantised,
         adapter_needs_4_bits=adapter is not None and "quantization" in (export or {}),
+        adapter_base=(export or {}).get("base_fingerprint"),
         grammar=(export or {}).get("grammar"),
     )
 

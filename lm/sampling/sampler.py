@@ -151,11 +151,20 @@ class Sampler:
             members.append(index)
         yield members
 
+    def _knows_no_reasoning(self, text: str) -> bool:
+        """Whether a grammar has kept reasoning out. Its text is then the answer, even where the prompt opens some."""
+        if self.grammar is None:
+            return False
+        form = self.tokeniser.template.reasoning
+        return not any(marker in part for marker in (form.start, form.end) for part in (text, str(self.grammar.spec)))
+
     def _answer(self, batch: DecodingBatch, index: int) -> Answer:
         ids = batch.ids[index]
         text = self.stops.text(ids, self.tokeniser, special=True)
         plain_text = self.stops.text(ids, self.tokeniser, special=False)
-        parts = self.tokeniser.parted(batch.requests[index].prompt, text)
+        parts = self.tokeniser.parted(batch.requests[index].prompt, self.tokeniser.quoted(text, ids))
+        if parts is not None and not parts[1] and batch.stopped[index] and self._knows_no_reasoning(text):
+            parts = None
         return Answer(text, plain_text, batch.stopped[index], ids, batch.log_probs[index], batch.entropy[index], parts)
 
 
@@ -242,12 +251,16 @@ def _generate(engine: Engine, batch: DecodingBatch) -> None:
     own = base.generation_config
     base.generation_config = GenerationConfig()
     try:
-        model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            generation_config=GenerationConfig(max_new_tokens=max(batch.limits), do_sample=False, use_cache=True),
-            logits_processor=LogitsProcessorList([choose]),
-            stopping_criteria=StoppingCriteriaList([finished]),
-        )
+        while batch.live:
+            # Past the switching point of a LongRoPE, the cached keys are void, so it starts again from all the tokens.
+            before_switch = engine.switching_point + 1 - ids.shape[1]
+            steps = int(min(max(batch.limits), before_switch)) if before_switch > 0 else max(batch.limits)
+            ids = model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                generation_config=GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=True),
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([finished]),
+            )
     finally:
         base.generation_config = own

@@ -72,8 +72,6 @@ def test_the_merged_export_has_the_logits_of_the_trained_model_and_so_has_the_ca
     (card,) = re.findall(r"```python\n(.*?)```", (run / "export/README.md").read_text(), re.DOTALL)
     Path("card.py").write_text(card.replace('"export"', repr(str(run / "export"))))
     assert runpy.run_path("card.py", {"messages": chat("hi")})["model"].is_loaded_in_4bit
-    later = report(fit(*sft_line(run / "export"), "--model.lora={}", "--trainer.max_steps=1"))
-    assert any("trained on a 4-bit base" in warning for warning in later["warnings"])
 
 
 def test_a_checkpoint_in_4_bits_trains_alike_and_so_do_two_processes_that_stop_and_resume(refused):

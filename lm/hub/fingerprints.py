@@ -1,0 +1,63 @@
+"""Tell one set of weights from another, by a few numbers of each tensor."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .location import Location
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them
+
+
+def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
+    """Hash a few numbers of every loaded weight. It is the same in fp32 and bf16, and whatever layers are called.
+
+    4-bit weights are left out, since another device may round them otherwise.
+    """
+    samples = []
+    for name, weight in model.named_parameters():
+        if not (new_adapter and "lora_" in name) and not hasattr(weight, "quant_state"):
+            samples.append(_sample(weight))
+    return _digest(samples)
+
+
+def stored_fingerprint(place: Location) -> str | None:
+    """Hash a model's weights as its files hold them, so that it does not matter how they are then loaded.
+
+    It is the same however they are spread over files. Returns None if those have unusual names.
+    """
+    for name in WEIGHT_FILES:
+        index = None if name in place.files else place.json(f"{name}.index.json")
+        if name in place.files or index is not None:
+            files = {name} if index is None else set(index["weight_map"].values())
+            # A set, since a tied weight may be stored once or twice.
+            return _digest({_sample(tensor) for file in files for tensor in _tensors(place, file)})
+    return None
+
+
+def _tensors(place: Location, name: str) -> Iterator[Tensor]:
+    from safetensors import safe_open
+
+    path = place.file(name)
+    if path is None:
+        return
+    if path.suffix == ".bin":
+        yield from torch.load(path, "cpu", weights_only=True).values()
+        return
+    with safe_open(path, "pt") as file:
+        yield from map(file.get_tensor, file.keys())
+
+
+def _sample(weight: Tensor) -> bytes:
+    numbers = weight.detach().flatten()[:: 1 + weight.numel() // 256]
+    return numbers.bfloat16().float().cpu().numpy().tobytes()
+
+
+def _digest(samples: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]
