@@ -1,10 +1,28 @@
 """The ways in which a command ends early: a user's mistake, a failure that needs no traceback, and a signal."""
 
+import re
 from collections.abc import Iterable
+
+_LONGEST_URL = 4000
+# What follows each pattern's first group is hidden.
+_CREDENTIALS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(:\\?/\\?/)(?:[^\s\"/:]{0,500}:(?!\d+/)[^\s\"]{0,500}|[^\s\"/?]{1,1000})(?=@)",  # a user and a password
+        r"((?<![^\s\"'(=]))[\w.-]{1,100}:[^\s\"/:@]{1,500}(?=@[\w-]+[.:/])",  # the same, without a scheme
+        r"(:\\?/\\?/[^\s\"?#]{1,2000}[?#])[^\s\"]*[^\s\"'.,;:)\]}>]",  # a query or a fragment
+        r"([\w/]\?)[\w.%-]{1,100}=[^\s\"]*[^\s\"'.,;:)\]}>]",  # the query of a bare path, as `requests` reports it
+        r"(\bBearer )[\w.~+/=-]{8,}",
+        r"(\b)hf_[A-Za-z0-9]{30,}",
+    )
+]
 
 
 class UsageError(ValueError):
     """A mistake in the config or the data. The command line prints it and exits with status 2."""
+
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
 
 
 class RunError(Exception):
@@ -60,7 +78,14 @@ def listing(names: Iterable[object], limit: int = 25) -> str:
 
 
 def brief(value: object, limit: int = 200) -> str:
-    """Turn foreign text, such as a cell or a library's error, into one short printable line."""
-    text = " ".join(str(value)[: limit * 4].split())
+    """Turn foreign text, such as a cell or a library's error, into one short printable line without credentials."""
+    text = " ".join(without_credentials(str(value)[: limit * 4 + _LONGEST_URL])[: limit * 4].split())
     text = "".join(character if character.isprintable() else "?" for character in text)
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def without_credentials(text: str) -> str:
+    """Hide the user, the password and the query of every URL in a text, and any bearer or Hub token."""
+    for pattern in _CREDENTIALS:
+        text = pattern.sub(r"\1…", text)
+    return text

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.errors import UsageError, brief, listing, require, without_credentials
 from litpolicy.lm.chat.calls import Call
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.user_code.guard import ExitError, safe_account
@@ -98,4 +98,4 @@ def run_call(call: Call, tools: Mapping[str, Tool], lane: Lane) -> Outcome:
 
 def error_outcome(text: str, fault: str | None = None) -> Outcome:
     """Word an error as TRL does, so that a model or a reward that was made for it finds the same."""
-    return Outcome(str({"error": text}), failed=True, fault=fault)
+    return Outcome(str({"error": without_credentials(text)}), failed=True, fault=fault)
