@@ -39,7 +39,7 @@ class RLOO(RolloutAlgorithm):
         if self.reference:
             log_ratios = self.log_probs(rollout, pieces) - self.log_probs(rollout, pieces, self.reference)
             kl = self.global_sum(torch.zeros_like(rewards).index_add(0, rollout.sequence, log_ratios))
-            rewards = rewards - self.kl_coef * kl
+            rewards = rewards - self.kl_coef * torch.where(rollout.failed, kl.max(), kl)  # failing early saves no KL
             self.log_mean({"sequence_kl": kl.mean()}, count)
 
         advantages = leave_one_out(rewards.view(-1, self.num_generations)).flatten()

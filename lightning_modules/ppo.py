@@ -182,9 +182,13 @@ class PPO(RolloutAlgorithm):
         sum_in_place([log_probs, values, kl], self.trainer.world_size)
 
         kl_coef = self.kl_coef * self.kl_factor if self.kl_target else self.kl_coef
+        penalties = (self.missing_eos_penalty * unstopped).to(kl).index_add(0, rollout.sequence, kl_coef * kl)
+        scores = scores - rollout.failed * (penalties.max() - penalties)  # a failure saves none of them by ending early
         final_scores = scores.index_add(0, rollout.sequence, -rollout.step_rewards)  # what no step has paid
         rewards = token_rewards(final_scores, kl, rollout.lengths, kl_coef) + rollout.step_rewards
-        advantages = gae(rewards, values, rollout.lengths, self.gamma, self.lam)
+        # A critic that still overrates the cost of the steps to come would make failing look like an escape from them.
+        needs_whole_returns = rollout.failed.any() and rollout.step_rewards.any()
+        advantages = gae(rewards, values, rollout.lengths, self.gamma, 1.0 if needs_whole_returns else self.lam)
         returns = advantages + values
 
         metrics: dict[str, Tensor | float] = {"sampler_gap": (log_probs - rollout.sampled).abs().mean()}

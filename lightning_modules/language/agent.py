@@ -87,7 +87,7 @@ class Agent:
             return
         error = games[0].error
         if error is not None:
-            raise UsageError(f"No episode can start, since the environment's reset fails: {what_happened(error)}.")
+            raise UsageError(f"No episode can start, since {games[0].failed_code} fails: {what_happened(error)}.")
         require(not games[0].faults, f"No episode can start. {NO_PROMPT}")
         raise UsageError(
             f"No episode can start: with what reset returns, the prompts fill data.max_length={self.context} tokens."
@@ -126,4 +126,7 @@ def warn_of_faults(answers: Iterable[Answer], warnings: Warnings) -> None:
         if episode.metrics["cut_observations"]:
             warnings.add("Some observations are cut to model.max_observation_length characters (cut_observations).")
         if episode.ending == "context":
-            warnings.add("Some episodes end because they fill data.max_length tokens (ended/context).")
+            warnings.add(
+                "Some episodes fill data.max_length tokens (ended/context), and rank below those that finish. Raise "
+                "that, or set model.max_turns."
+            )

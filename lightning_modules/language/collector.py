@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 from typing import Literal, TypeVar
 
 from litpolicy.datamodules.readers.files import column_key
@@ -20,15 +20,18 @@ from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import in_batches
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Metrics
+from litpolicy.tasks.rewards.failures import applying_rewards, for_scoring, for_training
 from litpolicy.tasks.rewards.finding import find_rewards
 from litpolicy.tasks.rewards.models import ModelReward
 from litpolicy.tasks.rewards.runner import Completion, RewardResult, RewardRunner
+from litpolicy.tasks.rewards.signature import NamedReward
 from litpolicy.tasks.user_code.guard import as_failure
 
 from .agent import Agent, Start, reset_seed, warn_of_faults
 from .algorithm import LanguageAlgorithm
 from .metrics import held_out_metrics
-from .rollout import Draw, Group, Sample, has_signal
+from .rollout import Draw, Group, Sample, has_signal, with_rewards
+from .watching.failures import warn_of_rewards
 from .watching.scores import ScoredRow
 
 T = TypeVar("T")
@@ -110,32 +113,60 @@ class Collector:
         """Return the total reward that counts as a pass."""
         return sum(max(reward.weight, 0) for reward in self.runner.rewards) if pass_reward is None else pass_reward
 
+    def ranked(self, groups: Sequence[Group]) -> list[Group]:
+        """Return an update's groups with the totals that are trained on, by which no failure pays."""
+        return with_rewards(groups, for_training(groups, self.runner.weights))
+
+    def scored(self, groups: Sequence[Group]) -> list[Group]:
+        """Return groups with the rewards that are reported, which no failure flatters."""
+        return with_rewards(groups, for_scoring(groups, self.runner.weights))
+
     def count_failures(self, groups: Sequence[Group]) -> Metrics:
-        """Warn once of each tool that fails and each reward whose failures are skipped. Returns the latter's share."""
-        warn_of_faults((sample.answer for group in groups for sample in group), self.algorithm.warnings)
+        """Warn once of each way in which a tool or a reward fails. Returns the share of failed rewards."""
+        samples = [sample for group in groups for sample in group]
+        warn_of_faults((sample.answer for sample in samples), self.algorithm.warnings)
+        warn_of_rewards(groups, self.algorithm.warnings)
         if not self.runner.skip_failures:
             return {}
-        warnings = self.algorithm.warnings
-        failures = [sample.reward.failure for group in groups for sample in group]
-        for failure in filter(None, failures):
-            name, _, cause = failure.partition(": ")
-            opening = f"Answers on which the reward {name} fails are skipped."
-            if not any(warning.startswith(opening) for warning in warnings):
-                warnings.add(f"{opening} The first failure: {cause}")
-        return {"reward_failures": sum(map(bool, failures)) / len(failures)}
+        return {"reward_failures": sum(bool(sample.reward.failure) for sample in samples) / len(samples)}
 
     def _run_rewards(self, completions: list[Completion]) -> list[RewardResult]:
-        from transformers import TrainerState
-
         algorithm = self.algorithm
         for reward in self.runner.rewards:
             if isinstance(reward.function, ModelReward):
                 reward.function.load(algorithm.device)
                 reward.function.day = algorithm.lm.day
-        epoch, update = algorithm.evaluated_moment
-        total_updates = algorithm.total_updates or max(algorithm.trainer.max_steps, 1)
         with self._timed("reward"):
-            return self.runner(completions, TrainerState(epoch, update, total_updates))
+            return self.runner(completions, self._trainer_state())
+
+    def _trainer_state(self) -> object:
+        from transformers import TrainerState
+
+        algorithm = self.algorithm
+        epoch, update = algorithm.evaluated_moment
+        return TrainerState(epoch, update, algorithm.total_updates or max(algorithm.trainer.max_steps, 1))
+
+    def _find_withheld(self, reward: NamedReward, groups: Sequence[Group]) -> None:
+        """Find the groups that got only None from a reward because of their answers, and not because of their row.
+
+        The reward is asked about each such row with an answer that it did give a number. All processes call this
+        together, with the groups of all.
+        """
+        accepted = next((one.answer for group in groups for one in group if reward.name in one.reward.parts), None)
+        unsure = [group for group in groups if reward.name not in applying_rewards(group) and group[0].length]
+        if accepted is None or not unsure or "environments" in reward.needs:  # those have been reset or closed
+            return
+        mine = range(self.algorithm.global_rank, len(unsure), self.algorithm.trainer.world_size)
+
+        def ask() -> list[int]:
+            firsts = [unsure[index][0] for index in mine]
+            swapped = [self._completion(one.example, one.prompt, accepted) for one in firsts if one.example]
+            with self._timed("reward"):
+                return list(compress(mine, self.runner.gives_numbers(reward, swapped, self._trainer_state())))
+
+        for index in self._from_all_processes(ask):
+            for sample in unsure[index]:
+                sample.reward.missing.add(reward.name)
 
     # Sampling
 
@@ -173,14 +204,14 @@ class Collector:
             requests += [Request(prompt, seed) for seed in row_seeds]
         with self._timed("sampling"):
             answers = self.algorithm.sample(requests)
-        completions = list(map(self._completion, examples, requests, answers))
+        completions = list(map(self._completion, examples, [request.prompt for request in requests], answers))
         return list(map(_sample, completions, self._run_rewards(completions)))
 
-    def _completion(self, example: Example, request: Request, answer: Answer) -> Completion:
+    def _completion(self, example: Example, prompt: list[int], answer: Answer) -> Completion:
         message = None
-        if isinstance(example.prompt, list):
-            message = self.algorithm.lm.tokeniser.parsed_message(request.prompt, answer.ids, example.tools)
-        return Completion(example, request.prompt, answer, message)
+        if isinstance(example.prompt, list) and answer.episode is None:
+            message = self.algorithm.lm.tokeniser.parsed_message(prompt, answer.ids, example.tools)
+        return Completion(example, prompt, answer, message)
 
     def draw(self, batches: Sequence[Sequence[Row]], generations: int, resamples: int) -> list[Draw]:
         """Sample this process's part of an update, and return the draws of all processes, in the order of the slots."""
@@ -191,7 +222,10 @@ class Collector:
             rows.update(enumerate(batch, first_slot))
         with algorithm.lm.whole():
             draws = self._from_all_processes(lambda: self._draw_slots(rows, generations, resamples))
-        return sorted(draws, key=lambda draw: (draw.slot, draw.retry))
+        draws.sort(key=lambda draw: (draw.slot, draw.retry))
+        for reward in self.runner.rewards:
+            self._find_withheld(reward, [draw.group for draw in draws])
+        return draws
 
     def _draw_slots(self, rows: dict[int, Row], generations: int, resamples: int) -> list[Draw]:
         """Sample a group for each slot. One with equal rewards is followed by a new prompt's, `resamples` times."""
@@ -203,7 +237,7 @@ class Collector:
             groups = dict(zip(rows, self.sample_groups("train", list(rows.values()), seeds), strict=True))
             file_rows = data.file_rows("train")
             draws += [Draw(slot, retry, int(file_rows[rows[slot].number]), group) for slot, group in groups.items()]
-            tied = [slot for slot, group in groups.items() if not has_signal(group)]
+            tied = [slot for slot, group in groups.items() if not has_signal(*self.ranked([group]))]
             if not tied or retry == resamples:
                 break
             numbers = [data.random_row(derive_seed(*key, slot, retry)) for slot in tied]
@@ -235,6 +269,10 @@ class Collector:
         with algorithm.lm.whole():
             by_row = dict(self._from_all_processes(lambda: self._answer_rows(split, mine, generations)))
         groups = [by_row[row] for row in range(count)]
+        for reward in self.runner.rewards:
+            self._find_withheld(reward, groups)
+        failures = self.count_failures(groups)
+        groups = self.scored(groups)
         examples = [example for example in data.examples(split, range(count)) if example]
         greedy = [group[0].answer for group in groups]
         algorithm.show_answers(split, examples, greedy)
@@ -242,7 +280,7 @@ class Collector:
         review = data.review(split, [sample.answer for group in groups for sample in group[1:] or group])
         passing = self.passing_total(pass_reward)
         rows = [ScoredRow(held_out_metrics(groups[row], passing) | scores[row], greedy[row]) for row in range(count)]
-        metrics = mean_by_name(row.metrics for row in rows) | review | self.count_failures(groups)
+        metrics = mean_by_name(row.metrics for row in rows) | review | failures
         return metrics | algorithm.take_scores(split, rows)
 
     def _answer_rows(self, split: str, numbers: range, generations: int) -> list[tuple[int, Group]]:
@@ -283,4 +321,4 @@ class Collector:
 def _sample(completion: Completion, reward: RewardResult) -> Sample:
     answer = completion.answer
     sequences = [Tokens.of(completion.prompt_ids, answer.ids)] if answer.episode is None else answer.episode.sequences
-    return Sample(sequences, answer.log_probs, answer, reward)
+    return Sample(sequences, answer.log_probs, answer, reward, completion.example)

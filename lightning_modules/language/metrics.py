@@ -17,6 +17,7 @@ def sample_metrics(sample: Sample) -> Metrics:
     metrics = {} if result.total is None else {"reward": result.total}
     for name, value in result.parts.items():
         metrics[f"reward/{name}"] = value
+    metrics |= result.counts
     metrics["completion_length"] = sample.length
     metrics["truncated"] = not sample.answer.stopped
     if sample.answer.episode is not None:
@@ -26,9 +27,9 @@ def sample_metrics(sample: Sample) -> Metrics:
     return metrics
 
 
-def training_metrics(groups: Sequence[Group]) -> Metrics:
-    """Return an update's means, each reward's standard deviation, and the share of groups with equal rewards."""
-    samples = [sample for group in groups for sample in group]
+def training_metrics(scored: Sequence[Group], ranked: Sequence[Group]) -> Metrics:
+    """Return an update's means, each reward's standard deviation, and the share of groups that rank equal."""
+    samples = [sample for group in scored for sample in group]
     rows = [sample_metrics(sample) for sample in samples]
     means = mean_by_name(rows)
     metrics = dict(means)
@@ -38,8 +39,8 @@ def training_metrics(groups: Sequence[Group]) -> Metrics:
         if name.startswith("reward"):
             spread = statistics.pstdev(row[name] for row in rows if name in row)
             metrics[name.replace("reward", "reward_std", 1)] = spread
-    if len(groups[0]) > 1:
-        metrics["no_signal"] = statistics.fmean(not has_signal(group) for group in groups)
+    if len(ranked[0]) > 1:
+        metrics["no_signal"] = statistics.fmean(not has_signal(group) for group in ranked)
     return metrics
 
 
@@ -47,10 +48,11 @@ def held_out_metrics(group: Group, pass_reward: float) -> Metrics:
     """Return the metrics of one prompt, whose group is its greedy answer followed by its sampled ones."""
     greedy, *sampled = group
     metrics = sample_metrics(greedy)
-    totals = [sample.reward.total for sample in sampled if sample.reward.total is not None]
+    results = [sample.reward for sample in sampled if sample.reward.total is not None]
+    totals = [result.total or 0.0 for result in results]
     if totals:
         metrics["sampled_reward"] = statistics.fmean(totals)
-        passed = sum(total >= pass_reward - 1e-9 for total in totals)
+        passed = sum(not one.has_failed and (one.total or 0.0) >= pass_reward - 1e-9 for one in results)
         metrics["pass_at_k"] = passed > 0
         for k in (2**power for power in range(len(totals).bit_length())):
             metrics[f"pass_at_{k}"] = pass_at(k, len(totals), passed)

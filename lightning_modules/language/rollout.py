@@ -1,7 +1,7 @@
 """A rollout as data: the samples of one update, on all processes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -15,6 +15,7 @@ from litpolicy.lm.kernels.allowed import Allowed
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Pass, Tokens
 from litpolicy.lm.sampling.requests import Answer
+from litpolicy.lm.tokenising import Example
 from litpolicy.tasks.rewards.runner import RewardResult
 
 
@@ -26,6 +27,7 @@ class Sample:
     log_probs: list[float]  # the sampler's own, one for each target
     answer: Answer
     reward: RewardResult
+    example: Example | None = None  # the row that it answers
 
     @property
     def prompt(self) -> list[int]:
@@ -60,6 +62,12 @@ class Draw(NamedTuple):
     group: Group
 
 
+def with_rewards(groups: Sequence[Group], rewards: Iterable[RewardResult]) -> list[Group]:
+    """Give the samples of some groups other results, which are listed end to end."""
+    remaining = iter(rewards)
+    return [[replace(sample, reward=next(remaining)) for sample in group] for group in groups]
+
+
 def has_signal(group: Group) -> bool:
     """Whether a group's rewards differ."""
     return len({sample.reward.total for sample in group} - {None}) > 1
@@ -74,9 +82,17 @@ class Rollout:
 
     @cached_property
     def rewards(self) -> Tensor:
-        """(sequences,), NaN where there is none. On the CPU and in fp64, where large rewards keep their differences."""
+        """(sequences,): the totals, in which a failure ranks last. NaN where no reward applies.
+
+        They are on the CPU and in fp64, where large rewards keep their differences.
+        """
         totals = [math.nan if sample.reward.total is None else sample.reward.total for sample in self.samples]
         return torch.tensor(totals, dtype=torch.float64)
+
+    @cached_property
+    def failed(self) -> Tensor:
+        """(sequences,): whether the episode broke off or a reward failed."""
+        return torch.tensor([sample.reward.has_failed for sample in self.samples], device=self.device)
 
     @cached_property
     def lengths(self) -> Tensor:

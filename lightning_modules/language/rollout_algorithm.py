@@ -49,14 +49,16 @@ class RolloutAlgorithm(LanguageAlgorithm):
         reward_weights: One for each reward. Unset: all 1.
         reward_timeout: The seconds that one call of a reward may take.
         reward_workers: Above 1, each reward function is called on this many slices of a batch, in parallel threads.
-        on_reward_error: If a reward raises, hangs or returns nonsense, stop with a checkpoint, or skip those answers.
+        on_reward_error: If a reward raises, hangs or returns nonsense, stop with a checkpoint; or go on, try each
+            answer again, and rank those that still fail last.
         temperature: Divides the logits, in sampling and in the loss.
         top_k: Sample from this many likeliest tokens. Unset: from all.
         top_p: Sample from the likeliest tokens that hold this share of the probability.
         eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
         pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
         rollout_log_mb: The most megabytes that the run's rollouts/ may hold. 0 writes none.
-        tools: One or a list of functions that the model may call, named as rewards are.
+        tools: One or a list of functions that the model may call, named as rewards are. A class stands for its public
+            methods, and each episode has its own instance.
         environment_factory: A class or a function that makes an environment whose methods are tools, as in TRL; or a
             mapping of those, chosen by each row's `environment` column.
         environment: A class with `reset` and `step`, named as rewards are. Each episode has its own instance.
@@ -137,6 +139,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.latest_rollout: Rollout | None = None
         self._health = Health()
         self._draws: list[Draw] = []  # of the current update
+        self._totals: list[float | None] = []  # that their samples were ranked by
         self._rollout_log: RolloutLog | None = None
         self._has_control = False
 
@@ -153,10 +156,12 @@ class RolloutAlgorithm(LanguageAlgorithm):
         A group whose rewards are all equal is replaced by a new prompt's, up to `resamples` times.
         """
         draws = self.collector.draw(batches, self.num_generations, resamples)
-        kept = list({draw.slot: draw.group for draw in draws}.values())  # each slot's last draw
+        ranked = self.collector.ranked([draw.group for draw in draws])
+        kept = list({draw.slot: group for draw, group in zip(draws, ranked, strict=True)}.values())  # each slot's last
         self._log_first_draws([draw.group for draw in draws if draw.retry == 0])
         self._warn_if_learning_nothing(kept)
         self._draws += draws
+        self._totals += [sample.reward.total for group in ranked for sample in group]
         replacements = [sample.answer for draw in draws if draw.retry > 0 for sample in draw.group]
         if replacements:
             self.data.review("train", replacements)  # for the task to remember
@@ -308,6 +313,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         seconds = self.collector.seconds
         seconds.clear()
         self._draws = []
+        self._totals = []
         super().run_update(batches)
         self._log_rollouts()
         self.trainer.should_stop |= self.data.is_solved()
@@ -319,7 +325,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def _log_first_draws(self, groups: list[Group]) -> None:
         """Log the groups as first drawn, since resampling would bias their metrics."""
         answers = [sample.answer for group in groups for sample in group]
-        metrics = training_metrics(groups) | self.data.review("train", answers) | self.collector.count_failures(groups)
+        metrics = training_metrics(self.collector.scored(groups), self.collector.ranked(groups))
+        metrics |= self.data.review("train", answers) | self.collector.count_failures(groups)
         self.log_mean(metrics, len(answers))
 
     def _warn_if_learning_nothing(self, groups: list[Group]) -> None:
@@ -330,7 +337,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
 
     def _log_rollouts(self) -> None:
         if self._rollout_log is not None:
-            self._rollout_log.write(self.global_step + 1, self._draws, self.lm.tokeniser)
+            self._rollout_log.write(self.global_step + 1, self._draws, self._totals, self.lm.tokeniser)
             if self._rollout_log.is_full:
                 self.warnings.add(self._log_is_full)
 

@@ -14,9 +14,7 @@ from litpolicy.tasks.rewards.signature import MAX_REWARD, NamedReward
 from litpolicy.tasks.user_code.importing import Importer, describe, loading
 from litpolicy.tasks.user_code.lanes import Lane
 
-from .tools import Tool, methods_of
-
-START_SECONDS = 600  # for a constructor, which may start a container
+from .tools import Tool, instance_maker, methods_of
 
 
 class ContractError(UsageError):
@@ -102,7 +100,7 @@ class Pool:
             return self._idle.pop()
         except IndexError:
             lane = self._new_lane()
-            return Instance(lane.run(self._make, max(lane.seconds, START_SECONDS)), lane)
+            return Instance(lane.construct(self._make), lane)
 
     def give_back(self, instance: Instance) -> None:
         """Keep an instance for a later episode, or close it. One that has hung may still be at work, and is left."""
@@ -123,7 +121,7 @@ def by_name(entry: object) -> Mapping[str | None, object]:
 def _factory(key: str, entry: object, importer: Importer) -> Callable[[], object]:
     target, arguments = importer.resolve(key, entry)
     if inspect.isclass(target):
-        return importer.constructor(key, target, arguments)
+        return instance_maker(key, target, arguments, importer)
     if hasattr(target, "reset"):
         return partial(copy.deepcopy, target)
     if not callable(target):

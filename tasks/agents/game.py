@@ -15,8 +15,8 @@ from litpolicy.runtime.types import Json, Messages, Metrics
 from litpolicy.tasks.user_code.guard import safe_account
 from litpolicy.tasks.user_code.lanes import OverdueError
 
-from .environments import ContractError, Instance
-from .tools import Outcome, error_outcome, methods_of, run_call
+from .environments import ContractError, Instance, Pool
+from .tools import Outcome, Tool, error_outcome, methods_of, run_call
 from .world import World
 
 Ending = Literal["answer", "cut_off", "done", "max_turns", "context", "error"]
@@ -34,7 +34,8 @@ class Game:
     Attributes:
         example: The row, with its tools, and after `reset` with what that returned.
         faults: What went wrong in the user's code, for warnings.
-        error: What ended the episode, if the environment raised.
+        error: What ended the episode, if the user's code raised.
+        failed_code: Which code that was, as in `the environment's reset`.
     """
 
     history: History
@@ -47,28 +48,38 @@ class Game:
         self.ending: Ending | None = None
         self.faults: list[str] = []
         self.error: Exception | None = None
+        self.failed_code = ""
         self._world = world
         self._reader = reader
         self._context = context
         self._pool = world.pools.get(world.schemas.environment_of(example))
-        self._tools = {tool.__name__: tool for tool in world.tools}
+        self._tools: dict[str, Tool] = {}
         self._lane = world.new_lane()
         self._counts = Counter[str]()
         self._observations: Messages = []
         self._added_text = ""
 
     def reset(self, seed: int) -> None:
-        """Reset an instance of the environment, if there is one, and add what it returns to the prompt."""
-        if self._pool is None:
+        """Reset an instance of the environment, if there is one, and make the episode's own tools."""
+        if self._pool is not None:
+            self._reset_environment(self._pool, seed)
+        if self.ending is not None:
             return
         try:
-            self.instance = self._world.lend(self._pool)
+            self._tools = {tool.__name__: tool for tool in self._world.tools.for_episode(self._lane)} | self._tools
+        except Exception as error:
+            self._fail("the constructor of a class in model.tools", error)
+
+    def _reset_environment(self, pool: Pool, seed: int) -> None:
+        """Reset an instance, and add what it returns to the prompt."""
+        try:
+            self.instance = self._world.lend(pool)
             text = self.instance.reset(self._world.row_for_reset(self.example), seed)
         except Exception as error:
-            self._fail("reset", error)
+            self._fail("the environment's reset", error)
             return
         self._lane = self.instance.lane
-        if not self._pool.has_steps:
+        if not pool.has_steps:
             self._tools |= {tool.__name__: tool for tool in methods_of(self.instance.environment)}
         self._added_text = _encodable(text)
         self.example = _with_text(self.example, self._added_text)
@@ -170,7 +181,7 @@ class Game:
         try:
             step = self.instance.step(turn.answer.final_answer)
         except Exception as error:
-            self._fail("step", error)
+            self._fail("the environment's step", error)
             return
         turn.reward = step.reward
         if step.done:
@@ -185,15 +196,16 @@ class Game:
             text = f"{text[:limit]}\n[{len(text) - limit:,} more characters are not shown]"
         return _encodable(text)
 
-    def _fail(self, method: str, error: Exception) -> None:
+    def _fail(self, code: str, error: Exception) -> None:
         if isinstance(error, ContractError):
             raise error
         self.ending = "error"
         self.error = error
+        self.failed_code = code
         if isinstance(error, OverdueError):
-            self.faults.append(f"The environment's {method} took longer than model.tool_timeout.")
+            self.faults.append(f"{code.capitalize()} took longer than model.tool_timeout.")
         else:
-            self.faults.append(f"The environment's {method} raised {safe_account(error)}")
+            self.faults.append(f"{code.capitalize()} raised {safe_account(error)}")
 
 
 def _is_blank(example: Example) -> bool:

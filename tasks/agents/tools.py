@@ -32,18 +32,57 @@ class Outcome:
     fault: str | None = None  # for a warning, where the failure may be the tool's and not the model's
 
 
-def find_tools(entries: Sequence[object], importer: Importer) -> list[Tool]:
-    """Import each entry. A class stands for the public methods of one instance, which all episodes share."""
-    tools: list[Tool] = []
+@dataclass(frozen=True)
+class Toolbox:
+    """The tools of `model.tools`.
+
+    Attributes:
+        listed: All of them, for their schemas.
+        shared: Those that every episode calls: functions, and the methods of instances that the user made.
+        makers: For each class, what makes an episode's own instance.
+    """
+
+    listed: list[Tool]
+    shared: list[Tool]
+    makers: list[Callable[[], object]]
+
+    def for_episode(self, lane: Lane) -> list[Tool]:
+        """Make an episode's instances, in the lane that will call them, and return all its tools."""
+        instances = [lane.construct(make) for make in self.makers]
+        return [*self.shared, *(tool for instance in instances for tool in _tools_of(instance))]
+
+
+def find_tools(entries: Sequence[object], importer: Importer) -> Toolbox:
+    """Import each entry. A class stands for its public methods."""
+    toolbox = Toolbox([], [], [])
     for entry in entries:
         with loading(KEY, entry):
             target, arguments = importer.resolve(KEY, entry)
             if inspect.isclass(target):
-                target = importer.constructor(KEY, target, arguments)()
-        found = [target] if callable(target) and not methods_of(target) else methods_of(target)
+                toolbox.makers.append(instance_maker(KEY, target, arguments, importer))
+                found = _tools_of(toolbox.makers[-1]())
+            else:
+                found = _tools_of(target)
+                toolbox.shared.extend(found)
         require(found, f"{KEY}: {describe(entry)} is not a function, or a class with public methods.")
-        tools += found
-    return tools
+        toolbox.listed.extend(found)
+    return toolbox
+
+
+def instance_maker(key: str, kind: type, arguments: Json, importer: Importer) -> Callable[[], object]:
+    """Return what makes instances of a class. Each gets its own lists and mappings, which it may use as its state."""
+    importer.constructor(key, kind, arguments)  # which refuses arguments that do not fit
+    return lambda: importer.constructor(key, kind, _with_own_containers(arguments))()
+
+
+def _with_own_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _with_own_containers(item) for key, item in value.items()}
+    return list(map(_with_own_containers, value)) if type(value) is list else value
+
+
+def _tools_of(target: object) -> list[Tool]:
+    return methods_of(target) or ([target] if callable(target) else [])
 
 
 def methods_of(instance: object) -> list[Tool]:

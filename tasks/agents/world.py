@@ -71,7 +71,7 @@ class Schemas:
 
 
 class World:
-    """The tools that all episodes share, and a pool for each environment."""
+    """A run's tools, and a pool for each environment."""
 
     def __init__(self, settings: AgentSettings, importer: Importer) -> None:
         self.settings = settings
@@ -84,7 +84,7 @@ class World:
                 self.pools = {name: Pool(key, one, importer, self.new_lane) for name, one in by_name(entry).items()}
                 require(self.pools, f"{key} names no environment.")
         own = {name: pool.tools for name, pool in self.pools.items()} or {None: []}
-        self.schemas = Schemas({name: schemas_of([*self.tools, *tools]) for name, tools in own.items()})
+        self.schemas = Schemas({name: schemas_of([*self.tools.listed, *tools]) for name, tools in own.items()})
 
     @property
     def has_tools(self) -> bool:

@@ -1,9 +1,10 @@
 """Models as rewards: a sequence classifier with its own tokenizer, or a module over the policy's token ids."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,13 +15,18 @@ from litpolicy.lm.chat.template import with_date
 from litpolicy.lm.classifier import RewardFormat
 from litpolicy.lm.hub.location import locate
 from litpolicy.lm.hub.source import EXPORT_FILE, quiet_bars, without_hub_kernels
+from litpolicy.lm.packing import shared_length
 from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.types import Metrics
 
 from .signature import completion_text
 
+Encode = Callable[[Example], list[int]]
 BATCH = 16
+LONG_PROMPT = "too_long/prompt"  # the metrics of what does not fit into a classifier
+LONG_ANSWER = "too_long/answer"
 
 
 class ModelReward:
@@ -30,6 +36,7 @@ class ModelReward:
     device = torch.device("cpu")
     day: date | None = None  # the run's, for a chat template that prints the date
     examples: Sequence[Example] = ()  # the rows of the call that is running, which have their tools and variables
+    counts: Sequence[Metrics] = ()  # for each of those rows, where the call notes what did not fit
 
     def load(self, device: torch.device) -> None:
         """Get ready, outside the time limit of a call."""
@@ -37,13 +44,15 @@ class ModelReward:
         self.device = device
 
     @contextmanager
-    def scoring(self, examples: Sequence[Example]) -> Iterator[None]:
+    def scoring(self, examples: Sequence[Example], counts: Sequence[Metrics]) -> Iterator[None]:
         """Know the rows of the answers, for one call."""
         self.examples = examples
+        self.counts = counts
         try:
             yield
         finally:
             self.examples = ()
+            self.counts = ()
 
 
 class ClassifierReward(ModelReward):
@@ -78,7 +87,7 @@ class ClassifierReward(ModelReward):
             self._format = RewardFormat(**export["reward_format"])
             self.__name__ = "reward_model" if self.__name__ == "export" else self.__name__
         self.config = self._load(AutoConfig)
-        self.tokenizer = self._load(AutoTokenizer, truncation_side="left")
+        self.tokenizer = self._load(AutoTokenizer)
         kinds = self.config.architectures or ["ForSequenceClassification"]
         require(
             any(kind.endswith("ForSequenceClassification") for kind in kinds),
@@ -119,14 +128,19 @@ class ClassifierReward(ModelReward):
             self.model = self._load(AutoModelForSequenceClassification, dtype=dtype, use_kernels=False).eval()
         super().load(device)
 
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        """Score each text. One beyond the classifier's length loses its start, so that the completion is read."""
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
+        """Score each text. One that is too long loses the start of its prompt; if the answer itself is, it gets None.
+
+        A score of part of an answer would let the model hide anything in the rest.
+        """
         self.load(self.device)
-        if self._format is None:
-            rows = [tuple(self._ids(*pair)) for pair in zip(prompts, completions, strict=True)]
-        else:
-            rows = self._ids_as_trained(self._format, prompts, completions)
-        distinct = sorted(set(rows), key=len)
+        examples = self.examples or [Example(prompt) for prompt in prompts]
+        counts = self.counts or [{} for _ in prompts]
+        encode = self._ids if self._format is None else self._ids_as_trained(self._format)
+        rows = []
+        for example, prompt, completion, noted in zip(examples, prompts, completions, counts, strict=True):
+            rows.append(self._fitted(encode, replace(example, prompt=prompt, completion=completion), noted))
+        distinct = sorted({row for row in rows if row is not None}, key=len)
         scores: dict[tuple[int, ...], float] = {}
         pad = self.config.get_text_config().pad_token_id
         size = 1 if pad is None else BATCH  # a decoder finds its last token by the padding
@@ -138,22 +152,33 @@ class ClassifierReward(ModelReward):
                 apart = logits.shape[1] == 1 or self.config.problem_type == "multi_label_classification"
                 logits = logits.sigmoid() if apart else logits.softmax(-1)
             scores.update(zip(batch, logits[:, self.index].tolist(), strict=True))
-        return [scores[row] for row in rows]
+        return [None if row is None else scores[row] for row in rows]
 
     @property
     def _limit(self) -> int:
         positions = getattr(self.config, "max_position_embeddings", None) or 1 << 20
         return int(min(self.tokenizer.model_max_length, positions))
 
-    def _ids_as_trained(self, form: RewardFormat, prompts: list[Any], completions: list[Any]) -> list[tuple[int, ...]]:
-        tokeniser = Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs)
-        rows = []
-        for row, prompt, completion in zip(self.examples or map(Example, prompts), prompts, completions, strict=True):
-            ids = form.ids(tokeniser, replace(row, prompt=prompt, completion=completion))
-            rows.append(tuple(ids[-self._limit :]))
-        return rows
+    def _fitted(self, encode: Encode, example: Example, counts: Metrics) -> tuple[int, ...] | None:
+        """Tokenise an exchange within the classifier's length, and count what did not fit."""
+        ids = encode(example)
+        excess = max(len(ids) - self._limit, 0)
+        opening = int(ids[0] in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id))  # which is always kept
+        fits = True
+        if excess:
+            silence = "" if isinstance(example.completion, str) else [{"role": "assistant", "content": ""}]
+            prompt_length = shared_length(ids, encode(replace(example, completion=silence)))
+            fits = opening + excess <= prompt_length
+        counts[LONG_PROMPT] = max(counts.get(LONG_PROMPT, 0.0), float(excess > 0 and fits))
+        counts[LONG_ANSWER] = max(counts.get(LONG_ANSWER, 0.0), float(not fits))
+        return (*ids[:opening], *ids[opening + excess :]) if fits else None
 
-    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+    def _ids_as_trained(self, form: RewardFormat) -> Encode:
+        return partial(form.ids, Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs))
+
+    def _ids(self, example: Example) -> list[int]:
+        prompt: Any = example.prompt
+        completion: Any = example.completion
         templated = isinstance(prompt, list) and self.include_prompt and bool(self.tokenizer.chat_template)
         if templated:
             template = with_date(self.tokenizer.get_chat_template(), self.day or date.today())
@@ -161,8 +186,7 @@ class ClassifierReward(ModelReward):
         else:
             before = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n\n" for turn in prompt)
             text = (before if self.include_prompt else "") + completion_text(completion)
-        options = {"add_special_tokens": not templated, "truncation": True, "max_length": self._limit}
-        ids = self.tokenizer(text, **options)["input_ids"]
+        ids = self.tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
         return list(ids) or [self.tokenizer.eos_token_id or 0]
 
 

@@ -14,6 +14,7 @@ from typing import cast
 
 from . import waiting
 
+START_SECONDS = 600  # for a constructor, which may start a container
 _Job = tuple[Future[object], Callable[[], object]]
 
 
@@ -58,6 +59,10 @@ class Lane:
             future.cancel()
             raise OverdueError(seconds)
         return future.result()
+
+    def construct(self, make: Callable[[], object]) -> object:
+        """Make an instance in the thread that will run its code. That may take longer than a call."""
+        return self.run(make, max(self.seconds, START_SECONDS))
 
     def _start(self, call: Callable[[], object], deadline: float) -> Future[object]:
         if self._own_thread:

@@ -11,7 +11,9 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.runtime.formats import VERSIONS, finite, replacing
 from litpolicy.runtime.types import Json
+from litpolicy.tasks.rewards.failures import broken_by
 
+Totals = Sequence[float | None]  # what each sample of an update was ranked by
 UPDATES_PER_FILE = 100
 _NAME = re.compile(r"updates_(\d+)-\d+\.jsonl")
 
@@ -38,12 +40,12 @@ class RolloutLog:
             _cut_after(latest, updates_done)
         self._size = sum(file.stat().st_size for _, file in self._files())
 
-    def write(self, update: int, draws: Sequence[Draw], tokeniser: Tokeniser) -> None:
+    def write(self, update: int, draws: Sequence[Draw], totals: Totals, tokeniser: Tokeniser) -> None:
         """Append an update, whole or not at all."""
         if self.is_full:
             return
-        lines = [json.dumps(finite(line), ensure_ascii=False) + "\n" for line in _lines(update, draws, tokeniser)]
-        content = "".join(lines).encode(errors="replace")
+        lines = [json.dumps(finite(line), ensure_ascii=False) for line in _lines(update, draws, totals, tokeniser)]
+        content = "".join(f"{line}\n" for line in lines).encode(errors="replace")
         self.is_full = self._size + len(content) > self._max_bytes
         if not self.is_full:
             self._folder.mkdir(exist_ok=True)
@@ -59,12 +61,14 @@ class RolloutLog:
         return [(int(name[1]), file) for name, file in named if name]
 
 
-def _lines(update: int, draws: Sequence[Draw], tokeniser: Tokeniser) -> Iterator[Json]:
+def _lines(update: int, draws: Sequence[Draw], totals: Totals, tokeniser: Tokeniser) -> Iterator[Json]:
+    remaining = iter(totals)
     for number, draw in enumerate(draws):
         prompts = cache(tokeniser.decode)  # a group's are the same, unless an environment adds to them
         is_replaced = number + 1 < len(draws) and draws[number + 1].retry > 0
         for sample in draw.group:
             reward = sample.reward
+            ranked_as = next(remaining)
             yield {
                 "format_version": VERSIONS["rollouts"],
                 "update": update,
@@ -72,7 +76,8 @@ def _lines(update: int, draws: Sequence[Draw], tokeniser: Tokeniser) -> Iterator
                 "row": draw.row,
                 "prompt": prompts(tuple(sample.prompt)),
                 "answer": sample.answer.text,
-                "reward": reward.total,
+                "reward": ranked_as if broken_by(sample.answer) else reward.total,
+                **({} if ranked_as == reward.total else {"ranked_as": ranked_as}),
                 **{f"reward/{name}": value for name, value in reward.parts.items()},
                 **{f"extra/{name}": value for name, value in reward.extras.items()},
                 **({"failure": reward.failure} if reward.failure else {}),
