@@ -90,6 +90,12 @@ class Collector:
             self._require_columns("The environment's reset", agent.world.needed_columns())
         for reward in self.runner.rewards:
             columns = self._require_columns(f"The reward {reward.name}", reward.needs - given)
+            for name in {"final_answers", "reasonings"}.intersection(columns):
+                require(
+                    not reward.names(name),
+                    f"The reward {reward.name} asks for `{name}`, which is what the model wrote, but the data has a "
+                    "column of that name too. Rename the column.",
+                )
             if reward.alternatives and not reward.alternatives & set(columns):
                 columns = self.algorithm.data.column_names(until=reward.alternatives)
                 require(

@@ -78,9 +78,13 @@ class NamedReward:
         """The data columns of which it needs at least one, if it says so."""
         return set(getattr(self.function, "litpolicy_needs_one_of", ()))
 
+    def names(self, name: str) -> bool:
+        """Whether it has a parameter of that very name."""
+        return any(parameter.name == name for parameter in self._parameters)
+
     def takes(self, name: str) -> bool:
         """Whether it can be given a keyword."""
-        return any(parameter.kind is parameter.VAR_KEYWORD or parameter.name == name for parameter in self._parameters)
+        return self.names(name) or any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
 
     def keywords(self, offered: Mapping[str, object], rows: int) -> dict[str, object]:
         """Select what it takes of all that is offered. A needed column that these rows lack is None for each."""

@@ -274,7 +274,7 @@ def test_a_get_reward_that_hangs_is_skipped_and_its_instance_is_not_used_again(p
         "    def reset(self, number): self.number = number\n"
         "    def get_reward(self): time.sleep(60 * (self.number == 0)); return 1\n"
     )
-    flags = "--model.environment_factory=mine.py:Slow", "--model.reward_timeout=1", "--model.on_reward_error=skip"
+    flags = "--model.environment_factory=mine.py:Slow", "--model.reward_timeout=0.4", "--model.on_reward_error=skip"
     data = "--data.val_fraction=0", "--data.test_fraction=0", "--data.batch_size=1", "--model.tool_timeout=5"
     run = fit(*grpo_line(save_model(), write_rows(prompts(2))), *flags, *data, f"--model.parallel_tools={parallel}")
     assert {(line["row"], line.get("reward/Slow")) for line in rollouts(run)} == {(0, None), (1, 1)}

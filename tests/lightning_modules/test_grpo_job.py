@@ -138,8 +138,8 @@ def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(line, re
     whole = fit(*line, name="whole")
     monkeypatch.setenv("BREAK", way)
     skipping = fit(*line, "--model.on_reward_error=skip", name="skip")
-    assert scalars(skipping, "train/reward_failures") == {1: 0, 2: 0, 3: 1, 4: 0}
-    assert "the reward breaks fails" in report(skipping)["warnings"][0]
+    assert scalars(skipping, "train/reward_failures") == {1: 0, 2: 0, 3: 0, 4: 0}  # each answer's own call succeeds
+    torch.testing.assert_close(weights(skipping), weights(whole), rtol=0, atol=0)
     message = refused("fit", *line, "--name=run", status=1 if way == "raise" else 2)
     assert re.search(f"The reward breaks .*{expected}", message)
     assert torch.load("runs/run/version_0/checkpoints/last.ckpt")["global_step"] == 2

@@ -76,7 +76,7 @@ def test_advantages_losses_and_gradients_equal_trl_on_the_same_rollout(monkeypat
         module, steps = one_update(lr=3e-3, num_iterations=2, **ours)
     assert 0 < module.record.results["train"]["clipped"] < 0.5
     prompt_ids, completion_ids, totals = zip(*steps[0]["samples"], strict=True)
-    assert None in totals
+    assert module.latest_rollout.failed.any()
 
     tokenizer, model = AutoTokenizer.from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model")
     rows = {
@@ -87,7 +87,13 @@ def test_advantages_losses_and_gradients_equal_trl_on_the_same_rollout(monkeypat
     sizes = {"per_device_train_batch_size": 24, "num_generations": 4, "max_completion_length": 8, "num_iterations": 2}
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "temperature": 0.8}
     settings = GRPOConfig("trl", **sizes, **plain, **{"loss_type": "dapo", **shared, **theirs})
-    peer = GRPOTrainer(model, rewards.patchy, settings, Dataset.from_list(prompts(6)), processing_class=tokenizer)
+
+    # TRL leaves an answer without a reward out, and we rank it last, so it gets the total that we gave it.
+    def same(completion_ids, **columns):
+        own = rewards.patchy(completion_ids, **columns)
+        return [total if value is None else value for value, total in zip(own, totals, strict=True)]
+
+    peer = GRPOTrainer(model, same, settings, Dataset.from_list(prompts(6)), processing_class=tokenizer)
     peer._generate_single_turn = lambda *_: (list(completion_ids), None, None)
     peer.current_gradient_accumulation_steps = 1
     peer.model.train()

@@ -1,0 +1,110 @@
+"""What must not pass from one episode to another, or from an exception to the model and the run's files."""
+
+import json
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from litpolicy.errors import UsageError
+from litpolicy.lm.tokenising import Tokeniser
+from support.agents import play
+from support.models import grpo_line, prompts, save_model, tokenizer, write_rows
+
+END = "<|im_end|>"
+
+
+@pytest.fixture(scope="module")
+def tokeniser():
+    return Tokeniser(tokenizer(), [0])
+
+
+def call(name):
+    return f"<call>{json.dumps({'name': name, 'arguments': {}})}</call>{END}"
+
+
+def results(game):
+    return [message["content"] for message in game.answer().episode.messages if message["role"] == "tool"]
+
+
+class Notebook:
+    def __init__(self, notes=None):
+        self.notes = [] if notes is None else notes
+        self.connection = sqlite3.connect(":memory:")  # which works only in the thread that made it
+
+    def note(self) -> int:
+        """Take a note, and count them."""
+        self.notes.append(self.connection.execute("SELECT 1").fetchone())
+        return len(self.notes)
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize("entry", [Notebook, {"class_path": f"{__name__}.Notebook", "init_args": {"notes": []}}])
+def test_each_episode_has_its_own_instance_of_a_class_of_tools(tokeniser, entry, parallel):
+    games, _ = play(tokeniser, [[call("note"), call("note"), END]] * 3, tools=[entry], parallel_tools=parallel)
+    assert [results(game) for game in games] == [["1", "2"]] * 3
+
+
+def test_an_episode_whose_tools_cannot_be_made_does_not_start(tokeniser):
+    class Once(Notebook):
+        made = 0
+
+        def __init__(self):
+            Once.made += 1
+            assert Once.made == 1
+
+    (game,), _ = play(tokeniser, [[END]], tools=[Once])
+    assert (game.ending, game.turns) == ("error", [])
+    assert "a class in model.tools raised AssertionError" in game.faults[0]
+
+
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [
+        ("403 for url: https://files.test/a.csv?X-Sig=hunter2&n=1", "403 for url: https://files.test/a.csv?"),
+        ("cannot reach postgres://me:hunter2@db.test:5432/shop", "db.test:5432/shop"),
+        ("cannot reach redis://:a/b@hunter2@db.test", "db.test"),
+        ("cannot reach me:hunter2@db.test/shop", "db.test/shop"),
+        ("cannot reach https://hunter2@git.test/repo", "git.test/repo"),
+        ("Max retries exceeded with url: /v1/a?key=hunter2 (Caused by a timeout)", "(Caused by a timeout)"),
+        ("sent to https://app.test/back#access_token=hunter2.", "https://app.test/back"),
+        ('{"url": "https:\\/\\/files.test\\/a?hunter2", "code": 403}', '"code": 403'),
+        ("bad header Bearer sk-hunter2", "bad header"),
+    ],
+)
+def test_the_model_is_told_an_error_without_its_credentials(tokeniser, message, kept):
+    def fetch() -> str:
+        """Fail."""
+        raise OSError(message)
+
+    (game,), _ = play(tokeniser, [[call("fetch"), END]], tools=[fetch])
+    assert kept in results(game)[0]
+    assert "hunter2" not in results(game)[0] + game.answer().text + str(UsageError(message))
+
+
+LEAKY = """
+URL = "https://me:hunter2@judge.test/v1?key=hunter2"
+def raises(completions): raise OSError(URL)
+def returns(completions): return URL
+class Unmade:
+    def __init__(self): raise OSError(URL)
+class Unready:
+    def reset(self): raise OSError(URL)
+    def step(self, text): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("flag", "status"),
+    [
+        ("rewards=mine.py:raises", 1),
+        ("rewards=mine.py:returns", 2),
+        ("tools=mine.py:Unmade", 1),
+        ("environment=mine.py:Unready", 2),
+    ],
+)
+def test_the_error_that_ends_a_run_has_no_credentials(refused, flag, status):
+    Path("mine.py").write_text(LEAKY)
+    message = refused("fit", *grpo_line(save_model(), write_rows(prompts())), f"--model.{flag}", status=status)
+    assert "judge.test/v1" in message
+    assert "hunter2" not in message
