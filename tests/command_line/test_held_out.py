@@ -30,7 +30,7 @@ def test_three_stages_on_a_growing_file_never_score_a_trained_prompt():
     run = fit(*sft_line(save_model(), write_rows(rows(40))), *shares, "--seed_everything=1", name="sft")
     trained = set(range(40)) - held_out(run)
     stages = (
-        (60, pair_line("dpo", run / "export", "rows.jsonl"), ("--data.test_fraction=0.4", "--model.lora={r: 2}")),
+        (60, pair_line("dpo", run / "export", "rows.jsonl"), ("--data.test_fraction=0.4", "--export.merge_lora=true")),
         (70, grpo_line("runs/stage_60/version_0/export"), ("--model.environment=support.agents.Uneven",)),
     )
     for count, line, flags in stages:
