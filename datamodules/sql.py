@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -221,17 +221,12 @@ class SQLData(TextRows):
         super().split_anew()
         vars(self).pop("_task_names", None)
 
-    def examples(self, split: str, numbers: Sequence[int]) -> list[Example | None]:
-        """Add the database's path to rows. It is not stored, so that a run still resumes after its data has moved."""
-        examples = super().examples(split, numbers)
-        for example in examples:
-            if example is not None and "db_id" in example.columns:
-                example.columns["database"] = str(self._databases[example.columns["db_id"]])
-        return examples
-
-    def column_names(self, until: set[str]) -> list[str]:
-        """List the database's path too."""
-        return list(dict.fromkeys([*super().column_names(until - {"database"}), "database"]))
+    def _example(self, row: int) -> Example | None:
+        """Add the database's path to a row. It is not stored, so that a run still resumes after its data has moved."""
+        example = super()._example(row)
+        if example is not None and "db_id" in example.columns:
+            example.columns["database"] = str(self._databases[example.columns["db_id"]])
+        return example
 
     @cached_property
     def _is_folder(self) -> bool:

@@ -213,7 +213,7 @@ class TextRows(Data):
 
     def examples(self, split: str, numbers: Sequence[int]) -> list[Example | None]:
         """Return rows of a split as text. Only `predict` has rows without a prompt."""
-        return [self._stored.example(row) for row in self._rows_of(split, numbers).tolist()]
+        return [self._example(row) for row in self._rows_of(split, numbers).tolist()]
 
     def token_rows(self, split: str, numbers: Sequence[int]) -> list[Row]:
         """Return rows of a split as tokens. Those of `predict` are not tokenised, and have only their numbers."""
@@ -245,7 +245,7 @@ class TextRows(Data):
     def encode_row(self, row: int) -> tuple[str, Encoded]:
         """Tokenise any row of the input once more, for a preview. Returns its place too."""
         assert self._encoder is not None, "an algorithm must call `tokenise` first"
-        example = self._stored.example(row)
+        example = self._example(row)
         problems = self._stored.notes.problems(np.array([row]))
         if problems or example is None:
             return self._stored.place(row), Encoded(problem=Remark(problems[0].reason, problems[0].remedy))
@@ -259,7 +259,7 @@ class TextRows(Data):
         """List the columns that a reward can ask for. Rows may differ, so they are read until some have all shown."""
         columns: Json = {}
         for row in self._selection.chosen.tolist():
-            example = self._stored.example(row)
+            example = self._example(row)
             if example is not None:
                 columns.update(example.columns)
                 if until <= columns.keys():
@@ -445,6 +445,9 @@ class TextRows(Data):
         """Find rows of a split among all those that were read."""
         indices = np.array(list(numbers), np.int64)
         return indices if split == "predict" else self._selection.used[split][indices]
+
+    def _example(self, row: int) -> Example | None:
+        return self._stored.example(row)
 
     @cached_property
     def _selection(self) -> Selection:

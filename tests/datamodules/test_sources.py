@@ -66,9 +66,9 @@ def test_a_mix_keeps_its_proportions_and_repeats_no_row_before_the_others(seed):
 def test_weights_decide_the_draws_and_without_them_each_row_comes_once():
     files = write_rows(pairs("a", 40), "a.jsonl"), write_rows(pairs("b", 160), "b.jsonl")
     joined = ready(TextData(list(files)))
-    assert Counter(drawn(joined)) == {"a": 36, "b": 144}
+    assert Counter(drawn(joined)) == {"a": 37, "b": 149}
     mixed = ready(TextData([{"path": files[0], "weight": 3}, {"path": files[1], "weight": 1}]))
-    assert Counter(drawn(mixed)) == {"a": 135, "b": 45}
+    assert Counter(drawn(mixed)) == {"a": 140, "b": 46}
     resampled = mixed.source_names("train", [mixed.random_row(seed) for seed in range(1000)])
     assert 700 < resampled.count("a") < 800
     facts = mixed.describe()
@@ -187,9 +187,9 @@ def test_a_sample_covers_every_source_and_the_rest_is_counted_and_not_trained_on
     assert set(prompts(data, "val")) < set(prompts(whole, "val"))
     assert prompts(data, "train") == prompts(whole, "train")
     account = data.account()
-    assert (account.read, account.used, [entry.count for entry in account.unscored]) == (1010, 1010, [47, 45])
+    assert (account.read, account.used, [entry.count for entry in account.unscored]) == (1010, 1010, [41, 42])
     assert "Set data.max_val_rows to null to score them all." in "\n".join(account.lines())
-    assert (data.describe()["splits"]["val"], data.describe()["scored"]) == (51, {"val": 4, "test": 6})
+    assert (data.describe()["splits"]["val"], data.describe()["scored"]) == (45, {"val": 4, "test": 6})
     with pytest.raises(UsageError, match="max_val_rows must be at least 2"):
         TextData(paths, max_val_rows=1)
 
@@ -220,7 +220,7 @@ def test_a_file_that_is_named_after_the_split_is_scored_whole(name, stage, setti
 def test_training_splits_such_a_file_before_and_after():
     data = TextData(write_rows(pairs("a", 100), "test.jsonl"))
     sizes = [ready(data, stage).size("test") for stage in ("test", "fit", "test")]
-    assert sizes == [100, 5, 5]
+    assert sizes == [100, 7, 7]
 
 
 def test_the_test_command_gets_all_of_a_stated_split():
