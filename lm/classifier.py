@@ -44,6 +44,20 @@ class RewardFormat:
         return example
 
 
+def stock_ids(tokeniser: Tokeniser, example: Example, *, include_prompt: bool) -> list[int]:
+    """Tokenise a prompt and a policy's answer for a classifier that does not say what it was trained on."""
+    prompt = example.prompt
+    answer = example.completion or ""
+    if isinstance(prompt, list) and include_prompt and tokeniser.tokenizer.chat_template:
+        return tokeniser.exchange(Example(prompt, answer))
+    quoted = tokeniser.template.controls.quoted
+    if isinstance(prompt, list):
+        prompt = quoted("".join(f"{turn['content']}\n\n" for turn in prompt))
+    text = quoted(answer if isinstance(answer, str) else str(answer[-1]["content"]))
+    ids = tokeniser.framed((prompt or "") + text if include_prompt else text)
+    return ids or [tokeniser.tokenizer.eos_token_id or 0]
+
+
 def pad_token_id(tokenizer: "PreTrainedTokenizerBase") -> int | None:
     """Return the token that a batch is padded with. A tokenizer without one uses its end of text."""
     pad: int | None = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id

@@ -177,6 +177,11 @@ class Tokeniser:
         end = self.tokenizer.eos_token_id
         return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
+    def framed(self, text: str) -> list[int]:
+        """Tokenise a plain text between all that the tokenizer puts around one, such as BERT's [CLS] and [SEP]."""
+        end: list[int] = self.tokenizer("a")["input_ids"][len(self._start) + len(self._encode("a")) :]
+        return self._start + self._encode(text) + end
+
     def parted(self, prompt: list[int], text: str) -> tuple[str, str] | None:
         """Part an answer's text, special tokens included, into its reasoning and the final answer, both without them.
 

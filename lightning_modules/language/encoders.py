@@ -27,7 +27,6 @@ _SPELLED = Remark(
 _MARKED = Remark("they are marked as not to be trained", unit="turn")
 IN_THE_PROMPT = Remark("they are the assistant's, but part of the prompt, so they are not trained", unit="turn")
 _AFTER_THE_END = Remark("they come after the last trained answer", unit="turn")
-_WEIGHTED = Remark("their weight is neither 0 nor 1, and counts as 1", unit="turn")
 _SOME_CALLS = Remark(
     "they are not trained, since the model's chat template shows only the first of their tool calls",
     omissions.OTHER_TEMPLATE,
@@ -210,8 +209,6 @@ def _untrained_turns(example: Example) -> list[Remark]:
             remarks.append(_MARKED)
         elif place < _first_learned(example):
             remarks.append(IN_THE_PROMPT)
-        elif turn.get("weight", 1) != 1:
-            remarks.append(_WEIGHTED)
     return remarks
 
 

@@ -1,7 +1,6 @@
 """All that decides which tokens a tokenizer and its chat template make of a text."""
 
 import inspect
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,8 +8,6 @@ from litpolicy.runtime.formats import checksum
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 
 def tokenizer_state(tokenizer: "PreTrainedTokenizerBase") -> tuple[object, ...]:
@@ -22,7 +19,6 @@ def tokenizer_state(tokenizer: "PreTrainedTokenizerBase") -> tuple[object, ...]:
         tokenizer.special_tokens_map,  # a template may print any of these, and a reward model looks for the padding
         tokenizer.split_special_tokens,
         _code_of(type(tokenizer)),
-        [version(library) for library in LIBRARIES],
     )
 
 
