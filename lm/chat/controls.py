@@ -53,13 +53,18 @@ class ControlTokens:
         self._stand_ins = {text: f"{_PREFIX}{index}X" for index, text in self._spellings.items()}
         self._pattern = any_of(self._stand_ins.keys() - tags)
         self._pattern_with_tags = any_of(self._stand_ins)
+        self._survive_repr = all(text.isprintable() and not set(text) & set("\\'") for text in self._stand_ins)
 
     def __contains__(self, token: int) -> bool:
         return token in self._spellings
 
     def are_spelled_in(self, value: object) -> bool:
         """Whether a text, or any text within a JSON value, spells a control token."""
-        return self.quoted(value) != value
+        return self.may_be_in(value) and self.quoted(value) != value
+
+    def may_be_in(self, value: object) -> bool:
+        """Rule out, in far less time than quoting takes, that a JSON value spells a control token or a tag."""
+        return not self._survive_repr or self._pattern_with_tags.search(repr(value)) is not None
 
     def quoted(self, value: T) -> T:
         """Put stand-ins for the control tokens in a text, or in all the texts and keys of a JSON value."""
@@ -67,6 +72,8 @@ class ControlTokens:
 
     def quoted_message(self, message: Json) -> Json:
         """Do the same for a message, whose role decides whether plain tags count."""
+        if not self.may_be_in(message):
+            return message
         pattern = self._pattern_with_tags if message["role"] == "tool" else self._pattern
         return _with_texts(message, pattern, self._stand_in)
 
@@ -87,6 +94,8 @@ class ControlTokens:
 
     def split(self, text: str) -> list[str]:
         """Cut a text at its stand-ins. Every second part is the spelling that one stands for."""
+        if _PREFIX not in text:
+            return [text]
         parts = _STAND_IN.split(text)
         parts[1::2] = [self.unquoted(f"{_PREFIX}{index}X") for index in parts[1::2]]
         return parts

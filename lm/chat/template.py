@@ -110,8 +110,11 @@ class ChatTemplate:
             "this is a conversation, but the model's tokenizer has no chat template. Use an instruct model, or give a "
             "Jinja file with model.chat_template.",
         )
-        fitted = [self._fitted(self.controls.quoted_message(message)) for message in messages]
-        context = Context(self.controls.quoted(context.tools), self.controls.quoted(context.variables))
+        controls = self.controls
+        if controls.may_be_in((messages, context.tools, context.variables)):
+            messages = [controls.quoted_message(message) for message in messages]
+            context = Context(controls.quoted(context.tools), controls.quoted(context.variables))
+        fitted = [self._fitted(message) for message in messages]
         try:
             return self._apply(fitted, answer_next, context)
         except Exception as error:  # a template is a program, and may raise anything
