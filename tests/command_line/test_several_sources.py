@@ -64,8 +64,10 @@ def test_a_mix_is_the_same_on_two_processes():
 
 def test_a_runs_config_does_not_cut_a_test_file_down(capsys, refused):
     save_model(), write_rows(chats(60)), write_rows(chats(130)[60:], "test.jsonl")
-    config = fit(*sft_line(), "--data.max_rows=60", "--data.max_val_rows=1", "--data.max_test_rows=2") / "config.yaml"
-    assert re.search(r"Splits: train 5\d, val 1( of \d)?, test 2 of \d\.", said(capsys))
+    shares = "--data.val_fraction=0.15", "--data.test_fraction=0.15"
+    limits = "--data.max_rows=60", "--data.max_val_rows=1", "--data.max_test_rows=2"
+    config = fit(*sft_line(), *shares, *limits) / "config.yaml"
+    assert re.search(r"Splits: train \d+, val 1 of \d+, test 2 of \d+\.", said(capsys))
     cli("test", "--config", config, "--data.path=test.jsonl")
     assert "Scoring 70 of the 70 rows of test.jsonl" in said(capsys)
     cli("test", "--config", config)

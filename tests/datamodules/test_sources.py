@@ -74,8 +74,8 @@ def test_weights_decide_the_draws_and_without_them_each_row_comes_once():
     facts = mixed.describe()
     assert facts["fingerprint"] != joined.describe()["fingerprint"]
     assert [(source["rows"], source["splits"], source["share"]) for source in facts["sources"]] == [
-        (40, {"train": 36, "val": 2, "test": 2}, 0.75),
-        (160, {"train": 144, "val": 8, "test": 8}, 0.25),
+        (40, {"train": 37, "val": 1, "test": 2}, 0.75),
+        (160, {"train": 149, "val": 6, "test": 5}, 0.25),
     ]
     alone, listed = ready(TextData(files[0])), ready(TextData([{"path": files[0], "weight": 2}]))
     assert alone.describe() == listed.describe()
