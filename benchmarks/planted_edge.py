@@ -60,7 +60,7 @@ def share_of_best(table, probability, test_rows, row, is_up, stake):
 
 
 def logistic_share(file, table, probability):
-    data = MarketData(str(file), known_at_decision=FEATURES, val_fraction=0.2, show_costs=True)
+    data = MarketData(str(file), known_at_decision=FEATURES)
     prepared = data.prepared
     rows = {name: np.array(part)[prepared.ready[part.start : part.stop]] for name, part in prepared.splits.items()}
     trader = logistic_trader(prepared.market, data.rules, prepared.states, rows)

@@ -7,6 +7,7 @@ model:
     hidden_dim: 256
     num_layers: 2
     dropout: 0.1
+    sparsity: null
     expectile: 0.7
     temperature: 3.0
     gamma: 0.99
@@ -17,6 +18,14 @@ model:
 data:
   class_path: litpolicy.datamodules.MarketData
   init_args:
+    all_actions: false
+    show_costs: false
+    evidence_level: null
+    stakes: [0.005, 0.01, 0.02]
+    risk_lambda: 1.0
+    soft_dd_penalty: 0.5
+    episode_stride_days: 15.0
+    val_fraction: 0.15
     batch_size: 512
 trainer:
   max_epochs: 100

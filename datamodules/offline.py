@@ -17,6 +17,7 @@ from .loader import Loader
 from .readers.files import TABLE_FILES
 from .readers.sources import named_split
 from .readers.splits import SPLITS
+from .trained_rows import RowRecord, TrainedRows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,11 +120,16 @@ class OfflineData(Data):
     Attributes:
         gives_all_actions: Whether the loaders yield `AllActions`. An algorithm that can use them sets it.
         gives_next_states: Whether those have their next states, which an algorithm without a future does not need.
+        has_small_edges: Whether rewards are nearly all noise, and actions do not change what follows, as in a market.
+            An algorithm's unset settings follow this.
+        trained_rows: What the policy has been trained on. `never_score` sets it, and the splits keep to it.
     """
 
     cloning_epochs = 5  # of the behaviour-cloning baseline
     gives_all_actions = False
     gives_next_states = True
+    has_small_edges = False
+    trained_rows = TrainedRows()
     _introduced = False
 
     @property
@@ -157,6 +163,19 @@ class OfflineData(Data):
     @property
     def _is_scored_whole(self) -> bool:
         return self.scored_split is not None and self.named_split == self.scored_split
+
+    def never_score(self, rows: TrainedRows) -> None:
+        """Keep out of the held-out splits what the policy has been trained on."""
+        if rows.fingerprints != self.trained_rows.fingerprints:
+            self.trained_rows = rows
+            self.forget_splits()
+
+    def forget_splits(self) -> None:
+        """Have the splits made again when they are next needed."""
+
+    def record_training_rows(self) -> RowRecord:
+        """Return what a later run knows the training rows by."""
+        return {}
 
     def scoring_note(self, split: str) -> str | None:
         """Say how many of the transitions `validate` or `test` scores, and how to score them all."""
@@ -216,6 +235,10 @@ class OfflineData(Data):
     def is_convincing(self, metrics: Metrics, settings_tried: int) -> bool:
         """Whether a validation's `evidence` shows that the best of some policies beats `default_action`."""
         raise NotImplementedError
+
+    def has_passed(self, findings: Json) -> bool:
+        """Whether the test's findings allow the policy to act in place of `default_action`."""
+        return True
 
     def introduce(self) -> None:
         """Log what was loaded."""

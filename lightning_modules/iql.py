@@ -1,14 +1,14 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2021, arXiv:2110.06169)."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.offline import AllActions, Batch
+from litpolicy.datamodules.offline import AllActions, Batch, OfflineData
 from litpolicy.errors import require
-from litpolicy.runtime.types import Metrics
+from litpolicy.runtime.types import Metrics, Mode
 
 from .core.placement import rows_per_update
 from .offline.algorithm import OfflineAlgorithm
@@ -40,17 +40,25 @@ def policy_loss(log_prob: Tensor, advantage: Tensor, temperature: float, max_wei
     return -(weight * log_prob).mean()
 
 
+def _as_list(strengths: float | list[float] | None) -> list[float]:
+    return [strengths] if isinstance(strengths, int | float) else list(dict.fromkeys(strengths or ()))
+
+
 class IQL(OfflineAlgorithm):
     """Learn a policy from logged decisions, without ever valuing an action that the log does not hold.
 
     Args:
-        dropout: Dropout in the Q networks and the policy. Targets and advantages never use it.
-        expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action.
-        temperature: The β in the policy's weight exp(β * advantage); 0 is behaviour cloning.
+        dropout: Dropout in the Q networks and the policy. Targets and advantages never use it. Unset: 0 for markets,
+            and 0.1 for logs.
+        expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action. Unset: 0.9
+            for markets, and 0.7 for logs.
+        temperature: The β in the policy's weight exp(β * advantage); 0 is behaviour cloning. Unset: 10 for
+            markets, and 3 for logs.
         max_weight: The cap on that weight.
-        policy_update_freq: The policy is trained in one update out of this many.
+        policy_update_freq: The policy is trained in one update out of this many. Unset: 1 for markets, and 2 for logs.
         sparsity: The strength of a group lasso on the inputs, in standard errors; 2 drops most chance inputs.
-            Several strengths are trained side by side, and the one with the lowest validation loss is kept.
+            Several strengths are trained side by side, and the one with the lowest validation loss is kept. auto is
+            1.3, 1.8 and 2.4 for markets, and no lasso for logs.
     """
 
     metric_names = ("q_loss", "v_loss", "policy_loss", "advantage", "action_agreement", "value")
@@ -59,15 +67,21 @@ class IQL(OfflineAlgorithm):
     def __init__(
         self,
         *,
-        dropout: float = 0.1,
-        expectile: float = 0.7,
-        temperature: float = 3.0,
+        dropout: float | None = None,
+        expectile: float | None = None,
+        temperature: float | None = None,
         max_weight: float = 100.0,
-        policy_update_freq: int = 2,
-        sparsity: float | list[float] | None = None,
+        policy_update_freq: int | None = None,
+        sparsity: float | list[float] | Literal["auto"] | None = "auto",
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
+        defaults = self._defaults
+        dropout = defaults.choose("dropout", dropout, logs=0.1, markets=0.0)
+        expectile = defaults.choose("expectile", expectile, logs=0.7, markets=0.9)
+        temperature = defaults.choose("temperature", temperature, logs=3.0, markets=10.0)
+        policy_update_freq = defaults.choose("policy_update_freq", policy_update_freq, logs=2, markets=1)
+        strengths = None if sparsity == "auto" else _as_list(sparsity)
         require(0 <= dropout < 1, "model.dropout must be at least 0 and below 1.")
         require(0 < expectile < 1, "model.expectile must lie strictly between 0 and 1.")
         require(temperature >= 0, "model.temperature must be at least 0.")
@@ -78,9 +92,17 @@ class IQL(OfflineAlgorithm):
         self.temperature = temperature
         self.max_weight = max_weight
         self.policy_update_freq = policy_update_freq
-        self.sparsity = [sparsity] if isinstance(sparsity, int | float) else list(dict.fromkeys(sparsity or ()))
+        self.sparsity = defaults.choose("sparsity", strengths, logs=[], markets=[1.3, 1.8, 2.4])
         require(all(0 <= strength < 1e6 for strength in self.sparsity), "model.sparsity must be at least 0.")
         require(len(self.sparsity) <= MAX_CANDIDATES, f"model.sparsity takes at most {MAX_CANDIDATES} strengths.")
+        self._name_candidates()
+
+    def settle_defaults(self, data: OfflineData) -> None:
+        """Also have a candidate for each strength that the data's default has."""
+        super().settle_defaults(data)
+        self._name_candidates()
+
+    def _name_candidates(self) -> None:
         if len(self.sparsity) > 1:
             self.try_side_by_side([f"q_loss/sparsity_{strength:g}" for strength in self.sparsity])
 
@@ -140,6 +162,13 @@ class IQL(OfflineAlgorithm):
         if self.sparsity:
             step_size = self.lr * self.lr_factor(self.global_step) * ramp(self.global_step, self.total_updates)
             self._penalty.shrink(self.q, [self.value, self.actor], step_size)
+
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Select a small edge by the loss. It is far less noisy than the return, which then judges the choice."""
+        data = self.data
+        if data.has_small_edges and (self.gamma == 0 or data.default_action is not None):
+            return "val/q_loss", "min"
+        return super().default_monitor()
 
     def summarise(self, means: Metrics) -> Metrics:
         """Report the Q loss of the best candidate, and not the mean of all."""

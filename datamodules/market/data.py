@@ -15,6 +15,7 @@ from litpolicy.datamodules.offline import Act, AllActions, Evaluation, OfflineDa
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.sources import require_one_path
 from litpolicy.datamodules.readers.splits import SPLITS
+from litpolicy.datamodules.trained_rows import RowRecord
 from litpolicy.errors import listing, require
 from litpolicy.runtime import messages
 from litpolicy.runtime.messages import progress
@@ -23,15 +24,15 @@ from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.market import evidence, wording
 from litpolicy.tasks.market.backtest import Backtest
 from litpolicy.tasks.market.counterfactual import situations
-from litpolicy.tasks.market.market import ASSUMED_ASK
 from litpolicy.tasks.market.simulator import Rules, behaviour, simulate
 from litpolicy.tasks.market.states import States
 from litpolicy.tasks.outcome import Outcome
 
+from .cuts import record_rows
 from .log import MarketLog
 from .preparing import PreparedMarket, market_table, prepare_market
 from .schema import Schema
-from .scoring import as_trader, decisions, pooled_test, run_backtests
+from .scoring import as_trader, decisions, pooled_test, run_backtests, scores, suspect_columns
 from .settings import MarketSettings
 
 
@@ -44,7 +45,7 @@ class MarketData(OfflineData):
             date, outcome, up_ask, down_ask, market, end, split, open, high, low, close and volume.
         features: The feature columns. Unset: every other column of numbers.
         known_at_decision: Features that may be seen before their market resolves.
-        trusted_columns: Columns to accept although they seem to give the outcome away.
+        trusted_columns: Columns to accept although they seem to know the future.
         level_columns: Features to turn into returns or changes. Unset: those that wander on the training rows.
         time_format: A strptime format for the times. Unset: ISO, epoch, or the one format that fits.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
@@ -52,14 +53,15 @@ class MarketData(OfflineData):
         history_length: Rows, and resolved markets, in a state.
         show_costs: Add what a share of each side costs now, fee included, to the state.
         all_actions: Learn from what every action would have paid at a row, and not only from the logged one.
-        evidence_level: The policy stays out, unless luck has at most this chance of giving its validation return.
-            Unset: it always trades as trained.
+        evidence_level: The policy stays out, unless luck has at most this chance of giving its validation return, and
+            its verdict is edge. With null, it always trades as trained.
         max_gap: A pause longer than this many markets cuts histories and episodes, unless the market was closed.
         stakes: The shares of equity that one decision can spend on Up or on Down, fee included.
         max_exposure: The largest share of equity that open stakes may add up to.
         fee_rate: The taker fee for a share at ask p is fee_rate * (p * (1 - p)) ** fee_exponent.
         fee_exponent: See fee_rate.
-        risk_lambda: The reward's penalty on growth of the maximum drawdown.
+        risk_lambda: The reward's penalty on growth of the maximum drawdown. It would outweigh a small edge, so small
+            stakes limit the risk instead.
         soft_dd_penalty: The reward's penalty on losses beyond soft_dd_limit.
         soft_dd_limit: The drawdown at which that penalty starts.
         behavioral_temperature: The softmax temperature of the behaviour policy.
@@ -78,6 +80,7 @@ class MarketData(OfflineData):
     """
 
     monitor = "val/log_return"
+    has_small_edges = True
     actions_shape_the_future = False  # they change only the account
     lower_is_better = wording.LOWER_IS_BETTER
     compared_metrics = wording.COMPARED_METRICS
@@ -95,22 +98,22 @@ class MarketData(OfflineData):
         encoding: str | None = None,
         decimal: str | None = None,
         history_length: int = 30,
-        show_costs: bool = False,
-        all_actions: bool = False,
-        evidence_level: float | None = None,
+        show_costs: bool = True,
+        all_actions: bool = True,
+        evidence_level: float | None = 0.05,
         max_gap: float = 3.0,
-        stakes: tuple[float, ...] = (0.005, 0.01, 0.02),
+        stakes: tuple[float, ...] = (0.0005, 0.001, 0.002),
         max_exposure: float = 0.2,
         fee_rate: float = 0.07,
         fee_exponent: float = 1.0,
-        risk_lambda: float = 1.0,
-        soft_dd_penalty: float = 0.5,
+        risk_lambda: float = 0.0,
+        soft_dd_penalty: float = 0.0,
         soft_dd_limit: float = 0.2,
         behavioral_temperature: float = 1.0,
         restart_drawdown: float = 0.3,
         episode_span_days: float = 30.0,
-        episode_stride_days: float = 15.0,
-        val_fraction: float = 0.15,
+        episode_stride_days: float = 30.0,
+        val_fraction: float = 0.2,
         test_fraction: float = 0.2,
         embargo: int | None = None,
         folds: int = 1,
@@ -162,6 +165,8 @@ class MarketData(OfflineData):
         self._logs: dict[str, MarketLog] = {}
         self._test_backtests: dict[str, Backtest] = {}  # by trader
         self._earlier_backtests: list[dict[str, Backtest]] = []  # the same for each earlier fold
+        self._suspects: dict[str, str] = {}  # the columns that may leak, each with the reason
+        self._earlier_suspects: dict[str, str] = {}
 
     # The transitions
 
@@ -180,13 +185,21 @@ class MarketData(OfflineData):
             )
         if settings != self.settings:
             self.settings = settings
-            self._logs.clear()
-            vars(self).pop("prepared", None)
+            self.forget_splits()
+
+    def forget_splits(self) -> None:
+        """Have the market read and split again when it is next needed."""
+        self._logs.clear()
+        vars(self).pop("prepared", None)
+
+    def record_training_rows(self) -> RowRecord:
+        """Record the training period."""
+        return record_rows(self.prepared.market, self.prepared.splits["train"])
 
     @cached_property
     def prepared(self) -> PreparedMarket:
         """The market, read and split when it is first needed."""
-        prepared = prepare_market(self.settings, self._trained_schema, self.file_options)
+        prepared = prepare_market(self.settings, self._trained_schema, self.file_options, self.trained_rows)
         if not self._is_trained_on:
             prepared.reading.warn(self.warnings)
         return prepared
@@ -274,11 +287,15 @@ class MarketData(OfflineData):
         backtests = run_backtests(self.prepared, self.settings, split, {"policy": policy, **baselines}, share)
         if split == "test":
             self._test_backtests = backtests
-            return pooled_test([*self._earlier_backtests, backtests], self.seed)
+            has_gained = backtests["policy"].metrics["log_return"] > 0
+            self._suspects = suspect_columns(self.prepared, self.settings, policy) if has_gained else {}
+            leaks = self._earlier_suspects | self._suspects
+            return pooled_test([*self._earlier_backtests, backtests], leaks, self.prepared, self.settings)
         result = backtests["policy"]
+        metrics = scores(result, self.prepared, self.settings)
         if self.evidence_level is None:
-            return Evaluation(result.metrics)
-        return Evaluation({**result.metrics, "evidence": evidence.t_statistic(result)})
+            return Evaluation(metrics)
+        return Evaluation({**metrics, "evidence": evidence.t_statistic(result)})
 
     @property
     def default_action(self) -> int | None:
@@ -288,7 +305,16 @@ class MarketData(OfflineData):
     def is_convincing(self, metrics: Metrics, settings_tried: int) -> bool:
         """Whether a validation's return is more than luck would give the best of some settings."""
         assert self.evidence_level is not None
+        if self.size("val") < evidence.FEW_ROWS:
+            self.warnings.add(
+                f"{self.size('val'):,} validation rows are too few to show any but a very large edge, so the policy "
+                "will probably stay out. Add rows, or set data.evidence_level to null."
+            )
         return metrics["evidence"] >= evidence.required_t(self.evidence_level, settings_tried)
+
+    def has_passed(self, findings: Json) -> bool:
+        """Whether the test's verdict is `edge`."""
+        return bool(findings["verdict"] == "edge")
 
     def earlier_folds(self) -> list[Json]:
         """List the folds before this run, which is the last fold and is trained on the most rows."""
@@ -301,6 +327,7 @@ class MarketData(OfflineData):
         assert isinstance(earlier, MarketData)
         if earlier._test_backtests:
             self._earlier_backtests.append(earlier._test_backtests)
+            self._earlier_suspects |= earlier._suspects
 
     def scored_rows(self, split: str, policy: Act, share: float) -> pd.DataFrame:
         """Make a table of the split's rows, each with the trade that the policy makes there, if any."""
@@ -340,7 +367,7 @@ class MarketData(OfflineData):
 
     def headline(self, outcome: Outcome) -> str:
         """Say what the policy returned after fees, and whether that is more than luck."""
-        return wording.headline(outcome) or super().headline(outcome)
+        return wording.headline(outcome, self.schema.assumed_ask) or super().headline(outcome)
 
     def remarks(self, outcome: Outcome) -> list[str]:
         """State the test's verdict, and what the policy looks at."""
@@ -362,11 +389,6 @@ class MarketData(OfflineData):
         say(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
         say(f"  known once resolved: {listing(facts['known_once_resolved'])}")
         say(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
-        if self.evidence_level is not None and 0 < self.size("val") < evidence.FEW_ROWS:
-            self.warnings.add(
-                f"{self.size('val'):,} validation rows are too few to show any but a very large edge, so the policy "
-                "will probably stay out. Add rows, or set data.evidence_level to null."
-            )
 
     def describe(self) -> Json:
         """Return the counts, periods and columns for the report."""
@@ -397,7 +419,7 @@ class MarketData(OfflineData):
             "markets_per_year": market.periods_per_year,
             "has_closures": bool(market.closures),
             "gaps": int(market.after_gap.sum()),
-            "assumed_ask": None if "up_ask" in prepared.schema.roles else ASSUMED_ASK,
+            "assumed_ask": prepared.schema.assumed_ask,
             "known_at_decision": list(prepared.schema.layout.known),
             "known_once_resolved": list(prepared.schema.layout.past),
             "state_size": len(spaces.observations),
@@ -426,8 +448,7 @@ class MarketData(OfflineData):
             length == self.settings.history_length, f"The checkpoint was trained with data.history_length={length}."
         )
         if "prepared" in vars(self) and self.prepared.schema != self._trained_schema:
-            del self.prepared
-            self._logs.clear()
+            self.forget_splits()
 
 
 def _column_keys(names: list[str] | None) -> list[str] | None:

@@ -2,15 +2,12 @@
 
 from collections.abc import Collection
 
-from litpolicy.errors import UsageError, require
+from litpolicy.errors import require
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.market.leaks import giveaway, outcome_runs
-from litpolicy.tasks.market.states import OUTCOME, Layout, stationary, wanders
+from litpolicy.tasks.market.states import OUTCOME, Layout, wanders
 
 from .roles import ASKS
 from .table import Reading
-
-_WAY_OUT = "Take it off data.known_at_decision or, if it really is known in time, add it to data.trusted_columns."
 
 
 def choose_layout(
@@ -52,33 +49,3 @@ def _form(values: Array, role: str | None, is_level: bool | None, *, has_open: b
     if role in ("open", "close") or is_level or (is_level is None and wanders(values)):
         return "return" if positive else "change"
     return "value"
-
-
-def refuse_leaks(reading: Reading, layout: Layout, stop: int, trusted: Collection[str]) -> None:
-    """Refuse a table in which the state would give the outcome away."""
-    roles = reading.roles
-    asks = [roles.get(role) for role in ASKS]
-    for name in layout.known:
-        if name not in trusted and name not in asks:
-            _refuse_leaking_column(reading, layout, stop, name)
-    outcome = roles.get("outcome")
-    if outcome and outcome not in trusted and "market" not in roles:
-        share = outcome_runs(reading.market, stop)
-        if share:
-            raise UsageError(
-                f"{share:.0%} of the rows repeat the outcome before them, as if one market filled several rows. Name "
-                "the market with data.columns.market or, if each row is a market, add "
-                f"'{outcome}' to data.trusted_columns."
-            )
-
-
-def _refuse_leaking_column(reading: Reading, layout: Layout, stop: int, name: str) -> None:
-    market = reading.market
-    roles = reading.roles
-    if "outcome" not in roles and name in [roles.get(role) for role in ("high", "low", "close", "volume")]:
-        raise UsageError(f"A bar's '{name}' is known only once the bar has ended. {_WAY_OUT}")
-    # A value can leak by itself, or through its step from the row before, which the history also shows.
-    for form in (layout.known[name], "change"):
-        share = giveaway(stationary(market, name, form, slice(stop), layout.open_column), market)
-        if share:
-            raise UsageError(f"Column '{name}' by itself gives away {share:.0%} of the outcomes. {_WAY_OUT}")

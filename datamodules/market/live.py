@@ -7,9 +7,11 @@ import pandas as pd
 
 from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.tables import Table, read_table
-from litpolicy.errors import require
+from litpolicy.errors import listing, require
+from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Array
+from litpolicy.tasks.market.market import Market
 from litpolicy.tasks.market.states import States
 
 from .schema import Schema
@@ -27,7 +29,10 @@ def market_observation(
     encoding: str | None = None,
     decimal: str | None = None,
 ) -> Array:
-    """Build the raw observation for the newest row of a table, whose outcome may still be empty.
+    """Build the raw observation for the market that is to be traded now.
+
+    That is the table's newest row while its outcome, or its bar's close, is empty. Once that is filled in, it is the
+    market that comes next. A policy that sees asks or other columns at its decision needs a row for that market.
 
     Args:
         export: A run's `export/` folder.
@@ -48,11 +53,23 @@ def market_observation(
     market = reading.market
     newest = reading.time.argmax()
     require(market.time[-1] == reading.time[newest], f"{rows.where(newest)}: this row is unusable.")
+    if market.outcome[-1]:
+        market = _with_open_market(market, schema, rows.where(newest), options.warnings)
     # One market more than the history, because its oldest return is measured from the market before.
     needed = schema.layout.history_length + 1
     require(market.ready(needed)[-1], f"{rows.name} needs {needed} resolved markets, without a long gap.")
     account = (drawdown, max(drawdown, max_drawdown), staked_up, staked_down)
     return States(market, schema.layout).at(len(market) - 1, account)
+
+
+def _with_open_market(market: Market, schema: Schema, place: str, warnings: Warnings) -> Market:
+    """Add the next market to a table whose newest one is over, unless its state needs values that only a row has."""
+    if not schema.layout.known:
+        return market.with_next_market()
+    remedy = f"To act on the next, add a row with its time and {listing(schema.layout.known)}, and nothing else."
+    require("outcome" in schema.roles, f"{place}: the newest bar has already closed. {remedy}")
+    warnings.add(f"{place}: the observation is for this market, which already has an outcome. {remedy}")
+    return market
 
 
 def _exported_schema(export: str | Path) -> Schema:

@@ -1,15 +1,12 @@
 """Read, check and split the market that the settings of `MarketData` describe."""
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
-
-import numpy as np
 
 from litpolicy.datamodules.account import Account
 from litpolicy.datamodules.readers.files import FileOptions, column_key
-from litpolicy.datamodules.readers.splits import SPLITS, UNSTATED, stated_splits
 from litpolicy.datamodules.readers.tables import Table, read_table
-from litpolicy.errors import UsageError, require
+from litpolicy.datamodules.trained_rows import TrainedRows
+from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market import generator
@@ -18,12 +15,15 @@ from litpolicy.tasks.market.splits import episodes, split_rows
 from litpolicy.tasks.market.states import States
 
 from .accounting import market_account
+from .cuts import cut
+from .guards import refuse_leaks, refuse_overlap
 from .headerless import with_bar_names
-from .layout import choose_layout, refuse_leaks
-from .roles import ROLES, drop_payouts, find_features, find_roles, require_columns
+from .layout import choose_layout
+from .roles import ASKS, ROLES, Roles, drop_payouts, find_features, find_roles, require_columns
 from .schema import Schema
 from .settings import MarketSettings
 from .table import Reading, read_market
+from .unmapped import hides_outcomes, later_times, named_end, refuse_unread_quotes, with_asks
 
 MIN_DECISIONS = 10  # in each split
 
@@ -64,7 +64,9 @@ def _named_columns(settings: MarketSettings) -> list[str]:
     return [column_key(name) for name in settings.columns.values() if name is not None]
 
 
-def prepare_market(settings: MarketSettings, schema: Schema | None, options: FileOptions) -> PreparedMarket:
+def prepare_market(
+    settings: MarketSettings, schema: Schema | None, options: FileOptions, trained: TrainedRows
+) -> PreparedMarket:
     """Read, check and split the market. With a schema, read it as a trained policy saw its own."""
     warnings = options.warnings
     table, probability = market_table(settings, schema, options)
@@ -82,7 +84,7 @@ def prepare_market(settings: MarketSettings, schema: Schema | None, options: Fil
             "call the column date."
         )
 
-    cuts = _cut(table, reading, settings)
+    cuts = cut(table, reading, settings, trained, warnings)
     splits = {split: split_rows(market, rows.start, rows.stop, settings.embargo_length) for split, rows in cuts.items()}
     for split, rows in splits.items():
         usable = int(ready[rows.start : rows.stop].sum())
@@ -94,7 +96,7 @@ def prepare_market(settings: MarketSettings, schema: Schema | None, options: Fil
         )
     if schema is None:
         require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
-        schema = _choose_schema(reading, splits["train"].stop, settings)
+        schema = _choose_schema(reading, splits["train"].stop, settings, warnings)
 
     windows = {
         split: list(episodes(market, rows, ready, settings.episode_span_days, settings.episode_stride_days))
@@ -120,9 +122,44 @@ def _read_without_schema(table: Table, settings: MarketSettings, warnings: Warni
     }
     for key, names in listed.items():
         require_columns(table, names or [], f"data.{key} names")
-    roles = find_roles(table, settings.columns)
+    given = settings.columns
+    roles = with_asks(table, find_roles(table, given), given)
+    require(
+        ("up_ask" in roles) == ("down_ask" in roles),
+        f"{table.name} has an ask for one side only; set data.columns.up_ask and data.columns.down_ask. It has: "
+        f"{listing(table.frame.columns)}.",
+    )
     candidates = find_features(table, roles) if settings.features is None else settings.features
+    asks = [roles[role] for role in ASKS if role in roles]
     roles = drop_payouts(table, roles, warnings)
+    refuse_unread_quotes(table, roles, given, asks)
+    return _read_with_its_end(table, roles, candidates, settings, warnings)
+
+
+def _read_with_its_end(
+    table: Table, roles: Roles, candidates: list[str], settings: MarketSettings, warnings: Warnings
+) -> Reading:
+    """Read a table so that no outcome is seen early. A later time is taken as the end, or else asked about."""
+    time_format = settings.time_format
+    later = [] if "end" in settings.columns else later_times(table, roles, time_format)
+    end = None if "end" in roles else named_end(later)
+    reading = _read(table, roles | {"end": end} if end and "outcome" in roles else roles, candidates, settings)
+    if reading.are_consecutive_bars:
+        return reading
+    if end and "outcome" not in roles and hides_outcomes(table, reading, end, time_format):  # overlapping bars
+        reading = _read(table, roles | {"end": end}, candidates, settings)
+
+    still_later = [name for name in later if hides_outcomes(table, reading, name, time_format)]
+    if still_later:
+        doubt = f"{table.name}: markets are still open at later rows if they resolve only at {listing(still_later, 4)}."
+        require("end" in reading.roles, f"{doubt} Set data.columns.end to that column or, if they do not, to null.")
+        warnings.add(f"{doubt} Their end is taken from '{reading.roles['end']}'; data.columns.end chooses another.")
+    if still_later or "end" not in reading.roles:
+        refuse_overlap(reading, settings.history_length, settings.trusted_columns or [])
+    return reading
+
+
+def _read(table: Table, roles: Roles, candidates: list[str], settings: MarketSettings) -> Reading:
     known = _known_at_decision(settings)
     outcome = roles.get("outcome")
     require(outcome not in known, f"'{outcome}' is the outcome: it is not known in time.")
@@ -135,46 +172,10 @@ def _read_without_schema(table: Table, settings: MarketSettings, warnings: Warni
     return read_market(table, roles, features, time_format=settings.time_format, max_gap=settings.max_gap)
 
 
-def _choose_schema(reading: Reading, train_stop: int, settings: MarketSettings) -> Schema:
+def _choose_schema(reading: Reading, train_stop: int, settings: MarketSettings, warnings: Warnings) -> Schema:
     known = _known_at_decision(settings)
     layout = choose_layout(reading, train_stop, settings.history_length, known, settings.level_columns)
-    refuse_leaks(reading, layout, train_stop, settings.trusted_columns or [])
+    refuse_leaks(reading, layout, train_stop, settings.trusted_columns or [], warnings)
     if settings.show_costs:
         layout = replace(layout, fee=settings.shown_fee)
     return Schema(reading.roles, layout, reading.market.max_gap, reading.market.closures)
-
-
-def _cut(table: Table, reading: Reading, settings: MarketSettings) -> dict[str, range]:
-    """Cut the rows into the splits that were asked for: train first, then validation, then test."""
-    count = len(reading.market)
-    if "split" in reading.roles:
-        val_start, test_start = _stated_cuts(table, reading)
-        if val_start == test_start:
-            val_start = round(test_start * (1 - settings.val_fraction))
-    else:
-        test_start = round(count * (1 - settings.test_fraction))
-        val_start = max(0, test_start - round(count * settings.val_fraction))
-
-    # Each fold moves both cuts on by one test period, so its training rows grow.
-    test_rows = count - test_start
-    shift = test_rows * (settings.current_fold - 1) // settings.folds
-    test_stop = test_start + test_rows * settings.current_fold // settings.folds
-    cuts = (0, val_start + shift, test_start + shift, test_stop)
-    return {
-        split: range(start, stop) for split, (start, stop) in zip(SPLITS, pairwise(cuts), strict=True) if start < stop
-    }
-
-
-def _stated_cuts(table: Table, reading: Reading) -> tuple[int, int]:
-    """Find the first validation row and the first test row, as the table's split column has them."""
-    stated = stated_splits(table, reading.roles["split"])[reading.rows]
-    empty = reading.rows[stated == UNSTATED]
-    if len(empty):
-        raise UsageError(f"{table.where(empty[0])}: the split is empty. Use train, val or test.")
-    out_of_order = reading.rows[1:][np.diff(stated) < 0]
-    if len(out_of_order):
-        raise UsageError(
-            f"{table.where(out_of_order[0])}: the splits are not in time order (train, val, test), which would leak "
-            "the future. Correct them, or set data.columns.split to null."
-        )
-    return int(np.sum(stated < SPLITS.index("val"))), int(np.sum(stated < SPLITS.index("test")))

@@ -75,10 +75,6 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
         f"{table.name} has no outcome column, nor open and close; name data.columns.open and .close, or "
         f"data.columns.outcome. {hint}",
     )
-    require(
-        ("up_ask" in roles) == ("down_ask" in roles),
-        f"{table.name} has an ask for one side only; set data.columns.up_ask and data.columns.down_ask. {hint}",
-    )
     return roles
 
 

@@ -6,6 +6,7 @@ from litpolicy.datamodules.readers.files import FileOptions
 from litpolicy.datamodules.readers.tables import Table
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.market.calendar import Closure
+from litpolicy.tasks.market.market import ASSUMED_ASK
 from litpolicy.tasks.market.states import OUTCOME, Layout
 
 from .headerless import with_bar_names
@@ -25,6 +26,11 @@ class Schema:
     layout: Layout
     max_gap: float
     closures: tuple[Closure, ...] | None
+
+    @property
+    def assumed_ask(self) -> float | None:
+        """What a share is taken to cost, where the table has no asks."""
+        return None if "up_ask" in self.roles else ASSUMED_ASK
 
     def as_dict(self) -> Json:
         """Convert to plain values, for a checkpoint or an export."""

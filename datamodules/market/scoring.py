@@ -1,18 +1,21 @@
 """Backtest policies on a prepared market, beside the baselines."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from litpolicy.datamodules.offline import Act, Evaluation
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.market import evidence, generator
-from litpolicy.tasks.market.backtest import Backtest, backtest, equity_figure, pooled, untrained_traders
+from litpolicy.tasks.market.backtest import Backtest, backtest, break_even_ask, equity_figure, pooled, untrained_traders
 from litpolicy.tasks.market.logistic import logistic_trader
 from litpolicy.tasks.market.simulator import Trader
 from litpolicy.tasks.market.states import States
 
+from .guards import suspects
 from .preparing import PreparedMarket
 from .settings import MarketSettings
 
@@ -62,20 +65,42 @@ def _first_rows(prepared: PreparedMarket, split: str, share: float) -> range:
     return rows[: max(2, round(len(rows) * share))]
 
 
-def pooled_test(folds: list[dict[str, Backtest]], seed: int) -> Evaluation:
-    """Join the test periods of all folds, and decide whether the policy has an edge."""
+def scores(result: Backtest, prepared: PreparedMarket, settings: MarketSettings) -> Metrics:
+    """Return a backtest's metrics. Where the ask is assumed, add the one at which it would have broken even."""
+    if prepared.schema.assumed_ask is None:
+        return result.metrics
+    return {**result.metrics, "break_even_ask": break_even_ask(result.trades, settings.rules)}
+
+
+def suspect_columns(prepared: PreparedMarket, settings: MarketSettings, policy: Act) -> dict[str, str]:
+    """Name the columns that a policy's gain on the test rows may owe to a leak."""
+    test = prepared.splits["test"]
+    rows = test.start + np.flatnonzero(prepared.ready[test.start : test.stop])
+    stakes = len(settings.rules.stakes)
+    trusted = settings.trusted_columns or []
+    return suspects(prepared.reading, prepared.schema.layout, prepared.states, stakes, policy, rows, trusted)
+
+
+def pooled_test(
+    folds: list[dict[str, Backtest]], leaks: dict[str, str], prepared: PreparedMarket, settings: MarketSettings
+) -> Evaluation:
+    """Join the test periods of all folds, and decide whether the policy has an edge. `leaks` are their suspects."""
     periods_per_year = folds[-1]["policy"].periods_per_year
     results = {name: pooled([fold[name] for fold in folds], periods_per_year) for name in folds[-1]}
     policy = results["policy"]
-    verdict = evidence.verdict(policy, derive_seed(seed, "bootstrap"))
+    verdict = evidence.verdict(policy, derive_seed(settings.seed, "bootstrap"))
+    if leaks and verdict.doubt != "luck":
+        verdict = replace(verdict, doubt="leak")
     findings: Json = {
         "verdict": verdict.word,
         "doubt": verdict.doubt,
-        "baselines": {name: result.metrics for name, result in results.items() if name != "policy"},
+        "suspects": leaks if verdict.doubt == "leak" else {},
+        "baselines": {name: scores(result, prepared, settings) for name, result in results.items() if name != "policy"},
     }
     if len(folds) > 1:
         findings["folds"] = [fold["policy"].period() | fold["policy"].metrics for fold in folds]
-    metrics = {**policy.metrics, "log_return_low": verdict.interval[0], "log_return_high": verdict.interval[1]}
+    low, high = verdict.interval
+    metrics = {**scores(policy, prepared, settings), "log_return_low": low, "log_return_high": high}
     figures = {"equity": equity_figure(results, f"Test period: {verdict.word}")}
     return Evaluation(metrics, findings, figures, {"trades": policy.trades})
 

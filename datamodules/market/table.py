@@ -26,6 +26,7 @@ class Reading:
     rows: Array  # each market row's row in the table
     time: Array  # of every row of the table, those left out included
     left_out: list[Entry]
+    are_consecutive_bars: bool  # each market is one bar, which opens where the one before it closed
 
     def warn(self, warnings: Warnings) -> None:
         """Say what was left out, for a command that prints no account of its input."""
@@ -112,18 +113,26 @@ def read_market(
         up_ask = np.full(len(rows), ASSUMED_ASK)
         down_ask = up_ask
     numbers = _number_markets(ids[rows], end[rows])
-    is_flat = _flat_bars(table, roles)[rows]
+    bars = _opens_and_closes(table, roles, rows)
+    is_flat = np.zeros(len(rows), bool) if bars is None else bars[0] == bars[1]
     market = Market(time[rows], numbers, end[rows], outcome[rows], up_ask, down_ask, columns, max_gap, is_flat=is_flat)
-    return Reading(market, roles, rows, time, usable.left_out)
+    return Reading(market, roles, rows, time, usable.left_out, bars is not None and _are_consecutive(*bars, market))
 
 
-def _flat_bars(table: Table, roles: Roles) -> Array:
-    """Flag the rows whose price did not move. Where one market has several rows, their prices do not tell."""
+def _opens_and_closes(table: Table, roles: Roles, rows: Array) -> tuple[Array, Array] | None:
+    """Read the prices of some rows, if each is a bar. Where one market has several rows, their prices do not tell."""
     has_prices = all(roles.get(role) in table.frame for role in ("open", "close"))
     if not has_prices or ("outcome" in roles and "market" in roles):
-        return np.zeros(len(table.frame), bool)
-    is_flat: Array = read_numbers(table.frame[roles["open"]]) == read_numbers(table.frame[roles["close"]])
-    return is_flat
+        return None
+    return read_numbers(table.frame[roles["open"]])[rows], read_numbers(table.frame[roles["close"]])[rows]
+
+
+def _are_consecutive(opens: Array, closes: Array, market: Market) -> bool:
+    """Whether the outcomes are the moves of bars that cannot overlap, since each takes up the price of the last."""
+    moves = closes - opens
+    follows = np.diff(market.time) <= 1.5 * market.step  # a price may jump over a pause
+    is_joined = np.nansum(np.abs(opens[1:] - closes[:-1])[follows]) <= np.nansum(np.abs(moves)) / 3
+    return bool(is_joined and np.mean(moves * market.outcome < 0) < 0.1)
 
 
 def _other_column(role: str) -> str:

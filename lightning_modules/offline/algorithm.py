@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, cast
@@ -21,42 +22,47 @@ from litpolicy.datamodules.offline import (
     Statistics,
     Transitions,
 )
+from litpolicy.datamodules.trained_rows import TrainedRows
 from litpolicy.errors import UsageError, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.resume import require_same_settings
 from litpolicy.lightning_modules.core.schedules import lr_factor
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from . import choice
 from .captured import CapturedSteps, StepResult
 from .cloning import clone_behaviour
-from .earlier_run import earlier_checkpoint
+from .defaults import Defaults
+from .earlier_run import earlier_checkpoint, trained_rows_of
 from .networks import Actor, MLPs, Scaler
 from .policy import Policy, save_policy, snapshot, usage
+from .stored import KEY, mark_withheld
 
 Network = TypeVar("Network", bound=nn.Module)
 Losses = Callable[[Any], dict[str, Tensor]]
-_CHECKPOINT_KEY = "iql"  # part of the stored format, for every offline algorithm
 
 
 class OfflineAlgorithm(Algorithm):
     """Learns a policy from logged decisions. A subclass writes `make_networks` and `losses`.
 
     Args:
-        hidden_dim: The width of every network.
+        hidden_dim: The width of every network. Unset: 32 for markets, and 256 for logs.
         num_layers: Hidden layers in every network.
-        gamma: The discount.
-        tau: How far the target networks move towards their sources in each update.
+        gamma: The discount. Unset: 0 for markets, which a trade does not change, and 0.99 for logs.
+        tau: How far the target networks move towards their sources in each update. Unset: 0.01 for markets, and 0.005
+            for logs.
         reward_normalisation: By the training split. std divides by the deviation, and standard also subtracts the
             mean; returns makes the episodes' returns span 1,000 and minus_one subtracts 1, as in IQL's paper.
         reward_scale: What rewards are multiplied by, in place of the normalisation's own factor.
-        lr: The peak learning rate, which decays to 0 along a cosine.
-        weight_decay: AdamW's weight decay.
+        lr: The peak learning rate, which decays to 0 along a cosine. Unset: 0.003 for markets, and 0.0003 for logs.
+        weight_decay: AdamW's weight decay. Unset: 0.5 for markets, and 0.0001 for logs.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
-        init_from: An earlier run's folder or checkpoint, whose weights, scaler and columns this run starts from.
+        init_from: An earlier run's folder or checkpoint, whose weights, scaler and columns this run starts from. The
+            rows that it was trained on are never held out.
     """
 
     data_type = OfflineData
@@ -67,19 +73,25 @@ class OfflineAlgorithm(Algorithm):
     def __init__(
         self,
         *,
-        hidden_dim: int = 256,
+        hidden_dim: int | None = None,
         num_layers: int = 2,
-        gamma: float = 0.99,
-        tau: float = 0.005,
+        gamma: float | None = None,
+        tau: float | None = None,
         reward_normalisation: Literal["std", "standard", "returns", "minus_one", "none"] = "std",
         reward_scale: float | None = None,
-        lr: float = 3e-4,
-        weight_decay: float = 1e-4,
+        lr: float | None = None,
+        weight_decay: float | None = None,
         max_grad_norm: float | None = None,
         allow_changed_data: bool = False,
         init_from: str | None = None,
     ) -> None:
-        super().__init__(lr, max_grad_norm)
+        defaults = Defaults()
+        super().__init__(defaults.choose("lr", lr, logs=3e-4, markets=3e-3), max_grad_norm)
+        self._defaults = defaults
+        hidden_dim = defaults.choose("hidden_dim", hidden_dim, logs=256, markets=32)
+        gamma = defaults.choose("gamma", gamma, logs=0.99, markets=0.0)
+        tau = defaults.choose("tau", tau, logs=0.005, markets=0.01)
+        weight_decay = defaults.choose("weight_decay", weight_decay, logs=1e-4, markets=0.5)
         require(hidden_dim > 0, "model.hidden_dim must be above 0.")
         require(num_layers > 0, "model.num_layers must be above 0.")
         require(reward_scale is None or reward_scale > 0, "model.reward_scale must be above 0.")
@@ -100,6 +112,9 @@ class OfflineAlgorithm(Algorithm):
         self._targets: list[tuple[nn.Module, nn.Module]] = []  # each with its source
         self._target_weights: list[tuple[Tensor, Tensor]] = []
         self._started_from_earlier_run = False
+        self._trained_rows = TrainedRows()
+        self._has_data = False  # `load_from_checkpoint` gives none
+        self._is_withheld = False  # whether the data's default action stands in for a policy that has shown no gain
 
     # What a subclass supplies
 
@@ -235,12 +250,21 @@ class OfflineAlgorithm(Algorithm):
 
     # Getting ready
 
+    def settle_defaults(self, data: OfflineData) -> None:
+        """Give the settings that were left unset their values for this kind of data, and record those."""
+        settings = self._defaults.settle(vars(self), for_markets=data.has_small_edges)
+        vars(self).update(settings)
+        self.remember_arguments(settings)
+
     def prepare(self, stage: str) -> None:
         """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
         data = self.data
+        self._has_data = True
+        self.settle_defaults(data)
         data.gives_all_actions = self.learns_from_all_actions and data.knows_all_actions
         data.gives_next_states = self.gamma > 0
         if stage != "fit" or self._spaces is not None:
+            self._protect_trained_rows()
             return
         if self.init_from is None:
             self.build(data.spaces(), data.statistics())
@@ -250,9 +274,26 @@ class OfflineAlgorithm(Algorithm):
             self.register_buffer(choice.KEY, self.choice)  # so that checkpoints hold it
         if self.gamma == 0 and data.actions_shape_the_future:
             self.warnings.add("With model.gamma=0, the policy ignores what follows its actions. See iql_logs.yaml.")
-        has_to_choose = data.default_action is not None or len(self.candidates) > 1
-        if has_to_choose and not (data.is_scored("val") and self.trainer.limit_val_batches):
-            self.warnings.add("Without validation, the first of the settings acts, whether or not it has shown a gain.")
+        if len(self.candidates) > 1 and not self._is_validated():
+            self.warnings.add("Without validation, the first of the settings acts, whether or not it is the best.")
+        if data.default_action is not None and not self._is_validated():
+            self.warnings.add(
+                "Without validation, the export stays out unless the test shows an edge. See data.evidence_level."
+            )
+
+    def _is_validated(self) -> bool:
+        return self.data.is_scored("val") and bool(self.trainer.limit_val_batches)
+
+    def _protect_trained_rows(self) -> None:
+        """Tell the data which rows it must not hold out. Its own training split needs no mention."""
+        data = self.data
+        rows = self._trained_rows
+        if data.scored_split is not None:
+            data.never_score(rows)
+        elif self.trainer.state.fn == "fit":
+            data.never_score(replace(rows, own={}))
+            if rows.own and set(rows.own) != {data.describe()["fingerprint"]}:
+                data.never_score(rows)
 
     def _start_from(self, checkpoint: Checkpoint) -> None:
         require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
@@ -260,6 +301,8 @@ class OfflineAlgorithm(Algorithm):
         self._build_for(checkpoint)
         self.load_state_dict({**checkpoint["state_dict"], choice.KEY: choice.first_choice()})
         self._started_from_earlier_run = True
+        self._trained_rows = TrainedRows(earlier=trained_rows_of(checkpoint, type(self.data), self.warnings))
+        self._protect_trained_rows()
         self.policy()
         log.info(f"Starting from update {checkpoint['global_step']:,} of {self.init_from}, with its scaler.")
 
@@ -290,6 +333,10 @@ class OfflineAlgorithm(Algorithm):
     def on_train_start(self) -> None:
         """List the targets' weights once: walking the modules would cost as much as a small update's arithmetic."""
         super().on_train_start()
+        assert self._shape is not None
+        own = self._trained_rows.own | {self._shape.fingerprint: self.data.record_training_rows()}
+        self._trained_rows = replace(self._trained_rows, own=own)
+        self._is_withheld = self.data.default_action is not None and not self._is_validated()
         self._target_weights = []
         for target, source in self._targets:
             self._target_weights += zip(target.parameters(), source.parameters(), strict=True)
@@ -308,16 +355,28 @@ class OfflineAlgorithm(Algorithm):
         return {"hidden_dim": self.hidden_dim, "num_layers": self.num_layers}
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add what the networks were sized by, and what rewards are normalised by."""
+        """Add what the networks were sized by, what rewards are normalised by, and what was trained on."""
         super().on_save_checkpoint(checkpoint)
-        checkpoint[_CHECKPOINT_KEY] = {"spaces": list(self.spaces), "rewards": self._reward_statistics}
-        checkpoint[_CHECKPOINT_KEY]["started_from_earlier_run"] = self._started_from_earlier_run
+        checkpoint[KEY] = {
+            "spaces": list(self.spaces),
+            "rewards": self._reward_statistics,
+            "started_from_earlier_run": self._started_from_earlier_run,
+            "trained_rows": vars(self._trained_rows),
+            "is_withheld": self._is_withheld,
+        }
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Make networks that fit the stored weights."""
-        self._started_from_earlier_run = checkpoint.get(_CHECKPOINT_KEY, {}).get("started_from_earlier_run", False)
+        upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
+        stored = checkpoint.get(KEY)
+        if stored is not None:  # any other checkpoint is refused below
+            self._started_from_earlier_run = stored["started_from_earlier_run"]
+            self._trained_rows = TrainedRows(**stored["trained_rows"])
+            self._is_withheld = stored["is_withheld"]
         if self._started_from_earlier_run and self._shape is not None:  # its rows were read with that run's columns
             self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
+        if self._has_data:
+            self._protect_trained_rows()
         super().on_load_checkpoint(checkpoint)
         self._build_for(checkpoint)
 
@@ -333,8 +392,8 @@ class OfflineAlgorithm(Algorithm):
         return super().load_state_dict(weights, strict, assign)
 
     def _build_for(self, checkpoint: Checkpoint) -> None:
-        spaces = Spaces(*checkpoint[_CHECKPOINT_KEY]["spaces"])
-        rewards = checkpoint[_CHECKPOINT_KEY]["rewards"]
+        spaces = Spaces(*checkpoint[KEY]["spaces"])
+        rewards = checkpoint[KEY]["rewards"]
         if self._spaces != spaces:
             weights = checkpoint["state_dict"]
             moments = weights["scaler.mean"], weights["scaler.std"]
@@ -344,7 +403,14 @@ class OfflineAlgorithm(Algorithm):
     # Evaluation and export
 
     def policy(self, network: MLPs | None = None) -> Policy:
-        """Copy the greedy policy as it is now."""
+        """Copy the greedy policy as it is now. One that has shown no gain takes the data's default action."""
+        tested = self._tested_policy(network)
+        if network is None and self._is_withheld and self.data.default_action is not None:
+            return snapshot(self.actor, self.scaler, self.spaces, always=self.data.default_action)
+        return tested
+
+    def _tested_policy(self, network: MLPs | None = None) -> Policy:
+        """Copy the policy that is scored, which is the same whatever its test has shown."""
         require(
             self.spaces == self.data.spaces(),
             "The data's states or actions are not those trained on. Restore its settings.",
@@ -393,18 +459,20 @@ class OfflineAlgorithm(Algorithm):
         means = self.eval_means.take()
 
         def run() -> Evaluation:
-            return self.data.evaluate(split, self.policy().act, baselines, self._evaluated_share(split))
+            return self.data.evaluate(split, self._tested_policy().act, baselines, self._evaluated_share(split))
 
         if self.trainer.is_global_zero:
             if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
                 evaluation = choice.choose(self.choice, self.candidates, means, self.data, run)
             else:
                 evaluation = run()
-            act = self.policy().act
+            act = self._tested_policy().act
             metrics = evaluation.metrics
             findings = evaluation.findings
             if split == "test":
                 findings |= choice.describe(self.choice, self.candidates, self.actor, self.spaces.observations)
+                if self.data.default_action is not None:
+                    findings["is_withheld"] = not self.data.has_passed(findings)
             self.tables.update(evaluation.tables)
             self.figures.update(evaluation.figures)
             self.record.examples[split] = self.data.examples(split, act)
@@ -413,8 +481,16 @@ class OfflineAlgorithm(Algorithm):
                     self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
         metrics, findings, chosen = self.trainer.strategy.broadcast((metrics, findings, self.choice.tolist()))
         self.choice.copy_(torch.tensor(chosen))
+        if "is_withheld" in findings:
+            self._withhold(findings["is_withheld"])
         self.record.results.update(findings)
         self.publish(split, self.summarise(means) | metrics)
+
+    def _withhold(self, is_withheld: bool) -> None:
+        """Note whether the policy has failed its test. The run's own test also marks its checkpoints."""
+        self._is_withheld = is_withheld
+        if self.trainer.is_global_zero and self.run_folder is not None and self.trainer.ckpt_path is None:
+            mark_withheld(self.run_folder / "checkpoints", is_withheld)
 
     def _evaluated_share(self, split: str) -> float:
         """Return how much of `val` or `test` the Trainer's limits let it run."""
@@ -437,7 +513,7 @@ class OfflineAlgorithm(Algorithm):
 
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of what the policy does at each row of a split."""
-        return self.data.scored_rows(split, self.policy().act, self._evaluated_share(split))
+        return self.data.scored_rows(split, self._tested_policy().act, self._evaluated_share(split))
 
     def preview(self, rows: Sequence[int] | None) -> list[str]:
         """Show the observations, the actions and some training rows."""
@@ -446,11 +522,19 @@ class OfflineAlgorithm(Algorithm):
 
     def predict_step(self, batch: Tensor, batch_idx: int) -> pd.DataFrame | None:
         """Make a table with the action for each row of the data."""
+        if self._is_withheld and self.data.default_action is not None:
+            self.warnings.add("The policy stays out: no test has shown an edge, and data.evidence_level is not null.")
         return self.data.decide(self.policy().act) if len(batch) else None
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write the policy and its scaler."""
         save_policy(self.policy(), folder, type(self).__name__, self._reward_statistics, self.data.state_dict())
+
+    def export_after_test(self, folder: Path) -> None:
+        """Write the policy again, where its test decides whether it may act."""
+        super().export_after_test(folder)
+        if self.data.default_action is not None:
+            self.export(folder, merge_lora=False)
 
     def usage(self) -> str:
         """Write the model card's section on acting."""

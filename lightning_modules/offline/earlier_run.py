@@ -1,10 +1,16 @@
-"""Find the checkpoint that `model.init_from` names."""
+"""Find the checkpoint that `model.init_from` names, and what it was trained on."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from litpolicy.errors import require
+from litpolicy.datamodules.offline import OfflineData
+from litpolicy.datamodules.trained_rows import RowRecord, TrainedRows
+from litpolicy.errors import UsageError, require
 from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, read_checkpoint
+from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Checkpoint
+
+from .stored import KEY
 
 
 def earlier_checkpoint(name: str, algorithm: str, data: str) -> Checkpoint:
@@ -28,3 +34,25 @@ def earlier_checkpoint(name: str, algorithm: str, data: str) -> Checkpoint:
     )
     require(data in checkpoint, f"model.init_from: {name} was not trained on {data}.")
     return checkpoint
+
+
+def trained_rows_of(checkpoint: Checkpoint, kind: type[OfflineData], warnings: Warnings) -> dict[str, RowRecord]:
+    """Return the records of all that a checkpoint's weights were trained on. Without any, its data is read again."""
+    rows = TrainedRows(**checkpoint[KEY]["trained_rows"])
+    if rows.own:
+        return rows.earlier | rows.own
+    shape = checkpoint["litpolicy"]["shape"]
+    arguments = checkpoint["datamodule_hyper_parameters"]
+    settings = {key: value for key, value in arguments.items() if not key.startswith("_")}  # those are Lightning's
+    if settings.get("seed") is None:
+        settings["seed"] = shape["seed"]
+    with suppress(UsageError):
+        data = kind(**settings)
+        data.load_state_dict(checkpoint[kind.__qualname__])
+        if data.describe()["fingerprint"] == shape["fingerprint"]:
+            return {shape["fingerprint"]: data.record_training_rows()}
+    warnings.add(
+        f"The run in model.init_from has no record of its training rows, and {settings.get('path')} no longer has "
+        "them as they were. Rows that are now held out may have been trained on."
+    )
+    return {}

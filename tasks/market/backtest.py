@@ -92,6 +92,22 @@ def pooled(parts: list[Backtest], periods_per_year: float) -> Backtest:
     )
 
 
+def break_even_ask(trades: pd.DataFrame, rules: Rules) -> float:
+    """Find the ask at which these trades, all placed at it, would have returned nothing after fees."""
+    from scipy.optimize import brentq
+
+    stake = trades["stake"].to_numpy(np.float64)
+    won = trades["won"].to_numpy(np.float64)
+
+    def log_return(ask: float) -> float:
+        return float(np.log1p(stake * (won / rules.cost(np.array(ask)) - 1)).sum())
+
+    low, high = 1e-6, 1.0
+    if log_return(low) <= 0:
+        return 0.0
+    return high if log_return(high) >= 0 else float(brentq(log_return, low, high))
+
+
 def _covariance(stake: Array, gain: Array, counts: Array) -> Array:
     """Return each row's term of the covariance between the stake on a side and that side's gain."""
     if not counts.any():

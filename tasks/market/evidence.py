@@ -20,7 +20,7 @@ class Verdict:
     """Whether a policy has an edge.
 
     Attributes:
-        doubt: The first test that it fails: `luck`, `few trades`, `flat bars` or `one side`. None for an edge.
+        doubt: The first test that it fails: `luck`, `few trades`, `flat bars`, `one side` or `leak`. None for an edge.
         interval: The 95% interval of its log return.
     """
 
@@ -29,8 +29,8 @@ class Verdict:
 
     @property
     def word(self) -> str:
-        """`edge` or `no edge`."""
-        return "edge" if self.doubt is None else "no edge"
+        """`edge`, `no edge` or `check for leaks`."""
+        return {None: "edge", "leak": "check for leaks"}.get(self.doubt, "no edge")
 
 
 def verdict(result: Backtest, seed: int) -> Verdict:

@@ -1,13 +1,18 @@
 """Checks for columns that give the outcome away."""
 
+from collections.abc import Callable, Collection
+
 import numpy as np
 
 from litpolicy.runtime.types import Array
 
 from .market import Market
+from .states import ACCOUNT, Layout, States
 
 MIN_ROWS = 100
 BINS = 64
+OVERLAP_CORRELATION = 0.24  # 62% of repeats at even odds; markets that share half of their time have 67%
+MAX_CELLS = 1 << 24  # of the states that are shuffled
 
 
 def are_payouts(up_ask: Array, down_ask: Array, outcome: Array) -> bool:
@@ -27,25 +32,86 @@ def giveaway(values: Array, market: Market) -> float | None:
     if count < MIN_ROWS:
         return None
     outcome = market.outcome[:count]
-    levels = np.linspace(0, 1, min(BINS, count // 25) + 1)
-    edges = np.unique(np.quantile(values, levels))
-    # Values that equal an edge get a bin of their own, which keeps the levels of a flag apart.
-    bins = np.searchsorted(edges, values, side="left") + np.searchsorted(edges, values, side="right")
-    votes = np.bincount(bins[::2], outcome[::2], minlength=2 * len(edges) + 1)
-    predicted = np.where(votes[bins[1::2]] >= 0, 1, -1)
+    predicted = _simple_rule(values, outcome)
     error = float(np.mean(predicted != outcome[1::2]))
     favourite = np.where(market.up_ask[:count] >= market.down_ask[:count], 1, -1)
     expected_error = min(np.mean(favourite != outcome), np.mean(outcome > 0), np.mean(outcome < 0))
     return 1 - error if error <= 0.1 and error < expected_error / 3 else None
 
 
-def outcome_runs(market: Market, stop: int) -> float | None:
-    """Return the share of markets that end as the one before, if it suggests that one market fills several rows."""
-    outcome = market.outcome[market.last_row[market.last_row < stop]]
-    if len(outcome) < MIN_ROWS:
+def _simple_rule(values: Array, outcome: Array) -> Array:
+    """Predict the side for the odd rows, by how the even rows with such a value ended."""
+    levels = np.linspace(0, 1, min(BINS, len(values) // 25) + 1)
+    edges = np.unique(np.quantile(values, levels))
+    # Values that equal an edge get a bin of their own, which keeps the levels of a flag apart.
+    bins = np.searchsorted(edges, values, side="left") + np.searchsorted(edges, values, side="right")
+    votes = np.bincount(bins[::2], outcome[::2], minlength=2 * len(edges) + 1)
+    return np.where(votes[bins[1::2]] >= 0, 1, -1)
+
+
+def outcome_runs(market: Market, history_length: int) -> float | None:
+    """Return the share of markets that end as one whose outcome they are shown, if only an overlap explains it.
+
+    Each place in the history is tried, since the markets of several assets may take turns. What the asks expect is set
+    aside, since the markets of one ladder of strikes end alike without any overlap.
+    """
+    rows = market.first_row[market.resolved[market.first_row] >= history_length]
+    if len(rows) < MIN_ROWS:
         return None
-    repeats = float(np.mean(outcome[1:] == outcome[:-1]))
-    up = float(np.mean(outcome > 0))
-    by_chance = up**2 + (1 - up) ** 2
-    margin = 4 * np.sqrt(by_chance * (1 - by_chance) / len(outcome))
-    return repeats if repeats > by_chance + max(0.2, margin) else None
+    surprise = market.surprise[market.first_row]
+    surprise -= surprise.mean()
+    now = market.market[rows]
+    for lag in range(1, history_length + 1):
+        shown = market.resolved[rows] - lag
+        # Markets that open together end together, and are one draw between them.
+        by_moment = np.bincount(shown, surprise[now] * surprise[shown])
+        correlation = by_moment.sum() / max(len(rows) * surprise.var(), 1e-9)
+        if correlation < -OVERLAP_CORRELATION:  # outcomes that take turns also repeat, but no overlap makes them
+            return None
+        if correlation > OVERLAP_CORRELATION and by_moment.sum() > 4 * np.sqrt(np.square(by_moment).sum()):
+            return float(np.mean(market.outcome[rows] == market.outcome[market.last_row[shown]]))
+    return None
+
+
+class Reliance:
+    """Measures how far columns raise the hit rate at some rows, beyond the asks. Each measure is less two errors.
+
+    Args:
+        stakes: The number of actions on each side.
+    """
+
+    def __init__(
+        self,
+        market: Market,
+        layout: Layout,
+        states: States,
+        policy: Callable[[Array], Array],
+        rows: Array,
+        stakes: int,
+    ) -> None:
+        rows = rows[:: -(-len(rows) * len(layout.names) // MAX_CELLS)]
+        self._layout = layout
+        self._policy = policy
+        self._stakes = stakes
+        self._states = np.pad(states.features(rows), ((0, 0), (0, len(ACCOUNT))))
+        self._surprise = market.surprise[rows] / 2
+        self._order = np.random.default_rng(0).permutation(len(rows))
+        self._sides = self._sides_at(self._states)
+
+    def of_a_simple_rule(self, column: str) -> float:
+        """Measure the hit rate of a rule on a column's latest value alone, beyond that of any constant side."""
+        sides = _simple_rule(self._states[:, self._layout.inputs_of(column)[-1]], self._surprise)
+        surprise = self._surprise[1::2]
+        return float((sides - sides.mean()) @ surprise / len(surprise) - 1 / np.sqrt(len(surprise)))
+
+    def of_the_policy(self, columns: Collection[str]) -> float:
+        """Measure how far the policy's hit rate falls when some columns are shuffled among the rows."""
+        places = [place for name in columns for place in self._layout.inputs_of(name)]
+        shuffled = self._states.copy()
+        shuffled[:, places] = self._states[:, places][self._order]
+        trades = max(1, np.count_nonzero(self._sides))
+        return float((self._sides - self._sides_at(shuffled)) @ self._surprise / trades - 1 / np.sqrt(trades))
+
+    def _sides_at(self, states: Array) -> Array:
+        action = self._policy(states)
+        return np.where(action > self._stakes, -1, np.sign(action))

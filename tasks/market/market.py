@@ -1,6 +1,6 @@
 """A checked market table in time order, and what can be known at each of its rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +37,24 @@ class Market:
         last = np.zeros(self.market.max() + 1, np.int64)
         np.maximum.at(last, self.market, np.arange(len(self)))
         return last
+
+    @cached_property
+    def first_row(self) -> Array:
+        """For each market, its first row."""
+        first: Array = np.unique(self.market, return_index=True)[1]
+        return first
+
+    @property
+    def lean(self) -> Array:
+        """For each row, the outcome that its asks expect, from -1 to 1."""
+        lean: Array = (self.up_ask - self.down_ask) / (self.up_ask + self.down_ask)
+        return lean
+
+    @property
+    def surprise(self) -> Array:
+        """For each row, how far the outcome lies from what its asks expect."""
+        surprise: Array = self.outcome - self.lean
+        return surprise
 
     @cached_property
     def paid_at(self) -> Array:
@@ -89,6 +107,21 @@ class Market:
         # Overlapping markets resolve out of the order of their rows, so only a new maximum marks a gap.
         after_gap = np.diff(np.maximum.accumulate(gaps_before), prepend=0) > 0
         return periods_per_year(ends, after_gap, closes=bool(self.closures))
+
+    def with_next_market(self) -> "Market":
+        """Add a row for the market that opens one step after the last row. It has the assumed ask, and no values."""
+        time = self.time[-1] + round(self.step)
+        return replace(
+            self,
+            time=np.append(self.time, time),
+            market=np.append(self.market, len(self.last_row)),
+            end=np.append(self.end, max(time, self.end.max()) + 1),
+            outcome=np.append(self.outcome, np.int8(0)),
+            up_ask=np.append(self.up_ask, ASSUMED_ASK),
+            down_ask=np.append(self.down_ask, ASSUMED_ASK),
+            columns={name: np.append(values, np.nan) for name, values in self.columns.items()},
+            is_flat=None,
+        )
 
     def ready(self, history_length: int) -> Array:
         """Flag the rows that have a full history, which spans no gap."""

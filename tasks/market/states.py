@@ -38,6 +38,11 @@ class Layout:
         past = [f"{name}:{form}[{lag}]" for lag in range(-length, 0) for name, form in self.past.items()]
         return [*known, *past, *(COSTS if self.fee else ()), *ACCOUNT]
 
+    def inputs_of(self, column: str) -> list[int]:
+        """List the places in a state that show a column."""
+        columns = [*list(self.known) * self.history_length, *list(self.past) * self.history_length]
+        return [place for place, name in enumerate(columns) if name == column]
+
     @property
     def is_past(self) -> list[bool]:
         """For each number in a state, whether a later value of its column is in the state too."""

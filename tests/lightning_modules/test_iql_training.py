@@ -16,8 +16,8 @@ from support.running import QUIET, SMALL_IQL, cli, fit, in_subprocess, report, s
 LEARNS = ("--data.generated_rows=12000", "--model.hidden_dim=64", "--trainer.max_epochs=15", "--model.lr=3e-3")
 
 
-def small_data(**settings):
-    return MarketData(generated_rows=1500, history_length=3, batch_size=128, **settings)
+def small_data():
+    return MarketData(generated_rows=1500, history_length=3, batch_size=128, all_actions=False, evidence_level=None)
 
 
 class States(Callback):
@@ -41,6 +41,7 @@ def test_it_finds_no_edge_in_a_fair_market():
 
 def test_training_equals_a_plain_loop_with_one_optimiser_for_each_network():
     settings = {"hidden_dim": 8, "dropout": 0.0, "lr": 1e-2, "weight_decay": 0.5, "tau": 0.2}
+    settings |= {"gamma": 0.99, "expectile": 0.7, "temperature": 3.0, "policy_update_freq": 2, "sparsity": None}
     ours, data, states = IQL(**settings), small_data(), States()
     Trainer(max_steps=6, callbacks=[states], accelerator="cpu", **QUIET).fit(ours, datamodule=data)
 
@@ -70,7 +71,7 @@ def test_a_parameter_groups_own_learning_rate_is_respected():
             critics = [*self.q.parameters(), *self.value.parameters()]
             return torch.optim.AdamW([{"params": critics}, {"params": self.actor.parameters(), "lr": 1e-5}], 1e-2)
 
-    module, states = SlowActor(hidden_dim=8), States()
+    module, states = SlowActor(hidden_dim=8, sparsity=None, weight_decay=0), States()
     Trainer(max_steps=2, callbacks=[states], accelerator="cpu", **QUIET).fit(module, datamodule=small_data())
     (_, before), (_, after) = states.seen
     moved = {name: (after[name] - before[name]).abs().max().item() for name in ("q.weights.0", "actor.weights.0")}

@@ -121,6 +121,6 @@ def test_init_from_goes_on_with_the_earlier_weights_scaler_and_columns(refused):
     assert (report(run)["updates"], report(run)["results"]["verdict"]) == (4, "edge")
 
 
-def test_the_markets_settings_on_a_log_of_episodes_warn_that_they_ignore_the_future():
-    run = fit("--config=iql.yaml", "--data=TransitionData", "--data.generated_steps=400", "--trainer.max_steps=2")
+def test_no_discount_on_a_log_of_episodes_warns_that_it_ignores_the_future():
+    run = fit("--config=iql_logs.yaml", "--model.gamma=0", "--data.generated_steps=400", "--trainer.max_steps=2")
     assert any("model.gamma=0" in warning for warning in report(run)["warnings"])

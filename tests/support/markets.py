@@ -48,6 +48,21 @@ def load(frame, **settings):
     if isinstance(frame, pd.DataFrame):
         frame.to_csv("market.csv", index=False)
         frame = "market.csv"
-    data = MarketData(str(frame), **{"history_length": 3, **settings})
+    data = MarketData(str(frame), **{"history_length": 3, "val_fraction": 0.15, **settings})
     data.setup("fit")
     return data
+
+
+def overlapping(length, count=2000, seed=0):
+    """A market opens at every bar of a random walk, and runs for `length` bars."""
+    prices = bars(count, seed)
+    move = prices["close"].shift(1 - length) - prices["open"]
+    frame = pd.DataFrame({"time": prices["date"].dt.tz_localize(None), "market_id": [f"m{i}" for i in range(count)]})
+    return frame.assign(outcome=np.where(move >= 0, "up", "down"), up_ask=0.51, down_ask=0.51)[:-length]
+
+
+def with_signal(frame, accuracy, ahead=1, seed=0):
+    """Add a column to bars that tells the direction of the bar `ahead` rows later, this often rightly."""
+    direction = np.where(frame["close"] >= frame["open"], 1, -1)
+    is_right = np.random.default_rng([seed, 1]).random(len(frame)) < accuracy
+    return frame.assign(signal=np.roll(direction, -ahead) * np.where(is_right, 1, -1))

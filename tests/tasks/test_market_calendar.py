@@ -157,7 +157,7 @@ def test_a_policy_knows_its_markets_closures_in_a_few_new_rows():
 
     names = load_policy(run / "export").observation_names
     state = dict(zip(names, market_observation(run / "export", winter), strict=True))
-    assert state["open:return[-1]"] == pytest.approx(math.log(winter["open"][7] / winter["open"][6]))
+    assert state["open:return[-1]"] == pytest.approx(math.log(winter["open"][8] / winter["open"][7]))
     winter.loc[7:, "time"] += pd.Timedelta(days=30)
     with pytest.raises(UsageError, match="without a long gap"):
         market_observation(run / "export", winter)
@@ -174,7 +174,9 @@ def test_a_policy_of_the_first_release_sees_the_states_that_it_was_trained_on(fi
     said = capsys.readouterr()
     assert "closures for gaps" in said.out + said.err
     assert "as by the release that trained this policy" in said.out + said.err
-    assert market_observation("run/export", "sessions.csv") == pytest.approx(np.loadtxt("observation.txt"))
+    *closed, newest = Path("sessions.csv").read_text().splitlines()
+    Path("open.csv").write_text("\n".join([*closed, newest.partition(";")[0] + ";;;;"]))
+    assert market_observation("run/export", "open.csv") == pytest.approx(np.loadtxt("observation.txt"))
 
 
 def test_such_a_run_resumes_only_on_request_and_then_with_its_closures(first_release, refused):

@@ -1,0 +1,169 @@
+"""Measure how much a column knows of the future.
+
+A column that was computed from later rows is a function of later prices, so they explain most of its variance. A real
+signal is mostly something else: one that is right 70% of the time shares a sixth to a third of its variance with them.
+What earlier prices explain is set aside first, since a centred average or an unfinished hour is partly the past.
+"""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from litpolicy.runtime.types import Array
+
+from .market import Market
+from .states import OUTCOME, Layout, stationary
+
+MIN_SAMPLES = 50
+MAX_SAMPLES = 20_000  # more are thinned out evenly
+MANY_SAMPLES = 2000  # enough to try each horizon of the history, and directions as well as sizes
+SAMPLES_PER_HORIZON = 30  # a longer horizon would fit a slow column by chance
+HORIZONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 144, 192, 288, 384, 512)  # in markets
+BLOCKS = 5  # each is predicted from the others
+FEW_LEVELS = 8
+
+
+def foresight(market: Market, layout: Layout, stop: int, names: Collection[str]) -> dict[str, float]:
+    """Return the share of each column that later prices explain, of what earlier prices leave unexplained.
+
+    Only the rows before `stop` are looked at. A column is taken as the policy sees it at each market's first row.
+    """
+    decisions = _Decisions(market, layout, stop)
+    if len(decisions.rows) < MIN_SAMPLES or not names:
+        return {}
+    everywhere = _Regression(decisions, np.arange(len(decisions.rows)))
+    shares = {}
+    for name in names:
+        regressions = [everywhere, *(_Regression(decisions, places) for places in decisions.period_starts(name))]
+        shares[name] = max(fit.share(values) for values in decisions.readings(name) for fit in regressions)
+    return shares
+
+
+class _Decisions:
+    """The first row of each market, with what is seen there and the moves of the price before and after it."""
+
+    def __init__(self, market: Market, layout: Layout, stop: int) -> None:
+        self._market = market
+        self.layout = layout
+        rows = np.sort(market.first_row[market.last_row < stop])
+        self.rows = rows[market.resolved[rows] > 0]
+        self._latest = market.resolved[self.rows] - 1
+        self.lean = market.lean[self.rows]
+
+    def seen(self, name: str, form: str) -> Array:
+        """Return the latest value of a column that each decision sees."""
+        if name in self.layout.known:
+            return stationary(self._market, name, form, slice(None), self.layout.open_column)[self.rows]
+        return self._by_market(name, form)[self._latest]
+
+    def _by_market(self, name: str, form: str) -> Array:
+        return stationary(self._market, name, form, self._market.last_row, self.layout.open_column)
+
+    def readings(self, name: str) -> Iterator[Array]:
+        """Yield the forms in which a column may give the future away."""
+        form = (self.layout.known | self.layout.past)[name]
+        values = self.seen(name, form)
+        yield values
+        if form == "value":
+            yield self.seen(name, "change")
+            levels, codes = np.unique(values, return_inverse=True)
+            if 2 < len(levels) <= FEW_LEVELS:  # labels such as hold, buy and sell are numbered in any order
+                yield (np.bincount(codes, self._market.surprise[self.rows]) / np.bincount(codes))[codes]
+        elif form == "return" and self.layout.past[self._price] in ("return", "vs_open"):
+            with np.errstate(all="ignore"):
+                distance = np.log(self.seen(name, "value") / self.seen(self._price, "value"))
+            if np.isfinite(distance).all() and np.abs(np.median(distance)) < 0.2:  # a price of the same asset
+                yield distance
+
+    def period_starts(self, name: str) -> list[Array]:
+        """Find where a column that is repeated or interpolated over longer periods begins one. It knows most there."""
+        values = self.seen(name, "value").astype(np.float64)
+        time = self._market.time[self.rows]
+        for order in (1, 2):
+            steps = np.abs(np.diff(values, order))
+            changes = np.flatnonzero(steps > 0.01 * steps.mean()) + order
+            if 2 <= len(changes) <= 0.6 * len(values):
+                period = max(1, np.gcd.reduce(np.diff(time[changes])))  # a flag need not change at every start
+                by_clock = np.flatnonzero((time - time[changes[0]]) % period == 0)
+                starts = by_clock if len(by_clock) <= 0.6 * len(values) else changes
+                return [starts] if len(starts) >= MIN_SAMPLES else []
+        return []
+
+    @cached_property
+    def _price(self) -> str:
+        """The column that tells how far each market moved, or else the outcome, which tells only which way."""
+        markets = self._market.market[self.rows]
+        outcome = self._market.outcome[self.rows]
+        for name, form in self.layout.past.items():
+            move = self._by_market(name, form)[markets]
+            has_sizes = len(np.unique(move[:MANY_SAMPLES])) > FEW_LEVELS
+            if has_sizes and np.sum(move * outcome > 0) >= 0.9 * np.count_nonzero(move):
+                return name
+        return OUTCOME
+
+    @cached_property
+    def totals(self) -> tuple[Array, Array]:
+        """The running sums of the moves and of the outcomes (markets + 1, 2), as markets resolve and as they open.
+
+        The second is without what the asks foresaw, which a column may know as well.
+        """
+        market = self._market
+        moves = np.column_stack(
+            [self._by_market(self._price, self.layout.past[self._price]), market.outcome[market.last_row]]
+        )
+        later = moves[market.market[self.rows]].astype(np.float64)
+        asks = np.column_stack([np.ones(len(later)), self.lean])
+        later -= asks @ np.linalg.lstsq(asks, later, rcond=None)[0]
+        earlier_totals, later_totals = (np.pad(part.cumsum(0, np.float64), ((1, 0), (0, 0))) for part in (moves, later))
+        return earlier_totals, later_totals
+
+    def moves(self, places: Array, horizons: Array) -> tuple[Array, Array]:
+        """Sum the moves and the outcomes over each horizon before and after some decisions (places, horizons, 2)."""
+        earlier, later = self.totals
+        resolved = self._latest[places, None] + 1
+        before = earlier[resolved] - earlier[np.maximum(resolved - horizons, 0)]
+        after = later[np.minimum(places[:, None] + horizons, len(later) - 1)] - later[places[:, None]]
+        return before, after
+
+
+class _Regression:
+    """Predicts a series at some decisions by least squares: from earlier prices, and from later ones as well."""
+
+    def __init__(self, decisions: _Decisions, places: Array) -> None:
+        self._places = places = places[:: -(-len(places) // MAX_SAMPLES)]
+        has_many = len(places) >= MANY_SAMPLES
+        horizons = np.array(HORIZONS if len(places) >= 4 * MIN_SAMPLES else HORIZONS[::3])
+        if has_many:
+            horizons = np.union1d(horizons, np.arange(1, min(decisions.layout.history_length, 32) + 1))
+        horizons = horizons[horizons <= max(1, len(decisions.rows) // SAMPLES_PER_HORIZON)]
+
+        def terms(sums: Array) -> list[Array]:
+            sizes, directions = sums[..., 0], sums[..., 1]
+            return [sizes, directions, np.sign(sizes)] if has_many else [sizes, directions[:, :1]]
+
+        before, after = map(terms, decisions.moves(places, horizons))
+        design = np.column_stack([np.ones(len(places)), decisions.lean[places], *before, *after])
+        design /= np.maximum(np.sqrt(np.square(design).mean(0)), 1e-30)
+        self._blocks = np.array_split(design, BLOCKS)
+        grams = np.stack([block.T @ block for block in self._blocks])
+        others = grams.sum(0) - grams + 1e-6 * np.eye(design.shape[1])
+        earlier_width = 2 + sum(term.shape[1] for term in before)
+        self._inverses = [np.linalg.inv(others[:, :width, :width]) for width in (earlier_width, design.shape[1])]
+
+    def share(self, series: Array) -> float:
+        """Return the share of the error from earlier prices that later prices remove, on rows that were not fitted."""
+        values = series[self._places].astype(np.float64)
+        values = values.clip(*np.quantile(values, [0.002, 0.998]))  # a filler such as -999 would be all the variance
+        values -= values.mean()
+        parts = np.array_split(values, BLOCKS)
+        moments = np.stack([part @ block for part, block in zip(parts, self._blocks, strict=True)])
+        errors = []
+        for inverses in self._inverses:
+            width = inverses.shape[1]
+            weights = np.einsum("bij,bj->bi", inverses, (moments.sum(0) - moments)[:, :width])
+            fitted = np.concatenate([block[:, :width] @ own for block, own in zip(self._blocks, weights, strict=True)])
+            errors.append(float(np.square(values - fitted).sum()))
+        total = float(np.square(values).sum())
+        unexplained = min(errors[0], total)
+        return max(0.0, 1 - errors[1] / unexplained) if unexplained > 1e-4 * total else 0.0
