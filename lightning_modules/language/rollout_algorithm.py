@@ -30,7 +30,7 @@ from .encoders import Prompts
 from .metrics import training_metrics
 from .rollout import Draw, Group, Piece, Rollout
 from .watching.health import Health
-from .watching.reference_rewards import reference_rewards
+from .watching.reference_rewards import gold_warnings, reference_rewards
 from .watching.rollout_log import RolloutLog
 
 Entry = str | Json
@@ -225,6 +225,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         if self.agent is not None:
             prompts = replace(prompts, schemas=self.agent.world.schemas, may_be_empty=bool(self.agent.world.pools))
         self.data.tokenise(prompts)
+        for warning in gold_warnings(self.collector.runner.rewards, self.data):
+            self.warnings.add(warning)
 
     def needs_reference(self, stage: str) -> bool:
         """Keep the starting weights for a KL penalty, or for the task's control."""

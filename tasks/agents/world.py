@@ -11,7 +11,7 @@ from litpolicy.tasks.rewards.signature import Reward
 from litpolicy.tasks.user_code.importing import Importer
 from litpolicy.tasks.user_code.lanes import Lane
 
-from .environments import Instance, Pool, by_name
+from .environments import ContractError, Instance, Pool, by_name
 from .tools import find_tools, schemas_of
 
 COLUMN = "environment"  # which chooses among several
@@ -98,7 +98,12 @@ class World:
     def lend(self, pool: Pool) -> Instance:
         """Take an instance, which no other episode gets before `take_back`."""
         instance = pool.take()
-        self._lent[id(instance.environment)] = pool, instance
+        _, holder = self._lent.setdefault(id(instance.environment), (pool, instance))
+        if holder is not instance and (pool.has_steps or hasattr(pool.kind, "get_reward")):
+            raise ContractError(
+                f"The environment's factory returns the same {pool.kind.__name__} for several episodes, which would "
+                "mix their rewards. Make a new one in each call, or name the class."
+            )
         return instance
 
     def take_back(self) -> None:

@@ -9,6 +9,7 @@ import pytest
 from litpolicy.errors import UsageError
 from litpolicy.lm.tokenising import Tokeniser
 from support.agents import play
+from support.escapes import Fragile
 from support.models import grpo_line, prompts, save_model, tokenizer, write_rows
 
 END = "<|im_end|>"
@@ -43,6 +44,12 @@ class Notebook:
 def test_each_episode_has_its_own_instance_of_a_class_of_tools(tokeniser, entry, parallel):
     games, _ = play(tokeniser, [[call("note"), call("note"), END]] * 3, tools=[entry], parallel_tools=parallel)
     assert [results(game) for game in games] == [["1", "2"]] * 3
+
+
+def test_a_factory_that_hands_out_one_environment_twice_is_refused(tokeniser):
+    only = Fragile()
+    with pytest.raises(UsageError, match="the same Fragile for several episodes"):
+        play(tokeniser, [["yes"]] * 2, environment=lambda: only)
 
 
 def test_an_episode_whose_tools_cannot_be_made_does_not_start(tokeniser):
