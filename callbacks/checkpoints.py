@@ -20,6 +20,7 @@ from litpolicy.lightning_modules.core.checkpoint_files import (
     AtomicIO,
     duplicate,
     remove_unused_shards,
+    rewrite_outdated,
 )
 from litpolicy.lightning_modules.core.lightning_internals import is_trial, stop_watching_children
 from litpolicy.runtime.messages import log
@@ -65,7 +66,12 @@ class Checkpoints(Checkpoint):
         self._saved = _progress(trainer, pl_module)
         self._signals.catch()
 
-    on_resume = on_train_start
+    def on_resume(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start the timer, and bring the checkpoints that the run goes on with up to date."""
+        self.on_train_start(trainer, pl_module)
+        if trainer.is_global_zero:
+            rewrite_outdated(self.folder)
+        trainer.strategy.barrier()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         """Between two updates, save or stop on all processes if any of them has reason to."""

@@ -1,21 +1,23 @@
 """Write a run's `export/`, and upload it."""
 
-import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from litpolicy.errors import RunError
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.lightning_internals import is_trial
+from litpolicy.runtime.formats import write_json
 from litpolicy.runtime.messages import log
 
 from .reporting.model_card import model_card
+from .reporting.summary import setback
 from .run import hub
-from .run.export_files import CARD, REPORT, is_already_tested, sealed, updating
+from .run.export_files import CARD, REPORT, is_already_tested, sealed, stored_report, updating
 from .run.folder import folder_of, on_main_process
+from .run.upload_files import files_in, findings, stage_upload
 
 
 class Export(Callback):
@@ -34,7 +36,7 @@ class Export(Callback):
         self.upload_after_fit = True  # the command line uploads later, once the report has the test results
         self._folder: Path | None = None
         self._checked = False
-        self._written = False
+        self._written: list[str] = []  # the files of the algorithm's export
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check the token and its access before any time is spent."""
@@ -61,17 +63,18 @@ class Export(Callback):
             with updating(self._folder) as scratch:
                 _describe(module, scratch)
         if stage == "fit" and self.upload_after_fit:
-            self.upload()
+            self.upload(module)
 
     def _write(self, module: Algorithm, folder: Path) -> None:
         with updating(folder) as scratch:
             module.export(scratch, merge_lora=self.merge_lora)
+            written = files_in(scratch)
             _describe(module, scratch)
             if is_already_tested(folder.parent, module):  # a finished run, launched again
-                for name in (CARD, *_findings(module)):
+                for name in (CARD, *findings(module)):
                     if (folder / name).is_file():
                         (scratch / name).unlink()
-        self._written = True
+        self._written = written
 
     def check_access(self, trainer: Trainer) -> None:
         """Prove, once, that the upload can work."""
@@ -80,28 +83,35 @@ class Export(Callback):
             self.repo_id = on_main_process(trainer, lambda: hub.check_access(repo_id, private=self.private))
             self._checked = True
 
-    def upload(self) -> None:
-        """Upload the export, if that was asked for. A failure is reported, and does not fail the run."""
+    def upload(self, module: Algorithm) -> None:
+        """Upload the model, its card and its scores, if that was asked for and the run did not end worse than it began.
+
+        Raises:
+            RunError: The upload failed. The export is kept.
+        """
         if self.repo_id is None or self._folder is None or not self._written:
             return
+        card = model_card(module, for_upload=True)
+        staged = stage_upload(self._folder, self._written, module, card, stored_report(self._folder.parent))
+        command = hub.upload_command(staged, self.repo_id, private=self.private)
+        if setback(module.record.final_results(), module.data):
+            log.warning(
+                f"Nothing was uploaded, since the run ended worse than it began. To upload it anyway:\n  {command}"
+            )
+            return
         try:
-            hub.upload(self._folder, self.repo_id)
-        except Exception as error:  # nothing that goes wrong here may cost the run
-            retry = hub.retry_command(self._folder, self.repo_id, private=self.private)
-            log.warning(f"The upload failed ({hub.reason(error)}). The export is safe; to try again, run:\n  {retry}")
-        else:
-            log.info(f"Uploaded the export to {self.repo_id} on the Hub.")
+            hub.upload(staged, self.repo_id)
+        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+            raise RunError(
+                f"The upload failed ({hub.reason(error)}). The export is safe; to try again, run:\n  {command}"
+            ) from None
+        shutil.rmtree(staged)
+        log.info(f"Uploaded the export to {self.repo_id} on the Hub.")
 
 
 def _describe(module: Algorithm, folder: Path) -> None:
     """Write the model card, and a copy of the report from the folder above."""
     (folder / CARD).write_text(sealed(model_card(module)), "utf-8")
-    if (folder.parent / REPORT).is_file():
-        shutil.copyfile(folder.parent / REPORT, folder / REPORT)
-
-
-def _findings(module: Algorithm) -> list[str]:
-    """List the names of the task's own files, to which a test may have added."""
-    with tempfile.TemporaryDirectory() as folder:
-        module.data.export(Path(folder))
-        return os.listdir(folder)
+    report = stored_report(folder.parent)
+    if report:
+        write_json(folder / REPORT, report)

@@ -1,5 +1,6 @@
 """Write a table of rows: what `predict` returns, or what `validate` and `test` have scored."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,9 +13,11 @@ from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.redaction import redacted
 
 from .reporting.csv_files import write_csv
-from .run.folder import require_writable
+from .run.folder import is_a_runs_config, require_writable
+from .run.outputs import leave_receipt, paths_within, require_free
 
 ENDINGS = (".jsonl", ".csv", ".parquet")
 
@@ -23,12 +26,15 @@ class Predictions(Callback):
     """Write one row for each row of the data, in the data's order.
 
     Args:
-        output: The file: JSON Lines, CSV or Parquet by its ending.
+        output: The file: JSON Lines, CSV or Parquet by its ending. It replaces only an unchanged file that was written
+            in this way.
+        keep: Files, folders or globs that must not be written to, beside the data's own.
     """
 
     stages: tuple[str, ...] = ("predict",)
 
-    def __init__(self, output: str | Path) -> None:
+    def __init__(self, output: str | Path, keep: Sequence[str] = ()) -> None:
+        self.keep = keep
         self.output = Path(output).expanduser()
         require(self.output.suffix.lower() in ENDINGS, f"output: {output} must end in one of {listing(ENDINGS)}.")
         self._frames: list[pd.DataFrame] = []
@@ -37,12 +43,9 @@ class Predictions(Callback):
         """Find out now, not after the work, whether the file can be written."""
         if stage not in self.stages or not trainer.is_global_zero:
             return
-        source = getattr(datamodule_of(trainer), "path", None)
-        require(
-            source is None or Path(source).expanduser().resolve() != self.output.resolve(),
-            f"output: {self.output} is the input, which would be lost. Choose another file.",
-        )
-        require(not self.output.is_dir(), f"output: {self.output} is a folder. Name a file.")
+        data = datamodule_of(trainer)
+        inputs = paths_within([getattr(data, name, None) for name in ("arguments", "path")])
+        require_free(self.output, [*inputs, *self.keep])
         require_writable(self.output.parent, "Name another place with --output.")
 
     def on_predict_batch_end(
@@ -66,8 +69,13 @@ class Predictions(Callback):
             self._write(pd.concat(frames))
 
     def _write(self, table: pd.DataFrame) -> None:
+        if is_a_runs_config(self.output.with_name("config.yaml")):  # the run's folder holds no key
+            table = table.assign(
+                **{name: table[name].map(redacted) for name in table.select_dtypes(["object", "string"])}
+            )
         with replacing(self.output) as scratch:
             _write(table.sort_values("row"), scratch, self.output.suffix.lower())
+        leave_receipt(self.output)
         log.info(f"Wrote {len(table):,} rows to {self.output}")
 
 

@@ -10,11 +10,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.lightning_internals import is_trial
 from litpolicy.lightning_modules.core.placement import rows_per_update
-from litpolicy.runtime.formats import VERSIONS, replacing, without_secrets, write_json
+from litpolicy.runtime.formats import VERSIONS, replacing, write_json
+from litpolicy.runtime.redaction import redacted
+from litpolicy.runtime.secrets import known_keys, public, public_config
 from litpolicy.runtime.types import Json
 
 from .reporting.csv_files import write_csv
 from .reporting.page import write_page
+from .reporting.summary import setback
 from .run.export_files import REPORT, is_already_tested
 from .run.folder import folder_of
 
@@ -62,11 +65,14 @@ class Report(Callback):
         arguments = {"model": module.arguments, "data": data.arguments}
         seconds = list(module.clock.update_seconds)[1:]
         account = data.account()
+        results = record.final_results()
+        worse = setback(results, data)
         return {
             "format_version": VERSIONS["report"],
+            "worse_than_before": worse is not None,
             "algorithm": type(module).__name__,
-            "config": without_secrets(self.config or arguments),
-            "dataset": data.describe(),
+            "config": public_config(self.config or arguments, known_keys(type(module), type(data))),
+            "dataset": redacted(public(data.describe())),
             "input": account and account.as_json(),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": trainer.world_size,
@@ -78,6 +84,6 @@ class Report(Callback):
             "skipped_updates": record.skipped_updates,
             "seconds_per_update": statistics.median(seconds) if seconds else None,
             "training_time_seconds": record.training_seconds,
-            "warnings": [*data.warnings, *module.warnings],
-            "results": record.final_results(),
+            "warnings": redacted([*filter(None, [worse]), *data.warnings, *module.warnings]),
+            "results": results,
         }

@@ -1,12 +1,14 @@
 """The commands that take a config: LightningCLI in subclass mode, from the arguments to a `Job`."""
 
 import copy
-import os
+import pkgutil
 import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import yaml
+from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
@@ -19,15 +21,17 @@ from litpolicy.datamodules.text.base import TextRows
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.lightning_internals import CommandsCLI, starts_processes_as_commands
-from litpolicy.runtime.formats import VERSIONS, without_secrets
+from litpolicy.runtime.formats import VERSIONS
+from litpolicy.runtime.secrets import known_keys, usable
 from litpolicy.runtime.types import Json
+from litpolicy.tasks.user_code.importing import search_in
 
-from .arguments import prepare
+from .arguments import Prepared, prepare
 from .configs import SHIPPED
 from .export import LOADING_TRAINER, export
 from .job import Job
+from .jsonargparse_internals import leaving_entries_alone
 from .parser import Parser
-from .run_paths import relocate, starting_folders
 from .trainer import TRAINER_DEFAULTS, make_trainer
 from .usage import ABOUT, CONFIG_COMMANDS, EXAMPLES
 
@@ -38,15 +42,17 @@ class Commands(CommandsCLI):
     model: Algorithm
     datamodule: Data
 
+    @leaving_entries_alone()
     def __init__(self, arguments: list[str]) -> None:
-        arguments, self._configs = prepare(arguments, CONFIG_COMMANDS)
+        prepared = prepare(arguments, CONFIG_COMMANDS)
+        self._configs = prepared.configs
         named = {name: about for name, about in CONFIG_COMMANDS.items() if name in arguments[:1]}
         self.commands = named or CONFIG_COMMANDS  # each command's parser takes time to make
-        self._extend_import_path()
+        _extend_import_path(prepared)
         super().__init__(
             Algorithm,
             Data,
-            args=arguments,
+            args=prepared.arguments,
             subclass_mode_model=True,
             subclass_mode_data=True,
             parser_class=Parser,
@@ -57,14 +63,6 @@ class Commands(CommandsCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-
-    def _extend_import_path(self) -> None:
-        """Let `--model mine.Mine` find mine.py: in the working folder, beside a config, or where its run started."""
-        folders = [Path()]
-        folders += [file.parent for file in self._configs if file.parent != SHIPPED]
-        for file, content in self._configs.items():
-            folders += starting_folders(file, content)
-        sys.path += [folder for folder in map(os.path.abspath, folders) if folder not in sys.path]
 
     # Parsing
 
@@ -102,7 +100,7 @@ class Commands(CommandsCLI):
         add(
             "--working_folder",
             type=str | None,
-            help="Where a run was started, as its config.yaml records. Paths that are not here are looked for there.",
+            help="Where a run was started, as its config.yaml records. Its relative paths are meant from there.",
         )
         parser.add_lightning_class_args(EarlyStopping, "early_stopping")
         parser.add_lightning_class_args(Checkpoints, "checkpoints")
@@ -111,26 +109,28 @@ class Commands(CommandsCLI):
     # Making the objects
 
     def instantiate_classes(self) -> None:
-        """Name the run, find its files, and then make its objects."""
+        """Name the run, and make its objects. The config keeps each `${env:NAME}` as it is written."""
         settings = self.config[self.subcommand]
         settings.name = settings.name or self._default_name()
         require(not re.search(r"[/\\]|^\.+$", settings.name), f"name: '{settings.name}' must be a plain folder name.")
-        given_folder = {"working_folder": settings.working_folder} if settings.working_folder else {}
-        for file, content in self._configs.items():
-            relocate(settings, content, starting_folders(file, content | given_folder))
         if self.subcommand == "export":
             vars(settings.trainer).update(LOADING_TRAINER)
+        written = self.config
+        self.config = written.clone()
+        _read_variables(self.config[self.subcommand])
         try:
             super().instantiate_classes()
         except ValueError as error:
             raise _usage_error_behind(error) or error from None
+        finally:
+            self.config = written
         if isinstance(self.datamodule, TextRows):
             self.datamodule.split_version = settings.split_version
 
     def _default_name(self) -> str:
         """Name a run after its first config file, or else after its algorithm."""
         if self._configs:
-            return next(iter(self._configs)).stem
+            return self._configs[0].stem
         class_path: str = self.config[self.subcommand].model.class_path
         return class_path.rpartition(".")[2].lower()
 
@@ -150,7 +150,7 @@ class Commands(CommandsCLI):
             early_stopping=objects.early_stopping,
             export=objects.export,
             config=self._resolved_config(),
-            runs=Runs(root / settings.name, list(self._configs)),
+            runs=Runs(root / settings.name, self._configs),
             ckpt_path=settings.ckpt_path,
             output=settings.output,
         )
@@ -168,8 +168,8 @@ class Commands(CommandsCLI):
         command = str(self.subcommand)
         config: Json = yaml.safe_load(self.parser_of(command).dump(self.config[command], skip_none=False))
         del config["ckpt_path"], config["output"], config["rows"]  # running the config again starts afresh
-        del config["working_folder"]  # only config.yaml has it: the report may be uploaded
-        return without_secrets({key: config[key] for key in ("format_version", "name", *config)})
+        del config["working_folder"]  # only config.yaml has it
+        return {key: config[key] for key in ("format_version", "name", *config)}
 
     # Running
 
@@ -192,7 +192,7 @@ class Commands(CommandsCLI):
                 elif name == "preview":
                     job.preview(rows)
                 elif name == "export":
-                    export(job, list(self._configs))
+                    export(job)
                 elif name == "predict":
                     job.predict()
                 else:
@@ -205,6 +205,30 @@ class Commands(CommandsCLI):
             raise UsageError(f"trainer: {brief(error, 400)}") from error
         finally:
             job.runs.release(discard=is_mistake and trainer.global_step == 0)
+
+
+def _extend_import_path(prepared: Prepared) -> None:
+    """Let `--model mine.Mine` find mine.py: where a stored run was started, here, or beside a config."""
+    search_in(Path.cwd())
+    for folder in prepared.starting_folders:
+        search_in(folder)
+    beside = [str(file.parent.absolute()) for file in prepared.configs if file.parent != SHIPPED]
+    sys.path += [folder for folder in beside if folder not in sys.path]
+
+
+def _read_variables(settings: Namespace) -> None:
+    """Read each `${env:NAME}` in the arguments of the classes that the parser makes. Our own keys take none."""
+    for key, value in vars(settings.trainer).items():
+        for entry in value if isinstance(value, list) else [value]:
+            _read_variables_of(f"trainer.{key}", entry, ())
+    for section in ("model", "data"):
+        _read_variables_of(section, settings[section], known_keys(pkgutil.resolve_name(settings[section].class_path)))
+
+
+def _read_variables_of(key: str, entry: object, known: Collection[str]) -> None:
+    if isinstance(entry, Namespace):
+        for arguments in (vars(entry.get("init_args") or Namespace()), entry.get("dict_kwargs") or {}):
+            arguments.update(usable(key, {name: value for name, value in arguments.items() if name not in known}))
 
 
 def _usage_error_behind(error: BaseException | None) -> UsageError | None:

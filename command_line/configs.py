@@ -51,10 +51,17 @@ def read_config(file: Path, name: str) -> tuple[str, Json]:
     require(isinstance(content, dict), f"{name} must hold keys such as model, data and trainer.")
     empty = [key for key in SECTIONS if content.get(key, {}) is None]
     require(not empty, f"{name}: {listing(empty)} has nothing under it. Remove that line, or indent its keys.")
+    dotted = [key for key in content if "." in str(key) and str(key).partition(".")[0] in content]
+    require(not dotted, f"{name}: {listing(dotted)} stands beside its section. Move it under that section.")
     if content.get("format_version", VERSIONS["config"]) != VERSIONS["config"]:
         upgrade("config", content, name)
-        text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        text = as_yaml(content)
     return text + "\n", content
+
+
+def as_yaml(content: Json) -> str:
+    """Write a config's content as text for the parser."""
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 class _Loader(yaml.SafeLoader):

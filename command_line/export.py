@@ -1,19 +1,19 @@
 """The `export` command: write any checkpoint as an export, without training and without changing its run."""
 
-import re
-import shlex
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from litpolicy.callbacks.reporting.model_card import Weights, model_card
+from litpolicy.callbacks.run import hub
 from litpolicy.callbacks.run.export_files import CARD, REPORT, sealed, stored_report
 from litpolicy.callbacks.run.folder import Runs, require_writable
+from litpolicy.callbacks.run.upload_files import files_in, stage_upload
 from litpolicy.errors import UsageError, require
 from litpolicy.lightning_modules.core.checkpoint_files import BEST, read_checkpoint
 from litpolicy.lightning_modules.core.record import Record
+from litpolicy.runtime.formats import write_json
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 
@@ -34,24 +34,27 @@ LOADING_TRAINER = {
 }
 
 
-def export(job: Job, configs: list[Path]) -> None:
-    """Write the checkpoint that the job names to its output folder. `configs` are the files that it was given."""
+def export(job: Job) -> None:
+    """Write the checkpoint that the job names to its output folder."""
     require(job.output, "export needs a folder to write to, as in: --output policy")
     folder = Path(str(job.output)).expanduser()
     _require_empty(folder)
-    checkpoint = _checkpoint(job.runs, job.ckpt_path, configs)
+    checkpoint = _checkpoint(job.runs, job.ckpt_path)
     run = checkpoint.parent.parent
     report = stored_report(run) if checkpoint.parent.name == "checkpoints" else {}
     with _filling(folder) as scratch:
         weights = _weights_in(checkpoint, report)
         job.trainer.predict(job.model, datamodule=job.data, ckpt_path=checkpoint, weights_only=True)
         job.model.export(scratch, merge_lora=job.export.merge_lora)
+        written = files_in(scratch)
         (scratch / CARD).write_text(sealed(model_card(job.model, weights)), "utf-8")
         if weights.has_report:
-            shutil.copyfile(run / REPORT, scratch / REPORT)
+            write_json(scratch / REPORT, report)
     log.info(f"Exported update {weights.update:,} from {checkpoint} to {folder}")
     if job.export.repo_id:
-        command = shlex.join(["hf", "upload", job.export.repo_id, str(folder), *["--private"] * job.export.private])
+        card = model_card(job.model, weights, for_upload=True)
+        staged = stage_upload(folder, written, job.model, card, report if weights.has_report else {})
+        command = hub.upload_command(staged, job.export.repo_id, private=job.export.private)
         log.info(f"Only fit uploads to export.repo_id. To put these weights there instead, run:\n  {command}")
 
 
@@ -60,12 +63,8 @@ def _require_empty(folder: Path) -> None:
     require(not any(folder.glob("*")), f"output: {folder} is not empty. Name a new or empty folder.")
 
 
-def _checkpoint(runs: Runs, asked: str | None, configs: list[Path]) -> Path:
+def _checkpoint(runs: Runs, asked: str | None) -> Path:
     """Find the very checkpoint that is asked for. Neither another one nor another run's stands in for it."""
-    if runs.selected is None and asked in (None, "best", "last"):
-        for config in configs:
-            is_a_runs = config.name == "config.yaml" and re.fullmatch(r"version_\d+", config.resolve().parent.name)
-            require(not is_a_runs, f"{config.parent} has no checkpoint yet. Train it with fit --ckpt_path last.")
     checkpoint = runs.weights(asked)
     if checkpoint is None:
         raise UsageError("export needs trained weights. Give --config RUN/config.yaml, or --ckpt_path.")

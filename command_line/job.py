@@ -11,8 +11,9 @@ from lightning.pytorch import Callback, Trainer
 from litpolicy.callbacks import EarlyStopping, Export, Predictions, Report
 from litpolicy.callbacks.loggers.tensorboard import RunLogger
 from litpolicy.callbacks.predictions import ScoredRows
-from litpolicy.callbacks.reporting.summary import headline, summary, where_to_look
+from litpolicy.callbacks.reporting.summary import headline, setback, summary, where_to_look
 from litpolicy.callbacks.run.folder import Runs, on_main_process
+from litpolicy.callbacks.run.outputs import PREDICTIONS
 from litpolicy.callbacks.run.processes import announce_automatic_devices
 from litpolicy.callbacks.save_config import SaveConfig
 from litpolicy.datamodules.base import Data
@@ -23,13 +24,15 @@ from litpolicy.lightning_modules.core.lightning_internals import attach, callbac
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 
+from .run_paths import data_of_run
+
 
 @dataclass(frozen=True)
 class Job:
     """The objects of one command.
 
     Attributes:
-        config: Every setting, as `config.yaml` records it.
+        config: Every setting, secrets included.
         runs: The runs of this job's name.
         ckpt_path: The flag of that name.
         output: The flag of that name.
@@ -76,7 +79,7 @@ class Job:
         self.train(folder, checkpoint)
         self._show_results()
         log.info(where_to_look(folder))
-        self.export.upload()
+        self.export.upload(self.model)
 
     def train(self, folder: Path | None, checkpoint: Path | None) -> None:
         """Train in a run folder, from a checkpoint if there is one, and then test."""
@@ -113,7 +116,11 @@ class Job:
     def _show_results(self) -> None:
         record = self.model.record
         kept = f"; kept update {record.best_update:,}" if record.best_update else ""
-        log.info(f"\nTrained for {self.trainer.global_step:,} updates{kept}.")
+        log.info("")
+        worse = setback(record.final_results(), self.data)
+        if worse:
+            log.warning(worse)
+        log.info(f"Trained for {self.trainer.global_step:,} updates{kept}.")
         log.info(summary(record.final_results(), ("val", "test"), self.data))
         log.info(headline(record.final_results(), self.data))
 
@@ -121,10 +128,12 @@ class Job:
 
     def score(self, split: str) -> None:
         """Score a run's weights on `val` or `test`."""
+        checkpoint = self._weights()
         if self.output is not None:
-            self._add(ScoredRows(self.output))
+            run = _run_of(checkpoint)
+            self._add(ScoredRows(self.output, data_of_run(run) if run else ()))
         evaluate = self.trainer.validate if split == "val" else self.trainer.test
-        evaluate(self.model, datamodule=self.data, ckpt_path=self._weights(), weights_only=True, verbose=False)
+        evaluate(self.model, datamodule=self.data, ckpt_path=checkpoint, weights_only=True, verbose=False)
         results = self.model.record.final_results()
         require(results[split], f"There is no {split} split to score. Set data.{split}_fraction.")
         log.info(summary(results, (split,), self.data))
@@ -134,9 +143,8 @@ class Job:
         # What a task has found only grows, so its last checkpoint has the best of it.
         takes_the_last = getattr(self.data, "predicts_alone", False) and self.runs.selected is not None
         checkpoint = self._weights("last" if takes_the_last else None)
-        is_in_a_run = checkpoint is not None and checkpoint.parent.name == "checkpoints"
-        run = checkpoint.parent.parent if checkpoint and is_in_a_run else Path()
-        self._add(Predictions(self.output or run / "predictions.jsonl"))
+        run = _run_of(checkpoint)
+        self._add(Predictions(self.output or (run or Path()) / PREDICTIONS, data_of_run(run) if run else ()))
         self.trainer.predict(
             self.model, datamodule=self.data, ckpt_path=checkpoint, weights_only=True, return_predictions=False
         )
@@ -156,3 +164,8 @@ class Job:
 
     def _add(self, *callbacks: Callback) -> None:
         callbacks_of(self.trainer)[:0] = callbacks
+
+
+def _run_of(checkpoint: Path | None) -> Path | None:
+    """Find the folder of the run that a checkpoint lies in."""
+    return checkpoint.parent.parent if checkpoint is not None and checkpoint.parent.name == "checkpoints" else None

@@ -9,7 +9,6 @@ model:
       r: 16
       alpha: 32
     warmup_steps: 5
-    max_new_tokens: 32
 data:
   class_path: litpolicy.datamodules.PairData
   init_args:
@@ -23,3 +22,5 @@ trainer:
   val_check_interval: 20
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 5
+for_demo_data:  # until data.path is set
+  model.max_new_tokens: 32

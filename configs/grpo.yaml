@@ -12,7 +12,6 @@ model:
     lr_decay: constant
     num_generations: 8
     temperature: 0.8
-    max_new_tokens: 64
 data:
   class_path: litpolicy.datamodules.SQLData
   init_args:
@@ -24,3 +23,5 @@ trainer:
   val_check_interval: 20
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 5
+for_demo_data:  # until data.path is set
+  model.max_new_tokens: 64

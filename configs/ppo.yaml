@@ -11,7 +11,6 @@ model:
     temperature: 0.7
     ppo_epochs: 2
     kl_coef: 0.05
-    max_new_tokens: 32
 data:
   class_path: litpolicy.datamodules.SymbolicData
   init_args:
@@ -19,7 +18,6 @@ data:
     search: true
     control: true
     repeat_cost: 0.2  # PPO would otherwise settle on its first good answer
-    batch_size: 64
     max_val_rows: 32
     max_test_rows: 64
 trainer:
@@ -27,5 +25,7 @@ trainer:
   val_check_interval: 12
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 2
-early_stopping:
-  monitor: val/sampled_reward  # with a single prompt, val/reward would judge a single greedy answer
+for_this_task:  # until another class of data is chosen
+  model.max_new_tokens: 32
+  data.batch_size: 64
+  early_stopping.monitor: val/sampled_reward  # with a single prompt, val/reward would judge a single greedy answer

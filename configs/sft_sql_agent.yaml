@@ -9,7 +9,6 @@ model:
     lr: 1.0e-4
     lr_decay: constant
     warmup_steps: 2
-    max_new_tokens: 80
     evaluate_before: false
     val_answers: 40
     test_answers: 32
@@ -17,7 +16,6 @@ data:
   class_path: litpolicy.datamodules.SQLAgentData
   init_args:
     batch_size: 8
-    test_fraction: 0.3
     max_val_rows: 40
     max_test_rows: 32
 trainer:
@@ -25,3 +23,6 @@ trainer:
   val_check_interval: 8
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 4
+for_demo_data:  # until data.path is set
+  model.max_new_tokens: 80
+  data.test_fraction: 0.3

@@ -8,7 +8,6 @@ model:
     lr: 2.0e-4
     lr_decay: linear
     warmup_steps: 3
-    max_new_tokens: 32
 data:
   class_path: litpolicy.datamodules.SymbolicData
   init_args:
@@ -18,3 +17,5 @@ trainer:
   val_check_interval: 24
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 8
+for_this_task:  # until another class of data is chosen
+  model.max_new_tokens: 32

@@ -13,15 +13,11 @@ model:
     lr_decay: constant
     num_generations: 8
     temperature: 0.8
-    max_new_tokens: 80
-    max_turns: 4
     eval_generations: 0
-    pass_reward: 1.0  # each of the two rewards is worth half
 data:
   class_path: litpolicy.datamodules.SQLAgentData
   init_args:
     batch_size: 4
-    test_fraction: 0.3
     max_val_rows: 40
     max_test_rows: 128
 trainer:
@@ -29,3 +25,9 @@ trainer:
   val_check_interval: 15
   check_val_every_n_epoch: null  # count the interval across epochs
   log_every_n_steps: 5
+for_this_task:  # until another class of data is chosen
+  model.max_turns: 4
+  model.pass_reward: 1.0  # each of the two rewards is worth half
+for_demo_data:  # until data.path is set
+  model.max_new_tokens: 80
+  data.test_fraction: 0.3

@@ -1,25 +1,20 @@
-"""How stored files are written: versioned, strict, without secrets and never half done."""
+"""How stored files are written: versioned, strict and never half done."""
 
 import json
 import math
 import os
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
 
 from litpolicy.errors import require
 
 from .types import Json
 
-T = TypeVar("T")
-
 # Raise one only together with a migration, and a test that opens a file of every earlier version.
 VERSIONS = {"config": 2, "checkpoint": 2, "export": 2, "report": 2, "rollouts": 1, "shards": 1, "splits": 2}
-_SECRET = re.compile(r"(^|_)(api_?key|password|secret)$|^((hf|hub|auth|use_auth|access|api)_)?token$", re.IGNORECASE)
 
 
 def check_version(kind: str, found: object, source: object) -> None:
@@ -32,12 +27,17 @@ def check_version(kind: str, found: object, source: object) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, which takes its place only once fully written."""
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes its place only once fully written.
+
+    Only its owner can ever read a `private` file.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     scratch.unlink(missing_ok=True)
     try:
+        if private:
+            scratch.touch(0o600)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
@@ -64,18 +64,6 @@ def checksum(path: Path) -> int:
         for part in iter(partial(file.read, 1 << 22), b""):
             found = zlib.crc32(part, found)
     return found
-
-
-def without_secrets(config: T) -> T:
-    """Return a copy of a config in which keys such as a logger's `api_key` are null."""
-    if isinstance(config, dict):
-        cleaned = {key: None if _SECRET.search(str(key)) else without_secrets(value) for key, value in config.items()}
-        if "json_schema" in config:  # its keys name an answer's fields, which may well include a password
-            cleaned["json_schema"] = config["json_schema"]
-        return cast(T, cleaned)
-    if isinstance(config, list | tuple):
-        return cast(T, [without_secrets(item) for item in config])
-    return config
 
 
 def write_json(path: Path, content: Json) -> None:

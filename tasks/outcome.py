@@ -1,9 +1,15 @@
 """A run's held-out results, as a task is given them to put into words."""
 
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Json, Metrics
+
+SPLIT_NAMES = {"test": "test", "val": "validation"}
+ROUNDING = 1e-3  # a relative change that other hardware can explain
+CLEAR = 2.0  # standard errors
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,11 @@ class Outcome:
     @classmethod
     def of(cls, results: Json) -> "Outcome":
         """Take the test results of a report, or else those of validation."""
-        split = "test" if results["test"] else "val"
+        return cls.on("test" if results["test"] else "val", results)
+
+    @classmethod
+    def on(cls, split: str, results: Json) -> "Outcome":
+        """Take a report's results on one split."""
         return cls(split, results[split], results.get(f"{split}_before", {}), results.get("baselines", {}), results)
 
     def change(self, metric: str, label: str | None = None) -> str:
@@ -36,3 +46,39 @@ class Outcome:
         if metric in self.before:
             return f"{label} went from {number(self.before[metric])} before training to {number(self.scores[metric])}"
         return f"{label} is {number(self.scores[metric])}"
+
+    def rise(self, metric: str) -> float:
+        """Measure how far a metric rose, in standard errors of its change. It is infinite where that has none."""
+        before, after = self.before[metric], self.scores[metric]
+        if math.isclose(before, after, rel_tol=ROUNDING, abs_tol=1e-9):
+            return 0.0
+        error = self.results.get("changes", {}).get(self.split, {}).get(metric, {}).get("standard_error")
+        return (after - before) / error if error else math.copysign(math.inf, after - before)
+
+    def has_both(self, metric: str) -> bool:
+        """Whether a metric was measured both before and after training."""
+        return all(scores.get(metric) is not None for scores in (self.before, self.scores))
+
+
+def decline(results: Json, metrics: Sequence[str], minimised: Collection[str]) -> str | None:
+    """Say how the held-out scores fell over training, if they fell by more than chance explains.
+
+    The first of the metrics that has moved decides. It has moved if the splits agree on the direction and one of them
+    is a standard error away, or if one split is clearly away and the other not clearly on the other side.
+    """
+    for metric in metrics:
+        outcomes = [Outcome.on(split, results) for split in SPLIT_NAMES]
+        outcomes = [outcome for outcome in outcomes if outcome.has_both(metric)]
+        gains = [outcome.rise(metric) * (-1 if metric in minimised else 1) for outcome in outcomes]
+        gains = [-math.inf if math.isnan(gain) else gain for gain in gains]  # the weights have blown up
+        if _shows_a_rise(gains):
+            return None
+        if _shows_a_rise([-gain for gain in gains]):
+            shown = next(outcome for outcome, gain in zip(outcomes, gains, strict=True) if gain < 0)
+            return f"on the {SPLIT_NAMES[shown.split]} split, {shown.change(metric)}"
+    return None
+
+
+def _shows_a_rise(gains: list[float]) -> bool:
+    lowest, highest = min(gains, default=0), max(gains, default=0)
+    return (lowest > 0 and highest > 1) or (lowest > -CLEAR and highest > CLEAR)

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.markup import code, table
+from litpolicy.runtime.messages import counted
+from litpolicy.runtime.redaction import redacted
+from litpolicy.runtime.secrets import public
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
-from .summary import held_out
+from .summary import held_out, setback
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,11 @@ class Weights:
     has_report: bool
 
 
-def model_card(module: Algorithm, weights: Weights | None = None) -> str:
-    """Say what was trained on what, how it scored, and how to use it. Without `weights`, they are the kept ones."""
+def model_card(module: Algorithm, weights: Weights | None = None, *, for_upload: bool = False) -> str:
+    """Say what was trained on what, how it scored, and how to use it. Without `weights`, they are the kept ones.
+
+    A card `for_upload` has neither the data's path nor the warnings, which may name files and quote rows.
+    """
     name = type(module).__name__
     if weights is None:
         update = module.record.best_update or module.global_step
@@ -37,13 +43,17 @@ def model_card(module: Algorithm, weights: Weights | None = None) -> str:
             update, module.data.describe()["source"], module.record.final_results(), warnings, has_report=True
         )
     results = weights.results
-    details = "`train_report.json` has every setting."
+    source = None if for_upload else redacted(public(weights.source))
+    worse = setback(results, module.data)
+    warnings = [redacted(warning) for warning in weights.warnings if warning != worse]
+    details = f"`train_report.json` has every {'score' if for_upload else 'setting'}."
     if not weights.has_report:
         details = "They are exported from a checkpoint, and have not been scored on the test split."
     parts = [
         f"---\ntags:\n- litpolicy\n- {name.lower()}\n---",
         f"# {name} policy",
-        f"Trained with litpolicy on {code(weights.source)}." if weights.source else "Trained with litpolicy.",
+        *([f"**{worse}**"] if worse else []),
+        f"Trained with litpolicy on {code(source)}." if source else "Trained with litpolicy.",
         f"These are the weights of update {weights.update:,}. {details}",
         "## Use",
         module.usage().strip(),
@@ -52,8 +62,10 @@ def model_card(module: Algorithm, weights: Weights | None = None) -> str:
     if splits:
         parts += ["## Held-out results", _scores(results, splits)]
         parts += [code(remark) for remark in module.data.remarks(Outcome.of(results))]
-    if weights.warnings:
-        parts += ["## Warnings", "\n".join(f"- {code(warning)}" for warning in weights.warnings)]
+    if warnings and for_upload:
+        parts += ["## Warnings", f"The run gave {counted(len(warnings), 'warning')}, which its own report lists."]
+    elif warnings:
+        parts += ["## Warnings", "\n".join(f"- {code(warning)}" for warning in warnings)]
     return "\n\n".join(parts) + "\n"
 
 

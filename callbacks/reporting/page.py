@@ -11,11 +11,12 @@ import jinja2
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.messages import number
+from litpolicy.runtime.redaction import redacted
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
 from .curves import curve_pictures
-from .summary import headline, remarks, score_table
+from .summary import headline, remarks, score_table, setback
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,14 +34,15 @@ def write_page(folder: Path, report: Json, module: Algorithm, command: str | Non
     page = _template().render(
         report=report,
         title=report["config"].get("name") or report["algorithm"],
+        setback=setback(results, module.data),
         headline=headline(results, module.data),
         table=score_table(results, splits, module.data),
         remarks=remarks(results, module.data),
-        moved=record.details_of(Outcome.of(results).split).get("moved", {}),
+        moved=redacted(record.details_of(Outcome.of(results).split).get("moved", {})),
         curves=curve_pictures(record.history, monitor, record.best_update),
         pictures=pictures,
         account=module.data.account(),
-        examples=record.examples.get("test") or record.examples.get("val") or [],
+        examples=redacted(record.examples.get("test") or record.examples.get("val") or []),
         command=command,
     )
     with replacing(folder / "report.html") as scratch:

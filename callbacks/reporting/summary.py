@@ -6,7 +6,7 @@ from pathlib import Path
 from litpolicy.datamodules.base import Data
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.outcome import Outcome
+from litpolicy.tasks.outcome import Outcome, decline
 
 Table = list[list[str]]  # its first row is the header
 
@@ -19,6 +19,13 @@ def headline(results: Json, data: Data) -> str:
     if outcome.split == "test":
         return f"On the test split, {data.headline(outcome)}."
     return f"On the validation split, which also chose the weights, {data.headline(outcome)}."
+
+
+def setback(results: Json, data: Data) -> str | None:
+    """Say that the kept weights are worse than those that the run started from, if they are."""
+    metrics = [name for name in (data.headline_metric, "accuracy", "reward", "loss") if name]
+    found = decline(results, metrics, ("loss", *data.lower_is_better))
+    return found and f"This run ended worse than it began: {found}. Keep the starting model, and try a lower model.lr."
 
 
 def held_out(results: Json, splits: tuple[str, ...]) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.formats import finite
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Json
 
 REPORT = "train_report.json"
@@ -33,9 +34,11 @@ def is_weights(name: str) -> bool:
 def stored_report(run: Path) -> Json:
     """Read the report in a run folder. Without one, the result is empty."""
     try:
-        return dict(json.loads((run / REPORT).read_text("utf-8")))
+        report = dict(json.loads((run / REPORT).read_text("utf-8")))
+        upgrade("report", report, run / REPORT)
     except (OSError, ValueError):
         return {}
+    return report
 
 
 def is_already_tested(run: Path, module: Algorithm) -> bool:

@@ -15,6 +15,8 @@ from litpolicy.errors import UsageError, brief, require, summary_of
 from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, duplicate
 from litpolicy.runtime.messages import log
 
+from .export_files import stored_report
+
 T = TypeVar("T")
 
 
@@ -65,6 +67,11 @@ def require_writable(folder: Path, way_out: str) -> None:
         raise UsageError(f"Cannot write in {folder} ({error.strerror}). {way_out}") from error
 
 
+def is_a_runs_config(file: Path) -> bool:
+    """Whether a config lies in the folder of a run that has saved any weights."""
+    return file.name == "config.yaml" and any(file.with_name(name).is_dir() for name in ("checkpoints", "export"))
+
+
 class Runs:
     """The runs of one name.
 
@@ -75,8 +82,7 @@ class Runs:
 
     def __init__(self, root: Path, configs: list[Path]) -> None:
         self.root = root
-        own = [config.parent for config in configs if config.name == "config.yaml"]
-        self.selected = next((run for run in own if (run / "checkpoints").is_dir() or (run / "export").is_dir()), None)
+        self.selected = next((config.parent for config in configs if is_a_runs_config(config)), None)
         self._lock: BaseFileLock | None = None
         self._made: Path | None = None
 
@@ -92,6 +98,11 @@ class Runs:
             raise UsageError(f"ckpt_path={asked}: there is no run in {self.root}.")
         files = [run / "checkpoints" / f"{name}.ckpt" for name in (asked or "best", "last")]
         require(any(file.is_file() for file in files), f"{run} has no checkpoint. Train it, or use its export.")
+        report = {} if files[0].is_file() else stored_report(run)
+        require(
+            report.get("best_update") in (None, report.get("updates")),
+            f"{run} has no {BEST} any more. Its export has those weights; for the last ones, give --ckpt_path last.",
+        )
         return next(file for file in files if file.is_file())
 
     def open(self, asked: str | None) -> tuple[Path, Path | None]:

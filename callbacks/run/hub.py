@@ -55,7 +55,7 @@ def upload(folder: Path, repo_id: str) -> None:
     HfApi().upload_folder(repo_id=repo_id, folder_path=folder, delete_patterns=list(WEIGHTS), commit_message=message)
 
 
-def retry_command(folder: Path, repo_id: str, *, private: bool) -> str:
+def upload_command(folder: Path, repo_id: str, *, private: bool) -> str:
     """Write the shell line that uploads the folder."""
     return shlex.join(["hf", "upload", repo_id, str(folder), ".", *(["--private"] if private else [])])
 

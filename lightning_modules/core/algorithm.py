@@ -24,6 +24,8 @@ from litpolicy.runtime.arguments import constructor_arguments
 from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.redaction import redacted, remember_texts
+from litpolicy.runtime.secrets import known_keys, public_arguments, require_whole
 from litpolicy.runtime.seeds import derive_seed, run_seed
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
@@ -82,8 +84,10 @@ class Algorithm(LightningModule):
         self.allow_changed_data = False
         self.seed = run_seed()
         self.arguments: Json = {}
-        given = constructor_arguments(self)
-        self.remember_arguments({key: value for key, value in given.items() if key not in self.code_arguments})
+        given = {key: value for key, value in constructor_arguments(self).items() if key not in self.code_arguments}
+        require_whole("model", given)
+        remember_texts({key: given[key] for key in given.keys() - known_keys(type(self))})
+        self.remember_arguments(given)
         self.train_means = Means([*self.metric_names, "grad_norm"])
         self.eval_means = Means(self.metric_names)
         self.record = Record()
@@ -193,6 +197,11 @@ class Algorithm(LightningModule):
         """Record constructor arguments for the report, for checkpoints, and for a subclass that looks them up."""
         self.arguments = self.arguments | arguments
         self.save_hyperparameters(arguments, logger=False)
+
+    @property
+    def hparams_initial(self) -> Json:
+        """What a stock Trainer gives its loggers, if a subclass calls `save_hyperparameters`."""
+        return public_arguments(self.arguments, known_keys(type(self)))
 
     def autocast(self) -> AbstractContextManager[None]:
         """Use the Trainer's precision, for a forward pass inside `update`."""
@@ -407,7 +416,10 @@ class Algorithm(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add the format version, the position and the record."""
+        """Add the format version, the position and the record, and take out what may be a secret."""
+        for key, owner in (("hyper_parameters", self), ("datamodule_hyper_parameters", self.data)):
+            if key in checkpoint:
+                checkpoint[key] = public_arguments(checkpoint[key], known_keys(type(owner)))
         self.record.warnings = list(self.warnings)
         checkpoint["litpolicy"] = {
             "format_version": VERSIONS["checkpoint"],
@@ -415,7 +427,7 @@ class Algorithm(LightningModule):
             "readers_version": READERS_VERSION,
             "fixed_settings": self.fixed_settings(),
             "position": asdict(self.position),
-            "record": asdict(self.record),
+            "record": redacted(asdict(self.record)),
             "update_seconds": list(self.clock.update_seconds),
             "shape": self._shape and asdict(self._shape),
             "validation_due": self.validation_due,

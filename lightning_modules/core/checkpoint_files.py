@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from litpolicy.errors import UsageError, brief, require
-from litpolicy.runtime.formats import replacing
+from litpolicy.runtime.formats import VERSIONS, replacing
 from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.process import hand_back_freed_memory
 from litpolicy.runtime.types import Checkpoint
@@ -55,10 +55,10 @@ def shards_of(checkpoint: Checkpoint) -> Shards | None:
     return None if facts is None else Shards(Path(facts["checkpoint"]), facts)
 
 
-def _intact(path: Path) -> Checkpoint | None:
+def _intact(path: Path, *, verify: bool = True) -> Checkpoint | None:
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
+            if verify and archive.testzip() is not None:
                 return None
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
     except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
@@ -77,6 +77,14 @@ def duplicate(source: Path, target: Path) -> None:
         shards.copy_beside(target)
     with replacing(target) as scratch:
         link_or_copy(source, scratch)
+
+
+def rewrite_outdated(folder: Path) -> None:
+    """Store a folder's checkpoints of an earlier format in today's, since they may hold what is no longer stored."""
+    for path in (folder / name for name in (BEST, LAST, PREVIOUS)):
+        checkpoint = _intact(path, verify=False)
+        if checkpoint and checkpoint["litpolicy"].get("format_version") != VERSIONS["checkpoint"] and _intact(path):
+            AtomicIO().save_checkpoint(read_checkpoint(path), path)
 
 
 def remove_unused_shards(folder: Path) -> None:

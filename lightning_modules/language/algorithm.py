@@ -32,6 +32,7 @@ from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.redaction import redacted
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
 from litpolicy.tasks.agents.columns import columns_read
 from litpolicy.tasks.agents.world import AgentSettings
@@ -446,7 +447,7 @@ class LanguageAlgorithm(HeldModel):
     def show_text(self, tag: str, markdown: str) -> None:
         """Log text to TensorBoard, the only logger that takes any."""
         if isinstance(self.logger, TensorBoardLogger):
-            self.logger.experiment.add_text(tag, markdown, self.global_step)
+            self.logger.experiment.add_text(tag, redacted(markdown), self.global_step)
 
     def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
         """Answer each row's prompt, unless the task makes its own predictions."""

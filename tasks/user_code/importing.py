@@ -17,7 +17,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, require, summarise
-from litpolicy.runtime.formats import without_secrets
+from litpolicy.runtime.redaction import remember_environment, remember_texts
+from litpolicy.runtime.secrets import name_of, public, usable
 from litpolicy.runtime.types import Json
 
 from .guard import as_failure, restoring_the_process, what_happened
@@ -29,9 +30,8 @@ if TYPE_CHECKING:
 def describe(entry: object) -> object:
     """Turn an entry into plain values, for a checkpoint or a report, which must hold neither code nor keys."""
     if isinstance(entry, str | dict):
-        return without_secrets(json.loads(json.dumps(entry, default=describe)))
-    named = entry if hasattr(entry, "__qualname__") else type(entry)
-    return f"{named.__module__}.{named.__qualname__}"
+        return public(json.loads(json.dumps(entry, default=name_of)))
+    return name_of(entry)
 
 
 def listed(entries: object) -> list[object]:
@@ -71,9 +71,11 @@ class Importer:
 
     def resolve(self, key: str, entry: object) -> tuple[object, Json]:
         """Return what an entry names, and its init_args. An object from Python stands for itself."""
+        remember_environment()
         if isinstance(entry, str):
             return self._imported(key, entry), {}
         if not isinstance(entry, dict):
+            remember_texts(entry)
             return entry, {}
         well_formed = isinstance(entry.get("class_path"), str) and set(entry) <= {"class_path", "init_args"}
         arguments = entry.get("init_args") or {}
@@ -83,7 +85,8 @@ class Importer:
         return target, arguments
 
     def constructor(self, key: str, kind: type, arguments: Json) -> Callable[[], object]:
-        """Bind a class to its init_args, which must fit it."""
+        """Bind a class to its init_args, which must fit it. Each `${env:NAME}` in them is read now."""
+        arguments = usable(f"{key}, {kind.__name__}", arguments)
         signature = inspect.signature(kind)
         if "tokenizer" in signature.parameters and "tokenizer" not in arguments:
             arguments = {**arguments, "tokenizer": self.tokenizer()}
@@ -106,7 +109,7 @@ class Importer:
                     self._modules[file] = _run_file(file)
                 module = self._modules[file]
             else:
-                _search_in(Path.cwd())
+                search_in(Path.cwd())
                 module = pkgutil.resolve_name(f"{where}:")
         except (ImportError, SyntaxError) as error:
             raise UsageError(f"{key}: {path} cannot be imported: {brief(error)}.") from error
@@ -118,7 +121,7 @@ class Importer:
 
 def _run_file(file: Path) -> ModuleType:
     """Import a file under a name of its own, so that a file called math.py or rewards.py shadows nothing."""
-    _search_in(file.parent)  # for the files beside it that it imports
+    search_in(file.parent)  # for the files beside it that it imports
     name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
@@ -129,7 +132,9 @@ def _run_file(file: Path) -> ModuleType:
     return module
 
 
-def _search_in(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def search_in(folder: Path) -> None:
+    """Let imports find a folder's modules: after the libraries, but before their namesakes in the current folder."""
+    here = [index for index, entry in enumerate(sys.path) if entry in ("", str(Path.cwd()))]
+    if str(folder) not in sys.path[: min(here, default=len(sys.path)) + 1]:
+        sys.path.insert(min(here, default=len(sys.path)), str(folder))
     importlib.invalidate_caches()

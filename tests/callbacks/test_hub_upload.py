@@ -7,13 +7,17 @@ from pathlib import Path
 import pytest
 
 from support.hub import READ_TOKEN, TOKEN
-from support.running import SMALL_IQL, fit, in_subprocess
+from support.running import SMALL_IQL, fit, in_subprocess, report
 
 UPLOAD = (*SMALL_IQL, "--export.repo_id=tester/policy")
 
 
-def files(run):
-    return {file.name: file.read_bytes() for file in (run / "export").iterdir()}
+def assert_uploaded(files, run):
+    """The model's files go as they are, with a card and the report's scores."""
+    exported = {file.name: file.read_bytes() for file in (run / "export").iterdir()}
+    assert files.keys() == exported.keys()
+    assert all(files[name] == exported[name] for name in files.keys() - {"README.md", "train_report.json"})
+    assert json.loads(files["train_report.json"])["results"] == report(run)["results"]
 
 
 def test_nothing_leaves_the_machine_unless_asked(hub):
@@ -25,7 +29,7 @@ def test_two_processes_make_one_private_commit_with_the_test_results(hub):
     output = in_subprocess("fit", *SMALL_IQL, "--export.repo_id=policy", "--trainer.devices=2")
     assert (hub.commits, hub.private) == (["tester/policy"], {"tester/policy": True})
     assert hub.requests.count("/api/repos/create") == 1
-    assert hub.files["tester/policy"] == files(Path("runs/iql/version_0"))
+    assert_uploaded(hub.files["tester/policy"], Path("runs/iql/version_0"))
     assert "verdict" in json.loads(hub.files["tester/policy"]["train_report.json"])["results"]
     assert TOKEN not in output.stdout + output.stderr
     assert not any(TOKEN.encode() in file.read_bytes() for file in Path("runs").rglob("*") if file.is_file())
@@ -47,14 +51,15 @@ def test_a_public_repository_must_be_asked_for(hub, refused):
     hub.add("tester/policy", {"adapter_config.json": b"{}", "notes.md": b"mine"})
     assert "is public" in refused("fit", *UPLOAD)
     run = fit(*UPLOAD, "--export.private=false")
-    assert hub.files["tester/policy"] == {**files(run), "notes.md": b"mine"}
+    assert hub.files["tester/policy"].pop("notes.md") == b"mine"
+    assert_uploaded(hub.files["tester/policy"], run)
 
 
-def test_a_failed_upload_keeps_the_export_and_its_command_retries(hub, capsys):
+def test_a_failed_upload_fails_the_command_keeps_the_export_and_can_be_retried(hub, refused):
     hub.refuse_commits = True
-    run = fit(*UPLOAD)
+    message = refused("fit", *UPLOAD, status=1)
     assert hub.commits == []
-    program, *arguments = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    program, *arguments = shlex.split(message.splitlines()[-1])
     hub.refuse_commits = False
     subprocess.run([Path(sys.executable).with_name(program), *arguments], check=True, timeout=120)
-    assert hub.files["tester/policy"] == files(run)
+    assert_uploaded(hub.files["tester/policy"], Path("runs/iql/version_0"))

@@ -87,7 +87,8 @@ def test_a_stored_run_is_exported_as_it_was_then_on_any_hardware(stored, run):
 
 def test_nothing_is_uploaded_over_the_runs_own_export(stored, hub, capsys):
     export("iql", "policy", "--export.repo_id=tester/policy")
-    assert "hf upload tester/policy policy --private" in capsys.readouterr().out
+    assert "hf upload tester/policy .policy.upload . --private" in capsys.readouterr().out
+    assert Path(".policy.upload/model.safetensors").read_bytes() == Path("policy/model.safetensors").read_bytes()
     assert not hub.requests
 
 

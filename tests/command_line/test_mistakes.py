@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from litpolicy.runtime.formats import without_secrets
+from litpolicy.runtime.secrets import without_secrets
 from support import logs
 from support.markets import table
 from support.models import chats, write_rows
@@ -147,4 +147,5 @@ def test_help(capsys, arguments, expected):
 def test_secrets_are_kept_out_of_a_stored_config():
     config = {"logger": [{"init_args": {"api_key": "k", "token": "t"}}], "max_new_tokens": 3, "eos_token": "x"}
     expected = {"logger": [{"init_args": {"api_key": None, "token": None}}], "max_new_tokens": 3, "eos_token": "x"}
-    assert without_secrets(config) == expected
+    nulled = ["logger.0.init_args.api_key", "logger.0.init_args.token"]
+    assert without_secrets(config) == expected | {"nulled": nulled}

@@ -37,7 +37,7 @@ def test_without_a_runs_weights_a_command_says_that_the_model_is_untrained(capsy
     shutil.copy(RUN / "config.yaml", "copy.yaml")
     training_line = [flag for flag in job("sft")[1:] if "ckpt_path" not in flag]
     for flags, untrained in (
-        (["--config=copy.yaml"], True),
+        (["--config=copy.yaml"], False),
         (training_line, True),
         (["--config=copy.yaml", "--ckpt_path=best"], False),
         ([f"--config={RUN}/config.yaml"], False),
