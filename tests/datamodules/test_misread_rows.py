@@ -109,6 +109,7 @@ def judged(winners, names=("response_1", "response_2"), column="winner"):
         ([1.0, 0.0], [1, 0], ["first", "second"]),
         ([0, 1] * 3 + [2], [0, 1, 2], ["first", "second"] * 3),
         ([1, -1, 2, 0], [-3, 3], ["second", "first", "second"]),
+        (["(1)", "2", "n/a"], [-3, 3], ["first", "second"]),
         ([1.97, "1,02", 1.5], [1, 2], ["second", "first"]),
         ([True, False], [True, False], ["first", "second"]),
         (["Right", "left", "tie", None], ["left", "right"], ["second", "first"]),

@@ -48,6 +48,7 @@ _OVERRULED = Remark("their rejected answer is rated above the chosen one, which 
 _BEYOND = Remark(
     "their winner lies outside data.winner_values, and counts for the nearer value", "A third value there names a tie."
 )
+_NO_WINNER = ("nan", "na", "n_a", "null")  # what tables write in an empty cell
 _TIE_COLUMNS = ("tie", "is_tie", "winner_tie")
 _MAY_BE_THE_WINNER = re.compile(
     r"winner|prefer|label|choice|better|best|chosen|select|vote|verdict|(?:^|_)(?:wins?|won)\b"
@@ -206,7 +207,7 @@ class PairReader(RowReader):
         self.read.update(ties)
         if any(is_good(self._cells[name]) for name in ties):
             return TIE
-        if is_blank(winner):
+        if is_blank(winner) or column_key(winner) in _NO_WINNER:
             return math.nan
         if not self._winner_values:
             return lead_by_name(winner, sides, lambda: self.survey.ask(count_numbers, self._columns["winner"], None))

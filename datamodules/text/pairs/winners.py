@@ -124,5 +124,5 @@ def _position_in(word: str, positions: Sequence[str | None]) -> str:
 def _meaning(value: object) -> float | str:
     """Spell a value so that it is the same from JSON, from a CSV and from the command line."""
     text = " ".join(str(value).casefold().split())
-    number = _TRUTH.get(text, parse_number(text.strip("()").replace(",", ".")))
+    number = _TRUTH.get(text, parse_number(text.replace(",", ".")))
     return number if math.isfinite(number) else text
