@@ -130,7 +130,8 @@ def test_pairs_of_one_prompt_are_in_one_split(make, seed):
     rows = [make(f"Number {i} is even", *pair) for i in range(30) for pair in answers]
     data = read(rows, val_fraction=0.2, test_fraction=0.2, seed=seed)
     prompts = [set(data.file_rows(split) // 3) for split in ("train", "val", "test")]
-    assert list(map(len, prompts)) == [18, 6, 6]
+    assert sorted(prompt for split in prompts for prompt in split) == list(range(30))
+    assert all(prompts)
 
 
 def test_rows_without_a_pair_are_dropped_and_counted_by_their_cause():
