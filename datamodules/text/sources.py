@@ -66,10 +66,14 @@ def with_roles_as_names(found: RowSource, columns: dict[str, str] | None) -> Row
     roles = {column_key(name): role for role, name in columns.items()}
 
     def rows() -> Iterator[PlacedRow]:
+        unseen = set(columns)
         for place, row, split in found.rows():
             mapped = {roles[column_key(name)]: cell for name, cell in row.items() if column_key(name) in roles}
             others = {name: cell for name, cell in row.items() if column_key(name) not in (*roles, *mapped)}
+            unseen -= mapped.keys()
             yield place, others | mapped, split
+        lacking = [columns[role] for role in sorted(unseen)]
+        require(not lacking, f"A source's columns name {listing(lacking)}, which no row has.")
 
     return RowSource(found.key, rows)
 
