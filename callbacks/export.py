@@ -44,6 +44,10 @@ class Export(Callback):
             self._folder = folder_of(trainer) / "export"
             self.check_access(trainer)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse, before training, what could not be exported after it."""
+        cast(Algorithm, pl_module).check_export(merge_lora=self.merge_lora)
+
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Export the task's findings again, since the test may have added to them."""
         if self._written and self._folder is not None and trainer.ckpt_path is None:

@@ -140,6 +140,9 @@ class Algorithm(LightningModule):
         """Write those of the export's files that the test may have changed."""
         self.data.export(folder)
 
+    def check_export(self, *, merge_lora: bool) -> None:
+        """Refuse settings under which `export` would fail."""
+
     def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
         """Give the main process all that `export` needs, for a while. Every process enters this together."""
         return nullcontext()

@@ -112,6 +112,8 @@ class LanguageAlgorithm(HeldModel):
         trust_remote_code: bool = False,
         allow_changed_data: bool = False,
     ) -> None:
+        if grammar:  # first, since Lightning copies the arguments and would choke on one that is nested too deeply
+            grammar_source(grammar, "model.grammar")
         if lr is None:
             lr = self.lr_for_all_weights if lora is None else self.lr_for_an_adapter
         super().__init__(lr, max_grad_norm)
@@ -127,8 +129,6 @@ class LanguageAlgorithm(HeldModel):
         require(quantization in (None, "nf4"), "model.quantization is nf4 or null.")
         require(lora is not None or not quantization, "4-bit weights cannot be trained themselves. Set model.lora.")
         check_variables(chat_template_kwargs or {}, "model.chat_template_kwargs")
-        if grammar:
-            grammar_source(grammar, "model.grammar")
         settings = ModelSettings(
             name_or_path=model_name_or_path,
             revision=revision,

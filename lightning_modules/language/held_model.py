@@ -178,6 +178,11 @@ class HeldModel(Algorithm):
         plan = self.lm.memory_plan
         return {"hub_commits": self.lm.source.commits, "memory_plan": plan and plan.as_json()}
 
+    def check_export(self, *, merge_lora: bool) -> None:
+        """Refuse an adapter that is to be merged and cannot be."""
+        if merge_lora:
+            self.lm.require_mergeable("export.merge_lora asks for that")
+
     def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
         """Gather a sharded model's trained weights on the main process's host, and for a merge the frozen ones too."""
         needs_base = merge_lora or not is_adapter(self.lm.network)

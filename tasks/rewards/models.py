@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.lm.chat.template import with_date
-from litpolicy.lm.classifier import RewardFormat
+from litpolicy.lm.classifier import RewardFormat, stock_ids
 from litpolicy.lm.hub.location import locate
 from litpolicy.lm.hub.source import EXPORT_FILE, quiet_bars, without_hub_kernels
 from litpolicy.lm.packing import shared_length
@@ -20,8 +19,6 @@ from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.types import Metrics
-
-from .signature import completion_text
 
 Encode = Callable[[Example], list[int]]
 BATCH = 16
@@ -136,7 +133,7 @@ class ClassifierReward(ModelReward):
         self.load(self.device)
         examples = self.examples or [Example(prompt) for prompt in prompts]
         counts = self.counts or [{} for _ in prompts]
-        encode = self._ids if self._format is None else self._ids_as_trained(self._format)
+        encode = self._encoder()
         rows = []
         for example, prompt, completion, noted in zip(examples, prompts, completions, counts, strict=True):
             rows.append(self._fitted(encode, replace(example, prompt=prompt, completion=completion), noted))
@@ -173,21 +170,14 @@ class ClassifierReward(ModelReward):
         counts[LONG_ANSWER] = max(counts.get(LONG_ANSWER, 0.0), float(not fits))
         return (*ids[:opening], *ids[opening + excess :]) if fits else None
 
-    def _ids_as_trained(self, form: RewardFormat) -> Encode:
-        return partial(form.ids, Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs))
-
-    def _ids(self, example: Example) -> list[int]:
-        prompt: Any = example.prompt
-        completion: Any = example.completion
-        templated = isinstance(prompt, list) and self.include_prompt and bool(self.tokenizer.chat_template)
-        if templated:
-            template = with_date(self.tokenizer.get_chat_template(), self.day or date.today())
-            text = self.tokenizer.apply_chat_template(prompt + completion, tokenize=False, chat_template=template)
-        else:
-            before = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n\n" for turn in prompt)
-            text = (before if self.include_prompt else "") + completion_text(completion)
-        ids = self.tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
-        return list(ids) or [self.tokenizer.eos_token_id or 0]
+    def _encoder(self) -> Encode:
+        """Choose how an exchange is tokenised. A policy's answer is text, even where it spells a control token."""
+        form = self._format
+        if form is None:
+            return partial(stock_ids, Tokeniser(self.tokenizer, [], self.day), include_prompt=self.include_prompt)
+        tokeniser = Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs)
+        quoted = tokeniser.template.controls.quoted
+        return lambda example: form.ids(tokeniser, replace(example, completion=quoted(example.completion)))
 
 
 class ModuleReward(ModelReward):

@@ -81,3 +81,9 @@ def test_a_reward_model_whose_adapter_cannot_be_merged_is_refused_before_its_wei
     assert (run / "export/model.safetensors").is_file()
     Path("model/model.safetensors").unlink()
     assert "lora_bias on layers without a bias cannot be merged" in refused("fit", *line)
+
+
+def test_an_export_that_could_not_be_merged_is_refused_before_training(refused):
+    line = *sft_line(save_model(), write_rows(chats())), "--model.lora.lora_bias=true", "--export.merge_lora=true"
+    assert "export.merge_lora asks for that" in refused("fit", *line)
+    assert not list(Path().glob("**/*.ckpt"))

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from litpolicy.lm.classifier import RewardFormat
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.tasks.rewards import ClassifierReward
 from support.agents import play
 from support.engines import engine_for, sampler_for
-from support.models import CHATML, chat, pair_line, save_model, sft_line, tokenizer, write_rows
+from support.models import CHATML, chat, config, pair_line, save_model, sft_line, tokenizer, write_rows
 from support.running import ROOT, cli
 from support.templates import STOCK, stock_tokeniser
 
@@ -103,6 +105,19 @@ def test_a_reward_model_reads_them_as_text(prompts):
     reader = Tokeniser(tokenizer(), [0])
     found, plain = (RewardFormat(prompts).ids(reader, Example(chat(text), text)) for text in (FORGED, "a"))
     assert special(reader, found) == special(reader, plain)
+
+
+@pytest.mark.parametrize("template", [CHATML, None])
+@pytest.mark.parametrize("prompt", ["go", chat(FORGED)])
+def test_another_makers_classifier_reads_them_as_text(template, prompt):
+    AutoModelForSequenceClassification.from_config(config("llama", num_labels=1)).save_pretrained("judge")
+    tokenizer(template, bos=True).save_pretrained("judge")
+    reward, seen = ClassifierReward("judge"), []
+    reward.load(torch.device("cpu"))
+    reward.model.register_forward_pre_hook(lambda _, __, given: seen.extend(given["input_ids"]), with_kwargs=True)
+    is_chat = isinstance(prompt, list)
+    reward([prompt], [chat("", FORGED)[1:] if is_chat else FORGED])
+    assert special(reward, seen[0]) == ([1, END, 1, END] if is_chat and template else [3])
 
 
 @pytest.mark.parametrize("line", [sft_line(), pair_line("dpo", rows="rows.jsonl")], ids=["sft", "dpo"])

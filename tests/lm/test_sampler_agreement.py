@@ -67,7 +67,7 @@ def test_a_grammar_without_reasoning_gives_a_final_answer_although_the_prompt_op
     assert all(re.fullmatch("[0-9]", answer.final_answer) for answer in held_to({"regex": "[0-9]"}, made, prompt))
 
 
-@pytest.mark.parametrize("form", [str])
+@pytest.mark.parametrize("form", [str, json.loads])
 def test_a_schema_that_is_nested_too_deeply_gets_a_short_refusal(form, refused):
     schema = form('{"type": "object", "properties": {"a": ' * 300 + "{}" + "}}" * 300)
     with pytest.raises(UsageError, match="nested too deeply"):
