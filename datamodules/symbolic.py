@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.types import Json, Metrics
+from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.rewards.signature import answer_texts
@@ -29,11 +29,12 @@ from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, valid_expre
 from litpolicy.tasks.symbolic.scoring import Scorer
 from litpolicy.tasks.symbolic.search import Chosen, Search
 
-from .account import Account
+from .account import Account, Entry
+from .loader import Loader
 from .readers.cache import digest
 from .readers.points import choose_columns, headers, input_columns, table_points
 from .readers.sources import require_one_path
-from .readers.tables import read_table
+from .readers.tables import TOTALS_REASON, Table, read_table, total_rows
 from .text.base import OTHER_TEXT, Converted, TextRows
 from .text.paths import Source
 from .text.sources import RowSource
@@ -62,6 +63,7 @@ class SymbolicData(TextRows):
         nguyen: Which of the twelve, where there is no path.
         target: The column to explain. Unset: y or target, or the last of a table without a header.
         inputs: The columns that become x_1, x_2 and so on. Unset: all the others that hold numbers.
+        keep_totals: Take every row as a point, even one that looks like the total or the average of others.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
         operators: Any of + - * / ** abs sqrt exp log sin cos tan asin. Unset: + - * / ** sin cos exp log.
@@ -99,6 +101,7 @@ class SymbolicData(TextRows):
         nguyen: int = 1,
         target: str | None = None,
         inputs: list[str] | None = None,
+        keep_totals: bool = False,
         encoding: str | None = None,
         decimal: str | None = None,
         operators: list[str] | None = None,
@@ -137,6 +140,7 @@ class SymbolicData(TextRows):
         self.nguyen = nguyen
         self.target = target
         self.inputs = inputs
+        self.keep_totals = keep_totals
         self.operators = tuple(operators or DEFAULT_OPERATORS)
         self.constants = constants
         self.has_grammar = grammar
@@ -174,7 +178,9 @@ class SymbolicData(TextRows):
             self.warnings.add(f"data.path is not set, so the points are generated from Nguyen-{self.nguyen}.")
             points = nguyen_points(self.nguyen, fractions, self.split_seed)
             return _Regression(points, [*points["train"].inputs, "y"])
-        table = read_table(self.path, self.file_options)
+        whole = read_table(self.path, self.file_options)
+        is_total = self._total_rows(whole)
+        table = whole.without(is_total)
         names = choose_columns(table, self.inputs, self.target, OTHER_TEXT, self.warnings)
         points = table_points(table, names, fractions, self.split_seed)
         inputs = listing(f"x_{number} = {name}" for number, name in enumerate(names[:-1], 1))
@@ -186,7 +192,12 @@ class SymbolicData(TextRows):
         used = sum(len(part.target) for part in points.values())
         unread = [name for name in table.frame.columns if name not in (*names, "split")]
         shown = headers(table, names) if self.is_search else names
-        return _Regression(points, shown, Account(len(table.frame), used, unread=unread))
+        remedy = "If they are points, set data.keep_totals."
+        totals = Entry(int(is_total.sum()), TOTALS_REASON, whole.where(is_total.argmax()), remedy)
+        return _Regression(points, shown, Account(len(whole.frame), used, [totals], unread=unread))
+
+    def _total_rows(self, table: Table) -> Array:
+        return np.zeros(len(table.frame), bool) if self.keep_totals else total_rows(table)
 
     @cached_property
     def _table_hash(self) -> int:
@@ -317,9 +328,13 @@ class SymbolicData(TextRows):
 
     # A search's predictions
 
-    def size(self, split: str) -> int:
-        """Count the rows of text. A search predicts its whole table at once."""
-        return 1 if split == "predict" and self.is_search else super().size(split)
+    def predict_dataloader(self) -> Loader:
+        """Load the rows of text, or for a search one item: it predicts its whole table at once."""
+        return (
+            Loader(1, partial(self.batch, "predict"), 1, self.trainer, None)
+            if self.is_search
+            else super().predict_dataloader()
+        )
 
     def predictions(self) -> pd.DataFrame:
         """Evaluate the chosen formula on every row of the table, which needs no target."""
@@ -329,8 +344,9 @@ class SymbolicData(TextRows):
         require(self.path, "Name the rows to evaluate the formula on, with --data.path.")
         formula = Chosen(stored["chosen"])
         table = read_table(str(self.path), self.file_options)
-        inputs = input_columns(table, formula.columns)
-        values = formula(inputs, len(table.frame))
+        is_total = self._total_rows(table)
+        values = np.full(len(table.frame), np.nan)
+        values[~is_total] = formula(input_columns(table.without(is_total), formula.columns), int((~is_total).sum()))
         undefined = np.flatnonzero(np.isnan(values))
         if len(undefined):
             self.warnings.add(

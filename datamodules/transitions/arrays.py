@@ -116,6 +116,7 @@ def log_from_arrays(arrays: NamedArrays, name: str) -> Log:
     next_observation = optional_array(arrays, "next_observation", name)
     mask = optional_array(arrays, "mask", name)
     log = build_log(name, observation, action, reward, terminal, timeout, next_observation=next_observation, mask=mask)
+    log = replace(log, metadata=Metadata(has_only_done=not _keys(arrays, ("terminal", "timeout"))))
     read = _keys(arrays, NAMES)
     return log.with_unread(key for key in arrays if key not in read)
 

@@ -81,9 +81,10 @@ class EpisodeEstimator:
             first_action=choose(log.observation[starts], log.mask, starts),
             episode=torch.from_numpy(log.first[rows].cumsum() - 1),
         )
+        group = None if log.ids is None else log.group[starts]
         if policy is None:
-            return estimate_return(inputs, 1, self.gamma, self.seed)
-        return estimate_return(inputs, len(spaces.actions) if spaces.discrete else 0, self.gamma, self.seed)
+            return estimate_return(inputs, 1, self.gamma, self.seed, group)
+        return estimate_return(inputs, len(spaces.actions) if spaces.discrete else 0, self.gamma, self.seed, group)
 
 
 def _one_action(rows: int) -> Tensor:
@@ -101,7 +102,7 @@ class OneStepEstimator:
         self.prepared = prepared
         self.seed = seed
         self.names = prepared.spaces.actions
-        self._log = Decisions(log.observation, prepared.action, log.reward, log.propensity, log.mask)
+        self._log = Decisions(log.observation, prepared.action, log.reward, log.propensity, log.mask, log.ids)
         self._scorers: dict[str, DoublyRobust] = {}
 
     def warnings(self) -> list[str]:
@@ -109,8 +110,6 @@ class OneStepEstimator:
         train = self._rows("train")
         found = [
             wording.PROPENSITY_WARNING if train.propensity is None else None,
-            checks.wrong_propensities(train, self.names),
-            checks.later_columns(train, self.prepared.spaces.observations),
             checks.rare_actions(train, self.names),
             checks.too_few_rows(self._rows("test"), len(self.names)),
         ]
@@ -134,9 +133,9 @@ class OneStepEstimator:
         actions = {name: other(log.observation, log.mask) for name, other in baselines.items()}
         single: Json = {}
         if len(self.prepared.rows["train"]):
-            means = self.rewards("train").mean(0)
+            means = self._scorer("train").action_means()
             allowed = np.ones((len(log), len(means)), bool) if log.mask is None else log.mask
-            actions["best_single_action"] = np.where(allowed, means, -np.inf).argmax(1)
+            actions["best_single_action"] = np.where(allowed, np.nan_to_num(means), -np.inf).argmax(1)
             gain = scorer.difference(action, actions["best_single_action"])
             single["best_single_action"] = {"action": self.names[means.argmax()], **gain.metrics("gain")}
         others = {name: scorer.assess(other).metrics() for name, other in actions.items()}
@@ -166,8 +165,9 @@ class OneStepEstimator:
         places = np.arange(len(scored))
         if len(train) >= len(scored):
             return [(places, self._models)]
-        require(len(scored) > 1, "One row is too few to estimate from. Add data.")
-        halves = places[::2], places[1::2]
+        is_odd = self._rows(split).group_numbers() % 2 == 1
+        require(is_odd.any(), "One row, or the rows of one id, are too few to estimate from. Add data.")
+        halves = places[~is_odd], places[is_odd]
         return [
             (half, Models(self._log.at(np.append(train, scored[other])), len(self.names), self.seed))
             for half, other in (halves, halves[::-1])

@@ -32,6 +32,7 @@ class Metadata:
     action_space: "Space | None" = None
     environment: Environment | None = None  # to evaluate in
     collected_in: Environment | None = None  # where that is another
+    has_only_done: bool = False  # its end flags do not say whether an end is terminal or a timeout
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Log:
     metadata: Metadata
     account: Account
     propensity: Array | None = None  # the chance that the log gave each action
+    ids: Array | None = None  # a number that the rows of one customer share
 
     @cached_property
     def first(self) -> Array:
@@ -66,6 +68,11 @@ class Log:
         """Each row's episode, counted from 0."""
         episode: Array = np.cumsum(self.first) - 1
         return episode
+
+    @cached_property
+    def group(self) -> Array:
+        """A number for each row, which it shares with those that are held out with it: its episode's, or its id's."""
+        return self.episode if self.ids is None else self.ids[self.first][self.episode]
 
     @cached_property
     def is_transition(self) -> Array:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from litpolicy.datamodules.account import Entry
 from litpolicy.datamodules.offline import Spaces
 from litpolicy.datamodules.readers.files import TABLE_FILES, FileOptions
 from litpolicy.datamodules.readers.sources import ending, find_files
 from litpolicy.datamodules.readers.splits import SPLITS
-from litpolicy.datamodules.readers.tables import Table, read_table
+from litpolicy.datamodules.readers.tables import TOTALS_REASON, Table, read_table, total_rows
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array
@@ -23,7 +24,7 @@ from .tables.cells import read_matrix
 from .tables.episodes import unroll_log, unroll_observations
 from .tables.features import unknown_cells
 from .tables.lists import spread_lists
-from .tables.raw_columns import RawColumn, encode_rows
+from .tables.raw_columns import RawColumn, as_text, encode_rows
 from .tables.raw_roles import find_raw_roles
 from .tables.roles import GivenRoles, Roles, find_roles, require_end_flags, require_roles
 from .tables.settings import TableSettings
@@ -58,8 +59,22 @@ def read_log(
     else:
         table = spread_lists(unroll_log(read_table(path, options), given), given)
     roles = _roles(table, given, settings)
-    log, columns = log_from_table(table, roles, settings)
+    totals = _totals(table, roles, settings)
+    log, columns = log_from_table(table.without(totals), roles, settings)
+    if totals.any():
+        log.account.read += int(totals.sum())
+        log.account.dropped.append(Entry(int(totals.sum()), TOTALS_REASON, table.where(totals.argmax())))
     return Source(log, roles, columns)
+
+
+def _totals(table: Table, roles: Roles, settings: TableSettings) -> Array:
+    """Flag the rows of a one-step log that sum up others, and have none of the log's or a trained policy's actions."""
+    if not settings.one_step:
+        return np.zeros(len(table.frame), bool)
+    flags = total_rows(table)
+    actions = as_text(table.frame[roles["action"][0]])
+    totals: Array = flags & ~actions.isin([*actions[~flags].unique(), *(settings.labels or ())]).to_numpy()
+    return totals
 
 
 def _roles(table: Table, given: GivenRoles, settings: TableSettings) -> Roles:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from litpolicy.runtime.types import Metrics
+import numpy as np
+
+from litpolicy.runtime.types import Array, Metrics
 
 TAIL = 0.025  # on each side of an interval
 FEW_ROWS = 30  # effective rows, below which overlap is poor
@@ -60,6 +62,15 @@ class Assessment:
             "effective_rows": self.effective_rows,
             "uncovered": self.uncovered,
         }
+
+
+def by_group(scores: Array, group: Array | None) -> Array:
+    """Give one score for each group of rows, so that the mean stays and the spread is that of whole groups."""
+    if group is None:
+        return scores
+    sums = np.bincount(np.unique(group, return_inverse=True)[1], scores - scores.mean())
+    grouped: Array = scores.mean() + sums * len(sums) / len(scores)
+    return grouped
 
 
 def overlap(scores: Metrics) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array
 
-from .estimates import TAIL, Assessment, Bounds, Interval
+from .estimates import TAIL, Assessment, Bounds, Interval, by_group
 from .fqe import FittedQ, FQEInputs
 
 MAX_FEATURES = 512  # over all discrete actions
@@ -28,7 +28,7 @@ class FQEResult:
     """A policy's discounted return from the episodes' first states.
 
     Attributes:
-        scores: Each episode's doubly robust estimate of it.
+        scores: A doubly robust estimate of it from each episode, or from each group of episodes.
     """
 
     value: float
@@ -49,8 +49,11 @@ class FQEResult:
         return Assessment(self.interval(), logged.value, widened, self.effective_rows, self.uncovered)
 
 
-def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int) -> FQEResult:
-    """Estimate the discounted return from the episodes' first states. `actions` counts the discrete ones, or is 0."""
+def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int, group: Array | None = None) -> FQEResult:
+    """Estimate the discounted return from the episodes' first states.
+
+    `actions` counts the discrete ones, or is 0. Episodes that share a number in `group` are not independent.
+    """
     q = FittedQ(log, actions, gamma, seed)
     weight = _weights(q)
     first_values, td_errors = _held_out_errors(q, seed)
@@ -59,7 +62,7 @@ def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int) -> FQ
     covered = weight @ (1 - gamma * ~log.terminal.numpy())  # 1, if the log can stand in for all that the policy does
     return FQEResult(
         value=q.first_values().mean().item(),
-        scores=scores,
+        scores=by_group(scores, group),
         bounds=q.bounds,
         effective_rows=float(weight.sum().clip(0) ** 2 / (weight**2).sum()) if weight.any() else 0.0,
         uncovered=float(np.clip(1 - covered, 0, 1).round(3)),

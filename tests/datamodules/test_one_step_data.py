@@ -53,7 +53,7 @@ def test_what_comes_after_the_decision_or_names_a_row_is_left_out():
     data = read(frame, columns={"outcome": "minutes"})
     assert data.spaces().observations == COLUMNS
     left_out = {"customer_id", *map(str.lower, later), *names}
-    assert set(data.account().unread) == {"minutes", *left_out}
+    assert set(data.account().unread) == {"minutes", *left_out} - {"user_id"}  # which decides the splits
     assert all(f"{name} (" in data.warnings[0] for name in left_out)
 
 
@@ -128,13 +128,15 @@ def test_two_candidates_for_the_reward_are_not_guessed_between():
 def test_what_a_log_cannot_show_is_a_warning():
     frame, _ = offers(4000)
 
-    def warnings(frame):
-        return read(frame.drop(columns="Customer ID"), test_fraction=0.1).warnings
+    def warnings(frame, **settings):
+        return read(frame.drop(columns="Customer ID"), test_fraction=0.1, **settings).warnings
 
     assert warnings(frame) == []
-    (wrong,) = warnings(frame.assign(propensity=np.where(frame["age"] > 50, 0.5, 0.35) / 2))
+    (wrong,) = warnings(frame.assign(propensity=np.where(frame["age"] > 50, 0.5, 0.35) / 2), trust_columns=True)
     assert "more often than its propensities allow" in wrong
-    (later,) = warnings(frame.assign(minutes=np.random.default_rng(1).normal(frame["offer"] == "call")))
+    (later,) = warnings(
+        frame.assign(minutes=np.random.default_rng(1).normal(frame["offer"] == "call")), trust_columns=True
+    )
     assert "more than the propensities explain: minutes." in later
     (rare,) = warnings(frame.assign(offer=frame["offer"].where(frame.index >= 4, "gift")))
     assert "fewer than 20 training rows" in rare

@@ -3,5 +3,6 @@
 from .header import DATE, numbered_names
 from .reading import read_table
 from .table import Table, first_row
+from .totals import TOTALS_REASON, total_rows
 
-__all__ = ["DATE", "Table", "first_row", "numbered_names", "read_table"]
+__all__ = ["DATE", "TOTALS_REASON", "Table", "first_row", "numbered_names", "read_table", "total_rows"]

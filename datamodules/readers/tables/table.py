@@ -1,7 +1,7 @@
 """A table in memory, which knows where each of its rows came from."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -39,6 +39,13 @@ class Table:
         """Name a row's place, for a message."""
         labels = [label for first, label in self.files if first <= row]
         return f"{labels[-1]} {self.places[row]}"
+
+    def without(self, flags: Array) -> "Table":
+        """Leave out the flagged rows. The others are counted anew, and keep their places in their files."""
+        if not flags.any():
+            return self
+        files = [(first - int(flags[:first].sum()), label) for first, label in self.files]
+        return replace(self, frame=self.frame[~flags].reset_index(drop=True), files=files, places=self.places[~flags])
 
 
 def first_row(flags: pd.Series) -> int:

@@ -1,8 +1,5 @@
 """Read the cells of a log's table: its numbers, its actions and its propensities."""
 
-import re
-import unicodedata
-
 import numpy as np
 import pandas as pd
 
@@ -13,10 +10,10 @@ from litpolicy.datamodules.transitions.actions import MAX_ACTIONS
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.types import Array
 
-from .features import FEW_VALUES
-from .raw_columns import as_text
+from .raw_columns import FEW_VALUES, as_text
 from .roles import Roles
 from .settings import TableSettings
+from .spellings import usual_spellings
 
 
 def read_matrix(table: Table, names: list[str], optional: Array | None = None) -> Array:
@@ -78,7 +75,7 @@ def read_actions(
     if not _are_named(table, roles, acted, settings):
         return read_matrix(table, roles["action"], final), None, []
     written = (as_text(cells) if settings.one_step else cells).astype("string").str.strip()
-    words = written if settings.exact_actions else written.map(_usual_spellings(written, settings.labels))
+    words = written if settings.exact_actions else written.map(usual_spellings(written, settings.labels))
     labels = settings.labels or _in_order(list(words.dropna().unique()))
     require(
         not settings.one_step or len(labels) <= MAX_ACTIONS,
@@ -96,18 +93,3 @@ def read_actions(
         f"'{brief(written.iloc[row], 40)}'; data.exact_actions keeps them apart"
     )
     return codes[:, None], labels, [Entry(int(differs.sum()), reason, table.where(row))]
-
-
-def _usual_spellings(words: pd.Series, labels: list[str] | None) -> dict[str, str]:
-    """Map each word to the commonest way to type it, or to a policy's own."""
-    counts = words.value_counts()
-    commonest_last = sorted(counts.index, key=lambda word: (counts[word], word))
-    usual = {_plain(word): word for word in labels or commonest_last}
-    return {word: word if word in (labels or ()) else usual.get(_plain(word), word) for word in commonest_last}
-
-
-def _plain(word: str) -> str:
-    """Spell a word without regard to case, Unicode form, spacing or a closing period. Signs still count."""
-    word = unicodedata.normalize("NFKC", word).casefold().strip("\0\u200b\ufeff")
-    word = re.sub(r"(?<=[^\W\d])\.$", "", word)
-    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])|\s+", " ", word)

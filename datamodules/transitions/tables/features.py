@@ -14,14 +14,22 @@ from litpolicy.datamodules.transitions.log import LARGEST, Log
 from litpolicy.errors import brief, require
 from litpolicy.runtime.types import Array
 
-from .raw_columns import MAX_CATEGORIES, CategoryColumn, NumberColumn, RawColumn, as_categories
+from .dates import holds_numbered_dates, holds_written_dates
+from .later_columns import check_columns
+from .raw_columns import (
+    FEW_VALUES,
+    MAX_CATEGORIES,
+    CategoryColumn,
+    NumberColumn,
+    RawColumn,
+    as_categories,
+    as_usual_categories,
+)
 from .raw_roles import is_named_as_outcome
 from .roles import END_FLAGS, ONE_COLUMN, Roles, unused_columns
 from .settings import TableSettings
 
-FEW_VALUES = 20
 MANY_ROWS = 1000  # among which measured whole numbers would repeat
-_DATE = re.compile(r"(\w+,? )?(\d{1,4}([-/. ])(\d\d?|[A-Za-z]{3,9})\3\d{2,4}\b|[A-Za-z]{3,9} \d\d?,? \d{4})")
 _IDENTIFIER = re.compile(r"(.*_)?(id|uuid|guid|key|code|zip|postcode)|(user|customer|order|session|client|row)id")
 
 
@@ -35,17 +43,31 @@ def choose_columns(table: Table, roles: Roles, log: Log, rows: Array, settings: 
     is_training = settings.splits_of(log) == TRAIN
     require(is_training.any(), "No episode is left to train on. Lower data.val_fraction or add data.")
     frame = table.frame.iloc[rows[is_training]]
-    if roles["observation"]:
-        return [_raw_column(name, frame[name]) for name in roles["observation"]]
+    names = roles["observation"] or _usable_columns(table, roles, frame, log, is_training, settings)
+    columns = [
+        NumberColumn.of(name, frame[name])
+        if _holds_numbers(name, frame[name])
+        else CategoryColumn.of(name, frame[name], exact=settings.exact_categories)
+        for name in names
+    ]
+    if settings.one_step:
+        check_columns(table, roles, columns, log, np.flatnonzero(is_training), settings)
+    return columns
+
+
+def _usable_columns(
+    table: Table, roles: Roles, frame: pd.DataFrame, log: Log, is_training: Array, settings: TableSettings
+) -> list[str]:
+    """List the columns without a role that a policy can learn from, judged by the training rows in `frame`."""
     action = log.action[is_training, 0]
     columns = []
-    left_out = []
+    left_out = [f"{brief(name, 40)} (an identifier)" for name in roles["id"]]
     for name in unused_columns(table, roles):
         reason = _reason_to_leave_out(name, frame[name])
         if reason is None and settings.one_step and _reveals_reward(frame[name], action, log.reward[is_training]):
             reason = "it gives the reward away"
         if reason is None:
-            columns.append(_raw_column(name, frame[name]))
+            columns.append(name)
         else:
             left_out.append(f"{brief(name, 40)} ({reason})")
     notice = f"These columns are left out of the observations: {', '.join(left_out)}. " if left_out else ""
@@ -55,16 +77,15 @@ def choose_columns(table: Table, roles: Roles, log: Log, rows: Array, settings: 
     return columns
 
 
-def _raw_column(name: str, training_cells: pd.Series) -> RawColumn:
-    """Read a column as numbers, unless it holds words or is named as a code is."""
+def _holds_numbers(name: str, training_cells: pd.Series) -> bool:
+    """Whether a column is read as numbers, which it is unless it holds words or is named as a code is."""
     is_number = np.abs(read_numbers(training_cells)) < LARGEST
     if not is_number.any() or _IDENTIFIER.fullmatch(name):
-        return CategoryColumn.of(name, training_cells)
-    words = as_categories(training_cells[~is_number])
+        return False
+    words = as_usual_categories(training_cells[~is_number])
     word_count = int((words != "").sum())
     has_strays = word_count < is_number.sum() and training_cells[is_number].nunique() > FEW_VALUES
-    kind = NumberColumn if not word_count or has_strays else CategoryColumn
-    return kind.of(name, training_cells)
+    return bool(not word_count or has_strays)
 
 
 def _reason_to_leave_out(name: str, training_cells: pd.Series) -> str | None:
@@ -73,16 +94,16 @@ def _reason_to_leave_out(name: str, training_cells: pd.Series) -> str | None:
         return "named as an outcome"
     if any(name in ONE_COLUMN[role] for role in END_FLAGS):
         return "an end flag"
-    text = as_categories(training_cells)
+    text = as_usual_categories(training_cells)
     cells = training_cells[text != ""]
     text = text[text != ""]
     if text.empty:
         return "empty"
-    if name in ONE_COLUMN["step"] or all(map(_DATE.match, text.head(100))):
+    if name in ONE_COLUMN["step"] or holds_written_dates(text) or holds_numbered_dates(name, cells):
         return "a time"
     distinct = text.nunique()
     is_mostly_distinct = distinct > max(FEW_VALUES, len(text) / 2)
-    if isinstance(_raw_column(name, cells), CategoryColumn):
+    if not _holds_numbers(name, cells):
         is_identifier = is_mostly_distinct or (distinct > MAX_CATEGORIES and bool(_IDENTIFIER.fullmatch(name)))
     else:
         is_identifier = is_mostly_distinct and distinct == len(text) and _are_serial(read_numbers(cells))
@@ -103,7 +124,7 @@ def _reveals_reward(cells: pd.Series, action: Array, reward: Array) -> bool:
     values = read_numbers(cells)
     if np.isfinite(values).all() and _is_reward_less_a_cost(values, action, reward):
         return True
-    text = as_categories(cells)
+    text = as_usual_categories(cells)
     is_usual = (text == text.mode()[0]).to_numpy()
     return _is_switch(is_usual, action, reward) or _is_switch(~is_usual, action, reward)
 
@@ -128,14 +149,22 @@ def unknown_cells(table: Table, columns: Sequence[RawColumn], rows: Array) -> li
     """Count, among some rows of a table, the cells of each column that are not read as they stand."""
     entries = []
     for column in columns:
-        flagged = rows[column.unknown(table.frame[column.name].iloc[rows])]
-        if not len(flagged):
-            continue
-        first = int(flagged.min())
-        example = brief(as_categories(table.frame[column.name].iloc[[first]]).iloc[0], 40)
+        cells = table.frame[column.name].iloc[rows]
         if isinstance(column, NumberColumn):
-            reason = f"their '{column.name}' is no number, as '{example}', and is read as blank"
+            cases = [(column.unknown(cells), "is no number", "as blank")]
         else:
-            reason = f"their '{column.name}' is rare or new, as '{example}', and is read as an average category"
-        entries.append(Entry(len(flagged), reason, table.where(first)))
+            cases = [
+                (column.unknown(cells), "is rare or new", "as an average category"),
+                (
+                    column.respelt(cells),
+                    "has another spelling",
+                    "as the usual one, unless data.exact_categories is set",
+                ),
+            ]
+        for flags, fault, reading in cases:
+            if flags.any():
+                first = int(rows[flags].min())
+                example = brief(as_categories(table.frame[column.name].iloc[[first]]).iloc[0], 40)
+                reason = f"their '{column.name}' {fault}, as '{example}', and is read {reading}"
+                entries.append(Entry(int(flags.sum()), reason, table.where(first)))
     return entries

@@ -10,10 +10,13 @@ from litpolicy.datamodules.readers.cells import read_numbers
 from litpolicy.datamodules.transitions.log import LARGEST
 from litpolicy.runtime.types import Array, Json
 
+from .spellings import plain_spelling, usual_spellings
+
 # pandas reads these as missing, so they are blank whether or not a row has been through it.
 BLANKS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
 MIN_CATEGORY_ROWS = 5
 MAX_CATEGORIES = 100
+FEW_VALUES = 20
 
 
 def as_text(cells: pd.Series) -> pd.Series:
@@ -34,6 +37,16 @@ def as_categories(cells: pd.Series) -> pd.Series:
     """Spell cells as text, with every way to write a blank as empty text."""
     text = as_text(cells)
     return text.where(~text.isin(BLANKS), "")
+
+
+def as_usual_categories(cells: pd.Series) -> pd.Series:
+    """Give each category its commonest spelling. Beside the blank `None`, `none` is a blank too."""
+    text = as_text(cells)
+    if pd.api.types.is_numeric_dtype(cells):
+        return text
+    usual = usual_spellings(text)
+    blanks = {usual[word] for word in BLANKS if word in usual}
+    return text.map({word: "" if spelling in blanks else spelling for word, spelling in usual.items()})
 
 
 @dataclass(frozen=True)
@@ -71,18 +84,39 @@ class NumberColumn:
 
 @dataclass(frozen=True)
 class CategoryColumn:
-    """A column of categories, each of which is an input. Any other value is their mix, in their training shares."""
+    """A column of categories, each of which is an input. Any other value is their mix, in their training shares.
+
+    Attributes:
+        exact: Whether words that differ only in case, spacing or Unicode form are different categories.
+        spellings: The other ways in which the training rows wrote a category, each with that category.
+    """
 
     name: str
     categories: list[str]
     shares: list[float]
+    exact: bool
+    spellings: dict[str, str]
 
     @classmethod
-    def of(cls, name: str, training_cells: pd.Series) -> "CategoryColumn":
+    def of(cls, name: str, training_cells: pd.Series, *, exact: bool) -> "CategoryColumn":
         """Keep the commonest categories. A blank is one like any other."""
-        counts = as_categories(training_cells).value_counts().sort_index()
-        counts = counts[counts >= min(MIN_CATEGORY_ROWS, counts.max())].nlargest(MAX_CATEGORIES).sort_index()
-        return cls(name, counts.index.tolist(), (counts / counts.sum()).tolist())
+        text = as_categories(training_cells) if exact else as_usual_categories(training_cells)
+        counts = text.value_counts()
+        counts = counts[counts >= min(MIN_CATEGORY_ROWS, counts.max())]
+        counts = counts.loc[sorted(counts.index, key=None if exact else plain_spelling)]
+        counts = counts[counts.index.isin(counts.nlargest(MAX_CATEGORIES).index)]
+        categories = counts.index.tolist()
+        is_kept = text.isin(categories) & (not exact)
+        typed = zip(training_cells[is_kept].tolist(), text[is_kept].tolist(), strict=True)
+        spellings = {cell: word for cell, word in typed if isinstance(cell, str) and cell not in (word, *BLANKS)}
+        return cls(name, categories, (counts / counts.sum()).tolist(), exact, spellings)
+
+    @property
+    def codes(self) -> dict[str, int]:
+        """The place in `categories` of every spelling that is known."""
+        codes = {category: code for code, category in enumerate(self.categories)}
+        blanks = dict.fromkeys(BLANKS, codes[""]) if "" in codes else {}
+        return codes | blanks | {cell: codes[category] for cell, category in self.spellings.items()}
 
     @property
     def inputs(self) -> list[str]:
@@ -103,8 +137,17 @@ class CategoryColumn:
         """Flag the cells that hold none of the categories."""
         return self._codes(cells) < 0
 
+    def respelt(self, cells: pd.Series) -> Array:
+        """Flag the cells that hold a category in another spelling than its own."""
+        flags: Array = ~self.unknown(cells) & ~as_categories(cells).isin(self.categories).to_numpy()
+        return flags
+
     def _codes(self, cells: pd.Series) -> Array:
-        return pd.Index(self.categories).get_indexer(pd.Index(as_categories(cells)))
+        key = str if self.exact else plain_spelling
+        known = {key(word): code for word, code in self.codes.items() if word == "" or word not in BLANKS}
+        places, words = pd.factorize(as_categories(cells))
+        codes: Array = np.array([known.get(key(word), -1) for word in words], np.int64)[places]
+        return codes
 
 
 RawColumn = NumberColumn | CategoryColumn

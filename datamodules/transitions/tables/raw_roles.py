@@ -5,7 +5,17 @@ import re
 from litpolicy.datamodules.readers.tables import Table
 from litpolicy.errors import listing, require
 
-from .roles import END_FLAGS, ONE_COLUMN, GivenRoles, Roles, columns_by_name, mapped_roles, unused_columns
+from .ids import find_id
+from .roles import (
+    END_FLAGS,
+    ONE_COLUMN,
+    GivenRoles,
+    Roles,
+    columns_by_name,
+    is_named_in_hindsight,
+    mapped_roles,
+    unused_columns,
+)
 
 EPISODE_ROLES = ("episode", "step", "next_observation", *END_FLAGS)
 PROPENSITIES = (
@@ -44,6 +54,8 @@ def find_raw_roles(table: Table, given: GivenRoles, *, one_step: bool) -> Roles:
         found = columns_by_name("observation", unused_columns(table, roles))
         roles["observation"] = [name for name in found if not _may_be_a_place(name, found)]
     roles.setdefault("outcome", [])
+    if "id" not in roles:
+        roles["id"] = find_id(table, roles)
     later = [name for role in ("action", "reward", "propensity", "outcome") for name in roles[role]]
     leaked = [name for name in roles["observation"] if name in later]
     require(not leaked, f"{listing(leaked)} is not known before the decision, so it cannot be an observation.")
@@ -52,7 +64,7 @@ def find_raw_roles(table: Table, given: GivenRoles, *, one_step: bool) -> Roles:
 
 def is_named_as_outcome(name: str) -> bool:
     """Whether a column's name says that it was recorded after the decision."""
-    return _OUTCOME.fullmatch(name) is not None
+    return _OUTCOME.fullmatch(name) is not None or is_named_in_hindsight(name)
 
 
 def _may_be_a_place(name: str, found: list[str]) -> bool:

@@ -4,11 +4,15 @@ import re
 from collections.abc import Mapping
 from string import digits
 
+import pandas as pd
+
 from litpolicy.datamodules.readers.cells import is_mostly_numbers
 from litpolicy.datamodules.readers.files import column_key
 from litpolicy.datamodules.readers.tables import Table
 from litpolicy.datamodules.transitions.arrays import NAMES
 from litpolicy.errors import listing, require
+
+from .dates import holds_numbered_dates
 
 Roles = dict[str, list[str]]  # role -> columns, perhaps none
 GivenRoles = Mapping[str, str | list[str] | None]  # `data.columns`
@@ -36,6 +40,10 @@ END_FLAGS = ("terminal", "timeout", "done")
 _POLICY_OUTPUTS = re.compile(
     r"(actions?_(logp|(log_?)?probs?|probability|logits|dist_inputs)|state_(in|out)_\d+)(_\d+)*"
 )
+_HINDSIGHT = re.compile(
+    r"(episode|ep|final|future|discounted|mc)_(returns?|rewards?|length|len)|(returns?|rewards?)_to_go|rtg"
+    r"|advantages|value_targets?"
+)
 
 
 def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
@@ -54,27 +62,35 @@ def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
 
 def find_roles(table: Table, given: GivenRoles) -> Roles:
     """Find the columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
-    roles = {"propensity": [], "outcome": [], **mapped_roles(table, given)}
+    roles = {"propensity": [], "outcome": [], "id": [], **mapped_roles(table, given)}
     for role in ROLES:
         if role not in given:
             roles[role] = columns_by_name(role, unused_columns(table, roles))
     if not roles["observation"]:
-        roles["observation"] = [
-            name
-            for name in unused_columns(table, roles)
-            if name not in ONE_COLUMN["step"] and not name.startswith("next_") and is_mostly_numbers(table.frame[name])
-        ]
+        roles["observation"] = [name for name in unused_columns(table, roles) if _is_observed(name, table.frame[name])]
     require_roles(table, roles, ("observation",))
     return roles
 
 
+def _is_observed(name: str, cells: pd.Series) -> bool:
+    """Whether a column without a role holds numbers that were known at its step, and that are no date."""
+    is_known = name not in ONE_COLUMN["step"] and not name.startswith("next_") and not is_named_in_hindsight(name)
+    return is_known and is_mostly_numbers(cells) and not holds_numbered_dates(name, cells)
+
+
+def is_named_in_hindsight(name: str) -> bool:
+    """Whether a column's name says that it was computed from later steps of its episode."""
+    return _HINDSIGHT.fullmatch(name) is not None
+
+
 def mapped_roles(table: Table, given: GivenRoles) -> Roles:
     """Find the columns that `data.columns` names."""
-    known = (*ROLES, "propensity", "outcome")
+    known = (*ROLES, "propensity", "outcome", "id")
     unknown = set(given) - set(known)
     require(not unknown, f"data.columns has no role {listing(unknown)}: {listing(known)}.")
     roles = {role: _mapped_columns(table, role, names) for role, names in given.items()}
     require(len(roles.get("propensity", ())) <= 1, "data.columns.propensity is one column: the logged action's chance.")
+    require(len(roles.get("id", ())) <= 1, "data.columns.id is one column: whom a row is about.")
     return roles
 
 

@@ -22,6 +22,8 @@ class TableSettings:
 
     time_format: str | None
     exact_actions: bool
+    exact_categories: bool
+    trust_columns: bool
     action_type: ActionType
     one_step: bool
     raw: bool

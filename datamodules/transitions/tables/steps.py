@@ -18,10 +18,12 @@ from litpolicy.runtime.types import Array
 from .cells import read_actions, read_matrix, read_propensities
 from .episodes import row_ends
 from .features import choose_columns, unknown_cells
+from .ids import read_ids
 from .raw_columns import RawColumn, as_text, encode_rows
 from .roles import Roles, unused_columns
 from .settings import TableSettings
 
+Flags = tuple[Array | None, Array | None]  # terminals and timeouts, where a table has them
 # What a `done` column may hold in place of flags.
 TERMINAL_WORDS = NAMES["terminal"]
 TIMEOUT_WORDS = (*NAMES["timeout"], "time_limit")
@@ -40,11 +42,15 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
     if settings.one_step:
         terminal = np.ones(len(order))
         timeout = np.zeros(len(order))
+        has_only_done = False
     else:
-        terminal, timeout = _ordered_flags(table, roles, order, id_ends, final[order])
+        stated = _read_flags(table, roles)
+        has_only_done = not roles["terminal"] and stated[1] is None
+        terminal, timeout = _ordered_flags(table, roles, stated, order, id_ends, final[order])
     reward = read_matrix(table, roles["reward"], final)[order]
     mask = read_matrix(table, roles["mask"], final)[order] if roles["mask"] else None
     propensity = read_propensities(table, roles["propensity"][0], final)[order] if roles["propensity"] else None
+    ids = read_ids(table.frame[roles["id"][0]])[order] if roles["id"] else None
 
     def log_of(observation: Array, next_observation: Array | None, names: list[str]) -> Log:
         log = build_log(
@@ -57,9 +63,10 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
             next_observation=None if next_observation is None else next_observation[order],
             mask=mask,
             where=lambda row: table.where(order[row]),
-            metadata=Metadata(names, roles["action"], labels),
+            metadata=Metadata(names, roles["action"], labels, has_only_done=has_only_done),
         )
-        log = replace(log, split=split[order], propensity=propensity, account=replace(log.account, partly_used=respelt))
+        account = replace(log.account, partly_used=respelt)
+        log = replace(log, split=split[order], propensity=propensity, ids=ids, account=account)
         return log.without_final_rows(final[order])
 
     columns: list[RawColumn] = []
@@ -127,7 +134,9 @@ def _order(table: Table, roles: Roles, split: Array, final: Array, time_format: 
     return order, np.append(changes, True)
 
 
-def _ordered_flags(table: Table, roles: Roles, order: Array, id_ends: Array, final: Array) -> tuple[Array, Array]:
+def _ordered_flags(
+    table: Table, roles: Roles, stated: Flags, order: Array, id_ends: Array, final: Array
+) -> tuple[Array, Array]:
     """Read terminals and timeouts in order, each on its episode's last row. `id_ends` and `final` are in order too."""
     count = len(order)
     before_final = np.roll(final, -1) & ~id_ends
@@ -137,7 +146,7 @@ def _ordered_flags(table: Table, roles: Roles, order: Array, id_ends: Array, fin
         flags = np.zeros(count) if flags is None else flags.ravel()[order]
         return np.where(before_final, 0, np.maximum(flags, np.roll(flags * before_final, 1)))
 
-    stated_terminal, stated_timeout = _read_flags(table, roles)
+    stated_terminal, stated_timeout = stated
     terminal = on_last_row(stated_terminal)
     timeout = on_last_row(stated_timeout)
     last = id_ends
@@ -155,7 +164,7 @@ def _ordered_flags(table: Table, roles: Roles, order: Array, id_ends: Array, fin
     return terminal, timeout
 
 
-def _read_flags(table: Table, roles: Roles) -> tuple[Array | None, Array | None]:
+def _read_flags(table: Table, roles: Roles) -> Flags:
     """Read terminals and timeouts from the words of a `done` column, or else from columns of flags."""
     if roles["done"]:
         column = roles["done"][0]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import pearson3
+from scipy.stats import norm, pearson3, t
 
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.estimates import TAIL, Assessment, Bounds, Interval
+from litpolicy.tasks.transitions.estimates import TAIL, Assessment, Bounds, Interval, by_group
 
-from .models import Decisions, Models
+from .models import MIN_SUPPORT, Decisions, Models
 
 PROPENSITY_FLOOR = 0.05  # of a uniform policy's. It applies to estimated propensities alone.
 
@@ -21,6 +21,24 @@ def mean_interval(scores: Array, extremes: Bounds) -> Interval:
     low = _bootstrap_quantile(np.append(scores, extremes[0]), TAIL)
     high = _bootstrap_quantile(np.append(scores, extremes[1]), 1 - TAIL)
     return Interval(float(scores.mean()), low, high)
+
+
+def grouped_interval(scores: Array, extremes: Bounds, group: Array | None) -> Interval:
+    """Bound a mean by resampling whole groups of rows. It is never narrower than for independent rows."""
+    rows = mean_interval(scores, extremes)
+    grouped = by_group(scores, group)
+    count = len(grouped)
+    if count == len(scores):
+        return rows
+    if count < 2:
+        return Interval(rows.value, *extremes)
+    # The further row comes as many times over as rows are alike within groups, at most for a whole group.
+    share = np.clip(grouped.var() / (scores.var() or 1.0), count / len(scores), 1)
+    low, high = rows.value + share * (np.array(extremes) - rows.value)
+    ends = np.array(mean_interval(grouped, (low, high))[1:])
+    for_few_groups = t.ppf(TAIL, count - 1) / norm.ppf(TAIL) * np.sqrt((count + 1) / (count - 1))
+    low, high = rows.value + for_few_groups * (ends - rows.value)
+    return Interval(rows.value, min(low, rows.low), max(high, rows.high))
 
 
 def _bootstrap_quantile(scores: Array, level: float) -> float:
@@ -62,7 +80,7 @@ class DoublyRobust:
 
     def logged(self) -> Interval:
         """Estimate the return of the policy that made the log: the mean reward."""
-        return mean_interval(self.log.reward, self.bounds).within(self.bounds)
+        return grouped_interval(self.log.reward, self.bounds, self.log.group).within(self.bounds)
 
     def assess(self, action: Array) -> Assessment:
         """Estimate the return of taking these actions."""
@@ -72,11 +90,11 @@ class DoublyRobust:
         low, high = self._extremes(action)
         typical = float(self.predicted[np.arange(len(action)), action].mean())
         gain_extremes = min(low - lowest, typical - highest), max(high - highest, typical - lowest)
-        gain = mean_interval(scores - self.log.reward, gain_extremes)
+        gain = grouped_interval(scores - self.log.reward, gain_extremes, self.log.group)
         logged = float(self.log.reward.mean())
         uncovered = self._uncovered(action)
         return Assessment(
-            estimate=mean_interval(scores, (low, high)).widened(uncovered, self.bounds),
+            estimate=grouped_interval(scores, (low, high), self.log.group).widened(uncovered, self.bounds),
             logged=logged,
             gain=gain.widened(uncovered, (lowest - logged, highest - logged)),
             effective_rows=float(weight.sum() ** 2 / (weight**2).sum()) if weight.any() else 0.0,
@@ -91,9 +109,23 @@ class DoublyRobust:
         other_low, other_high = self._extremes(other)
         typical = self.log.reward.mean()
         extremes = min(low - typical, typical - other_high), max(high - typical, typical - other_low)
-        interval = mean_interval(self._scores(action) - self._scores(other), extremes)
+        interval = grouped_interval(self._scores(action) - self._scores(other), extremes, self.log.group)
         span = self.bounds[1] - self.bounds[0]
         return interval.widened((self._uncovered(action) + self._uncovered(other)) / 2, (-span, span))
+
+    def action_means(self) -> Array:
+        """Estimate the return of always taking each action. One that is hardly ever logged gets -inf.
+
+        The models' mean is corrected by their weighted error in the action's own rows, so actions that the models
+        cannot tell apart still differ.
+        """
+        action = self.log.action
+        count = self.predicted.shape[1]
+        weight = 1 / self.propensity
+        error = self.log.reward - self.predicted[np.arange(len(action)), action]
+        correction = np.bincount(action, weight * error, count) / np.bincount(action, weight, count).clip(1)
+        rows = np.bincount(action, minlength=count)
+        return np.where(rows >= min(MIN_SUPPORT, rows.max() / 2), self.predicted.mean(0) + correction, -np.inf)
 
     def _weights(self, action: Array) -> Array:
         weight: Array = (action == self.log.action) / self.propensity
@@ -114,5 +146,5 @@ class DoublyRobust:
 
     def _uncovered(self, action: Array) -> float:
         """Measure by how much more than chance the mean weight falls short of 1, which it is under full overlap."""
-        weight = self._weights(action)
+        weight = by_group(self._weights(action), self.log.group)
         return float(max(0.0, 1 - weight.mean() - 2 * weight.std() / np.sqrt(len(weight))))

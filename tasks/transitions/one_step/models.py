@@ -29,6 +29,7 @@ class Decisions:
     reward: Array
     propensity: Array | None  # the chance that the log gave its action, if it says
     mask: Array | None  # (rows, actions): what was allowed
+    group: Array | None = None  # a number that the rows of one customer share
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -37,7 +38,12 @@ class Decisions:
         """Select some rows."""
         propensity = None if self.propensity is None else self.propensity[rows]
         mask = None if self.mask is None else self.mask[rows]
-        return Decisions(self.observation[rows], self.action[rows], self.reward[rows], propensity, mask)
+        group = None if self.group is None else self.group[rows]
+        return Decisions(self.observation[rows], self.action[rows], self.reward[rows], propensity, mask, group)
+
+    def group_numbers(self) -> Array:
+        """Count the rows' groups from 0. Without groups, each row is its own."""
+        return np.arange(len(self)) if self.group is None else np.unique(self.group, return_inverse=True)[1]
 
 
 class Models:
@@ -54,7 +60,8 @@ class Models:
         self._deviation = np.where(deviation > 1e-6 * np.abs(self._mean), deviation, np.inf)
         self._reward_range = log.reward.min(), log.reward.max()
         self._mean_reward = log.reward.mean()
-        fold = np.random.default_rng(seed).permutation(len(log)) % FOLDS
+        group = log.group_numbers()
+        fold = np.random.default_rng(seed).permutation(group.max() + 1)[group] % FOLDS
         x = self._standardised(log.observation)
         problem = Problem(x, log.action, log.reward - self._mean_reward, np.ones(len(log)), fold, actions, seed)
         with torch.inference_mode(False), torch.enable_grad():

@@ -1,0 +1,101 @@
+"""Tables of points with totals among them, and what a formula search shows and shares of its table."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from litpolicy.datamodules import SymbolicData
+from support.models import save_model
+from support.running import cli
+
+
+def points(rng, rows=30):
+    side = rng.uniform(1, 5, rows).round(3)
+    return pd.DataFrame({"sample": [f"s{row}" for row in range(rows)], "side": side, "y": (3 * side**2).round(4)})
+
+
+def summary(frame, label, statistic="sum"):
+    return pd.DataFrame([{"sample": label, **frame[["side", "y"]].agg(statistic).round(2)}])
+
+
+def read(frame, **settings):
+    frame.to_csv("table.csv", index=False)
+    return SymbolicData("table.csv", **settings)
+
+
+def targets(data):
+    return {split: part.target.tolist() for split, part in data.fitter.points.items()}
+
+
+LAYOUTS = {
+    "at the foot": lambda frame: [frame, summary(frame, "Total")],
+    "at the top": lambda frame: [summary(frame, "TOTAL:"), frame],
+    "without a label": lambda frame: [frame, summary(frame, None)],
+    "in an unknown language": lambda frame: [frame, summary(frame, "Yhteensä")],
+    "of one column": lambda frame: [frame, summary(frame, None).assign(side="Sum")],
+    "out of date": lambda frame: [frame, summary(frame[5:], "Total")],
+    "with statistics": lambda frame: [
+        *(frame, summary(frame, "Grand total"), summary(frame, "Average", "mean"), summary(frame, "Std", "std"))
+    ],
+    "with subtotals": lambda frame: [
+        *(frame[:9], summary(frame[:9], "Subtotal"), frame[9:], summary(frame[9:], "B Total"), summary(frame, "Total"))
+    ],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_totals_are_left_out_and_counted(layout):
+    for seed in range(5):
+        frame = points(np.random.default_rng(seed))
+        clean = targets(read(frame))
+        whole = pd.concat(LAYOUTS[layout](frame))
+        data = read(whole)
+        assert targets(data) == clean
+        account = data.account()
+        assert (account.read, account.used, account.dropped[0].count) == (len(whole), 30, len(whole) - 30)
+
+
+def test_points_that_only_resemble_totals_stay():
+    frame = points(np.random.default_rng(0))
+    doubling = 2.0 ** np.arange(15)
+    balanced = np.array([*range(-6, 0), *range(1, 7), 0])
+    for table in (
+        frame.replace({"s10": "Total", "s20": "Max", "s29": "Total Energies"}),
+        frame.assign(sample=np.resize(["min", "max", "total"], 30)),
+        pd.DataFrame({"x": doubling, "y": 3 * doubling}),
+        pd.DataFrame({"x": balanced, "y": balanced**3}),
+    ):
+        assert read(table).account().used == len(table)
+    assert read(pd.concat([frame, summary(frame, "Total")]), keep_totals=True).account().used == 31
+
+
+def test_a_bad_cell_below_a_subtotal_is_named_by_its_own_line():
+    frame = points(np.random.default_rng(0))
+    with pytest.raises(ValueError, match=r"table\.csv, line 32: 'y' is missing"):
+        read(
+            pd.concat([frame[:9], summary(frame[:9], "Subtotal"), frame[9:].replace({frame["y"][29]: None})])
+        ).account()
+
+
+@pytest.mark.parametrize("config", ["formula.yaml", "ppo.yaml"])
+def test_a_search_can_be_previewed(config, capsys):
+    frame = points(np.random.default_rng(0))
+    pd.concat([frame, summary(frame, "Total")]).to_csv("table.csv", index=False)
+    model = [] if config == "formula.yaml" else [f"--model.model_name_or_path={save_model()}"]
+    cli("preview", f"--config={config}", "--data.path=table.csv", "--data.rows=8", *model)
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("y from x_1 = side", "31 rows read, 30 used", "Row 2", "merit gives it"))
+
+
+def test_the_exported_formulas_hold_no_point_and_no_path():
+    frame = points(np.random.default_rng(0))
+    frame.to_csv("private.csv", index=False)
+    data = SymbolicData(str(Path("private.csv").resolve()), search=True)
+    data.review("train", [type("Answer", (), {"final_answer": 'x_1*x_1"'})])
+    data.export(Path())
+    text = Path("expressions.json").read_text()
+    assert json.loads(text)["expressions"][0]["test_r2"] > 0.999
+    assert not any(str(cell) in text for cell in ("private", Path.cwd(), *frame["y"], *frame["sample"]))
