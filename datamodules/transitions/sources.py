@@ -47,6 +47,8 @@ def read_log(
     files = {} if folder else _array_files(path)
     if folder or files:
         require(not settings.raw, f"{path} is no table, which data.one_step and data.raw_columns are for.")
+        is_mapped = trained is None and any(given.values())
+        require(not is_mapped, f"{path} is no table, which data.columns is for. Unset it, and rename the arrays.")
         return Source(read_minari(folder, path) if folder else _read_array_files(files), {}, [])
     if trained is not None:
         given = {**given, "observation": _observed(trained, settings.columns)}

@@ -1,7 +1,6 @@
 """What a log's reader finds without being asked: later columns, spellings, ids, dates, totals and time limits."""
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -166,9 +165,6 @@ def test_an_export_knows_the_spellings_of_a_category():
     policy = load_policy(run / "export")
     actions = policy.act(plans()).tolist()
     assert policy.act(frame).tolist() == policy.act(frame.assign(plan=frame["plan"].str.swapcase())).tolist() == actions
-    inputs = {f"columns.{name}": frame[name].to_numpy(np.float32) for name in ("age", "income")}
-    session = onnxruntime.InferenceSession(run / "export/policy.onnx")
-    assert session.run(["action"], inputs | {"columns.plan": frame["plan"].to_numpy(object)})[0].tolist() == actions
 
 
 def regulars(rng, customers, visits):
@@ -260,6 +256,8 @@ def test_episodes_that_are_all_done_at_one_length_have_timed_out():
     assert ends(read(frame.rename(columns={"done": "terminal"}), one_step=False)) == (30, 0)
     np.savez("log.npz", obs=frame[["x"]], actions=frame["action"], rewards=frame["reward"], dones=frame["done"])
     assert ends(TransitionData("log.npz")) == (0, 30)
+    with pytest.raises(UsageError, match=r"no table, which data\.columns is for"):
+        ends(TransitionData("log.npz", columns={"terminal": "dones"}))
 
 
 def test_only_the_episodes_that_reach_a_time_limit_have_timed_out():

@@ -58,8 +58,9 @@ def _table_files(path: str, options: FileOptions) -> dict[Path, str | None]:
     others = [file for file in found if file not in plain]
     chosen = [file for file in others if ending(file) != ".json"] or others or not_notes
     require(chosen, f"data.path: {path} holds no data file, only {listing(file.name for file in plain)}.")
-    if others and not_notes:
-        names = listing(file.name for file in not_notes)
+    passed_over = [file for file in (*others, *not_notes) if file not in chosen]
+    if passed_over:
+        names = listing(file.name for file in passed_over)
         options.warnings.add(f"Beside the other data files of {path}, these are taken to be notes: {names}.")
     has_splits = any(found[file] == "train" for file in chosen)
     return {file: found[file] if has_splits else None for file in chosen}
