@@ -23,6 +23,7 @@ from litpolicy.datamodules.offline import (
 )
 from litpolicy.datamodules.readers.sources import require_one_path
 from litpolicy.datamodules.readers.splits import SPLITS, TRAIN, assign_splits
+from litpolicy.datamodules.trained_rows import RowRecord
 from litpolicy.errors import listing, require
 from litpolicy.runtime import messages
 from litpolicy.runtime.seeds import derive_seed
@@ -36,6 +37,7 @@ from .environments import find_environment
 from .estimators import EpisodeEstimator, OneStepEstimator
 from .log import Log
 from .prepared import PreparedLog
+from .recognition import record_episodes, without_trained_rows
 from .sources import Source, read_log, read_observations, record_random_play
 from .tables.raw_columns import RawColumn, columns_as_json, stored_columns
 from .tables.settings import TableSettings
@@ -164,15 +166,24 @@ class TransitionData(OfflineData):
         rows = {name: np.flatnonzero(log.is_transition & (split == index)) for index, name in enumerate(SPLITS)}
         if log.propensity is not None and not (self.one_step and spaces.discrete):
             log = replace(log, propensity=None).with_unread(roles["propensity"])
-        return PreparedLog(log, spaces, encode_actions(log, spaces), split, rows, environment, roles, columns)
+        prepared = PreparedLog(log, spaces, encode_actions(log, spaces), split, rows, environment, roles, columns)
+        return without_trained_rows(prepared, self.trained_rows, self.fractions, self.seed, self.warnings)
 
     def split_anew(self) -> None:
         """Forget the splits, if the file is named after one: they then depend on the command."""
         if self.named_split in ("val", "test"):
-            vars(self).pop("prepared", None)
-            vars(self).pop("_estimator", None)
-            self._on_device.clear()
-            self._rewards_on_device.clear()
+            self.forget_splits()
+
+    def forget_splits(self) -> None:
+        """Have the log read and split again when it is next needed."""
+        vars(self).pop("prepared", None)
+        vars(self).pop("_estimator", None)
+        self._on_device.clear()
+        self._rewards_on_device.clear()
+
+    def record_training_rows(self) -> RowRecord:
+        """Record the training episodes."""
+        return record_episodes(self.prepared)
 
     def _splits_of(self, log: Log) -> Array:
         return assign_splits(log.group, log.split, self.fractions, self.seed)
@@ -401,7 +412,4 @@ class TransitionData(OfflineData):
         )
         trained = self._trained_spaces, self._trained_columns
         if "prepared" in vars(self) and (self.prepared.spaces, self.prepared.columns) != trained:
-            del self.prepared
-            vars(self).pop("_estimator", None)
-            self._on_device.clear()
-            self._rewards_on_device.clear()
+            self.forget_splits()
