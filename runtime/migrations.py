@@ -43,8 +43,11 @@ def _checkpoint_from_1(checkpoint: Checkpoint) -> None:
     stored.setdefault("validation_due", False)
     stored.setdefault("skips_in_a_row", 0)
     model = checkpoint.get("hyper_parameters", {})
-    if "model_name_or_path" in model:
+    if "starting_weights" in stored or "model_name_or_path" in model:
         stored["split_version"] = 1
+        stored["rounds_adapters_base"] = False
+        stored.setdefault("starting_name", model.get("model_name_or_path"))
+        stored.setdefault("hub_commits", {})
         seed = (stored["shape"] or {}).get("seed")
         data = checkpoint.get("datamodule_hyper_parameters", {})
         stored["unrecorded_stage"] = vars(_stage(stored["algorithm"], model, "", data, seed, ["."]))

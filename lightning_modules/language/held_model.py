@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -149,6 +150,7 @@ class HeldModel(Algorithm):
             require_sound(shards, self._processes)
             checkpoint["state_dict"] = StoredWeights(shards)
         self._take_up_towers(checkpoint["state_dict"])
+        self._take_up_rounding(checkpoint["litpolicy"]["rounds_adapters_base"])
         starting_weights.require_same_start(self.lm, checkpoint)
         if self._shape is not None and self.trainer.state.fn == "fit":
             require_fitting(self._trained, checkpoint["state_dict"])
@@ -161,6 +163,14 @@ class HeldModel(Algorithm):
             self.lm.settings.train_towers = True
             self._checked_on = None
             self._load(self.lm.network.dtype)
+
+    def _take_up_rounding(self, was_rounded: bool) -> None:
+        """Load the model anew for a run that put a 4-bit adapter on the base as it is stored."""
+        lm = self.lm
+        if lm.source.adapter_needs_4_bits and not was_rounded and not lm.settings.quantization:
+            lm.source = replace(lm.source, adapter_needs_4_bits=False)
+            self._checked_on = None
+            self._load(lm.network.dtype)
 
     def _take_up_day(self, day: date) -> None:
         """Keep to the run's first date. Rows whose template has printed another are tokenised again."""

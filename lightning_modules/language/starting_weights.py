@@ -12,6 +12,7 @@ def identify(lm: LanguageModel) -> Json:
         "starting_name": lm.settings.name_or_path,
         "starting_place": lm.source.named.name,
         "hub_commits": lm.source.commits,
+        "rounds_adapters_base": lm.source.adapter_needs_4_bits,
         **_rounded_weights(lm),
     }
 
@@ -28,14 +29,14 @@ def require_same_start(lm: LanguageModel, checkpoint: Checkpoint) -> None:
     if all(stored.get(key, value) == value for key, value in found.items()):
         return
     name = lm.settings.name_or_path
-    stored_name = stored.get("starting_name") or checkpoint["hyper_parameters"]["model_name_or_path"]
+    stored_name = stored["starting_name"]
     same_place = stored["starting_place"] == lm.source.named.name if "starting_place" in stored else stored_name == name
     require(
         same_place,
         f"The checkpoint started from model.model_name_or_path={stored_name}, and {name} has other weights. Name the "
         "same model, wherever it is now.",
     )
-    commit = stored.get("hub_commits", {}).get(name)
+    commit = stored["hub_commits"].get(name)
     way_out = f"Set model.revision to {commit}" if commit else "Restore them"
     require(
         lm.settings.lora is None and lm.reference is None,

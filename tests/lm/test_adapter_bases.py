@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from support.models import chats, pair_line, pairs, save_model, sft_line, write_rows
-from support.running import fit, report
+from support.running import cli, fit, report
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}  # bitsandbytes' kernels work on blocks of 64
 BRIEF = "--trainer.max_steps=1", "--trainer.val_check_interval=1", "--model.max_new_tokens=1"
@@ -57,6 +57,23 @@ def test_an_adapter_of_a_4_bit_base_starts_a_run_on_the_rounded_weights_and_know
     change_one_layer()
     assert "have changed since the adapter" in refused("fit", *starting_from(first, "{}"))
     assert "have changed since the checkpoint" in refused("test", f"--config={first}/config.yaml")
+
+
+def test_a_stored_run_that_put_such_an_adapter_on_the_whole_base_scores_as_it_did(capsys):
+    first = adapter(NF4)
+    facts = first / "export/litpolicy.json"
+    (first / "export/trained_prompts.npz").unlink()
+    whole = facts.read_text()
+    facts.write_text(json.dumps({key: value for key, value in json.loads(whole).items() if key != "quantization"}))
+    run = fit(*starting_from(first, "{}"), "--split_version=1", name="continued")
+    facts.write_text(whole)
+    checkpoint = torch.load(run / "checkpoints/last.ckpt", weights_only=True)
+    checkpoint["litpolicy"]["format_version"] = 1
+    del checkpoint["litpolicy"]["rounds_adapters_base"]
+    torch.save(checkpoint, "old.ckpt")
+    capsys.readouterr()
+    cli("test", f"--config={run}/config.yaml", "--ckpt_path=old.ckpt")
+    assert f" {loss(run):.4g}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("changes", [{"hidden_size": 64}, {"num_hidden_layers": 3}])
