@@ -45,7 +45,9 @@ class Layer:
         value: object = text
         with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
             value = yaml.safe_load(text)
-        return cls(_flat({flag.removeprefix("--"): value}))
+        name = flag.removeprefix("--")
+        in_full = [key for key in (*NO_LIMIT, "ckpt_path", "working_folder") if key.startswith(name)]
+        return cls(_flat({in_full[0] if len(in_full) == 1 else name: value}))  # the parser takes abbreviations
 
     @property
     def is_shipped(self) -> bool:

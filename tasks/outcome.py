@@ -10,6 +10,7 @@ from litpolicy.runtime.types import Json, Metrics
 SPLIT_NAMES = {"test": "test", "val": "validation"}
 ROUNDING = 1e-3  # a relative change that other hardware can explain
 CLEAR = 2.0  # standard errors
+NOISE_OF_ONE_ROW = 0.3  # as a share of its score, since one row has no standard error
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,21 @@ class Outcome:
         return f"{label} is {number(self.scores[metric])}"
 
     def rise(self, metric: str) -> float:
-        """Measure how far a metric rose, in standard errors of its change. It is infinite where that has none."""
+        """Measure how far a metric rose, as a z-score. It is infinite for a change that does not vary over the rows."""
         before, after = self.before[metric], self.scores[metric]
         if math.isclose(before, after, rel_tol=ROUNDING, abs_tol=1e-9):
             return 0.0
-        error = self.results.get("changes", {}).get(self.split, {}).get(metric, {}).get("standard_error")
-        return (after - before) / error if error else math.copysign(math.inf, after - before)
+        if self.results.get("rows", {}).get(self.split) == 1:
+            return (after - before) / (NOISE_OF_ONE_ROW * max(abs(before), abs(after)))
+        change = self.results.get("changes", {}).get(self.split, {}).get(metric, {})
+        if not change.get("standard_error"):
+            return (after - before) * math.inf
+        t = (after - before) / change["standard_error"]
+        # Few rows give an unsure standard error. This is Wallace's approximation of the z that goes with Student's t.
+        freedom = change["rows"] - 1
+        return math.copysign(
+            (8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(t * t / freedom)), t
+        )
 
     def has_both(self, metric: str) -> bool:
         """Whether a metric was measured both before and after training."""

@@ -1,6 +1,7 @@
 """Only the model, its card and its scores leave the machine, and not even those after a run that made it worse."""
 
 import json
+import math
 import random
 import re
 from pathlib import Path
@@ -51,13 +52,13 @@ def test_a_run_that_ends_worse_says_that_first_and_uploads_nothing(hub, capsys):
     assert f"# SFT policy\n\n**{said}" in (run / "export/README.md").read_text()
 
 
-def results(**metrics):
+def results(rows=100, **metrics):
     """Results in which each metric moved by so many standard errors in validation and in the test."""
     found = {"changes": {}}
     for index, split in enumerate(("val", "test")):
         found[f"{split}_before"] = dict.fromkeys(metrics, 1.0)
         found[split] = {name: 1 + moves[index] / 10 for name, moves in metrics.items()}
-        found["changes"][split] = {name: {"standard_error": 0.1} for name in metrics}
+        found["changes"][split] = {name: {"standard_error": 0.1, "rows": rows} for name in metrics}
     return found
 
 
@@ -68,6 +69,7 @@ def results(**metrics):
         ((0, -3), (0, 0), "accuracy"),
         ((-1.5, -0.5), (0, 0), "accuracy"),
         ((0, 0), (9, 9), "loss"),
+        ((0, 0), (math.nan, math.nan), "loss"),
         ((3, 3), (3, 3), None),
         ((1, -1.5), (-1, -1), None),
         ((0, 0), (0.001, 0.001), None),
@@ -80,9 +82,14 @@ def test_the_first_metric_that_has_moved_decides(accuracy, loss, named):
     assert (said and said.split()[4]) == named
 
 
-def test_noise_is_seldom_taken_for_a_decline():
+@pytest.mark.parametrize("rows", [3, 100])
+def test_noise_is_seldom_taken_for_a_decline(rows):
     from litpolicy.tasks.outcome import decline
 
     rng = random.Random(0)
-    runs = [results(reward=(max(rng.gauss() for _ in range(3)), rng.gauss())) for _ in range(1000)]
+
+    def t():
+        return rng.gauss() / (rng.gammavariate((rows - 1) / 2, 2) / (rows - 1)) ** 0.5
+
+    runs = [results(rows, reward=(max(t(), t(), t()), t())) for _ in range(1000)]
     assert sum(decline(run, ["reward"], []) is not None for run in runs) < 70

@@ -32,6 +32,7 @@ STORED = f"--config={ROOT}/tests/stored/v1/grpo/config.yaml"
     ("arguments", "limits"),
     [
         (("--config=iql.yaml", "--trainer.max_epochs", "3"), (-1, 3, None)),
+        (("--config=iql.yaml", "--trainer.max_epoch=3"), (-1, 3, None)),
         (("--trainer.max_steps=7", "--config=iql.yaml"), (7, None, None)),
         (("--config=iql.yaml", "--trainer={max_epochs: 3}"), (-1, 3, None)),
         (("--config=iql.yaml", "--config=epochs.yaml"), (-1, 3, HOUR)),
