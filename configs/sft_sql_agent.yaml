@@ -9,7 +9,6 @@ model:
     lr: 1.0e-4
     lr_decay: constant
     warmup_steps: 2
-    evaluate_before: false
     val_answers: 40
     test_answers: 32
 data:
@@ -25,4 +24,5 @@ trainer:
   log_every_n_steps: 4
 for_demo_data:  # until data.path is set
   model.max_new_tokens: 80
+  model.evaluate_before: false
   data.test_fraction: 0.3

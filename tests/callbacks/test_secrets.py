@@ -65,7 +65,7 @@ SHORT = "--trainer.max_steps=2", "--model.eval_generations=0", "--model.max_new_
 
 
 def entry(name, **arguments):
-    return {"class_path": f"keyed.py:{name}", "init_args": arguments}
+    return {"class_path": f"keyed.{name}", "init_args": arguments}
 
 
 def holding(folder, text=MARK):
@@ -81,7 +81,7 @@ def line(monkeypatch):
 
 def test_text_given_to_a_class_is_in_no_file_but_the_owners_config(line, capsys):
     config = {
-        "model": {"rewards": entry("Graded", **ARGUMENTS), "environment": entry("Shop", **ARGUMENTS)},
+        "model": {"rewards": [entry("Graded", **ARGUMENTS)], "environment": entry("Shop", **ARGUMENTS)},
         "callbacks": [{"class_path": "keyed.Notify", "init_args": {"webhook": f"{MARK}h"}}],
     }
     flags = [f"--model.{key}={json.dumps(value)}" for key, value in config["model"].items()]
@@ -116,14 +116,14 @@ def test_a_stock_trainer_and_its_loggers_store_none_of_it(line):
     trainer = Trainer(max_steps=1, callbacks=callbacks, logger=loggers, **options)
     trainer.fit(module, datamodule=TextData("rows.jsonl", batch_size=2))
     assert module.hparams["note"] == f"{MARK}m"
-    assert holding("runs", "<hidden>") >= {"hparams.yaml", "last.ckpt", "train_report.json"}
     assert holding("runs") == set()
+    assert holding("runs", "<hidden>") >= {"hparams.yaml", "last.ckpt", "train_report.json"}
     with pytest.raises(UsageError, match="note was not stored"):
         Mine.load_from_checkpoint(Path(trainer.log_dir, "checkpoints/last.ckpt"))
 
 
 def test_a_nulled_secret_is_refused_until_a_variable_gives_it(line, refused, monkeypatch):
-    run = fit(*line, f"--model.rewards={json.dumps(entry('Graded', api_key=MARK))}")
+    run = fit(*line, f"--model.rewards={{class_path: 'keyed.py:Graded', init_args: {{api_key: {MARK}}}}}")
     assert holding(run) == set()
     file = run / "config.yaml"
     stored = yaml.safe_load(file.read_text())
@@ -167,7 +167,7 @@ def test_a_tools_exception_tells_the_model_everything_but_what_the_tool_was_give
 def test_what_is_written_from_a_run_of_the_first_format_has_none_of_it(refused):
     shutil.copytree(ROOT / "tests/stored/v1", ".", dirs_exist_ok=True)
     Path("keyed.py").write_text(CODE)
-    rewards = entry("Graded", **ARGUMENTS)
+    rewards = [entry("Graded", **ARGUMENTS)]
     config, facts = yaml.safe_load(Path("grpo/config.yaml").read_text()), report(Path("grpo"))
     checkpoint = torch.load("grpo/checkpoints/last.ckpt", weights_only=True)
     for arguments in (config["model"]["init_args"], facts["config"]["model"]["init_args"]):
@@ -184,6 +184,6 @@ def test_what_is_written_from_a_run_of_the_first_format_has_none_of_it(refused):
     cli("fit", "--config=grpo/config.yaml", "--ckpt_path=last", "--trainer.max_steps=5")
     assert holding("grpo") == {"config.yaml"}
 
-    rewards["init_args"]["api_key"] = None
+    rewards[0]["init_args"]["api_key"] = None
     Path("grpo/config.yaml").write_text(yaml.safe_dump(config))
     assert "api_key was not stored" in refused("validate", "--config=grpo/config.yaml")
