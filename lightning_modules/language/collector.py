@@ -18,6 +18,7 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import in_batches
+from litpolicy.runtime.redaction import redacted_message
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.rewards.failures import applying_rewards, for_scoring, for_training
@@ -309,7 +310,7 @@ class Collector:
         except BaseException as caught:  # a task's own code may call sys.exit, as a reward may
             error = as_failure(caught)
             status = 2 if isinstance(error, UsageError) else 1
-            account = summary_of(error) or f"{type(error).__name__}: {brief(error, 400)}", status
+            account = summary_of(error) or f"{type(error).__name__}: {brief(redacted_message(error), 400)}", status
         shares = all_gather((results, account), self.algorithm.trainer.world_size)
         for rank, (_, failure) in enumerate(shares):
             if failure:

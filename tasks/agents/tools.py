@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from litpolicy.errors import UsageError, brief, listing, require, without_credentials
+from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.chat.calls import Call
+from litpolicy.runtime.redaction import redacted_message
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.user_code.guard import ExitError, safe_account
 from litpolicy.tasks.user_code.importing import Importer, describe, loading
@@ -137,4 +138,4 @@ def run_call(call: Call, tools: Mapping[str, Tool], lane: Lane) -> Outcome:
 
 def error_outcome(text: str, fault: str | None = None) -> Outcome:
     """Word an error as TRL does, so that a model or a reward that was made for it finds the same."""
-    return Outcome(str({"error": without_credentials(text)}), failed=True, fault=fault)
+    return Outcome(str({"error": redacted_message(text)}), failed=True, fault=fault)

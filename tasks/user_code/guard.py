@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from litpolicy.errors import Stopped, UsageError, brief
+from litpolicy.runtime.redaction import redacted_message
 
 # Frames that only pass a call on to it.
 _PLUMBING = (
@@ -31,7 +32,7 @@ def as_failure(error: BaseException) -> Exception:
         return error
     if isinstance(error, Stopped) or (isinstance(error, KeyboardInterrupt) and _ctrl_c_raises_here()):
         raise error
-    failure = ExitError(brief(repr(error), 80)).with_traceback(error.__traceback__)
+    failure = ExitError(brief(redacted_message(repr(error)), 80)).with_traceback(error.__traceback__)
     failure.__cause__ = error
     return failure
 
@@ -45,14 +46,16 @@ def what_happened(error: Exception) -> str:
     """Describe an error, and where it was raised: in the user's own code, and at the deepest."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     places = dict.fromkeys(f"{Path(frame.filename).name}, line {frame.lineno}" for frame in frames[:1] + frames[-1:])
-    said = str(error) if isinstance(error, ExitError) else f"{type(error).__name__}: {brief(error, 300)}"
+    said = (
+        str(error) if isinstance(error, ExitError) else f"{type(error).__name__}: {brief(redacted_message(error), 300)}"
+    )
     return f"{said} (at {', and from there at '.join(places)})" if places else said
 
 
 def safe_account(error: Exception) -> str:
     """Describe a failure for the report. A foreign message is left out: it may hold a URL with a key in it."""
     if isinstance(error, UsageError):
-        return str(error)
+        return redacted_message(error)
     where = traceback.extract_tb(error.__traceback__)[-1]
     kind = type(error.__cause__ if isinstance(error, ExitError) else error).__name__
     return f"{kind} at {Path(where.filename).name}, line {where.lineno}."

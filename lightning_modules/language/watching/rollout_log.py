@@ -10,6 +10,7 @@ from litpolicy.lightning_modules.language.rollout import Draw
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.runtime.formats import VERSIONS, finite, replacing
+from litpolicy.runtime.redaction import redacted
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.rewards.failures import broken_by
 
@@ -44,7 +45,9 @@ class RolloutLog:
         """Append an update, whole or not at all."""
         if self.is_full:
             return
-        lines = [json.dumps(finite(line), ensure_ascii=False) for line in _lines(update, draws, totals, tokeniser)]
+        lines = [
+            json.dumps(finite(redacted(line)), ensure_ascii=False) for line in _lines(update, draws, totals, tokeniser)
+        ]
         content = "".join(f"{line}\n" for line in lines).encode(errors="replace")
         self.is_full = self._size + len(content) > self._max_bytes
         if not self.is_full:
