@@ -10,7 +10,7 @@ from litpolicy.runtime.secrets import with_gaps_marked
 from litpolicy.runtime.types import Json
 
 from .configs import as_yaml, find_config, read_config
-from .layers import FOR_DEMO_DATA, FOR_THIS_TASK, Layer, final, flags_for_its_data, flags_for_limits
+from .layers import FOR_DEMO_DATA, FOR_THIS_TASK, Layer, final, flags_for_its_data, flags_for_limits, flags_for_rate
 from .run_paths import RunFiles, is_stored, own_config, starting_folders
 from .usage import HELP_ALL
 
@@ -58,7 +58,7 @@ def prepare(arguments: list[str], commands: Collection[str]) -> Prepared:
             prepared.arguments += [f"{flag}:keep", value]
         else:
             prepared.arguments.append(f"{flag}={value}")
-    prepared.arguments += flags_for_limits(layers)
+    prepared.arguments += flags_for_limits(layers) + flags_for_rate(layers)
     if command is not None and not prepared.configs:
         is_complete = any(argument.startswith(NEEDS_NO_CONFIG) for argument in prepared.arguments)
         example = "iql.yaml" if command in TRAINING_COMMANDS else "RUN/config.yaml"

@@ -1,7 +1,7 @@
 """How configs and flags add up, where a later key does more than replace the same key.
 
-A limit on a run's length replaces the other limits, which would otherwise end the run before it. And a config's
-settings for its own data hold only for as long as that data is used.
+A limit on a run's length replaces the other limits, which would otherwise end the run before it. A config's
+settings for its own data hold only for as long as that data is used, and its adapter's rate only with an adapter.
 """
 
 import contextlib
@@ -101,6 +101,17 @@ def flags_for_limits(layers: list[Layer]) -> list[str]:
         elif key in LENGTHS and set(later) & set(LENGTHS):
             lifted[key] = no_limit
     return _flags(lifted)
+
+
+def flags_for_rate(layers: list[Layer]) -> list[str]:
+    """Write the flag that unsets a config's rate for its adapter, where all weights are to be trained after all."""
+    place = max((index for index, layer in enumerate(layers) if "model.lr" in layer.keys), default=None)
+    if place is None or layers[place].file is None:
+        return []
+    was_for_an_adapter = final(layers[: place + 1], "model.lora") is not None
+    is_own = not layers[place].is_shipped and "model.lora" not in layers[place].keys  # it may be meant for either
+    is_lifted = was_for_an_adapter and not is_own and final(layers, "model.lora") is None
+    return _flags({"model.lr": None}) if is_lifted else []
 
 
 def flags_for_its_data(config: Layer, layers: list[Layer]) -> list[str]:
