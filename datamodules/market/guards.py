@@ -21,6 +21,7 @@ REFUSED_SHARE = 0.55  # a real signal that lasts stays under a half, since earli
 # How far columns may raise the hit rate. One that the user has listed as known in time is given more credit.
 UNLISTED_GAIN = 0.15
 LISTED_GAIN = 0.3
+LATE_GAIN = 0.1  # further than at a market's first row, where a single ask is assumed for all of its rows
 _WAY_OUT = "Take it off data.known_at_decision or, if it really is known in time, add it to data.trusted_columns."
 
 
@@ -105,4 +106,13 @@ def suspects(
             blamed = [name for name in names if alone[name] >= min(max(alone.values()), limit / 2)]
             reason = f"it raises the hit rate by more than {100 * limit:.0f} points"
             return {outcome if name == OUTCOME else name: reason for name in blamed}
+
+    is_first = np.isin(rows, reading.market.first_row)
+    if listed and "up_ask" not in roles and 0 < is_first.mean() < 1:
+        early, late = (
+            Reliance(reading.market, layout, states, policy, rows[part], stakes) for part in (is_first, ~is_first)
+        )
+        if late.of_the_policy(listed) > max(0, early.of_the_policy(listed)) + LATE_GAIN:
+            name = max(listed, key=lambda name: late.of_the_policy([name]))
+            return {name: "it shows how a market has moved since it opened, which the assumed ask ignores"}
     return {}
