@@ -9,7 +9,9 @@ from scipy.special import expit
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import load_policy
+from litpolicy.tasks.transitions import fqe
 from litpolicy.tasks.transitions.one_step import networks
+from litpolicy.tasks.transitions.one_step.models import Models
 from support.logs import SMALL_LOGS, offers
 from support.running import fit
 
@@ -87,6 +89,14 @@ def test_a_name_or_a_place_after_the_action_casts_doubt_on_a_column_that_depends
     )
 
 
+def test_a_later_column_that_goes_with_the_reward_alone_is_asked_about():
+    rng = np.random.default_rng(0)
+    frame, _, _ = mailing(rng)
+    frame = frame.assign(treatment=rng.permutation(frame["treatment"]))
+    with pytest.raises(UsageError, match=r"spend \(it decides whether there is a reward"):
+        read(frame.assign(spend=frame["conversion"] * (rng.random(ROWS) < 0.2) * rng.gamma(2, 50, ROWS)))
+
+
 @pytest.mark.parametrize("has_propensities", [False, True])
 def test_a_column_that_the_logging_policy_looked_at_stays_and_corrects_the_estimate(has_propensities):
     rng = np.random.default_rng(0)
@@ -113,16 +123,13 @@ def test_offers_that_were_drawn_for_each_customer_raise_no_doubt():
         assert observed(read(frame)) == ["age"]
 
 
-def test_propensities_of_another_action_than_the_rows_own_are_refused():
+def test_propensities_that_the_log_contradicts_are_refused():
     frame, _ = offers(2000)
-    frame["propensity"] = np.where(frame["age"] > 50, 0.5, 0.35)  # those of a call
     with pytest.raises(UsageError, match=r"takes None more often than its propensities allow.*data.columns.propensity"):
         read(frame.assign(propensity=frame["propensity"].where(frame["offer"] != "None", 0.1)))
 
 
 def test_the_best_single_action_is_found_where_the_models_find_nothing(monkeypatch):
-    from litpolicy.tasks.transitions.one_step.models import Models
-
     monkeypatch.setattr(Models, "rewards", lambda self, log: np.full((len(log), 4), 0.5))
     rng = np.random.default_rng(0)
     action = np.append(rng.integers(3, size=1500), [3] * 4)
@@ -209,6 +216,17 @@ def test_the_interval_is_that_of_the_customers_and_not_of_their_rows():
     margin = 2 * frame[customer >= 40].groupby("customer_id")["reward"].mean().sem()
     for scores in (result.metrics, result.findings["baselines"]["behaviour"]):
         assert 0.9 * margin < (scores["estimated_return_high"] - scores["estimated_return_low"]) / 2 < 2.5 * margin
+
+
+def test_the_interval_of_a_continuous_action_resamples_customers_too(monkeypatch):
+    monkeypatch.setattr(fqe, "UPDATES", 30)
+    rng = np.random.default_rng(0)
+    frame, customer = regulars(rng, 80, 30)
+    frame = frame.assign(customer_id=customer, tag=frame.index % 2, offer=rng.random(2400))
+    data = read(frame.assign(split=np.where(customer < 40, "train", "test")), val_fraction=0)
+    scores = data.evaluate("test", lambda x, mask: np.full((len(x), 1), 0.5, np.float32), {}).findings["baselines"]
+    margin = 2 * frame[customer >= 40].groupby("customer_id")["reward"].mean().sem()
+    assert scores["behaviour"]["estimated_return_high"] - scores["behaviour"]["estimated_return_low"] > 1.8 * margin
 
 
 def test_dates_that_are_numbers_are_left_out_and_amounts_of_their_size_are_not():

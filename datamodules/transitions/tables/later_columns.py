@@ -72,7 +72,7 @@ def check_columns(
     for name, kind in kinds.items():
         is_event = bool(_EVENT.fullmatch(name)) and not _EARLIER.fullmatch(name)
         is_suspect = dependence[name] < FALSE_ALARMS_IF_MARKED
-        if not is_event and not is_suspect:
+        if not (is_event or is_suspect or name in listed_later):
             continue
         text = as_usual_categories(frame[name])
         if sample.settles_reward((text == text.mode()[0]).to_numpy()):

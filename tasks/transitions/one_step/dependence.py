@@ -60,14 +60,19 @@ class Sample:
         return float(min(1, stats.norm.sf(scores.max()) * scores.size))
 
     def settles_reward(self, flags: Array) -> bool:
-        """Whether each action has one fixed reward in the flagged rows, or in all the others, and not by chance."""
+        """Whether each action has one fixed reward either in the flagged rows or in the others, and not by chance.
+
+        Where it has one in both, the flag says which action pays, as an observation may.
+        """
+        is_fixed = []
+        is_clear = []
         for side in (flags, ~flags):
             rewards = pd.Series(self.reward[side]).groupby(self.action[side])
             fixed = rewards.max().reindex(self.action).to_numpy()
             differs = np.isfinite(fixed) & (self.reward != fixed)
-            if (rewards.nunique() == 1).all() and (side.sum() - rewards.ngroups) * differs.mean() >= MIN_MISSED:
-                return True
-        return False
+            is_fixed.append(bool((rewards.nunique() == 1).all()))
+            is_clear.append((side.sum() - rewards.ngroups) * differs.mean() >= MIN_MISSED)
+        return sum(is_fixed) == 1 and bool(is_clear[is_fixed.index(True)])
 
     def is_fixed_by_action(self, kind: Array, is_nothing: Array) -> bool:
         """Whether a column has one value for each action, as a cost has, or is empty in all the rows of some action."""
