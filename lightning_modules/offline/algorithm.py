@@ -111,7 +111,6 @@ class OfflineAlgorithm(Algorithm):
         self._spaces: Spaces | None = None
         self._targets: list[tuple[nn.Module, nn.Module]] = []  # each with its source
         self._target_weights: list[tuple[Tensor, Tensor]] = []
-        self._started_from_earlier_run = False
         self._trained_rows = TrainedRows()
         self._has_data = False  # `load_from_checkpoint` gives none
         self._is_withheld = False  # whether the data's default action stands in for a policy that has shown no gain
@@ -300,7 +299,6 @@ class OfflineAlgorithm(Algorithm):
         self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
         self._build_for(checkpoint)
         self.load_state_dict({**checkpoint["state_dict"], choice.KEY: choice.first_choice()})
-        self._started_from_earlier_run = True
         self._trained_rows = TrainedRows(earlier=trained_rows_of(checkpoint, type(self.data), self.warnings))
         self._protect_trained_rows()
         self.policy()
@@ -360,7 +358,6 @@ class OfflineAlgorithm(Algorithm):
         checkpoint[KEY] = {
             "spaces": list(self.spaces),
             "rewards": self._reward_statistics,
-            "started_from_earlier_run": self._started_from_earlier_run,
             "trained_rows": vars(self._trained_rows),
             "is_withheld": self._is_withheld,
         }
@@ -370,11 +367,11 @@ class OfflineAlgorithm(Algorithm):
         upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
         stored = checkpoint.get(KEY)
         if stored is not None:  # any other checkpoint is refused below
-            self._started_from_earlier_run = stored["started_from_earlier_run"]
             self._trained_rows = TrainedRows(**stored["trained_rows"])
             self._is_withheld = stored["is_withheld"]
-        if self._started_from_earlier_run and self._shape is not None:  # its rows were read with that run's columns
-            self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
+        data_state = checkpoint.get(type(self.data).__qualname__)
+        if data_state and self._shape is not None:  # its rows are read with the columns that it was trained on
+            self.data.load_state_dict(data_state)
         if self._has_data:
             self._protect_trained_rows()
         super().on_load_checkpoint(checkpoint)

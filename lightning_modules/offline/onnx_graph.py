@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from litpolicy.datamodules.offline import Spaces
 from litpolicy.datamodules.transitions.log import LARGEST
-from litpolicy.datamodules.transitions.tables.raw_columns import BLANKS, CategoryColumn, RawColumn
+from litpolicy.datamodules.transitions.tables.raw_columns import CategoryColumn, RawColumn
 from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.types import Array
 
@@ -125,9 +125,7 @@ def _encode(graph: _Graph, column: RawColumn) -> list[str]:
 
     name = f"columns.{column.name}"
     if isinstance(column, CategoryColumn):
-        codes = {category: code for code, category in enumerate(column.categories)}
-        if "" in codes:
-            codes |= dict.fromkeys(BLANKS, codes[""])
+        codes = column.codes
         code = graph.apply(
             "LabelEncoder",
             graph.input(name, object),

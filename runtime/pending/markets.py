@@ -17,7 +17,6 @@ def checkpoint(content: Json) -> None:
     """Add that no test has held the policy back, and that its training rows were not recorded."""
     if "iql" in content:
         _keep_offline_settings(content.get("hyper_parameters", {}), content.get("datamodule_hyper_parameters", {}))
-        content["iql"].setdefault("started_from_earlier_run", False)
         content["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
 
 

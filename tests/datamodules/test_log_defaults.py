@@ -1,6 +1,7 @@
 """What a log's reader finds without being asked: later columns, spellings, ids, dates, totals and time limits."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -172,6 +173,9 @@ def test_an_export_knows_the_spellings_of_a_category():
     policy = load_policy(run / "export")
     actions = policy.act(plans()).tolist()
     assert policy.act(frame).tolist() == policy.act(frame.assign(plan=frame["plan"].str.swapcase())).tolist() == actions
+    inputs = {f"columns.{name}": frame[name].to_numpy(np.float32) for name in ("age", "income")}
+    session = onnxruntime.InferenceSession(run / "export/policy.onnx")
+    assert session.run(["action"], inputs | {"columns.plan": frame["plan"].to_numpy(object)})[0].tolist() == actions
 
 
 def regulars(rng, customers, visits):
@@ -243,6 +247,14 @@ def test_dates_that_are_numbers_are_left_out_and_amounts_of_their_size_are_not()
     amounts = {"salary": rng.integers(40_000, 49_000, 600), "day": days % 7, "spend_to_date": 20_000 + 50 * days}
     frame = offers(600)[0].assign(**dates, **amounts)
     assert observed(read(frame)) == ["age", "income", "plan", *amounts]
+
+
+def test_a_run_that_observed_a_date_resumes_with_it():
+    offers(200)[0].assign(date=45292 + np.arange(200) % 30).to_csv("log.csv", index=False)
+    line = (*SMALL_LOGS, "--data.path=log.csv", "--data.one_step=true")
+    fit(*line, "--data.columns.observation=[age, date]")
+    run = fit(*line, "--ckpt_path=last", "--trainer.max_steps=6")
+    assert load_policy(run / "export").column_names == ["age", "date"]
 
 
 def test_a_total_at_the_foot_of_a_log_is_no_decision():
