@@ -49,7 +49,7 @@ def test_each_episode_has_its_own_instance_of_a_class_of_tools(tokeniser, entry,
 def test_a_factory_that_hands_out_one_environment_twice_is_refused(tokeniser):
     only = Fragile()
     with pytest.raises(UsageError, match="the same Fragile for several episodes"):
-        play(tokeniser, [["yes"]] * 2, environment=lambda: only)
+        play(tokeniser, [["yes"]] * 2, environment=lambda: only, max_turns=2)
 
 
 def test_an_episode_whose_tools_cannot_be_made_does_not_start(tokeniser):
