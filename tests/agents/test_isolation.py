@@ -68,29 +68,31 @@ def test_an_episode_whose_tools_cannot_be_made_does_not_start(tokeniser):
 @pytest.mark.parametrize(
     ("message", "kept"),
     [
-        ("403 for url: https://files.test/a.csv?X-Sig=hunter2&n=1", "403 for url: https://files.test/a.csv?"),
-        ("cannot reach postgres://me:hunter2@db.test:5432/shop", "db.test:5432/shop"),
-        ("cannot reach redis://:a/b@hunter2@db.test", "db.test"),
-        ("cannot reach me:hunter2@db.test/shop", "db.test/shop"),
-        ("cannot reach https://hunter2@git.test/repo", "git.test/repo"),
-        ("Max retries exceeded with url: /v1/a?key=hunter2 (Caused by a timeout)", "(Caused by a timeout)"),
-        ("sent to https://app.test/back#access_token=hunter2.", "https://app.test/back"),
-        ('{"url": "https:\\/\\/files.test\\/a?hunter2", "code": 403}', '"code": 403'),
-        ("bad header Bearer sk-hunter2", "bad header"),
+        ("403 for url: https://files.test/a.csv?X-Sig=s1gned&n=1", "403 for url: https://files.test/a.csv?"),
+        ("cannot reach postgres://me:s1gned@db.test:5432/shop", "db.test:5432/shop"),
+        ("cannot reach redis://:a/b@s1gned@db.test", "db.test"),
+        ("cannot reach me:s1gned@db.test/shop", "db.test/shop"),
+        ("cannot reach https://s1gned@git.test/repo", "git.test/repo"),
+        ("Max retries exceeded with url: /v1/a?key=s1gned (Caused by a timeout)", "(Caused by a timeout)"),
+        ("sent to https://app.test/back#access_token=s1gned.", "https://app.test/back"),
+        ('{"url": "https:\\/\\/files.test\\/a?s1gned", "code": 403}', '"code": 403'),
+        ("bad header Bearer sk-s1gned", "bad header"),
     ],
 )
 def test_the_model_is_told_an_error_without_its_credentials(tokeniser, message, kept):
+    Path("reply.txt").write_text(message)
+
     def fetch() -> str:
-        """Fail."""
-        raise OSError(message)
+        """Fail with a text that the tool was never given, as a server's reply is."""
+        raise OSError(Path("reply.txt").read_text())
 
     (game,), _ = play(tokeniser, [[call("fetch"), END]], tools=[fetch])
     assert kept in results(game)[0]
-    assert "hunter2" not in results(game)[0] + game.answer().text + str(UsageError(message))
+    assert "s1gned" not in results(game)[0] + game.answer().text + str(UsageError(message))
 
 
 LEAKY = """
-URL = "https://me:hunter2@judge.test/v1?key=hunter2"
+URL = "https://me:s1gned@judge.test/v1?key=s1gned"
 def raises(completions): raise OSError(URL)
 def returns(completions): return URL
 class Unmade:
@@ -114,4 +116,4 @@ def test_the_error_that_ends_a_run_has_no_credentials(refused, flag, status):
     Path("mine.py").write_text(LEAKY)
     message = refused("fit", *grpo_line(save_model(), write_rows(prompts())), f"--model.{flag}", status=status)
     assert "judge.test/v1" in message
-    assert "hunter2" not in message
+    assert "s1gned" not in message
