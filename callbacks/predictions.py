@@ -71,7 +71,7 @@ class Predictions(Callback):
     def _write(self, table: pd.DataFrame) -> None:
         if is_a_runs_config(self.output.with_name("config.yaml")):  # the run's folder holds no key
             table = table.assign(
-                **{name: table[name].map(redacted) for name in table.select_dtypes(["object", "string"])}
+                **{str(name): table[name].map(redacted) for name in table.select_dtypes(["object", "string"])}
             )
         with replacing(self.output) as scratch:
             _write(table.sort_values("row"), scratch, self.output.suffix.lower())

@@ -45,7 +45,8 @@ def leaving_entries_alone() -> Iterator[None]:
 
     def without_dicts(parser: object, earlier: object, later: object) -> None:
         if isinstance(earlier, Namespace):
-            earlier = Namespace(**{key: value for key, value in vars(earlier).items() if not isinstance(value, dict)})
+            kept = {key: value for key, value in vars(earlier).items() if not isinstance(value, dict)}
+            earlier = Namespace(**kept)
         original(parser, earlier, later)
 
     setattr(action, name, staticmethod(without_dicts))

@@ -20,8 +20,8 @@ from litpolicy.tasks.sql.reward import Grader, bare_sql
 from .readers.databases import SHOP, chosen_id, find_databases
 from .text.base import OTHER_TEXT, Converted, TextRows
 from .text.paths import DataPath, Source
+from .text.prompts import Prompt
 from .text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
-from .text.splits.prompts import Prompt
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
 _EMPTY = "their gold query returns no rows"

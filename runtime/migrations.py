@@ -1,8 +1,6 @@
 """Upgrade a stored file as it is opened. No other module knows an earlier format."""
 
-import importlib
 import json
-import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +11,23 @@ import yaml
 
 from litpolicy.errors import require
 
-from . import pending
 from .formats import VERSIONS, check_version
+from .redaction import redacted, remember_texts
+from .secrets import NULLED, public_arguments, public_config, secret_keys
 from .seeds import derive_seed
 from .types import Array, Checkpoint, Json
+
+_CODE_KEYS = ("rewards", "tools", "environment_factory", "environment")
+# Version 1's own keys whose value may hold text. Text under any other key is that of a user's subclass.
+_TEXT_KEYS = (
+    *_CODE_KEYS,
+    *("action_type", "chat_template", "chat_template_kwargs", "columns", "critic", "database", "decimal"),
+    *("encoding", "env_id", "features", "grammar", "ignore", "init_from", "inputs", "known_at_decision"),
+    *("level_columns", "lora", "loss_type", "lr_decay", "model_name_or_path", "on_reward_error", "operators"),
+    *("optimizer", "over_length", "path", "quantization", "ratio_level", "revision", "reward_normalisation"),
+    *("scale_rewards", "schema_style", "stop_strings", "subset", "system_prompt", "target", "time_format"),
+    *("trusted_columns",),
+)
 
 
 def upgrade(kind: str, content: Json, source: object) -> None:
@@ -24,36 +35,97 @@ def upgrade(kind: str, content: Json, source: object) -> None:
     versioned = content.get("litpolicy", {}) if kind == "checkpoint" else content
     check_version(kind, versioned.get("format_version"), source)
     if versioned["format_version"] == 1:
-        if kind in _FROM_1:
-            _FROM_1[kind](content)
-        for module in pkgutil.iter_modules(pending.__path__):
-            step = getattr(importlib.import_module(f"{pending.__name__}.{module.name}"), kind, None)
-            if step is not None:
-                step(content)
+        {"config": _config, "checkpoint": _checkpoint, "export": _export, "report": _report}[kind](content)
     versioned["format_version"] = VERSIONS[kind]
 
 
-def _config_from_1(config: Json) -> None:
+# From version 1 to version 2
+
+
+def _config(config: Json) -> None:
     config.setdefault("split_version", 1)
+    model, data = (_init_args(config.get(section)) for section in ("model", "data"))
+    _write_out_settings(model, data)
+    stopping = config.get("early_stopping") or {}
+    if "restart_drawdown" in data and stopping.get("monitor", "") is None:
+        stopping.update(monitor="val/log_return", mode=None)
+    # Of rewards, tools and environments only the given arguments are stored, so a null among them was a secret.
+    entries = tuple(f"model.init_args.{key}." for key in _CODE_KEYS)
+    nulled = [place for place, value in secret_keys(config) if value is None and place.startswith(entries)]
+    if nulled:
+        config[NULLED] = nulled
 
 
-def _checkpoint_from_1(checkpoint: Checkpoint) -> None:
+def _checkpoint(checkpoint: Checkpoint) -> None:
     stored = checkpoint["litpolicy"]
     stored.setdefault("readers_version", 1)
     stored.setdefault("validation_due", False)
     stored.setdefault("skips_in_a_row", 0)
-    model = checkpoint.get("hyper_parameters", {})
+    model, data = (checkpoint.get(name, {}) for name in ("hyper_parameters", "datamodule_hyper_parameters"))
     if "starting_weights" in stored or "model_name_or_path" in model:
-        stored["split_version"] = 1
-        stored["rounds_adapters_base"] = False
+        seed = (stored["shape"] or {}).get("seed")
+        stage = _stage(stored["algorithm"], model, "", data, seed, ["."])
+        stored.update(split_version=1, rounds_adapters_base=False, unrecorded_stage=vars(stage))
         stored.setdefault("starting_name", model.get("model_name_or_path"))
         stored.setdefault("hub_commits", {})
-        seed = (stored["shape"] or {}).get("seed")
-        data = checkpoint.get("datamodule_hyper_parameters", {})
-        stored["unrecorded_stage"] = vars(_stage(stored["algorithm"], model, "", data, seed, ["."]))
+    if "iql" in checkpoint:
+        checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
+    for state in checkpoint.values():
+        _keep_spellings_apart(state)
+    for name in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+        _remember_arguments(checkpoint[name])
+        checkpoint[name] = public_arguments(checkpoint[name], _TEXT_KEYS)
+    stored["record"] = redacted(stored["record"])
+    _write_out_settings(checkpoint.get("hyper_parameters", {}), checkpoint.get("datamodule_hyper_parameters", {}))
 
 
-_FROM_1 = {"config": _config_from_1, "checkpoint": _checkpoint_from_1}
+def _export(export: Json) -> None:
+    _keep_spellings_apart(export.get("data"))
+
+
+def _report(report: Json) -> None:
+    """Hide the text arguments of users' classes, and any key among them that a warning repeats."""
+    if isinstance(report.get("config"), dict):
+        model = report["config"].get("model", {})
+        _remember_arguments(model.get("init_args", model))
+        report["config"] = public_config(report["config"], _TEXT_KEYS)
+        report["warnings"] = redacted(report.get("warnings", []))
+
+
+def _init_args(section: object) -> Json:
+    return (section.get("init_args") if isinstance(section, dict) else None) or {}
+
+
+def _write_out_settings(model: Json, data: Json) -> None:
+    """State what version 1 did where it had no key. A class is told by its keys, so that subclasses count too."""
+    if {"expectile", "max_weight", "policy_update_freq"} <= set(model):  # IQL
+        model.setdefault("sparsity", None)
+    old: Json = {}
+    if {"restart_drawdown", "planted_edge"} <= set(data):  # MarketData
+        old = {"all_actions": False, "show_costs": False, "evidence_level": None}
+    elif "estimate_gamma" in data:  # TransitionData
+        old = {"exact_categories": True, "trust_columns": True, "done_means": "terminal"}
+        data["columns"] = {"id": None, **(data.get("columns") or {})}
+    elif "nguyen" in data:  # SymbolicData
+        old = {"keep_totals": True}
+    for key, value in old.items():
+        data.setdefault(key, value)
+
+
+def _keep_spellings_apart(state: object) -> None:
+    columns = state.get("raw_columns") if isinstance(state, dict) else None
+    for column in columns if isinstance(columns, list) else ():
+        if "categories" in column:
+            column.update(exact=True, spellings={})
+
+
+def _remember_arguments(value: object) -> None:
+    """Remember the texts that each class within some settings was given, so that they are hidden."""
+    if isinstance(value, dict) and "class_path" in value:
+        remember_texts(value.get("init_args"))
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _remember_arguments(item)
 
 
 # Version 1 kept no record of the prompts that a model was trained on.

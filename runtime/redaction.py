@@ -114,12 +114,19 @@ def _parts_of(value: object) -> dict[str, object]:
             return {}
         literals = value.__code__.co_consts if value.__name__ == "<lambda>" else ()  # as in `lambda: Shop(key="…")`
         defaults = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {}), "literals": literals}
-        return {name: item for name, item in bound.globals.items() if isinstance(item, str)} | {
-            **bound.nonlocals,
-            **defaults,
-        }
+        variables = {name: item for name, item in bound.globals.items() if isinstance(item, str)} | dict(
+            bound.nonlocals
+        )
+        return {name: item for name, item in variables.items() if not _is_a_sentence(name, item)} | defaults
     if inspect.isclass(value) or inspect.ismodule(value):
         return {}
     if type(value).__module__.startswith(("litpolicy.lightning_modules", "litpolicy.lm", "transformers", "torch")):
         return {}
     return dict(getattr(value, "__dict__", {}))
+
+
+def _is_a_sentence(name: str, value: object) -> bool:
+    """Whether a function's variable holds plain words, such as the message of an error that the model is to read."""
+    if not isinstance(value, str) or _SUGGESTS_A_SECRET.search(name):
+        return False
+    return " " in value and all(map(_ORDINARY.fullmatch, _PIECE.findall(value)))

@@ -26,8 +26,8 @@ from .pairs.rows import joining_rated_rows, prompt_stems
 from .pairs.winners import WinnerValue, check_winner_values
 from .pairs.wording import pair_headline, pair_remarks
 from .paths import DataPath, Source
+from .prompts import Prompt, prompt_of
 from .sources import RowSource, find_rows, generated_rows
-from .splits.prompts import Prompt, prompt_of
 
 _ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
 _REJECTED = Remark("their rejected answer is not trained")

@@ -20,8 +20,8 @@ from litpolicy.runtime.messages import Remark, progress
 from litpolicy.runtime.types import Array, Json
 
 from .paths import Source
+from .prompts import Prompt, Prompts, prompt_of
 from .sources import RowSource
-from .splits.prompts import Prompt, Prompts, prompt_of
 from .tally import Notes, Tally
 
 if TYPE_CHECKING:

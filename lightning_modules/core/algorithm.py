@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
@@ -202,9 +203,9 @@ class Algorithm(LightningModule):
         self.save_hyperparameters(arguments, logger=False)
 
     @property
-    def hparams_initial(self) -> Json:
+    def hparams_initial(self) -> AttributeDict:
         """What a stock Trainer gives its loggers, if a subclass calls `save_hyperparameters`."""
-        return public_arguments(self.arguments, known_keys(type(self)))
+        return AttributeDict(public_arguments(self.arguments, known_keys(type(self))))
 
     def autocast(self) -> AbstractContextManager[None]:
         """Use the Trainer's precision, for a forward pass inside `update`."""

@@ -97,7 +97,8 @@ class ReplyReader:
         content, calls = self._call_format.split(rest, tools)
         if not self._template.reasoning.is_native:  # reasoning that the template does not know stays in the text
             content = answer.text.removesuffix(rest) + content
-        calls = [Call(*self._template.controls.unquoted([*call])) for call in calls]
+        unquoted = self._template.controls.unquoted
+        calls = [Call(unquoted(name), unquoted(arguments)) for name, arguments in calls]
         return self.tokeniser.without_special_tokens(content), calls
 
     @cached_property

@@ -53,9 +53,12 @@ class _Decisions:
 
     def seen(self, name: str, form: str) -> Array:
         """Return the latest value of a column that each decision sees."""
+        values: Array
         if name in self.layout.known:
-            return stationary(self._market, name, form, slice(None), self.layout.open_column)[self.rows]
-        return self._by_market(name, form)[self._latest]
+            values = stationary(self._market, name, form, slice(None), self.layout.open_column)[self.rows]
+        else:
+            values = self._by_market(name, form)[self._latest]
+        return values
 
     def _by_market(self, name: str, form: str) -> Array:
         return stationary(self._market, name, form, self._market.last_row, self.layout.open_column)

@@ -109,7 +109,7 @@ class Reliance:
         places = [place for name in columns for place in self._layout.inputs_of(name)]
         shuffled = self._states.copy()
         shuffled[:, places] = self._states[:, places][self._order]
-        trades = max(1, np.count_nonzero(self._sides))
+        trades = max(1, int(np.count_nonzero(self._sides)))
         return float((self._sides - self._sides_at(shuffled)) @ self._surprise / trades - 1 / np.sqrt(trades))
 
     def _sides_at(self, states: Array) -> Array:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from litpolicy.datamodules.readers.splits import SPLITS, TRAIN, UNSTATED
+from litpolicy.datamodules.text.prompts import scrambled
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array
-
-from .prompts import scrambled
 
 HELD_OUT = ("test", "val")
 

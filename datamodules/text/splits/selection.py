@@ -11,13 +11,13 @@ from litpolicy.datamodules.readers.files import DATA_FILES
 from litpolicy.datamodules.readers.sources import named_split
 from litpolicy.datamodules.readers.splits import SPLITS, TRAIN, UNSTATED, assign_splits
 from litpolicy.datamodules.text.paths import Source
+from litpolicy.datamodules.text.prompts import Prompts
 from litpolicy.datamodules.text.stored import StoredRows
 from litpolicy.errors import require
 from litpolicy.runtime.migrations import FirstSplits
 from litpolicy.runtime.types import Array, Json
 
 from .drawing import HELD_OUT, Candidates, draw_order, draw_splits
-from .prompts import Prompts
 from .record import PromptRecord
 
 
@@ -170,9 +170,9 @@ class Selection:
 
     def _stored_splits(self, rule: FirstSplits) -> Array:
         rows = self._rows
-        groups = rule.groups(rows.groups, (example and vars(example) for example in rows.examples()), digest)
-        columns = (column[self.chosen] for column in (groups, rows.stated, rows.sources))
-        return rule.splits(*columns, fractions=self._settings.fractions, assign=assign_splits)
+        groups = rule.groups(rows.groups, (vars(example) if example else None for example in rows.examples()), digest)
+        groups, stated, sources = (column[self.chosen] for column in (groups, rows.stated, rows.sources))
+        return rule.splits(groups, stated, sources, self._settings.fractions, assign_splits)
 
     def _sample(self, split: str) -> Array:
         """Take the rows of a held-out split that are scored. They are shuffled, so the first ones are a sample."""

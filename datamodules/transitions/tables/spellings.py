@@ -18,7 +18,7 @@ def plain_spelling(word: str) -> str:
 
 def usual_spellings(words: pd.Series, fixed: Sequence[str] | None = None) -> dict[str, str]:
     """Map each word to the commonest way to type it, or to its spelling among the `fixed` ones."""
-    counts = words.value_counts().to_dict()
+    counts = {str(word): count for word, count in words.value_counts().items()}
     plain = {word: plain_spelling(word) for word in sorted(counts, key=lambda word: (counts[word], word))}
     usual = {plain_spelling(word): word for word in fixed} if fixed else {key: word for word, key in plain.items()}
     return {word: word if word in (fixed or ()) else usual.get(key, word) for word, key in plain.items()}

@@ -23,7 +23,8 @@ def kinds_of_numbers(values: Array, ranges: int) -> Array:
     is_known = np.isfinite(values)
     distinct, counts = np.unique(values[is_known], return_counts=True)
     common = distinct if len(distinct) <= ranges else distinct[counts * ranges > len(values)]
-    quantiles = np.quantile(values[is_known], np.arange(1, ranges) / ranges, method="lower") if len(distinct) else []
+    shares = np.arange(1, ranges) / ranges
+    quantiles = np.quantile(values[is_known], shares, method="lower") if len(distinct) else distinct
     edges = np.unique([*quantiles, *common, *np.nextafter(common, -np.inf)])
     return np.unique(np.where(is_known, np.searchsorted(edges, values), -1), return_inverse=True)[1]
 

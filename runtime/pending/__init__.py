@@ -1,1 +1,0 @@
-"""Upgrades that are to be folded into `migrations.py`."""
