@@ -61,7 +61,12 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
     stored.setdefault("readers_version", 1)
     stored.setdefault("validation_due", False)
     stored.setdefault("skips_in_a_row", 0)
+    for name in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+        _remember_arguments(checkpoint[name])
+        checkpoint[name] = public_arguments(checkpoint[name], _TEXT_KEYS)
+    stored["record"] = redacted(stored["record"])
     model, data = (checkpoint.get(name, {}) for name in ("hyper_parameters", "datamodule_hyper_parameters"))
+    _write_out_settings(model, data)
     if "starting_weights" in stored or "model_name_or_path" in model:
         seed = (stored["shape"] or {}).get("seed")
         stage = _stage(stored["algorithm"], model, "", data, seed, ["."])
@@ -72,11 +77,6 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
     for state in checkpoint.values():
         _keep_spellings_apart(state)
-    for name in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
-        _remember_arguments(checkpoint[name])
-        checkpoint[name] = public_arguments(checkpoint[name], _TEXT_KEYS)
-    stored["record"] = redacted(stored["record"])
-    _write_out_settings(checkpoint.get("hyper_parameters", {}), checkpoint.get("datamodule_hyper_parameters", {}))
 
 
 def _export(export: Json) -> None:

@@ -114,9 +114,8 @@ def _parts_of(value: object) -> dict[str, object]:
             return {}
         literals = value.__code__.co_consts if value.__name__ == "<lambda>" else ()  # as in `lambda: Shop(key="…")`
         defaults = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {}), "literals": literals}
-        variables = {name: item for name, item in bound.globals.items() if isinstance(item, str)} | dict(
-            bound.nonlocals
-        )
+        variables: dict[str, object] = {name: item for name, item in bound.globals.items() if isinstance(item, str)}
+        variables.update(bound.nonlocals)
         return {name: item for name, item in variables.items() if not _is_a_sentence(name, item)} | defaults
     if inspect.isclass(value) or inspect.ismodule(value):
         return {}
