@@ -119,7 +119,7 @@ def _parts_of(value: object) -> dict[str, object]:
         return {name: item for name, item in variables.items() if not _is_a_sentence(name, item)} | defaults
     if inspect.isclass(value) or inspect.ismodule(value):
         return {}
-    if type(value).__module__.startswith(("litpolicy.lightning_modules", "litpolicy.lm", "transformers", "torch")):
+    if type(value).__module__.startswith(("litpolicy.", "transformers", "torch")):
         return {}
     return dict(getattr(value, "__dict__", {}))
 
