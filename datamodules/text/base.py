@@ -17,7 +17,7 @@ from litpolicy.datamodules.readers.cache import cached_map, column, digest
 from litpolicy.datamodules.readers.files import DATA_FILES
 from litpolicy.datamodules.readers.in_memory import content_hash, replace_tables
 from litpolicy.datamodules.readers.sources import named_split
-from litpolicy.errors import require
+from litpolicy.errors import UsageError, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.formats import VERSIONS
@@ -194,6 +194,11 @@ class TextRows(Data):
         self._trained = trained
         before = selection.counts()
         selection.leave_out(trained)
+        if self.scored_split is not None and selection.has_lost(self.scored_split):
+            raise UsageError(
+                f"The model was trained on every prompt of the {self.scored_split} split. Give it other rows, or add "
+                "--data.score_all true to score trained rows."
+            )
         if selection.counts() != before and self._tokenised is not None:
             self._report_splits()
             log.info(f"Splits: {selection.sizes()}.")

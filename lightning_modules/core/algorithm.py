@@ -38,11 +38,11 @@ from .placement import placement, placement_warnings
 from .plan import plan
 from .record import Clock, Record
 from .resume import (
-    CHANGED_DATA,
     READERS_VERSION,
     Position,
     RunShape,
     changed_data_message,
+    changed_data_warning,
     keep_new_settings,
     require_same_settings,
 )
@@ -454,7 +454,7 @@ class Algorithm(LightningModule):
         has_other_rows = was.fingerprint != self._shape.fingerprint
         if has_other_rows:
             require(self.allow_changed_data, changed_data_message(stored))
-            self.warnings.add(CHANGED_DATA)
+            self.warnings.add(changed_data_warning(stored))
         self.position.write_into(checkpoint, self.trainer)
         keep_new_settings(checkpoint, self.configure_optimizers())
         self.record = Record(**stored["record"])

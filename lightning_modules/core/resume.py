@@ -11,9 +11,6 @@ from litpolicy.runtime.types import Checkpoint, Json
 from .lightning_internals import write_loop_state
 
 READERS_VERSION = 3  # raised whenever a release reads some file in another way than the one before
-CHANGED_DATA = (
-    "The run went on with other rows than it began with, so rows that are now held out may have been trained on."
-)
 _AFRESH = "or start a new run without --ckpt_path."
 _GO_ON = "To go on from its weights with the rows as they are now, add --model.allow_changed_data=true."
 
@@ -59,6 +56,14 @@ class Position:
             batches_in_epoch=self.batches_in_epoch // trainer.world_size,
             batches=self.batches // trainer.world_size,
         )
+
+
+def changed_data_warning(stored: Json) -> str:
+    """Say that a run has gone on with other rows. Today's checkpoints record theirs, which keeps them out of scores."""
+    warning = "The run went on with other rows than it began with"
+    if stored["readers_version"] == READERS_VERSION:
+        return f"{warning}. Its earlier scores are of other held-out rows."
+    return f"{warning}, so rows that are now held out may have been trained on."
 
 
 def changed_data_message(stored: Json) -> str:

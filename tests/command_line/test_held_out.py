@@ -42,12 +42,15 @@ def test_three_stages_on_a_growing_file_never_score_a_trained_prompt():
         trained |= set(range(count)) - now
 
 
-def test_a_file_that_is_named_after_a_split_is_scored_without_its_trained_rows(capsys):
+def test_a_file_that_is_named_after_a_split_is_scored_without_its_trained_rows(capsys, refused):
     run = fit(*sft_line(save_model(), write_rows(rows(30), "dev.jsonl")))
     splits = report(run)["dataset"]["splits"]
     assert len(scored(run, "validate")) == splits["val"] + splits["test"]
     assert f"Dropped {splits['train']} rows: their prompt is among" in capsys.readouterr().out
     assert len(scored(run, "validate", "--data.score_all=true")) == 30
+    trained = min(set(range(30)) - scored(run, "validate"))
+    seen = write_rows(rows(30)[trained : trained + 1], "test.jsonl")
+    assert "trained on every prompt" in refused("test", f"--config={run}/config.yaml", f"--data.path={seen}")
 
 
 def test_a_run_that_goes_on_with_other_splits_does_not_score_its_trained_rows():

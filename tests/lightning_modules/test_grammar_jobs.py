@@ -114,5 +114,5 @@ def test_a_run_under_a_grammar_is_used_on_files_without_training_rows():
     cli("predict", stored, f"--data.path={write_rows(prompts()[:2], 'asked.jsonl')}", "--output=out.jsonl")
     answers = pd.read_json("out.jsonl", lines=True, dtype=False)["answer"]
     assert [bool(GRAMMARS["regex"][1](answer)) for answer in answers] == [True, True]
-    cli("test", stored, f"--data.path={write_rows(chats()[:2], 'test.jsonl')}", "--output=scored.jsonl")
+    cli("test", stored, f"--data.path={write_rows(chats(26)[24:], 'test.jsonl')}", "--output=scored.jsonl")
     assert len(pd.read_json("scored.jsonl", lines=True)) == 2

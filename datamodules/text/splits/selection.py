@@ -108,6 +108,10 @@ class Selection:
         held_out = {name: np.unique(self._prompts.keys[rows[name]]) for name in HELD_OUT}
         return PromptRecord(self._prompts.keys_of_training(rows["train"]), **held_out)
 
+    def has_lost(self, split: str) -> bool:
+        """Whether a held-out split is empty only because its prompts have been trained on."""
+        return not len(self.members[split]) and bool(self._was_trained[self._splits == SPLITS.index(split)].any())
+
     def is_within(self, record: PromptRecord) -> bool:
         """Whether there are rows to train on, and a record has them all."""
         trained = self.record().train
