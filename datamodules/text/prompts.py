@@ -93,6 +93,11 @@ class Prompts:
         parts = np.concatenate([instructions, self._openings[np.isin(self._opening_rows, rows)]])
         return np.union1d(self.keys[rows], parts ^ _IN_PART)
 
+    def are_openings(self) -> Array:
+        """Flag the rows whose prompt is how another row's conversation begins."""
+        flags: Array = np.isin(self.keys, self._openings)
+        return flags
+
     def are_among(self, trained: Array) -> Array:
         """Flag the rows whose prompt has been trained on, by the keys that such training left."""
         other_keys = np.where(self._is_instruction, self._requests, self._requests ^ _IN_PART)

@@ -369,8 +369,8 @@ class OfflineAlgorithm(Algorithm):
         if stored is not None:  # any other checkpoint is refused below
             self._trained_rows = TrainedRows(**stored["trained_rows"])
             self._is_withheld = stored["is_withheld"]
-        data_state = checkpoint.get(type(self.data).__qualname__)
-        if data_state and self._shape is not None:  # its rows are read with the columns that it was trained on
+        data_state = self._shape and checkpoint.get(type(self.data).__qualname__)
+        if data_state:  # its rows are read with the columns that it was trained on
             self.data.load_state_dict(data_state)
         if self._has_data:
             self._protect_trained_rows()

@@ -173,22 +173,23 @@ def test_scored_rows_give_the_reports_means_standard_errors_and_changes(capsys):
     cli("test", *line, "--output=before.jsonl")
     cli("test", f"--config={run}/config.yaml", "--output=after.csv")
     before, after, results = pd.read_json("before.jsonl", lines=True), pd.read_csv("after.csv"), report(run)["results"]
-    assert len(after) == results["rows"]["test"] == 24
+    assert len(after) == results["rows"]["test"] == 22
     assert all(f"say {row}" in prompt for row, prompt in zip(after["row"], after["prompt"], strict=True))
     for name in ("reward", "reward/even_share", "pass_at_1", "pass_at_2"):
         assert after[name].mean() == pytest.approx(results["test"][name])
         assert before[name].sem() == pytest.approx(results["standard_errors"]["test_before"][name])
     change = after["reward"] - before["reward"]
-    expected = {"mean": change.mean(), "standard_error": change.sem(), "rows": 24}
+    expected = {"mean": change.mean(), "standard_error": change.sem(), "rows": 22}
     assert results["changes"]["test"]["reward"] == pytest.approx(
         expected | {"higher": (change > 1e-6).sum(), "lower": (change < -1e-6).sum()}
     )
     assert f"{results['test']['reward']:.4g} ± {after['reward'].sem():.2g}" in capsys.readouterr().out
     page = (run / "report.html").read_text()
     sections = {part.partition("</h2>")[0]: part for part in page.split("<h2>")}
-    shown = [int(row) for row in re.findall(r"say (\d+)", sections["Rows that gained the most"])]
-    assert change.set_axis(after["row"])[shown].tolist() == pytest.approx(change.nlargest(4).tolist())
-    assert ("Rows that lost the most" in sections) == (change.min() < -1e-6)
+    assert change.abs().max() > 0.1
+    for title, moves in (("Rows that gained the most", change), ("Rows that lost the most", -change)):
+        shown = [int(row) for row in re.findall(r"say (\d+)", sections.get(title, ""))]
+        assert moves.set_axis(after["row"])[shown].tolist() == pytest.approx(moves[moves > 1e-6].nlargest(4).tolist())
     assert "Row by row, test reward changed" in sections["Held-out scores"]
     assert list(sections)[1] == "Held-out scores"
 
@@ -198,7 +199,7 @@ def test_sft_scores_and_answers_each_row_as_plain_transformers_does():
     line = (*sft_line(save_model(), write_rows(rows)), "--data.val_fraction=0.4", "--model.max_tokens_per_pass=90")
     cli("validate", *line, "--output=one.jsonl")
     scored = pd.read_json("one.jsonl", lines=True)
-    assert len(scored) == 12
+    assert len(scored) == 14
     assert scored["answer"].str.len().min() > 0
     model, tokenizer = AutoModelForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model")
     row = next(row for row in scored["row"] if len(rows[row]["messages"]) == 3)

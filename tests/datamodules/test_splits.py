@@ -113,7 +113,10 @@ def test_a_question_that_opens_a_trained_conversation_is_not_scored():
     found, data = split(short + long, test_fraction=0.3)
     trained = {row["number"] for row in found["train"]}
     assert not {row["number"] for row in found["test"] if row in short} & trained
+    assert data.account().used == 200
+    _, data = split([row | {"split": "test"} for row in short] + [row | {"split": "train"} for row in long[:60]])
     assert "trained on" in data.account().dropped[0].reason
+    assert 40 <= data.size("test") < 50  # with the openings of the validation split
 
 
 @pytest.mark.parametrize(

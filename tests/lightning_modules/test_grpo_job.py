@@ -96,7 +96,9 @@ def test_a_run_without_a_signal_says_what_to_try(line):
 def test_two_processes_draw_the_same_samples_and_take_the_same_gradients(line):
     # The epoch's 17 prompts leave the second process without one in the fifth update.
     options = ("--model.kl_coef=0.1", "--model.num_minibatches=2", "--model.max_resamples=1", "--model.lr=1e-3")
-    line = (*line, *options, "--data.test_fraction=0.125", "--model.rewards=support.rewards.patchy", SAVE_STEPS)
+    splits = ["val"] * 4 + ["test"] * 3 + ["train"] * 17
+    write_rows([row | {"split": split} for row, split in zip(prompts(), splits, strict=True)])
+    line = (*line, *options, "--model.rewards=support.rewards.patchy", SAVE_STEPS)
     line = (*line, "--trainer.max_steps=6", "--model.scale_rewards=batch", "--model.gradient_checkpointing=true")
     one = fit(*line, name="one")
     on_two_processes("fit", *line, "--data.batch_size=2", "--trainer.strategy=ddp", "--name=two")

@@ -39,6 +39,7 @@ def test_the_smoke_setting_on_real_gpt2():
 @pytest.mark.parametrize("critic", ["shared", "separate"])
 def test_a_random_model_learns_a_rule_and_the_critic_learns_what_a_prompt_is_worth(critic):
     rows = [{"prompt": f"case {i} is {('yes', 'no')[i % 2]}", "number": i} for i in range(200)]
+    rows = [row | {"split": "train" if i < 140 else "val" if i < 170 else "test"} for i, row in enumerate(rows)]
     flags = ("--model.lr=2e-3", "--model.max_new_tokens=2", "--model.kl_coef=0.01", f"--model.critic={critic}")
     length = ("--data.batch_size=70", "--trainer.max_steps=60", "--trainer.val_check_interval=20")
     Path("bonus.py").write_text("def odd(number): return [n % 2 for n in number]")  # which no answer can change

@@ -150,7 +150,7 @@ def test_a_run_whose_rows_are_now_read_differently_says_so_and_can_go_on(refused
     assert "have changed since the checkpoint" in refused(*resume)
     file = run / "checkpoints/last.ckpt"
     checkpoint = torch.load(file, weights_only=True)
-    del checkpoint["litpolicy"]["readers_version"]
+    checkpoint["litpolicy"]["readers_version"] -= 1
     torch.save(checkpoint, file)
     message = refused(*resume)
     assert "earlier release" in message

@@ -118,7 +118,10 @@ def test_the_real_chat_files_train_without_a_mapping(real_data, name, rows):
 
 def test_the_export_is_uploaded(hub):
     run = fit(*sft_line(save_model(), write_rows(chats())), "--export.repo_id=tester/chat")
-    assert hub.files["tester/chat"] == {file.name: file.read_bytes() for file in (run / "export").iterdir()}
+    exported = {file.name: file.read_bytes() for file in (run / "export").iterdir()}
+    uploaded = hub.files["tester/chat"]
+    assert uploaded.keys() == exported.keys() - {"trained_prompts.npz"}
+    assert {name for name in uploaded if uploaded[name] != exported[name]} == {"README.md", "train_report.json"}
 
 
 def test_the_qwen_recipe_runs_on_a_qwen_shaped_model():

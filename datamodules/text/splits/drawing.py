@@ -18,7 +18,7 @@ class Candidates(NamedTuple):
     groups: Array  # the key of its prompt or its episode. Rows of one group stay together.
     sources: Array
     stated: Array  # the split that the data gives it
-    earlier: Array  # the split that an earlier stage gave its prompt
+    earlier: Array  # the split that its prompt already has, from an earlier stage or within a longer conversation
 
 
 def draw_order(groups: Array, seed: int) -> Array:

@@ -166,7 +166,7 @@ class Selection:
         earlier = np.full(len(keys), UNSTATED)
         for name in HELD_OUT:
             earlier[np.isin(keys, inherited.of(name))] = SPLITS.index(name)
-        earlier[self._prompts.are_among(inherited.train)] = TRAIN
+        earlier[self._prompts.are_among(inherited.train) | self._prompts.are_openings()] = TRAIN
         are_one_set = any(source.is_held_out for source in self._sources)  # as the files of a folder are
         sources = np.zeros_like(self._rows.sources) if are_one_set else self._rows.sources
         rows = Candidates(*(column[self.chosen] for column in (self.groups, sources, self._stated, earlier)))
