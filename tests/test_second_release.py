@@ -22,6 +22,7 @@ def stored(tmp_path, monkeypatch):
     for file in [*Path().glob("*/export/adapter_config.json"), *Path().glob("*/config.yaml")]:
         file.write_text(file.read_text().replace("/tmp/project", str(tmp_path)))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    sys.modules.pop("mine", None)
     yield
     sys.modules.pop("mine", None)
 

@@ -99,3 +99,30 @@ def test_a_task_of_the_users_own_is_read_anew_when_a_file_that_it_imports_change
         monkeypatch.delitem(sys.modules, "own_words", raising=False)
         cli("preview", "--config=sft.yaml", f"--model.model_name_or_path={save_model()}", "--data=own_task.Task")
         assert word in capsys.readouterr().out
+
+
+ENVIRONMENTS = """
+class Named:
+    def reset(self, level): return f"level {level}"
+    def step(self, text): return "", float(len(text) % 2), True
+
+class Keyed(Named):
+    def reset(self, **row): return f"level {row['level']}"
+"""
+
+
+@pytest.mark.parametrize("kind", ["Named", "Keyed"])
+def test_rows_that_differ_in_a_column_that_the_environment_does_not_read_share_a_split(kind):
+    Path("levels.py").write_text(ENVIRONMENTS)
+    file = write_rows([{"level": row % 20, "note": f"copy {row}"} for row in range(60)])
+    line = *grpo_line(save_model(), file), f"--model.environment=levels.py:{kind}", "--model.eval_generations=0"
+    cli("test", *line, "--data.test_fraction=0.3", "--output=scored.jsonl")
+    tested = set(pd.read_json("scored.jsonl", lines=True)["row"])
+    assert 0 < len(tested) < 40
+    assert tested == {row for row in range(60) if row % 20 in {one % 20 for one in tested}}
+
+
+def test_a_list_of_files_is_not_trained_on_its_test_file():
+    write_rows(rows(30)[:20], "train.jsonl"), write_rows(rows(30)[20:], "test.jsonl")
+    run = fit(*sft_line(save_model(), "[train.jsonl, test.jsonl]"), "--trainer.max_steps=2")
+    assert scored(run) == set(range(20, 30))
