@@ -5,6 +5,7 @@ from pathlib import Path
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from litpolicy.datamodules.text.base import TextRows
 from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
 from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.secrets import known_keys, public_config, without_secrets
@@ -23,11 +24,14 @@ class SaveConfig(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Record the config. By now any checkpoint has been accepted, so a refused change leaves no trace."""
+        data = datamodule_of(trainer)
+        if isinstance(data, TextRows):  # a checkpoint brings its own, which the report is to show as well
+            self.config["split_version"] = data.split_version
         if trainer.is_global_zero:
             with replacing(self.folder / "config.yaml", private=True) as scratch:
                 stored = without_secrets(self.config | {"working_folder": str(self.working_folder)})
                 scratch.write_text(yaml.safe_dump(stored, sort_keys=False, allow_unicode=True), "utf-8")
-            shown = public_config(self.config, known_keys(type(pl_module), type(datamodule_of(trainer))))
+            shown = public_config(self.config, known_keys(type(pl_module), type(data)))
             for logger in trainer.loggers:
                 if isinstance(logger, RunLogger):
                     logger.describe_run(shown)

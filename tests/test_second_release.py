@@ -44,3 +44,11 @@ def test_a_run_predicts_scores_and_trains_on_as_that_release_did(capsys, name):
     after = report(run)
     assert {key: after["results"]["train"][key] for key in expected} == pytest.approx(expected, 1e-3, 1e-5)
     assert after["dataset"]["splits"] == before["dataset"]["splits"]
+
+
+def test_the_line_that_started_a_run_resumes_it_with_its_own_split():
+    run = Path("runs/sft/version_0")
+    shutil.copytree("sft", run)
+    cli("fit", *MAKER["RUNS"]["sft"], "--name=sft", *MAKER["LONGER"])
+    assert (report(run)["updates"], report(run)["config"]["split_version"]) == (6, 1)
+    assert report(run)["dataset"] == report(Path("sft"))["dataset"]
