@@ -165,7 +165,12 @@ class OfflineData(Data):
         return self.scored_split is not None and self.named_split == self.scored_split
 
     def never_score(self, rows: TrainedRows) -> None:
-        """Keep out of the held-out splits what the policy has been trained on."""
+        """Keep out of the held-out splits what the policy has been trained on.
+
+        Only a fraction of 1 asks for the run's own training rows to be scored. A file's name does not.
+        """
+        if self._is_scored_whole and 1 not in (self.val_fraction, self.test_fraction):
+            rows = TrainedRows(earlier=rows.earlier | rows.own)
         if rows.fingerprints != self.trained_rows.fingerprints:
             self.trained_rows = rows
             self.forget_splits()
@@ -184,13 +189,13 @@ class OfflineData(Data):
         total = sum(map(self.size, SPLITS))
         note = f"Scoring {self.size(split):,} of the {total:,} transitions of {self.path}"
         if self.size(split) < total and self.fractions[split] == 1:
-            return f"{note}: those that the data itself puts in its {split} split."
+            return f"{note}: those that were not trained on, and that the data itself puts in no other split."
         if self.size(split) < total:
             other = "test" if split == "val" else "val"
             flags = f"--data.{split}_fraction 1 --data.{other}_fraction 0"
             return f"{note}: its {split} split. To score them all, add {flags}, unless the data states its splits."
         if self._is_scored_whole:
-            return f"{note}, because of its name. If the run was trained on this file, rename it to have it split."
+            return f"{note}, because of its name."
         return f"{note}."
 
     def predict_dataloader(self) -> Loader:

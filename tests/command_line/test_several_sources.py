@@ -91,13 +91,18 @@ def test_a_market_file_named_test_is_scored_whole(capsys):
     assert "add --data.test_fraction 1 --data.val_fraction 0" in said(capsys)
 
 
-def test_a_log_named_test_is_split_for_training_and_scored_whole(capsys, monkeypatch, refused):
+def test_a_log_named_test_is_split_for_training_and_scored_without_those_rows(capsys, monkeypatch, refused):
     monkeypatch.setattr(fqe, "UPDATES", 5)
     table(episodes(count=30)).to_csv("test.csv", index=False)
     run = fit(*SMALL_LOGS, "--data.path=test.csv")
     assert report(run)["dataset"]["splits"]["train"]["episodes"] > 20
     cli("test", "--config", run / "config.yaml")
-    assert re.search(r"Scoring (\d+) of the \1 transitions of test.csv, because of its name", said(capsys))
+    held_out = sum(report(run)["dataset"]["splits"][split]["transitions"] for split in ("val", "test"))
+    assert re.search(
+        rf"Scoring {held_out} of the \d+ transitions of test.csv: those that were not trained", said(capsys)
+    )
+    cli("test", "--config", run / "config.yaml", "--data.test_fraction=1", "--data.val_fraction=0")
+    assert re.search(r"Scoring (\d+) of the \1 transitions of test.csv", said(capsys))
     assert "data.path" in refused("fit", *SMALL_LOGS, "--data.path=[a.csv, b.csv]")
 
 
