@@ -61,7 +61,8 @@ class _Decisions:
         return values
 
     def _by_market(self, name: str, form: str) -> Array:
-        return stationary(self._market, name, form, self._market.last_row, self.layout.open_column)
+        values: Array = stationary(self._market, name, form, self._market.last_row, self.layout.open_column)
+        return values
 
     def readings(self, name: str) -> Iterator[Array]:
         """Yield the forms in which a column may give the future away."""
