@@ -73,6 +73,13 @@ def refused(capsys):
 
 
 @pytest.fixture
+def brief_estimates(monkeypatch):
+    """Cut the fits behind a log's estimates short, for a test that does not judge those."""
+    monkeypatch.setattr("litpolicy.tasks.transitions.fqe.UPDATES", 30)
+    monkeypatch.setattr("litpolicy.tasks.transitions.one_step.networks.MAX_UPDATES", 100)
+
+
+@pytest.fixture
 def real_data():
     folder = Path(os.environ.get("LITPOLICY_TEST_DATA", "/nowhere"))
     if not folder.is_dir():

@@ -90,6 +90,7 @@ def run_line(line, variables):
 
 
 @pytest.mark.parametrize("page", pages_with_commands(), ids=lambda page: page.stem)
+@pytest.mark.usefixtures("brief_estimates")
 def test_what_a_page_shows_runs(page, monkeypatch, hub):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("TRACKIO_DIR", str(Path("trackio").resolve()))

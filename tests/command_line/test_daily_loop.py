@@ -228,6 +228,7 @@ def test_each_source_has_its_own_validation():
     assert losses[0] < val["loss"] < losses[1]
 
 
+@pytest.mark.usefixtures("brief_estimates")
 def test_offline_runs_write_a_line_for_each_scored_row(refused):
     table(900)[::-1].to_csv("market.csv", index=False)
     run = fit(*SMALL_IQL, "--data.path=market.csv")

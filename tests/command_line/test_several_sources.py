@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import SFT
 from litpolicy.tasks.market import generator
-from litpolicy.tasks.transitions import fqe
 from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS, episodes, table
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
@@ -91,8 +90,7 @@ def test_a_market_file_named_test_is_scored_whole(capsys):
     assert "add --data.test_fraction 1 --data.val_fraction 0" in said(capsys)
 
 
-def test_a_log_named_test_is_split_for_training_and_scored_without_those_rows(capsys, monkeypatch, refused):
-    monkeypatch.setattr(fqe, "UPDATES", 5)
+def test_a_log_named_test_is_split_for_training_and_scored_without_those_rows(capsys, brief_estimates, refused):
     table(episodes(count=30)).to_csv("test.csv", index=False)
     run = fit(*SMALL_LOGS, "--data.path=test.csv")
     assert report(run)["dataset"]["splits"]["train"]["episodes"] > 20

@@ -135,6 +135,7 @@ def test_rows_of_many_steps_read_as_the_plain_loop_does(rows, final_states, endi
     assert account.read == account.used + sum(entry.count for entry in account.dropped)
 
 
+@pytest.mark.usefixtures("brief_estimates")
 def test_a_policy_trained_on_episodes_predicts_for_each_step_of_them():
     run = fit(*SMALL_LOGS, f"--data.path={write_lines(sample_batches(7))}")
     assert report(run)["input"]["unread"] == ["type", "action_prob", "state_in_0", "infos"]
@@ -196,6 +197,7 @@ def test_a_policy_that_was_trained_on_two_spellings_keeps_them():
     assert later.describe() == trained.describe()
 
 
+@pytest.mark.usefixtures("brief_estimates")
 def test_the_account_of_a_table_adds_up_and_names_each_loss(capsys):
     frame = table(LOG).assign(comment="fine")
     ending = frame[frame["episode"] == 3].tail(1).assign(step=99, action=None, reward=None)
