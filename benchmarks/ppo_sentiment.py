@@ -30,6 +30,7 @@ def main():
             *("--data.test_fraction=0.15", "--model.model_name_or_path=distilbert/distilgpt2", "--model.lr=1e-5"),
             *(f"--model.rewards={JUDGE}", "--model.max_new_tokens=16", "--model.temperature=0.7"),
             *("--model.ppo_epochs=2", "--model.num_minibatches=1", "--model.kl_coef=0.05", "--model.pass_reward=0.5"),
+            "--early_stopping.monitor=val/sampled_reward",
             *("--trainer.max_steps=48", "--trainer.val_check_interval=12", *sys.argv[1:]),
         )
     results = report["results"]

@@ -69,11 +69,12 @@ def write_model(job):
 def make_weights_instead_of_reading_them():
     """Straight on the GPU, since writing and reading 15 GB would take most of the time."""
 
-    def random_model(name, config=None, dtype=None, **options):
+    def random_model(name, config=None, dtype=None, output_loading_info=False, **options):
         config = config or transformers.AutoConfig.from_pretrained(name)
         torch.manual_seed(0)
         with torch.device("cuda"):
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return (model, {"missing_keys": []}) if output_loading_info else model
 
     transformers.AutoModelForCausalLM.from_pretrained = random_model
 
