@@ -234,7 +234,8 @@ def test_iqls_graphs_are_freed_when_training_ends_and_not_by_the_collector(simul
     trainer = Trainer(max_steps=6, accelerator="cuda", devices=1, callbacks=[counter], limit_val_batches=0, **QUIET)
     gc.disable()
     try:
-        trainer.fit(IQL(hidden_dim=16), datamodule=MarketData(generated_rows=1500, history_length=3, batch_size=64))
+        data = MarketData(generated_rows=1500, history_length=3, batch_size=64)
+        trainer.fit(IQL(hidden_dim=16, policy_update_freq=2), datamodule=data)  # with the policy, and without
         assert (counter.alive, len(simulated.graphs)) == (before + 2, before)
     finally:
         gc.enable()
