@@ -468,10 +468,11 @@ class TextRows(Data):
             scores_trained_rows=bool(self.score_all) or not self.holds_out_prompts,
             stored_rule=stored_split_rule(self),
         )
-        contexts = None
-        if self.reading == "starts" and not self._stored.groups.any():
+        prompts = self._stored.prompts()
+        if self.reading == "starts" and not self._stored.groups.any() and not prompts.differ_by_context():
             rows = (example.columns if example else {} for example in self._stored.examples())
-            contexts = start_contexts(rows, column(self._stored.dataset, "request"), self._start_columns)
-        selection = Selection(self._stored, self._stored.prompts(contexts), self.sources, settings, self._inherited)
+            requests = column(self._stored.dataset, "request")
+            prompts = self._stored.prompts(start_contexts(rows, requests, self._start_columns))
+        selection = Selection(self._stored, prompts, self.sources, settings, self._inherited)
         selection.leave_out(self._trained)
         return selection

@@ -93,6 +93,10 @@ class Prompts:
         parts = np.concatenate([instructions, self._openings[np.isin(self._opening_rows, rows)]])
         return np.union1d(self.keys[rows], parts ^ _IN_PART)
 
+    def differ_by_context(self) -> bool:
+        """Whether it is their contexts that tell many of the prompts apart."""
+        return len(np.unique(self.keys)) - len(np.unique(self._requests)) >= INSTRUCTION_CONTEXTS - 1
+
     def are_openings(self) -> Array:
         """Flag the rows whose prompt is how another row's conversation begins."""
         flags: Array = np.isin(self.keys, self._openings)

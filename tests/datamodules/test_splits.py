@@ -103,8 +103,10 @@ def test_starts_that_differ_in_an_id_alone_stay_together(read, prompt):
 
 
 def test_under_a_standing_instruction_the_system_message_is_the_prompt():
-    found, _ = split([{"messages": chat("sum it up", "ok", system=f"story {number}")} for number in range(100)])
+    rows = [{"messages": chat("sum it up", "ok", system=f"story {number}"), "level": number} for number in range(100)]
+    found, _ = split(rows)
     assert all(found.values())
+    assert split(rows, "starts", columns=["level"])[0] == found
 
 
 def test_a_question_that_opens_a_trained_conversation_is_not_scored():
