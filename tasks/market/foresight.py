@@ -53,16 +53,12 @@ class _Decisions:
 
     def seen(self, name: str, form: str) -> Array:
         """Return the latest value of a column that each decision sees."""
-        values: Array
         if name in self.layout.known:
-            values = stationary(self._market, name, form, slice(None), self.layout.open_column)[self.rows]
-        else:
-            values = self._by_market(name, form)[self._latest]
-        return values
+            return np.asarray(stationary(self._market, name, form, slice(None), self.layout.open_column)[self.rows])
+        return np.asarray(self._by_market(name, form)[self._latest])
 
     def _by_market(self, name: str, form: str) -> Array:
-        values: Array = stationary(self._market, name, form, self._market.last_row, self.layout.open_column)
-        return values
+        return stationary(self._market, name, form, self._market.last_row, self.layout.open_column)
 
     def readings(self, name: str) -> Iterator[Array]:
         """Yield the forms in which a column may give the future away."""
