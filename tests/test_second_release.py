@@ -21,7 +21,8 @@ def stored(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/stored/v1/model", "model")
     for file in [*Path().glob("*/export/adapter_config.json"), *Path().glob("*/config.yaml")]:
         file.write_text(file.read_text().replace("/tmp/project", str(tmp_path)))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Earlier tests in this process have left their own mine.py on the path.
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not Path(folder or "/", "mine.py").exists()])
     sys.modules.pop("mine", None)
     yield
     sys.modules.pop("mine", None)
