@@ -36,10 +36,12 @@ def names_used(function, depth=2):
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test gets its own working folder and row cache, and leaves no seed behind."""
+    """Each test gets its own working folder and row cache, and leaves no seed or remembered secret behind."""
     import datasets
 
     monkeypatch.chdir(tmp_path)
+    for remembered in ("_keys", "_texts"):
+        monkeypatch.setattr(f"litpolicy.runtime.redaction.{remembered}", set())
     cache = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
