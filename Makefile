@@ -54,6 +54,5 @@ lint: .venv/dev
 	$(INSTALL) --editable '.[dev]'
 	$(APART) .venv/trl-1.12 trl==1.12.0
 	$(APART) .venv/d3rlpy d3rlpy==2.8.1 colorama==0.4.6 dataclasses-json==0.6.7 gym==0.26.2 gym-notices==0.1.0 \
-		joblib==1.6.0 marshmallow==3.26.2 narwhals==2.31.0 scikit-learn==1.9.1 structlog==26.1.0 \
-		threadpoolctl==3.8.0 typing-inspect==0.9.0
+		marshmallow==3.26.2 structlog==26.1.0 typing-inspect==0.9.0
 	touch $@

@@ -92,7 +92,7 @@ def _run(arguments: list[str]) -> None:
     from litpolicy.command_line.commands import Commands
     from litpolicy.command_line.terminal import terminal
     from litpolicy.errors import RunError, UsageError, stop_status, summary_of
-    from litpolicy.runtime.process import flushing_denormals, keep_freed_memory, limit_kernel_caches
+    from litpolicy.runtime.machine.process import flushing_denormals, keep_freed_memory, limit_kernel_caches
 
     keep_freed_memory()
     limit_kernel_caches()

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from litpolicy.data.text.encoders import Demonstrations
 from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
-from litpolicy.lightning_modules.language.encoders import Demonstrations
 from litpolicy.lm.chat.template import CALL, TOOL
 from litpolicy.lm.packing import tree_passes
 from litpolicy.lm.tokenising import Example, Tokeniser

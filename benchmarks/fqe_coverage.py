@@ -10,8 +10,8 @@ import sys
 import numpy as np
 import torch
 
-from litpolicy.tasks.transitions.fqe import FQEInputs
-from litpolicy.tasks.transitions.fqe_interval import estimate_return
+from litpolicy.tasks.transitions.estimation.fqe import FQEInputs
+from litpolicy.tasks.transitions.estimation.fqe_interval import estimate_return
 
 GAMMA = 0.9
 STEPS = 15

@@ -19,8 +19,8 @@ from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Request, Stops
 from litpolicy.lm.self_check import check_passes
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.rewards.runner import RewardResult
 from litpolicy.runtime.messages import Warnings
-from litpolicy.tasks.rewards.runner import RewardResult
 
 FIELDS = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["cook", "pilot", "nurse"]}}
 PERSON = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}

@@ -19,8 +19,8 @@ from harness import ROOT, measure
 from offers import OFFERS, RULES, offers
 
 from litpolicy.lightning_modules import load_policy
-from litpolicy.tasks.transitions.one_step.doubly_robust import DoublyRobust
-from litpolicy.tasks.transitions.one_step.models import Decisions, Models
+from litpolicy.tasks.transitions.estimation.one_step.doubly_robust import DoublyRobust
+from litpolicy.tasks.transitions.estimation.one_step.models import Decisions, Models
 
 ROWS = 30_000
 NEW_ROWS = 100_000

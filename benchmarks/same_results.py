@@ -9,6 +9,7 @@ there once and reused, so that a refactoring can be compared after each step.
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -40,7 +41,12 @@ LANGUAGE = (
 )
 CHATS = ("--data=TextData", "--data.path=chats.jsonl")
 PROMPTS = ("--data=TextData", "--data.path=prompts.jsonl", "--data.val_fraction=0.2", "--model.rewards=reward.py:even")
+PAIRS = (*LANGUAGE, "--data.path=pairs.jsonl", "--data.val_fraction=0.2", "--data.test_fraction=0.2")
 JOBS = {
+    "iql-market-shipped": (
+        *("--config=iql.yaml", "--data.generated_rows=4000", "--data.planted_edge=0.25", "--data.history_length=3"),
+        *("--trainer.max_steps=60", "--model.lr=1e-2", "--model.tau=0.1"),
+    ),
     "iql-market": MARKET,
     "iql-market-accumulated": (*MARKET, "--trainer.accumulate_grad_batches=2", "--model.max_grad_norm=0.5"),
     "iql-discrete": LOGS,
@@ -55,9 +61,31 @@ JOBS = {
     "grpo-sql": ("--config=grpo.yaml", *LANGUAGE, "--data.max_rows=40", "--model.num_generations=2"),
     "ppo-prompts": ("--config=ppo.yaml", *LANGUAGE, *PROMPTS, "--model.kl_target=0.01", "--model.critic=separate"),
     "ppo-symbolic": ("--config=ppo.yaml", *LANGUAGE, "--data.rows=32", "--model.num_minibatches=2"),
+    "grpo-episodes": (
+        *("--config=grpo.yaml", *LANGUAGE, *PROMPTS),
+        *("--model.environment=reward.py:Countdown", "--model.num_generations=3"),
+    ),
+    "grpo-grammar": ("--config=grpo.yaml", *LANGUAGE, *PROMPTS, "--model.grammar={regex: '[a-f]{1,4}'}"),
+    "grpo-formula": (
+        *("--config=formula.yaml", *SHORT, "--data.path=points.csv", "--data.rows=8", "--model.num_generations=16"),
+    ),
+    "dpo-pairs": ("--config=dpo.yaml", *PAIRS, "--model.val_answers=2", "--model.loss_type=[sigmoid,sft]"),
+    "reward-pairs": ("--config=reward.yaml", *PAIRS),
     "rloo-sums": ("--config=grpo.yaml", *LANGUAGE, "--model=rloo.RLOO", "--data=sums.Sums", "--model.kl_coef=0.1"),
 }
-REWARD = "def even(completion_ids):\n    return [sum(t % 2 == 0 for t in ids) / len(ids) for ids in completion_ids]\n"
+REWARD = """
+def even(completion_ids):
+    return [sum(t % 2 == 0 for t in ids) / len(ids) for ids in completion_ids]
+
+class Countdown:
+    def reset(self, number, seed):
+        self.left = 1 + (number + seed) % 3
+        return f" ({self.left})"
+
+    def step(self, text):
+        self.left -= 1
+        return f"{self.left} left", sum(map(ord, text)) % 7 / 7, self.left == 0
+"""
 RUN_ALL = """
 import json, runpy, sys
 main = runpy.run_path(sys.argv[1])["main"]
@@ -77,6 +105,9 @@ def write_inputs(folder, other):
         models.save_model()
         models.write_rows(models.chats(45), "chats.jsonl")
         models.write_rows(models.prompts(), "prompts.jsonl")
+        models.write_rows(models.pairs(45), "pairs.jsonl")
+        points = (f"{x / 10},{2.5 * math.sin(x / 10) + x % 3 / 20}\n" for x in range(1, 51))
+        Path("points.csv").write_text("x,y\n" + "".join(points))
         Path("reward.py").write_text(REWARD)
 
 

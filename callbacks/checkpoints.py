@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import (
+from litpolicy.lightning_modules.core.checkpoints.files import (
     BEST,
     LAST,
     PREVIOUS,

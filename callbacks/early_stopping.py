@@ -7,16 +7,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import BEST
+from litpolicy.lightning_modules.core.checkpoints.files import BEST
 from litpolicy.lightning_modules.core.lightning_internals import is_trial
-from litpolicy.runtime.aliases import MINIMISED_ENDINGS
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from .checkpoints import Checkpoints
 from .run.best_weights import BestWeights
 
-LOWER_IS_BETTER = ("loss", "perplexity", "kl", *MINIMISED_ENDINGS)  # endings; a task names its own metrics
+LOWER_IS_BETTER = ("loss", "perplexity", "kl")  # endings; a task names its own metrics
 SAME_SCORE = {"32-true": 1e-3, "bf16-mixed": 2e-2}  # the relative change that other hardware can explain
 
 

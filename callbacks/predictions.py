@@ -9,11 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import listing, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
-from litpolicy.runtime.formats import replacing
+from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.messages import log
-from litpolicy.runtime.redaction import redacted
+from litpolicy.runtime.storage.formats import replacing
+from litpolicy.runtime.storage.redaction import redacted
 
 from .reporting.csv_files import write_csv
 from .run.folder import is_a_runs_config, require_writable

@@ -5,10 +5,10 @@ from pathlib import Path
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
-from litpolicy.runtime.formats import replacing
-from litpolicy.runtime.secrets import known_keys, public_config, without_secrets
+from litpolicy.runtime.storage.formats import replacing
+from litpolicy.runtime.storage.secrets import known_keys, public_config, without_secrets
 from litpolicy.runtime.types import Json
 
 from .loggers.tensorboard import RunLogger

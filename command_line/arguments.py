@@ -6,7 +6,7 @@ from pathlib import Path
 
 from litpolicy.callbacks.run.folder import is_a_runs_config
 from litpolicy.errors import require
-from litpolicy.runtime.secrets import with_gaps_marked
+from litpolicy.runtime.storage.secrets import with_gaps_marked
 from litpolicy.runtime.types import Json
 
 from .configs import as_yaml, find_config, read_config

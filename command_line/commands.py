@@ -17,21 +17,21 @@ from litpolicy.callbacks import Checkpoints, EarlyStopping, Export
 from litpolicy.callbacks.run.folder import Runs, explaining_disk_errors
 from litpolicy.callbacks.run.processes import failing_together, refusing_exits
 from litpolicy.datamodules.base import Data
-from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.lightning_internals import CommandsCLI, starts_processes_as_commands
-from litpolicy.runtime.formats import VERSIONS
-from litpolicy.runtime.secrets import known_keys, usable
+from litpolicy.rollouts.user_code.importing import search_in
+from litpolicy.runtime.storage.formats import VERSIONS
+from litpolicy.runtime.storage.secrets import known_keys, usable
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.user_code.importing import search_in
 
 from .arguments import Prepared, prepare
 from .configs import SHIPPED
 from .export import LOADING_TRAINER, export
 from .job import Job
-from .jsonargparse_internals import leaving_entries_alone
-from .parser import Parser
+from .parsing.jsonargparse_internals import leaving_entries_alone
+from .parsing.parser import Parser
 from .trainer import TRAINER_DEFAULTS, make_trainer
 from .usage import ABOUT, CONFIG_COMMANDS, EXAMPLES
 

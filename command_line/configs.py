@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
-from litpolicy.datamodules.readers.encodings import encoding_of
-from litpolicy.datamodules.readers.records import MAX_NESTING
+from litpolicy.data.readers.encodings import encoding_of
+from litpolicy.data.readers.records import MAX_NESTING
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.messages import Warnings
-from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.storage.formats import VERSIONS
+from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Json
 
 SHIPPED = Path(__file__).parents[1] / "configs"

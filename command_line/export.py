@@ -11,10 +11,10 @@ from litpolicy.callbacks.run.export_files import CARD, REPORT, sealed, stored_re
 from litpolicy.callbacks.run.folder import Runs, require_writable
 from litpolicy.callbacks.run.upload_files import files_in, stage_upload
 from litpolicy.errors import UsageError, require
-from litpolicy.lightning_modules.core.checkpoint_files import BEST, read_checkpoint
+from litpolicy.lightning_modules.core.checkpoints.files import BEST, read_checkpoint
 from litpolicy.lightning_modules.core.record import Record
-from litpolicy.runtime.formats import write_json
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.storage.formats import write_json
 from litpolicy.runtime.types import Json
 
 from .job import Job

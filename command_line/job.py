@@ -19,7 +19,7 @@ from litpolicy.callbacks.save_config import SaveConfig
 from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import LAST, read_checkpoint
+from litpolicy.lightning_modules.core.checkpoints.files import LAST, read_checkpoint
 from litpolicy.lightning_modules.core.lightning_internals import attach, callbacks_of, is_trial, set_root_folder
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json

@@ -1,14 +1,15 @@
 """Reading, checking, splitting and batching."""
 
-from .market.data import MarketData
-from .market.live import market_observation
+from litpolicy.tasks.market.live import market_observation
+
+from .market import MarketData
 from .pairs import PairData
 from .sql import SQLData
 from .sql_agent import SQLAgentData
 from .symbolic import SymbolicData
-from .text.data import TextData
+from .text import TextData
 from .trader import TraderData
-from .transitions.data import TransitionData
+from .transitions import TransitionData
 
 __all__ = [
     "MarketData",

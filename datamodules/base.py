@@ -10,17 +10,17 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from litpolicy.data.account import Account
+from litpolicy.data.readers.files import FileOptions
+from litpolicy.data.readers.in_memory import label, replace_tables
 from litpolicy.errors import require
-from litpolicy.runtime.arguments import constructor_arguments
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import run_seed
+from litpolicy.runtime.storage.arguments import constructor_arguments
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
-from .account import Account
 from .loader import Loader, Shuffle
-from .readers.files import FileOptions
-from .readers.in_memory import label, replace_tables
 
 SCORED_SPLITS = {"validate": "val", "test": "test"}  # by Lightning's stage
 

@@ -2,116 +2,28 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from litpolicy.data.decisions import Act, AllActions, Batch, Evaluation, Spaces, Statistics, Transitions
+from litpolicy.data.readers.files import TABLE_FILES
+from litpolicy.data.readers.sources import named_split
+from litpolicy.data.splits import SPLITS
+from litpolicy.data.trained_rows import RowRecord, TrainedRows
 from litpolicy.errors import brief, listing, require
 from litpolicy.runtime.types import Array, Json, Metrics
 
 from .base import Data
 from .loader import Loader
-from .readers.files import TABLE_FILES
-from .readers.sources import named_split
-from .readers.splits import SPLITS
-from .trained_rows import RowRecord, TrainedRows
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.figure import Figure
 
 
 PREVIEWED_ROWS = 2
 ROWS_AT_ONCE = 8192
-
-
-class Act(Protocol):
-    """A greedy policy."""
-
-    def __call__(self, observations: Array, mask: Array | None = None, /) -> Any:
-        """Choose the action for one raw observation, or for each of several."""
-
-
-class Transitions(NamedTuple):
-    """A batch of logged transitions, with raw observations and rewards."""
-
-    observation: Tensor  # (batch, size)
-    action: Tensor  # (batch,) indices, or (batch, size) numbers
-    reward: Tensor  # (batch,)
-    next_observation: Tensor  # (batch, size)
-    terminal: Tensor  # (batch,); a timeout is not terminal
-    mask: Tensor | None = None  # (batch, actions): which were allowed
-
-
-class AllActions(NamedTuple):
-    """A batch of rows for which the result of every discrete action is known, as a market's outcome tells it."""
-
-    observation: Tensor  # (batch, size)
-    action: Tensor  # (batch,): the logged one
-    reward: Tensor  # (batch, actions)
-    next_observation: Tensor | None = None  # (batch, actions, size); None where nothing that follows counts
-
-
-Batch = Transitions | AllActions
-
-
-class Spaces(NamedTuple):
-    """The name of each number in an observation, and of each discrete action or each number in a continuous one."""
-
-    observations: list[str]
-    actions: list[str]
-    low: list[float] | None = None  # the bounds of continuous actions
-    high: list[float] | None = None
-    masked: bool = False
-
-    @property
-    def discrete(self) -> bool:
-        """Whether an action is one choice among `actions`."""
-        return self.low is None
-
-    @property
-    def numbered(self) -> bool:
-        """Whether the discrete actions are whole numbers, and not words."""
-        return self.discrete and all(name.removeprefix("-").isdecimal() for name in self.actions)
-
-    def unit(self, action: Tensor) -> Tensor:
-        """Put actions as networks take them: (batch, 1) indices, or (batch, size) with the bounds at -1 and 1."""
-        if self.discrete:
-            return action.view(-1, 1)
-        low = _on_device(tuple(self.low or ()), action.device)
-        high = _on_device(tuple(self.high or ()), action.device)
-        return (2 * action.view(-1, len(low)) - low - high) / (high - low).clamp(min=1e-12)
-
-
-@lru_cache(16)
-@torch.inference_mode(False)
-def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Copy bounds to a device, once: a CUDA graph cannot hold a copy from the host."""
-    return torch.tensor(values, dtype=torch.float32, device=device)
-
-
-class Statistics(NamedTuple):
-    """The observations' and rewards' statistics, from the training split alone."""
-
-    mean: Tensor
-    std: Tensor
-    reward_mean: float
-    reward_std: float
-    reward_max: float  # in absolute value
-    return_range: float = 0.0  # from the worst episode to the best
-
-
-@dataclass
-class Evaluation:
-    """How a policy did in the task itself."""
-
-    metrics: Metrics
-    findings: Json = field(default_factory=dict)  # go straight under the report's `results`
-    figures: dict[str, "Figure"] = field(default_factory=dict)
-    tables: dict[str, "pd.DataFrame"] = field(default_factory=dict)  # each becomes a CSV file in the run's folder
 
 
 class OfflineData(Data):

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from litpolicy.data.text.layouts.shapes import RowReader
 from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.types import Json, Metrics
-from litpolicy.tasks import complaints
+from litpolicy.tasks.preferences import complaints
 
-from .text.data import TextData
-from .text.layouts.shapes import RowReader
+from .text import TextData
 
 
 class PairData(TextData):

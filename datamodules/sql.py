@@ -8,20 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from litpolicy.data.text.paths import DataPath, Source
+from litpolicy.data.text.prompts import Prompt
+from litpolicy.data.text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages
+from litpolicy.rollouts.rewards.signature import answer_texts
 from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.rewards import Reward
-from litpolicy.tasks.rewards.signature import answer_texts
 from litpolicy.tasks.sql import prompt, sandbox, shop
+from litpolicy.tasks.sql.databases import SHOP, chosen_id, find_databases
 from litpolicy.tasks.sql.reward import Grader, bare_sql
 
-from .readers.databases import SHOP, chosen_id, find_databases
-from .text.base import OTHER_TEXT, Converted, TextRows
-from .text.paths import DataPath, Source
-from .text.prompts import Prompt
-from .text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
+from .text_rows import OTHER_TEXT, Converted, TextRows
 
 MAX_TASKS = 20  # with more task names than this, none gets a metric of its own
 _EMPTY = "their gold query returns no rows"

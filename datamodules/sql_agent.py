@@ -6,19 +6,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from litpolicy.data.text.paths import DataPath
 from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.agents.tools import methods_of, schemas_of
 from litpolicy.runtime.types import Json, Messages, Metrics
-from litpolicy.tasks.agents.tools import methods_of, schemas_of
 from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.sql import agent, sandbox
 from litpolicy.tasks.sql.reward import GOLD_PATIENCE
 from litpolicy.tasks.sql.ties import orders_its_result
 
 from .sql import SQLData
-from .text.base import Converted
-from .text.paths import DataPath
+from .text_rows import Converted
 
 
 class SQLAgentData(SQLData):

@@ -10,15 +10,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from litpolicy.data.account import Account, Entry
+from litpolicy.data.cache import digest
+from litpolicy.data.readers.sources import require_one_path
+from litpolicy.data.readers.tables import TOTALS_REASON, Table, read_table, total_rows
+from litpolicy.data.text.paths import Source
+from litpolicy.data.text.sources import RowSource
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.rewards.signature import answer_texts
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.rewards import Reward
-from litpolicy.tasks.rewards.signature import answer_texts
 from litpolicy.tasks.symbolic import wording
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
 from litpolicy.tasks.symbolic.findings import Findings
@@ -26,18 +32,12 @@ from litpolicy.tasks.symbolic.fitting import Fitter
 from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar
 from litpolicy.tasks.symbolic.points import Points
 from litpolicy.tasks.symbolic.problems import NGUYEN, nguyen_points, valid_expression
+from litpolicy.tasks.symbolic.reading import choose_columns, headers, input_columns, table_points
 from litpolicy.tasks.symbolic.scoring import Scorer
 from litpolicy.tasks.symbolic.search import Chosen, Search
 
-from .account import Account, Entry
 from .loader import Loader
-from .readers.cache import digest
-from .readers.points import choose_columns, headers, input_columns, table_points
-from .readers.sources import require_one_path
-from .readers.tables import TOTALS_REASON, Table, read_table, total_rows
-from .text.base import OTHER_TEXT, Converted, TextRows
-from .text.paths import Source
-from .text.sources import RowSource
+from .text_rows import OTHER_TEXT, Converted, TextRows
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
 HELD_OUT_ROWS = 16

@@ -5,6 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from litpolicy.data.readers.cells import parse_number
+from litpolicy.data.readers.files import column_key
+from litpolicy.data.readers.records import structured
+from litpolicy.data.text.layouts.survey import Survey
+from litpolicy.data.text.paths import DataPath, Source
+from litpolicy.data.text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages
@@ -13,13 +19,7 @@ from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.trader import format as form
 from litpolicy.tasks.trader.generator import trajectories
 
-from .readers.cells import parse_number
-from .readers.files import column_key
-from .readers.records import structured
-from .text.base import OTHER_TEXT, Converted, TextRows
-from .text.layouts.survey import Survey
-from .text.paths import DataPath, Source
-from .text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
+from .text_rows import OTHER_TEXT, Converted, TextRows
 
 SIGNALS = ("ta_score", "fa_sentiment", "position_limit")
 DEFAULT_DECIMALS = 2

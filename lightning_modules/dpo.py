@@ -10,14 +10,14 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from litpolicy.datamodules.text.data import TextData
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.pairs.encoder import Pairs
+from litpolicy.data.text.tokens import Row
+from litpolicy.datamodules.text import TextData
 from litpolicy.errors import listing, require
 from litpolicy.runtime.types import Checkpoint, Metrics
 
 from .language.held_out_answers import HeldOutAnswers, Scored
 from .language.preferences.algorithm import PreferenceAlgorithm
-from .language.preferences.encoder import Pairs
 from .language.preferences.pieces import PairPiece
 from .language.preferences.reference import ReferenceLogProbs
 

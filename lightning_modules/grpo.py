@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.tokens import Row
 from litpolicy.errors import require
 
 from .language.losses import MAX_LOG_RATIO, clipped_loss

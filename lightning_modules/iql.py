@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.offline import AllActions, Batch, OfflineData
+from litpolicy.data.decisions import AllActions, Batch
+from litpolicy.datamodules.offline import OfflineData
 from litpolicy.errors import require
 from litpolicy.runtime.types import Metrics, Mode
 

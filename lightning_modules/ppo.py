@@ -11,15 +11,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.tokens import Row
 from litpolicy.errors import require
-from litpolicy.lm.critic import Critic
+from litpolicy.lm.auxiliary.critic import Critic
 from litpolicy.lm.engine import Engine
+from litpolicy.runtime.machine.distributed import sum_in_place
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Checkpoint, Json
 
-from .core.distributed import sum_in_place
 from .language.losses import clipped_loss
 from .language.rollout import Piece, Rollout
 from .language.rollout_algorithm import RolloutAlgorithm

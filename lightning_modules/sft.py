@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.encoders import Demonstrations
+from litpolicy.data.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.engine import Scores, evaluating
-from litpolicy.runtime.memory import explaining_out_of_memory
+from litpolicy.runtime.machine.distributed import all_gather
+from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array, Metrics, Mode
 
-from .core.distributed import all_gather
 from .language.algorithm import LanguageAlgorithm
-from .language.encoders import Demonstrations
 from .language.held_out_answers import HeldOutAnswers, Scored
-from .language.watching.scores import ScoredRow
+from .language.monitoring.scores import ScoredRow
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:

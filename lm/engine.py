@@ -14,13 +14,14 @@ from litpolicy.errors import brief
 from litpolicy.runtime.transformers_internals import attention_of, set_attention
 from litpolicy.runtime.types import Json
 
-from .kernels import decode_attention, tree_attention
-from .kernels.flex import FlexError
+from .kernels.attention import decode as decode_attention
+from .kernels.attention import tree as tree_attention
+from .kernels.attention.flex import FlexError
+from .kernels.attention.static_cache import StaticCache
 from .kernels.head import Head, score_targets
 from .kernels.llama_step import LlamaStep
 from .kernels.long_rope import switching_by_row, switching_point
 from .kernels.recurrent import Layout
-from .kernels.static_cache import StaticCache
 from .packing import Pass, Tokens, family_passes, padded_passes, tree_passes
 
 if TYPE_CHECKING:

@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from litpolicy.errors import require
-from litpolicy.runtime.memory import explaining_out_of_memory
+from litpolicy.runtime.machine.memory import explaining_out_of_memory
+from litpolicy.runtime.machine.process import hand_back_freed_memory, stop_keeping_freed_memory
+from litpolicy.runtime.machine.shards import shard_of
 from litpolicy.runtime.messages import Warnings
-from litpolicy.runtime.process import hand_back_freed_memory, stop_keeping_freed_memory
-from litpolicy.runtime.shards import shard_of
 from litpolicy.runtime.types import Json
 
+from .auxiliary.reference import Reference
 from .engine import Engine, Scores
 from .grammar.masks import Grammar
 from .hub import saving, scratch
@@ -27,16 +28,15 @@ from .hub.loading import LoadOptions, load_model
 from .hub.lora import lora_settings, require_mergeable
 from .hub.quantisation import import_bitsandbytes
 from .hub.source import Source, find_source
-from .memory_estimate import Job, MemoryPlan, Workload, empty_model
-from .memory_plan import CPU_PASS, MemoryPlanner
+from .memory.blueprint import Blueprint
+from .memory.estimate import Job, MemoryPlan, Workload, empty_model
+from .memory.plan import CPU_PASS, MemoryPlanner
+from .memory.sharding import Recipe, ShardedNetwork
 from .packing import Pass, Tokens, empty_pass, with_short_rows
-from .reference import Reference
 from .sampling.draws import Sampling
 from .sampling.requests import Answer, Request, Stops
 from .sampling.sampler import Sampler
 from .self_check import check_continuing, check_decoding, check_passes
-from .sharding.blueprint import Blueprint
-from .sharding.network import Recipe, ShardedNetwork
 from .tokenising import Tokeniser
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.transformers_internals import attention_is_replaceable
 

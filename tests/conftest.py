@@ -41,7 +41,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     for remembered in ("_keys", "_texts"):
-        monkeypatch.setattr(f"litpolicy.runtime.redaction.{remembered}", set())
+        monkeypatch.setattr(f"litpolicy.runtime.storage.redaction.{remembered}", set())
     cache = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
@@ -77,8 +77,8 @@ def refused(capsys):
 @pytest.fixture
 def brief_estimates(monkeypatch):
     """Cut the fits behind a log's estimates short, for a test that does not judge those."""
-    monkeypatch.setattr("litpolicy.tasks.transitions.fqe.UPDATES", 30)
-    monkeypatch.setattr("litpolicy.tasks.transitions.one_step.networks.MAX_UPDATES", 100)
+    monkeypatch.setattr("litpolicy.tasks.transitions.estimation.fqe.UPDATES", 30)
+    monkeypatch.setattr("litpolicy.tasks.transitions.estimation.one_step.networks.MAX_UPDATES", 100)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from litpolicy.runtime.plots import GREY, as_svg, curve_axes
+from litpolicy.runtime.display.plots import GREY, as_svg, curve_axes
 from litpolicy.runtime.types import Metrics
 
 History = dict[str, list[tuple[int, Metrics]]]  # each split's metrics, by update

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.runtime.markup import code, table
+from litpolicy.runtime.display.markup import code, table
 from litpolicy.runtime.messages import counted
-from litpolicy.runtime.redaction import redacted
-from litpolicy.runtime.secrets import public
+from litpolicy.runtime.storage.redaction import redacted
+from litpolicy.runtime.storage.secrets import public
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.runtime.formats import replacing
 from litpolicy.runtime.messages import number
-from litpolicy.runtime.redaction import redacted
+from litpolicy.runtime.storage.formats import replacing
+from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 

@@ -11,9 +11,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.runtime.formats import finite
 from litpolicy.runtime.messages import log
-from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.storage.formats import finite
+from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Json
 
 REPORT = "train_report.json"

@@ -12,7 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lightning.pytorch import Trainer
 
 from litpolicy.errors import UsageError, brief, require, summary_of
-from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, duplicate
+from litpolicy.lightning_modules.core.checkpoints.files import BEST, LAST, duplicate
 from litpolicy.runtime.messages import log
 
 from .export_files import stored_report

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from litpolicy.errors import require
-from litpolicy.runtime.formats import checksum
+from litpolicy.runtime.storage.formats import checksum
 
 from .folder import is_a_runs_config
 

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from litpolicy.datamodules.text.splits import record
+from litpolicy.data.text.splits import record
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.shard_files import link_or_copy
-from litpolicy.runtime.formats import write_json
+from litpolicy.lightning_modules.core.checkpoints.shard_files import link_or_copy
+from litpolicy.runtime.storage.formats import write_json
 from litpolicy.runtime.types import Json
 
 from .export_files import CARD, REPORT

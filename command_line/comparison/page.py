@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 
 from litpolicy.errors import UsageError, require
-from litpolicy.runtime.formats import replacing
-from litpolicy.runtime.plots import as_svg, curve_axes
+from litpolicy.runtime.display.plots import as_svg, curve_axes
+from litpolicy.runtime.storage.formats import replacing
 
 from .history import Curves, curves_of
 from .tables import Comparison

@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 
 from litpolicy.errors import UsageError, listing, require, without_credentials
-from litpolicy.runtime.migrations import upgrade
-from litpolicy.runtime.redaction import HIDDEN
+from litpolicy.runtime.storage.migrations import upgrade
+from litpolicy.runtime.storage.redaction import HIDDEN
 from litpolicy.runtime.types import Json, Metrics
 
 REPORT = "train_report.json"

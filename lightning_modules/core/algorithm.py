@@ -21,23 +21,18 @@ from torch import Tensor
 
 from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
-from litpolicy.runtime.arguments import constructor_arguments
-from litpolicy.runtime.formats import VERSIONS
+from litpolicy.runtime.machine.distributed import sum_in_place
 from litpolicy.runtime.messages import Warnings, log
-from litpolicy.runtime.migrations import upgrade
-from litpolicy.runtime.redaction import redacted, remember_texts
-from litpolicy.runtime.secrets import known_keys, public_arguments, require_whole
 from litpolicy.runtime.seeds import derive_seed, run_seed
+from litpolicy.runtime.storage.arguments import constructor_arguments
+from litpolicy.runtime.storage.formats import VERSIONS
+from litpolicy.runtime.storage.migrations import upgrade
+from litpolicy.runtime.storage.redaction import redacted, remember_texts
+from litpolicy.runtime.storage.secrets import known_keys, public_arguments, require_whole
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from . import lightning_internals as internals
-from .distributed import sum_in_place
-from .gradients import clip_and_step, sum_gradients
-from .means import Means
-from .placement import placement, placement_warnings
-from .plan import plan
-from .record import Clock, Record
-from .resume import (
+from .checkpoints.resume import (
     READERS_VERSION,
     Position,
     RunShape,
@@ -46,6 +41,11 @@ from .resume import (
     keep_new_settings,
     require_same_settings,
 )
+from .gradients import clip_and_step, sum_gradients
+from .means import Means
+from .placement import placement, placement_warnings
+from .plan import plan
+from .record import Clock, Record
 from .strategy import FullyShardedStrategy
 from .trainer_checks import check_data, check_trainer, check_validation_interval
 

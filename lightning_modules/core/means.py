@@ -8,9 +8,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from litpolicy.errors import UsageError
+from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.types import Json, Metrics
-
-from .distributed import all_gather
 
 
 def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:

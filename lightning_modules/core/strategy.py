@@ -8,11 +8,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from litpolicy.runtime.shards import shard_of
+from litpolicy.runtime.machine.shards import shard_of
 from litpolicy.runtime.types import Checkpoint
 
-from .checkpoint_files import AtomicIO, remove_unused_shards
-from .sharded_state import move_into_shards
+from .checkpoints.files import AtomicIO, remove_unused_shards
+from .checkpoints.sharded_state import move_into_shards
 
 
 class FullyShardedStrategy(DDPStrategy):

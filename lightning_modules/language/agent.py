@@ -5,21 +5,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError, require
-from litpolicy.lm.dialogue.replies import ReplyReader
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Stops
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts import loop
+from litpolicy.rollouts.agents.world import AgentSettings, World
+from litpolicy.rollouts.dialogue.replies import ReplyReader
+from litpolicy.rollouts.episode import NO_PROMPT, Episode
+from litpolicy.rollouts.rewards.runner import Completion
+from litpolicy.rollouts.user_code.guard import what_happened
+from litpolicy.rollouts.user_code.importing import Importer
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.tasks.agents import loop
-from litpolicy.tasks.agents.game import NO_PROMPT, Game
-from litpolicy.tasks.agents.world import AgentSettings, World
-from litpolicy.tasks.rewards.runner import Completion
-from litpolicy.tasks.user_code.guard import what_happened
-from litpolicy.tasks.user_code.importing import Importer
 
 FAILED_STARTS = 3  # rows, before any has started, that show an environment to be broken
 
@@ -57,7 +57,7 @@ class Agent:
     def playing(self, starts: Sequence[Start], stops: Stops, sampling: Sampling) -> Iterator[list[Completion]]:
         """Play episodes. Their environments stay as the episodes left them until the block ends."""
         reader = ReplyReader(self.lm.tokeniser)
-        games = [Game(self.world, reader, start.example, self.context) for start in starts]
+        games = [Episode(self.world, reader, start.example, self.context) for start in starts]
         parallel = self.world.settings.parallel_tools
         try:
             begun = time.perf_counter()
@@ -79,7 +79,7 @@ class Agent:
         played = iter(answers)
         return [None if example is None else next(played) for example in examples]
 
-    def _require_a_start(self, games: Sequence[Game], groups: int) -> None:
+    def _require_a_start(self, games: Sequence[Episode], groups: int) -> None:
         """Stop where nothing can be played from the outset. Later, an episode that cannot start is only counted."""
         self._has_started_one = self._has_started_one or any(game.ending is None for game in games)
         self._failed_starts += groups
@@ -112,7 +112,7 @@ def reset_seed(seed: int, example: Example) -> int:
     return derive_seed(seed, "reset", repr(example.columns))
 
 
-def _completion(game: Game) -> Completion:
+def _completion(game: Episode) -> Completion:
     environment = None if game.instance is None else game.instance.environment
     return Completion(game.example, game.prompt, game.answer(), environment=environment)
 

@@ -14,8 +14,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from litpolicy.datamodules.text.base import Reading, TextRows
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.tokens import Row
+from litpolicy.datamodules.text_rows import Reading, TextRows
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
@@ -23,28 +23,28 @@ from litpolicy.lm.chat.template import check_variables, with_plain_values
 from litpolicy.lm.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
-from litpolicy.lm.memory_estimate import Workload
+from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.memory import explaining_out_of_memory
+from litpolicy.rollouts.agents.columns import columns_read
+from litpolicy.rollouts.agents.world import AgentSettings
+from litpolicy.rollouts.user_code.importing import Importer
+from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
-from litpolicy.runtime.migrations import upgrade
-from litpolicy.runtime.redaction import redacted
+from litpolicy.runtime.storage.migrations import upgrade
+from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
-from litpolicy.tasks.agents.columns import columns_read
-from litpolicy.tasks.agents.world import AgentSettings
-from litpolicy.tasks.user_code.importing import Importer
 
 from . import display
 from .agent import Agent, find_agent
 from .grammars import find_grammar, warn_of_reasoning
 from .held_model import HeldModel
 from .lineage import Lineage
-from .watching.preview import preview_rows
-from .watching.scores import BY_TOKEN, ScoredRow, Scores, Weighing
+from .monitoring.preview import preview_rows
+from .monitoring.scores import BY_TOKEN, ScoredRow, Scores, Weighing
 
 PLANNED_UPDATES = 4
 

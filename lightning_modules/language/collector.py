@@ -9,31 +9,31 @@ from functools import cached_property
 from itertools import compress, islice
 from typing import Literal, TypeVar
 
-from litpolicy.datamodules.readers.files import column_key
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.readers.files import column_key
+from litpolicy.data.text.tokens import Row
 from litpolicy.errors import RunError, UsageError, brief, listing, require, summary_of
-from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.rewards.failures import applying_rewards, for_scoring, for_training
+from litpolicy.rollouts.rewards.finding import find_rewards
+from litpolicy.rollouts.rewards.models import ModelReward
+from litpolicy.rollouts.rewards.runner import Completion, RewardResult, RewardRunner
+from litpolicy.rollouts.rewards.signature import NamedReward
+from litpolicy.rollouts.user_code.guard import as_failure
+from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.messages import in_batches
-from litpolicy.runtime.redaction import redacted_message
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.storage.redaction import redacted_message
 from litpolicy.runtime.types import Metrics
-from litpolicy.tasks.rewards.failures import applying_rewards, for_scoring, for_training
-from litpolicy.tasks.rewards.finding import find_rewards
-from litpolicy.tasks.rewards.models import ModelReward
-from litpolicy.tasks.rewards.runner import Completion, RewardResult, RewardRunner
-from litpolicy.tasks.rewards.signature import NamedReward
-from litpolicy.tasks.user_code.guard import as_failure
 
 from .agent import Agent, Start, reset_seed, warn_of_faults
 from .algorithm import LanguageAlgorithm
 from .metrics import held_out_metrics
+from .monitoring.failures import warn_of_rewards
+from .monitoring.scores import ScoredRow
 from .rollout import Draw, Group, Sample, has_signal, with_rewards
-from .watching.failures import warn_of_rewards
-from .watching.scores import ScoredRow
 
 T = TypeVar("T")
 PROMPTS_AT_ONCE = 64  # in evaluation, whatever data.batch_size is

@@ -7,7 +7,7 @@ import pandas as pd
 
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages, Tokeniser
-from litpolicy.runtime.markup import block, code
+from litpolicy.runtime.display.markup import block, code
 
 from .rollout import Sample
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lm.engine import Engine
+from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.messages import Warnings
 
 

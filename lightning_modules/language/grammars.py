@@ -1,6 +1,6 @@
 """Choose the grammar that an algorithm's answers are held to."""
 
-from litpolicy.datamodules.text.base import TextRows
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.model import LanguageModel

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.checkpoint_files import shards_of
-from litpolicy.lightning_modules.core.sharded_state import (
+from litpolicy.lightning_modules.core.checkpoints.files import shards_of
+from litpolicy.lightning_modules.core.checkpoints.sharded_state import (
     StoredWeights,
     load_trained,
     require_fitting,
@@ -23,9 +23,9 @@ from litpolicy.lm.hub.lora import is_adapter
 from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.self_check import check_passes
+from litpolicy.runtime.machine.shards import on_main_host, shard_of
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.shards import on_main_host, shard_of
 from litpolicy.runtime.torch_internals import hide_from_ddp
 from litpolicy.runtime.types import Checkpoint, Json
 

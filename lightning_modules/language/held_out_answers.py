@@ -3,14 +3,15 @@
 from contextlib import nullcontext
 
 from litpolicy.errors import require
-from litpolicy.lightning_modules.core.distributed import all_gather
 from litpolicy.lightning_modules.core.means import mean_by_name
-from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
-from litpolicy.lightning_modules.language.display import SHOWN_ANSWERS
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.messages import in_batches, log
 from litpolicy.runtime.types import Metrics
+
+from .algorithm import LanguageAlgorithm
+from .display import SHOWN_ANSWERS
 
 ANSWERS_AT_ONCE = 256
 Answered = dict[int, tuple[Example, Answer]]  # by the row's number

@@ -4,14 +4,14 @@ from contextlib import chdir, suppress
 from pathlib import Path
 
 from litpolicy import datamodules
-from litpolicy.datamodules.text.base import TextRows
-from litpolicy.datamodules.text.splits.record import FILE, PromptRecord
+from litpolicy.data.text.splits.record import FILE, PromptRecord
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError
 from litpolicy.lm.hub.location import Location
 from litpolicy.lm.hub.source import EXPORT_FILE
-from litpolicy.runtime.formats import VERSIONS
 from litpolicy.runtime.messages import Warnings
-from litpolicy.runtime.migrations import UnrecordedStage, stages_behind
+from litpolicy.runtime.storage.formats import VERSIONS
+from litpolicy.runtime.storage.migrations import UnrecordedStage, stages_behind
 from litpolicy.runtime.types import Checkpoint, Json
 
 _UNKNOWN = (

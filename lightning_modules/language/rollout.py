@@ -16,7 +16,7 @@ from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Pass, Tokens
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.tasks.rewards.runner import RewardResult
+from litpolicy.rollouts.rewards.runner import RewardResult
 
 
 @dataclass(frozen=True)

@@ -10,28 +10,28 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.base import Reading, TextRows
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.encoders import Prompts
+from litpolicy.data.text.tokens import Row
+from litpolicy.datamodules.text_rows import Reading, TextRows
 from litpolicy.errors import require
+from litpolicy.lm.auxiliary.reference import Reference
 from litpolicy.lm.engine import Scores
-from litpolicy.lm.memory_estimate import Workload
+from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.reference import Reference
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.agents.world import AgentSettings
+from litpolicy.rollouts.user_code.importing import describe, listed
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
-from litpolicy.tasks.agents.world import AgentSettings
-from litpolicy.tasks.user_code.importing import describe, listed
 
 from .algorithm import LanguageAlgorithm
 from .collector import Collector, RewardSettings
 from .display import best_and_worst
-from .encoders import Prompts
 from .metrics import training_metrics
+from .monitoring.health import Health
+from .monitoring.reference_rewards import gold_warnings, reference_rewards
+from .monitoring.rollout_log import RolloutLog
 from .rollout import Draw, Group, Piece, Rollout
-from .watching.health import Health
-from .watching.reference_rewards import gold_warnings, reference_rewards
-from .watching.rollout_log import RolloutLog
 
 Entry = str | Json
 MAX_GAP = {"32-true": 0.01, "bf16-mixed": 0.25}  # a mean difference in log-probability that rounding cannot explain

@@ -12,24 +12,24 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
-from litpolicy.datamodules.offline import (
+from litpolicy.data.decisions import (
     Act,
     AllActions,
     Batch,
     Evaluation,
-    OfflineData,
     Spaces,
     Statistics,
     Transitions,
 )
-from litpolicy.datamodules.trained_rows import TrainedRows
+from litpolicy.data.trained_rows import TrainedRows
+from litpolicy.datamodules.offline import OfflineData
 from litpolicy.errors import UsageError, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.resume import require_same_settings
+from litpolicy.lightning_modules.core.checkpoints.resume import require_same_settings
 from litpolicy.lightning_modules.core.schedules import lr_factor
 from litpolicy.runtime.messages import log
-from litpolicy.runtime.migrations import upgrade
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from . import choice

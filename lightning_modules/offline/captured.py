@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from litpolicy.datamodules.offline import Batch, Transitions
+from litpolicy.data.decisions import Batch, Transitions
 from litpolicy.errors import brief
 from litpolicy.lightning_modules.core.lightning_internals import callbacks_of
-from litpolicy.runtime.graphs import Graphs
+from litpolicy.runtime.machine.graphs import Graphs
 from litpolicy.runtime.messages import Warnings
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.offline import Evaluation, OfflineData
+from litpolicy.data.decisions import Evaluation
+from litpolicy.datamodules.offline import OfflineData
 from litpolicy.runtime.types import Json, Metrics
 
 from .networks import MLPs

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+from litpolicy.data.trained_rows import RowRecord, TrainedRows
 from litpolicy.datamodules.offline import OfflineData
-from litpolicy.datamodules.trained_rows import RowRecord, TrainedRows
 from litpolicy.errors import UsageError, require
-from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, read_checkpoint
+from litpolicy.lightning_modules.core.checkpoints.files import BEST, LAST, read_checkpoint
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Checkpoint
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from litpolicy.datamodules.offline import Spaces
+from litpolicy.data.decisions import Spaces
 from litpolicy.lm.kernels import products
 
 

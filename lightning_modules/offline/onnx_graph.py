@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from litpolicy.datamodules.offline import Spaces
-from litpolicy.datamodules.transitions.log import LARGEST
-from litpolicy.datamodules.transitions.tables.raw_columns import CategoryColumn, RawColumn
-from litpolicy.runtime.formats import VERSIONS
+from litpolicy.data.decisions import Spaces
+from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.types import Array
+from litpolicy.tasks.transitions.log import LARGEST
+from litpolicy.tasks.transitions.reading.tables.raw_columns import CategoryColumn, RawColumn
 
 from .networks import Scaler
 

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from litpolicy.datamodules.offline import Spaces
-from litpolicy.datamodules.readers.files import column_key
-from litpolicy.datamodules.transitions.tables.raw_columns import RawColumn, encode_rows, stored_columns
+from litpolicy.data.decisions import Spaces
+from litpolicy.data.readers.files import column_key
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.runtime.formats import VERSIONS, write_json
-from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.storage.formats import VERSIONS, write_json
+from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Json, Metrics
+from litpolicy.tasks.transitions.reading.tables.raw_columns import RawColumn, encode_rows, stored_columns
 
 from .networks import MLPs, Scaler
 from .onnx_graph import save_onnx

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from litpolicy.lightning_modules.core.checkpoint_files import BEST, LAST, AtomicIO, read_checkpoint
+from litpolicy.lightning_modules.core.checkpoints.files import BEST, LAST, AtomicIO, read_checkpoint
 
 KEY = "iql"  # part of the stored format, for every offline algorithm
 

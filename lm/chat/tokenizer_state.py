@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from litpolicy.runtime.formats import checksum
+from litpolicy.runtime.storage.formats import checksum
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from litpolicy.errors import require
-from litpolicy.lm.classifier import RewardFormat, pad_token_id
-from litpolicy.runtime.markup import block, code
+from litpolicy.runtime.display.markup import block, code
 
 from .loading import noise_settings
 from .lora import copy_on_host, is_adapter, merged
+from .reward_format import RewardFormat, pad_token_id
 from .saving import base_name, write_facts
 from .source import Source, loading, quiet_bars
 

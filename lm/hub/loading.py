@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.transformers_internals import reading_unmapped
 from litpolicy.runtime.types import Json
 

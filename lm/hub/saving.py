@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from litpolicy.lm.kernels.four_bits import is_quantised
 from litpolicy.lm.sampling.requests import Stops
-from litpolicy.runtime.formats import VERSIONS, write_json
-from litpolicy.runtime.markup import block, code
+from litpolicy.runtime.display.markup import block, code
+from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.types import Json
 
 from .loading import noise_settings, with_towers

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings, bar_options
-from litpolicy.runtime.migrations import upgrade
+from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Json
 
 from .fingerprints import stored_fingerprint

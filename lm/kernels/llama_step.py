@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .attention.decode import Step
 from .compiled import LANES, Linear, UnsuitedError, address, fields, has_compiler, is_worth_compiling, library
-from .decode_attention import Step
 from .fused import is_hooked, is_plain_lora
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from litpolicy.runtime.transformers_internals import functions_beside, replacing_functions
 
-from .decode_attention import Step
+from .attention.decode import Step
+from .attention.tree import Tree
 from .segments import CHUNK, ROOT
-from .tree_attention import Tree
 
 Function = Callable[..., Any]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.decode_attention import Layer, Pair, Step, grid
+from litpolicy.lm.kernels.attention.decode import Layer, Pair, Step, grid
 
 from .prefill import prefill, stem_length
 from .prefix_cache import PrefixCache

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.decode_attention import Pair
-from litpolicy.lm.kernels.tree_attention import Past
+from litpolicy.lm.kernels.attention.decode import Pair
+from litpolicy.lm.kernels.attention.tree import Past
 from litpolicy.lm.packing import Pass, Tokens, shared_length, tree_passes
 
 from .prefix_cache import UNKNOWN, PrefixCache

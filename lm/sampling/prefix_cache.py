@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from litpolicy.lm.kernels.decode_attention import Pair
+from litpolicy.lm.kernels.attention.decode import Pair
 from litpolicy.lm.packing import Pass
 
 ROOT = -1  # the slot before a first token

@@ -45,7 +45,7 @@ class Stops:
 
 
 @dataclass(frozen=True)
-class Episode:
+class Trajectory:
     """What an answer of many turns has beside its text."""
 
     prompt: list[int]  # of the first turn
@@ -70,7 +70,7 @@ class Answer:
     log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
     entropy: float = 0.0  # summed over the tokens
     parts: tuple[str, str] | None = None  # the reasoning and what follows it, where the two are set apart
-    episode: Episode | None = None
+    episode: Trajectory | None = None
 
     @property
     def reasoning(self) -> str:

@@ -13,10 +13,10 @@ from torch import Tensor
 from litpolicy.errors import UsageError
 from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.grammar.masks import Grammar
-from litpolicy.lm.kernels.static_cache import MAX_ROWS, Shape
+from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS, Shape
 from litpolicy.lm.packing import shared_length
 from litpolicy.lm.tokenising import Tokeniser
-from litpolicy.runtime.memory import available_bytes, is_out_of_memory
+from litpolicy.runtime.machine.memory import available_bytes, is_out_of_memory
 from litpolicy.runtime.messages import progress
 
 from .batch import DecodingBatch

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from litpolicy.runtime.memory import available_bytes
+from litpolicy.runtime.machine.memory import available_bytes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

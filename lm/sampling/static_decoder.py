@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.decode_attention import Pair, Step, grid
-from litpolicy.lm.kernels.static_cache import Shape, power_of_two
-from litpolicy.runtime.memory import is_out_of_memory
+from litpolicy.lm.kernels.attention.decode import Pair, Step, grid
+from litpolicy.lm.kernels.attention.static_cache import Shape, power_of_two
+from litpolicy.runtime.machine.memory import is_out_of_memory
 
 from .prefill import prefill, stem_length
 from .prefix_cache import PrefixCache

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from litpolicy.rollouts.rewards.signature import needs_one_of
+
 from .maths.comparison import is_equal
 from .maths.extraction import given_answer, gold_answers
 from .maths.notation import Reading
-from .signature import needs_one_of
 
 GOLD_COLUMNS = ("answer", "final_answer", "solution")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from litpolicy.rollouts.agents.tools import ModelsMistakeError
 from litpolicy.runtime.types import Json, Messages
-from litpolicy.tasks.agents.tools import ModelsMistakeError
 
 from .sandbox import QueryError, Row, Value, run
 from .ties import Tie, fills

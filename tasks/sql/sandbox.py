@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.process_pool import ProcessPool
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.workers import Workers
 
 from . import worker
 
@@ -30,7 +30,7 @@ class Result:
     reads: frozenset[tuple[str, str]]  # (table, column); the column is empty where only the rows are counted
 
 
-_workers = Workers(["-I", "-S", worker.__file__], first_request=(__file__, None, 0))
+_workers = ProcessPool(["-I", "-S", worker.__file__], first_request=(__file__, None, 0))
 
 
 def _ask_worker(file: Path, sql: str | None, seconds: float) -> Json:

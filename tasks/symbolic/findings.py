@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from litpolicy.runtime.formats import VERSIONS, write_json
+from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.types import Json, Metrics
 
 from .fitting import EXACT, INVALID, Fitter

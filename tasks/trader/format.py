@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import TypeGuard
 
+from litpolicy.rollouts.rewards.signature import answer_texts
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.rewards.signature import answer_texts
 
 INSTRUCTION = (
     "You are a trader. Read the market state and the signals, think briefly inside <thought> tags, then give one JSON "

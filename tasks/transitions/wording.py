@@ -5,7 +5,7 @@ from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
 
-from .estimates import overlap
+from .estimation.estimates import overlap
 
 COMPARED_METRICS = (
     *("return", "return_error", "episode_length"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from litpolicy.lm.kernels import flex
+from litpolicy.lm.kernels.attention import flex
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling import static_decoder
 from litpolicy.lm.sampling.requests import Request

@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import GRPO, SFT
 from litpolicy.lm.hub.source import find_source
-from litpolicy.lm.memory_estimate import Job, Workload
-from litpolicy.lm.memory_plan import MemoryPlanner
+from litpolicy.lm.memory.estimate import Job, Workload
+from litpolicy.lm.memory.plan import MemoryPlanner
 from litpolicy.runtime.messages import Warnings
 from support.gpus import GPU
 from support.models import config, prompts, save_model, tokenizer, write_rows

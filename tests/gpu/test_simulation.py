@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from litpolicy.runtime.graphs import Graphs
+from litpolicy.runtime.machine.graphs import Graphs
 
 
 def test_devices_do_not_mix(simulated):

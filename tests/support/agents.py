@@ -4,13 +4,13 @@ import random
 import time
 from dataclasses import replace
 
-from litpolicy.lm.dialogue.replies import ReplyReader
 from litpolicy.lm.sampling.requests import Answer, Stops
 from litpolicy.lm.tokenising import Example
-from litpolicy.tasks.agents import loop
-from litpolicy.tasks.agents.game import Game
-from litpolicy.tasks.agents.world import AgentSettings, World
-from litpolicy.tasks.user_code.importing import Importer
+from litpolicy.rollouts import loop
+from litpolicy.rollouts.agents.world import AgentSettings, World
+from litpolicy.rollouts.dialogue.replies import ReplyReader
+from litpolicy.rollouts.episode import Episode
+from litpolicy.rollouts.user_code.importing import Importer
 from support.models import CHATML, chat, grpo_line, ppo_line, prompts, save_model, write_rows
 
 # Shows only the first character of the model's earlier turns, but for its latest.
@@ -57,7 +57,7 @@ def play(tokeniser, scripts, prompt=None, context=100_000, columns=None, encode=
     world = World(AgentSettings(**settings), Importer(lambda: tokeniser.tokenizer))
     reader = ReplyReader(tokeniser)
     example = Example(chat("go") if prompt is None else prompt, columns=columns or {})
-    games = [Game(world, reader, example, context) for _ in scripts]
+    games = [Episode(world, reader, example, context) for _ in scripts]
     stops = Stops(10**6, tokeniser.stop_token_ids, [])
     encode = encode or (lambda text: tokeniser.tokenizer.encode(text, add_special_tokens=False))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from litpolicy.lm.kernels import flex
+from litpolicy.lm.kernels.attention import flex
 from support.engines import engine_for
 from support.jobs import job
 from support.models import chats, prompts, save_model, write_rows

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from litpolicy.data.text.encoders import Demonstrations
+from litpolicy.data.text.tokens import marked
 from litpolicy.datamodules import TextData
-from litpolicy.datamodules.text.tokens import marked
-from litpolicy.lightning_modules.language.encoders import Demonstrations
 from litpolicy.lm.tokenising import Tokeniser
 from support.models import CHATML, tokenizer, write_rows
 

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.base import TextRows
-from litpolicy.datamodules.text.pairs.wording import length_warning
-from litpolicy.datamodules.text.tokens import Row
-from litpolicy.lightning_modules.core.distributed import all_gather
+from litpolicy.data.text.tokens import Row
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
 from litpolicy.lightning_modules.language.held_out_answers import Scored
-from litpolicy.lightning_modules.language.watching.scores import ScoredRow, Weighing
+from litpolicy.lightning_modules.language.monitoring.scores import ScoredRow, Weighing
 from litpolicy.lm.engine import evaluating
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.memory import explaining_out_of_memory
+from litpolicy.runtime.machine.distributed import all_gather
+from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import in_batches
 from litpolicy.runtime.types import Metrics, Mode
 from litpolicy.tasks.outcome import Outcome
+from litpolicy.tasks.preferences.wording import length_warning
 
 from .pieces import PairPiece, pair_pieces
 

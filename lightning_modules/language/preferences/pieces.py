@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.text.tokens import Pair, Row
+from litpolicy.data.text.tokens import Pair, Row
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Pass, Tokens
 

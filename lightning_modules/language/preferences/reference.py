@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from litpolicy.datamodules.readers.cache import digest
-from litpolicy.lightning_modules.core.distributed import all_gather
+from litpolicy.data.cache import digest
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Tokens
+from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.types import Json
 
 from .pieces import sum_by_sequence

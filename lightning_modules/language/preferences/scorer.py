@@ -9,20 +9,20 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from litpolicy.datamodules.text.base import TextRows
-from litpolicy.datamodules.text.tokens import Row
+from litpolicy.data.text.pairs.encoder import Pairs
+from litpolicy.data.text.tokens import Row
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lightning_modules.language import display
-from litpolicy.lm.classifier import RewardFormat, ScoreHead
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import classifiers
+from litpolicy.lm.hub.reward_format import RewardFormat, ScoreHead
 from litpolicy.lm.packing import Pass, Tokens
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.shards import shard_of
+from litpolicy.runtime.machine.shards import shard_of
 from litpolicy.runtime.types import Checkpoint, Json
 
 from .algorithm import PreferenceAlgorithm
-from .encoder import Pairs
 
 ROWS_LOOKED_AT = 1000  # to tell whether the prompts are all of one form
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import product
 
 from litpolicy.errors import require
-from litpolicy.tasks.workers import Workers
+from litpolicy.runtime.process_pool import ProcessPool
 
 from . import worker
 from .extraction import UNSIGNED
@@ -17,7 +17,7 @@ from .units import PERCENT
 WAIT_SECONDS = 30.0  # on the clock, beside the worker's own limit on processor time
 
 _NUMBER = re.compile(rf"([-+]?{UNSIGNED})(?: ?\\(?:times|cdot) ?10\^\{{?(-?\d{{1,4}})\}}?)?", re.ASCII)
-_workers = Workers(["-P", worker.__file__], first_request=("1", "1"))
+_workers = ProcessPool(["-P", worker.__file__], first_request=("1", "1"))
 
 
 def is_equal(gold: Reading, given: Reading) -> bool:

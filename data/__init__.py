@@ -1,0 +1,1 @@
+"""Reading, splitting and tokenising rows. Nothing here knows of Lightning."""

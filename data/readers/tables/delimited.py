@@ -1,0 +1,74 @@
+"""Read a text table, whose cells stand between delimiters or spaces."""
+
+import warnings
+from pathlib import Path
+
+import pandas as pd
+
+from litpolicy.data.readers.dialect import Dialect, find_dialect
+from litpolicy.data.readers.files import HEAD_BYTES, FileOptions, chunks, file_encoding, opened
+from litpolicy.errors import UsageError, listing, require
+
+from .decimals import Origin, use_decimal_points
+from .header import Header, find_header
+
+
+def read_delimited(file: Path, options: FileOptions) -> pd.DataFrame:
+    """Read a text table into a frame whose index holds each row's line."""
+    encoding = file_encoding(file, options)
+    dialect = find_dialect(file, encoding, spaces=True)
+    _refuse_long_lines(file)
+    header = find_header([row.cells for row in dialect.first_rows])
+    rows_above, lines_above = _above_the_data(dialect, header)
+    if header.is_numbers:
+        options.warnings.add(
+            f"{file}, line {dialect.skip + 1} is taken to be the header: {listing(header.names, 6)}. If it is a row "
+            "of data, add a header above it."
+        )
+
+    def read(as_text: list[int] | None = None) -> pd.DataFrame:
+        """Read all the columns, or else those at some positions as text."""
+        with opened(file) as stream, warnings.catch_warnings():
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are dealt with cell by cell
+            warnings.simplefilter("error", pd.errors.ParserWarning)
+            try:
+                frame = pd.read_csv(
+                    stream,
+                    sep=dialect.delimiter,
+                    skiprows=rows_above,
+                    header=None,
+                    names=range(len(header.names)),
+                    dtype=dict.fromkeys(as_text or (), "string"),
+                    encoding=encoding,
+                    encoding_errors="replace",  # a damaged cell is then no number, and is dealt with as such
+                    keep_default_na=not options.keeps_words,
+                    na_values=[""],
+                    skip_blank_lines=False,
+                    skipinitialspace=True,
+                    index_col=False,
+                )
+            except pd.errors.ParserWarning as error:
+                raise UsageError(f"{file}: rows have more cells than the header has names.") from error
+        frame.index = pd.RangeIndex(lines_above + 1, lines_above + 1 + len(frame))
+        return frame if as_text is None else frame[as_text]
+
+    frame = read()
+    frame.columns = pd.Index(header.names)
+    use_decimal_points(frame, Origin(f"{file}, line", dialect.delimiter, read), options)
+    return frame
+
+
+def _above_the_data(dialect: Dialect, header: Header) -> tuple[int, int]:
+    """Count the rows, and the lines, above the first row of data."""
+    if not header.rows:
+        return dialect.first_rows[0].rows_above, dialect.skip
+    last = dialect.first_rows[header.rows - 1]
+    return last.rows_above + 1, last.lines_above + 1 + "".join(last.cells).count("\n")
+
+
+def _refuse_long_lines(file: Path) -> None:
+    """Refuse a line over the limit, since pandas would take one of any length into memory."""
+    with opened(file) as stream:
+        for chunk in chunks(stream):
+            last_break = max(chunk.rfind(b"\n", 0, -1), chunk.rfind(b"\r", 0, -2))
+            require(len(chunk) - last_break - 1 < HEAD_BYTES, f"{file} has a line that is over the limit of 1 MiB.")

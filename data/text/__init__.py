@@ -1,0 +1,1 @@
+"""Rows of text, from their layouts to their tokens."""

@@ -1,0 +1,102 @@
+"""Marks that say whether a turn, or a row's answer, is to be trained."""
+
+import math
+from collections.abc import Iterable
+
+from litpolicy.data.readers.cells import parse_number
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.types import Messages
+
+# Fields of a turn that are false or 0 where it is not to be trained.
+TURN_MARKS = (
+    "weight",
+    "loss",
+    "loss_mask",
+    "loss_scale",
+    "loss_weight",
+    "step_loss_mask",
+    "train",
+    "trainable",
+    "training",
+    "learn",
+)
+# Columns that say how much a whole row counts.
+ROW_WEIGHTS = (
+    "weight",
+    "sample_weight",
+    "example_weight",
+    "instance_weight",
+    "row_weight",
+    "loss_weight",
+    "loss_scale",
+)
+_TRUE = ("true", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
+_FALSE = ("false", "no", "bad", "undesirable", "rejected", "thumbs_down")
+
+
+def as_number(value: object) -> float | None:
+    """Read a boolean or a number, also from text. Anything else gives None."""
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+    if not isinstance(value, str | int | float):
+        return None
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def turn_weight(name: str, value: object) -> float:
+    """Read a turn's mark, of which 0 means that the turn is not trained."""
+    weight = as_number(value)
+    if weight is None or not weight >= 0:
+        raise UsageError(
+            f"a turn's '{brief(name, 40)}' must be true, false or a number from 0, not {brief(value, 40)}. If it says "
+            "nothing about training, list it in data.ignore."
+        )
+    return weight
+
+
+def require_whole_turns(trained: Messages) -> None:
+    """Refuse a weight that would have a turn count for more or less than the others."""
+    for turn in trained:
+        weight = turn.get("weight", 1)
+        require(
+            turn["role"] != "assistant" or weight in (0, 1),
+            f"an assistant's turn has a weight of {weight:g}, but a turn is trained in full (1) or not at all (0). "
+            "To train every turn in full, list the weight's field in data.ignore.",
+        )
+
+
+def row_weight(cell: object) -> float:
+    """Read a row's weight, with either decimal mark. Anything else gives NaN."""
+    return parse_number(str(cell).replace(",", "."))
+
+
+def distinct_weights(cells: Iterable[object]) -> set[float]:
+    """Collect the numbers of a column. One that has anything else, or a negative number, holds no weights."""
+    weights = set(map(row_weight, cells))
+    return weights if all(0 <= weight < math.inf for weight in weights) else set()
+
+
+def is_good(label: object) -> bool | None:
+    """Read a row's label as a verdict on its answer. None if it cannot be one."""
+    word = str(label).strip().lower()
+    if word in _TRUE or word in _FALSE:
+        return word in _TRUE
+    number = as_number(label)
+    return number > 0 if number is not None and number in (-1, 0, 1) else None
+
+
+def are_verdicts(labelled: Iterable[tuple[object, str]]) -> bool:
+    """Whether some rows' labels judge their answers, and are not the classes that those answers name."""
+    labels_of: dict[str, set[bool | None]] = {}
+    are_booleans = True
+    for label, answer in labelled:
+        labels_of.setdefault(answer.strip(" .\n").lower(), set()).add(is_good(label))
+        are_booleans = are_booleans and str(label).strip().lower() in ("true", "false")
+    if any(None in labels for labels in labels_of.values()):
+        return False
+    if are_booleans:  # they are verdicts unless the answers only repeat them, as yes and no do
+        return not all(labels == {is_good(answer)} for answer, labels in labels_of.items())
+    return len(labels_of) > 2 or any(len(labels) > 1 for labels in labels_of.values())

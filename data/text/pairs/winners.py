@@ -1,0 +1,128 @@
+"""Read the cell that says which of two answers is the better."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from litpolicy.data.readers.cells import parse_number
+from litpolicy.data.readers.files import column_key
+from litpolicy.errors import UsageError, brief, require
+
+WinnerValue = bool | int | float | str
+FIRST, TIE, SECOND = 1.0, 0.0, -1.0  # by how much the first answer leads
+_TIES = ("tie", "both", "neither", "equal", "draw", "same")
+_TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}  # YAML makes booleans of them all
+_NUMBERED = re.compile(r"(?:response|answer|completion|output|conversation)(?:_?([012])|_([ab]))")
+_POSITIONS = (("a", "b"), ("0", "1"), ("1", "2"), ("left", "right"), ("first", "second"))
+
+
+class Side(NamedTuple):
+    """The column of one of two answers."""
+
+    column: str
+    position: str | None  # the letter, digit or word by which its name differs from the other's, if it is only that
+
+
+def numbered_sides(names: Iterable[str]) -> list[Side]:
+    """Find two columns such as response_a and response_b."""
+    matches = [match for match in map(_NUMBERED.fullmatch, names) if match]
+    sides = sorted((Side(match[0], match[1] or match[2]) for match in matches), key=lambda side: str(side.position))
+    return sides if len(sides) == 2 and sides[0].position != sides[1].position else []
+
+
+def named_sides(first: str, second: str) -> list[Side]:
+    """Describe any two columns. Names such as reply_a and reply_b give a position, which good and bad do not."""
+    for one, other in (*_POSITIONS, *(positions[::-1] for positions in _POSITIONS)):
+        for head, found, tail in (first.rpartition(one), first.partition(one)):
+            if found and head + other + tail == second:
+                return [Side(first, one), Side(second, other)]
+    return [Side(first, None), Side(second, None)]
+
+
+def check_winner_values(values: Sequence[WinnerValue]) -> None:
+    """Refuse a `data.winner_values` that does not tell two answers apart."""
+    require(
+        not isinstance(values, str) and len(values) in (2, 3) and len(set(map(_meaning, values))) == len(values),
+        "data.winner_values takes the value of the first answer, another of the second, and perhaps a third of a tie.",
+    )
+
+
+def lead_by_values(winner: object, values: Sequence[WinnerValue]) -> float:
+    """Read a winner as `data.winner_values` says. Of two numbers the nearer wins, and halfway is a tie."""
+    meaning = _meaning(winner)
+    meanings = [_meaning(value) for value in values]
+    if meaning in meanings:
+        return (FIRST, SECOND, TIE)[meanings.index(meaning)]
+    first, second = meanings[:2]
+    if isinstance(meaning, float) and isinstance(first, float) and isinstance(second, float):
+        to_first, to_second = abs(meaning - first), abs(meaning - second)
+        if math.isclose(to_first, to_second):
+            return TIE
+        return FIRST if to_first < to_second else SECOND
+    require(
+        str(meaning).startswith(_TIES),
+        f"its winner is '{brief(winner, 40)}', which is not in data.winner_values. A third value there names a tie.",
+    )
+    return TIE
+
+
+def is_beyond(winner: object, values: Sequence[WinnerValue]) -> bool:
+    """Whether a winner is a number outside those of `data.winner_values`, where it may well stand for a tie."""
+    number = _meaning(winner)
+    numbers = [meaning for meaning in map(_meaning, values) if isinstance(meaning, float)]
+    return isinstance(number, float) and len(numbers) > 1 and not min(numbers) <= number <= max(numbers)
+
+
+def lead_by_name(winner: object, sides: Sequence[Side], numbers: Callable[[], Counter[float]]) -> float:
+    """Read a winner that names an answer's column, or ends in its position. `numbers` counts the file's."""
+    word = column_key(winner)
+    meaning = _meaning(winner)
+    positions = [side.position for side in sides]
+    if word.startswith(_TIES):
+        return TIE
+    if isinstance(meaning, float) and word not in _TRUTH:
+        named = f"{meaning + 0:g}"
+        if named == "0" and named not in positions:
+            _require_zero_is_a_tie(numbers(), sides)
+            return TIE
+    else:
+        named = next((str(side.position) for side in sides if side.column == word), _position_in(word, positions))
+    for side, lead in zip(sides, (FIRST, SECOND), strict=True):
+        if word == side.column or named == side.position:
+            return lead
+    known = ", ".join(side.position or side.column for side in sides)
+    raise UsageError(f"its winner is '{brief(winner, 40)}', which is not {known} or tie. {_advice(sides)}")
+
+
+def count_numbers(winners: Iterable[object]) -> Counter[float]:
+    """Count the winners that are numbers."""
+    return Counter(meaning for meaning in map(_meaning, winners) if isinstance(meaning, float))
+
+
+def _require_zero_is_a_tie(numbers: Counter[float], sides: Sequence[Side]) -> None:
+    """Take 0 for a tie where other values name the answers. Beside a 1, and a 2 that is rare, it may name one."""
+    has_1_and_2 = {side.position for side in sides} == {"1", "2"} and 2 * numbers[2] >= min(numbers[0], numbers[1])
+    is_tie = has_1_and_2 or (set(numbers) <= {0} and sides[0].position is not None)
+    require(is_tie, f"its winner is 0, which may mean a tie or one of the answers. {_advice(sides)}")
+
+
+def _advice(sides: Sequence[Side]) -> str:
+    first, second = (brief(side.column, 30) for side in sides)
+    return (
+        f"Set data.winner_values to [the value if {first} is better, that for {second}]; [-3, 3] reads a signed scale."
+    )
+
+
+def _position_in(word: str, positions: Sequence[str | None]) -> str:
+    """Return the end of a name such as model_a, unless more of it could be a position, as in A>B."""
+    *others, last = re.findall(r"[^\W\d_]+|\d+", word) or [""]
+    return "" if any(part in positions or part.isdigit() for part in others) else str(last)
+
+
+def _meaning(value: object) -> float | str:
+    """Spell a value so that it is the same from JSON, from a CSV and from the command line."""
+    text = " ".join(str(value).casefold().split())
+    number = _TRUTH.get(text, parse_number(text.replace(",", ".")))
+    return number if math.isfinite(number) else text

@@ -1,0 +1,178 @@
+"""Rows as text: what a DataModule makes of a raw row, and how that is kept on disk."""
+
+import json
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from litpolicy.data.cache import cached_rows, column, digest, fresh_rows, joined
+from litpolicy.data.readers.files import column_key
+from litpolicy.data.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
+from litpolicy.data.splits import split_index
+from litpolicy.errors import UsageError, require
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.messages import Remark, progress
+from litpolicy.runtime.types import Array, Json
+
+from .paths import Source
+from .prompts import Prompt, Prompts, prompt_of
+from .sources import RowSource
+from .tally import Notes, Tally
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+SCHEMA = pa.schema(
+    {
+        "example": pa.large_binary(),
+        "place": pa.string(),
+        "group": pa.int64(),
+        "request": pa.int64(),
+        "openings": pa.large_list(pa.int64()),
+        "context": pa.int64(),
+        "split": pa.int8(),
+        "notes": pa.string(),
+    }
+)
+_DEFAULTS = vars(Example(None))
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What a subclass makes of a raw row."""
+
+    example: Example | None  # None: there is not even a prompt to answer
+    group: str = ""  # rows of one group, such as an episode, are never in different splits. Empty: the row's prompt.
+    problem: str = ""  # why the row is not to be trained on or scored
+    remedy: str = ""  # a sentence that names the key which would keep such rows
+    remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
+    read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
+    prompt: Prompt | None = None  # what the row asks, where the task knows that better than its example shows
+
+
+class StoredRows:
+    """The converted rows of all sources, one source after another.
+
+    Args:
+        keys: What each part is stored under.
+        parts: The rows of each source, or else the generated ones.
+
+    Attributes:
+        sources: The index of each row's source.
+        groups: The key of each row's group, or 0 if the task gives it none.
+        stated: The `split_index` that the data gives each row.
+        passes: Whether each row is without a problem.
+    """
+
+    def __init__(self, keys: list[int], parts: list["Dataset"], sources: list[Source]) -> None:
+        self.keys = keys
+        self.dataset = joined(parts)
+        self.notes = Tally(self.dataset, np.arange(len(self)), self.place)
+        self.sources: Array = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        self.groups = column(self.dataset, "group")
+        self.stated = column(self.dataset, "split")
+        self.passes: Array = ~self.notes.has_problem
+        self._sources = sources
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def place(self, row: int) -> str:
+        """Name a row's place in its file, for a message."""
+        return str(self.dataset[row]["place"])
+
+    def example(self, row: int) -> Example | None:
+        """Return one row as text."""
+        return unpacked(self.dataset[row]["example"])
+
+    def examples(self) -> Iterator[Example | None]:
+        """Yield every row as text."""
+        return (unpacked(cell.as_py()) for cell in self.dataset.data.column("example"))
+
+    def prompts(self, contexts: Array | None = None) -> Prompts:
+        """Return the rows' prompts. `contexts` stand in for their own."""
+        openings = self.dataset.data.column("openings").combine_chunks()
+        return Prompts(
+            column(self.dataset, "request"),
+            column(self.dataset, "context") if contexts is None else contexts,
+            openings.flatten().to_numpy(),
+            openings.value_parent_indices().to_numpy(),
+        )
+
+    def require_rows(self, rows: Array, is_usable: Array, token_notes: Tally | None = None) -> None:
+        """Refuse a source of which none of these rows is usable, and give the reasons."""
+        sources = self.sources
+        emptied = np.setdiff1d(sources[rows], sources[rows[is_usable]])
+        if not len(emptied):
+            return
+        source = emptied[0]
+        dropped = self.notes.problems(self.notes.has_problem & (sources == source))
+        if token_notes is not None:
+            dropped += token_notes.problems(sources[rows] == source)
+        reasons = " ".join(f"Dropped {entry.with_remedy()}" for entry in dropped)
+        whose = f" of {self._sources[source].label}" if len(self._sources) > 1 else ""
+        raise UsageError(f"No row{whose} is left to use. {reasons}")
+
+
+def store(key: int | None, source: RowSource, convert: Callable[[Json], Converted], name: str) -> tuple[int, "Dataset"]:
+    """Return a source's converted rows, with the key that they are stored under. `name` is for a message.
+
+    With a key, they come from the cache if they are there. Without one, they are made anew and named by their content.
+    """
+    rows = partial(_converted_rows, source, convert)
+    return fresh_rows(SCHEMA, rows, name) if key is None else (key, cached_rows(key, SCHEMA, rows, name))
+
+
+def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> Iterator[Json]:
+    """Convert raw rows into the columns of `SCHEMA`."""
+    for place, raw, split in progress(source.rows(), "Reading", "row"):
+        try:
+            row = {column_key(name): value for name, value in raw.items()} | raw  # `Answer` is `answer` too
+            result = convert(row)
+            example = _packed(result.example)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
+        except UsageError as error:
+            raise UsageError(f"{place}: {error}") from error
+        prompt = result.prompt or prompt_of(result.example)
+        *openings, request = prompt.request_keys()
+        yield {
+            "example": example,
+            "place": place,
+            "group": digest(result.group) if result.group else 0,
+            "request": request,
+            "openings": openings,
+            "context": digest(prompt.context),
+            "split": split_index(split or row.get("split"), place),
+            "notes": _notes(result, raw).stored(),
+        }
+
+
+def _packed(example: Example | None) -> bytes:
+    """Write an example as compressed JSON, without its defaults. So the columns that repeat its text are free."""
+    fields = None
+    if example is not None:
+        fields = {name: value for name, value in vars(example).items() if name == "prompt" or value != _DEFAULTS[name]}
+    text = json.dumps(fields, ensure_ascii=False, default=str)
+    require(len(text) <= 4 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
+    return zlib.compress(text.encode())
+
+
+def unpacked(stored: bytes) -> Example | None:
+    """Read a stored example."""
+    fields = json.loads(zlib.decompress(stored))
+    return None if fields is None else Example(**fields)
+
+
+def _notes(result: Converted, raw: Json) -> Notes:
+    problem = Remark(result.problem, result.remedy) if result.problem else None
+    remarks = [Remark(remark) if isinstance(remark, str) else remark for remark in result.remarks]
+    if result.read is None:
+        return Notes(problem, remarks)
+    filled = [name for name, cell in raw.items() if cell is not None and cell != ""]
+    return Notes(problem, remarks, [name for name in filled if column_key(name) not in (*result.read, "split")])

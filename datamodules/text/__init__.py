@@ -1,5 +1,0 @@
-"""Conversations, pairs and plain text."""
-
-from .data import TextData
-
-__all__ = ["TextData"]

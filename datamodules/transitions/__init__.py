@@ -1,5 +1,0 @@
-"""Logs of decisions."""
-
-from .data import TransitionData
-
-__all__ = ["TransitionData"]

@@ -1,0 +1,1 @@
+"""Checkpoint files, whole or in shards, and resuming from them."""

@@ -1,0 +1,1 @@
+"""The networks beside a policy: its reference and a critic."""

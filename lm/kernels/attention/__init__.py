@@ -1,0 +1,1 @@
+"""Attention over prefix trees, and for decoding."""

@@ -1,0 +1,177 @@
+"""Attention over a packed prefix tree, at the cost of the tree and not of the row's length squared.
+
+Stock models call `tree_attention` through transformers' `AttentionInterface`, so no model is rewritten.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask
+
+from litpolicy.lm.kernels.segments import Segments
+
+from . import flex
+from .cpu_tree import Block, BlockAttention
+
+NAME = "litpolicy_tree"
+QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
+
+
+@dataclass(frozen=True)
+class Past:
+    """The tokens of a tree whose keys and values are known. The model runs on the others alone, without a gradient."""
+
+    layers: list[tuple[Tensor, Tensor]]  # for each call, (heads, slots, size)
+    slots: Tensor  # (length,): where in those each token is; any slot for a fresh one
+    fresh: Tensor  # (fresh tokens,): where in the tree they are
+
+    def completed(self, call: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Extend the fresh tokens' keys and values to those of the whole tree."""
+        keys, values = (store[None].index_select(2, self.slots) for store in self.layers[call])
+        return keys.index_copy_(2, self.fresh, key), values.index_copy_(2, self.fresh, value)
+
+
+@dataclass
+class Tree:
+    """One pass's layout. Its masks are made once, and serve every layer."""
+
+    depth: Tensor
+    end: Tensor
+    flex: bool = False
+    proven: dict[int | None, set[Hashable]] = field(default_factory=dict)  # FlexAttention's kinds of input, by window
+    windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
+    kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
+    past: Past | None = None
+    # A sharded pass cannot start again. This is then told of a failure, and that kind of layer goes on without.
+    on_flex_error: Callable[[Exception], None] | None = None
+    failed_windows: set[int | None] = field(default_factory=set)
+    mixing_calls: int = 0  # of recurrent layers' convolutions and scans, for the self-check
+    kept_at: Sequence[int] = ()  # the tokens after which their states are collected
+    states: list[Tensor] = field(default_factory=list)  # for each such call, (kept tokens, …)
+    _blocks: dict[tuple[torch.dtype, int | None], list[Block]] = field(default_factory=dict)
+    _flex_masks: dict[int | None, BlockMask] = field(default_factory=dict)
+
+    @cached_property
+    def segments(self) -> Segments:
+        """The runs of tokens without a branch, for recurrent layers."""
+        return Segments.of(self.depth, self.end, self.kept_at)
+
+    def start_again_without_flex(self) -> None:
+        """Forget what an unfinished forward has left here."""
+        self.flex = False
+        self.windows_seen.clear()
+        self.mixing_calls = 0
+        self.states.clear()
+        if self.kept is not None:
+            self.kept.clear()
+
+    def blocks(self, window: int | None, dtype: torch.dtype) -> list[Block]:
+        """Cut the row into blocks of queries, each with the keys that it sees."""
+        if (dtype, window) not in self._blocks:
+            index = torch.arange(len(self.end), device=self.end.device)
+            blocks = []
+            asking = index if self.past is None else self.past.fresh
+            for number, queries in enumerate(asking.split(QUERY_BLOCK)):
+                # Before the block's first token, only its ancestors.
+                keys = index[(index <= queries[-1]) & (self.end > queries[0])]
+                visible = _visible(self.depth, self.end, window, queries[:, None], keys)
+                needed = visible.any(0)
+                bias = torch.where(visible[:, needed], 0, -torch.inf).to(dtype)
+                start = number * QUERY_BLOCK
+                blocks.append(Block(slice(start, start + len(queries)), keys[needed], bias))
+            self._blocks[dtype, window] = blocks
+        return self._blocks[dtype, window]
+
+    def block_mask(self, window: int | None) -> BlockMask:
+        """Make FlexAttention's mask, over the row padded to its bucket. Padding sees only itself."""
+        if window not in self._flex_masks:
+            length = len(self.end)
+            size = flex.bucket(len(self.end))
+            depth = functional.pad(self.depth, (0, size - length))
+            end = torch.cat([self.end, torch.arange(length, size, device=self.end.device) + 1])
+            start = torch.arange(0, size, flex.BLOCK, device=end.device)
+            ends = end.view(-1, flex.BLOCK)
+            touched = (start <= start[:, None]) & (ends.amax(1) > start[:, None])  # (query blocks, key blocks)
+            whole = (start < start[:, None]) & (ends.amin(1) >= start[:, None] + flex.BLOCK) & (window is None)
+            self._flex_masks[window] = BlockMask.from_kv_blocks(
+                *_listed(touched & ~whole),
+                *_listed(whole),
+                BLOCK_SIZE=flex.BLOCK,
+                mask_mod=lambda batch, head, query, key: _visible(depth, end, window, query, key),
+                seq_lengths=(size, size),
+            )
+        return self._flex_masks[window]
+
+
+def _visible(depth: Tensor, end: Tensor, window: int | None, query: Tensor, key: Tensor) -> Tensor:
+    ancestor = (key <= query) & (query < end[key])
+    return ancestor if window is None else ancestor & (depth[query] - depth[key] < window)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    order = blocks.int().argsort(dim=1, descending=True, stable=True)
+    return blocks.sum(1).int()[None, None], order.int()[None, None]
+
+
+def tree_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree: Tree,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
+    """Attend from each token to its ancestors in the tree.
+
+    (1, heads, length, size) -> (1, length, heads, size). Keys and values may have fewer heads.
+    """
+    if attention_mask is not None or others.get("s_aux") is not None or others.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a bias of its own")
+    tree.windows_seen.append(sliding_window)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if torch.is_autocast_enabled(query.device.type):  # rotary embeddings leave queries and keys in fp32
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if tree.past is not None:
+        key, value = tree.past.completed(len(tree.windows_seen) - 1, key, value)
+    if tree.kept is not None:
+        tree.kept.append((key, value))
+    if tree.flex and not dropout and sliding_window not in tree.failed_windows:
+        proven = tree.proven.setdefault(sliding_window, set())
+        try:
+            output = flex.attend((query, key, value), tree.block_mask(sliding_window), scale, softcap, proven)
+            return output.transpose(1, 2).contiguous(), None
+        except flex.FlexError as error:
+            if tree.on_flex_error is None:
+                raise
+            tree.on_flex_error(error)
+            tree.failed_windows.add(sliding_window)
+    blocks = tree.blocks(sliding_window, query.dtype)
+    outputs = []
+    if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
+        rows = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
+        return BlockAttention.apply(*rows, blocks, scale)[None], None  # type: ignore[no-untyped-call]
+    for queries, (_, keys, bias) in zip(query.split(QUERY_BLOCK, 2), blocks, strict=True):
+        block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), bias, scale, softcap, dropout)
+        outputs.append(block.transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+def _dense(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None, dropout: float
+) -> Tensor:
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    if cap is None:
+        return functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
+    scores = (query @ key.mT * (scale / cap)).tanh() * cap
+    weights = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return functional.dropout(weights, dropout) @ value

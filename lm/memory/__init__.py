@@ -1,0 +1,1 @@
+"""Fit a model into memory: estimates, the plan, and shards."""

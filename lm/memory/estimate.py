@@ -1,0 +1,282 @@
+"""Estimate the memory that one process needs, from a model's config alone."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from litpolicy.lm.engine import smallest_passes
+from litpolicy.lm.hub import quantisation
+from litpolicy.lm.hub.loading import embedding_shape, train_all_but
+from litpolicy.lm.hub.lora import add_adapter, lora_settings
+from litpolicy.lm.hub.multimodal import auto_class, towers
+from litpolicy.lm.hub.source import Source, loading
+from litpolicy.lm.hub.structure import blocks
+from litpolicy.lm.kernels import llama_step
+from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
+from litpolicy.lm.kernels.head import CHUNK_LOGITS
+from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.sizes import (
+    PREFILLED_PER_TRAINED_TOKEN,
+    attention_width,
+    cache_bytes_per_token,
+    cached_tokens,
+    room_for_copies,
+)
+from litpolicy.runtime.types import Json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+USABLE = 0.95  # the allocator wastes the rest
+PROGRAM = 800_000_000  # Python, the libraries and their buffers, in main memory
+SIZING_KEYS = (  # of a LoRA config: those that decide how many weights it has
+    *("r", "rank_pattern", "target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern"),
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What an algorithm asks of a model."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic, and of frozen weights
+    bytes_per_trained_weight: int  # with its gradient, the optimiser's state and any critic
+    trained_networks: int  # that each keep their activations; 0 outside training
+    longest_row: int
+    has_episodes: bool = False
+    has_reference: bool = False
+    samples: bool = True  # at any time
+    samples_in_updates: bool = False
+    shards: int = 1
+    processes: int = 1
+    updates: Sequence[Sequence[Tokens]] = ()  # the sequences of a few, which show how full a pass gets
+
+
+@dataclass(frozen=True)
+class Job:
+    """What decides a job's memory, beside the model's shape."""
+
+    workload: Workload
+    lora: Json | None
+    gradient_checkpointing: bool
+    tokens_per_pass: int | None  # the user's choice
+    in_4_bits: bool = False
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The bytes that one process is expected to need, and the pass size that this assumes."""
+
+    weights: int
+    training_state: int  # gradients and the optimiser's state
+    reference: int
+    sampler: int
+    activations: int
+    program: int
+    shared: int  # of the sampler's memory, that training uses at other times
+    available: int
+    budget: int  # tokens in a pass
+    largest_pass: int  # a longer row gets a pass of its own
+
+    @property
+    def lasting(self) -> int:
+        """What no pass size changes."""
+        return self.weights + self.training_state + self.reference
+
+    @property
+    def total(self) -> int:
+        """The peak."""
+        return self.lasting + self.sampler + self.activations + self.program - self.shared
+
+    @property
+    def fits(self) -> bool:
+        """Whether it leaves the allocator its margin."""
+        return self.total <= USABLE * self.available
+
+    def as_json(self) -> Json:
+        """Return the report's `memory_plan`, in bytes."""
+        names = ("total", "weights", "training_state", "reference", "sampler", "activations", "program")
+        return {name: getattr(self, name) for name in names}
+
+    def __str__(self) -> str:
+        parts = {
+            "weights": self.weights,
+            "gradients and optimiser": self.training_state,
+            "reference": self.reference,
+            "sampler between passes" if self.shared else "sampler": self.sampler,
+            f"activations in passes of {self.largest_pass:,} tokens": self.activations,
+            **({"program": self.program} if self.program else {}),
+        }
+        listed = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in parts.items())
+        return f"about {self.total / 1e9:,.1f} of {self.available / 1e9:,.1f} GB ({listed})"
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A model's numbers of weights."""
+
+    total: int
+    trained: int
+    quantisable: int  # the frozen ones in the linear layers of its blocks
+    largest_block: int
+    outside_blocks: int
+    vocabulary: int
+    width: int
+
+    @classmethod
+    def of(cls, model: "PreTrainedModel") -> "Counts":
+        """Count them."""
+        from transformers.pytorch_utils import Conv1D
+
+        parts = blocks(model).values()
+        sizes = [sum(weight.numel() for weight in block.parameters()) for block in parts]
+        linear = [layer.weight for block in parts for layer in block.modules() if isinstance(layer, nn.Linear | Conv1D)]
+        total = sum(weight.numel() for weight in model.parameters())
+        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        quantisable = sum(weight.numel() for weight in linear if not weight.requires_grad)
+        return cls(total, trained, quantisable, max(sizes, default=0), total - sum(sizes), *embedding_shape(model))
+
+
+class Estimator:
+    """Estimates one job. It counts the weights on the meta device, where they take no memory."""
+
+    def __init__(self, source: Source, job: Job, available: int) -> None:
+        self.job = job
+        self.workload = job.workload
+        self.available = available
+        self.config = source.config.get_text_config()
+        self.counts = Counts.of(empty_model(source, job.lora))
+        self._size = job.workload.dtype.itemsize
+        self._on_gpu = job.workload.device.type == "cuda"
+        self._fullest_pass = cache(self._measure_passes)
+
+    def plan(self, budget: int, tokens: int | None = None) -> MemoryPlan:
+        """Estimate the memory for a budget. `tokens` is the largest pass; unset, it follows from the budget."""
+        workload = self.workload
+        counts = self.counts
+        tokens = max(self._fullest_pass(budget), workload.longest_row) if tokens is None else tokens
+        trained = counts.trained // workload.shards
+        state = (workload.bytes_per_trained_weight - 4) * trained
+        gradients = 4 * trained * workload.trained_networks
+
+        logits = 12 * min(tokens * counts.vocabulary, CHUNK_LOGITS)
+        training = workload.trained_networks * tokens * self._activation_bytes()
+        training += max(1, workload.trained_networks) * self._working_weights() + logits
+        prompts = PREFILLED_PER_TRAINED_TOKEN * (budget if self._on_gpu else tokens)
+        prefill = max(prompts, tokens) * (self._layer_bytes() + 2 * self._cache_bytes()) if workload.samples else 0
+        activations = max(training, prefill)
+
+        sampler = self._sampler(budget) if workload.samples else 0
+        is_kept = self._on_gpu and (workload.shards == 1 or workload.samples_in_updates)  # for its CUDA graphs
+        return MemoryPlan(
+            weights=self._weights(),
+            training_state=state,
+            reference=4 * trained if workload.has_reference else 0,
+            sampler=sampler,
+            activations=activations,
+            program=0 if self._on_gpu else PROGRAM,
+            shared=0 if is_kept else min(sampler, activations + gradients),
+            available=self.available,
+            budget=budget,
+            largest_pass=tokens,
+        )
+
+    def _measure_passes(self, budget: int) -> int:
+        """Count the tokens in the fullest pass. A GPU has no swap to fall back on, so there it is the whole budget."""
+        if self._on_gpu or not self.workload.updates:
+            return budget
+        batches = [{index: _with_target(one) for index, one in enumerate(batch)} for batch in self.workload.updates]
+        return max(inputs.ids.numel() for batch in batches for inputs in smallest_passes(batch, budget))
+
+    # Weights
+
+    def _weights(self) -> int:
+        counts = self.counts
+        frozen = counts.total - counts.trained
+        size = 4 if self.job.lora is None else self._size
+        quantised = counts.quantisable if self.job.in_4_bits else 0
+        base = size * (frozen - quantised) + int(quantisation.BYTES_PER_WEIGHT * quantised)
+        copies = max(1, self.workload.trained_networks) if self.workload.shards > 1 else 1  # a critic has its own
+        return (copies * base + 4 * counts.trained) // self.workload.shards
+
+    def _working_weights(self) -> int:
+        """Count the other forms that weights take within a pass."""
+        counts = self.counts
+        if self.workload.shards > 1:
+            # The embeddings and the head stay gathered, with a block and the next. Gradients are summed in fp32.
+            gradient = self._size + 4 if self.job.lora is None and self.workload.trained_networks else 0
+            return (counts.outside_blocks + 2 * counts.largest_block) * (self._size + gradient)
+        cast = 2 * counts.trained if self._size == 2 else 0  # autocast's copies
+        return cast + (counts.largest_block * self._size // 2 if self.job.in_4_bits else 0)
+
+    def _sampler(self, budget: int) -> int:
+        counts = self.counts
+        device = self.workload.device
+        if self.workload.shards > 1:
+            copies = counts.total * self._size
+        else:
+            wanted = 2 * counts.trained
+            if self._size == 4:  # a CPU lays the weights out for decoding
+                wanted = 4 * (counts.total - (counts.quantisable if self.job.in_4_bits else 0))
+                if self._on_gpu or (not self.job.in_4_bits and llama_step.is_expected(self.config)):
+                    wanted = 0
+            copies = int(min(wanted, room_for_copies(self._weights() + 12 * counts.trained, device)))
+        if not self._on_gpu:
+            return copies + 2 * self._fullest_pass(budget) * self._cache_bytes()
+        cached = cached_tokens(self.config, budget, device) * self._cache_bytes()
+        return copies + cached + MAX_ROWS * counts.vocabulary * self._size
+
+    # Activations
+
+    def _cache_bytes(self) -> int:
+        return cache_bytes_per_token(self.config) * (4 + self._size) // 8
+
+    def _activation_bytes(self) -> int:
+        """Return what one token keeps for the backward pass, in all layers."""
+        layers: int = self.config.num_hidden_layers
+        if not self.job.gradient_checkpointing:
+            return (layers + 1) * self._layer_bytes()
+        residual = 4 if self._is_mixed else self._size
+        return int(layers * self.counts.width * residual + 2 * self._layer_bytes())
+
+    @property
+    def _is_mixed(self) -> bool:
+        """Whether the weights are in fp32 and the products in bf16, so that each layer casts its input anew."""
+        return self.job.lora is None and self._size == 2 and self.workload.shards == 1
+
+    def _layer_bytes(self) -> int:
+        """Return what one token keeps in one layer: for the norms, for attention with its padding, and for the MLP."""
+        config = self.config
+        width = self.counts.width
+        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * width
+        inner *= getattr(config, "num_experts_per_tok", None) or 1
+        numbers = (
+            (9 if self._is_mixed else 4) * width + (7 if self._on_gpu else 4) * attention_width(config) + 3 * inner
+        )
+        if config.model_type.startswith("gemma"):  # it has four norms, which work in fp32
+            numbers += 9 * width
+        return int(numbers * self._size)
+
+
+def _with_target(tokens: Tokens) -> Tokens:
+    return tokens if tokens.count else Tokens.of(tokens.ids, [0])
+
+
+def empty_model(source: Source, lora: Json | None) -> "PreTrainedModel":
+    """Make a model and its adapter on the meta device, from the small files alone."""
+    with loading(source.base), torch.device("meta"):
+        config = copy.deepcopy(source.config)
+        model: PreTrainedModel = auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        if lora is None:
+            train_all_but(model, towers(model))
+            return model
+        settings = source.adapter_settings or lora_settings(lora)
+        sizing = {key: settings[key] for key in SIZING_KEYS if settings.get(key) is not None}
+        return add_adapter(model, sizing, left_alone=towers(model) if source.adapter is None else ())

@@ -1,1 +1,0 @@
-"""A model whose weights are spread over the processes, by torch's `fully_shard`."""

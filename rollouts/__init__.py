@@ -1,0 +1,1 @@
+"""Play episodes and have them rewarded. Nothing here knows of a trainer or an algorithm."""

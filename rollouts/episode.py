@@ -1,0 +1,230 @@
+"""One episode while it is played: what the world answers to each turn, and why it ends."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Literal, get_args
+
+from litpolicy.errors import UsageError
+from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.requests import Answer, Trajectory
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.types import Json, Messages, Metrics
+
+from .agents.environments import ContractError, Instance, Pool
+from .agents.tools import Outcome, Tool, error_outcome, methods_of, run_call
+from .agents.world import World
+from .dialogue.history import History
+from .dialogue.replies import Reply, ReplyReader
+from .dialogue.transcript import Turn, sequences_of, whole_answer
+from .user_code.guard import safe_account
+from .user_code.worker import OverdueError
+
+Ending = Literal["answer", "cut_off", "done", "max_turns", "context", "error"]
+COUNTS = ("tool_calls", "failed_calls", "unparsed_calls", "cut_observations")
+MAX_CALLS_IN_A_TURN = 32
+NO_PROMPT = "A row has no prompt, and reset returns none. data.columns.instruction names the prompt's column."
+
+
+class Episode:
+    """`reset` and `act` run the user's code, and may run in any thread. The rest use the tokenizer.
+
+    Args:
+        context: The most tokens in a prompt with its answer, and in all of the episode's answers.
+
+    Attributes:
+        example: The row, with its tools, and after `reset` with what that returned.
+        faults: What went wrong in the user's code, for warnings.
+        error: What ended the episode, if the user's code raised.
+        failed_code: Which code that was, as in `the environment's reset`.
+    """
+
+    history: History
+    prompt: list[int]
+
+    def __init__(self, world: World, reader: ReplyReader, example: Example, context: int) -> None:
+        self.example = world.schemas.shown_in(example)
+        self.instance: Instance | None = None
+        self.turns: list[Turn] = []
+        self.ending: Ending | None = None
+        self.faults: list[str] = []
+        self.error: Exception | None = None
+        self.failed_code = ""
+        self._world = world
+        self._reader = reader
+        self._context = context
+        self._pool = world.pools.get(world.schemas.environment_of(example))
+        self._tools: dict[str, Tool] = {}
+        self._worker = world.new_worker()
+        self._counts = Counter[str]()
+        self._observations: Messages = []
+        self._added_text = ""
+
+    def reset(self, seed: int) -> None:
+        """Reset an instance of the environment, if there is one, and make the episode's own tools."""
+        if self._pool is not None:
+            self._reset_environment(self._pool, seed)
+        if self.ending is not None:
+            return
+        try:
+            self._tools = {tool.__name__: tool for tool in self._world.tools.for_episode(self._worker)} | self._tools
+        except Exception as error:
+            self._fail("the constructor of a class in model.tools", error)
+
+    def _reset_environment(self, pool: Pool, seed: int) -> None:
+        """Reset an instance, and add what it returns to the prompt."""
+        try:
+            self.instance = self._world.lend(pool)
+            text = self.instance.reset(self._world.row_for_reset(self.example), seed)
+        except Exception as error:
+            self._fail("the environment's reset", error)
+            return
+        self._worker = self.instance.worker
+        if not pool.has_steps:
+            self._tools |= {tool.__name__: tool for tool in methods_of(self.instance.environment)}
+        self._added_text = _encodable(text)
+        self.example = _with_text(self.example, self._added_text)
+
+    def open(self) -> None:
+        """Tokenise the first prompt."""
+        self.history = History(self._reader.tokeniser, self.example)
+        self.prompt = self.history.ids
+        if self.ending is not None:
+            return
+        if _is_blank(self.example) or not self.prompt:
+            self.faults.append(NO_PROMPT)
+            self.ending = "error"
+        elif len(self.prompt) >= self._context:
+            self.ending = "context"
+
+    def add_answer(self, answer: Answer) -> None:
+        """Take in what the model wrote."""
+        tools = (self.example.tools or []) if self._tools else []
+        reply = self._reader.read(self.history.ids, answer, tools, len(self.turns))
+        self.turns.append(Turn(self.history.ids, answer, reply))
+
+    def act(self) -> None:
+        """Run the latest turn's calls, or else hand it to `step`."""
+        turn = self.turns[-1]
+        reply = turn.reply
+        if reply.error is not None:
+            self._counts["unparsed_calls"] += 1
+            outcome = error_outcome(f"The tool call cannot be read: {reply.error}.")
+            self._observations = [self._result(outcome, {"name": "error"})]
+        elif reply.calls:
+            self._observations = self._call_tools(reply)
+        elif self._pool is not None and self._pool.has_steps:
+            self._step(turn)
+        else:
+            self.ending = "answer" if turn.answer.stopped else "cut_off"
+
+    def advance(self) -> None:
+        """Make the next turn's prompt, unless the episode is over or meets a limit."""
+        if self.ending is None and len(self.turns) == self._world.settings.max_turns:
+            self.ending = "max_turns"
+        if self.ending is not None:
+            return
+        turn = self.turns[-1]
+        try:
+            self.history.extend(turn.answer, turn.reply.message, self._observations)
+        except UsageError:
+            self.faults.append("The chat template rejected a turn of the model's.")
+            self.ending = "error"
+            return
+        sampled = sum(len(earlier.answer.ids) for earlier in self.turns)
+        if max(len(self.history.ids), sampled) >= self._context:
+            self.ending = "context"
+        else:
+            turn.observations = self._observations
+
+    def answer(self) -> Answer:
+        """Join the turns of a finished episode."""
+        last = self.turns[-1] if self.turns else None
+        if self.ending == "cut_off" and last and len(last.prompt) + len(last.answer.ids) >= self._context:
+            self.ending = "context"
+        metrics: Metrics = {"turns": len(self.turns)}
+        metrics |= {name: self._counts[name] for name in COUNTS if self._world.has_tools or name == "cut_observations"}
+        metrics |= {f"ended/{ending}": float(ending == self.ending) for ending in get_args(Ending)}
+        trajectory = Trajectory(
+            prompt=self.prompt,
+            added_text=self._added_text,
+            sequences=sequences_of(self.turns) or [Tokens.of(self.prompt, [])],
+            turn_lengths=[len(turn.answer.ids) for turn in self.turns],
+            step_rewards=[turn.reward for turn in self.turns],
+            messages=[message for turn in self.turns for message in (turn.reply.message, *turn.observations)],
+            ending=str(self.ending),
+            faults=self.faults,
+            metrics=metrics,
+        )
+        return whole_answer(self.turns, trajectory, is_chat=self.history.is_chat)
+
+    def _call_tools(self, reply: Reply) -> Messages:
+        """Run a turn's calls in order, since a later one may rest on an earlier one's effect."""
+        results = []
+        for number, (call, entry) in enumerate(zip(reply.calls, reply.message["tool_calls"], strict=True)):
+            if number < MAX_CALLS_IN_A_TURN:
+                outcome = run_call(call, self._tools, self._worker)
+            else:
+                outcome = error_outcome(f"A turn may have at most {MAX_CALLS_IN_A_TURN} calls.")
+            fields = {"name": call.name} | ({"tool_call_id": entry["id"]} if "id" in entry else {})
+            results.append(self._result(outcome, fields))
+        return results
+
+    def _result(self, outcome: Outcome, fields: Json) -> Json:
+        self._counts["tool_calls"] += 1
+        self._counts["failed_calls"] += outcome.failed
+        if outcome.fault is not None:
+            self.faults.append(outcome.fault)
+        return {"role": "tool", **fields, "content": self._shortened(outcome.text)}
+
+    def _step(self, turn: Turn) -> None:
+        assert self.instance is not None
+        try:
+            step = self.instance.step(turn.answer.final_answer)
+        except Exception as error:
+            self._fail("the environment's step", error)
+            return
+        turn.reward = step.reward
+        if step.done:
+            self.ending = "done"
+        else:
+            self._observations = [{"role": "user", "content": self._shortened(step.observation)}]
+
+    def _shortened(self, text: str) -> str:
+        limit = self._world.settings.max_observation_length
+        if len(text) > limit:
+            self._counts["cut_observations"] += 1
+            text = f"{text[:limit]}\n[{len(text) - limit:,} more characters are not shown]"
+        return _encodable(text)
+
+    def _fail(self, code: str, error: Exception) -> None:
+        if isinstance(error, ContractError):
+            raise error
+        self.ending = "error"
+        self.error = error
+        self.failed_code = code
+        if isinstance(error, OverdueError):
+            self.faults.append(f"{code.capitalize()} took longer than model.tool_timeout.")
+        else:
+            self.faults.append(f"{code.capitalize()} raised {safe_account(error)}")
+
+
+def _is_blank(example: Example) -> bool:
+    asked = example.asked
+    return not (any(message["content"] for message in asked) if isinstance(asked, list) else asked)
+
+
+def _with_text(example: Example, text: str) -> Example:
+    """Add a text to the end of a row's prompt."""
+    prompt = example.asked
+    if not text:
+        return example
+    if not isinstance(prompt, list):
+        return replace(example, prompt=(prompt or "") + text)
+    last = {**prompt[-1], "content": prompt[-1]["content"] + text}
+    plain = None if example.plain_prompt is None else example.plain_prompt + text
+    return replace(example, prompt=[*prompt[:-1], last], plain_prompt=plain)
+
+
+def _encodable(text: str) -> str:
+    """Replace halves of characters, which a tokenizer refuses."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,237 @@
+"""Call all the rewards on a batch of answers."""
+
+import copy
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+
+from litpolicy.errors import UsageError, summarise
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.user_code import waiting
+from litpolicy.rollouts.user_code.guard import restoring_the_process, safe_account, what_happened
+from litpolicy.runtime.types import Json, Messages, Metrics
+
+from .models import ModelReward
+from .signature import NamedReward
+
+# Before each further try of an answer. These seconds are waited only while the reward fails on every answer.
+RETRY_PAUSES = (0.0, 0.5, 2.0)
+HANGS_OF_AN_OUTAGE = 5  # answers that each time out on their own, before any has succeeded
+
+
+class RewardTimeoutError(UsageError):
+    """A call of a reward did not return in time."""
+
+
+@dataclass
+class RewardResult:
+    """What the rewards make of one answer."""
+
+    total: float | None = None  # the weighted sum; None if no reward applies, or if one failed
+    parts: Metrics = field(default_factory=dict)  # by name, where they apply
+    metrics: Metrics = field(default_factory=dict)  # from `log_metric`, for the call that it was in
+    extras: dict[str, str] = field(default_factory=dict)  # from `log_extra`
+    failure: str | None = None  # why a reward failed on it
+    missing: set[str] = field(default_factory=set)  # rewards that apply to its prompt, but gave it no number
+    counts: Metrics = field(default_factory=dict)  # what did not fit into a reward model
+    has_failed: bool = False  # whether `total` stands in for that of a failure; see failures.py
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An answer, and what it answers."""
+
+    example: Example
+    prompt_ids: list[int]
+    answer: Answer
+    message: Json | None = None  # the answer as the tokenizer's own parser reads it, where it has one
+    environment: object | None = None  # the instance that its episode was played in
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One running call of a reward, on some rows of the batch."""
+
+    reward: NamedReward
+    future: Future[object]
+    deadline: float
+    rows: range
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """What the rewards are called on, and the results that they fill in."""
+
+    completions: Sequence[Completion]
+    trainer_state: object
+    results: list[RewardResult]
+
+
+@dataclass(frozen=True)
+class RewardRunner:
+    """Runs the rewards. Async ones run beside the others, and with several workers each gets slices in parallel.
+
+    Attributes:
+        seconds: The time limit of one call.
+        skip_failures: Whether the answers of a call that fails are tried again one by one, and those that still fail
+            are left without a reward. Otherwise it raises.
+    """
+
+    rewards: Sequence[NamedReward]
+    seconds: float
+    workers: int
+    skip_failures: bool
+    retry_pauses: Sequence[float] = RETRY_PAUSES
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each reward, by its name."""
+        return {reward.name: reward.weight for reward in self.rewards}
+
+    def __call__(self, completions: Sequence[Completion], trainer_state: object) -> list[RewardResult]:
+        """Return one result for each completion."""
+        results = [RewardResult() for _ in completions]
+        batch = _Batch(completions, trainer_state, results)
+        with restoring_the_process():
+            for reward in self.rewards:
+                if reward.folder is not None:
+                    os.chdir(reward.folder)
+            calls = []
+            for reward in sorted(self.rewards, key=self._blocks):  # what runs in the background starts first
+                calls += [self._start(reward, batch, rows) for rows in self._slices(reward, len(completions))]
+            errors: dict[str, dict[int, Exception]] = {reward.name: {} for reward in self.rewards}
+            for call in calls:
+                errors[call.reward.name] |= self._collect(call, batch)
+            for reward in self.rewards:
+                for row, error in self._retry(reward, batch, errors[reward.name]).items():
+                    results[row].failure = f"{reward.name}: {safe_account(error)}"
+                    results[row].missing.add(reward.name)
+        for result in results:
+            if result.parts and result.failure is None:
+                applying = [reward for reward in self.rewards if reward.name in result.parts]
+                result.total = sum(reward.weight * result.parts[reward.name] for reward in applying)
+        return results
+
+    def gives_numbers(self, reward: NamedReward, completions: Sequence[Completion], state: object) -> list[bool]:
+        """Call one reward once, only to see which of the completions it has a number for."""
+        alone = replace(self, rewards=[reward], skip_failures=True, retry_pauses=())
+        return [reward.name in result.parts for result in alone(completions, state)]
+
+    def _blocks(self, reward: NamedReward) -> bool:
+        return isinstance(reward.function, ModelReward) or (self.workers == 1 and not reward.is_async)
+
+    def _slices(self, reward: NamedReward, rows: int) -> list[range]:
+        count = 1 if isinstance(reward.function, ModelReward) else self.workers
+        edges = sorted({rows * index // count for index in range(count + 1)})
+        return [range(start, end) for start, end in pairwise(edges)]
+
+    def _start(self, reward: NamedReward, batch: _Batch, rows: range) -> _Call:
+        completions = batch.completions[rows.start : rows.stop]
+        results = batch.results[rows.start : rows.stop]
+        offered = {**_columns(completions), **_loggers(results), "trainer_state": batch.trainer_state}
+        call = partial(reward.function, **reward.keywords(offered, len(completions)))
+        deadline = time.monotonic() + self.seconds
+        if isinstance(reward.function, ModelReward):
+            with reward.function.scoring([one.example for one in completions], [one.counts for one in results]):
+                future = waiting.in_this_thread(call, deadline)
+        elif self._blocks(reward):
+            future = waiting.in_this_thread(call, deadline)
+        elif reward.is_async:
+            future = waiting.on_the_loop(call)
+        else:
+            future = waiting.in_a_thread(call)
+        return _Call(reward, future, deadline, rows)
+
+    def _collect(self, call: _Call, batch: _Batch) -> dict[int, Exception]:
+        """Fill in a call's values. If it failed and may be skipped, return its error for each of its rows."""
+        name = call.reward.name
+        try:
+            values = self._wait_for(call)
+        except Exception as error:
+            if self.skip_failures:
+                return dict.fromkeys(call.rows, error)
+            if not isinstance(error, UsageError):
+                error.add_note(f"This came from the reward {name}.")
+                summarise(error, f"The reward {name} raised {what_happened(error)}.")
+            raise
+        for row, value in zip(call.rows, values, strict=True):
+            if value is not None:
+                batch.results[row].parts[name] = value
+        return {}
+
+    def _retry(self, reward: NamedReward, batch: _Batch, errors: dict[int, Exception]) -> dict[int, Exception]:
+        """Call a reward on each answer of its failed calls alone, and return the errors that remain.
+
+        A call that hangs costs the whole time limit, so an answer that hangs on its own is not tried again.
+        """
+        at_once = 1 if self._blocks(reward) else len(batch.results) if reward.is_async else self.workers
+        hung: set[int] = set()
+        for pause in self.retry_pauses:
+            rows = [row for row in errors if row not in hung]
+            if rows and len(errors) == len(batch.results):
+                time.sleep(pause)
+            for start in range(0, len(rows), at_once):
+                if len(hung) >= HANGS_OF_AN_OUTAGE and len(errors) == len(batch.results):
+                    return errors
+                for call in [self._start(reward, batch, range(row, row + 1)) for row in rows[start : start + at_once]]:
+                    (row,) = call.rows
+                    del errors[row]
+                    errors |= self._collect(call, batch)
+                    if isinstance(errors.get(row), RewardTimeoutError):
+                        hung.add(row)
+        return errors
+
+    def _wait_for(self, call: _Call) -> list[float | None]:
+        if not wait([call.future], max(0, call.deadline - time.monotonic())).done:
+            call.future.cancel()
+            raise RewardTimeoutError(
+                f"The reward {call.reward.name} took longer than model.reward_timeout={self.seconds:g} seconds. Raise "
+                "that, or set model.on_reward_error to skip."
+            )
+        return call.reward.checked(call.future.result(), len(call.rows))
+
+
+def _columns(completions: Sequence[Completion]) -> dict[str, list[object]]:
+    """Turn completions into one list for each keyword of a reward."""
+    rows = [_row(completion) for completion in completions]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _row(completion: Completion) -> Json:
+    """Return copies of what a reward may ask for, so that one which changes its arguments harms nothing."""
+    example = completion.example
+    text = completion.answer.plain_text
+    prompt = example.asked
+    message = copy.deepcopy(completion.message) or {"role": "assistant", "content": text}
+    completions: str | Messages = [message] if isinstance(prompt, list) else text
+    episode = completion.answer.episode
+    if episode is not None:
+        completions = copy.deepcopy(episode.messages) if isinstance(prompt, list) else completion.answer.text
+    return {
+        "final_answers": completion.answer.final_answer,
+        "reasonings": completion.answer.reasoning,
+        **copy.deepcopy(example.columns),
+        "prompts": copy.deepcopy(prompt),
+        "completions": completions,
+        "prompt_ids": list(completion.prompt_ids),
+        "completion_ids": list(completion.answer.ids),
+        **({} if completion.environment is None else {"environments": completion.environment}),
+    }
+
+
+def _loggers(results: list[RewardResult]) -> dict[str, Callable[..., None]]:
+    def log_metric(name: str, value: float) -> None:
+        for result in results:
+            result.metrics[str(name)] = float(value)
+
+    def log_extra(column: str, values: Sequence[object]) -> None:
+        for result, value in zip(results, values, strict=False):
+            result.extras[str(column)] = str(value)
+
+    return {"log_metric": log_metric, "log_extra": log_extra}

@@ -1,0 +1,1 @@
+"""Markdown and plots that several pages share."""

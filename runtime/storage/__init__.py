@@ -1,0 +1,1 @@
+"""What runs store: formats, their migrations, and keeping secrets out of them."""

@@ -1,0 +1,81 @@
+"""Build the observation that an exported market policy acts on."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+
+from litpolicy.data.readers.files import FileOptions
+from litpolicy.data.readers.tables import Table, read_table
+from litpolicy.errors import listing, require
+from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.storage.migrations import upgrade
+from litpolicy.runtime.types import Array
+
+from .market import Market
+from .schema import Schema
+from .states import States
+
+
+def market_observation(
+    export: str | Path,
+    table: str | Path | pd.DataFrame,
+    *,
+    drawdown: float = 0.0,
+    max_drawdown: float = 0.0,
+    staked_up: float = 0.0,
+    staked_down: float = 0.0,
+    time_format: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+) -> Array:
+    """Build the raw observation for the market that is to be traded now.
+
+    That is the table's newest row while its outcome, or its bar's close, is empty. Once that is filled in, it is the
+    market that comes next. A policy that sees asks or other columns at its decision needs a row for that market.
+
+    Args:
+        export: A run's `export/` folder.
+        table: The latest rows, with the columns that the policy was trained on.
+        drawdown: How far the account is below its peak, from 0 to 1.
+        max_drawdown: The largest drawdown so far.
+        staked_up: The share of equity held on Up in markets that have not resolved.
+        staked_down: The same for Down.
+        time_format: As `data.time_format`.
+        encoding: The encoding of text files, such as cp1250. Unset: it is detected.
+        decimal: As `data.decimal`.
+    """
+    schema = _exported_schema(export)
+    options = schema.file_options(FileOptions(encoding, decimal=decimal))
+    rows = Table.of(table, "The table", options) if isinstance(table, pd.DataFrame) else read_table(str(table), options)
+    reading = schema.read(schema.named(rows, time_format, options), time_format, to_act=True)
+    reading.warn(options.warnings)
+    market = reading.market
+    newest = reading.time.argmax()
+    require(market.time[-1] == reading.time[newest], f"{rows.where(newest)}: this row is unusable.")
+    if market.outcome[-1]:
+        market = _with_open_market(market, schema, rows.where(newest), options.warnings)
+    # One market more than the history, because its oldest return is measured from the market before.
+    needed = schema.layout.history_length + 1
+    require(market.ready(needed)[-1], f"{rows.name} needs {needed} resolved markets, without a long gap.")
+    account = (drawdown, max(drawdown, max_drawdown), staked_up, staked_down)
+    return States(market, schema.layout).at(len(market) - 1, account)
+
+
+def _with_open_market(market: Market, schema: Schema, place: str, warnings: Warnings) -> Market:
+    """Add the next market to a table whose newest one is over, unless its state needs values that only a row has."""
+    if not schema.layout.known:
+        return market.with_next_market()
+    remedy = f"To act on the next, add a row with its time and {listing(schema.layout.known)}, and nothing else."
+    require("outcome" in schema.roles, f"{place}: the newest bar has already closed. {remedy}")
+    warnings.add(f"{place}: the observation is for this market, which already has an outcome. {remedy}")
+    return market
+
+
+def _exported_schema(export: str | Path) -> Schema:
+    file = Path(export) / "config.json"
+    require(file.is_file(), f"{export} is not an export: it has no config.json.")
+    config = json.loads(file.read_text("utf-8"))
+    upgrade("export", config, file)
+    require("schema" in config["data"], f"{export} was not trained on a market.")
+    return Schema.from_dict(config["data"]["schema"])

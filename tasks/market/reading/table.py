@@ -1,0 +1,196 @@
+"""Turn a user's table into a checked `Market`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from litpolicy.data.account import Entry
+from litpolicy.data.readers.cells import read_numbers
+from litpolicy.data.readers.tables import Table, first_row
+from litpolicy.data.readers.times import MISSING, in_one_unit, read_times
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.types import Array
+from litpolicy.tasks.market.market import ASSUMED_ASK, Market
+
+from .roles import ASKS, Roles, read_outcomes
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A market, and how it was found in its table."""
+
+    market: Market
+    roles: Roles
+    rows: Array  # each market row's row in the table
+    time: Array  # of every row of the table, those left out included
+    left_out: list[Entry]
+    are_consecutive_bars: bool  # each market is one bar, which opens where the one before it closed
+
+    def warn(self, warnings: Warnings) -> None:
+        """Say what was left out, for a command that prints no account of its input."""
+        market = self.market
+        for entry in self.left_out:
+            share = f"{entry.count:,} of {len(self.time):,} rows"
+            warnings.add(f"{share} are left out: {entry.reason} (first at {entry.first}).")
+        if market.closures_cut_history and (market.after_pause != market.after_gap).any():
+            warnings.add(
+                "This policy was trained by a release that took a market's closures for gaps, so each one still cuts "
+                "its history. Train anew to act on the rows after nights, weekends and holidays."
+            )
+
+
+class _RowFilter:
+    """Counts the bad rows that are left out, and refuses a table of which under half is left."""
+
+    def __init__(self, table: Table) -> None:
+        self.keep = np.ones(len(table.frame), bool)
+        self.left_out: list[Entry] = []
+        self._table = table
+
+    def leave_out(self, bad: Array, reason: str, remedy: str = "") -> None:
+        """Drop the flagged rows. A row is counted under the first reason that it meets."""
+        bad = bad & self.keep
+        if not bad.any():
+            return
+        self.keep[bad] = False
+        first = self._table.where(bad.argmax())
+        share = f"{bad.sum():,} of {len(bad):,} rows"
+        require(self.keep.mean() >= 0.5, f"{first}: {reason}, as in {share}. Too few are left. {remedy}".strip())
+        self.left_out.append(Entry(int(bad.sum()), reason, first, remedy))
+
+
+def read_market(
+    table: Table,
+    roles: Roles,
+    features: list[str],
+    *,
+    time_format: str | None,
+    max_gap: float,
+    needed_now: list[str] | None = None,
+) -> Reading:
+    """Check the rows and put them in time order.
+
+    With `needed_now`, the table is one to act on: a row without an outcome yet needs only those features.
+    """
+    time = read_times(table, roles["time"], time_format, roles.get("date"))
+    outcome = read_outcomes(table, roles)
+    columns = {name: read_numbers(table.frame[name]) for name in features}
+    columns |= {name: in_one_unit(values) for name, values in columns.items() if "time" in name.split("_")}
+    asks = {roles[role]: read_numbers(table.frame[roles[role]]) for role in ASKS if role in roles}
+    ids = pd.factorize(table.frame[roles["market"]])[0] if "market" in roles else pd.factorize(time)[0]
+
+    usable = _RowFilter(table)
+    usable.leave_out(time == MISSING, f"there is no time in '{roles['time']}'", _other_column("time"))
+    usable.leave_out(ids < 0, f"there is no market in '{roles.get('market')}'", _other_column("market"))
+    # Ends come from all rows, so that leaving one out never makes a market resolve sooner.
+    end = _ends(table, roles, time, ids, usable.keep, time_format)
+    usable.leave_out(_copies(table, roles, time, ids, usable.keep), "they are exact copies of earlier rows")
+    usable.leave_out(time >= end, "the market had already ended", _other_column("end"))
+    outcome = _market_outcomes(table, roles, outcome, ids, usable.keep)
+    if needed_now is None:
+        cause = f"'{roles['outcome']}' is empty" if "outcome" in roles else "open or close is not a number"
+        usable.leave_out(outcome == 0, f"there is no outcome, since {cause}", _other_column("outcome"))
+    for name, values in asks.items():
+        remedy = "Set data.columns.up_ask and .down_ask to other columns, or to null."
+        is_price = (values > 0) & (values < 1)
+        usable.leave_out(~is_price, f"the ask in '{name}' is not a price strictly between 0 and 1", remedy)
+    for name, values in columns.items():
+        matters = (outcome != 0) | (name in (needed_now or ()))
+        remedy = f"List the features without '{name}' in data.features."
+        usable.leave_out(~(np.abs(values) < 1e30) & matters, f"'{name}' is empty, infinite or not a number", remedy)
+
+    rows = np.flatnonzero(usable.keep)
+    rows = rows[np.lexsort((end[rows], time[rows]))]
+    columns.update(asks)
+    for name in columns:  # one at a time, so that the table is not held twice
+        columns[name] = columns[name][rows]
+    if asks:
+        up_ask = columns[roles["up_ask"]]
+        down_ask = columns[roles["down_ask"]]
+    else:
+        up_ask = np.full(len(rows), ASSUMED_ASK)
+        down_ask = up_ask
+    numbers = _number_markets(ids[rows], end[rows])
+    bars = _opens_and_closes(table, roles, rows)
+    is_flat = np.zeros(len(rows), bool) if bars is None else bars[0] == bars[1]
+    market = Market(time[rows], numbers, end[rows], outcome[rows], up_ask, down_ask, columns, max_gap, is_flat=is_flat)
+    return Reading(market, roles, rows, time, usable.left_out, bars is not None and _are_consecutive(*bars, market))
+
+
+def _opens_and_closes(table: Table, roles: Roles, rows: Array) -> tuple[Array, Array] | None:
+    """Read the prices of some rows, if each is a bar. Where one market has several rows, their prices do not tell."""
+    has_prices = all(roles.get(role) in table.frame for role in ("open", "close"))
+    if not has_prices or ("outcome" in roles and "market" in roles):
+        return None
+    return read_numbers(table.frame[roles["open"]])[rows], read_numbers(table.frame[roles["close"]])[rows]
+
+
+def _are_consecutive(opens: Array, closes: Array, market: Market) -> bool:
+    """Whether the outcomes are the moves of bars that cannot overlap, since each takes up the price of the last."""
+    moves = closes - opens
+    follows = np.diff(market.time) <= 1.5 * market.step  # a price may jump over a pause
+    is_joined = np.nansum(np.abs(opens[1:] - closes[:-1])[follows]) <= np.nansum(np.abs(moves)) / 3
+    return bool(is_joined and np.mean(moves * market.outcome < 0) < 0.1)
+
+
+def _other_column(role: str) -> str:
+    return f"Correct them, or name another column with data.columns.{role}."
+
+
+def _number_markets(ids: Array, end: Array) -> Array:
+    """Number each row's market from 0, in the order in which the markets resolve."""
+    by_end = np.lexsort((ids, end))
+    numbers = np.empty(len(ids), np.int64)
+    numbers[by_end] = pd.factorize(ids[by_end])[0]
+    return numbers
+
+
+def _per_market(ids: Array, value: int, dtype: type[np.integer]) -> Array:
+    """Fill an array that ids can index. It has a spare place at the end, for the id -1 of a row without a market."""
+    return np.full(ids.max() + 2, value, dtype)
+
+
+def _ends(table: Table, roles: Roles, time: Array, ids: Array, keep: Array, time_format: str | None) -> Array:
+    """Find when each row's market resolves: as stated, or else just after its last row."""
+    after_last_row = _per_market(ids, MISSING, np.int64)
+    np.maximum.at(after_last_row, ids[keep], time[keep] + 1)
+    stated = _per_market(ids, MISSING, np.int64)
+    if "end" in roles:
+        np.maximum.at(stated, ids[keep], read_times(table, roles["end"], time_format)[keep])
+    end: Array = np.where(stated == MISSING, after_last_row, stated)[ids]
+    return end
+
+
+def _copies(table: Table, roles: Roles, time: Array, ids: Array, keep: Array) -> Array:
+    """Flag the rows that copy an earlier one. Rows that differ at one time in one market are refused."""
+    keys = pd.DataFrame({"time": time, "market": ids})[keep]
+    suspects = keys.index[keys.duplicated(keep=False)]
+    copies = np.zeros(len(time), bool)
+    copies[suspects] = table.frame.loc[suspects].astype(str).duplicated()
+    clashes = keys.loc[suspects][~copies[suspects]].duplicated()
+    if clashes.any():
+        row = first_row(clashes)
+        raise UsageError(
+            f"{table.where(row)}: duplicate time {pd.Timestamp(time[row])} in column '{roles['time']}', with other "
+            "values than its first row. Keep one, or name the right columns with data.columns.time and .market."
+        )
+    return copies
+
+
+def _market_outcomes(table: Table, roles: Roles, outcome: Array, ids: Array, keep: Array) -> Array:
+    """Fill in each row's outcome from whichever rows of its market state one."""
+    up = _per_market(ids, 0, np.int8)
+    down = _per_market(ids, 0, np.int8)
+    up[ids[keep & (outcome > 0)]] = 1
+    down[ids[keep & (outcome < 0)]] = 1
+    contradicted = keep & ((up & down)[ids] > 0)
+    if contradicted.any():
+        row = int(contradicted.argmax())
+        raise UsageError(
+            f"{table.where(row)}: market '{brief(table.frame[roles['market']][row], 40)}' ends Up in some rows and "
+            f"Down in others. If '{roles['market']}' is not the id of one market, set data.columns.market to null."
+        )
+    filled: Array = (up - down)[ids]
+    return filled

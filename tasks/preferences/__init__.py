@@ -1,0 +1,1 @@
+"""Pairs of answers: a generated task, and the words for a result."""

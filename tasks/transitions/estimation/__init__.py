@@ -1,0 +1,1 @@
+"""Estimate a policy's return from a log alone."""

@@ -1,0 +1,158 @@
+"""Find what each column of a log's table is for."""
+
+import re
+from collections.abc import Mapping
+from string import digits
+
+import pandas as pd
+
+from litpolicy.data.readers.cells import is_mostly_numbers
+from litpolicy.data.readers.files import column_key
+from litpolicy.data.readers.tables import Table
+from litpolicy.errors import listing, require
+from litpolicy.tasks.transitions.reading.arrays import NAMES
+
+from .dates import holds_numbered_dates
+
+Roles = dict[str, list[str]]  # role -> columns, perhaps none
+GivenRoles = Mapping[str, str | list[str] | None]  # `data.columns`
+
+# The roles that one column plays, and the names that are tried in turn.
+ONE_COLUMN = {
+    "episode": ("episode", "episode_id", "ep", "trajectory", "trajectory_id", "traj_id", "session_id", "eps_id"),
+    "step": ("step", "t", "timestep", "time_step", "step_id", "time", "timestamp"),
+    "reward": NAMES["reward"],
+    "terminal": NAMES["terminal"],
+    "timeout": NAMES["timeout"],
+    "done": NAMES["done"],
+    "split": ("split",),
+}
+# The roles that several columns can play. Each has one of these names or starts with it: obs_0, obs_1, state_angle.
+SEVERAL_COLUMNS = {
+    "mask": (*NAMES["mask"], "mask"),
+    "next_observation": NAMES["next_observation"],
+    "action": NAMES["action"],
+    "observation": NAMES["observation"],
+}
+ROLES = (*ONE_COLUMN, *SEVERAL_COLUMNS)
+END_FLAGS = ("terminal", "timeout", "done")
+# What a policy logs about itself, under names that begin as those of actions and states do.
+_POLICY_OUTPUTS = re.compile(
+    r"(actions?_(logp|(log_?)?probs?|probability|logits|dist_inputs)|state_(in|out)_\d+)(_\d+)*"
+)
+_HINDSIGHT = re.compile(
+    r"(episode|ep|final|future|discounted|mc)_(returns?|rewards?|length|len)|(returns?|rewards?)_to_go|rtg"
+    r"|advantages|value_targets?"
+)
+
+
+def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
+    """Tell the role of each column that is mapped or has a known name, before any column of lists is spread."""
+    roles: dict[str, str] = {}
+    for role, names in given.items():
+        for name in _keys(names):
+            stem = re.sub(r"_\d+$", "", name)
+            found = [name] if name in columns else [key for key in columns if key == stem or _is_part(key, name)]
+            roles |= dict.fromkeys(found, role)
+    for role in ROLES:
+        if role not in given:
+            roles |= dict.fromkeys(columns_by_name(role, [name for name in columns if name not in roles]), role)
+    return roles
+
+
+def find_roles(table: Table, given: GivenRoles) -> Roles:
+    """Find the columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
+    roles = {"propensity": [], "outcome": [], "id": [], **mapped_roles(table, given)}
+    for role in ROLES:
+        if role not in given:
+            roles[role] = columns_by_name(role, unused_columns(table, roles))
+    if not roles["observation"]:
+        roles["observation"] = [name for name in unused_columns(table, roles) if _is_observed(name, table.frame[name])]
+    require_roles(table, roles, ("observation",))
+    return roles
+
+
+def _is_observed(name: str, cells: pd.Series) -> bool:
+    """Whether a column without a role holds numbers that were known at its step, and that are no date."""
+    is_known = name not in ONE_COLUMN["step"] and not name.startswith("next_") and not is_named_in_hindsight(name)
+    return is_known and is_mostly_numbers(cells) and not holds_numbered_dates(name, cells)
+
+
+def is_named_in_hindsight(name: str) -> bool:
+    """Whether a column's name says that it was computed from later steps of its episode."""
+    return _HINDSIGHT.fullmatch(name) is not None
+
+
+def mapped_roles(table: Table, given: GivenRoles) -> Roles:
+    """Find the columns that `data.columns` names."""
+    known = (*ROLES, "propensity", "outcome", "id")
+    unknown = set(given) - set(known)
+    require(not unknown, f"data.columns has no role {listing(unknown)}: {listing(known)}.")
+    roles = {role: _mapped_columns(table, role, names) for role, names in given.items()}
+    require(len(roles.get("propensity", ())) <= 1, "data.columns.propensity is one column: the logged action's chance.")
+    require(len(roles.get("id", ())) <= 1, "data.columns.id is one column: whom a row is about.")
+    return roles
+
+
+def require_roles(table: Table, roles: Roles, needed: tuple[str, ...]) -> None:
+    """Refuse a table that has no column for one of some roles."""
+    for role in needed:
+        require(roles[role], f"{table.name} has no {role} column; name it with data.columns.{role}. {_has(table)}")
+
+
+def require_end_flags(table: Table, roles: Roles) -> None:
+    """Refuse a table that does not say where its episodes end."""
+    require(
+        any(roles[role] for role in END_FLAGS),
+        f"{table.name} has no end flags. Add a terminal or timeout column, or set data.columns.terminal. "
+        f"If each row is a whole episode, set data.one_step. {_has(table)}",
+    )
+
+
+def _has(table: Table) -> str:
+    return f"It has: {listing(table.frame.columns)}."
+
+
+def unused_columns(table: Table, roles: Roles) -> list[str]:
+    """List the columns that have no role."""
+    used = {name for names in roles.values() for name in names}
+    return [name for name in table.frame.columns if name not in used]
+
+
+def _mapped_columns(table: Table, role: str, names: str | list[str] | None) -> list[str]:
+    """Find the columns that the user named for a role. A name such as `obs` also stands for `obs_0`, `obs_1`, …"""
+    columns = list(table.frame.columns)
+    mapped = []
+    for name in _keys(names):
+        found = [name] if name in columns else [key for key in columns if _is_part(key, name)]
+        require(found, f"{table.name} lacks {name}, which data.columns.{role} names. It has: {listing(columns)}.")
+        mapped += found
+    return mapped
+
+
+def _keys(names: str | list[str] | None) -> list[str]:
+    return [column_key(names)] if isinstance(names, str) else list(map(column_key, names or []))
+
+
+def _is_part(column: str, name: str) -> bool:
+    return re.fullmatch(rf"{name}_\d+", column) is not None
+
+
+def columns_by_name(role: str, free: list[str]) -> list[str]:
+    if role in ONE_COLUMN:
+        names = list(ONE_COLUMN[role])
+        if role in ("reward", *END_FLAGS):  # a vector of one environment gives them as lists of one
+            names += [f"{name}_0" for name in ONE_COLUMN[role] if f"{name}_1" not in free]
+        return [name for name in names if name in free][:1]
+    stems = SEVERAL_COLUMNS[role]
+    found = [name for name in free if re.fullmatch(rf"({'|'.join(stems)})(_.+|\d+)?", name)]
+    found = [name for name in found if not _POLICY_OUTPUTS.fullmatch(name)] or found
+    if all(name[-1] in digits for name in found):  # an environment gives obs_0 first, wherever it was saved
+        found.sort(key=_stem_and_number)
+    exact = [name for name in found if name in stems]
+    return exact[:1] if role == "action" and exact else found  # `action` alone, where `action_value` is beside it
+
+
+def _stem_and_number(name: str) -> tuple[str, int]:
+    stem = name.rstrip(digits)
+    return stem, int(name[len(stem) :])

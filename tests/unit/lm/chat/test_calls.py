@@ -1,0 +1,158 @@
+"""Reading tool calls, and joining turns, under the stock templates."""
+
+import random
+
+import pytest
+
+from litpolicy.errors import UsageError
+from litpolicy.lm.chat.calls import CallError, find_call_format
+from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.rollouts.agents.tools import schemas_of
+from litpolicy.rollouts.dialogue.replies import ReplyReader
+from support.agents import play
+from support.models import chat, tokenizer
+from support.templates import stock_tokeniser, stock_tokenizer
+
+FAMILIES = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink qwen3_coder llama3_1 llama3_2 gptoss glm4moe".split()
+FAMILIES += ["mistral_medium_3_5", "qwen3_coder_v2"]
+ARGUMENTS = {"zip_code": "75001", "days": 3, "units": ["°C", 'a "b"']}
+
+
+def weather(zip_code: str, days: int, units: list[str]) -> str:
+    """Look the weather up.
+
+    Args:
+        zip_code: Where.
+        days: For how long.
+        units: In what.
+    """
+    return f"sunny {zip_code!r} {days!r} {units!r}"
+
+
+def calling(*arguments, **fields):
+    calls = [{"type": "function", "function": {"name": "weather", "arguments": given}} for given in arguments]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+
+
+def as_written(tokeniser, turn):
+    """The text that SFT would train for a turn, which is how the model writes it."""
+    (tokens,) = tokeniser.demonstration(Example(chat("go"), [turn], tools=schemas_of([weather])))
+    return tokeniser.decode(tokens.ids[tokens.is_target])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_is_read_back_with_its_types_and_the_next_prompt_is_the_templates_own(family):
+    tokeniser = stock_tokeniser(family)
+    ReplyReader(tokeniser).require_tools()
+    script = [as_written(tokeniser, calling(ARGUMENTS)), as_written(tokeniser, chat("go", "It is sunny.")[1])]
+    (game,), _ = play(tokeniser, [script], tools=[weather])
+    answer = game.answer()
+    call, result, _ = answer.episode.messages
+    assert [entry["function"] for entry in call["tool_calls"]] == [{"name": "weather", "arguments": ARGUMENTS}]
+    assert (result["role"], result["content"]) == ("tool", weather(**ARGUMENTS))
+    assert (answer.final_answer.strip(), game.ending) == ("It is sunny.", "answer")
+    expected = tokeniser.template.render([*chat("go"), call, result], game.example.context, answer_next=True)
+    assert tokeniser.decode(game.turns[1].prompt) == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_that_breaks_off_is_told_to_the_model_and_counted(family):
+    tokeniser = stock_tokeniser(family)
+    whole = as_written(tokeniser, calling(ARGUMENTS))
+    script = [whole[: whole.index("75001")], as_written(tokeniser, chat("go", "Sorry.")[1])]
+    (game,), _ = play(tokeniser, [script], tools=[weather])
+    metrics = game.answer().episode.metrics
+    assert [metrics[name] for name in ("turns", "unparsed_calls", "failed_calls", "ended/answer")] == [2, 1, 1, 1]
+    assert "The tool call cannot be read" in tokeniser.decode(game.turns[1].prompt)
+
+
+def test_the_tokenizers_own_parser_comes_first():
+    made = tokenizer()
+    made.response_template = {
+        "defaults": {"role": "assistant"},
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {
+            "tool_calls": {
+                "open": "CALL ",
+                "close": " END",
+                "repeats": True,
+                "content": "json",
+                "transform": {"type": "function", "function": {"name": "weather", "arguments": "{content}"}},
+            },
+            "content": {"close": "<|im_end|>", "content": "text"},
+        },
+    }
+    script = ['CALL {"zip_code": "1", "days": 2, "units": []} END<|im_end|>', "ok<|im_end|>"]
+    (game,), _ = play(Tokeniser(made, [0]), [script], tools=[weather])
+    assert game.answer().episode.messages[1]["content"] == "sunny '1' 2 []"
+
+
+def test_two_calls_run_in_order_and_one_within_the_reasoning_does_not_run():
+    tokeniser = stock_tokeniser("qwen3")
+    thought = '<tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+    turn = calling(ARGUMENTS, {**ARGUMENTS, "zip_code": "<tool_call>"}, reasoning_content=thought)
+    (game,), _ = play(tokeniser, [[as_written(tokeniser, turn), "done<|im_end|>"]], tools=[weather])
+    call, *results, _ = game.answer().episode.messages
+    assert [result["content"].split()[1] for result in results] == ["'75001'", "'<tool_call>'"]
+    assert call["reasoning_content"] == game.answer().reasoning == thought
+
+
+def test_other_json_is_an_answer_where_calls_are_bare():
+    (game,), _ = play(stock_tokeniser("llama3_1"), [['{"total": 3}<|eot_id|>']], tools=[weather])
+    assert (game.ending, game.answer().final_answer) == ("answer", '{"total": 3}')
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_mangled_calls_parse_or_give_a_call_error(family):
+    tokeniser, rng = stock_tokeniser(family), random.Random(0)
+    form, whole = find_call_format(tokeniser.template), as_written(tokeniser, calling(ARGUMENTS))
+    errors = 0
+    for _ in range(300):
+        start = rng.randrange(len(whole))
+        inserted = rng.choice(["", "[" * 5000, "null", '"\\ud800"', "9" * 5000, whole, "}"])
+        try:
+            _, calls = form.split(whole[:start] + inserted + whole[start + rng.randrange(9) :], schemas_of([weather]))
+        except CallError:
+            errors += 1
+        else:
+            assert all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls)
+    assert 0 < errors < 300
+
+
+def test_sampled_ids_stay_although_the_template_would_space_and_tokenise_them_otherwise():
+    tokeniser = stock_tokeniser("qwen2_5")
+    made = tokeniser.tokenizer
+
+    def letter_by_letter(text):
+        letters = [made.encode(letter, add_special_tokens=False) for letter in text]
+        return [*(token for tokens in letters for token in tokens), made.convert_tokens_to_ids("<|im_end|>")]
+
+    text = 'the answer<tool_call>{"name":"weather","arguments":{"zip_code":"yes","days":1,"units":[]}}</tool_call>'
+    assert letter_by_letter(text)[:-1] != made.encode(text, add_special_tokens=False)
+    (game,), _ = play(tokeniser, [[text, text, "the answer"]], tools=[weather], encode=letter_by_letter)
+    (tokens,) = game.answer().episode.sequences
+    assert tokens.ids[tokens.is_target].tolist() == 2 * letter_by_letter(text) + letter_by_letter("the answer")
+    assert tokeniser.decode(tokens.ids[~tokens.is_target]).count("sunny 'yes' 1 []") == 2
+
+
+def test_the_sequence_forks_where_the_template_drops_earlier_reasoning():
+    class Again:
+        def reset(self): ...
+
+        def step(self, text):
+            return f"you said {text}", 1, False
+
+    tokeniser = stock_tokeniser("qwen3")
+    script = [f"<think>\nthought {n}\n</think>\n\nsaid {n}<|im_end|>" for n in range(3)]
+    (game,), _ = play(tokeniser, [script], environment=Again, max_turns=3)
+    sequences = game.answer().episode.sequences
+    assert [tokeniser.decode(tokens.ids[tokens.is_target]) for tokens in sequences] == script
+    history = chat("go", "said 0", "you said said 0", "said 1", "you said said 1")
+    expected = stock_tokenizer("qwen3").apply_chat_template(history, add_generation_prompt=True)["input_ids"]
+    assert sequences[-1].ids[~sequences[-1].is_target].tolist() == expected
+
+
+@pytest.mark.parametrize("family", ["smollm2", "gemma", "phi3"])
+def test_a_template_that_cannot_show_tools_is_refused(family):
+    with pytest.raises(UsageError, match=r"cannot show tools.*chatml_tools"):
+        ReplyReader(stock_tokeniser(family)).require_tools()
