@@ -9,11 +9,12 @@ from torch import Tensor
 from litpolicy.data.decisions import AllActions, Batch
 from litpolicy.datamodules.offline import OfflineData
 from litpolicy.errors import require
+from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.types import Metrics, Mode
 
 from .core.placement import rows_per_update
 from .offline.algorithm import OfflineAlgorithm
-from .offline.networks import Actor, Critics, MLPs
+from .offline.networks import Actor, Critics
 from .offline.sparsity import InputSparsity, ramp
 
 MAX_CANDIDATES = 16

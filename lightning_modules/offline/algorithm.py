@@ -28,6 +28,7 @@ from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.resume import require_same_settings
 from litpolicy.lightning_modules.core.schedules import lr_factor
 from litpolicy.runtime.messages import log
+from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
@@ -37,7 +38,7 @@ from .captured import CapturedSteps, StepResult
 from .cloning import clone_behaviour
 from .defaults import Defaults
 from .earlier_run import earlier_checkpoint, trained_rows_of
-from .networks import Actor, MLPs, Scaler
+from .networks import Actor, Scaler
 from .policy import Policy, save_policy, snapshot, usage
 from .stored import KEY, mark_withheld
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from litpolicy.data.decisions import Evaluation
 from litpolicy.datamodules.offline import OfflineData
+from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.types import Json, Metrics
-
-from .networks import MLPs
 
 KEY = "choice"  # in the state dict
 NO_ACTION = -1

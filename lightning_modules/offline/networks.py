@@ -1,55 +1,12 @@
-"""The small networks of offline algorithms."""
+"""The critics and actors of offline algorithms, and the scaler of their observations."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from litpolicy.data.decisions import Spaces
-from litpolicy.lm.kernels import products
-
-
-class MLPs(nn.Module):
-    """Several ReLU networks of one shape on one input, run together as batched products."""
-
-    def __init__(self, count: int, sizes: list[int], dropout: float = 0.0) -> None:
-        super().__init__()
-        self.dropout = dropout
-        self.weights = nn.ParameterList()
-        self.biases = nn.ParameterList()
-        for inputs, outputs in pairwise(sizes):
-            bound = 1 / math.sqrt(inputs)  # as nn.Linear
-            self.weights.append(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
-            self.biases.append(torch.empty(count, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Run all the networks: (batch, inputs) -> (networks, batch, outputs), in fp32."""
-        weights: list[Tensor] = list(self.weights.parameters(recurse=False))
-        biases: list[Tensor] = list(self.biases.parameters(recurse=False))
-        if products.USE_ONEDNN and products.suits(x, weights[-2][0]):  # oneDNN has no batched product
-            each = zip(_by_network(weights), _by_network(biases), strict=True)
-            return torch.stack([self._one(x, own_weights, own_biases) for own_weights, own_biases in each])
-        x = x.expand(len(weights[0]), -1, -1)
-        for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
-            x = self._activate(torch.baddbmm(bias, x, weight))
-        with torch.autocast(x.device.type, enabled=False):  # an advantage is a small difference of large values
-            return torch.baddbmm(biases[-1], x.float(), weights[-1])
-
-    def _one(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
-        """Run one of the networks."""
-        for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
-            x = self._activate(products.linear(x, weight, bias[0], transposed=True))
-        return torch.addmm(biases[-1], x, weights[-1])
-
-    def _activate(self, x: Tensor) -> Tensor:
-        return dropout(x.relu_(), self.dropout) if self.training and self.dropout else x.relu_()
-
-
-def _by_network(layers: list[Tensor]) -> list[tuple[Tensor, ...]]:
-    """Take stacked layers apart into the layers of each network."""
-    return list(zip(*(layer.unbind() for layer in layers), strict=True))
+from litpolicy.runtime.networks import MLPs
 
 
 class Critics(MLPs):
@@ -97,15 +54,6 @@ class Actor(MLPs):
         log_std = self.log_std.clamp(-5, 2).view(len(output), 1, -1)
         log_prob = -((error / log_std.exp()).square() / 2 + log_std + math.log(math.tau) / 2).sum(2)
         return log_prob, (error.abs() < 0.2).float().mean()  # within a tenth of the range
-
-
-def dropout(x: Tensor, rate: float) -> Tensor:
-    """Apply dropout. On a CPU each random word is cut into four draws, since drawing is most of the cost there."""
-    if x.device.type != "cpu":
-        return nn.functional.dropout(x, rate)
-    words = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
-    keep = words.view(torch.int16)[: x.numel()].view_as(x) >= int(rate * 2**16) - 2**15
-    return x * keep.to(x.dtype).div_(1 - rate)
 
 
 class Scaler(nn.Module):

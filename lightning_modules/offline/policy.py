@@ -14,12 +14,13 @@ from safetensors.numpy import load_file, save_file
 from litpolicy.data.decisions import Spaces
 from litpolicy.data.readers.files import column_key
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.transitions.reading.tables.raw_columns import RawColumn, encode_rows, stored_columns
 
-from .networks import MLPs, Scaler
+from .networks import Scaler
 from .onnx_graph import save_onnx
 
 Floats = NDArray[np.float32]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .networks import MLPs
+from litpolicy.runtime.networks import MLPs
 
 RAMP = 0.5  # the share of a run over which the penalty rises; inputs that matter only together need that time
 RAMP_UPDATES = 1000  # for a run without an end

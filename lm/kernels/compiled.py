@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import products
+from litpolicy.runtime.machine import products
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from litpolicy.runtime.machine import products
 from litpolicy.runtime.torch_internals import layer_norm_backward, silu_backward
 
-from . import products
 from .four_bits import is_quantised, plain_weight
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from litpolicy.lm.kernels import products
+from litpolicy.runtime.machine import products
 
 VARYING_LENGTHS = """
 import contextlib, psutil, torch
 from litpolicy import cli
-from litpolicy.lm.kernels import products
+from litpolicy.runtime.machine import products
 
 with contextlib.suppress(SystemExit):
     cli.main(["fit", "--help_all"])

@@ -6,11 +6,12 @@ import torch
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
-from litpolicy.lm.kernels import fused, products
+from litpolicy.lm.kernels import fused
 from litpolicy.lm.kernels.attention import tree as attention
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
+from litpolicy.runtime.machine import products
 from support.engines import engine_for, sampler_for, stock
 from support.models import FAST, HYBRID, PADDED, VOCABULARY, save_model
 

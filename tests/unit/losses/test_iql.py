@@ -5,9 +5,9 @@ from torch import nn
 from litpolicy.data.decisions import AllActions, Spaces, Statistics, Transitions
 from litpolicy.lightning_modules import IQL
 from litpolicy.lightning_modules.iql import expectile_loss, policy_loss, td_target
-from litpolicy.lightning_modules.offline.networks import MLPs, dropout
 from litpolicy.lightning_modules.offline.policy import snapshot
-from litpolicy.lm.kernels import products
+from litpolicy.runtime.machine import products
+from litpolicy.runtime.networks import MLPs, dropout
 
 SIZE, ACTIONS, BATCH = 12, 5, 64
 t = torch.tensor
