@@ -30,8 +30,8 @@ def kinds_of_numbers(values: Array, ranges: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """Training rows of a one-step log.
+class DependenceTests:
+    """Statistical tests of columns against the actions and rewards of a one-step log's training rows.
 
     Attributes:
         action: Indices, of which none is unused.

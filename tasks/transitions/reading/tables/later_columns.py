@@ -15,7 +15,7 @@ from litpolicy.data.readers.cells import read_numbers
 from litpolicy.data.readers.tables import Table
 from litpolicy.errors import brief, listing, require
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.estimation.one_step.dependence import Sample, kinds_of_numbers
+from litpolicy.tasks.transitions.estimation.one_step.dependence import DependenceTests, kinds_of_numbers
 from litpolicy.tasks.transitions.log import Log
 
 from .raw_columns import FEW_VALUES, NumberColumn, RawColumn, as_usual_categories
@@ -104,7 +104,7 @@ def check_columns(
         )
 
 
-def _sample(log: Log, rows: Array) -> tuple[Sample, Array]:
+def _sample(log: Log, rows: Array) -> tuple[DependenceTests, Array]:
     """Gather the rows to test, with their actions' names. A continuous action is tested as low, middling or high."""
     action = log.action[rows, 0]
     labels = log.metadata.labels
@@ -114,7 +114,7 @@ def _sample(log: Log, rows: Array) -> tuple[Sample, Array]:
     )
     propensity = log.propensity[rows] if is_discrete and log.propensity is not None else None
     names = np.array(labels, object)[values.astype(int)] if labels else values.astype(int)
-    return Sample(codes, log.reward[rows], propensity, log.group[rows]), names
+    return DependenceTests(codes, log.reward[rows], propensity, log.group[rows]), names
 
 
 def _kinds(column: RawColumn, cells: pd.Series) -> Array:
