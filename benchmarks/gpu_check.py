@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from harness import ROOT
+from harness.processes import ROOT
 
 FORMAT_VERSION = 1
 WORKLOADS = ("iql", "grpo-7b", "grpo-1.5b", "sft-schema-1.5b")

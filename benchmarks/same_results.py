@@ -19,7 +19,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import torch
-from harness import ROOT
+
+from harness.processes import ROOT, report_of
 
 SHORT = ("--trainer.max_steps=6", "--trainer.val_check_interval=3", "--trainer.log_every_n_steps=1")
 LOGS = (
@@ -127,7 +128,7 @@ def outcome(run):
     """A run's weights as bytes, and its report without the times, by the path of each value."""
     weights = torch.load(run / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
     found = {f"weights/{name}": weight.numpy().tobytes() for name, weight in weights.items()}
-    found.update(leaves(json.loads((run / "train_report.json").read_text()), "report"))
+    found.update(leaves(report_of(run), "report"))
     return {path: value for path, value in found.items() if "/seconds/" not in path and not path.endswith(TIMES)}
 
 

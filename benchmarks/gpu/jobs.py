@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 import transformers
-import workloads
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from harness import workloads
 
 _QWEN = {"num_hidden_layers": 28, "max_position_embeddings": 32768, "bos_token_id": 0, "eos_token_id": 0}
 QWEN_1_5B = _QWEN | {"hidden_size": 1536, "intermediate_size": 8960, "vocab_size": 151_936, "tie_word_embeddings": True}

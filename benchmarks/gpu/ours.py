@@ -5,11 +5,13 @@ from contextlib import redirect_stderr
 from dataclasses import asdict
 from pathlib import Path
 
-import workloads
 from lightning.pytorch import Callback
 
-from gpu import jobs
 from litpolicy.cli import main
+
+from gpu import jobs
+from harness import workloads
+from harness.clock import phase_seconds
 
 COMMON = ("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelerator=cuda", "--trainer.devices=1")
 COMMON += ("--trainer.enable_checkpointing=false", "--trainer.strategy=auto", "--trainer.callbacks+=gpu.ours.Watch")
@@ -38,7 +40,7 @@ def facts_of(module):
     paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", *decoding)}
     parts = {name: size / 1e9 for name, size in asdict(plan).items() if name not in ("budget", "largest_pass")}
     facts |= {"fast_paths": paths, "estimated_gigabytes": plan.total / 1e9, "estimate": parts, "pass": plan.budget}
-    return facts | {"seconds_of_last_update": dict(module.collector.seconds) if hasattr(module, "collector") else {}}
+    return facts | {"seconds_of_last_update": phase_seconds(module)}
 
 
 def line_of(name, toy):

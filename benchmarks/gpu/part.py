@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from harness import ROOT
+
+from harness.processes import ROOT
 
 PACKAGES = ("torch", "triton", "lightning", "transformers", "peft", "datasets", "trl", "torchrl")
 DRIVER_QUERY = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")

@@ -4,12 +4,12 @@ import importlib.metadata
 import importlib.util
 from pathlib import Path
 
-import speed_peers
 import torch
 import transformers
-import workloads
 
 from gpu import jobs
+from harness import workloads
+from peers import speed_peers
 
 SETTINGS = {"bf16": True, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
 UPDATES = 2  # each takes a quarter of a minute, and nothing is compiled

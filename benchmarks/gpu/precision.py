@@ -4,9 +4,7 @@ import copy
 import random
 
 import torch
-import workloads
 
-from gpu import jobs
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
@@ -16,6 +14,9 @@ from litpolicy.lm.sampling.requests import Request, Stops
 from litpolicy.lm.sampling.sampler import Sampler
 from litpolicy.lm.self_check import self_check
 from litpolicy.lm.tokenising import Tokeniser
+
+from gpu import jobs
+from harness import workloads
 
 ANSWERS, NEW_TOKENS = 4, 32
 ALLOWED = 2  # times the stock model's own error in bf16

@@ -1,0 +1,1 @@
+"""What the benchmarks share: the workloads, and ways to run and time a process."""

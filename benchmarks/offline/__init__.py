@@ -1,0 +1,1 @@
+"""What IQL learns, and how well its estimates hold."""

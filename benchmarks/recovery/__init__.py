@@ -1,0 +1,1 @@
+"""Whether a run that is broken off resumes exactly."""

@@ -1,0 +1,1 @@
+"""Time and memory as the model, the data or the run grows."""

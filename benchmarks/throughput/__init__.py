@@ -1,0 +1,1 @@
+"""Where the time goes, and how it compares with that of the peers."""
