@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -74,7 +75,12 @@ class FileOptions:
 
 def column_key(name: object) -> str:
     """Spell a column's name without regard to case, spaces or punctuation: `Up Ask` is `up_ask`."""
-    return re.sub(r"\W+", "_", str(name).strip().lower()).strip("_")
+    return _key_of(str(name))
+
+
+@lru_cache(maxsize=4096)  # every row of a file has the same few names
+def _key_of(name: str) -> str:
+    return re.sub(r"\W+", "_", name.strip().lower()).strip("_")
 
 
 def require_column_limit(count: int, file: Path) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from litpolicy.data.account import Account
 from litpolicy.data.readers.files import FileOptions, column_key
 from litpolicy.data.readers.tables import Table, read_table
+from litpolicy.data.roles import require_columns
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import Warnings
@@ -17,7 +18,7 @@ from .layout import choose_layout
 from .market import ASSUMED_ASK, Market
 from .reading.accounting import market_account
 from .reading.headerless import with_bar_names
-from .reading.roles import ASKS, ROLES, Roles, drop_payouts, find_features, find_roles, require_columns
+from .reading.roles import ASKS, ROLES, Roles, drop_payouts, find_features, find_roles
 from .reading.table import Reading, read_market
 from .reading.unmapped import hides_outcomes, later_times, named_end, refuse_unread_quotes, with_asks
 from .schema import Schema

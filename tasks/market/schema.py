@@ -4,12 +4,13 @@ from dataclasses import asdict, dataclass, replace
 
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.tables import Table
+from litpolicy.data.roles import require_columns
 from litpolicy.runtime.types import Json
 
 from .calendar import Closure
 from .market import ASSUMED_ASK
 from .reading.headerless import with_bar_names
-from .reading.roles import Roles, require_columns
+from .reading.roles import Roles
 from .reading.table import Reading, read_market
 from .states import OUTCOME, Layout
 

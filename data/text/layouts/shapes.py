@@ -6,6 +6,7 @@ from typing import Any
 
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.records import structured, unpadded
+from litpolicy.data.roles import RoleFinder
 from litpolicy.errors import brief, listing, require
 from litpolicy.lm.chat.template import check_variables
 from litpolicy.lm.tokenising import Example
@@ -66,6 +67,7 @@ class RowReader:
         self._as_written: Json = {}  # the cells that `_unwrap` has seen
         self._has_wrapped_prompt = False
         self._is_chat = False
+        self._finder = RoleFinder(ROLES, _row_mapping(mapping))
         self.read = set(map(column_key, ignored))
         self._cells = {name: cell for name, cell in self._all_cells().items() if name not in self.read}
         self._columns = self._find_columns()
@@ -116,7 +118,8 @@ class RowReader:
 
     def example(self, system_prompt: str | None) -> Example:
         """Read the row."""
-        self._require_mapped_shapes()
+        # A file to predict on has no completion, and a row may omit what is optional, so only a shape must be there.
+        self._finder.require_mapped("it", self._cells, SHAPES)
         self._unwrap_roles()
         if self.peek("messages"):
             example = self._chat()
@@ -159,7 +162,7 @@ class RowReader:
     # Columns
 
     def _all_cells(self) -> Json:
-        cells = {column_key(name): value for name, value in self.row.items()}
+        cells = self._finder.cells(self.row)
         instances = cells.get("instances")
         if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
             cells.update(instances[0])  # Self-Instruct's form of an Alpaca row
@@ -168,31 +171,21 @@ class RowReader:
         return cells
 
     def _find_columns(self) -> dict[str, str]:
-        """Find the column of each role: as mapped, or else by name. A mapped column settles the row's shape."""
-        columns = {role: column_key(name) for role, name in self._mapping.items() if role != "weight"}
-        settled = set(columns)
-        if settled & set(SHAPES):
-            settled.update(SHAPES)
-        free = {name for name, cell in self._cells.items() if cell is not None and name not in columns.values()}
-        for role, names in ROLES.items():
-            found = next((name for name in names if name in free), None)
-            if role not in settled and found is not None:
-                columns[role] = found
+        """Find the column of each role. Where none gives the row a shape, its only conversation does."""
+        columns = self._finder.find(self._filled_columns())
         if not set(columns) & {*SHAPES, "chosen"}:
-            chats = [name for name in free if is_conversation(self._cells[name])]
+            mapped = {name for names in self._finder.mapped.values() for name in names}
+            chats = [name for name, cell in self._cells.items() if name not in mapped and is_conversation(cell)]
             if len(chats) == 1:
                 columns["messages"] = chats[0]
         return columns
 
+    def _filled_columns(self) -> list[str]:
+        return [name for name, cell in self._cells.items() if cell is not None]
+
     def _has_other_text(self) -> bool:
         """Whether a column without a role holds text, which may well be the prompt."""
         return any(map(_is_prose, self.other_cells().values()))
-
-    def _require_mapped_shapes(self) -> None:
-        """Only these must be there: a file to predict on has no completion, and a row may omit what is optional."""
-        named = [name for role, name in self._mapping.items() if role in SHAPES]
-        missing = [name for name in named if column_key(name) not in self._cells]
-        require(not missing, f"data.columns names {listing(missing)}, but it has: {listing(self.row)}.")
 
     def _require_a_shape(self) -> None:
         """Tell a row whose text is empty from a file that has no column for it."""
@@ -367,6 +360,12 @@ class RowReader:
         require(isinstance(variables, dict), "'chat_template_kwargs' must be an object.")
         check_variables(variables, "'chat_template_kwargs'")
         return {name: value for name, value in variables.items() if value is not None}
+
+
+def _row_mapping(mapping: dict[str, str]) -> dict[str, str | None]:
+    """Leave out the weight, which may be a field of turns. A mapped shape rules the other shapes out."""
+    ruled_out = dict.fromkeys(SHAPES if mapping.keys() & SHAPES else ())
+    return ruled_out | {role: name for role, name in mapping.items() if role != "weight"}
 
 
 def turns_of(text: str | Messages | None) -> Messages:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from litpolicy.data.readers.cells import WITH_COMMA, WITH_POINT, parse_number
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.records import structured
+from litpolicy.data.roles import RoleFinder
 from litpolicy.errors import brief, require
 from litpolicy.runtime.types import Json
 
@@ -22,7 +23,11 @@ PAIR_ROLES = {
     "rejected_rating": ("score_rejected", "rejected_score", "rejected_rating", "rating_rejected"),
     "margin": ("margin",),
 }
-_TEXT_FIELDS = ("response", "answer", "completion", "output", "text", "messages", "content")
+_FIELDS = {  # of an answer that is an object
+    "completion": ("response", "answer", "completion", "output", "text", "messages", "content"),
+    "rating": PAIR_ROLES["rating"],
+    "rank": PAIR_ROLES["rank"],
+}
 
 
 class Rated(NamedTuple):
@@ -58,12 +63,10 @@ def listed_answers(answers: object, cell_of: Callable[[str], Any], mapping: dict
 
 
 def _object(answer: Json, mapping: dict[str, str]) -> Rated:
-    fields = {column_key(name): value for name, value in answer.items() if value is not None}
-
-    def field(role: str, names: tuple[str, ...]) -> Any:
-        tried = (column_key(mapping[role]), *names) if role in mapping else names
-        return next((fields[name] for name in tried if name in fields), None)
-
-    rating = field("rating", PAIR_ROLES["rating"])
-    value = -number_in(field("rank", PAIR_ROLES["rank"])) if rating is None else number_in(rating)
-    return Rated(field("completion", _TEXT_FIELDS), value)
+    """Read an answer that is an object. A mapped name comes first among a field's names, since it may be a column's."""
+    known = {role: (column_key(mapping[role]), *names) if role in mapping else names for role, names in _FIELDS.items()}
+    finder = RoleFinder(known)
+    cells = finder.cells({name: value for name, value in answer.items() if value is not None})
+    fields = {role: cells[name] for role, name in finder.find(cells).items()}
+    rating = number_in(fields["rating"]) if "rating" in fields else -number_in(fields.get("rank"))
+    return Rated(fields.get("completion"), rating)

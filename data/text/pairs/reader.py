@@ -9,6 +9,7 @@ from itertools import combinations
 
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.records import structured
+from litpolicy.data.roles import RoleFinder
 from litpolicy.data.text.layouts.marks import is_good
 from litpolicy.data.text.layouts.messages import is_conversation, message, text_of
 from litpolicy.data.text.layouts.shapes import ROLES, SHAPES, RowReader, holds_turns, last_turn_only, turns_of
@@ -75,11 +76,8 @@ class PairReader(RowReader):
         self._winner_values = winner_values
         self._used_in_answers: set[str] = set()  # the mapped roles that a list of answers has used
         self.opening: Opening | None = None
-        free = [name for name, cell in self._cells.items() if cell is not None and name not in self._columns.values()]
-        for role, names in PAIR_ROLES.items():
-            found = next((name for name in names if name in free), None)
-            if found is not None:
-                self._columns.setdefault(role, found)
+        free = [name for name in self._filled_columns() if name not in self._columns.values()]
+        self._columns = RoleFinder(PAIR_ROLES).find(free) | self._columns
         self._numbered = numbered_sides(self._cells)
 
     @property

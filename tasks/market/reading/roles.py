@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from litpolicy.data.readers.cells import is_mostly_numbers, read_numbers
-from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.tables import Table
 from litpolicy.data.readers.times import holds_dates, holds_times_of_day
+from litpolicy.data.roles import RoleFinder, require_role
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
@@ -54,26 +54,19 @@ OUTCOMES = {
 def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
     """Find the column that plays each role: as mapped, or else by its name. A role mapped to null has none."""
     columns = table.frame.columns
-    unknown = set(given) - set(ROLES)
-    require(not unknown, f"data.columns has no role {listing(sorted(unknown))}. The roles are: {listing(ROLES)}.")
-    roles = {role: column_key(name) for role, name in given.items() if name is not None}
-    require_columns(table, list(roles.values()), "data.columns names")
-    for role, names in ROLES.items():
-        found = [name for name in names if name in columns and name not in roles.values()]
-        if found and role not in given:
-            roles[role] = found[0]
+    finder = RoleFinder(ROLES, given)
+    finder.check(table)
+    roles = finder.find(columns)
     roles = _time_roles(table, roles, given) | roles
     if "outcome" not in roles and not ("open" in roles and "close" in roles):
         roles |= _bar_roles(table, roles, given)
 
-    hint = f"It has: {listing(columns)}."
-    if "action" in columns or "reward" in columns:
-        hint += " For logged episodes, use iql_logs.yaml."
-    require("time" in roles, f"{table.name} has no time column; name it with data.columns.time. {hint}")
+    hint = "For logged episodes, use iql_logs.yaml." if "action" in columns or "reward" in columns else ""
+    require_role(table, "time", "time" in roles, hint=hint)
     require(
         "outcome" in roles or ("open" in roles and "close" in roles),
         f"{table.name} has no outcome column, nor open and close; name data.columns.open and .close, or "
-        f"data.columns.outcome. {hint}",
+        f"data.columns.outcome. It has: {listing(columns)}. {hint}".strip(),
     )
     return roles
 
@@ -106,13 +99,6 @@ def _bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Role
             found[role] = names[0]
             del free[names[0]]
     return found
-
-
-def require_columns(table: Table, names: list[str], needed_by: str) -> None:
-    """Refuse a table that lacks any of these columns. `needed_by` follows "which" in the message."""
-    columns = table.frame.columns
-    missing = [name for name in names if name not in columns]
-    require(not missing, f"{table.name} lacks {listing(missing)}, which {needed_by}. It has: {listing(columns)}.")
 
 
 def find_features(table: Table, roles: Roles) -> list[str]:

@@ -165,7 +165,7 @@ def test_a_real_small_model_takes_the_fast_path_and_learns():
         ("--model.chat_template=absent.jinja", "absent.jinja does not exist"),
         ("--data.max_length=5", "No row is left"),
         ("--data.max_length=5000", "over the model's limit of 1024"),
-        ("--data.columns.prompt=question", "data.columns names question"),
+        ("--data.columns.prompt=question", "lacks question, which data.columns.prompt names"),
         ("--data.path=null", "Set data.path"),
         (
             "--data=MarketData",

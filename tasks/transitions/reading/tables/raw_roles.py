@@ -1,20 +1,23 @@
 """The roles that are found by other rules where a table's columns are raw, or each of its rows is a whole episode."""
 
 import re
+from functools import partial
 
 from litpolicy.data.readers.tables import Table
+from litpolicy.data.roles import KnownNames, only_one_of
 from litpolicy.errors import listing, require
 
 from .ids import find_id
 from .roles import (
     END_FLAGS,
-    ONE_COLUMN,
+    ROLES,
+    SEVERAL_COLUMNS,
     GivenRoles,
     Roles,
-    columns_by_name,
+    checked_roles,
+    columns_by_stem,
+    flag_column,
     is_named_in_hindsight,
-    mapped_roles,
-    unused_columns,
 )
 
 EPISODE_ROLES = ("episode", "step", "next_observation", *END_FLAGS)
@@ -37,24 +40,14 @@ _OUTCOME = re.compile(
 
 def find_raw_roles(table: Table, given: GivenRoles, *, one_step: bool) -> Roles:
     """Find the columns of each role but `observation`, which has only those that are mapped or named as such."""
-    roles = mapped_roles(table, given)
+    known: dict[str, KnownNames] = {**ROLES, "observation": _observations}
     if one_step:
-        idle = [role for role in EPISODE_ROLES if roles.get(role)]
+        idle = [role for role in EPISODE_ROLES if given.get(role)]
         require(not idle, f"With data.one_step each row is a whole episode. Unset data.columns for {listing(idle)}.")
-        roles |= {role: [] for role in EPISODE_ROLES}
-    if "propensity" not in roles:
-        free = unused_columns(table, {**roles, "observation": []})
-        roles["propensity"] = [name for name in PROPENSITIES if name in free][:1]
-    for role in (*ONE_COLUMN, "mask", "next_observation", "action"):
-        if role not in roles:
-            roles[role] = columns_by_name(role, unused_columns(table, roles))
-            if one_step and role in ("action", "reward"):
-                roles[role] = _one_step_columns(table, role, roles)
-    if "observation" not in roles:
-        found = columns_by_name("observation", unused_columns(table, roles))
-        roles["observation"] = [name for name in found if not _may_be_a_place(name, found)]
-    roles.setdefault("outcome", [])
-    if "id" not in roles:
+        known |= dict.fromkeys(EPISODE_ROLES, ())
+        known |= {"action": partial(_one_step_action, table), "reward": partial(_one_step_reward, table)}
+    roles = checked_roles(table, known, {"propensity": _propensity(table, given), **given})
+    if "id" not in given:
         roles["id"] = find_id(table, roles)
     later = [name for role in ("action", "reward", "propensity", "outcome") for name in roles[role]]
     leaked = [name for name in roles["observation"] if name in later]
@@ -67,19 +60,26 @@ def is_named_as_outcome(name: str) -> bool:
     return _OUTCOME.fullmatch(name) is not None or is_named_in_hindsight(name)
 
 
-def _may_be_a_place(name: str, found: list[str]) -> bool:
-    """Whether a column such as `state` or `state_code` is more likely part of an address than all that is observed."""
-    return name.startswith("state") and not name[-1].isdigit() and len(found) <= 2
+def _propensity(table: Table, given: GivenRoles) -> list[str]:
+    """Find the propensity before any other role, even among the mapped observations, where it is to be refused."""
+    known: dict[str, KnownNames] = {**dict.fromkeys(ROLES, ()), "propensity": PROPENSITIES}
+    return checked_roles(table, known, {**given, "observation": None})["propensity"]
 
 
-def _one_step_columns(table: Table, role: str, roles: Roles) -> list[str]:
-    """Find the action or the reward under a business's name for it, unless it has the usual one."""
-    usual = roles[role]
-    if usual and (role == "reward" or usual[0] in ("action", "actions", "act")):
+def _observations(free: list[str]) -> list[str]:
+    """Find the observations by name. One or two such as `state` or `state_code` are more likely part of an address."""
+    found = columns_by_stem("observation", free)
+    return [name for name in found if not name.startswith("state") or name[-1].isdigit() or len(found) > 2]
+
+
+def _one_step_action(table: Table, free: list[str]) -> list[str]:
+    """Find the action under a business's name for it, unless it has the usual one."""
+    usual = columns_by_stem("action", free)
+    if usual and usual[0] in SEVERAL_COLUMNS["action"]:
         return usual
-    free = unused_columns(table, roles)
-    found = [name for name in (ACTIONS if role == "action" else REWARDS) if name in free]
-    require(
-        len(found) <= 1, f"{table.name}: any of {listing(found)} could be the {role}. Name it with data.columns.{role}."
-    )
-    return found or usual
+    return only_one_of(ACTIONS, free, table, "action") or usual
+
+
+def _one_step_reward(table: Table, free: list[str]) -> list[str]:
+    """Find the reward under its usual name, or else under a business's."""
+    return flag_column("reward", free) or only_one_of(REWARDS, free, table, "reward")

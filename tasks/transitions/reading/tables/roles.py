@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from string import digits
 
 import pandas as pd
 
 from litpolicy.data.readers.cells import is_mostly_numbers
-from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.tables import Table
+from litpolicy.data.roles import KnownNames, RoleFinder, first_of, require_role
 from litpolicy.errors import listing, require
 from litpolicy.tasks.transitions.reading.arrays import NAMES
 
@@ -34,7 +35,6 @@ SEVERAL_COLUMNS = {
     "action": NAMES["action"],
     "observation": NAMES["observation"],
 }
-ROLES = (*ONE_COLUMN, *SEVERAL_COLUMNS)
 END_FLAGS = ("terminal", "timeout", "done")
 # What a policy logs about itself, under names that begin as those of actions and states do.
 _POLICY_OUTPUTS = re.compile(
@@ -46,26 +46,53 @@ _HINDSIGHT = re.compile(
 )
 
 
+def flag_column(role: str, free: list[str]) -> list[str]:
+    """Find a reward or a flag. A vector of one environment gives them as lists of one, which are spread to NAME_0."""
+    names = ONE_COLUMN[role]
+    return first_of([*names, *(f"{name}_0" for name in names if f"{name}_1" not in free)], free)
+
+
+def columns_by_stem(role: str, free: list[str]) -> list[str]:
+    """Find the columns of a role that several can play."""
+    stems = SEVERAL_COLUMNS[role]
+    found = [name for name in free if re.fullmatch(rf"({'|'.join(stems)})(_.+|\d+)?", name)]
+    found = [name for name in found if not _POLICY_OUTPUTS.fullmatch(name)] or found
+    if all(name[-1] in digits for name in found):  # an environment gives obs_0 first, wherever it was saved
+        found.sort(key=_stem_and_number)
+    exact = [name for name in found if name in stems]
+    return exact[:1] if role == "action" and exact else found  # `action` alone, where `action_value` is beside it
+
+
+def _stem_and_number(name: str) -> tuple[str, int]:
+    stem = name.rstrip(digits)
+    return stem, int(name[len(stem) :])
+
+
+ROLES: dict[str, KnownNames] = {
+    **ONE_COLUMN,
+    **{role: partial(flag_column, role) for role in ("reward", *END_FLAGS)},
+    **{role: partial(columns_by_stem, role) for role in SEVERAL_COLUMNS},
+    **dict.fromkeys(("propensity", "outcome", "id"), ()),
+}
+
+
 def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
     """Tell the role of each column that is mapped or has a known name, before any column of lists is spread."""
-    roles: dict[str, str] = {}
-    for role, names in given.items():
-        for name in _keys(names):
-            stem = re.sub(r"_\d+$", "", name)
-            found = [name] if name in columns else [key for key in columns if key == stem or _is_part(key, name)]
-            roles |= dict.fromkeys(found, role)
-    for role in ROLES:
-        if role not in given:
-            roles |= dict.fromkeys(columns_by_name(role, [name for name in columns if name not in roles]), role)
-    return roles
+    mapped = RoleFinder(ROLES, given).mapped
+    with_lists = {role: [*names, *_lists_holding(names, columns)] for role, names in mapped.items()}
+    roles = RoleFinder(ROLES, with_lists, numbered=True).find_several(columns)
+    return {name: role for role, names in roles.items() for name in names if name in columns}
+
+
+def _lists_holding(names: list[str], columns: list[str]) -> list[str]:
+    """List the columns that would give some names once they are spread, as `obs` gives `obs_0`."""
+    stems = [re.sub(r"_\d+$", "", name) for name in names if name not in columns]
+    return [stem for stem in stems if stem in columns]
 
 
 def find_roles(table: Table, given: GivenRoles) -> Roles:
     """Find the columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
-    roles = {"propensity": [], "outcome": [], "id": [], **mapped_roles(table, given)}
-    for role in ROLES:
-        if role not in given:
-            roles[role] = columns_by_name(role, unused_columns(table, roles))
+    roles = checked_roles(table, ROLES, given)
     if not roles["observation"]:
         roles["observation"] = [name for name in unused_columns(table, roles) if _is_observed(name, table.frame[name])]
     require_roles(table, roles, ("observation",))
@@ -83,21 +110,20 @@ def is_named_in_hindsight(name: str) -> bool:
     return _HINDSIGHT.fullmatch(name) is not None
 
 
-def mapped_roles(table: Table, given: GivenRoles) -> Roles:
-    """Find the columns that `data.columns` names."""
-    known = (*ROLES, "propensity", "outcome", "id")
-    unknown = set(given) - set(known)
-    require(not unknown, f"data.columns has no role {listing(unknown)}: {listing(known)}.")
-    roles = {role: _mapped_columns(table, role, names) for role, names in given.items()}
-    require(len(roles.get("propensity", ())) <= 1, "data.columns.propensity is one column: the logged action's chance.")
-    require(len(roles.get("id", ())) <= 1, "data.columns.id is one column: whom a row is about.")
+def checked_roles(table: Table, known: Mapping[str, KnownNames], given: GivenRoles) -> Roles:
+    """Find the columns of each role by its known names, and refuse a `data.columns` that does not fit the table."""
+    finder = RoleFinder(known, given, numbered=True)
+    finder.check(table)
+    roles = finder.find_several(table.frame.columns)
+    require(len(roles["propensity"]) <= 1, "data.columns.propensity is one column: the logged action's chance.")
+    require(len(roles["id"]) <= 1, "data.columns.id is one column: whom a row is about.")
     return roles
 
 
 def require_roles(table: Table, roles: Roles, needed: tuple[str, ...]) -> None:
     """Refuse a table that has no column for one of some roles."""
     for role in needed:
-        require(roles[role], f"{table.name} has no {role} column; name it with data.columns.{role}. {_has(table)}")
+        require_role(table, role, roles[role])
 
 
 def require_end_flags(table: Table, roles: Roles) -> None:
@@ -105,54 +131,11 @@ def require_end_flags(table: Table, roles: Roles) -> None:
     require(
         any(roles[role] for role in END_FLAGS),
         f"{table.name} has no end flags. Add a terminal or timeout column, or set data.columns.terminal. "
-        f"If each row is a whole episode, set data.one_step. {_has(table)}",
+        f"If each row is a whole episode, set data.one_step. It has: {listing(table.frame.columns)}.",
     )
-
-
-def _has(table: Table) -> str:
-    return f"It has: {listing(table.frame.columns)}."
 
 
 def unused_columns(table: Table, roles: Roles) -> list[str]:
     """List the columns that have no role."""
     used = {name for names in roles.values() for name in names}
     return [name for name in table.frame.columns if name not in used]
-
-
-def _mapped_columns(table: Table, role: str, names: str | list[str] | None) -> list[str]:
-    """Find the columns that the user named for a role. A name such as `obs` also stands for `obs_0`, `obs_1`, …"""
-    columns = list(table.frame.columns)
-    mapped = []
-    for name in _keys(names):
-        found = [name] if name in columns else [key for key in columns if _is_part(key, name)]
-        require(found, f"{table.name} lacks {name}, which data.columns.{role} names. It has: {listing(columns)}.")
-        mapped += found
-    return mapped
-
-
-def _keys(names: str | list[str] | None) -> list[str]:
-    return [column_key(names)] if isinstance(names, str) else list(map(column_key, names or []))
-
-
-def _is_part(column: str, name: str) -> bool:
-    return re.fullmatch(rf"{name}_\d+", column) is not None
-
-
-def columns_by_name(role: str, free: list[str]) -> list[str]:
-    if role in ONE_COLUMN:
-        names = list(ONE_COLUMN[role])
-        if role in ("reward", *END_FLAGS):  # a vector of one environment gives them as lists of one
-            names += [f"{name}_0" for name in ONE_COLUMN[role] if f"{name}_1" not in free]
-        return [name for name in names if name in free][:1]
-    stems = SEVERAL_COLUMNS[role]
-    found = [name for name in free if re.fullmatch(rf"({'|'.join(stems)})(_.+|\d+)?", name)]
-    found = [name for name in found if not _POLICY_OUTPUTS.fullmatch(name)] or found
-    if all(name[-1] in digits for name in found):  # an environment gives obs_0 first, wherever it was saved
-        found.sort(key=_stem_and_number)
-    exact = [name for name in found if name in stems]
-    return exact[:1] if role == "action" and exact else found  # `action` alone, where `action_value` is beside it
-
-
-def _stem_and_number(name: str) -> tuple[str, int]:
-    stem = name.rstrip(digits)
-    return stem, int(name[len(stem) :])
