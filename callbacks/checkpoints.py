@@ -22,7 +22,7 @@ from litpolicy.lightning_modules.core.checkpoints.files import (
     remove_unused_shards,
     rewrite_outdated,
 )
-from litpolicy.lightning_modules.core.lightning_internals import is_trial, stop_watching_children
+from litpolicy.runtime.internals.lightning_internals import is_trial, stop_watching_children
 from litpolicy.runtime.messages import log
 
 from .run.folder import folder_of

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import BEST
-from litpolicy.lightning_modules.core.lightning_internals import is_trial
+from litpolicy.runtime.internals.lightning_internals import is_trial
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import RunError
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.lightning_internals import is_trial
+from litpolicy.runtime.internals.lightning_internals import is_trial
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.storage.formats import write_json
 

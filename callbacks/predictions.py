@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.errors import listing, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
+from litpolicy.runtime.internals.lightning_internals import datamodule_of
 from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.storage.formats import replacing

@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.lightning_internals import is_trial
 from litpolicy.lightning_modules.core.placement import rows_per_update
+from litpolicy.runtime.internals.lightning_internals import is_trial
 from litpolicy.runtime.storage.formats import VERSIONS, replacing, write_json
 from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.storage.secrets import known_keys, public, public_config

@@ -6,7 +6,7 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from litpolicy.datamodules.text_rows import TextRows
-from litpolicy.lightning_modules.core.lightning_internals import datamodule_of
+from litpolicy.runtime.internals.lightning_internals import datamodule_of
 from litpolicy.runtime.storage.formats import replacing
 from litpolicy.runtime.storage.secrets import known_keys, public_config, without_secrets
 from litpolicy.runtime.types import Json

@@ -20,8 +20,8 @@ from litpolicy.datamodules.base import Data
 from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
-from litpolicy.lightning_modules.core.lightning_internals import CommandsCLI, starts_processes_as_commands
 from litpolicy.rollouts.user_code.importing import search_in
+from litpolicy.runtime.internals.lightning_internals import CommandsCLI, starts_processes_as_commands
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.storage.secrets import known_keys, usable
 from litpolicy.runtime.types import Json

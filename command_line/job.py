@@ -20,7 +20,7 @@ from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import LAST, read_checkpoint
-from litpolicy.lightning_modules.core.lightning_internals import attach, callbacks_of, is_trial, set_root_folder
+from litpolicy.runtime.internals.lightning_internals import attach, callbacks_of, is_trial, set_root_folder
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.errors import brief
-from litpolicy.runtime.transformers_internals import attention_of, set_attention
+from litpolicy.runtime.internals.transformers_internals import attention_of, set_attention
 from litpolicy.runtime.types import Json
 
 from .kernels.attention import decode as decode_attention
@@ -21,8 +21,8 @@ from .kernels.attention.static_cache import StaticCache
 from .kernels.head import Head, score_targets
 from .kernels.llama_step import LlamaStep
 from .kernels.long_rope import switching_by_row, switching_point
-from .kernels.recurrent import Layout
-from .packing import Pass, Tokens, family_passes, padded_passes, tree_passes
+from .kernels.recurrent import RecurrentLayout
+from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
 
 FastPath = Literal["fused", "head", "packs", "flex", "decodes", "compiles", "continues", "static_decoding", "replays"]
-WITHOUT: dict[FastPath, str] = {  # what a run says when one is closed
+WITHOUT: dict[FastPath, str] = {  # what a run says when one is disabled
     "fused": "This {} model keeps its own norms and activations, which are slower",
     "head": "This {} model computes its full logits, which takes more memory",
     "packs": "This {} model runs on padded rows and `generate`, without sharing prefixes",
@@ -60,7 +60,7 @@ class Scores:
 
 
 class Engine:
-    """Runs a stock transformers model. It starts on the plain path; `self_check` opens the fast ones that it proves.
+    """Runs a stock transformers model. It starts on the plain path; `self_check` enables each fast one that it proves.
 
     Args:
         sharded_units: The parts of a sharded model that are gathered together, with the whole model last.
@@ -83,7 +83,7 @@ class Engine:
         continues: Whether an episode's next turn starts from the keys and values of its last.
         static_decoding: Whether its steps have fixed shapes, and never wait for the device.
         replays: Whether those steps are replayed as CUDA graphs.
-        closed: The fast paths that have failed, each with its warning.
+        disabled: The fast paths that have failed, each with its warning.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class Engine:
         self.sharded_units = sharded_units
         self._gathered_dtype = dtype or torch.float32
         self.may_copy_weights = True
-        self.layout = Layout()
+        self.layout = RecurrentLayout()
         self.state_bytes = 0
         self.packs = False
         self.flex = False
@@ -113,7 +113,7 @@ class Engine:
         self.replays = False
         self.head: Head | None = None
         self.fused: list[torch.nn.Module] = []
-        self.closed: dict[FastPath, str] = {}
+        self.disabled: dict[FastPath, str] = {}
         self.static_cache = StaticCache()
         self._flex_proven: dict[int | None, set[Hashable]] = {}
         self._own_attention = attention_of(self.config)
@@ -152,14 +152,14 @@ class Engine:
         if self.sharded_units and not torch.is_grad_enabled():
             self.sharded_units[-1].reshard()
 
-    def close(self, path: FastPath, problem: object) -> None:
+    def disable(self, path: FastPath, problem: object) -> None:
         """Stop using a fast path, and those that need it, for the rest of the run."""
         reason = brief(problem, 100) or type(problem).__name__
-        self.close_as(path, f"{WITHOUT[path].format(self.config.model_type)}: {reason}.")
+        self.disable_as(path, f"{WITHOUT[path].format(self.config.model_type)}: {reason}.")
 
-    def close_as(self, path: FastPath, warning: str) -> None:
-        """Close a fast path with a given warning, such as that of another process."""
-        self.closed[path] = warning
+    def disable_as(self, path: FastPath, warning: str) -> None:
+        """Disable a fast path with a given warning, such as that of another process."""
+        self.disabled[path] = warning
         self._turn_off(path)
 
     def _turn_off(self, path: FastPath) -> None:
@@ -187,12 +187,12 @@ class Engine:
         layout = smallest_passes if self.device.type == "cpu" else tree_passes
         return [*layout(short, budget), *padded_passes(long, 1)]
 
-    def family_passes(self, batch: Sequence[Tokens], families: Sequence[Sequence[int]], budget: int) -> list[Pass]:
-        """Cut a batch into passes without parting any family of sequences, such as the forks of an episode."""
-        long = [family for family in families if any(len(batch[index].ids) > self.packs_up_to for index in family)]
-        short = [family for family in families if family not in long]
-        passes = family_passes(batch, short, budget, packed=self.packs)
-        return [*passes, *family_passes(batch, long, 1, packed=False)]
+    def bundled_passes(self, batch: Sequence[Tokens], bundles: Sequence[Sequence[int]], budget: int) -> list[Pass]:
+        """Cut a batch into passes without parting any bundle of sequences, such as the forks of an episode."""
+        long = [bundle for bundle in bundles if any(len(batch[index].ids) > self.packs_up_to for index in bundle)]
+        short = [bundle for bundle in bundles if bundle not in long]
+        passes = bundled_passes(batch, short, budget, packed=self.packs)
+        return [*passes, *bundled_passes(batch, long, 1, packed=False)]
 
     def score(
         self, inputs: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
@@ -265,14 +265,14 @@ class Engine:
         try:
             return self.model(input_ids=ids, position_ids=positions, tree=tree, use_cache=False, **options)
         except FlexError as error:
-            self.close("flex", error)
+            self.disable("flex", error)
         finally:
             if not torch.is_grad_enabled():
                 self.layout.current = None
         tree.start_again_without_flex()  # all of it, since gradient checkpointing must find each layer as it ran
         return self.forward(inputs, tree, **options)
 
-    def decode(self, ids: Tensor, positions: Tensor, step: decode_attention.Step) -> Tensor:
+    def decode(self, ids: Tensor, positions: Tensor, step: decode_attention.DecodingStep) -> Tensor:
         """Compute the logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
         if self.compiles and self.compiled_step is not None:
             return self.compiled_step(ids, positions, step)
@@ -293,7 +293,7 @@ class Engine:
             inputs.depth.to(self.device), inputs.end.to(self.device), self.flex, self._flex_proven
         )
         if self.sharded_units:
-            tree.on_flex_error = partial(self.close, "flex")
+            tree.on_flex_error = partial(self.disable, "flex")
         return tree
 
     def plain(self) -> "PreTrainedModel":

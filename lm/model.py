@@ -27,15 +27,15 @@ from .hub.fingerprints import weights_fingerprint
 from .hub.loading import LoadOptions, load_model
 from .hub.lora import lora_settings, require_mergeable
 from .hub.quantisation import import_bitsandbytes
-from .hub.source import Source, find_source
+from .hub.source import ModelSource, find_source
 from .memory.blueprint import Blueprint
-from .memory.estimate import Job, MemoryPlan, Workload, empty_model
+from .memory.estimate import MemoryDemand, MemoryPlan, Workload, empty_model
 from .memory.plan import CPU_PASS, MemoryPlanner
 from .memory.sharding import Recipe, ShardedNetwork
 from .packing import Pass, Tokens, empty_pass, with_short_rows
 from .sampling.draws import Sampling
 from .sampling.requests import Answer, Request, Stops
-from .sampling.sampler import Sampler
+from .sampling.sampler import BatchSampler
 from .self_check import check_continuing, check_decoding, check_passes
 from .tokenising import Tokeniser
 
@@ -100,7 +100,7 @@ class LanguageModel:
         return scratch.is_asked_for(self.settings.name_or_path)
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> ModelSource:
         """The model's config, tokenizer and stop tokens."""
         name = self.settings.name_or_path
         return find_source(
@@ -152,7 +152,7 @@ class LanguageModel:
         """Choose a pass size that fits, or refuse the job, before any weights are downloaded."""
         settings = self.settings
         self._check_4_bits(workload)
-        job = Job(
+        job = MemoryDemand(
             workload, settings.lora, settings.gradient_checkpointing, settings.max_tokens_per_pass, self.is_in_4_bits
         )
         self._planner = MemoryPlanner(self.source, job, processes)
@@ -266,8 +266,8 @@ class LanguageModel:
             return self.settings.max_tokens_per_pass
         return CPU_PASS if self.memory_plan is None else self.memory_plan.budget
 
-    def passes(self, sequences: Sequence[Tokens], families: Sequence[Sequence[int]] = ()) -> list[Pass]:
-        """Cut sequences into forward passes that fit in memory. The sequences of one family stay in one pass.
+    def passes(self, sequences: Sequence[Tokens], bundles: Sequence[Sequence[int]] = ()) -> list[Pass]:
+        """Cut sequences into forward passes that fit in memory. The sequences of one bundle stay in one pass.
 
         With a sharded model, all processes must call this together. Each gets as many passes, some perhaps empty.
         """
@@ -276,8 +276,8 @@ class LanguageModel:
             self.warnings.add(
                 f"Rows over {self.engine.packs_up_to} tokens each get a plain pass: this model changes with length."
             )
-        if any(len(family) > 1 for family in families):
-            passes = self.engine.family_passes(sequences, families, self._budget_for(longest))
+        if any(len(bundle) > 1 for bundle in bundles):
+            passes = self.engine.bundled_passes(sequences, bundles, self._budget_for(longest))
         else:
             passes = self.engine.passes(sequences, self._budget_for(longest))
         if self._workload is not None and self._workload.samples_in_updates:
@@ -307,13 +307,15 @@ class LanguageModel:
         with explaining_out_of_memory():
             return self._sampler(stops, sampling, self.source.max_positions)(requests)
 
-    def _sampler(self, stops: Stops, sampling: Sampling, max_positions: int | None) -> Sampler:
+    def _sampler(self, stops: Stops, sampling: Sampling, max_positions: int | None) -> BatchSampler:
         if self.grammar is not None:  # it alone says where an answer may end
             stops = replace(stops, strings=[])
-        return Sampler(self.engine, self.tokeniser, stops, sampling, self.budget, max_positions, grammar=self.grammar)
+        return BatchSampler(
+            self.engine, self.tokeniser, stops, sampling, self.budget, max_positions, grammar=self.grammar
+        )
 
     @contextmanager
-    def taking_turns(self, stops: Stops, sampling: Sampling, context: int) -> Iterator[Sampler]:
+    def taking_turns(self, stops: Stops, sampling: Sampling, context: int) -> Iterator[BatchSampler]:
         """Yield a sampler for the turns of episodes of at most `context` tokens, which remembers their history."""
         check_decoding(self.engine)
         check_continuing(self.engine)

@@ -13,7 +13,7 @@ from litpolicy.runtime.types import Array
 
 from .kernels.allowed import Allowed
 
-NEIGHBOURS = 16  # sequences of a pass that are searched for what a joining family shares with it
+NEIGHBOURS = 16  # sequences of a pass that are searched for what a joining bundle shares with it
 
 
 @dataclass(frozen=True)
@@ -164,18 +164,18 @@ def with_short_rows(inputs: Pass, length: float) -> Pass:
     return replace(inputs, ids=ids, mask=torch.cat([inputs.mask, short]), predictor=row * width + place)
 
 
-def family_passes(
-    batch: Sequence[Tokens], families: Sequence[Sequence[int]], budget: int, *, packed: bool
+def bundled_passes(
+    batch: Sequence[Tokens], bundles: Sequence[Sequence[int]], budget: int, *, packed: bool
 ) -> Iterator[Pass]:
-    """Lay out whole families of sequences, in passes of at most `budget` tokens. A larger family gets its own.
+    """Lay out whole bundles of sequences, in passes of at most `budget` tokens. A larger bundle gets its own.
 
     Families may overlap, as the pairs among several answers do. A sequence may then be in several passes.
     """
     layout = tree_passes if packed else padded_passes
     members: dict[int, Tokens] = {}
     size = 0
-    for family in sorted(families, key=lambda family: _order(batch[family[0]].ids)):
-        joining = {index: batch[index] for index in family}
+    for bundle in sorted(bundles, key=lambda bundle: _order(batch[bundle[0]].ids)):
+        joining = {index: batch[index] for index in bundle}
         if packed:
             own = distinct_tokens(joining.values())
             grown = size + _added_tokens(list(members.values()), list(joining.values()))

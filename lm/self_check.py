@@ -1,4 +1,4 @@
-"""Open an engine's fast paths only after comparing each with the model's plain forward."""
+"""Enable an engine's fast paths only after comparing each with the model's plain forward."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from litpolicy.runtime.internals.transformers_internals import attention_is_replaceable
 from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.messages import log
-from litpolicy.runtime.transformers_internals import attention_is_replaceable
 
 from .engine import WITHOUT, Engine, FastPath, evaluating
 from .hub.loading import embedding_shape
@@ -39,17 +39,17 @@ ALL_IN_ONE = 10**6  # a budget of tokens
 
 
 def self_check(engine: Engine) -> list[str]:
-    """Choose the engine's paths. Returns one line for each fast path that stays closed.
+    """Choose the engine's paths. Returns one line for each fast path that stays disabled.
 
     FlexAttention and CUDA graphs are only switched on here. They are checked on each real shape as it comes.
     """
     check_passes(engine)
     check_decoding(engine)
-    return list(engine.closed.values())
+    return list(engine.disabled.values())
 
 
 def check_passes(engine: Engine) -> None:
-    """Open the paths that scoring and training need."""
+    """Enable the paths that scoring and training need."""
     engine.flex = False
     engine.decodes = False
     engine.compiles = False
@@ -60,7 +60,7 @@ def check_passes(engine: Engine) -> None:
         _attempt(engine, "head", check.head)
         _attempt(engine, "packs", check.packing)
         engine.end_pass()
-    engine.flex = engine.device.type == "cuda" and engine.packs and "flex" not in engine.closed
+    engine.flex = engine.device.type == "cuda" and engine.packs and "flex" not in engine.disabled
     # Past these, a row's result depends on the rows beside it, or on a mask that we do not build. A dynamic RoPE
     # changes only past the model's own limit, which no row may pass.
     chunk = getattr(engine.config, "attention_chunk_size", None) or math.inf
@@ -69,21 +69,21 @@ def check_passes(engine: Engine) -> None:
 
 
 def check_decoding(engine: Engine) -> None:
-    """Open the paths that write answers, unless that has been tried. A run that writes none need not."""
-    if not engine.packs or engine.decodes or "decodes" in engine.closed:
+    """Enable the paths that write answers, unless that has been tried. A run that writes none need not."""
+    if not engine.packs or engine.decodes or "decodes" in engine.disabled:
         return
     flex = engine.flex
     engine.flex = False  # it would be compiled for these small shapes
     with _checking(engine) as check:
-        if "compiles" not in engine.closed and _can_compile(engine):
+        if "compiles" not in engine.disabled and _can_compile(engine):
             _attempt(engine, "compiles", check.compiled_decoding)
         if not engine.compiles:
             _attempt(engine, "decodes", check.decoding)
-        if engine.decodes and engine.device.type == "cuda" and "static_decoding" not in engine.closed:
+        if engine.decodes and engine.device.type == "cuda" and "static_decoding" not in engine.disabled:
             _attempt(engine, "static_decoding", check.static_decoding)
     engine.static_cache.clear()
     engine.flex = flex
-    engine.replays = engine.static_decoding and "replays" not in engine.closed
+    engine.replays = engine.static_decoding and "replays" not in engine.disabled
     engine.plain()
 
 
@@ -111,8 +111,8 @@ def _checking(engine: Engine) -> Iterator["_Check"]:
 
 
 def check_continuing(engine: Engine) -> None:
-    """Open the path that only episodes need, unless that has been tried."""
-    if engine.decodes and not engine.continues and "continues" not in engine.closed:
+    """Enable the path that only episodes need, unless that has been tried."""
+    if engine.decodes and not engine.continues and "continues" not in engine.disabled:
         with _checking(engine) as check:
             _attempt(engine, "continues", check.continuing)
 
@@ -125,11 +125,11 @@ def _attempt(engine: Engine, path: FastPath, open_path: Callable[[], str | None]
             raise
         problem = error
     if problem is not None:
-        engine.close(path, problem)
+        engine.disable(path, problem)
 
 
 class _Check:
-    """Each public method opens one path, and returns what is wrong with it, if anything."""
+    """Each public method enables one path, and returns what is wrong with it, if anything."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

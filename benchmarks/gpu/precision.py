@@ -11,7 +11,7 @@ from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Request, Stops
-from litpolicy.lm.sampling.sampler import Sampler
+from litpolicy.lm.sampling.sampler import BatchSampler
 from litpolicy.lm.self_check import self_check
 from litpolicy.lm.tokenising import Tokeniser
 
@@ -63,7 +63,7 @@ def compare(toy):
 
     prompt = source.tokenizer.encode(workloads.words(random.Random(0), job.prompt))
     stops = Stops(min(NEW_TOKENS, job.new_tokens), [], [])
-    sampler = Sampler(engine, Tokeniser(source.tokenizer, []), stops, Sampling(), 4096, None)
+    sampler = BatchSampler(engine, Tokeniser(source.tokenizer, []), stops, Sampling(), 4096, None)
     with torch.autocast("cuda", torch.bfloat16):
         answers = sampler([Request(prompt, seed) for seed in range(ANSWERS)])
     sampled = torch.tensor([value for answer in answers for value in answer.log_probs], device="cuda")
@@ -80,8 +80,8 @@ def compare(toy):
         },
     }
     close = all(error <= ALLOWED * kind["stock"] + 1e-3 for kind in errors.values() for error in kind.values())
-    results = errors | {"sampler_gap": (sampled - trained).abs().mean().item(), "closed": engine.closed}
-    if engine.closed or not close:
-        reason = f"Closed: {', '.join(engine.closed)}." if engine.closed else "Too far from fp32."
+    results = errors | {"sampler_gap": (sampled - trained).abs().mean().item(), "closed": engine.disabled}
+    if engine.disabled or not close:
+        reason = f"Closed: {', '.join(engine.disabled)}." if engine.disabled else "Too far from fp32."
         return {"status": "failed", "reason": reason, **results}
     return {"status": "passed", **results}

@@ -11,9 +11,9 @@ from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import read_checkpoint, shards_of
 from litpolicy.lightning_modules.core.checkpoints.sharded_state import StoredWeights, require_sound
-from litpolicy.lightning_modules.core.lightning_internals import run_validation, unobserved
 from litpolicy.lightning_modules.core.record import Record
 from litpolicy.lightning_modules.core.strategy import shard_count
+from litpolicy.runtime.internals.lightning_internals import run_validation, unobserved
 from litpolicy.runtime.types import Checkpoint, Json, Metrics
 
 from .export_files import stored_report

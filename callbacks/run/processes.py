@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from litpolicy.errors import RunError, Stopped, UsageError, brief, require, stop_status, summary_of
-from litpolicy.lightning_modules.core.lightning_internals import stop_watching_children
+from litpolicy.runtime.internals.lightning_internals import stop_watching_children
 from litpolicy.runtime.messages import Warnings, log
 
 from .peers import Ending, Peers

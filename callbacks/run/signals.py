@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
 
 from litpolicy.errors import Stopped, brief
-from litpolicy.lightning_modules.core.lightning_internals import cluster_of, forget_signal_handler
+from litpolicy.runtime.internals.lightning_internals import cluster_of, forget_signal_handler
 from litpolicy.runtime.messages import log
 
 

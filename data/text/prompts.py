@@ -63,7 +63,7 @@ def scrambled(keys: Array, salt: Array | int) -> Array:
     return hashed
 
 
-class Prompts:
+class PromptKeys:
     """The prompts of all the rows that were read, as keys.
 
     A prompt is its request, so the same question under another system message is the same prompt. But where the

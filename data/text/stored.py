@@ -20,7 +20,7 @@ from litpolicy.runtime.messages import Remark, progress
 from litpolicy.runtime.types import Array, Json
 
 from .paths import Source
-from .prompts import Prompt, Prompts, prompt_of
+from .prompts import Prompt, PromptKeys, prompt_of
 from .sources import RowSource
 from .tally import Notes, Tally
 
@@ -94,10 +94,10 @@ class StoredRows:
         """Yield every row as text."""
         return (unpacked(cell.as_py()) for cell in self.dataset.data.column("example"))
 
-    def prompts(self, contexts: Array | None = None) -> Prompts:
+    def prompts(self, contexts: Array | None = None) -> PromptKeys:
         """Return the rows' prompts. `contexts` stand in for their own."""
         openings = self.dataset.data.column("openings").combine_chunks()
-        return Prompts(
+        return PromptKeys(
             column(self.dataset, "request"),
             column(self.dataset, "context") if contexts is None else contexts,
             openings.flatten().to_numpy(),

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
+from litpolicy.runtime.internals import lightning_internals as internals
 from litpolicy.runtime.machine.distributed import sum_in_place
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import derive_seed, run_seed
@@ -31,7 +32,6 @@ from litpolicy.runtime.storage.redaction import redacted, remember_texts
 from litpolicy.runtime.storage.secrets import known_keys, public_arguments, require_whole
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
-from . import lightning_internals as internals
 from .checkpoints.resume import (
     READERS_VERSION,
     Position,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
+from litpolicy.runtime.internals.torch_internals import skipping_step_if
 from litpolicy.runtime.machine.distributed import sum_in_place
 from litpolicy.runtime.machine.shards import distributed_weight
-from litpolicy.runtime.torch_internals import skipping_step_if
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

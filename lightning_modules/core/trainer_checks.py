@@ -5,8 +5,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 
 from litpolicy import datamodules
 from litpolicy.errors import UsageError, require
-
-from .lightning_internals import overfits
+from litpolicy.runtime.internals.lightning_internals import overfits
 
 
 def check_trainer(trainer: Trainer) -> None:

@@ -12,15 +12,15 @@ def agree_on_fast_paths(engines: Sequence[Engine], warnings: Warnings, processes
 
     The processes share their other warnings too, since the report is the main one's.
     """
-    own = [engine.closed for engine in engines], list(warnings)
+    own = [engine.disabled for engine in engines], list(warnings)
     shares = all_gather(own, processes)
     for closed, _ in reversed(shares):  # so that the lowest rank's words stay
         for engine, paths in zip(engines, closed, strict=True):
             for path, warning in list(paths.items()):
-                engine.close_as(path, warning)
+                engine.disable_as(path, warning)
     for _, heard in shares:
         for warning in heard:
             warnings.add(warning)
-    closings = {path: warning for engine in reversed(engines) for path, warning in engine.closed.items()}
+    closings = {path: warning for engine in reversed(engines) for path, warning in engine.disabled.items()}
     for warning in closings.values():
         warnings.add(warning)

@@ -23,10 +23,10 @@ from litpolicy.lm.hub.lora import is_adapter
 from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.self_check import check_passes
+from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.shards import on_main_host, shard_of
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.torch_internals import hide_from_ddp
 from litpolicy.runtime.types import Checkpoint, Json
 
 from . import starting_weights

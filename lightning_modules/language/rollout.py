@@ -133,16 +133,16 @@ class Rollout:
         sequences: list[Tokens] = []
         places: list[Tensor] = []
         masks: list[list[bytes]] = []
-        families = []
+        bundles = []
         for index in samples:
             own = self.samples[index].sequences
             if self.samples[index].length:
-                families.append(range(len(sequences), len(sequences) + len(own)))
+                bundles.append(range(len(sequences), len(sequences) + len(own)))
                 sequences += own
                 places += self.places([index]).split([tokens.count for tokens in own])
                 if lm.grammar is not None:
                     masks += self.samples[index].masks(lm.grammar)
-        passes = lm.passes(sequences, families)
+        passes = lm.passes(sequences, bundles)
         if masks:
             passes = [_with_masks(inputs, masks) for inputs in passes]
         none = self.sequence[:0]  # for an empty pass

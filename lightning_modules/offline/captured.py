@@ -11,7 +11,7 @@ from torch import Tensor
 
 from litpolicy.data.decisions import Batch, Transitions
 from litpolicy.errors import brief
-from litpolicy.lightning_modules.core.lightning_internals import callbacks_of
+from litpolicy.runtime.internals.lightning_internals import callbacks_of
 from litpolicy.runtime.machine.graphs import Graphs
 from litpolicy.runtime.messages import Warnings
 

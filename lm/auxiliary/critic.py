@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from litpolicy.lm.engine import Engine, Scores
 from litpolicy.lm.hub.location import require_complete
 from litpolicy.lm.hub.multimodal import tower_weights
-from litpolicy.lm.hub.source import Source, loading
+from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.memory.sharding import sharded_network_of
 from litpolicy.lm.packing import Pass
 from litpolicy.runtime.machine.shards import own_rows, shard_of, whole_on_host
@@ -57,7 +57,7 @@ class Critic(nn.Module):
         weights = {name: weight.contiguous() for name, weight in on_host.items() if weight is not None}
         save_file(weights, folder / FILE, {"format_version": str(VERSIONS["export"])})
 
-    def load(self, source: Source) -> bool:
+    def load(self, source: ModelSource) -> bool:
         """Take up an earlier export's critic, if it has one of this kind."""
         from safetensors import safe_open
 

@@ -15,7 +15,7 @@ from .loading import noise_settings
 from .lora import copy_on_host, is_adapter, merged
 from .reward_format import RewardFormat, pad_token_id
 from .saving import base_name, write_facts
-from .source import Source, loading, quiet_bars
+from .source import ModelSource, loading, quiet_bars
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 HEAD = "score.weight"
 
 
-def empty_classifier(config: "PreTrainedConfig", source: Source) -> "PreTrainedModel":
+def empty_classifier(config: "PreTrainedConfig", source: ModelSource) -> "PreTrainedModel":
     """Make a model's classifier on the meta device, or refuse a model that has none of the usual form."""
     from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
@@ -42,7 +42,7 @@ def empty_classifier(config: "PreTrainedConfig", source: Source) -> "PreTrainedM
     return classifier
 
 
-def stored_head(source: Source) -> Tensor | None:
+def stored_head(source: ModelSource) -> Tensor | None:
     """Read the head of a model that is a classifier with one output already."""
     from safetensors import safe_open
 
@@ -58,7 +58,7 @@ def stored_head(source: Source) -> Tensor | None:
 
 
 def save_classifier(
-    model: "PreTrainedModel", head: Tensor, source: Source, form: RewardFormat, folder: Path, algorithm: str
+    model: "PreTrainedModel", head: Tensor, source: ModelSource, form: RewardFormat, folder: Path, algorithm: str
 ) -> None:
     """Write a whole classifier. An adapter is merged, since transformers would give its base two outputs."""
     if is_adapter(model):
@@ -75,7 +75,7 @@ def save_classifier(
     write_facts(folder, source, {"algorithm": algorithm, "reward_format": asdict(form)})
 
 
-def classifier_usage(source: Source, form: RewardFormat) -> str:
+def classifier_usage(source: ModelSource, form: RewardFormat) -> str:
     """Write the model card's section on scoring a text."""
     encode = 'tokenizer(prompt + answer + tokenizer.eos_token, return_tensors="pt")'
     given = "`prompt` and `answer` are strings"

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.internals.transformers_internals import reading_unmapped
 from litpolicy.runtime.machine.memory import is_out_of_memory
-from litpolicy.runtime.transformers_internals import reading_unmapped
 from litpolicy.runtime.types import Json
 
 from . import quantisation
 from .lora import add_adapter, copy_on_host, merged, require_same_adapter, using_peft
 from .multimodal import auto_class, put_text_part, towers
-from .source import Source, loading
+from .source import ModelSource, loading
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -50,7 +50,7 @@ def embedding_shape(model: "PreTrainedModel") -> tuple[int, int]:
     return weight.shape[-2], weight.shape[-1]
 
 
-def load_model(source: Source, options: LoadOptions) -> "PreTrainedModel":
+def load_model(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
     """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away.
 
     The towers of a multimodal model stay as they are, unless a checkpoint that holds them needs `train_towers`.
@@ -73,7 +73,7 @@ def load_model(source: Source, options: LoadOptions) -> "PreTrainedModel":
     return model
 
 
-def prepare_for_training(model: "PreTrainedModel", source: Source, options: LoadOptions) -> None:
+def prepare_for_training(model: "PreTrainedModel", source: ModelSource, options: LoadOptions) -> None:
     """Set the adapter's dropout, gradient checkpointing and training mode."""
     if not options.adapter_dropout:
         for name, layer in model.named_modules():
@@ -92,7 +92,7 @@ def train_all_but(model: "PreTrainedModel", parts: list[str]) -> None:
         model.get_submodule(name).requires_grad_(False)
 
 
-def with_towers(text: "PreTrainedModel", source: Source) -> "PreTrainedModel":
+def with_towers(text: "PreTrainedModel", source: ModelSource) -> "PreTrainedModel":
     """Load the source's whole multimodal model on the host, with this in place of its text part."""
     from transformers import AutoModelForImageTextToText
 
@@ -103,7 +103,7 @@ def with_towers(text: "PreTrainedModel", source: Source) -> "PreTrainedModel":
     return whole
 
 
-def _load_base(source: Source, options: LoadOptions) -> "PreTrainedModel":
+def _load_base(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     if not options.use_dropout:
@@ -126,7 +126,7 @@ def _load_base(source: Source, options: LoadOptions) -> "PreTrainedModel":
     return model
 
 
-def _require_all_weights(model: "PreTrainedModel", missing: Collection[str], source: Source) -> None:
+def _require_all_weights(model: "PreTrainedModel", missing: Collection[str], source: ModelSource) -> None:
     """Refuse files that lack weights of the text model, which transformers would fill with random numbers.
 
     A classifier has no output head, and may start a reward model all the same.
@@ -142,7 +142,7 @@ def _require_all_weights(model: "PreTrainedModel", missing: Collection[str], sou
     )
 
 
-def _load_adapter(base: "PreTrainedModel", source: Source, lora: Json | None) -> "PreTrainedModel":
+def _load_adapter(base: "PreTrainedModel", source: ModelSource, lora: Json | None) -> "PreTrainedModel":
     """Put the source's adapter on its base: to go on training it, or merged where all weights are trained."""
     name = source.named.name
     require(

@@ -13,7 +13,7 @@ import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.kernels.four_bits import is_quantised
-from litpolicy.runtime.transformers_internals import is_stateful
+from litpolicy.runtime.internals.transformers_internals import is_stateful
 from litpolicy.runtime.types import Json
 
 from . import quantisation

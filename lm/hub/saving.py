@@ -13,7 +13,7 @@ from litpolicy.runtime.types import Json
 from .loading import noise_settings, with_towers
 from .lora import copy_on_host, is_adapter, merged
 from .multimodal import is_image_text_only, lacks_its_towers
-from .source import EXPORT_FILE, Source, quiet_bars
+from .source import EXPORT_FILE, ModelSource, quiet_bars
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,7 +27,7 @@ UNDER_A_GRAMMAR = (
 
 def save_model(
     model: "PreTrainedModel",
-    source: Source,
+    source: ModelSource,
     stops: Stops,
     folder: Path,
     *,
@@ -57,18 +57,18 @@ def save_model(
     write_facts(folder, source, facts)
 
 
-def write_facts(folder: Path, source: Source, facts: Json) -> None:
+def write_facts(folder: Path, source: ModelSource, facts: Json) -> None:
     """Write the export's own file, with its version and the commits that it started from."""
     commits = {"hub_commits": source.commits} if source.commits else {}
     write_json(folder / EXPORT_FILE, {"format_version": VERSIONS["export"], **facts, **commits})
 
 
-def base_name(source: Source) -> str:
+def base_name(source: ModelSource) -> str:
     """Name the base model without any path on this machine, since a card may be uploaded."""
     return Path(source.base).name if Path(source.base).is_absolute() else source.base
 
 
-def _save_weights(model: "PreTrainedModel", source: Source, folder: Path) -> None:
+def _save_weights(model: "PreTrainedModel", source: ModelSource, folder: Path) -> None:
     from transformers import GenerationConfig
 
     config = model.config.get_text_config()
@@ -87,7 +87,7 @@ def _save_weights(model: "PreTrainedModel", source: Source, folder: Path) -> Non
         model.generation_config = own
 
 
-def _generation_settings(source: Source, stops: Stops) -> Json:
+def _generation_settings(source: ModelSource, stops: Stops) -> Json:
     """Return the base's settings with our stop tokens. Special tokens that it does not name are the tokenizer's."""
     pad = source.tokenizer.pad_token_id
     defaults = {
@@ -99,7 +99,7 @@ def _generation_settings(source: Source, stops: Stops) -> Json:
 
 
 def usage(
-    source: Source,
+    source: ModelSource,
     stops: Stops,
     *,
     adapter: bool,

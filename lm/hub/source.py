@@ -35,7 +35,7 @@ _PROCESSOR_FILES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A Hub id, a model folder or an earlier export."""
 
     named: Location  # what the user named: the adapter, or else the base
@@ -135,7 +135,7 @@ def find_source(
     trust_remote_code: bool = False,
     chat_template: str | None = None,
     warnings: Warnings | None = None,
-) -> Source:
+) -> ModelSource:
     """Read a model's config, tokenizer and stop tokens."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
@@ -174,7 +174,7 @@ def find_source(
         tokenizer.chat_template = template.read_text("utf-8-sig")
     stops = _stop_token_ids(tokenizer.eos_token_id, stated.get("eos_token_id"))
     exported_by = None if export is None else export.get("algorithm")
-    return Source(
+    return ModelSource(
         named=named,
         weights=weights,
         adapter_settings=adapter,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from litpolicy.runtime.internals.torch_internals import layer_norm_backward, silu_backward
 from litpolicy.runtime.machine import products
-from litpolicy.runtime.torch_internals import layer_norm_backward, silu_backward
 
 from .four_bits import is_quantised, plain_weight
 

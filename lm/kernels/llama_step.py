@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .attention.decode import Step
+from .attention.decode import DecodingStep
 from .compiled import LANES, Linear, UnsuitedError, address, fields, has_compiler, is_worth_compiling, library
 from .fused import is_hooked, is_plain_lora
 
@@ -70,7 +70,7 @@ class LlamaStep:
         self._head = self._linear(model.get_output_embeddings())
         self._library = library()
 
-    def __call__(self, ids: Tensor, positions: Tensor, step: Step) -> Tensor:
+    def __call__(self, ids: Tensor, positions: Tensor, step: DecodingStep) -> Tensor:
         """Compute the logits after one more token in each row, and store its keys and values."""
         rows = len(ids)
         threads = torch.get_num_threads()

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from litpolicy.runtime.transformers_internals import functions_beside, replacing_functions
+from litpolicy.runtime.internals.transformers_internals import functions_beside, replacing_functions
 
-from .attention.decode import Step
+from .attention.decode import DecodingStep
 from .attention.tree import Tree
 from .segments import CHUNK, ROOT
 
@@ -45,10 +45,10 @@ SCANS = {
 
 
 @dataclass
-class Layout:
+class RecurrentLayout:
     """What a model's recurrent layers are running on. With None, they are the model's own."""
 
-    current: Tree | Step | None = None
+    current: Tree | DecodingStep | None = None
 
 
 def mixers(model: nn.Module) -> list[nn.Module]:
@@ -65,12 +65,12 @@ def mixing_calls(layer: nn.Module) -> int:
     return 1 + any(name.rpartition(".")[2] == "A_log" for name, _ in layer.named_parameters())
 
 
-def follow_layout(layer: nn.Module, layout: Layout) -> None:
+def follow_layout(layer: nn.Module, layout: RecurrentLayout) -> None:
     """Have a layer run on whatever the layout holds. `del layer.forward` undoes it."""
     layer.forward = partial(_forward, layer, layout)
 
 
-def _forward(layer: nn.Module, layout: Layout, *arguments: Any, **options: Any) -> Any:
+def _forward(layer: nn.Module, layout: RecurrentLayout, *arguments: Any, **options: Any) -> Any:
     current = layout.current
     if current is None:
         return type(layer).forward(layer, *arguments, **options)
@@ -107,7 +107,12 @@ def _convolve_tree(convolve: Function, tree: Tree, x: Tensor, weight: Tensor, *o
 
 
 def _convolve_step(
-    step: Step, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **options: Any
+    step: DecodingStep,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **options: Any,
 ) -> Tensor:
     """Convolve one token as a weighted sum, which takes a fraction of a convolution kernel's time."""
     from transformers.activations import ACT2FN
@@ -151,7 +156,7 @@ def _scan_tree(scan: Function, form: Scan, tree: Tree, *arguments: Any, **option
     return (whole, None) if form.returns_pair else whole
 
 
-def _scan_step(scan: Function, form: Scan, step: Step, *arguments: Any, **options: Any) -> Any:
+def _scan_step(scan: Function, form: Scan, step: DecodingStep, *arguments: Any, **options: Any) -> Any:
     output, last = _scan(scan, form, step.take_state(), 1, list(arguments), options)
     step.put_state(last)
     return (output, None) if form.returns_pair else output

@@ -13,7 +13,7 @@ from litpolicy.errors import listing, require
 from litpolicy.lm.hub.loading import LoadOptions, prepare_for_training
 from litpolicy.lm.hub.lora import is_adapter, using_peft
 from litpolicy.lm.hub.multimodal import auto_class
-from litpolicy.lm.hub.source import Source, loading
+from litpolicy.lm.hub.source import ModelSource, loading
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -43,7 +43,7 @@ class Blueprint:
         adapters: dict[str, PeftConfig] = getattr(model, "peft_config", {}) if is_adapter(model) else {}
         return cls(model.config, adapters.get("default"), kinds)
 
-    def build(self, source: Source, options: LoadOptions) -> "PreTrainedModel":
+    def build(self, source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
         """Make the model on the meta device, where it takes no memory."""
         config = copy.deepcopy(self.config)
         with loading(source.base), torch.device("meta"), warnings.catch_warnings(action="ignore"):

@@ -14,7 +14,7 @@ from litpolicy.lm.hub import quantisation
 from litpolicy.lm.hub.loading import embedding_shape, train_all_but
 from litpolicy.lm.hub.lora import add_adapter, lora_settings
 from litpolicy.lm.hub.multimodal import auto_class, towers
-from litpolicy.lm.hub.source import Source, loading
+from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.hub.structure import blocks
 from litpolicy.lm.kernels import llama_step
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
@@ -59,7 +59,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Job:
+class MemoryDemand:
     """What decides a job's memory, beside the model's shape."""
 
     workload: Workload
@@ -146,7 +146,7 @@ class Counts:
 class Estimator:
     """Estimates one job. It counts the weights on the meta device, where they take no memory."""
 
-    def __init__(self, source: Source, job: Job, available: int) -> None:
+    def __init__(self, source: ModelSource, job: MemoryDemand, available: int) -> None:
         self.job = job
         self.workload = job.workload
         self.available = available
@@ -269,7 +269,7 @@ def _with_target(tokens: Tokens) -> Tokens:
     return tokens if tokens.count else Tokens.of(tokens.ids, [0])
 
 
-def empty_model(source: Source, lora: Json | None) -> "PreTrainedModel":
+def empty_model(source: ModelSource, lora: Json | None) -> "PreTrainedModel":
     """Make a model and its adapter on the meta device, from the small files alone."""
     with loading(source.base), torch.device("meta"):
         config = copy.deepcopy(source.config)

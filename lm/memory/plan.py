@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from litpolicy.errors import UsageError
-from litpolicy.lm.hub.source import Source
+from litpolicy.lm.hub.source import ModelSource
 from litpolicy.runtime.machine.memory import WAYS_OUT, available_bytes, free_bytes
 from litpolicy.runtime.messages import Warnings, log
 
-from .estimate import USABLE, Estimator, Job, MemoryPlan
+from .estimate import USABLE, Estimator, MemoryDemand, MemoryPlan
 
 GPU_PASS = 4096
 CPU_PASS = 1024
@@ -26,7 +26,7 @@ class MemoryPlanner:
         processes: Those on this node, which share its main memory.
     """
 
-    def __init__(self, source: Source, job: Job, processes: int) -> None:
+    def __init__(self, source: ModelSource, job: MemoryDemand, processes: int) -> None:
         self.source = source
         self.job = job
         self.workload = job.workload
@@ -85,7 +85,7 @@ class MemoryPlanner:
             return f"Choose a smaller model, shorter rows or more memory. {WAYS_OUT}"
         return f"These would fit, fastest first: {'; '.join(list(found.values())[:5])}."
 
-    def _alternatives(self) -> Iterator[tuple[list[str], Job]]:
+    def _alternatives(self) -> Iterator[tuple[list[str], MemoryDemand]]:
         """Yield changed jobs, in the order of what they cost in speed."""
         job = self.job
         workload = job.workload

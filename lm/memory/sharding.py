@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions
-from litpolicy.lm.hub.source import Source
+from litpolicy.lm.hub.source import ModelSource
 from litpolicy.lm.hub.structure import blocks
 from litpolicy.runtime.machine import shards
 from litpolicy.runtime.machine.process import hand_back_freed_memory
@@ -28,7 +28,7 @@ class Recipe:
     """All that decides a sharded model, but for its numbers."""
 
     blueprint: Blueprint
-    source: Source
+    source: ModelSource
     options: LoadOptions
     device: torch.device
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.attention.decode import Layer, Pair, Step, grid
+from litpolicy.lm.kernels.attention.decode import DecodingStep, LayerCache, Pair, grid
 
 from .prefill import prefill, stem_length
 from .prefix_cache import PrefixCache
@@ -27,7 +27,7 @@ class Decoder:
         self.prompts = prompts
         self.counts = counts
         self.new_tokens = new_tokens
-        self.layers: list[Layer] = []
+        self.layers: list[LayerCache] = []
         self.states: list[Tensor] = []  # of recurrent layers, for each slot
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=engine.device)
         self._stem = stem_length(prompts)
@@ -39,7 +39,7 @@ class Decoder:
         """Run the prompts, and keep their keys and values. There is one row for each prompt."""
         found = prefill(self.engine, self.prompts, budget, cache)
         for stem, rest in zip(found.stems, found.rests, strict=True):
-            self.layers.append(Layer(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
+            self.layers.append(LayerCache(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
         self.states = found.states
         return found.logits
 
@@ -72,7 +72,9 @@ class Decoder:
         column, ids, owners, cell_of_row, row_of_cell = inputs.tensor_split([1, 1 + rows, 1 + 2 * rows, 1 + 3 * rows])
         lengths = self.lengths[owners]
         cells = row_of_cell.view(len(self.lengths), -1)
-        step = Step(self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells, self.states)
+        step = DecodingStep(
+            self.layers, column, self._column, False, self._stem, lengths, cell_of_row, cells, self.states
+        )
         return self.engine.decode(ids, lengths + column, step)
 
     def _room(self, like: Tensor) -> Tensor:

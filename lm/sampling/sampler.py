@@ -32,7 +32,7 @@ STEPS_PER_READ = 4  # on a GPU. Each read waits for the device, and a batch may 
 
 
 @dataclass(frozen=True)
-class Sampler:
+class BatchSampler:
     """Each answer is what its request would get alone, up to the rounding of the logits.
 
     Attributes:
@@ -52,7 +52,7 @@ class Sampler:
     grammar: Grammar | None = None
 
     @contextmanager
-    def for_turns(self) -> Iterator["Sampler"]:
+    def for_turns(self) -> Iterator["BatchSampler"]:
         """Yield a sampler whose calls go on from one another. The weights must not change meanwhile."""
         with self._decoding():
             yield replace(self, cache=PrefixCache(history_tokens(self.engine.config, self.engine.device)))
@@ -67,9 +67,9 @@ class Sampler:
             if isinstance(error, UsageError) or is_out_of_memory(error) or not self.engine.decodes:
                 raise
             if self.engine.compiles:
-                self.engine.close("compiles", error)
+                self.engine.disable("compiles", error)
             else:
-                self.engine.close("static_decoding" if self.engine.static_decoding else "decodes", error)
+                self.engine.disable("static_decoding" if self.engine.static_decoding else "decodes", error)
         return self(requests)
 
     @contextmanager

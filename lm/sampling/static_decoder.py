@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.attention.decode import Pair, Step, grid
+from litpolicy.lm.kernels.attention.decode import DecodingStep, Pair, grid
 from litpolicy.lm.kernels.attention.static_cache import Shape, power_of_two
 from litpolicy.runtime.machine.memory import is_out_of_memory
 
@@ -109,7 +109,7 @@ class StaticDecoder:
         sizes = [1, 1, 1, shape.rows, shape.rows, shape.prompts * self._cells]
         column, stem, last_position, lengths, cell_of_row, row_of_cell = layout.split(sizes)
         cells = row_of_cell.view(shape.prompts, self._cells)
-        step = Step(self._layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
+        step = DecodingStep(self._layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
         logits = self.engine.decode(ids, torch.minimum(lengths + column, last_position), step)
         return self.engine.static_cache.logits[: shape.rows].copy_(logits)
 
@@ -125,7 +125,7 @@ class StaticDecoder:
             logits = graphs.replay(key, self._ids, self._layout)
             if not (logits - expected).norm() > REPLAY_TOLERANCE * expected.norm():  # NaN is the sampler's to report
                 return logits
-            self.engine.close("replays", "a replay gives other logits")
+            self.engine.disable("replays", "a replay gives other logits")
         except Exception as error:  # whatever the driver makes of this model at this size
-            self.engine.close("replays", "they do not fit in memory" if is_out_of_memory(error) else error)
+            self.engine.disable("replays", "they do not fit in memory" if is_out_of_memory(error) else error)
         return self._forward(self._ids, self._layout)

@@ -13,8 +13,8 @@ from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.compiled import LANES, CompiledProduct
 from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
 from litpolicy.lm.kernels.llama_step import LlamaStep
+from litpolicy.runtime.internals.torch_internals import onednn_linear, onednn_packed
 from litpolicy.runtime.machine.products import has_onednn
-from litpolicy.runtime.torch_internals import onednn_linear, onednn_packed
 
 from .sizes import room_for_copies
 

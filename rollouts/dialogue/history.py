@@ -10,7 +10,7 @@ from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.types import Json, Messages
 
 
-class _Prefix(NamedTuple):
+class _RenderedPrefix(NamedTuple):
     """A text that the template has rendered, up to the end of a turn of the model's, and the ids that stand for it."""
 
     text: str
@@ -34,7 +34,7 @@ class History:
         self.ids = tokeniser.prompt(example)
         self._messages: Messages = []
         self._text = ""
-        self._prefixes: list[_Prefix] = []
+        self._prefixes: list[_RenderedPrefix] = []
         if self.is_chat:
             assert isinstance(example.prompt, list)
             self._messages = example.prompt
@@ -87,7 +87,7 @@ class History:
         is_unchanged = text.startswith(sampled) and self._is_followed_by_an_end(text[len(sampled) :])
         shown = sampled if is_unchanged else self._as_the_template_writes(message)
         if shown is not None:
-            self._prefixes.append(_Prefix(shown, self.ids + ids))
+            self._prefixes.append(_RenderedPrefix(shown, self.ids + ids))
 
     def _is_followed_by_an_end(self, rest: str) -> bool:
         """Whether nothing more of the turn comes, such as the closing tag of a call that was cut off."""

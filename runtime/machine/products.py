@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from litpolicy.runtime.torch_internals import has_onednn_linear, onednn_linear
+from litpolicy.runtime.internals.torch_internals import has_onednn_linear, onednn_linear
 
 LARGE = 1 << 16  # weights in a matrix from which either is worth a call into Python
 SLICE = 1 << 21  # numbers of a weight that oneDNN is given at once, since it copies them

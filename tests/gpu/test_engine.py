@@ -47,7 +47,7 @@ def test_replayed_decoding_gives_the_models_own_log_probs_as_answers_end(family,
         answers = sampler_for(engine, stop_ids=OFTEN, max_positions=20)(requests(shift))
         assert len({len(answer.ids) for answer in answers}) > 3
         assert_sampled_from_the_model(engine, requests(shift), answers)
-    assert (engine.replays, engine.closed) == (True, {})
+    assert (engine.replays, engine.disabled) == (True, {})
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
@@ -61,7 +61,7 @@ def test_a_graph_follows_the_weights_as_they_are_trained_or_replaced(lora):
         with torch.autocast("cuda", torch.bfloat16):
             answers = sampler_for(engine)(requests(generations=1))
             assert_sampled_from_the_model(engine, requests(generations=1), answers, tolerance=0.15)
-    assert engine.closed == {}
+    assert engine.disabled == {}
 
 
 @pytest.mark.parametrize("replays", [True, False])
@@ -94,7 +94,7 @@ def test_a_router_that_waits_for_the_device_decodes_without_graphs():
     engine = gpu_engine()
     engine.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * bool(output.abs().sum()))
     assert_sampled_from_the_model(engine, requests(), sampler_for(engine)(requests()))
-    assert list(engine.closed) == ["replays"]
+    assert list(engine.disabled) == ["replays"]
 
 
 def test_a_graph_that_gives_other_logits_on_a_new_shape_is_dropped():
@@ -107,7 +107,7 @@ def test_a_graph_that_gives_other_logits_on_a_new_shape_is_dropped():
 
     engine.model.model.layers[0].mlp.register_forward_hook(differs_when_captured)
     assert_sampled_from_the_model(engine, requests(), sampler_for(engine)(requests()))
-    assert engine.closed == {"replays": "Decoding is not replayed as CUDA graphs: a replay gives other logits."}
+    assert engine.disabled == {"replays": "Decoding is not replayed as CUDA graphs: a replay gives other logits."}
 
 
 def test_a_decoder_that_fails_on_many_rows_gives_way_to_generate():
@@ -119,7 +119,7 @@ def test_a_decoder_that_fails_on_many_rows_gives_way_to_generate():
 
     engine.model.register_forward_pre_hook(fails, with_kwargs=True)
     assert_sampled_from_the_model(engine, requests(), sampler_for(engine)(requests()))
-    assert "invalid configuration argument" in engine.closed["decodes"]
+    assert "invalid configuration argument" in engine.disabled["decodes"]
 
 
 @pytest.mark.parametrize("fault", [None, "forward", "backward", "wrong", "second layer"])
@@ -142,7 +142,7 @@ def test_flex_attention_gives_the_plain_gradient_or_gives_way(monkeypatch, fault
 
     monkeypatch.setattr(flex, "_kernel", lambda device_type: faulty)
     torch.testing.assert_close(gradient(engine), expected, rtol=1e-2, atol=1e-4)
-    assert list(engine.closed) == (["flex"] if fault else [])
+    assert list(engine.disabled) == (["flex"] if fault else [])
     assert calls
 
 
@@ -157,7 +157,7 @@ def test_later_turns_run_only_what_is_new_and_draw_what_they_would_without_the_c
     embeddings.register_forward_pre_hook(lambda _, inputs: prefilled.append(inputs[0].numel() * (len(inputs[0]) == 1)))
     with sampler.for_turns() as sample:
         played = converse(sample)
-    assert engine.closed == {}
+    assert engine.disabled == {}
     for (_, found), (_, plain) in zip(played, expected, strict=True):
         assert found.ids == plain.ids
         assert found.log_probs == pytest.approx(plain.log_probs, abs=1e-3)

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import GRPO, SFT
 from litpolicy.lm.hub.source import find_source
-from litpolicy.lm.memory.estimate import Job, Workload
+from litpolicy.lm.memory.estimate import MemoryDemand, Workload
 from litpolicy.lm.memory.plan import MemoryPlanner
 from litpolicy.runtime.messages import Warnings
 from support.gpus import GPU
@@ -51,7 +51,7 @@ def test_the_large_recipes_fit_their_cards_by_the_plan(simulated, config, memory
     is_sharded = settings["trainer"].get("strategy") == "fsdp"
     workload = Workload(torch.device("cuda"), torch.bfloat16, 16, 1, 4096 if is_sharded else 656)
     workload = replace(workload, shards=settings["trainer"]["devices"], samples_in_updates=not is_sharded)
-    job = Job(workload, model.get("lora"), model["gradient_checkpointing"], None, "quantization" in model)
+    job = MemoryDemand(workload, model.get("lora"), model["gradient_checkpointing"], None, "quantization" in model)
     plan = MemoryPlanner(find_source("7b"), job, 1).choose(Warnings())
     assert plan.fits
     assert plan.budget == 4096

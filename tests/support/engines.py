@@ -10,7 +10,7 @@ from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Request, Stops
-from litpolicy.lm.sampling.sampler import Sampler
+from litpolicy.lm.sampling.sampler import BatchSampler
 from litpolicy.lm.self_check import self_check
 from litpolicy.lm.tokenising import Tokeniser
 from support.models import VOCABULARY, save_model, tokenizer
@@ -37,7 +37,7 @@ def stock(engine):
 
 def sampler_for(engine, new_tokens=12, stop_ids=(), stop_strings=(), budget=1000, max_positions=None, **sampling):
     stops = Stops(new_tokens, list(stop_ids), list(stop_strings))
-    return Sampler(engine, Tokeniser(tokenizer(), [0]), stops, Sampling(**sampling), budget, max_positions)
+    return BatchSampler(engine, Tokeniser(tokenizer(), [0]), stops, Sampling(**sampling), budget, max_positions)
 
 
 def converse(sample, rewrite=False):

@@ -16,9 +16,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from litpolicy.command_line.parsing.jsonargparse_internals import keys_of, prefer_whole_numbers
 from litpolicy.datamodules import MarketData
 from litpolicy.lightning_modules import IQL
-from litpolicy.lightning_modules.core import lightning_internals
 from litpolicy.lm.hub.lora import is_recurrent
-from litpolicy.runtime import torch_internals, transformers_internals
+from litpolicy.runtime.internals import lightning_internals, torch_internals, transformers_internals
 from support.engines import engine_for
 from support.models import config, save_model
 from support.running import QUIET

@@ -11,7 +11,7 @@ from litpolicy.data.readers.files import DATA_FILES
 from litpolicy.data.readers.sources import named_split
 from litpolicy.data.splits import SPLITS, TRAIN, UNSTATED, assign_splits
 from litpolicy.data.text.paths import Source
-from litpolicy.data.text.prompts import Prompts
+from litpolicy.data.text.prompts import PromptKeys
 from litpolicy.data.text.stored import StoredRows
 from litpolicy.errors import require
 from litpolicy.runtime.storage.migrations import FirstSplits
@@ -54,7 +54,7 @@ class Selection:
     def __init__(
         self,
         rows: StoredRows,
-        prompts: Prompts,
+        prompts: PromptKeys,
         sources: list[Source],
         settings: SplitSettings,
         inherited: PromptRecord,

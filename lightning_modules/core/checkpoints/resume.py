@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from litpolicy.errors import require
-from litpolicy.lightning_modules.core.lightning_internals import write_loop_state
+from litpolicy.runtime.internals.lightning_internals import write_loop_state
 from litpolicy.runtime.types import Checkpoint, Json
 
 READERS_VERSION = 3  # raised whenever a release reads some file in another way than the one before

@@ -60,10 +60,10 @@ def pair_pieces(rows: Sequence[Row], lm: LanguageModel) -> list[PairPiece]:
         sequences += [tokens if tokens.count else Tokens.of(tokens.ids, [0]) for tokens in row.sequences]
         for pair in row.pairs:
             waiting.setdefault(moved[pair.chosen[0]], []).append((row.number, _renumbered(pair, moved)))
-    families = [[*pair.chosen, *pair.rejected] for group in waiting.values() for _, pair in group]
+    bundles = [[*pair.chosen, *pair.rejected] for group in waiting.values() for _, pair in group]
 
     pieces = []
-    for inputs in lm.passes(sequences, families):
+    for inputs in lm.passes(sequences, bundles):
         places = {index: place for place, index in enumerate(inputs.sequences)}
         taken = []
         for index in inputs.sequences:

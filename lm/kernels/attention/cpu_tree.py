@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from litpolicy.runtime.torch_internals import cpu_attention, cpu_attention_backward
+from litpolicy.runtime.internals.torch_internals import cpu_attention, cpu_attention_backward
 
 
 class Block(NamedTuple):

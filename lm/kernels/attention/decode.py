@@ -15,7 +15,7 @@ Pair = tuple[Tensor, Tensor]  # keys, in fp32 because bf16 scores are too coarse
 
 
 @dataclass
-class Layer:
+class LayerCache:
     """One attention layer's memory."""
 
     stem: Pair  # (heads, stem length, size)
@@ -24,10 +24,10 @@ class Layer:
 
 
 @dataclass
-class Step:
+class DecodingStep:
     """One decoding step's layout. A prompt's rows meet its keys in a grid of (prompts, rows of the busiest one)."""
 
-    layers: list[Layer]
+    layers: list[LayerCache]
     column: Tensor  # (1,): where in `own` this step writes
     width: int  # how much of `own` is read
     padded: bool  # whether that goes beyond what is written, or the stem's store beyond the stem
@@ -66,7 +66,7 @@ class Step:
 
 
 def grid(owners: list[int], prompts: int, cells: int) -> tuple[list[int], list[int]]:
-    """Compute `Step`'s `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
+    """Compute `DecodingStep`'s `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
     cell_of_row = []
     row_of_cell = [0] * (prompts * cells)
     used = Counter[int]()
@@ -84,7 +84,7 @@ def decode_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    step: Step,
+    step: DecodingStep,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -121,7 +121,7 @@ def _by_stem(left: Tensor, right: Tensor) -> Tensor:
     return left.transpose(0, 1).flatten(1, 2).bmm(right).view(heads, rows, repeats, right.shape[-1]).transpose(0, 1)
 
 
-def _by_rest(left: Tensor, right: Tensor, step: Step) -> Tensor:
+def _by_rest(left: Tensor, right: Tensor, step: DecodingStep) -> Tensor:
     """Multiply (rows, heads, r, a) by (prompts, heads, a, b), in one product for each prompt's rows."""
     grid = left[step.row_of_cell].transpose(1, 2)  # (prompts, heads, cells, r, a)
     product: Tensor = (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from litpolicy.runtime.internals.torch_internals import recompile_limit
 from litpolicy.runtime.machine.memory import is_out_of_memory
-from litpolicy.runtime.torch_internals import recompile_limit
 
 BLOCK = 128
 CHECKED_QUERIES = 192  # spread over the row: plain attention for all would take the row's length squared

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from litpolicy.runtime.machine.graphs import Graphs
 
-from .decode import Layer, Pair
+from .decode import LayerCache, Pair
 
 MAX_ROWS = 256  # bounds the logits
 SHORTEST_PROMPT_PART = 64
@@ -78,12 +78,12 @@ class StaticCache:
         self.logits = logits.new_zeros(MAX_ROWS, logits.shape[1])
         self._made_for = model_state
 
-    def layers(self, shape: Shape) -> list[Layer]:
+    def layers(self, shape: Shape) -> list[LayerCache]:
         """View the memory as a cache of this shape. A row's place does not depend on the number of rows."""
         layers = []
         for keys, values in self._blocks:
             stem, rest, own = zip(_parts(keys, shape), _parts(values, shape), strict=True)
-            layers.append(Layer(stem, rest, own))
+            layers.append(LayerCache(stem, rest, own))
         return layers
 
     def clear(self) -> None:

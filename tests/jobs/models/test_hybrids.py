@@ -55,7 +55,7 @@ def test_the_draws_are_those_of_the_plain_sampler_however_they_are_batched(famil
     fast = draws()
     assert draws(budget=3) == fast
     assert engine.decodes
-    engine.close("packs", "to compare")
+    engine.disable("packs", "to compare")
     assert draws() == fast
 
 

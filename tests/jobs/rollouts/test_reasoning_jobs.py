@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from litpolicy.lm.sampling.batch import DecodingBatch
-from litpolicy.lm.sampling.sampler import Sampler
+from litpolicy.lm.sampling.sampler import BatchSampler
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, fit, report
 from support.templates import stock_tokenizer
@@ -36,7 +36,7 @@ def model_with(template, **attributes):
 @pytest.fixture
 def always_writes(monkeypatch):
     """Make every answer the same text, which no random model would write."""
-    own = Sampler._answer
+    own = BatchSampler._answer
 
     def arrange(text):
         def answer(sampler, batch: DecodingBatch, index):
@@ -44,7 +44,7 @@ def always_writes(monkeypatch):
             batch.log_probs[index] = [-1.0] * len(batch.ids[index])
             return own(sampler, batch, index)
 
-        monkeypatch.setattr(Sampler, "_answer", answer)
+        monkeypatch.setattr(BatchSampler, "_answer", answer)
 
     return arrange
 

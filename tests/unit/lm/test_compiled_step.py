@@ -53,7 +53,7 @@ def test_it_draws_what_the_plain_sampler_does_with_the_model_s_own_log_probabili
         logits = plain(torch.tensor([request.prompt + answer.ids])).logits[0, len(request.prompt) - 1 : -1]
         expected = logits.log_softmax(-1).gather(1, torch.tensor(answer.ids)[:, None])[:, 0]
         assert answer.log_probs == pytest.approx(expected.tolist(), abs=2e-5)
-    engine.close("decodes", "to compare")
+    engine.disable("decodes", "to compare")
     plainly = sampler_for(engine, stop_ids=range(0, VOCABULARY, 19))(asked[:21])
     assert [answer.ids for answer in plainly] == [answer.ids for answer in answers[:21]]
 
@@ -80,7 +80,7 @@ def test_an_episode_s_turns_go_on_from_the_keys_that_it_stored():
     with sampler_for(engine, new_tokens=4).for_turns() as sample:
         found = [answer.ids for _, answer in converse(sample)]
     assert (engine.compiles, engine.continues) == (True, True)
-    engine.close("compiles", "to compare")
+    engine.disable("compiles", "to compare")
     assert found == [answer.ids for _, answer in converse(sampler_for(engine, new_tokens=4))]
 
 

@@ -114,7 +114,7 @@ def test_an_answer_is_the_same_alone_in_any_batch_and_on_any_path(family, seed):
     engine.static_decoding = True  # as on a GPU, but for the graphs
     assert together == ids(sampler_for(engine, **settings)(asked))
     assert together == ids(sampler_for(engine, budget=30, **settings)(asked))
-    assert engine.closed == {}
+    assert engine.disabled == {}
     engine.decodes = False
     assert together == ids(sampler_for(engine, **settings)(asked))
 

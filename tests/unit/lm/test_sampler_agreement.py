@@ -96,6 +96,6 @@ def test_the_trainer_agrees_with_the_sampler_across_a_long_ropes_switch():
 def test_a_short_answer_is_scored_alike_beside_one_that_is_past_the_switch():
     engine, _ = engine_for("phi3", long_rope(19))
     pair = [Tokens.of(range(10, 20), range(30, 30 + length)) for length in (3, 15)]
-    (together,) = engine.family_passes(pair, [[0, 1]], 1000)
+    (together,) = engine.bundled_passes(pair, [[0, 1]], 1000)
     alone = [engine.score(engine.passes([pair[index]], 1000)[0]).log_probs for index in together.sequences]
     torch.testing.assert_close(engine.score(together).log_probs, torch.cat(alone), rtol=0, atol=1e-5)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from litpolicy.lm.packing import Tokens, family_passes
+from litpolicy.lm.packing import Tokens, bundled_passes
 from litpolicy.lm.sampling import sampler as sampler_module
 from litpolicy.lm.self_check import check_continuing
 from support.engines import converse, engine_for, sampler_for, stock
@@ -69,7 +69,7 @@ def test_passes_keep_families_whole_and_within_the_budget(packed):
             families.append(range(len(batch), len(batch) + size))
             batch += [Tokens.of(rng.choices([1, 2], k=rng.randint(1, 9)), [3, 4]) for _ in range(size)]
         budget = rng.randint(1, 60)
-        passes = list(family_passes(batch, families, budget, packed=packed))
+        passes = list(bundled_passes(batch, families, budget, packed=packed))
         assert sorted(index for inputs in passes for index in inputs.sequences) == list(range(len(batch)))
         for inputs in passes:
             inside = [family for family in families if family[0] in inputs.sequences]

@@ -1,0 +1,1 @@
+"""Other libraries' private parts, each library behind one module."""
