@@ -14,7 +14,7 @@ from .splits import TRAIN
 RowRecord = dict[str, Tensor]  # what a DataModule knows one training split by, when it meets those rows again
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TrainedRows:
     """A record of each training split that some weights have seen, by its fingerprint. Only checkpoints hold it.
 
@@ -26,10 +26,19 @@ class TrainedRows:
     earlier: dict[str, RowRecord] = field(default_factory=dict)
     own: dict[str, RowRecord] = field(default_factory=dict)
 
+    def __eq__(self, other: object) -> bool:
+        """Compare by fingerprints, each of which stands for its record."""
+        if not isinstance(other, TrainedRows):
+            return NotImplemented
+        return self.earlier.keys() == other.earlier.keys() and self.own.keys() == other.own.keys()
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.earlier), frozenset(self.own)))
+
     @property
-    def fingerprints(self) -> tuple[set[str], set[str]]:
-        """What tells two of these apart."""
-        return set(self.earlier), set(self.own)
+    def all(self) -> dict[str, RowRecord]:
+        """The records of the earlier runs and of this one."""
+        return self.earlier | self.own
 
     def kept_out_of(
         self,

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from litpolicy.data.account import Account
 from litpolicy.data.decisions import Act, AllActions, Evaluation, Spaces, Statistics, Transitions
-from litpolicy.data.readers.files import column_key
+from litpolicy.data.offline_splits import Holdout, OfflineSplits
+from litpolicy.data.readers.files import FileOptions, column_key
 from litpolicy.data.readers.sources import require_one_path
 from litpolicy.data.splits import SPLITS
 from litpolicy.data.trained_rows import RowRecord
@@ -37,7 +38,180 @@ from .base import Data
 from .offline import OfflineData
 
 
-class MarketData(OfflineData):
+class MarketSplits(OfflineSplits[PreparedMarket]):
+    """A market's periods, and the behaviour policy's log of each."""
+
+    def __init__(
+        self,
+        settings: MarketSettings,
+        options: FileOptions,
+        holdout: Holdout,
+        schema: Schema | None,
+        *,
+        all_actions: bool,
+        is_trained_on: bool,
+    ) -> None:
+        super().__init__(holdout, schema)
+        self.settings = settings
+        self.all_actions = all_actions
+        self._options = options
+        self._schema = schema
+        self._is_trained_on = is_trained_on
+        self._logs: dict[str, MarketLog] = {}
+
+    def read(self) -> PreparedMarket:
+        """Read, check and split the market."""
+        prepared = prepare_market(self.settings, self._schema, self._options, self.holdout.trained_rows)
+        if not self._is_trained_on:
+            prepared.reading.warn(self._options.warnings)
+        return prepared
+
+    @property
+    def schema(self) -> Schema:
+        """How tables are read: as by the trained policy, if there is one."""
+        return self._schema or self.prepared.schema
+
+    def record_training_rows(self) -> RowRecord:
+        """Record the training period."""
+        return record_rows(self.prepared.market, self.prepared.splits["train"])
+
+    def behaviour_log(self, split: str) -> MarketLog:
+        """Return a split's transitions. The behaviour policy trades its episodes when they are first needed."""
+        prepared = self.prepared
+        settings = self.settings
+        if split not in self._logs:
+            trader = behaviour(
+                settings.rules, settings.behavioral_temperature, derive_seed(settings.seed, SPLITS.index(split))
+            )
+            episodes = (
+                (
+                    rows,
+                    simulate(prepared.market, settings.rules, rows, prepared.ready, trader, settings.restart_drawdown),
+                )
+                for rows in progress(prepared.episodes.get(split, ()), f"Simulating {split}", "episode")
+            )
+            others = partial(situations, prepared.market, settings.rules) if self.all_actions else None
+            self._logs[split] = MarketLog.of(episodes, others)
+        return self._logs[split]
+
+    def size(self, split: str) -> int:
+        """Count a split's transitions, without simulating them."""
+        return sum(len(episode) - 1 for episode in self.prepared.episodes.get(split, ()))
+
+    def fetch(self, split: str, indices: Tensor) -> Transitions:
+        """Gather a batch on the device of the indices."""
+        return self._log_on(indices.device, split).gather(self.prepared.states, indices)
+
+    @property
+    def knows_all_actions(self) -> bool:
+        """Whether to learn from what every action would have paid."""
+        return self.all_actions
+
+    def fetch_all_actions(self, split: str, indices: Tensor, *, next_states: bool = True) -> AllActions:
+        """Gather a batch with the result of every action."""
+        log = self._log_on(indices.device, split)
+        return log.gather_all_actions(self.prepared.states, self.settings.rules, indices, next_states=next_states)
+
+    def _log_on(self, device: torch.device, split: str) -> MarketLog:
+        log = self.behaviour_log(split)
+        if log.row.device != device:
+            log = log.to(device)
+            self._logs[split] = log
+            self.prepared.states.to(device)
+        return log
+
+    def past_inputs(self) -> list[bool]:
+        """Flag the history in a state, apart from its latest values."""
+        return self.schema.layout.is_past
+
+    def distinct_rows(self) -> int:
+        """Count the training decisions once each, though episodes overlap."""
+        rows = self.prepared.splits["train"]
+        return int(self.prepared.ready[rows.start : rows.stop].sum())
+
+    def spaces(self) -> Spaces:
+        """Name the numbers of a state, and the actions."""
+        actions = [f"{side}_{stake:g}" if stake else side for side, stake in self.settings.rules.actions]
+        return Spaces(self.schema.layout.names, actions)
+
+    def statistics(self) -> Statistics:
+        """Measure the states and rewards of the training rows."""
+        prepared = self.prepared
+        log = self.behaviour_log("train")
+        mean, std = prepared.states.moments(prepared.splits["train"].stop, log.account)
+        reward = log.reward.cpu().numpy().astype(np.float64)
+        lengths = [len(episode) - 1 for episode in prepared.episodes["train"]]
+        returns = np.add.reduceat(reward, np.cumsum([0, *lengths[:-1]]))
+        return Statistics(
+            mean,
+            std,
+            reward_mean=float(reward.mean()),
+            reward_std=float(reward.std()),
+            reward_max=float(np.abs(reward).max()),
+            return_range=float(np.ptp(returns)),
+        )
+
+    def scored_rows(self, split: str, policy: Act, share: float, device: torch.device) -> pd.DataFrame:
+        """Make a table of the split's rows, each with the trade that the policy makes there, if any."""
+        return decisions(self.prepared, self.settings, split, policy, share)
+
+    def account(self) -> Account | None:
+        """Tell what became of the table's rows. A generated market has no table."""
+        return None if self.settings.path is None else self.prepared.account
+
+    def introduce(self) -> None:
+        """Say what the table holds."""
+        facts = self.describe()
+        counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
+        say = messages.log.info
+        say(f"Data: {facts['source']}, {facts['markets']:,} markets")
+        say(f"  calendar: {wording.calendar(self.prepared.market)}")
+        say(f"  transitions: {counts}; state size {facts['state_size']}")
+        say(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
+        say(f"  known once resolved: {listing(facts['known_once_resolved'])}")
+        say(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
+
+    def describe(self) -> Json:
+        """Return the counts, periods and columns for the report."""
+        prepared = self.prepared
+        market = prepared.market
+        log = self.behaviour_log("train")
+        spaces = self.spaces()
+        digest = hashlib.sha256()
+        for tensor in (log.row, log.action, log.reward, prepared.states.known, prepared.states.past):
+            digest.update(tensor.cpu().numpy().tobytes())
+        shares = torch.bincount(log.action, minlength=len(spaces.actions)) / len(log)
+        splits = {
+            split: {
+                "rows": len(rows),
+                "transitions": self.size(split),
+                "from": pd.Timestamp(market.time[rows[0]], tz="UTC").isoformat(),
+                "to": pd.Timestamp(market.time[rows[-1]], tz="UTC").isoformat(),
+            }
+            for split, rows in prepared.splits.items()
+        }
+        return {
+            "source": self.settings.path or f"a generated market with a planted edge of {self.settings.planted_edge:g}",
+            "generated": self.settings.path is None,
+            "fingerprint": digest.hexdigest()[:16],
+            "rows": len(market),
+            "markets": len(market.last_row),
+            "step_seconds": market.step / 1e9,
+            "markets_per_year": market.periods_per_year,
+            "has_closures": bool(market.closures),
+            "gaps": int(market.after_gap.sum()),
+            "assumed_ask": prepared.schema.assumed_ask,
+            "known_at_decision": list(prepared.schema.layout.known),
+            "known_once_resolved": list(prepared.schema.layout.past),
+            "state_size": len(spaces.observations),
+            "splits": splits,
+            "action_distribution": dict(zip(spaces.actions, shares.tolist(), strict=True)),
+            "positive_reward_share": float((log.reward > 0).float().mean()),
+        }
+
+
+class MarketData(OfflineData[MarketSplits]):
     """Up/down markets or OHLCV bars, traded by a behaviour policy in a simulator with fees.
 
     Args:
@@ -160,10 +334,6 @@ class MarketData(OfflineData):
             planted_edge=planted_edge,
             seed=self.seed,
         )
-        self._given_settings = self.settings
-        self._is_trained_on = False
-        self._trained_schema: Schema | None = None
-        self._logs: dict[str, MarketLog] = {}
         self._test_backtests: dict[str, Backtest] = {}  # by trader
         self._earlier_backtests: list[dict[str, Backtest]] = []  # the same for each earlier fold
         self._suspects: dict[str, str] = {}  # the columns that may leak, each with the reason
@@ -171,129 +341,47 @@ class MarketData(OfflineData):
 
     # The transitions
 
-    def setup(self, stage: str) -> None:
-        """Note whether a policy is trained on this table, and if so read it."""
-        self._is_trained_on |= stage == "fit"
-        super().setup(stage)
-
-    def split_anew(self) -> None:
-        """Take up the fractions of the command at hand. A table that is scored whole has no folds."""
-        fractions = self.fractions
-        settings = self._given_settings
+    def make_splits(self, holdout: Holdout) -> MarketSplits:
+        """Split the table by time. One that is scored whole has no folds."""
+        settings = self.settings
+        fractions = holdout.fractions
         if (fractions["val"], fractions["test"]) != (settings.val_fraction, settings.test_fraction):
             settings = replace(
                 settings, val_fraction=fractions["val"], test_fraction=fractions["test"], folds=1, fold=None
             )
-        if settings != self.settings:
-            self.settings = settings
-            self.forget_splits()
+        return MarketSplits(
+            settings,
+            self.file_options,
+            holdout,
+            self.trained_schema,
+            all_actions=self.all_actions,
+            is_trained_on=self._is_trained_on,
+        )
 
-    def forget_splits(self) -> None:
-        """Have the market read and split again when it is next needed."""
-        self._logs.clear()
-        vars(self).pop("prepared", None)
-
-    def record_training_rows(self) -> RowRecord:
-        """Record the training period."""
-        return record_rows(self.prepared.market, self.prepared.splits["train"])
-
-    @cached_property
+    @property
     def prepared(self) -> PreparedMarket:
         """The market, read and split when it is first needed."""
-        prepared = prepare_market(self.settings, self._trained_schema, self.file_options, self.trained_rows)
-        if not self._is_trained_on:
-            prepared.reading.warn(self.warnings)
-        return prepared
+        return self.splits.prepared
 
     @property
     def schema(self) -> Schema:
         """How tables are read: as by the trained policy, if there is one."""
-        return self._trained_schema or self.prepared.schema
-
-    def behaviour_log(self, split: str) -> MarketLog:
-        """Return a split's transitions. The behaviour policy trades its episodes when they are first needed."""
-        prepared = self.prepared
-        settings = self.settings
-        if split not in self._logs:
-            trader = behaviour(self.rules, settings.behavioral_temperature, derive_seed(self.seed, SPLITS.index(split)))
-            episodes = (
-                (rows, simulate(prepared.market, self.rules, rows, prepared.ready, trader, settings.restart_drawdown))
-                for rows in progress(prepared.episodes.get(split, ()), f"Simulating {split}", "episode")
-            )
-            others = partial(situations, prepared.market, self.rules) if self.all_actions else None
-            self._logs[split] = MarketLog.of(episodes, others)
-        return self._logs[split]
-
-    def size(self, split: str) -> int:
-        """Count a split's transitions, without simulating them."""
-        return sum(len(episode) - 1 for episode in self.prepared.episodes.get(split, ()))
-
-    def fetch(self, split: str, indices: Tensor) -> Transitions:
-        """Gather a batch on the training device."""
-        return self._log_on_device(split).gather(self.prepared.states, indices)
-
-    @property
-    def knows_all_actions(self) -> bool:
-        """Whether to learn from what every action would have paid."""
-        return self.all_actions
-
-    def fetch_all_actions(self, split: str, indices: Tensor) -> AllActions:
-        """Gather a batch with the result of every action."""
-        log = self._log_on_device(split)
-        return log.gather_all_actions(self.prepared.states, self.rules, indices, next_states=self.gives_next_states)
-
-    def _log_on_device(self, split: str) -> MarketLog:
-        log = self.behaviour_log(split)
-        if log.row.device != self.device:
-            log = log.to(self.device)
-            self._logs[split] = log
-            self.prepared.states.to(self.device)
-        return log
-
-    def past_inputs(self) -> list[bool]:
-        """Flag the history in a state, apart from its latest values."""
-        return self.schema.layout.is_past
-
-    def distinct_rows(self) -> int:
-        """Count the training decisions once each, though episodes overlap."""
-        rows = self.prepared.splits["train"]
-        return int(self.prepared.ready[rows.start : rows.stop].sum())
-
-    def spaces(self) -> Spaces:
-        """Name the numbers of a state, and the actions."""
-        actions = [f"{side}_{stake:g}" if stake else side for side, stake in self.rules.actions]
-        return Spaces(self.schema.layout.names, actions)
-
-    def statistics(self) -> Statistics:
-        """Measure the states and rewards of the training rows."""
-        prepared = self.prepared
-        log = self.behaviour_log("train")
-        mean, std = prepared.states.moments(prepared.splits["train"].stop, log.account)
-        reward = log.reward.cpu().numpy().astype(np.float64)
-        lengths = [len(episode) - 1 for episode in prepared.episodes["train"]]
-        returns = np.add.reduceat(reward, np.cumsum([0, *lengths[:-1]]))
-        return Statistics(
-            mean,
-            std,
-            reward_mean=float(reward.mean()),
-            reward_std=float(reward.std()),
-            reward_max=float(np.abs(reward).max()),
-            return_range=float(np.ptp(returns)),
-        )
+        return self.splits.schema
 
     # Running a policy
 
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
         """Backtest a policy. On the test split, add the baselines and the verdict."""
-        backtests = run_backtests(self.prepared, self.settings, split, {"policy": policy, **baselines}, share)
+        settings = self.splits.settings
+        backtests = run_backtests(self.prepared, settings, split, {"policy": policy, **baselines}, share)
         if split == "test":
             self._test_backtests = backtests
             has_gained = backtests["policy"].metrics["log_return"] > 0
-            self._suspects = suspect_columns(self.prepared, self.settings, policy) if has_gained else {}
+            self._suspects = suspect_columns(self.prepared, settings, policy) if has_gained else {}
             leaks = self._earlier_suspects | self._suspects
-            return pooled_test([*self._earlier_backtests, backtests], leaks, self.prepared, self.settings)
+            return pooled_test([*self._earlier_backtests, backtests], leaks, self.prepared, settings)
         result = backtests["policy"]
-        metrics = scores(result, self.prepared, self.settings)
+        metrics = scores(result, self.prepared, settings)
         if self.evidence_level is None:
             return Evaluation(metrics)
         return Evaluation({**metrics, "evidence": evidence.t_statistic(result)})
@@ -329,10 +417,6 @@ class MarketData(OfflineData):
         if earlier._test_backtests:
             self._earlier_backtests.append(earlier._test_backtests)
             self._earlier_suspects |= earlier._suspects
-
-    def scored_rows(self, split: str, policy: Act, share: float) -> pd.DataFrame:
-        """Make a table of the split's rows, each with the trade that the policy makes there, if any."""
-        return decisions(self.prepared, self.settings, split, policy, share)
 
     def decide(self, policy: Act) -> pd.DataFrame:
         """Run one account through the table. A row that cannot be acted on stays out, and says why."""
@@ -374,61 +458,6 @@ class MarketData(OfflineData):
         """State the test's verdict, and what the policy looks at."""
         return wording.remarks(outcome)
 
-    def account(self) -> Account | None:
-        """Tell what became of the table's rows. A generated market has no table."""
-        return None if self.path is None else self.prepared.account
-
-    def introduce(self) -> None:
-        """Say what the table holds."""
-        facts = self.describe()
-        counts = ", ".join(f"{split} {part['transitions']:,}" for split, part in facts["splits"].items())
-        shares = ", ".join(f"{name} {share:.0%}" for name, share in facts["action_distribution"].items())
-        say = messages.log.info
-        say(f"Data: {facts['source']}, {facts['markets']:,} markets")
-        say(f"  calendar: {wording.calendar(self.prepared.market)}")
-        say(f"  transitions: {counts}; state size {facts['state_size']}")
-        say(f"  known at the decision: {listing(facts['known_at_decision']) or 'nothing'}")
-        say(f"  known once resolved: {listing(facts['known_once_resolved'])}")
-        say(f"  logged actions: {shares}; positive rewards {facts['positive_reward_share']:.0%}")
-
-    def describe(self) -> Json:
-        """Return the counts, periods and columns for the report."""
-        prepared = self.prepared
-        market = prepared.market
-        log = self.behaviour_log("train")
-        spaces = self.spaces()
-        digest = hashlib.sha256()
-        for tensor in (log.row, log.action, log.reward, prepared.states.known, prepared.states.past):
-            digest.update(tensor.cpu().numpy().tobytes())
-        shares = torch.bincount(log.action, minlength=len(spaces.actions)) / len(log)
-        splits = {
-            split: {
-                "rows": len(rows),
-                "transitions": self.size(split),
-                "from": pd.Timestamp(market.time[rows[0]], tz="UTC").isoformat(),
-                "to": pd.Timestamp(market.time[rows[-1]], tz="UTC").isoformat(),
-            }
-            for split, rows in prepared.splits.items()
-        }
-        return {
-            "source": self.path or f"a generated market with a planted edge of {self.settings.planted_edge:g}",
-            "generated": self.path is None,
-            "fingerprint": digest.hexdigest()[:16],
-            "rows": len(market),
-            "markets": len(market.last_row),
-            "step_seconds": market.step / 1e9,
-            "markets_per_year": market.periods_per_year,
-            "has_closures": bool(market.closures),
-            "gaps": int(market.after_gap.sum()),
-            "assumed_ask": prepared.schema.assumed_ask,
-            "known_at_decision": list(prepared.schema.layout.known),
-            "known_once_resolved": list(prepared.schema.layout.past),
-            "state_size": len(spaces.observations),
-            "splits": splits,
-            "action_distribution": dict(zip(spaces.actions, shares.tolist(), strict=True)),
-            "positive_reward_share": float((log.reward > 0).float().mean()),
-        }
-
     # Checkpoints
 
     def state_dict(self) -> Json:
@@ -436,20 +465,19 @@ class MarketData(OfflineData):
         return {"schema": self.schema.as_dict()}
 
     def load_state_dict(self, state_dict: Json) -> None:
-        """Adopt a trained policy's way of reading tables, and forget whatever was read in another way."""
-        self._trained_schema = Schema.from_dict(state_dict["schema"])
-        if self._is_trained_on and self._trained_schema.closures is None:
+        """Adopt a trained policy's way of reading tables."""
+        schema = Schema.from_dict(state_dict["schema"])
+        if self._is_trained_on and schema.closures is None:
             # Training goes on with the rows as they are read now, which the data's fingerprint was checked against.
-            self._trained_schema = replace(self._trained_schema, closures=self.prepared.market.closures)
-        layout = self._trained_schema.layout
+            schema = replace(schema, closures=self.prepared.market.closures)
+        layout = schema.layout
         if layout.fee:  # the costs are those of the venue as it is now
-            self._trained_schema = replace(self._trained_schema, layout=replace(layout, fee=self.settings.shown_fee))
+            schema = replace(schema, layout=replace(layout, fee=self.settings.shown_fee))
         length = layout.history_length
         require(
             length == self.settings.history_length, f"The checkpoint was trained with data.history_length={length}."
         )
-        if "prepared" in vars(self) and self.prepared.schema != self._trained_schema:
-            self.forget_splits()
+        self.trained_schema = schema
 
 
 def _column_keys(names: list[str] | None) -> list[str] | None:

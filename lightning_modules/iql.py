@@ -153,8 +153,8 @@ class IQL(OfflineAlgorithm):
         self._critic_weights: list[Tensor] = [*self.q.parameters(), *self.value.parameters()]
         self._all_weights = self.trained_parameters()
         if self.sparsity:
-            share = rows_per_update(self.trainer, self.data.batch_size) / self.data.distinct_rows()
-            self._penalty = InputSparsity(self.sparsity, share, self.data.past_inputs(), self.device)
+            share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()
+            self._penalty = InputSparsity(self.sparsity, share, self.data.splits.past_inputs(), self.device)
 
     def update(self, batches: list[Any]) -> None:
         """Take one step for Q and V, and in every few updates for the policy too."""

@@ -21,6 +21,7 @@ from litpolicy.data.decisions import (
     Statistics,
     Transitions,
 )
+from litpolicy.data.offline_splits import OfflineRequest, OfflineSplits
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.datamodules.offline import OfflineData
 from litpolicy.errors import UsageError, require
@@ -261,13 +262,11 @@ class OfflineAlgorithm(Algorithm):
         data = self.data
         self._has_data = True
         self.settle_defaults(data)
-        data.gives_all_actions = self.learns_from_all_actions and data.knows_all_actions
-        data.gives_next_states = self.gamma > 0
+        splits = self._request_splits()
         if stage != "fit" or self._spaces is not None:
-            self._protect_trained_rows()
             return
         if self.init_from is None:
-            self.build(data.spaces(), data.statistics())
+            self.build(splits.spaces(), splits.statistics())
         else:
             self._start_from(earlier_checkpoint(self.init_from, type(self).__name__, type(data).__qualname__))
         if data.default_action is not None:
@@ -284,16 +283,9 @@ class OfflineAlgorithm(Algorithm):
     def _is_validated(self) -> bool:
         return self.data.is_scored("val") and bool(self.trainer.limit_val_batches)
 
-    def _protect_trained_rows(self) -> None:
-        """Tell the data which rows it must not hold out. Its own training split needs no mention."""
-        data = self.data
-        rows = self._trained_rows
-        if data.scored_split is not None:
-            data.never_score(rows)
-        elif self.trainer.state.fn == "fit":
-            data.never_score(replace(rows, own={}))
-            if rows.own and set(rows.own) != {data.describe()["fingerprint"]}:
-                data.never_score(rows)
+    def _request_splits(self) -> OfflineSplits[Any]:
+        request = OfflineRequest(self.learns_from_all_actions, self.gamma > 0, self._trained_rows)
+        return self.data.prepare(request)
 
     def _start_from(self, checkpoint: Checkpoint) -> None:
         require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
@@ -301,7 +293,7 @@ class OfflineAlgorithm(Algorithm):
         self._build_for(checkpoint)
         self.load_state_dict({**checkpoint["state_dict"], choice.KEY: choice.first_choice()})
         self._trained_rows = TrainedRows(earlier=trained_rows_of(checkpoint, type(self.data), self.warnings))
-        self._protect_trained_rows()
+        self._request_splits()
         self.policy()
         log.info(f"Starting from update {checkpoint['global_step']:,} of {self.init_from}, with its scaler.")
 
@@ -333,7 +325,7 @@ class OfflineAlgorithm(Algorithm):
         """List the targets' weights once: walking the modules would cost as much as a small update's arithmetic."""
         super().on_train_start()
         assert self._shape is not None
-        own = self._trained_rows.own | {self._shape.fingerprint: self.data.record_training_rows()}
+        own = self._trained_rows.own | {self._shape.fingerprint: self.data.splits.record_training_rows()}
         self._trained_rows = replace(self._trained_rows, own=own)
         self._is_withheld = self.data.default_action is not None and not self._is_validated()
         self._target_weights = []
@@ -374,7 +366,7 @@ class OfflineAlgorithm(Algorithm):
         if data_state:  # its rows are read with the columns that it was trained on
             self.data.load_state_dict(data_state)
         if self._has_data:
-            self._protect_trained_rows()
+            self._request_splits()
         super().on_load_checkpoint(checkpoint)
         self._build_for(checkpoint)
 
@@ -473,7 +465,7 @@ class OfflineAlgorithm(Algorithm):
                     findings["is_withheld"] = not self.data.has_passed(findings)
             self.tables.update(evaluation.tables)
             self.figures.update(evaluation.figures)
-            self.record.examples[split] = self.data.examples(split, act)
+            self.record.examples[split] = self.data.splits.examples(split, act, self.data.device)
             if isinstance(self.logger, TensorBoardLogger):
                 for name, figure in evaluation.figures.items():
                     self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
@@ -511,12 +503,14 @@ class OfflineAlgorithm(Algorithm):
 
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of what the policy does at each row of a split."""
-        return self.data.scored_rows(split, self._tested_policy().act, self._evaluated_share(split))
+        return self.data.splits.scored_rows(
+            split, self._tested_policy().act, self._evaluated_share(split), self.data.device
+        )
 
     def preview(self, rows: Sequence[int] | None) -> list[str]:
         """Show the observations, the actions and some training rows."""
         self.data.print_account()
-        return self.data.preview(rows)
+        return self.data.splits.preview(rows)
 
     def predict_step(self, batch: Tensor, batch_idx: int) -> pd.DataFrame | None:
         """Make a table with the action for each row of the data."""

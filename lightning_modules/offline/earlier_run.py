@@ -40,7 +40,7 @@ def trained_rows_of(checkpoint: Checkpoint, kind: type[OfflineData], warnings: W
     """Return the records of all that a checkpoint's weights were trained on. Without any, its data is read again."""
     rows = TrainedRows(**checkpoint[KEY]["trained_rows"])
     if rows.own:
-        return rows.earlier | rows.own
+        return rows.all
     shape = checkpoint["litpolicy"]["shape"]
     arguments = checkpoint["datamodule_hyper_parameters"]
     settings = {key: value for key, value in arguments.items() if not key.startswith("_")}  # those are Lightning's
@@ -50,7 +50,7 @@ def trained_rows_of(checkpoint: Checkpoint, kind: type[OfflineData], warnings: W
         data = kind(**settings)
         data.load_state_dict(checkpoint[kind.__qualname__])
         if data.describe()["fingerprint"] == shape["fingerprint"]:
-            return {shape["fingerprint"]: data.record_training_rows()}
+            return {shape["fingerprint"]: data.splits.record_training_rows()}
     warnings.add(
         f"The run in model.init_from has no record of its training rows, and {settings.get('path')} no longer has "
         "them as they were. Rows that are now held out may have been trained on."

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from litpolicy.data.splits import SPLITS, TRAIN, assign_splits
-from litpolicy.data.trained_rows import RowRecord, TrainedRows
+from litpolicy.data.offline_splits import Holdout
+from litpolicy.data.splits import TRAIN, assign_splits
+from litpolicy.data.trained_rows import RowRecord
 from litpolicy.errors import require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
@@ -35,11 +36,10 @@ def record_episodes(prepared: PreparedLog) -> RowRecord:
     return {name: torch.from_numpy(values) for name, values in record.items()}
 
 
-def without_trained_rows(
-    prepared: PreparedLog, trained: TrainedRows, fractions: dict[str, float], seed: int, warnings: Warnings
-) -> PreparedLog:
+def without_trained_rows(prepared: PreparedLog, holdout: Holdout, seed: int, warnings: Warnings) -> PreparedLog:
     """Return a log whose held-out splits have no episode that was trained on."""
     log = prepared.log
+    fractions = holdout.fractions
 
     def split_again(is_trained: Array) -> Array:
         is_new = ~np.isin(log.group, log.group[is_trained])
@@ -56,11 +56,9 @@ def without_trained_rows(
         return split
 
     recognise = partial(_recognise, prepared)
-    split = trained.kept_out_of(prepared.split, recognise, split_again, warnings, scores_all=1 in fractions.values())
-    if split is prepared.split:
-        return prepared
-    rows = {name: np.flatnonzero(log.is_transition & (split == index)) for index, name in enumerate(SPLITS)}
-    return replace(prepared, split=split, rows=rows)
+    scores_all = 1 in fractions.values()
+    split = holdout.trained_rows.kept_out_of(prepared.split, recognise, split_again, warnings, scores_all=scores_all)
+    return replace(prepared, split=split)
 
 
 def _digests(prepared: PreparedLog) -> tuple[Array, Array]:

@@ -109,6 +109,6 @@ def test_equal_rows_of_a_fresh_log_are_not_taken_for_trained_ones():
 
     first = train(log(coarse(0), 0), "first.ckpt")
     fresh = train(log(coarse(1), 1), "fresh.ckpt", "first.ckpt")
-    assert (fresh.prepared.split == log(coarse(1), 1).prepared.split).all()
+    assert (fresh.splits.prepared.split == log(coarse(1), 1).splits.prepared.split).all()
     longer = train(log(pd.concat([coarse(0), coarse(1).assign(episode=range(1000, 2000))]), 1), "b.ckpt", "first.ckpt")
-    assert not longer.prepared.split[first.prepared.rows["train"]].any()
+    assert not longer.splits.prepared.split[first.splits.prepared.rows["train"]].any()

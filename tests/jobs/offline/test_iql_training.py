@@ -46,7 +46,7 @@ def test_training_equals_a_plain_loop_with_one_optimiser_for_each_network():
     Trainer(max_steps=6, callbacks=[states], accelerator="cpu", **QUIET).fit(ours, datamodule=data)
 
     plain = IQL(**settings)
-    plain.build(data.spaces(), data.statistics())
+    plain.build(data.spaces(), data.splits.statistics())
     networks = {"q_loss": plain.q, "v_loss": plain.value, "policy_loss": plain.actor}
     optimizers = {name: torch.optim.AdamW(net.parameters(), weight_decay=0.5) for name, net in networks.items()}
     for step, (batch, _) in enumerate(states.seen):

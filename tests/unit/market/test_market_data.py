@@ -51,7 +51,7 @@ def test_a_state_holds_what_its_names_say():
 
 def test_batches_equal_the_states_that_the_simulator_shows():
     data = load(table(100, 3), known_at_decision=["signal"])
-    batch, log = data.fetch("train", torch.arange(data.size("train"))), data.behaviour_log("train")
+    batch, log = data.fetch("train", torch.arange(data.size("train"))), data.splits.behaviour_log("train")
     for index, row in enumerate(log.row.tolist()):
         assert (batch.observation[index].numpy() == data.prepared.states.at(row, log.account[index].tolist())).all()
         following = data.prepared.states.at(row + 1, log.next_account[index].tolist())
@@ -64,7 +64,7 @@ def test_scalers_and_training_rows_know_nothing_of_held_out_rows():
     changed = frame.copy()
     changed.loc[260:, ["signal", "price"]] *= 100
     first, second = load(frame), load(changed)
-    torch.testing.assert_close(first.statistics(), second.statistics(), rtol=0, atol=0)
+    torch.testing.assert_close(first.splits.statistics(), second.splits.statistics(), rtol=0, atol=0)
     everything = torch.arange(first.size("train"))
     torch.testing.assert_close(first.fetch("train", everything), second.fetch("train", everything), rtol=0, atol=0)
 
@@ -83,7 +83,7 @@ def test_splits_share_no_market_and_nothing_spans_a_gap(seed):
     for earlier, later in pairwise(splits.values()):
         assert market.market[later.start] - market.market[earlier.stop - 1] > length
     for split, rows in splits.items():
-        used = data.behaviour_log(split).row.numpy()
+        used = data.splits.behaviour_log(split).row.numpy()
         assert rows.start <= used.min()
         assert used.max() + 1 < rows.stop
         for row in set(used):
@@ -212,7 +212,7 @@ def test_the_account_adds_up_to_the_rows_that_are_really_used(seed):
 
     account = data.account()
     assert account.read == len(frame) == account.used + sum(entry.count for entry in account.dropped)
-    trained = data.behaviour_log("train").row.numpy()
+    trained = data.splits.behaviour_log("train").row.numpy()
     scored = []
     for split in ("val", "test"):
         data.evaluate(split, lambda observation: scored.append(1) or 0, {})

@@ -92,7 +92,7 @@ def test_logged_propensities_undo_a_hidden_cause_and_estimated_ones_do_not():
     logged = TransitionData("log.csv", one_step=True, val_fraction=0, test_fraction=0.4)
     scores = logged.evaluate("test", always(1), {}).metrics
     assert truth - 0.5 < scores["estimated_return_low"] < truth < scores["estimated_return_high"] < truth + 0.5
-    learned = logged.fetch_all_actions("train", torch.arange(logged.size("train"))).reward.mean(0)
+    learned = logged.splits.fetch_all_actions("train", torch.arange(logged.size("train"))).reward.mean(0)
     assert learned.tolist() == pytest.approx(expected.mean(0), abs=0.25)
     blind = TransitionData("log.csv", one_step=True, val_fraction=0, test_fraction=0.4, columns={"propensity": None})
     result = blind.evaluate("test", always(1), {})

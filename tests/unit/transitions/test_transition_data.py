@@ -253,7 +253,7 @@ def test_splits_are_by_episode_and_the_scaler_sees_only_the_training_ones(seed):
     seen = [data.fetch(s, torch.arange(data.size(s))).observation[:, 0] for s in ("train", "val", "test")]
     assert all(map(len, seen))
     assert sum(len(part.unique()) for part in seen) == len(torch.cat(seen).unique())
-    assert data.statistics().mean[0] == pytest.approx(seen[0].mean())
+    assert data.splits.statistics().mean[0] == pytest.approx(seen[0].mean())
 
 
 def changed(key, change):

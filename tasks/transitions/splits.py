@@ -1,0 +1,228 @@
+"""A log's splits: their batches, their statistics, and a policy's score on each."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from litpolicy.data.account import Account
+from litpolicy.data.decisions import Act, AllActions, Evaluation, Spaces, Statistics, Transitions
+from litpolicy.data.offline_splits import Holdout, OfflineSplits
+from litpolicy.data.splits import SPLITS, TRAIN
+from litpolicy.data.trained_rows import RowRecord
+from litpolicy.errors import listing, require
+from litpolicy.runtime import messages
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array, Json, Metrics
+
+from .environment import Environment, return_metrics
+from .estimators import EpisodeEstimator, OneStepEstimator
+from .prepared import PreparedLog, prepare_log
+from .reading.sources import read_observations
+from .recognition import record_episodes, without_trained_rows
+from .settings import LogSchema, LogSettings
+
+
+class LogSplits(OfflineSplits[PreparedLog]):
+    """The log that some settings describe, split by whole episodes."""
+
+    def __init__(self, settings: LogSettings, holdout: Holdout, schema: LogSchema | None = None) -> None:
+        super().__init__(holdout, schema)
+        self.settings = settings
+        self._schema = schema
+        self._warnings = settings.file_options.warnings
+        self._transitions: dict[tuple[str, torch.device], Transitions] = {}
+        self._rewards: dict[tuple[str, torch.device], Tensor] = {}
+
+    def read(self) -> PreparedLog:
+        """Read the log, and hold out only episodes that were not trained on."""
+        prepared = prepare_log(self.settings, self.holdout.fractions, self._schema)
+        return without_trained_rows(prepared, self.holdout, self.settings.seed, self._warnings)
+
+    @property
+    def schema(self) -> LogSchema:
+        """How logs are read: as by the trained policy, if there is one."""
+        return self._schema or self.prepared.schema
+
+    def spaces(self) -> Spaces:
+        """Name the observations and the actions."""
+        return self.schema.spaces
+
+    # The transitions
+
+    def size(self, split: str) -> int:
+        """Count a split's transitions."""
+        return len(self.prepared.rows[split])
+
+    def fetch(self, split: str, indices: Tensor) -> Transitions:
+        """Gather a batch, from a copy of the split on the device of the indices."""
+        key = split, indices.device
+        if key not in self._transitions:
+            self._transitions[key] = self.prepared.transitions(*key)
+        parts = self._transitions[key]
+        return Transitions._make(None if part is None else part.index_select(0, indices) for part in parts)
+
+    @property
+    def knows_all_actions(self) -> bool:
+        """Whether models estimate what each action would have earned. Continuous actions cannot be listed."""
+        return self.settings.one_step and self.spaces().discrete
+
+    def fetch_all_actions(self, split: str, indices: Tensor, *, next_states: bool = True) -> AllActions:
+        """Gather a batch with the estimated reward of every action. Nothing follows a row of a one-step log."""
+        key = split, indices.device
+        if key not in self._rewards:
+            rewards = cast(OneStepEstimator, self._estimator).rewards(split)
+            self._rewards[key] = torch.tensor(rewards, dtype=torch.float32, device=indices.device)
+        batch = self.fetch(split, indices)
+        return AllActions(batch.observation, batch.action, self._rewards[key].index_select(0, indices))
+
+    def statistics(self) -> Statistics:
+        """Measure the observations and rewards of the training episodes."""
+        prepared = self.prepared
+        rows = prepared.rows["train"]
+        observation = prepared.log.observation[rows]
+        reward = prepared.log.reward[rows]
+        returns, _ = prepared.log.episode_returns(prepared.split == TRAIN)
+        return Statistics(
+            mean=torch.tensor(observation.mean(0, dtype=np.float64)),
+            std=torch.tensor(observation.std(0, dtype=np.float64)),
+            reward_mean=float(reward.mean()),
+            reward_std=float(reward.std()),
+            reward_max=float(np.abs(reward).max()),
+            return_range=float(np.ptp(returns)),
+        )
+
+    def record_training_rows(self) -> RowRecord:
+        """Record the training episodes."""
+        return record_episodes(self.prepared)
+
+    # Running a policy
+
+    @property
+    def monitor(self) -> str:
+        """The return, measured where that is possible and else estimated."""
+        return "val/return" if self.prepared.environment else self._estimator.monitor
+
+    def is_scored(self, split: str) -> bool:
+        """Whether a split can be evaluated. An environment needs no held-out episodes."""
+        return bool(self.size(split) or self.prepared.environment)
+
+    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
+        """Play in the environment, or else estimate. The test adds the baselines and the policy that made the log."""
+        environment = self.prepared.environment
+        if environment is None:
+            return self._estimator.evaluate(split, policy, baselines)
+        if split != "test":
+            return Evaluation(self._play(environment, split, policy, share))
+        scores = {"behaviour": return_metrics(*self.prepared.log.episode_returns(slice(None)))}
+        scores |= {name: self._play(environment, split, baseline, share) for name, baseline in baselines.items()}
+        findings = {"evaluation": f"measured in {environment.id}", "baselines": scores}
+        return Evaluation(self._play(environment, split, policy, share), findings)
+
+    @cached_property
+    def _estimator(self) -> EpisodeEstimator | OneStepEstimator:
+        settings = self.settings
+        seed = derive_seed(settings.seed, "estimate")
+        if self.knows_all_actions:
+            return OneStepEstimator(self.prepared, seed)
+        return EpisodeEstimator(self.prepared, 0.0 if settings.one_step else settings.estimate_gamma, seed)
+
+    def _play(self, environment: Environment, split: str, policy: Act, share: float) -> Metrics:
+        is_masked = self.spaces().masked
+
+        def player(observations: Array, masks: Array | None) -> Array:
+            actions: Array = policy(observations, masks if is_masked else None)
+            return actions
+
+        episodes = self.settings.test_episodes if split == "test" else self.settings.val_episodes
+        return environment.play(player, split, math.ceil(episodes * share))
+
+    def decide(self, policy: Act) -> pd.DataFrame:
+        """Choose an action for each row: its value in the log's own terms, or a column for each of its numbers."""
+        path = self.settings.path
+        schema = self.schema
+        spaces = schema.spaces
+        if path is None:
+            observation = self.prepared.log.observation
+            mask = self.prepared.log.mask
+        else:
+            options = self.settings.file_options
+            observation, mask = read_observations(path, options, spaces, schema.mask_columns, schema.raw_columns)
+        require(mask is not None or not spaces.masked, f"{path} has no action masks, as the training log had.")
+        action = policy(observation, mask if spaces.masked else None)
+        are_numbers = spaces.numbered and all(str(int(name)) == name for name in spaces.actions)
+        names = np.array(spaces.actions, int if are_numbers else object)
+        columns = {"action": names[action]} if spaces.discrete else dict(zip(names, action.T, strict=True))
+        return pd.DataFrame({"row": np.arange(len(action)), **columns})
+
+    # Reporting
+
+    def describe(self) -> Json:
+        """Return the counts, returns and spaces for the report."""
+        prepared = self.prepared
+        log = prepared.log
+        spaces = self.spaces()
+        episodes = np.bincount(prepared.split[log.last], minlength=len(SPLITS)).tolist()
+        splits = {
+            split: {"episodes": count, "transitions": self.size(split)}
+            for split, count in zip(SPLITS, episodes, strict=True)
+        }
+        return {
+            "source": self.settings.path or f"random play, generated in {self.settings.generated_in}",
+            "generated": self.settings.path is None,
+            "fingerprint": prepared.fingerprint,
+            "episodes": sum(episodes),
+            "steps": len(log.reward),
+            "terminals": int(log.terminal.sum()),
+            "timeouts": int((log.last & ~log.terminal).sum()),
+            "mean_return": float(log.reward.sum() / sum(episodes)),
+            "state_size": len(spaces.observations),
+            "action_type": "discrete" if spaces.discrete else "continuous",
+            "actions": spaces.actions,
+            "environment": prepared.environment.id if prepared.environment else None,
+            "splits": splits,
+        }
+
+    def account(self) -> Account | None:
+        """Tell what became of the log's steps. Random play is not input, and has no account."""
+        if self.settings.path is None:
+            return None
+        log = self.prepared.log
+        remedy = (
+            "Add that state as a last row without an action, or name it with data.columns.next_observation; if "
+            "those episodes really ended, name their flag with data.columns.terminal."
+        )
+        cut_short = log.entry(~log.is_transition, "they end in a timeout without a next observation", remedy)
+        used = log.account.used + sum(self.size(split) for split in SPLITS)
+        return replace(log.account, used=used, dropped=[*log.account.dropped, cut_short])
+
+    def introduce(self) -> None:
+        """Say what the log holds, and warn of what its estimates cannot show."""
+        facts = self.describe()
+        roles = self.prepared.roles
+        sizes = ", ".join(f"{split} {self.size(split):,}" for split in SPLITS)
+        say = messages.log.info
+        if self.settings.one_step:
+            shown = [role for role in ("action", "reward", "propensity") if roles[role]]
+            say(f"Data: {facts['source']}, {facts['steps']:,} decisions, mean reward {facts['mean_return']:.4g}")
+            say("  " + "; ".join(f"{role} from {listing(roles[role])}" for role in shown))
+        else:
+            say(
+                f"Data: {facts['source']}, {facts['episodes']:,} episodes, {facts['steps']:,} steps, "
+                f"mean return {facts['mean_return']:.1f}"
+            )
+            say(f"  ends: {facts['terminals']:,} terminal, {facts['timeouts']:,} by timeout")
+        say(f"  transitions: {sizes}")
+        for name in roles.get("id", []):
+            say(f"  the rows of one {name} share a split; data.columns.id chooses that column")
+        raw_names = [column.name for column in self.schema.raw_columns]
+        say(f"  observations: {listing(raw_names) or listing(self.spaces().observations, 8)}")
+        say(f"  {facts['action_type']} actions: {listing(facts['actions'], 8)}")
+        if facts["environment"] is None:
+            for warning in self._estimator.warnings():
+                self._warnings.add(warning)
