@@ -14,9 +14,8 @@ from litpolicy.data.text.sources import RowSource, find_rows, generated_rows, wi
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages
-from litpolicy.rollouts.rewards.signature import answer_texts
+from litpolicy.rollouts.rewards.signature import Reward, answer_texts
 from litpolicy.runtime.types import Json, Metrics
-from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.sql import prompt, sandbox, shop
 from litpolicy.tasks.sql.databases import SHOP, chosen_id, find_databases
 from litpolicy.tasks.sql.reward import Grader, bare_sql

@@ -11,8 +11,8 @@ from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.agents.tools import methods_of, schemas_of
+from litpolicy.rollouts.rewards.signature import Reward
 from litpolicy.runtime.types import Json, Messages, Metrics
-from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.sql import agent, sandbox
 from litpolicy.tasks.sql.reward import GOLD_PATIENCE
 from litpolicy.tasks.sql.ties import orders_its_result

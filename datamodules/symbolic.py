@@ -19,12 +19,11 @@ from litpolicy.data.text.sources import RowSource
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.rollouts.rewards.signature import answer_texts
+from litpolicy.rollouts.rewards.signature import Reward, answer_texts
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.outcome import Outcome
-from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.symbolic import wording
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language
 from litpolicy.tasks.symbolic.findings import Findings

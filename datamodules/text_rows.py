@@ -28,11 +28,11 @@ from litpolicy.data.text.tokens import Encoded, Encoder, LengthLimit, Row
 from litpolicy.errors import UsageError, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.rewards.signature import Reward
 from litpolicy.runtime.messages import Remark, log
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.storage.migrations import stored_split_rule
 from litpolicy.runtime.types import Array, Json, Metrics
-from litpolicy.tasks.rewards import Reward
 
 from .base import Data
 from .loader import Loader, Shuffle

@@ -14,8 +14,8 @@ from litpolicy.data.text.sources import RowSource, find_rows, generated_rows, wi
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages
+from litpolicy.rollouts.rewards.signature import Reward
 from litpolicy.runtime.types import Json, Metrics
-from litpolicy.tasks.rewards import Reward
 from litpolicy.tasks.trader import format as form
 from litpolicy.tasks.trader.generator import trajectories
 

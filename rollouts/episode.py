@@ -8,16 +8,16 @@ from litpolicy.errors import UsageError
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Answer, Trajectory
 from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.time_limits import TimeLimitError
 from litpolicy.runtime.types import Json, Messages, Metrics
 
-from .agents.environments import ContractError, Instance, Pool
-from .agents.tools import Outcome, Tool, error_outcome, methods_of, run_call
+from .agents.environments import ContractError, EnvironmentInstance, EnvironmentPool
+from .agents.tools import Tool, ToolResult, error_result, methods_of, run_call
 from .agents.world import World
 from .dialogue.history import History
 from .dialogue.replies import Reply, ReplyReader
 from .dialogue.transcript import Turn, sequences_of, whole_answer
 from .user_code.guard import safe_account
-from .user_code.worker import OverdueError
 
 Ending = Literal["answer", "cut_off", "done", "max_turns", "context", "error"]
 COUNTS = ("tool_calls", "failed_calls", "unparsed_calls", "cut_observations")
@@ -43,7 +43,7 @@ class Episode:
 
     def __init__(self, world: World, reader: ReplyReader, example: Example, context: int) -> None:
         self.example = world.schemas.shown_in(example)
-        self.instance: Instance | None = None
+        self.instance: EnvironmentInstance | None = None
         self.turns: list[Turn] = []
         self.ending: Ending | None = None
         self.faults: list[str] = []
@@ -70,7 +70,7 @@ class Episode:
         except Exception as error:
             self._fail("the constructor of a class in model.tools", error)
 
-    def _reset_environment(self, pool: Pool, seed: int) -> None:
+    def _reset_environment(self, pool: EnvironmentPool, seed: int) -> None:
         """Reset an instance, and add what it returns to the prompt."""
         try:
             self.instance = self._world.lend(pool)
@@ -108,7 +108,7 @@ class Episode:
         reply = turn.reply
         if reply.error is not None:
             self._counts["unparsed_calls"] += 1
-            outcome = error_outcome(f"The tool call cannot be read: {reply.error}.")
+            outcome = error_result(f"The tool call cannot be read: {reply.error}.")
             self._observations = [self._result(outcome, {"name": "error"})]
         elif reply.calls:
             self._observations = self._call_tools(reply)
@@ -164,12 +164,12 @@ class Episode:
             if number < MAX_CALLS_IN_A_TURN:
                 outcome = run_call(call, self._tools, self._worker)
             else:
-                outcome = error_outcome(f"A turn may have at most {MAX_CALLS_IN_A_TURN} calls.")
+                outcome = error_result(f"A turn may have at most {MAX_CALLS_IN_A_TURN} calls.")
             fields = {"name": call.name} | ({"tool_call_id": entry["id"]} if "id" in entry else {})
             results.append(self._result(outcome, fields))
         return results
 
-    def _result(self, outcome: Outcome, fields: Json) -> Json:
+    def _result(self, outcome: ToolResult, fields: Json) -> Json:
         self._counts["tool_calls"] += 1
         self._counts["failed_calls"] += outcome.failed
         if outcome.fault is not None:
@@ -202,7 +202,7 @@ class Episode:
         self.ending = "error"
         self.error = error
         self.failed_code = code
-        if isinstance(error, OverdueError):
+        if isinstance(error, TimeLimitError):
             self.faults.append(f"{code.capitalize()} took longer than model.tool_timeout.")
         else:
             self.faults.append(f"{code.capitalize()} raised {safe_account(error)}")

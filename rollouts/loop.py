@@ -6,9 +6,9 @@ from functools import partial
 
 from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.time_limits import in_a_thread
 
 from .episode import Episode
-from .user_code import waiting
 from .user_code.guard import restoring_the_process
 
 Sample = Callable[[Sequence[Request]], list[Answer]]
@@ -46,8 +46,8 @@ def _run_all(jobs: Sequence[Callable[[], None]], *, parallel: bool) -> None:
     """Run jobs that each keep to their own time limits."""
     with restoring_the_process():
         if parallel:
-            for future in [waiting.in_a_thread(job) for job in jobs]:
-                future.result()
+            for call in [in_a_thread(job) for job in jobs]:
+                call.result()
         else:
             for job in jobs:
                 job()

@@ -1,43 +1,54 @@
-"""Run a script on untrusted input in processes of its own, which can be killed whatever they are doing."""
+"""Call a function on untrusted input in processes of its own, which can be killed whatever they are doing."""
 
 import json
 import subprocess
 import sys
-import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
-from .types import Json
+from . import pool_server
+from .time_limits import TimeLimitError, Worker
 
 START_SECONDS = 60
 
 
-class _Worker:
+class _Process:
     """A Python process that ends with this object."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         pipe = subprocess.PIPE
         quiet = subprocess.DEVNULL
-        self.process = subprocess.Popen([sys.executable, *arguments], stdin=pipe, stdout=pipe, stderr=quiet, text=True)
-        self.close = weakref.finalize(self, _end, self.process)
+        self._process = subprocess.Popen([sys.executable, *arguments], stdin=pipe, stdout=pipe, stderr=quiet, text=True)
+        self._close = weakref.finalize(self, _end, self._process)
+        self._worker = Worker(START_SECONDS, own_thread=True)
 
-    def send(self, request: object, seconds: float) -> Json | None:
-        """Return the reply to a request. A process that gives none in time, or whose caller is interrupted, ends."""
-        assert self.process.stdin is not None
-        assert self.process.stdout is not None
-        killer = threading.Timer(seconds, self.process.kill)
-        killer.daemon = True
-        killer.start()
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def exchange(self, request: str, seconds: float) -> str:
+        """Write a text, and read a line. A process that gives none in time, or whose caller is interrupted, ends."""
         line = ""
         try:
-            print(json.dumps(request), file=self.process.stdin, flush=True)
-            line = self.process.stdout.readline()
+            line = str(self._worker.run(partial(_write_and_read, self._process, request), seconds))
         finally:
-            killer.cancel()
             if not line.endswith("\n"):
-                self.close()
-        return dict(json.loads(line)) if line.endswith("\n") else None
+                self._close()
+        if not line.endswith("\n"):
+            raise TimeLimitError(seconds)
+        return line
+
+
+def _write_and_read(process: "subprocess.Popen[str]", request: str) -> str:
+    assert process.stdin is not None
+    assert process.stdout is not None
+    with suppress(BrokenPipeError):  # it has died, and so has no line to read either
+        print(request, end="", file=process.stdin, flush=True)
+    return process.stdout.readline()
 
 
 def _end(process: "subprocess.Popen[str]") -> None:
@@ -46,36 +57,42 @@ def _end(process: "subprocess.Popen[str]") -> None:
 
 
 class ProcessPool:
-    """Processes that read a JSON request from each line, and answer on one. Each calling thread gets its own.
+    """Processes that each run the function `answer` of a script. Threads that call at the same time get one each.
+
+    Arguments and results travel as JSON, where bytes arrive as a list that holds their hexadecimal digits. A script
+    may have a function `prepare`, which runs once in each process, outside the time limit of any call.
 
     Args:
-        arguments: Python's, ending with the script.
-        first_request: What a new process is sent first, so that starting up never counts against a time limit.
+        script: The path of a Python file.
+        options: For the interpreter, beside `-P`.
     """
 
-    def __init__(self, arguments: Sequence[str], first_request: object) -> None:
-        self._arguments = arguments
-        self._first_request = first_request
-        self._idle: SimpleQueue[_Worker] = SimpleQueue()
+    def __init__(self, script: str, options: Sequence[str] = ()) -> None:
+        self._arguments = ["-P", *options, pool_server.__file__, script]
+        self._idle: SimpleQueue[_Process] = SimpleQueue()
 
-    def send(self, request: object, seconds: float) -> Json | None:
-        """Return the reply to a request, or None if its process died or took too long."""
-        worker = self._take()
-        reply = worker.send(request, seconds)
-        if reply is not None:
-            self._idle.put(worker)
-        return reply
+    def call(self, *arguments: object, seconds: float) -> Any:
+        """Return what `answer` makes of some arguments.
 
-    def _take(self) -> _Worker:
-        """Take an idle worker that is still alive, or else start one."""
+        Raises `TimeLimitError` if there is no result in time. So it does if the process dies, as at a limit of its own.
+        """
+        process = self._take()
+        line = process.exchange(json.dumps(arguments) + "\n", seconds)
+        self._idle.put(process)
+        return json.loads(line)
+
+    def _take(self) -> _Process:
+        """Take an idle process that is still alive, or else start one."""
         try:
             idle = self._idle.get_nowait()
         except Empty:
             return self._start()
-        return idle if idle.process.poll() is None else self._start()
+        return idle if idle.is_alive else self._start()
 
-    def _start(self) -> _Worker:
-        worker = _Worker(self._arguments)
-        if worker.send(self._first_request, START_SECONDS) is None:
-            raise RuntimeError(f"This did not start: python {' '.join(self._arguments)}")
-        return worker
+    def _start(self) -> _Process:
+        process = _Process(self._arguments)
+        try:
+            process.exchange("", START_SECONDS)  # it prints an empty line once it is ready
+        except TimeLimitError:
+            raise RuntimeError(f"This did not start: python {' '.join(self._arguments)}") from None
+        return process

@@ -29,7 +29,6 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
 from litpolicy.lm.tokenising import Example
-from litpolicy.rollouts.agents.columns import columns_read
 from litpolicy.rollouts.agents.world import AgentSettings
 from litpolicy.rollouts.user_code.importing import Importer
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
@@ -303,7 +302,7 @@ class LanguageAlgorithm(HeldModel):
         """Have the rows split for this model and its environment, and tokenised."""
         data = self.data
         inherited = self.lineage.inherited(self.lm.source.named, data.split_version)
-        data.split_for(inherited, columns_read(self.agent.world) if self.agent else frozenset())
+        data.split_for(inherited, self.agent.world.columns_read() if self.agent else frozenset())
         data.leave_out(self.lineage.own(type(data)))
         self.prepare_rows()
 

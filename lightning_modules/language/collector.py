@@ -21,11 +21,11 @@ from litpolicy.rollouts.rewards.finding import find_rewards
 from litpolicy.rollouts.rewards.models import ModelReward
 from litpolicy.rollouts.rewards.runner import Completion, RewardResult, RewardRunner
 from litpolicy.rollouts.rewards.signature import NamedReward
-from litpolicy.rollouts.user_code.guard import as_failure
 from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.messages import in_batches
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.redaction import redacted_message
+from litpolicy.runtime.time_limits import as_failure
 from litpolicy.runtime.types import Metrics
 
 from .agent import Agent, Start, reset_seed, warn_of_faults

@@ -1,1 +1,1 @@
-"""Episodes of many turns: a user's tools and environments, and the loop that plays them."""
+"""What an agent acts on: a user's tools and environments."""

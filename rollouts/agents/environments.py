@@ -2,16 +2,17 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.rollouts.rewards.signature import MAX_REWARD, NamedReward
 from litpolicy.rollouts.user_code.importing import Importer, describe, loading
-from litpolicy.rollouts.user_code.worker import Worker
+from litpolicy.runtime.time_limits import Worker
 from litpolicy.runtime.types import Json
 
 from .tools import Tool, instance_maker, methods_of
@@ -21,7 +22,7 @@ class ContractError(UsageError):
     """An environment returns what no episode could use, which is a mistake in its code."""
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """What `step` returned."""
 
     observation: str
@@ -30,7 +31,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Instance:
+class EnvironmentInstance:
     """One instance of an environment, with the worker that all its code runs in.
 
     Attributes:
@@ -50,23 +51,23 @@ class Instance:
             keywords.setdefault("seed", seed % 2**31)
         return _text_of(self.worker.run(partial(reset.function, **keywords)))
 
-    def step(self, text: str) -> Step:
+    def step(self, text: str) -> StepResult:
         """Hand over a turn's text."""
         result = self.worker.run(partial(self.environment.step, text))
-        if all(hasattr(result, name) for name in Step._fields):
-            result = tuple(getattr(result, name) for name in Step._fields)
-        if not isinstance(result, tuple | list) or len(result) != len(Step._fields):
+        if all(hasattr(result, name) for name in StepResult._fields):
+            result = tuple(getattr(result, name) for name in StepResult._fields)
+        if not isinstance(result, tuple | list) or len(result) != len(StepResult._fields):
             raise ContractError(
                 "model.environment: step must return (observation, reward, done), or an object with those attributes, "
                 f"but it returned {brief(repr(result), 80)}."
             )
         observation, reward, done = result
-        step = Step(_text_of(observation), _checked_reward(reward), bool(done))
+        step = StepResult(_text_of(observation), _checked_reward(reward), bool(done))
         self.step_total += step.reward
         return step
 
 
-class Pool:
+class EnvironmentPool:
     """Makes the instances of one environment, and lends each to one episode at a time.
 
     Args:
@@ -81,8 +82,8 @@ class Pool:
 
     def __init__(self, key: str, entry: object, importer: Importer, new_worker: Callable[[], Worker]) -> None:
         self.has_steps = key == "model.environment"
-        self._new_lane = new_worker
-        self._idle: list[Instance] = []
+        self._new_worker = new_worker
+        self._idle: list[EnvironmentInstance] = []
         with loading(key, entry):
             self._make = _factory(key, entry, importer)
             first = self.take()
@@ -94,15 +95,26 @@ class Pool:
         self.reset = NamedReward("reset", first.environment.reset)
         self.give_back(first)
 
-    def take(self) -> Instance:
+    def columns_read(self) -> set[str]:
+        """Name the arguments of `reset`. If it takes `**row`, add every string in its class's code."""
+        names: set[str] = set()
+        for parameter in inspect.signature(self.reset.function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                for _, method in inspect.getmembers(self.kind, inspect.isfunction):
+                    names.update(_strings_in(inspect.unwrap(method).__code__))
+            else:
+                names.add(parameter.name)
+        return names
+
+    def take(self) -> EnvironmentInstance:
         """Take an idle instance, or else make one."""
         try:
             return self._idle.pop()
         except IndexError:
-            worker = self._new_lane()
-            return Instance(worker.construct(self._make), worker)
+            worker = self._new_worker()
+            return EnvironmentInstance(worker.construct(self._make), worker)
 
-    def give_back(self, instance: Instance) -> None:
+    def give_back(self, instance: EnvironmentInstance) -> None:
         """Keep an instance for a later episode, or close it. One that has hung may still be at work, and is left."""
         if instance.worker.has_hung:
             return
@@ -127,6 +139,16 @@ def _factory(key: str, entry: object, importer: Importer) -> Callable[[], object
     if not callable(target):
         raise UsageError(f"{key}: {describe(entry)} is not a class, or a function that makes an environment.")
     return target
+
+
+def _strings_in(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType):
+        yield from _strings_in(constant.co_consts)
+    elif isinstance(constant, tuple | frozenset):
+        for part in constant:
+            yield from _strings_in(part)
 
 
 def _text_of(returned: object) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.chat.calls import Call
-from litpolicy.rollouts.user_code.guard import ExitError, safe_account
+from litpolicy.rollouts.user_code.guard import safe_account
 from litpolicy.rollouts.user_code.importing import Importer, describe, loading
-from litpolicy.rollouts.user_code.worker import OverdueError, Worker
 from litpolicy.runtime.storage.redaction import redacted_message
+from litpolicy.runtime.time_limits import ExitError, TimeLimitError, Worker
 from litpolicy.runtime.types import Json
 
 Tool = Callable[..., Any]
@@ -20,13 +20,13 @@ KEY = "model.tools"
 NOT_TOOLS = ("reset", "get_reward")
 
 
-class ModelsMistakeError(Exception):
+class InvalidCallError(Exception):
     """Raised by a task's own tool for a call that is wrong. It is counted, but deserves no warning."""
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What came of a call."""
+class ToolResult:
+    """What the model is told of a call."""
 
     text: str
     failed: bool = False
@@ -112,30 +112,30 @@ def schemas_of(tools: Sequence[Tool]) -> list[Json]:
     return schemas
 
 
-def run_call(call: Call, tools: Mapping[str, Tool], worker: Worker) -> Outcome:
+def run_call(call: Call, tools: Mapping[str, Tool], worker: Worker) -> ToolResult:
     """Call a tool. Whatever goes wrong is told to the model."""
     tool = tools.get(call.name)
     if tool is None:
-        return error_outcome(f"Tool {brief(call.name, 80)} not found. The tools are: {', '.join(tools)}.")
+        return error_result(f"Tool {brief(call.name, 80)} not found. The tools are: {', '.join(tools)}.")
     try:
         inspect.signature(tool).bind(**call.arguments)
     except TypeError as error:
-        return error_outcome(f"The arguments do not fit {call.name}: {brief(error)}.")
+        return error_result(f"The arguments do not fit {call.name}: {brief(error)}.")
     try:
         result = worker.run(partial(tool, **copy.deepcopy(call.arguments)))  # the history keeps the originals
-        return Outcome(result if isinstance(result, str) else str(worker.run(partial(str, result))))
-    except OverdueError as error:
+        return ToolResult(result if isinstance(result, str) else str(worker.run(partial(str, result))))
+    except TimeLimitError as error:
         fault = f"The tool {call.name} took longer than model.tool_timeout={worker.seconds:g} seconds."
-        return error_outcome(f"{call.name} was given up: {error}.", fault)
-    except ModelsMistakeError as error:
-        return error_outcome(str(error))
+        return error_result(f"{call.name} was given up: {error}.", fault)
+    except InvalidCallError as error:
+        return error_result(str(error))
     except UsageError:  # a task's own tool cannot go on, as when its database has gone
         raise
     except Exception as error:
         text = f"{call.name} tried to exit." if isinstance(error, ExitError) else str(error) or type(error).__name__
-        return error_outcome(text, f"The tool {call.name} raised {safe_account(error)}")
+        return error_result(text, f"The tool {call.name} raised {safe_account(error)}")
 
 
-def error_outcome(text: str, fault: str | None = None) -> Outcome:
+def error_result(text: str, fault: str | None = None) -> ToolResult:
     """Word an error as TRL does, so that a model or a reward that was made for it finds the same."""
-    return Outcome(str({"error": redacted_message(text)}), failed=True, fault=fault)
+    return ToolResult(str({"error": redacted_message(text)}), failed=True, fault=fault)

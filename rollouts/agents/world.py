@@ -9,16 +9,16 @@ from litpolicy.errors import require
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.signature import Reward
 from litpolicy.rollouts.user_code.importing import Importer
-from litpolicy.rollouts.user_code.worker import Worker
+from litpolicy.runtime.time_limits import Worker
 from litpolicy.runtime.types import Json
 
-from .environments import ContractError, Instance, Pool, by_name
+from .environments import ContractError, EnvironmentInstance, EnvironmentPool, by_name
 from .tools import find_tools, schemas_of
 
 
 @dataclass(frozen=True)
 class AgentSettings:
-    """What an episode is played with, and its limits. `RolloutAlgorithm` documents each."""
+    """What an episode is played with, and its limits. Each is the key of the same name under `model`."""
 
     tools: Sequence[object] = ()
     environment_factory: object = None
@@ -42,17 +42,25 @@ class AgentSettings:
 
 
 class World:
-    """A run's tools, and a pool for each environment."""
+    """A run's tools, and a pool for each environment.
 
-    def __init__(self, settings: AgentSettings, importer: Importer) -> None:
+    Args:
+        settings: Its tools and environments may be the functions and classes themselves, or name them.
+        importer: Needed only to share imported files with rewards, or to give a class the tokenizer.
+    """
+
+    def __init__(self, settings: AgentSettings, importer: Importer | None = None) -> None:
+        importer = importer or Importer()
         self.settings = settings
         self.tools = find_tools(settings.tools, importer)
-        self.pools: dict[str | None, Pool] = {}
-        self._lent: dict[int, tuple[Pool, Instance]] = {}  # by the id of the user's object
+        self.pools: dict[str | None, EnvironmentPool] = {}
+        self._lent: dict[int, tuple[EnvironmentPool, EnvironmentInstance]] = {}  # by the id of the user's object
         entries = {"model.environment": settings.environment, "model.environment_factory": settings.environment_factory}
         for key, entry in entries.items():
             if entry is not None:
-                self.pools = {name: Pool(key, one, importer, self.new_worker) for name, one in by_name(entry).items()}
+                self.pools = {
+                    name: EnvironmentPool(key, one, importer, self.new_worker) for name, one in by_name(entry).items()
+                }
                 require(self.pools, f"{key} names no environment.")
         own = {name: pool.tools for name, pool in self.pools.items()} or {None: []}
         self.schemas = ToolSchemas({name: schemas_of([*self.tools.listed, *tools]) for name, tools in own.items()})
@@ -66,7 +74,7 @@ class World:
         """Make the worker for one episode's calls."""
         return Worker(self.settings.tool_timeout, own_thread=self.settings.parallel_tools)
 
-    def lend(self, pool: Pool) -> Instance:
+    def lend(self, pool: EnvironmentPool) -> EnvironmentInstance:
         """Take an instance, which no other episode gets before `take_back`."""
         instance = pool.take()
         _, holder = self._lent.setdefault(id(instance.environment), (pool, instance))
@@ -91,6 +99,11 @@ class World:
         """Whether an environment is given a column, or chosen by it."""
         is_the_choice = column == COLUMN and None not in self.schemas.by_environment
         return is_the_choice or any(pool.reset.takes(column) for pool in self.pools.values())
+
+    def columns_read(self) -> frozenset[str]:
+        """Name the columns that an environment is chosen by, or may look at."""
+        choice = () if None in self.pools else (COLUMN,)
+        return frozenset(choice).union(*(pool.columns_read() for pool in self.pools.values()))
 
     def needed_columns(self) -> set[str]:
         """Name the columns without which an environment cannot be reset."""

@@ -20,9 +20,20 @@ _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 
 
 def find_rewards(
-    entries: Sequence[object], weights: Sequence[float] | None, importer: Importer, extra: Sequence[Reward] = ()
+    entries: Sequence[object],
+    weights: Sequence[float] | None = None,
+    importer: Importer | None = None,
+    extra: Sequence[Reward] = (),
 ) -> list[NamedReward]:
-    """Import each entry, and give each a name of its own. `extra` rewards, such as an environment's, weigh 1."""
+    """Turn entries into rewards, each with a name of its own.
+
+    Args:
+        entries: Functions, classes and torch modules, or whatever names one in `model.rewards`.
+        weights: One for each entry. Unset: 1.
+        importer: Needed only to share imported files with tools, or to give a reward the tokenizer.
+        extra: Further rewards of weight 1, such as an environment's own.
+    """
+    importer = importer or Importer()
     weights = [1.0] * len(entries) if weights is None else weights
     require(len(weights) == len(entries), f"model.reward_weights has {len(weights)} for {len(entries)} rewards.")
     require(all(map(math.isfinite, weights)), "model.reward_weights must be finite numbers.")

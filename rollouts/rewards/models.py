@@ -27,29 +27,16 @@ LONG_ANSWER = "too_long/answer"
 
 
 class ModelReward:
-    """A reward that is moved to the policy's device, and always called on all the rows from the main thread."""
+    """A reward that is moved to the policy's device, and always called on all the rows at once."""
 
     model: Any = None
     device = torch.device("cpu")
     day: date | None = None  # the run's, for a chat template that prints the date
-    examples: Sequence[Example] = ()  # the rows of the call that is running, which have their tools and variables
-    counts: Sequence[Metrics] = ()  # for each of those rows, where the call notes what did not fit
 
     def load(self, device: torch.device) -> None:
         """Get ready, outside the time limit of a call."""
         self.model = self.model.to(device)
         self.device = device
-
-    @contextmanager
-    def scoring(self, examples: Sequence[Example], counts: Sequence[Metrics]) -> Iterator[None]:
-        """Know the rows of the answers, for one call."""
-        self.examples = examples
-        self.counts = counts
-        try:
-            yield
-        finally:
-            self.examples = ()
-            self.counts = ()
 
 
 class ClassifierReward(ModelReward):
@@ -125,14 +112,26 @@ class ClassifierReward(ModelReward):
             self.model = self._load(AutoModelForSequenceClassification, dtype=dtype, use_kernels=False).eval()
         super().load(device)
 
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
+    def __call__(
+        self,
+        prompts: list[Any],
+        completions: list[Any],
+        row_examples: Sequence[Example] = (),
+        row_counts: Sequence[Metrics] = (),
+    ) -> list[float | None]:
         """Score each text. One that is too long loses the start of its prompt; if the answer itself is, it gets None.
 
         A score of part of an answer would let the model hide anything in the rest.
+
+        Args:
+            prompts: Texts or conversations.
+            completions: The answer to each, in the same form.
+            row_examples: The rows, whose tools and variables the chat template is given too.
+            row_counts: For each row, where to note what did not fit.
         """
         self.load(self.device)
-        examples = self.examples or [Example(prompt) for prompt in prompts]
-        counts = self.counts or [{} for _ in prompts]
+        examples = row_examples or [Example(prompt) for prompt in prompts]
+        counts = row_counts or [{} for _ in prompts]
         encode = self._encoder()
         rows = []
         for example, prompt, completion, noted in zip(examples, prompts, completions, counts, strict=True):

@@ -1,10 +1,10 @@
 """Call all the rewards on a batch of answers."""
 
 import copy
+import inspect
 import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -12,8 +12,8 @@ from itertools import pairwise
 from litpolicy.errors import UsageError, summarise
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.rollouts.user_code import waiting
 from litpolicy.rollouts.user_code.guard import restoring_the_process, safe_account, what_happened
+from litpolicy.runtime.time_limits import TimedCall, TimeLimitError, in_a_thread, in_this_thread, on_the_loop
 from litpolicy.runtime.types import Json, Messages, Metrics
 
 from .models import ModelReward
@@ -22,10 +22,6 @@ from .signature import NamedReward
 # Before each further try of an answer. These seconds are waited only while the reward fails on every answer.
 RETRY_PAUSES = (0.0, 0.5, 2.0)
 HANGS_OF_AN_OUTAGE = 5  # answers that each time out on their own, before any has succeeded
-
-
-class RewardTimeoutError(UsageError):
-    """A call of a reward did not return in time."""
 
 
 @dataclass
@@ -52,19 +48,23 @@ class Completion:
     message: Json | None = None  # the answer as the tokenizer's own parser reads it, where it has one
     environment: object | None = None  # the instance that its episode was played in
 
+    @classmethod
+    def of_text(cls, prompt: str | Messages, text: str, **columns: object) -> "Completion":
+        """Make one from an answer's text, for rewards that read no tokens."""
+        return cls(Example(prompt, columns=columns), [], Answer(text, text, stopped=True))
+
 
 @dataclass(frozen=True)
-class _Call:
+class _RewardCall:
     """One running call of a reward, on some rows of the batch."""
 
     reward: NamedReward
-    future: Future[object]
-    deadline: float
+    timed: TimedCall
     rows: range
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _RewardBatch:
     """What the rewards are called on, and the results that they fill in."""
 
     completions: Sequence[Completion]
@@ -77,15 +77,18 @@ class RewardRunner:
     """Runs the rewards. Async ones run beside the others, and with several workers each gets slices in parallel.
 
     Attributes:
+        rewards: From `find_rewards`.
         seconds: The time limit of one call.
+        workers: How many slices of the answers a reward is called on at once. With 1, a plain function runs in the
+            calling thread.
         skip_failures: Whether the answers of a call that fails are tried again one by one, and those that still fail
             are left without a reward. Otherwise it raises.
     """
 
     rewards: Sequence[NamedReward]
-    seconds: float
-    workers: int
-    skip_failures: bool
+    seconds: float = 300.0
+    workers: int = 1
+    skip_failures: bool = False
     retry_pauses: Sequence[float] = RETRY_PAUSES
 
     @property
@@ -93,10 +96,10 @@ class RewardRunner:
         """The weight of each reward, by its name."""
         return {reward.name: reward.weight for reward in self.rewards}
 
-    def __call__(self, completions: Sequence[Completion], trainer_state: object) -> list[RewardResult]:
-        """Return one result for each completion."""
+    def __call__(self, completions: Sequence[Completion], trainer_state: object = None) -> list[RewardResult]:
+        """Return one result for each completion. `trainer_state` is handed to the rewards that take it."""
         results = [RewardResult() for _ in completions]
-        batch = _Batch(completions, trainer_state, results)
+        batch = _RewardBatch(completions, trainer_state, results)
         with restoring_the_process():
             for reward in self.rewards:
                 if reward.folder is not None:
@@ -117,7 +120,7 @@ class RewardRunner:
                 result.total = sum(reward.weight * result.parts[reward.name] for reward in applying)
         return results
 
-    def gives_numbers(self, reward: NamedReward, completions: Sequence[Completion], state: object) -> list[bool]:
+    def gives_numbers(self, reward: NamedReward, completions: Sequence[Completion], state: object = None) -> list[bool]:
         """Call one reward once, only to see which of the completions it has a number for."""
         alone = replace(self, rewards=[reward], skip_failures=True, retry_pauses=())
         return [reward.name in result.parts for result in alone(completions, state)]
@@ -130,24 +133,18 @@ class RewardRunner:
         edges = sorted({rows * index // count for index in range(count + 1)})
         return [range(start, end) for start, end in pairwise(edges)]
 
-    def _start(self, reward: NamedReward, batch: _Batch, rows: range) -> _Call:
+    def _start(self, reward: NamedReward, batch: _RewardBatch, rows: range) -> _RewardCall:
         completions = batch.completions[rows.start : rows.stop]
         results = batch.results[rows.start : rows.stop]
         offered = {**_columns(completions), **_loggers(results), "trainer_state": batch.trainer_state}
-        call = partial(reward.function, **reward.keywords(offered, len(completions)))
-        deadline = time.monotonic() + self.seconds
         if isinstance(reward.function, ModelReward):
-            with reward.function.scoring([one.example for one in completions], [one.counts for one in results]):
-                future = waiting.in_this_thread(call, deadline)
-        elif self._blocks(reward):
-            future = waiting.in_this_thread(call, deadline)
-        elif reward.is_async:
-            future = waiting.on_the_loop(call)
-        else:
-            future = waiting.in_a_thread(call)
-        return _Call(reward, future, deadline, rows)
+            offered |= {"row_examples": [one.example for one in completions]}
+            offered |= {"row_counts": [result.counts for result in results]}
+        call = partial(reward.function, **reward.keywords(offered, len(completions)))
+        start = in_this_thread if self._blocks(reward) else on_the_loop if reward.is_async else in_a_thread
+        return _RewardCall(reward, start(lambda: _exhausted(call()), self.seconds), rows)
 
-    def _collect(self, call: _Call, batch: _Batch) -> dict[int, Exception]:
+    def _collect(self, call: _RewardCall, batch: _RewardBatch) -> dict[int, Exception]:
         """Fill in a call's values. If it failed and may be skipped, return its error for each of its rows."""
         name = call.reward.name
         try:
@@ -164,7 +161,7 @@ class RewardRunner:
                 batch.results[row].parts[name] = value
         return {}
 
-    def _retry(self, reward: NamedReward, batch: _Batch, errors: dict[int, Exception]) -> dict[int, Exception]:
+    def _retry(self, reward: NamedReward, batch: _RewardBatch, errors: dict[int, Exception]) -> dict[int, Exception]:
         """Call a reward on each answer of its failed calls alone, and return the errors that remain.
 
         A call that hangs costs the whole time limit, so an answer that hangs on its own is not tried again.
@@ -182,18 +179,33 @@ class RewardRunner:
                     (row,) = call.rows
                     del errors[row]
                     errors |= self._collect(call, batch)
-                    if isinstance(errors.get(row), RewardTimeoutError):
+                    if call.timed.is_given_up:
                         hung.add(row)
         return errors
 
-    def _wait_for(self, call: _Call) -> list[float | None]:
-        if not wait([call.future], max(0, call.deadline - time.monotonic())).done:
-            call.future.cancel()
-            raise RewardTimeoutError(
+    def _wait_for(self, call: _RewardCall) -> list[float | None]:
+        try:
+            returned = call.timed.result()
+        except TimeLimitError:
+            if not call.timed.is_given_up:  # the reward's own
+                raise
+            raise UsageError(
                 f"The reward {call.reward.name} took longer than model.reward_timeout={self.seconds:g} seconds. Raise "
                 "that, or set model.on_reward_error to skip."
-            )
-        return call.reward.checked(call.future.result(), len(call.rows))
+            ) from None
+        return call.reward.checked(returned, len(call.rows))
+
+
+def _exhausted(returned: object) -> object:
+    """Run a reward that is a generator to its end, within its time limit."""
+
+    def listed(values: object) -> object:
+        return list(values) if isinstance(values, Iterator) else values
+
+    async def later(awaitable: Awaitable[object]) -> object:
+        return listed(await awaitable)
+
+    return later(returned) if inspect.isawaitable(returned) else listed(returned)
 
 
 def _columns(completions: Sequence[Completion]) -> dict[str, list[object]]:

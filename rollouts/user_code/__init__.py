@@ -1,1 +1,1 @@
-"""Import and run a user's code, such as rewards and tools, without letting it end or hang the run."""
+"""Import a user's code, such as rewards and tools, and keep its failures and side effects from the run."""

@@ -1,9 +1,7 @@
-"""Keep a user's code from ending the run, or changing the process, behind its back."""
+"""Describe the failures of a user's code, and undo what it changes in the process."""
 
 import os
-import signal
 import sys
-import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,35 +9,18 @@ from pathlib import Path
 
 import torch
 
-from litpolicy.errors import Stopped, UsageError, brief
+from litpolicy.errors import UsageError, brief
+from litpolicy.runtime import time_limits
 from litpolicy.runtime.storage.redaction import redacted_message
+from litpolicy.runtime.time_limits import ExitError
 
-# Frames that only pass a call on to it.
+# Frames that only pass a call on to a user's code.
 _PLUMBING = (
     *(str(Path(__file__).parents[2] / folder) + os.sep for folder in ("rollouts", "tasks/rewards")),
+    time_limits.__file__,
     "<frozen ",
     *(str(Path(os.__file__).with_name(n)) for n in ("concurrent", "importlib")),
 )
-
-
-class ExitError(Exception):
-    """Stands for a `SystemExit` or its like, which nothing that handles failures would catch."""
-
-
-def as_failure(error: BaseException) -> Exception:
-    """Turn what such code raised into an ordinary exception. A real request to stop is raised again."""
-    if isinstance(error, Exception):
-        return error
-    if isinstance(error, Stopped) or (isinstance(error, KeyboardInterrupt) and _ctrl_c_raises_here()):
-        raise error
-    failure = ExitError(brief(redacted_message(repr(error)), 80)).with_traceback(error.__traceback__)
-    failure.__cause__ = error
-    return failure
-
-
-def _ctrl_c_raises_here() -> bool:
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def what_happened(error: Exception) -> str:

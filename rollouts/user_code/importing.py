@@ -14,14 +14,15 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from litpolicy.errors import UsageError, brief, require, summarise
 from litpolicy.runtime.storage.redaction import remember_environment, remember_texts
 from litpolicy.runtime.storage.secrets import name_of, public, usable
+from litpolicy.runtime.time_limits import as_failure
 from litpolicy.runtime.types import Json
 
-from .guard import as_failure, restoring_the_process, what_happened
+from .guard import restoring_the_process, what_happened
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -58,15 +59,19 @@ def loading(key: str, entry: object) -> Iterator[None]:
         raise UsageError(message) from None
 
 
+def _no_tokenizer() -> NoReturn:
+    raise UsageError("This reward, tool or environment needs a tokenizer. Pass importer=Importer(lambda: tokenizer).")
+
+
 @dataclass(frozen=True)
 class Importer:
     """Imports a run's entries. A file runs once, so that its rewards and tools share its state.
 
     Attributes:
-        tokenizer: Called only if a class's constructor asks for a `tokenizer`.
+        tokenizer: Called only for a class whose constructor takes a `tokenizer`, or a reward that is a torch module.
     """
 
-    tokenizer: Callable[[], "PreTrainedTokenizerBase"]
+    tokenizer: Callable[[], "PreTrainedTokenizerBase"] = _no_tokenizer
     _modules: dict[Path, ModuleType] = field(default_factory=dict)
 
     def resolve(self, key: str, entry: object) -> tuple[object, Json]:

@@ -6,7 +6,7 @@ from litpolicy.rollouts.rewards.signature import needs_one_of
 
 from .maths.comparison import is_equal
 from .maths.extraction import given_answer, gold_answers
-from .maths.notation import Reading
+from .maths.notation import ParsedAnswer
 
 GOLD_COLUMNS = ("answer", "final_answer", "solution")
 
@@ -32,7 +32,7 @@ def math_answer(
     return rewards
 
 
-def row_golds(cells: Iterable[object]) -> list[Reading]:
+def row_golds(cells: Iterable[object]) -> list[ParsedAnswer]:
     """Read the answers that a row accepts, from the first of its cells of `GOLD_COLUMNS` that is not empty."""
     return gold_answers(next((cell for cell in cells if not _is_empty(cell)), None))
 

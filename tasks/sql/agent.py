@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from litpolicy.rollouts.agents.tools import ModelsMistakeError
+from litpolicy.rollouts.agents.tools import InvalidCallError
 from litpolicy.runtime.types import Json, Messages
 
 from .sandbox import QueryError, Row, Value, run
@@ -53,7 +53,7 @@ class Database:
             with _AT_ONCE:
                 rows = run(self._file, str(sql), self._seconds).rows
         except QueryError as error:
-            raise ModelsMistakeError(str(error)) from None
+            raise InvalidCallError(str(error)) from None
         self.queries.append(str(sql))
         hidden = len(rows) - self._shown_rows
         return rows_text(rows[: self._shown_rows]) + (f"\nand {hidden:,} more rows" if hidden > 0 else "")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.process_pool import ProcessPool
+from litpolicy.runtime.time_limits import TimeLimitError
 from litpolicy.runtime.types import Json
 
 from . import worker
@@ -30,14 +31,14 @@ class Result:
     reads: frozenset[tuple[str, str]]  # (table, column); the column is empty where only the rows are counted
 
 
-_workers = ProcessPool(["-I", "-S", worker.__file__], first_request=(__file__, None, 0))
+_workers = ProcessPool(worker.__file__, options=["-I", "-S"])
 
 
 def _ask_worker(file: Path, sql: str | None, seconds: float) -> Json:
-    reply = _workers.send((str(file.resolve()), sql, seconds), seconds + GRACE_SECONDS)
-    if reply is None:
-        raise QueryError("it is over the time limit")
-    return reply
+    try:
+        return dict(_workers.call(str(file.resolve()), sql, seconds, seconds=seconds + GRACE_SECONDS))
+    except TimeLimitError:
+        raise QueryError("it is over the time limit") from None
 
 
 def _request(file: Path, sql: str | None, seconds: float) -> Json:
@@ -77,7 +78,7 @@ def run(file: Path, sql: str, seconds: float) -> Result:
     return Result(reply["width"], rows, frozenset(map(tuple, reply["reads"])))
 
 
-def schema(file: Path) -> worker.Schema:
+def schema(file: Path) -> worker.DatabaseSchema:
     """Describe a file, which must be a database that has tables."""
     try:
         reply = _request(file, None, 60)

@@ -1,12 +1,10 @@
-"""The process that runs untrusted SQL. It reads a JSON request from each line, and answers on one.
+"""The script of the `ProcessPool` that runs untrusted SQL.
 
 SQLite cannot be interrupted inside a single function call, and its memory limit holds for a whole process. So
-queries run here, where they can be killed. This file is run as a script, and imports only the standard library.
+queries run here, where they can be killed. This file imports only the standard library.
 """
 
-import json
 import re
-import signal
 import sqlite3
 import sys
 import time
@@ -35,7 +33,7 @@ class TableSchema(TypedDict):
     links: dict[str, str]  # column -> the table that it refers to
 
 
-class Schema(TypedDict):
+class DatabaseSchema(TypedDict):
     """What a database holds."""
 
     tables: list[TableSchema]
@@ -73,12 +71,12 @@ def _begin(file: str, *, immutable: bool) -> sqlite3.Connection:
     return connection
 
 
-def schema(connection: sqlite3.Connection) -> Schema:
+def schema(connection: sqlite3.Connection) -> DatabaseSchema:
     """Describe each table and view, with its generated columns but without a virtual table's hidden ones."""
     listed = "SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'"
     visible = "SELECT name FROM pragma_table_xinfo(?) WHERE hidden != 1"
     shadows = _shadow_tables(connection)
-    found: Schema = {"tables": [], "unreadable": []}
+    found: DatabaseSchema = {"tables": [], "unreadable": []}
     for name, definition in connection.execute(listed).fetchall():
         if name.lower() in shadows:
             continue
@@ -166,17 +164,3 @@ def answer(file: str, sql: str | None, seconds: float) -> Mapping[str, object]:
             return schema(connection) if sql is None else query(connection, sql, seconds)
     except (sqlite3.Error, sqlite3.Warning, ValueError, MemoryError) as error:
         return {"error": str(error).replace("interrupted", "it is over the time limit") or "out of memory"}
-
-
-def serve() -> None:
-    """Answer until the other side closes the pipe."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # sent to a whole job, whose last update still needs its rewards
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    for line in sys.stdin:
-        reply = answer(*json.loads(line))
-        print(json.dumps(reply, default=lambda blob: [blob.hex()]), flush=True)
-
-
-if __name__ == "__main__":
-    serve()

@@ -13,7 +13,7 @@ from litpolicy.rollouts.rewards.signature import NamedReward
 from litpolicy.runtime.messages import in_batches, number
 from litpolicy.tasks.rewards.math_answers import GOLD_COLUMNS, math_answer, row_golds
 from litpolicy.tasks.rewards.maths.comparison import is_understood
-from litpolicy.tasks.rewards.maths.notation import Reading
+from litpolicy.tasks.rewards.maths.notation import ParsedAnswer
 
 from .preview import printable, quoted
 
@@ -28,7 +28,7 @@ def gold_warnings(rewards: Sequence[NamedReward], data: TextRows) -> list[str]:
     if not any(reward.function is math_answer for reward in rewards):
         return []
     rows: dict[str, list[tuple[int, object]]] = {_NO_GOLD: [], _AS_TEXT: []}
-    formulas: set[Reading] = set()
+    formulas: set[ParsedAnswer] = set()
     total = 0
     for row, cells in _gold_cells(data):
         total += 1
@@ -52,7 +52,7 @@ def _gold_cells(data: TextRows) -> Iterator[tuple[int, list[object]]]:
     """Yield the number in the input of each row that is used, and its cells that may hold a gold answer."""
     for split in ("train", "val", "test"):
         file_rows = data.file_rows(split)
-        for numbers in in_batches(range(data.size(split)), 1000, "Reading gold answers"):
+        for numbers in in_batches(range(data.size(split)), 1000, "ParsedAnswer gold answers"):
             for index, example in zip(numbers, data.examples(split, numbers), strict=True):
                 if example is not None:
                     yield int(file_rows[index]), [example.columns.get(name) for name in GOLD_COLUMNS]

@@ -8,19 +8,20 @@ from itertools import product
 
 from litpolicy.errors import require
 from litpolicy.runtime.process_pool import ProcessPool
+from litpolicy.runtime.time_limits import TimeLimitError
 
 from . import worker
 from .extraction import UNSIGNED
-from .notation import Reading
+from .notation import ParsedAnswer
 from .units import PERCENT
 
 WAIT_SECONDS = 30.0  # on the clock, beside the worker's own limit on processor time
 
 _NUMBER = re.compile(rf"([-+]?{UNSIGNED})(?: ?\\(?:times|cdot) ?10\^\{{?(-?\d{{1,4}})\}}?)?", re.ASCII)
-_workers = ProcessPool(["-P", worker.__file__], first_request=("1", "1"))
+_workers = ProcessPool(worker.__file__)
 
 
-def is_equal(gold: Reading, given: Reading) -> bool:
+def is_equal(gold: ParsedAnswer, given: ParsedAnswer) -> bool:
     """Compare two answers. One that offers alternatives may equal a single value only if each of them does."""
     if _is_same_answer(gold, given):
         return True
@@ -28,14 +29,14 @@ def is_equal(gold: Reading, given: Reading) -> bool:
     return bool(gold.alternatives or given.alternatives) and all(_is_same_answer(*pair) for pair in pairs)
 
 
-def is_understood(gold: Reading) -> bool:
+def is_understood(gold: ParsedAnswer) -> bool:
     """Whether other ways of writing a gold answer can be recognised. A single word or a choice has no others."""
     if gold.choice or gold.is_text:
         return bool(gold.choice) or not gold.is_prose or gold.value.isalpha()
     return _number(gold.value) is not None or _ask_worker(gold.value, None)
 
 
-def _is_same_answer(gold: Reading, given: Reading) -> bool:
+def _is_same_answer(gold: ParsedAnswer, given: ParsedAnswer) -> bool:
     """Compare two answers as wholes. A unit or a letter of choice may be left out, but it may not be another."""
     if gold.typed == given.typed and not (gold.unit and given.unit):  # `2 m` may be the product `2m` after all
         return True
@@ -53,7 +54,7 @@ def _is_same_answer(gold: Reading, given: Reading) -> bool:
     return _is_same_share(gold, given)
 
 
-def _is_same_share(gold: Reading, given: Reading) -> bool:
+def _is_same_share(gold: ParsedAnswer, given: ParsedAnswer) -> bool:
     """Compare a percentage with a number. 25% is 0.25, or 25 without its sign, but 0.25% is not 0.25."""
     if _is_same_value(*(rf"({one.value}) / 100" if one.unit == PERCENT else one.value for one in (gold, given))):
         return True
@@ -80,5 +81,7 @@ def _number(value: str) -> Decimal | None:
 def _ask_worker(gold: str, given: str | None) -> bool:
     """Have two expressions compared, or one parsed. What cannot be settled within the limits is wrong."""
     require(importlib.util.find_spec("math_verify"), "The reward math_answer needs: pip install math-verify")
-    reply = _workers.send((gold, given), WAIT_SECONDS)
-    return reply is not None and reply["holds"]
+    try:
+        return bool(_workers.call(gold, given, seconds=WAIT_SECONDS))
+    except TimeLimitError:
+        return False

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from .notation import Reading, read
+from .notation import ParsedAnswer, read
 from .units import SCALES, symbol_of
 
 MAX_CHARACTERS = 1000  # of an expression
@@ -49,7 +49,7 @@ _ENDS_IN_FORMULA = re.compile(r" (?:is|are) (?=[^\n=]{0,80}$)(?!.* (?:is|are) )(
 _PLACEHOLDERS = ("proof", "notfound", "n/a")
 
 
-def given_answer(text: str) -> Reading | None:
+def given_answer(text: str) -> ParsedAnswer | None:
     """Read a model's last box, or else the answer with which it ends, or else its last number or expression."""
     boxed = _last_boxes(text)
     if boxed is not None:
@@ -67,7 +67,7 @@ def given_answer(text: str) -> Reading | None:
     return _read_with_unit(text, *found[-1]) if found else None
 
 
-def gold_answers(cell: object) -> list[Reading]:
+def gold_answers(cell: object) -> list[ParsedAnswer]:
     """List the answers that a cell accepts: a number, an expression, a worked solution, or a list of those."""
     if isinstance(cell, list):
         return [gold for entry in cell for gold in gold_answers(entry)]
@@ -77,7 +77,7 @@ def gold_answers(cell: object) -> list[Reading]:
     return [] if gold is None or gold.wording in _PLACEHOLDERS else [gold]
 
 
-def _gold_answer(text: str) -> Reading | None:
+def _gold_answer(text: str) -> ParsedAnswer | None:
     """Read a gold answer whole. A part of it is taken only where that is sure to be the result."""
     boxed = _last_boxes(text)
     if boxed is not None:
@@ -91,7 +91,7 @@ def _gold_answer(text: str) -> Reading | None:
     return _conclusion(stated) or (whole if len(stated.split()) <= MAX_WORDS else None)
 
 
-def _conclusion(text: str) -> Reading | None:
+def _conclusion(text: str) -> ParsedAnswer | None:
     """Read the result of a solution in prose: its last sentence's only expression, or the one that it states last."""
     text = re.sub(r"<<[^<>]*+>>", "", text)  # GSM8K's notes for a calculator
     found = _expressions(text)
@@ -107,13 +107,13 @@ def _conclusion(text: str) -> Reading | None:
     return _read_with_unit(text, start, end)
 
 
-def _read_with_unit(text: str, start: int, end: int) -> Reading | None:
+def _read_with_unit(text: str, start: int, end: int) -> ParsedAnswer | None:
     """Read an expression within prose, with a known unit that follows it at the end of a clause."""
     unit = _UNIT_WORDS.match(text, end)
     return _read(text[start:end] + (f" {unit[1]}" if unit and symbol_of(unit[2]) else ""))
 
 
-def _read(text: str) -> Reading | None:
+def _read(text: str) -> ParsedAnswer | None:
     reading = read(text.strip()) if len(text) <= MAX_CHARACTERS else None
     return reading if reading is not None and (reading.value or reading.choice) else None
 

@@ -61,7 +61,7 @@ _SEPARATOR = re.compile(r"[(\[{]|[)\]}]|(,? (?:or|and) |;|, |,(?!\d{3}(?!\d)))")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedAnswer:
     """An answer, taken apart.
 
     Attributes:
@@ -75,7 +75,7 @@ class Reading:
     unit: Unit = frozenset()
     choice: str = ""
     typed: str = ""
-    alternatives: tuple["Reading", ...] = ()
+    alternatives: tuple["ParsedAnswer", ...] = ()
 
     @property
     def is_prose(self) -> bool:
@@ -94,7 +94,7 @@ class Reading:
         return re.sub(r"\\text\{([^{}]*+)\}", r"\1", self.value).casefold().replace(" ", "").rstrip(".")
 
 
-def read(text: str) -> Reading:
+def read(text: str) -> ParsedAnswer:
     """Take an answer apart."""
     is_money = bool(re.match(r"\$?-?\\\$|-?\$[^$]*+$", text))
     latex = _as_latex(text)
@@ -108,11 +108,11 @@ def read(text: str) -> Reading:
     for separator, part in _solutions(latex):
         value, unit = _value_and_unit(part)
         values += [separator, value]
-        alternatives.append(Reading(value, unit, typed=part))
+        alternatives.append(ParsedAnswer(value, unit, typed=part))
         units |= unit
     letter = "" if choice is None else (choice[1] or choice[2] or choice[3]).upper()
     unit = frozenset(units) or (DOLLARS if is_money else frozenset())
-    return Reading("".join(values), unit, letter, typed, tuple(alternatives) if " or " in values else ())
+    return ParsedAnswer("".join(values), unit, letter, typed, tuple(alternatives) if " or " in values else ())
 
 
 def _as_latex(text: str) -> str:

@@ -1,10 +1,9 @@
-"""The process that compares two LaTeX expressions. It reads a JSON pair from each line, and answers on one.
+"""The script of the `ProcessPool` that compares two LaTeX expressions.
 
 SymPy may compute for ever, as on 9^9^9^9. Math-Verify's own limit needs the main thread and its alarm, so the
-comparison runs here. This file is run as a script, and imports nothing of litpolicy.
+comparison runs here. This file imports nothing of litpolicy.
 """
 
-import json
 import math
 import re
 import signal
@@ -20,7 +19,7 @@ MAX_DIGITS = 12  # that are compared, since a float's last ones are noise
 FLOAT_DIGITS = 15
 
 
-class _Overdue(BaseException):
+class _OutOfCpuTime(BaseException):
     """Breaks off a comparison. It is no `Exception`, so that the library does not swallow it."""
 
 
@@ -145,17 +144,17 @@ def _result(gold: Any, answer: Any) -> Any:
     return gold
 
 
-def holds(gold: str, answer: str | None) -> bool:
-    """Tell whether two expressions are equal, or without an answer whether the gold one can be parsed."""
+def answer(gold: str, given: str | None) -> bool:
+    """Tell whether two expressions are equal, or without a given one whether the gold one can be parsed."""
     try:
         with _limited():
-            return parse(gold) is not None if answer is None else is_equal(gold, answer)
-    except (_Overdue, Exception):  # SymPy raises errors of many kinds on what makes no sense
+            return parse(gold) is not None if given is None else is_equal(gold, given)
+    except (_OutOfCpuTime, Exception):  # SymPy raises errors of many kinds on what makes no sense
         return False
 
 
 def _interrupt(*_: object) -> None:
-    raise _Overdue
+    raise _OutOfCpuTime
 
 
 @contextmanager
@@ -174,18 +173,11 @@ def _limited() -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def main() -> None:
-    """Answer requests until the input ends."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the run ends its update first
-    is_equal(r"\frac{x}{2} + \sqrt{2}", "(x + 1)^2")  # loads the grammar and SymPy before any time is counted
+def prepare() -> None:
+    """Load the grammar and SymPy before any time is counted, and limit the process's memory."""
+    is_equal(r"\frac{x}{2} + \sqrt{2}", "(x + 1)^2")
     if sys.platform == "linux":
         import resource
 
         if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
-    for line in sys.stdin:
-        print(json.dumps({"holds": holds(*json.loads(line))}), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -20,7 +20,7 @@ from litpolicy.errors import UsageError
 from litpolicy.lm.chat.calls import Call
 from litpolicy.rollouts.agents.tools import run_call
 from litpolicy.rollouts.user_code.importing import Importer
-from litpolicy.rollouts.user_code.worker import Worker
+from litpolicy.runtime.time_limits import Worker
 from support.models import grpo_line, prompts, save_model, write_rows
 from support.running import ROOT, cli, fit, report
 

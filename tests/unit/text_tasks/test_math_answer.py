@@ -1,12 +1,11 @@
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from litpolicy.rollouts.user_code import waiting
+from litpolicy.runtime.time_limits import TimeLimitError, in_this_thread
 from litpolicy.tasks.rewards import math_answer
 from support.models import grpo_line, prompts, save_model, write_rows
 from support.running import fit, report
@@ -71,8 +70,8 @@ def workers():
 def test_the_runs_time_limit_ends_a_comparison_and_its_process():
     assert math_answer([r"\boxed{2^3}"], answer=["8"]) == [1]
     before = len(workers())
-    future = waiting.in_this_thread(lambda: math_answer([r"\boxed{(10^{9})!}"], answer=["8"]), time.monotonic() + 0.2)
-    assert not future.done()
+    with pytest.raises(TimeLimitError):
+        in_this_thread(lambda: math_answer([r"\boxed{(10^{9})!}"], answer=["8"]), 0.2).result()
     assert len(workers()) == before - 1
     assert math_answer([r"\boxed{4 + 4}"], answer=["8"]) == [1]
 
