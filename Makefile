@@ -5,6 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 APART := $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
 
 SIMULATED := $(BIN)/python tests/simulated_cuda/run.py
+# A file stays on one worker, since its tests may share a trained run. The slow folders go first.
+BY_FILE := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup iql test test-cpu test-gpu gpu-check lint quick docs
 
@@ -16,19 +18,19 @@ iql: .venv/product
 test: test-cpu test-gpu
 
 test-cpu: .venv/dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --ignore tests/gpu $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BY_FILE) --ignore tests/gpu $(ARGS)
 
 # On two simulated GPUs, or with a CUDA build of torch on the real ones.
 test-gpu: .venv/dev
-	$(SIMULATED) $(BIN)/pytest -n 2 -rs tests/gpu $(ARGS)
+	$(SIMULATED) $(BIN)/pytest -n 2 --dist worksteal -rs tests/gpu $(ARGS)
 
 # It installs nothing, since GPU nodes are often offline: it takes .venv if there is one, or else $(PYTHON).
 gpu-check:
 	$(if $(wildcard .venv/product),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
-# Lint, types, and the tests that start no process and train no whole job.
+# Lint, types, and the tests that train no job through the command line.
 quick: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -q --ignore tests/gpu -m "not slow" $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BY_FILE) -q tests/unit $(ARGS)
 
 # Rewrites the manual's tables of keys from the constructors.
 docs: .venv/dev

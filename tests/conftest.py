@@ -1,16 +1,18 @@
 import importlib
-import inspect
 import os
 import re
 import runpy
 import signal
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-SLOW_NAMES = {"cli", "fit", "start", "in_subprocess", "on_two_processes", "subprocess", "refused", "real_data"}
+TESTS = Path(__file__).parent
+SLOWEST_FIRST = ("gpu", "processes", "jobs", "unit")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
-runpy.run_path(str(Path(__file__).parent.parent / "cli.py"))  # makes this checkout the package `litpolicy`
+runpy.run_path(str(TESTS.parent / "cli.py"))  # makes this checkout the package `litpolicy`
 
 
 def pytest_collection(session):
@@ -18,42 +20,58 @@ def pytest_collection(session):
 
 
 def pytest_collection_modifyitems(items):
-    """Mark as slow each test that starts a process or trains a whole job: `make quick` leaves those out."""
-    for item in items:
-        if SLOW_NAMES & names_used(item.function):
-            item.add_marker(pytest.mark.slow)
+    """Start with the slow folders, so that only short files are left to share out at the end."""
+    items.sort(key=lambda item: SLOWEST_FIRST.index(item.path.relative_to(TESTS).parts[0]))
 
 
-def names_used(function, depth=2):
-    """The global names in a test, and in the functions of its own file that it calls."""
-    names = set(function.__code__.co_names) | set(inspect.signature(function).parameters)
-    for name in list(names) if depth else ():
-        called = function.__globals__.get(name)
-        if inspect.isfunction(called) and called.__module__ == function.__module__:
-            names |= names_used(called, depth - 1)
-    return names
-
-
-@pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test gets its own working folder and row cache, and leaves no seed or remembered secret behind."""
+@contextmanager
+def isolation(folder, node):
+    """Work in a folder, with an empty row cache. Leave no seed, secret, signal handler or user's module behind."""
     import datasets
 
-    monkeypatch.chdir(tmp_path)
-    for remembered in ("_keys", "_texts"):
-        monkeypatch.setattr(f"litpolicy.runtime.storage.redaction.{remembered}", set())
-    cache = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
-    monkeypatch.setenv(
-        "PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep
-    )  # child processes import `support` too
+    from support import shortcuts
+
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
-    yield
+    cache = folder.with_name(f"{folder.name}-cache")
+    cache.mkdir()
+    with pytest.MonkeyPatch.context() as monkeypatch, forgetting_imports(folder.parent):
+        monkeypatch.chdir(folder)
+        for remembered in ("_keys", "_texts"):
+            monkeypatch.setattr(f"litpolicy.runtime.storage.redaction.{remembered}", set())
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+        monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
+        monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)  # child processes import `support` too
+        shortcuts.take(monkeypatch, plots=node.path.is_relative_to(TESTS / "unit") or node.get_closest_marker("plots"))
+        yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
+
+
+@contextmanager
+def forgetting_imports(scratch):
+    """Put `sys.path` back, and drop the modules that came from a test's own files, the examples or the benchmarks."""
+    path, before = list(sys.path), set(sys.modules)
+    yield
+    sys.path[:] = path
+    folders = tuple(f"{folder}{os.sep}" for folder in (scratch, TESTS.parent / "examples", TESTS.parent / "benchmarks"))
+    for name in set(sys.modules) - before:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(folders):
+            del sys.modules[name]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def isolated_module(request, tmp_path_factory):
+    """The same for a module's own fixtures, such as a trained run that its tests share. They get one folder."""
+    with isolation(tmp_path_factory.mktemp("module"), request.node):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path):
+    with isolation(tmp_path, request.node):
+        yield
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,13 +17,9 @@ from support.running import ROOT, cli, fit, report, scalars, weights
 
 
 @pytest.fixture(autouse=True)
-def examples(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def examples():
     for file in (ROOT / "examples").glob("*.py"):
         shutil.copy(file, ".")
-    yield
-    for name in ("rloo", "sums", "cql", "distill"):
-        sys.modules.pop(name, None)
 
 
 def test_rloo_trains_on_episodes_without_a_line_of_its_own():

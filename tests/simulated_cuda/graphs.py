@@ -1,11 +1,13 @@
 """CUDA graphs: a replay runs the recorded operations on the recorded memory, and none of the captured Python."""
 
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .operations import aten, compute, tensors
+from . import nccl
+from .operations import HOST, aten, compute, relabel, tensors
 from .state import STATE
 
 
@@ -22,17 +24,26 @@ class Graph:
         result = compute(function, args, kwargs, STATE.device)
         if not function.is_view and function.overloadpacket is not aten._unsafe_view:
             pinned = {name: _pinned(value) for name, value in kwargs.items()}
-            self.steps.append((function, _pinned(args), pinned, _pinned(result)))
+            outputs = [] if function._schema.is_mutable else tensors(_pinned(result))
+            self.steps.append((function, _pinned(args), pinned, outputs))
         return result
 
     def replay(self):
         STATE.replays += 1
-        with _below_torch():
-            for function, args, kwargs, recorded in self.steps:
-                result = compute(function, args, kwargs, STATE.device)
-                if not function._schema.is_mutable:
-                    for place, value in zip(tensors(recorded), tensors(result), strict=True):
-                        _run(aten.copy_.default, place, value)
+        with _below_torch(), _on_the_host(self._memory):
+            for function, args, kwargs, outputs in self.steps:
+                result = function(*args, **kwargs)
+                if function.namespace == "c10d":
+                    nccl.finish(result)
+                if outputs:
+                    for place, value in zip(outputs, tensors(result), strict=True):
+                        place.copy_(value)
+
+    @cached_property
+    def _memory(self):
+        """The device's tensors in all the steps, which are relabelled once for a whole replay."""
+        every = tensors([(outputs, *args, *kwargs.values()) for _, args, kwargs, outputs in self.steps])
+        return [(tensor._cdata, tensor.get_device()) for tensor in every if tensor.is_cuda]
 
 
 @contextmanager
@@ -62,6 +73,17 @@ def _pinned(value):
     if isinstance(value, list | tuple):
         return [_pinned(item) for item in value]
     return value
+
+
+@contextmanager
+def _on_the_host(labels):
+    for pointer, _ in labels:
+        relabel(pointer, HOST)
+    try:
+        yield
+    finally:
+        for pointer, index in labels:
+            relabel(pointer, index)
 
 
 @contextmanager

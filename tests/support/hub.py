@@ -23,7 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.failing = None  # requests whose path holds this get a server's error
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
         return self
 
     def __exit__(self, *exception):

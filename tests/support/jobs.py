@@ -6,6 +6,9 @@ import os
 import socket
 from pathlib import Path
 
+import pytest
+
+from support import shortcuts
 from support.models import chats, grpo_line, pair_line, pairs, ppo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, report
 
@@ -96,6 +99,8 @@ def _run(line, environment, folder, log, privileged):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    if shortcuts.SETTING in environment:
+        shortcuts.take(pytest.MonkeyPatch(), plots=environment[shortcuts.SETTING] == "plots")
     datasets.config.HF_DATASETS_CACHE = environment.get("HF_DATASETS_CACHE", datasets.config.HF_DATASETS_CACHE)
     with open(log, "w") as file:
         for stream in (1, 2):

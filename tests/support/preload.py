@@ -9,6 +9,7 @@ MODULES = (
     *("litpolicy.command_line.commands", "datasets", "peft", "onnx", "torch.utils.tensorboard"),
     *("matplotlib.figure", "matplotlib.backends.backend_svg", "matplotlib.backends.backend_agg"),
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto", "support.callbacks"),
+    *("litpolicy.command_line.terminal", "support.jobs", "support.rewards", "transformers.training_args"),
 )
 
 runpy.run_path(str(Path(__file__).parents[2] / "cli.py"))  # makes this checkout the package `litpolicy`
@@ -16,4 +17,5 @@ gc.disable()
 for name in MODULES:
     importlib.import_module(name)
 gc.freeze()
+gc.set_threshold(20_000)  # a job makes many objects and little garbage
 gc.enable()

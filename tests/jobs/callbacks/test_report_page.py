@@ -11,6 +11,7 @@ from support.callbacks import terminate_after
 from support.models import chat, grpo_line, ppo_line, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars
 
+pytestmark = pytest.mark.plots
 ATTACK = '<script>alert(1)</script><img src="http://example.invalid/x">'
 
 

@@ -82,6 +82,7 @@ def test_text_stays_text_and_secrets_stay_out(compared):
     assert "prefers-color-scheme: dark" in page  # the report's own style
 
 
+@pytest.mark.plots
 def test_the_page_has_each_runs_curves_from_its_checkpoint_or_its_events(compared):
     runs = [fit(*SMALL_IQL, f"--model.lr={lr}") for lr in (0.01, 0.001)]
     shutil.rmtree(runs[1] / "checkpoints")
@@ -95,6 +96,7 @@ def test_the_page_has_each_runs_curves_from_its_checkpoint_or_its_events(compare
     assert re.search(rf"have no curves[^<]*:\s+{runs[1]}\.", Path("page.html").read_text())
 
 
+@pytest.mark.plots
 def test_the_first_releases_runs_have_curves(compared):
     released = ROOT / "tests/stored/v1-programs"
     tables, _ = compared(released / "grpo", released / "ppo", "--output=page.html")

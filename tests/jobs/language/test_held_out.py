@@ -88,7 +88,6 @@ def test_a_checkpoint_without_a_record_has_it_worked_out_too(stored_run):
 
 
 def test_a_task_of_the_users_own_is_read_anew_when_a_file_that_it_imports_changes(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("own_task.py").write_text(
         "from litpolicy.datamodules import TextData\n\n\nclass Task(TextData):\n    def generate(self):\n"
         "        from own_words import WORD\n\n"

@@ -92,6 +92,7 @@ def test_two_processes_and_small_passes_take_the_same_gradients(line):
         torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.plots
 def test_symbolic_regression_from_a_warm_start_with_ppo_and_grpo(capsys):
     Path("table.csv").write_text("Speed (m/s),y\n" + "".join(f"{x / 9},{x / 9 + (x / 9) ** 2}\n" for x in range(40)))
     data = ("--data.path=table.csv", "--data.operators=[+, '*']", "--data.rows=256", "--trainer.accelerator=cpu")
@@ -115,6 +116,7 @@ def test_symbolic_regression_from_a_warm_start_with_ppo_and_grpo(capsys):
     assert report(grpo)["results"]["test"]["best_r2"] > 0.5
 
 
+@pytest.mark.plots
 def test_an_expression_that_only_the_test_sampled_is_exported(monkeypatch):
     def review(data, split, answers):
         text = 'x_1 + x_1**2"' if split == "test" and data.trainer.state.fn == "test" else 'x_1"'

@@ -8,7 +8,6 @@ import inspect
 import json
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -21,15 +20,11 @@ MAKER = runpy.run_path(str(STORED / "make_runs.py"))
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
+def stored(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "tests/stored/v1/model", "model")
     for name in MAKER["INPUTS"]:
         shutil.copy(ROOT / "tests/stored/v1" / name, name)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in ("rloo", "sums"):
-        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("name", MAKER["RUNS"])

@@ -3,7 +3,6 @@
 import json
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -16,16 +15,11 @@ MAKER = runpy.run_path(str(STORED / "make_runs.py"))
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
+def stored(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "tests/stored/v1/model", "model")
     for file in [*Path().glob("*/export/adapter_config.json"), *Path().glob("*/config.yaml")]:
         file.write_text(file.read_text().replace("/tmp/project", str(tmp_path)))
-    # Earlier tests in this process have left their own mine.py on the path.
-    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not Path(folder or "/", "mine.py").exists()])
-    sys.modules.pop("mine", None)
-    yield
-    sys.modules.pop("mine", None)
 
 
 @pytest.mark.parametrize("name", MAKER["RUNS"])

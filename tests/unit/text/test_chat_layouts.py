@@ -321,7 +321,6 @@ def test_the_account_adds_up_and_points_at_a_first_example(seed):
     assert count_of(load(rows, max_length=8, max_rows=20), "max_rows") == 21 - drawn.count("no prompt")
 
 
-@pytest.mark.slow
 def test_real_agent_episodes_read_the_same_from_each_format(real_data):
     file = real_data / "tau_bench/gpt-4o-airline.json.gz"
     episodes = [

@@ -198,7 +198,6 @@ def test_a_changed_file_or_tokenizer_is_never_served_from_the_cache():
     assert shown(load("rows.jsonl", "X" + CHATML)) == ["X" + TURN.replace("A", "B")]
 
 
-@pytest.mark.slow
 def test_rows_stay_on_disk():
     TextData(write_rows(chats())).setup("fit")  # so that no import is measured
     write_rows({"text": f"{index} " + "word " * 400} for index in range(8000))
@@ -211,7 +210,6 @@ def test_rows_stay_on_disk():
     assert peak < Path("rows.jsonl").stat().st_size / 2
 
 
-@pytest.mark.slow
 def test_many_rows_are_tokenised_by_several_processes_to_the_same_tokens(monkeypatch):
     alone = load(chats(40))
     monkeypatch.setattr(cache, "BYTES_PER_PROCESS", 1000)

@@ -12,9 +12,6 @@ from support.logs import episodes, table
 STATES, GAMMA = 5, 0.9
 
 
-pytestmark = pytest.mark.slow
-
-
 def test_the_estimate_matches_the_exact_value_of_a_small_mdp():
     rng = np.random.default_rng(0)
     moves = rng.dirichlet(np.ones(STATES + 1), (STATES, 2))  # the last state is terminal

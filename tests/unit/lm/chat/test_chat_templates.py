@@ -10,7 +10,6 @@ from litpolicy.lm.tokenising import Example
 from support.models import chat
 from support.templates import ALL, STOCK, source, stock_tokeniser
 
-pytestmark = pytest.mark.slow
 THOUGHT = "Six sevens make 42."
 ON = {"enable_thinking": True, "thinking": True}
 PARAMETERS = {"type": "object", "properties": {"bed": {"type": "integer", "description": "A"}}, "required": ["bed"]}

@@ -11,7 +11,6 @@ from litpolicy.lm.tokenising import Example, Tokeniser
 from support.models import CHATML, chat, tokenizer
 from support.templates import STOCK, stock_tokeniser
 
-pytestmark = pytest.mark.slow
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "A", "parameters": {"properties": {}}}}]
 FAR_SIGHTED = {
     "numbers its turns": CHATML.replace("{{ m.content }}", "{{ loop.index }} {{ m.content }}"),
