@@ -47,6 +47,11 @@ def is_mostly_numbers(cells: pd.Series) -> bool:
     return bool(np.isfinite(read_numbers(cells)).mean() >= 0.5)
 
 
+def parse_small_number(cell: object) -> float:
+    """Parse a number too small to have thousands, such as a weight or a grade. A comma in one is its decimal mark."""
+    return parse_number(str(cell).replace(",", "."))
+
+
 def parse_number(cell: str) -> float:
     """Parse a number with a decimal point, such as `$1,234.5`, `(0.3)`, `4.96K`, `5%` or `TRUE`, or else give NaN."""
     text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")

@@ -23,7 +23,7 @@ NAMED_HEADER_ROWS = 10  # a header is looked for by its names among this many ro
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     """The cells of a row. Where a quoted cell spans lines, fewer rows than lines lie above it."""
 
     lines_above: int
@@ -38,15 +38,15 @@ class Dialect:
     delimiter: str
     skip: int  # lines above the header
     header: list[str]
-    first_rows: list[Row]  # from the header on, without the blank ones
+    first_rows: list[CsvRow]  # from the header on, without the blank ones
 
 
 class _Candidate(NamedTuple):
     """The lines as one delimiter splits them. The score is 0 if they make no table."""
 
     delimiter: str
-    rows: list[Row]
-    header: Row
+    rows: list[CsvRow]
+    header: CsvRow
     score: float
 
 
@@ -119,7 +119,7 @@ def _candidate(lines: list[str], delimiter: str, keys: set[str]) -> _Candidate |
     return _Candidate(delimiter, rows, wide[0], 0)
 
 
-def _rows(lines: list[str], delimiter: str) -> list[Row]:
+def _rows(lines: list[str], delimiter: str) -> list[CsvRow]:
     """Split lines into the rows that are not blank. A quoted cell may span several lines."""
     if delimiter == SPACES:
         bare = (line.strip().lstrip("#% \t").replace("\t", " ") for line in lines)  # numpy comments its header out
@@ -130,6 +130,6 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
     lines_above = 0
     for rows_above, cells in enumerate(reader):
         if any(cell.strip() for cell in cells):
-            rows.append(Row(lines_above, rows_above, cells))
+            rows.append(CsvRow(lines_above, rows_above, cells))
         lines_above = reader.line_num
     return rows

@@ -65,10 +65,14 @@ def table_rows(table: "pd.DataFrame | Dataset") -> Iterator[Json]:
     return chain.from_iterable(map(rows_of, table.with_format("arrow").iter(ROWS_AT_ONCE)))
 
 
-def _frame_rows(frame: pd.DataFrame) -> Iterator[Json]:
+def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """Turn each level of the index that has a name into a column, unless there is one of that name."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if named:
-        frame = frame.reset_index(named)
+    return frame.reset_index(named) if named else frame
+
+
+def _frame_rows(frame: pd.DataFrame) -> Iterator[Json]:
+    frame = with_named_index(frame)
     repeated = frame.columns[frame.columns.duplicated()]
     require(repeated.empty, f"data.path: a DataFrame has more than one column named {listing(repeated)}.")
     names = [str(name) for name in frame.columns]

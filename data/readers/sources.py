@@ -63,8 +63,7 @@ def named_split(path: str, endings: Collection[str]) -> str | None:
     is_hub_file = path.startswith("hf://") and _is_data_file(path, endings) and not glob.has_magic(path)
     if not is_hub_file and not Path(path).expanduser().is_file():
         return None
-    words = re.split(r"[^a-z]+", PurePath(path).name.lower())
-    splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    splits = set(_splits_named_in(PurePath(path).name))
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -110,8 +109,11 @@ def _is_data_file(name: str, endings: Collection[str]) -> bool:
 
 def _split_of(name: str) -> str | None:
     """Return the split that the last telling word of a name stands for."""
-    words = re.split(r"[^a-z]+", name.lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+    return next(reversed(_splits_named_in(name)), None)
+
+
+def _splits_named_in(name: str) -> list[str]:
+    return [SPLIT_NAMES[word] for word in re.split(r"[^a-z]+", name.lower()) if word in SPLIT_NAMES]
 
 
 def _download(path: str, endings: Collection[str]) -> dict[str, Path]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from litpolicy.data.readers.files import FileOptions, column_key
+from litpolicy.data.readers.in_memory import with_named_index
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
@@ -57,8 +58,7 @@ def index_as_column(frame: pd.DataFrame) -> pd.DataFrame:
     """Turn an index that has a name, or that holds times, into a column."""
     if isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None:
         frame = frame.rename_axis("time")
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return frame.reset_index(named) if named else frame
+    return with_named_index(frame)
 
 
 def tidy(frame: pd.DataFrame, name: str, warnings: Warnings) -> pd.DataFrame:

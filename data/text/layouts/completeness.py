@@ -2,13 +2,14 @@
 
 import re
 
+from litpolicy.data.readers.cells import parse_small_number
 from litpolicy.data.readers.records import structured
 from litpolicy.errors import brief, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
 
-from .marks import ROW_WEIGHTS, distinct_weights, require_whole_turns, row_weight
+from .marks import ROW_WEIGHTS, distinct_weights, require_whole_turns
 from .media import are_all_media, has_placeholder, holds_media, may_hold_media, media_refusal
 from .shapes import RowReader, turns_of
 from .survey import is_blank
@@ -80,7 +81,7 @@ def check_weight(reader: RowReader, *, by_name: bool) -> Remark | None:
         if is_a_measure and name != mapped:
             continue
         reader.read.add(name)
-        weight = row_weight(cell)
+        weight = parse_small_number(cell)
         if weight == 0:
             return _WEIGHTLESS
         require(

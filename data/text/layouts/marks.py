@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 
-from litpolicy.data.readers.cells import parse_number
+from litpolicy.data.readers.cells import parse_small_number
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Messages
 
 # Fields of a turn that are false or 0 where it is not to be trained.
-TURN_MARKS = (
+TURN_WEIGHTS = (
     "weight",
     "loss",
     "loss_mask",
@@ -68,14 +68,9 @@ def require_whole_turns(trained: Messages) -> None:
         )
 
 
-def row_weight(cell: object) -> float:
-    """Read a row's weight, with either decimal mark. Anything else gives NaN."""
-    return parse_number(str(cell).replace(",", "."))
-
-
 def distinct_weights(cells: Iterable[object]) -> set[float]:
     """Collect the numbers of a column. One that has anything else, or a negative number, holds no weights."""
-    weights = set(map(row_weight, cells))
+    weights = set(map(parse_small_number, cells))
     return weights if all(0 <= weight < math.inf for weight in weights) else set()
 
 

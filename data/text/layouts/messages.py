@@ -10,7 +10,7 @@ from litpolicy.errors import UsageError, brief, require
 from litpolicy.lm.chat.reasoning import FIELDS as REASONING_FIELDS
 from litpolicy.runtime.types import Json, Messages
 
-from .marks import TURN_MARKS, as_number, turn_weight
+from .marks import TURN_WEIGHTS, as_number, turn_weight
 from .media import holds_media, is_media_part
 from .tools import read_calls
 
@@ -32,19 +32,19 @@ class MessageReader:
     """Reads the conversations of one row.
 
     Args:
-        mark: The field that `data.columns.weight` names.
+        weight: The field that `data.columns.weight` names.
         ignored: Fields that say nothing about training.
 
     Attributes:
         unclear_marks: Fields of the assistant's turns that may or may not mean "do not train this".
-        has_met_the_mark: Whether a turn had the field `mark`.
+        has_seen_weight_field: Whether a turn had the field that `weight` names.
     """
 
-    def __init__(self, mark: str | None = None, ignored: Collection[str] = ()) -> None:
-        self._marks = [name for name in (mark, *TURN_MARKS) if name and name not in ignored]
-        self._mark = mark
+    def __init__(self, weight: str | None = None, ignored: Collection[str] = ()) -> None:
+        self._weight_fields = [name for name in (weight, *TURN_WEIGHTS) if name and name not in ignored]
+        self._mapped_weight = weight
         self._ignored = ignored
-        self.has_met_the_mark = False
+        self.has_seen_weight_field = False
         self.unclear_marks: list[str] = []
 
     def read(self, cell: object) -> Messages:
@@ -100,8 +100,8 @@ class MessageReader:
 
     def _with_weight(self, fields: Json, role: str | None) -> Json:
         """Turn any mark into `weight`. Only the assistant's turns are ever trained, so only theirs can be unclear."""
-        self.has_met_the_mark |= self._mark in fields
-        weights = [turn_weight(name, fields.pop(name)) for name in self._marks if name in fields]
+        self.has_seen_weight_field |= self._mapped_weight in fields
+        weights = [turn_weight(name, fields.pop(name)) for name in self._weight_fields if name in fields]
         if "masked" in fields:
             weights.append(float(not turn_weight("masked", fields.pop("masked"))))
         if role in ("assistant", "call"):
@@ -113,7 +113,7 @@ class MessageReader:
             for name, value in fields.items() if isinstance(fields, dict) else ():
                 is_text = name in (*_TEXTS, *_REASONING_PARTS, *REASONING_FIELDS, "id", "name")
                 may_be_mark = as_number(value) == 0 or name == "mask"  # to some a mask hides, to others it selects
-                may_be_mark |= name in self._marks and as_number(value) not in (None, 1)  # of a part of a turn
+                may_be_mark |= name in self._weight_fields and as_number(value) not in (None, 1)  # of a part of a turn
                 if may_be_mark and not is_text and name not in (*self._ignored, *self.unclear_marks):
                     self.unclear_marks.append(name)
 

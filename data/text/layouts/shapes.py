@@ -17,7 +17,7 @@ from .media import holds_media, media_refusal
 from .messages import MessageReader, is_conversation, message, text_of
 from .survey import Survey, is_blank
 from .tools import read_tools, without_undeclared_nulls
-from .wrapped import all_wrap_one_reply, exchange_in, is_broken_exchange, mostly_wrap_one_text, texts_in
+from .wrapped import all_wrap_one_reply, chat_in, is_broken_chat, mostly_wrap_one_text, texts_in
 
 # For each role, the names that are tried in turn.
 ROLES = {
@@ -106,7 +106,7 @@ class RowReader:
         used = {role for role, name in columns.items() if name in self.read and name in self._cells}
         if not self._is_chat:
             used -= {"tools", "chat_template_kwargs"}
-        return used | {"weight"} if self._turns.has_met_the_mark else used
+        return used | {"weight"} if self._turns.has_seen_weight_field else used
 
     def has_only_two_texts(self) -> bool:
         """Whether the row is just `chosen` and `rejected`, as strings that each hold the prompt and an answer."""
@@ -233,13 +233,13 @@ class RowReader:
         """Return the turns that a cell wraps, or else the cell. Tools beside those turns become the row's."""
         if is_conversation(cell):
             return cell
-        exchange = exchange_in(cell, self.ignored)
-        if exchange is None:
-            self.problem = _BROKEN if is_broken_exchange(cell) else self.problem
+        chat = chat_in(cell, self.ignored)
+        if chat is None:
+            self.problem = _BROKEN if is_broken_chat(cell) else self.problem
             return cell
-        for name, field in exchange.beside.items():
+        for name, field in chat.beside.items():
             self._read_beside(name, field)
-        return exchange.turns
+        return chat.turns
 
     def _read_beside(self, name: str, field: object) -> None:
         if is_blank(field):
@@ -252,7 +252,7 @@ class RowReader:
         if holds_media(name, field):
             raise media_refusal(name)
         require(
-            not _is_prose(field) and exchange_in(field, self.ignored) is None,
+            not _is_prose(field) and chat_in(field, self.ignored) is None,
             f"a cell holds '{brief(name, 40)}' beside a conversation. List that in data.ignore to read the "
             "conversation alone, or list the conversation's key to train the cell as text.",
         )

@@ -23,19 +23,19 @@ _SPEAKER = re.compile(rf"""['"](?:{"|".join(SPEAKER_FIELDS)})['"]\s*:\s*['"](?:{
 _CLOSES_A_LIST_OF_OBJECTS = re.compile(r"\}\s*\]")
 
 
-class Exchange(NamedTuple):
+class WrappedChat(NamedTuple):
     """The turns that a cell holds, and the other fields of the objects around them."""
 
     turns: list[Any]
     beside: Json
 
 
-def exchange_in(cell: object, ignored: Collection[str]) -> Exchange | None:
+def chat_in(cell: object, ignored: Collection[str]) -> WrappedChat | None:
     """Find a conversation or a single turn in a cell. It is not looked for under an ignored key."""
-    return _exchange(_parsed(cell), ignored)
+    return _find_chat(_parsed(cell), ignored)
 
 
-def is_broken_exchange(cell: object) -> bool:
+def is_broken_chat(cell: object) -> bool:
     """Whether a cell is a conversation that is cut off or malformed. A prompt that only quotes one goes on after it."""
     if not (isinstance(cell, str) and _OPENS_A_LIST_OF_OBJECTS.match(cell) and _SPEAKER.search(cell)):
         return False
@@ -90,19 +90,19 @@ def _parsed(cell: object) -> Any:
     return cell
 
 
-def _exchange(value: Any, ignored: Collection[str]) -> Exchange | None:
+def _find_chat(value: Any, ignored: Collection[str]) -> WrappedChat | None:
     items = value if isinstance(value, list) else [value]
     if items and has_speaker(structured(items[0])) and all(isinstance(structured(item), dict) for item in items):
-        return Exchange(items, {})
+        return WrappedChat(items, {})
     if len(items) != 1 or not isinstance(items[0], dict):
         return None
     fields = items[0]
     keys = [key for key in fields if key.lower() in _WRAPPERS and key not in ignored]
     for key in keys:
-        inner = _exchange(_parsed(fields[key]), ignored)
+        inner = _find_chat(_parsed(fields[key]), ignored)
         if inner is not None:
             beside = {name: field for name, field in fields.items() if name != key and name not in ignored}
-            return Exchange(inner.turns, beside | inner.beside)
+            return WrappedChat(inner.turns, beside | inner.beside)
     return None
 
 

@@ -27,10 +27,10 @@ from .winners import (
     WinnerValue,
     count_numbers,
     is_beyond,
-    lead_by_name,
-    lead_by_values,
     named_sides,
     numbered_sides,
+    preference_by_name,
+    preference_by_values,
 )
 
 NO_PAIR = Remark(
@@ -147,9 +147,9 @@ class PairReader(RowReader):
             for side in self._numbered:
                 self._columns[f"answer {side.position}"] = side.column
                 self._unwrap(side.column)
-            lead = self._lead(self._numbered)
+            preference = self._preference(self._numbered)
             first, second = (self.cell(f"answer {side.position}") for side in self._numbered)
-            return [Rated(first, lead), Rated(second, -lead)]
+            return [Rated(first, preference), Rated(second, -preference)]
         has_ratings = any(isinstance(structured(self.peek(role)), list) for role in ("rating", "rank"))
         if self.peek("answers") is not None:
             return self._listed("answers")
@@ -173,8 +173,8 @@ class PairReader(RowReader):
         cells = self.cell("chosen"), self.cell("rejected")
         sides = self._named_sides()
         if self._has_a_named_winner():
-            lead = self._lead(sides)
-            return list(map(Rated, cells, (lead, -lead)))
+            preference = self._preference(sides)
+            return list(map(Rated, cells, (preference, -preference)))
         chosen, rejected = (number_in(self.cell(role)) for role in ("chosen_rating", "rejected_rating"))
         if sides[0].position and "chosen_rating" in self._mapping:
             return list(map(Rated, cells, (chosen, rejected)))
@@ -198,8 +198,8 @@ class PairReader(RowReader):
                 "better. Name it in data.columns.winner if so, and in data.ignore if the first always is.",
             )
 
-    def _lead(self, sides: list[Side]) -> float:
-        """Read by how much the first of two answers leads. A row without a winner gives NaN."""
+    def _preference(self, sides: list[Side]) -> float:
+        """Read the winner as 1 for the first answer, -1 for the second, 0 for a tie and NaN for none."""
         winner = self.cell("winner")
         ties = [name for name in _TIE_COLUMNS if name in self.other_cells()]
         self.read.update(ties)
@@ -208,9 +208,11 @@ class PairReader(RowReader):
         if is_blank(winner) or column_key(winner) in _NO_WINNER:
             return math.nan
         if not self._winner_values:
-            return lead_by_name(winner, sides, lambda: self.survey.ask(count_numbers, self._columns["winner"], None))
+            return preference_by_name(
+                winner, sides, lambda: self.survey.ask(count_numbers, self._columns["winner"], None)
+            )
         self.remarks += [_BEYOND] if is_beyond(winner, self._winner_values) else []
-        return lead_by_values(winner, self._winner_values)
+        return preference_by_values(winner, self._winner_values)
 
     def _pairs(self, ratings: dict[int, float], example: Example) -> list[list[int]]:
         """Pair each answer with every worse one."""

@@ -15,27 +15,27 @@ from .implicit import stems
 from .ratings import MAX_ANSWERS, number_in
 from .reader import PairReader
 
-Reading = Callable[[Json], PairReader]
+ReaderFactory = Callable[[Json], PairReader]
 
 
-def joining_rated_rows(source: RowSource, reading: Reading) -> RowSource:
+def joining_rated_rows(source: RowSource, make_reader: ReaderFactory) -> RowSource:
     """Where each row has one rated answer, make one row of all that have the same prompt. Those are held in memory."""
 
     def rows() -> Iterator[PlacedRow]:
         remaining = source.rows()
         for place, row, split in remaining:
-            if reading(row).is_one_rated_answer:
-                yield from _joined(chain([(place, row, split)], remaining), reading)
+            if make_reader(row).is_one_rated_answer:
+                yield from _joined(chain([(place, row, split)], remaining), make_reader)
             else:
                 yield place, row, split
 
     return RowSource(source.key, rows)
 
 
-def _joined(rows: Iterator[PlacedRow], reading: Reading) -> Iterator[PlacedRow]:
+def _joined(rows: Iterator[PlacedRow], make_reader: ReaderFactory) -> Iterator[PlacedRow]:
     joined: dict[str, PlacedRow] = {}
     for place, row, split in rows:
-        reader = reading(row)
+        reader = make_reader(row)
         if not reader.is_one_rated_answer:
             yield place, row, split
             continue
@@ -61,12 +61,12 @@ def _joined(rows: Iterator[PlacedRow], reading: Reading) -> Iterator[PlacedRow]:
     yield from joined.values()
 
 
-def prompt_stems(source: RowSource, reading: Reading) -> dict[str, str]:
+def prompt_stems(source: RowSource, make_reader: ReaderFactory) -> dict[str, str]:
     """Group the prompts that had to be guessed from the common start of two texts."""
     openings = set()
     for _, row, _ in source.rows():
         with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
-            reader = reading(row)
+            reader = make_reader(row)
             reader.comparison(None)
             if reader.opening is not None and not reader.opening.is_marked:
                 openings.add(reader.opening.text)

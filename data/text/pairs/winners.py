@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from litpolicy.data.readers.cells import parse_number
+from litpolicy.data.readers.cells import parse_small_number
 from litpolicy.data.readers.files import column_key
 from litpolicy.errors import UsageError, brief, require
 
 WinnerValue = bool | int | float | str
-FIRST, TIE, SECOND = 1.0, 0.0, -1.0  # by how much the first answer leads
+FIRST, TIE, SECOND = 1.0, 0.0, -1.0  # preferences: which of two answers is the better
 _TIES = ("tie", "both", "neither", "equal", "draw", "same")
 _TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}  # YAML makes booleans of them all
 _NUMBERED = re.compile(r"(?:response|answer|completion|output|conversation)(?:_?([012])|_([ab]))")
@@ -49,7 +49,7 @@ def check_winner_values(values: Sequence[WinnerValue]) -> None:
     )
 
 
-def lead_by_values(winner: object, values: Sequence[WinnerValue]) -> float:
+def preference_by_values(winner: object, values: Sequence[WinnerValue]) -> float:
     """Read a winner as `data.winner_values` says. Of two numbers the nearer wins, and halfway is a tie."""
     meaning = _meaning(winner)
     meanings = [_meaning(value) for value in values]
@@ -75,7 +75,7 @@ def is_beyond(winner: object, values: Sequence[WinnerValue]) -> bool:
     return isinstance(number, float) and len(numbers) > 1 and not min(numbers) <= number <= max(numbers)
 
 
-def lead_by_name(winner: object, sides: Sequence[Side], numbers: Callable[[], Counter[float]]) -> float:
+def preference_by_name(winner: object, sides: Sequence[Side], numbers: Callable[[], Counter[float]]) -> float:
     """Read a winner that names an answer's column, or ends in its position. `numbers` counts the file's."""
     word = column_key(winner)
     meaning = _meaning(winner)
@@ -89,9 +89,9 @@ def lead_by_name(winner: object, sides: Sequence[Side], numbers: Callable[[], Co
             return TIE
     else:
         named = next((str(side.position) for side in sides if side.column == word), _position_in(word, positions))
-    for side, lead in zip(sides, (FIRST, SECOND), strict=True):
+    for side, preference in zip(sides, (FIRST, SECOND), strict=True):
         if word == side.column or named == side.position:
-            return lead
+            return preference
     known = ", ".join(side.position or side.column for side in sides)
     raise UsageError(f"its winner is '{brief(winner, 40)}', which is not {known} or tie. {_advice(sides)}")
 
@@ -124,5 +124,5 @@ def _position_in(word: str, positions: Sequence[str | None]) -> str:
 def _meaning(value: object) -> float | str:
     """Spell a value so that it is the same from JSON, from a CSV and from the command line."""
     text = " ".join(str(value).casefold().split())
-    number = _TRUTH.get(text, parse_number(text.replace(",", ".")))
+    number = _TRUTH.get(text, parse_small_number(text))
     return number if math.isfinite(number) else text

@@ -74,7 +74,7 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
 def _time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
     """Find by their cells a time whose name is not known, and the date that belongs to a time of day."""
     frame = table.frame
-    free = [name for name in frame.columns if name not in roles.values()]
+    free = free_columns(table, roles)
     dates = (
         name for name in sorted(free, key=lambda name: name != "date") if name == "date" or holds_dates(frame[name])
     )
@@ -89,7 +89,7 @@ def _time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Rol
 
 def _bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
     """Find a bar's columns by a word, as in `Close/Last`, `AAPL.Open` or `Vol.`, where just one column has it."""
-    free = {name: set(name.split("_")) for name in table.frame.columns if name not in roles.values()}
+    free = {name: set(name.split("_")) for name in free_columns(table, roles)}
     free = {name: words for name, words in free.items() if not words & _NOT_A_BARS_OWN}
     found: Roles = {}
     for role, words in BAR_WORDS.items():
@@ -99,6 +99,11 @@ def _bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Role
             found[role] = names[0]
             del free[names[0]]
     return found
+
+
+def free_columns(table: Table, roles: Roles) -> list[str]:
+    """List the columns that have no role."""
+    return [name for name in table.frame.columns if name not in roles.values()]
 
 
 def find_features(table: Table, roles: Roles) -> list[str]:

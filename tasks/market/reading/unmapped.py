@@ -12,7 +12,7 @@ from litpolicy.data.readers.times import MISSING, holds_dates, read_times
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.runtime.types import Array
 
-from .roles import ASKS, ROLES, Roles
+from .roles import ASKS, ROLES, Roles, free_columns
 from .table import Reading
 
 SAMPLED_ROWS = 1000
@@ -35,8 +35,7 @@ def later_times(table: Table, roles: Roles, time_format: str | None) -> list[str
     step = max(1, len(table.frame) // SAMPLED_ROWS)
     sample = replace(table, frame=table.frame.iloc[::step])
     time = _times_if_any(sample, roles["time"], time_format, roles.get("date"))
-    free = [name for name in table.frame.columns if name not in roles.values()]
-    return [name for name in free if _is_later(sample, name, time, time_format)]
+    return [name for name in free_columns(table, roles) if _is_later(sample, name, time, time_format)]
 
 
 def _is_later(table: Table, name: str, time: Array, time_format: str | None) -> bool:
@@ -112,7 +111,7 @@ def refuse_unread_quotes(table: Table, roles: Roles, given: Collection[str], pay
 
 def _quotes(table: Table, roles: Roles, words: set[str]) -> list[str]:
     """List the columns of numbers that have no role, and one of these words in their names."""
-    names = [name for name in table.frame.columns if name not in (*roles.values(), *ROLES["time"])]
+    names = [name for name in free_columns(table, roles) if name not in ROLES["time"]]
     names = [name for name in names if _words(name) & words and not _words(name) & _NOT_A_QUOTE]
     return [name for name in names if is_mostly_numbers(table.frame[name])]
 

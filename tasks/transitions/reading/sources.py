@@ -25,8 +25,7 @@ from .tables.episodes import unroll_log, unroll_observations
 from .tables.features import unknown_cells
 from .tables.lists import spread_lists
 from .tables.raw_columns import RawColumn, as_text, encode_rows
-from .tables.raw_roles import find_raw_roles
-from .tables.roles import GivenRoles, Roles, find_roles, require_end_flags, require_roles
+from .tables.roles import GivenRoles, Roles, find_raw_roles, find_roles, require_end_flags, require_roles
 from .tables.settings import TableSettings
 from .tables.steps import log_from_table
 

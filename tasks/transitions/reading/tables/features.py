@@ -25,8 +25,7 @@ from .raw_columns import (
     as_categories,
     as_usual_categories,
 )
-from .raw_roles import is_named_as_outcome
-from .roles import END_FLAGS, ONE_COLUMN, Roles, unused_columns
+from .roles import END_FLAGS, ONE_COLUMN, Roles, is_named_as_outcome, unused_columns
 from .settings import TableSettings
 
 MANY_ROWS = 1000  # among which measured whole numbers would repeat

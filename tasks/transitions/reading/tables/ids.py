@@ -11,7 +11,6 @@ from litpolicy.data.readers.times import holds_dates
 from litpolicy.runtime.types import Array
 
 from .raw_columns import FEW_VALUES, MAX_CATEGORIES, as_categories, as_usual_categories
-from .roles import Roles, unused_columns
 
 PLACEHOLDER_SHARE = 0.2  # among many ids, one that fills more of the rows stands for nobody, as `guest` or 0 does
 MIN_REPEATS = 0.1  # the share of rows that must repeat an id whose name does not say that it is a person's
@@ -23,11 +22,11 @@ _ANY_ID = re.compile(r"(.*_)?(id|uuid|guid)|(account|household|device|session|co
 _CODE = re.compile(r"[\w.+-]*[\d@][\w.@+-]*")
 
 
-def find_id(table: Table, roles: Roles) -> list[str]:
-    """Name the column without a role whose ids recur, if there is one. That of a person comes before any other."""
+def find_id(table: Table, free: list[str]) -> list[str]:
+    """Name the free column whose ids recur, if there is one. That of a person comes before any other."""
     people = {}
     others = {}
-    for name in unused_columns(table, roles):
+    for name in free:
         cells = table.frame[name]
         is_person = _PERSON.fullmatch(name) is not None
         is_named = is_person or _ANY_ID.fullmatch(name) is not None

@@ -9,11 +9,12 @@ import pandas as pd
 
 from litpolicy.data.readers.cells import is_mostly_numbers
 from litpolicy.data.readers.tables import Table
-from litpolicy.data.roles import KnownNames, RoleFinder, first_of, require_role
+from litpolicy.data.roles import KnownNames, RoleFinder, first_of, only_one_of, require_role
 from litpolicy.errors import listing, require
 from litpolicy.tasks.transitions.reading.arrays import NAMES
 
 from .dates import holds_numbered_dates
+from .ids import find_id
 
 Roles = dict[str, list[str]]  # role -> columns, perhaps none
 GivenRoles = Mapping[str, str | list[str] | None]  # `data.columns`
@@ -44,15 +45,34 @@ _HINDSIGHT = re.compile(
     r"(episode|ep|final|future|discounted|mc)_(returns?|rewards?|length|len)|(returns?|rewards?)_to_go|rtg"
     r"|advantages|value_targets?"
 )
+EPISODE_ROLES = ("episode", "step", "next_observation", *END_FLAGS)
+PROPENSITIES = (
+    *("propensity", "propensity_score", "pscore", "p_score", "action_prob", "action_probability"),
+    *("logging_prob", "logging_probability", "logging_propensity", "behavior_prob", "behaviour_prob"),
+)
+# In a one-step log, where there is no `action` or `reward`.
+ACTIONS = ("offer", "treatment", "arm", "variant", "recommendation", "decision", "item", "item_id", "offer_id")
+REWARDS = (
+    *("click", "clicked", "conversion", "converted", "purchase", "purchased", "accepted", "response", "responded"),
+    *("revenue", "profit", "outcome"),
+)
+# What is known only once the action is chosen: its results, and what the logging policy says of it.
+_OUTCOME = re.compile(
+    rf"(is_|did_|has_)?({'|'.join(REWARDS)}|churn|churned|redeemed|bought|rewards?)|(next|future|outcome|reward)_.+"
+    rf"|.+_(after|outcome)|({'|'.join(PROPENSITIES)}|actions?)(_.+)?"
+)
 
 
-def flag_column(role: str, free: list[str]) -> list[str]:
+# Known names
+
+
+def _flag_column(role: str, free: list[str]) -> list[str]:
     """Find a reward or a flag. A vector of one environment gives them as lists of one, which are spread to NAME_0."""
     names = ONE_COLUMN[role]
     return first_of([*names, *(f"{name}_0" for name in names if f"{name}_1" not in free)], free)
 
 
-def columns_by_stem(role: str, free: list[str]) -> list[str]:
+def _columns_by_stem(role: str, free: list[str]) -> list[str]:
     """Find the columns of a role that several can play."""
     stems = SEVERAL_COLUMNS[role]
     found = [name for name in free if re.fullmatch(rf"({'|'.join(stems)})(_.+|\d+)?", name)]
@@ -70,10 +90,13 @@ def _stem_and_number(name: str) -> tuple[str, int]:
 
 ROLES: dict[str, KnownNames] = {
     **ONE_COLUMN,
-    **{role: partial(flag_column, role) for role in ("reward", *END_FLAGS)},
-    **{role: partial(columns_by_stem, role) for role in SEVERAL_COLUMNS},
+    **{role: partial(_flag_column, role) for role in ("reward", *END_FLAGS)},
+    **{role: partial(_columns_by_stem, role) for role in SEVERAL_COLUMNS},
     **dict.fromkeys(("propensity", "outcome", "id"), ()),
 }
+
+
+# Any table
 
 
 def named_roles(columns: list[str], given: GivenRoles) -> dict[str, str]:
@@ -92,7 +115,7 @@ def _lists_holding(names: list[str], columns: list[str]) -> list[str]:
 
 def find_roles(table: Table, given: GivenRoles) -> Roles:
     """Find the columns of each role: as mapped, or else by name. Observations default to all the remaining numbers."""
-    roles = checked_roles(table, ROLES, given)
+    roles = _checked_roles(table, ROLES, given)
     if not roles["observation"]:
         roles["observation"] = [name for name in unused_columns(table, roles) if _is_observed(name, table.frame[name])]
     require_roles(table, roles, ("observation",))
@@ -110,7 +133,7 @@ def is_named_in_hindsight(name: str) -> bool:
     return _HINDSIGHT.fullmatch(name) is not None
 
 
-def checked_roles(table: Table, known: Mapping[str, KnownNames], given: GivenRoles) -> Roles:
+def _checked_roles(table: Table, known: Mapping[str, KnownNames], given: GivenRoles) -> Roles:
     """Find the columns of each role by its known names, and refuse a `data.columns` that does not fit the table."""
     finder = RoleFinder(known, given, numbered=True)
     finder.check(table)
@@ -139,3 +162,53 @@ def unused_columns(table: Table, roles: Roles) -> list[str]:
     """List the columns that have no role."""
     used = {name for names in roles.values() for name in names}
     return [name for name in table.frame.columns if name not in used]
+
+
+# A table whose columns are raw, or each of whose rows is a whole episode
+
+
+def find_raw_roles(table: Table, given: GivenRoles, *, one_step: bool) -> Roles:
+    """Find the columns of each role but `observation`, which has only those that are mapped or named as such."""
+    known: dict[str, KnownNames] = {**ROLES, "observation": _observations}
+    if one_step:
+        idle = [role for role in EPISODE_ROLES if given.get(role)]
+        require(not idle, f"With data.one_step each row is a whole episode. Unset data.columns for {listing(idle)}.")
+        known |= dict.fromkeys(EPISODE_ROLES, ())
+        known |= {"action": partial(_one_step_action, table), "reward": partial(_one_step_reward, table)}
+    roles = _checked_roles(table, known, {"propensity": _propensity(table, given), **given})
+    if "id" not in given:
+        roles["id"] = find_id(table, unused_columns(table, roles))
+    later = [name for role in ("action", "reward", "propensity", "outcome") for name in roles[role]]
+    leaked = [name for name in roles["observation"] if name in later]
+    require(not leaked, f"{listing(leaked)} is not known before the decision, so it cannot be an observation.")
+    return roles
+
+
+def is_named_as_outcome(name: str) -> bool:
+    """Whether a column's name says that it was recorded after the decision."""
+    return _OUTCOME.fullmatch(name) is not None or is_named_in_hindsight(name)
+
+
+def _propensity(table: Table, given: GivenRoles) -> list[str]:
+    """Find the propensity before any other role, even among the mapped observations, where it is to be refused."""
+    known: dict[str, KnownNames] = {**dict.fromkeys(ROLES, ()), "propensity": PROPENSITIES}
+    return _checked_roles(table, known, {**given, "observation": None})["propensity"]
+
+
+def _observations(free: list[str]) -> list[str]:
+    """Find the observations by name. One or two such as `state` or `state_code` are more likely part of an address."""
+    found = _columns_by_stem("observation", free)
+    return [name for name in found if not name.startswith("state") or name[-1].isdigit() or len(found) > 2]
+
+
+def _one_step_action(table: Table, free: list[str]) -> list[str]:
+    """Find the action under a business's name for it, unless it has the usual one."""
+    usual = _columns_by_stem("action", free)
+    if usual and usual[0] in SEVERAL_COLUMNS["action"]:
+        return usual
+    return only_one_of(ACTIONS, free, table, "action") or usual
+
+
+def _one_step_reward(table: Table, free: list[str]) -> list[str]:
+    """Find the reward under its usual name, or else under a business's."""
+    return _flag_column("reward", free) or only_one_of(REWARDS, free, table, "reward")
