@@ -26,7 +26,7 @@ ROWS_PER_BATCH = 256
 BYTES_PER_PROCESS = 1_000_000  # with less to do, starting another process takes longer than it saves
 FILE = "rows.arrow"
 # What rows and tokens are made by. Any change to these makes every entry anew.
-_OWN_CODE = ("data", "datamodules", "lm", "runtime", "tasks")
+_OWN_CODE = ("data", "datamodules", "lm", "rollouts", "runtime", "tasks")
 _LIBRARIES = ("chardet", "datasets", "jinja2", "pandas", "pyarrow", "tokenizers", "transformers")
 
 

@@ -1,4 +1,7 @@
-"""The entries of the cache: each is made by one process, checked before use, and removed when the cache is full."""
+"""The entries of the cache: each is made by one process, checked before use, and removed when the cache is full.
+
+`datasets` does none of the three: every process runs its own `map`, a damaged file is read as it is, and no file goes.
+"""
 
 import json
 import os
@@ -19,21 +22,21 @@ from .readers.cells import parse_number
 LIMIT = "LITPOLICY_CACHE_GB"
 DEFAULT_GIGABYTES = 20
 IN_USE_SECONDS = 3600  # an entry that was opened this recently may be opened again by that run's helper processes
-RECEIPT = "complete.json"  # written last, with each file's checksum. Its time is that of the entry's latest use.
+MANIFEST = "complete.json"  # written last, with each file's checksum. Its time is that of the entry's latest use.
 
 
 @contextmanager
 def opened(folder: Path, write: Callable[[Path], object]) -> Iterator[list[Path]]:
-    """Yield an entry's files, which `write` makes unless they are there and sound. Other processes wait meanwhile."""
+    """Yield an entry's files, which `write` makes unless they are there and intact. Other processes wait."""
     limit = _limit()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with _lock(folder):
-        if not _is_sound(folder):
-            if (folder / RECEIPT).exists():
+        if not _is_intact(folder):
+            if (folder / MANIFEST).exists():
                 log.info(f"The cached rows in {folder} are damaged, so they are made again.")
             _make(folder, write)
-            _make_room(folder.parent, limit)
-        os.utime(folder / RECEIPT)
+            _evict(folder.parent, limit)
+        os.utime(folder / MANIFEST)
         yield sorted(folder.glob("*.arrow"))
 
 
@@ -45,9 +48,9 @@ def _checksums(folder: Path) -> dict[str, int]:
     return {file.name: checksum(file) for file in folder.glob("*.arrow")}
 
 
-def _is_sound(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
-        return bool(json.loads((folder / RECEIPT).read_bytes()) == _checksums(folder) != {})
+        return bool(json.loads((folder / MANIFEST).read_bytes()) == _checksums(folder) != {})
     except (OSError, ValueError):
         return False
 
@@ -60,7 +63,7 @@ def _make(folder: Path, write: Callable[[Path], object]) -> None:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    with replacing(folder / RECEIPT) as scratch:
+    with replacing(folder / MANIFEST) as scratch:
         scratch.write_text(json.dumps(_checksums(folder)))
 
 
@@ -70,7 +73,7 @@ def _limit() -> float:
     return gigabytes * 1e9
 
 
-def _make_room(root: Path, limit: float) -> None:
+def _evict(root: Path, limit: float) -> None:
     """Remove the entries that were used longest ago, until the rest is within the limit."""
     entries = []
     for folder in filter(Path.is_dir, root.iterdir()):

@@ -1,14 +1,21 @@
 """The cache of rows and tokens: reuse, size, damage, its bound, and several processes."""
 
+import errno
 import multiprocessing
 import os
+import signal
 import time
+from functools import partial
 from pathlib import Path
 
+import datasets
+import pyarrow as pa
 import pytest
 
 from litpolicy.data import cache_entries as entries
+from litpolicy.data.cache import cached_rows, column
 from litpolicy.data.text import tokens
+from litpolicy.errors import UsageError
 from support.models import chat, chats, write_rows
 from support.templates import load, shown
 
@@ -59,22 +66,61 @@ def test_the_entries_that_were_used_longest_ago_go_when_the_cache_is_full(monkey
     assert {path.name for path in Path("rows").iterdir() if path.is_dir()} == {"used again", "new", "newest"}
 
 
-def slowly(folder):
-    with open("makers", "a") as makers, open(folder / "a.arrow", "w") as file:
-        makers.write("x")
-        for _ in range(5):
-            print("part", file=file, flush=True)
-            time.sleep(0.02)
+SCHEMA = pa.schema({"number": pa.int64()})
+NUMBERS = list(range(1000))
 
 
-def read_entry():
-    with entries.opened(Path("rows/shared"), slowly) as (file,):
-        assert file.read_text() == "part\n" * 5
+def numbers(key="key", at_the_end=lambda: None):
+    """Read an entry. `at_the_end` is called if it has to be made, once most of it is written."""
+
+    def rows():
+        yield from ({"number": number} for number in NUMBERS)
+        at_the_end()
+
+    return column(cached_rows(key, SCHEMA, rows, "numbers"), "number").tolist()
+
+
+def exit_codes(count, target):
+    processes = [multiprocessing.get_context("fork").Process(target=target) for _ in range(count)]
+    for process in processes:
+        process.start()
+    return [process.join() or process.exitcode for process in processes]
+
+
+def test_an_entry_is_reused_under_its_own_key_only():
+    made = []
+    for key in ("a", "b", "a"):
+        assert numbers(key, partial(made.append, key)) == NUMBERS
+    assert made == ["a", "b"]
 
 
 def test_of_several_processes_one_makes_an_entry_and_the_others_wait():
-    processes = [multiprocessing.get_context("fork").Process(target=read_entry) for _ in range(3)]
-    for process in processes:
-        process.start()
-    assert [process.join() or process.exitcode for process in processes] == [0, 0, 0]
+    def slowly():
+        with open("makers", "a") as makers:
+            makers.write("x")
+        time.sleep(0.1)
+
+    def read():
+        assert numbers(at_the_end=slowly) == NUMBERS
+
+    assert exit_codes(3, read) == [0, 0, 0]
     assert Path("makers").read_text() == "x"
+
+
+def test_what_a_killed_process_wrote_is_replaced():
+    assert exit_codes(1, lambda: numbers(at_the_end=lambda: os.kill(os.getpid(), signal.SIGKILL))) == [-signal.SIGKILL]
+    assert len(files()) == 1
+    assert (numbers(), len(files())) == (NUMBERS, 1)
+
+
+def test_a_cache_that_cannot_be_written_is_refused_with_the_way_out(monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(UsageError, match=r"No space left on device.* Set HF_DATASETS_CACHE"):
+        numbers(at_the_end=full)
+    assert not files()
+    Path("a file").touch()
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", "a file")
+    with pytest.raises(UsageError, match=r"Cannot write to a file.* Set HF_DATASETS_CACHE"):
+        numbers()
