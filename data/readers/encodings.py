@@ -48,7 +48,7 @@ def encoding_of(chunks: Iterable[bytes], name: object, warnings: Warnings) -> st
 
 
 def _has_only_stray_bytes(sample: bytes) -> bool:
-    """Whether a sample is mostly UTF-8. A stray byte is then an error in its own line, and spoils no other."""
+    """Whether a sample is mostly UTF-8. For one stray byte chardet names a code page, which garbles every line."""
     text = sample.decode(errors="replace")
     not_ascii = len(text) - len(text.encode("ascii", "ignore"))
     return 0 < 2 * text.count("\ufffd") <= not_ascii and not _WIDE_OPENING.match(sample)

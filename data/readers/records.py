@@ -72,7 +72,8 @@ def unpadded(value: Any, *, every_object: bool = False) -> Any:
 
 
 def _require_decoded(text: str, place: str) -> None:
-    require(text.isascii() or not _UNDECODED.search(text), f"{place} mixes two encodings. Save the file as UTF-8.")
+    is_decoded = text.isascii() or not _UNDECODED.search(text)
+    require(is_decoded, f"{place} mixes two encodings. Save the file as UTF-8, or set data.encoding.")
 
 
 # Parquet and Arrow

@@ -1,5 +1,6 @@
 """Read a text table, whose cells stand between delimiters or spaces."""
 
+import codecs
 import warnings
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def read_delimited(file: Path, options: FileOptions) -> pd.DataFrame:
     """Read a text table into a frame whose index holds each row's line."""
     encoding = file_encoding(file, options)
     dialect = find_dialect(file, encoding, spaces=True)
-    _refuse_long_lines(file)
+    _check_bytes(file, encoding, options)
     header = find_header([row.cells for row in dialect.first_rows])
     rows_above, lines_above = _above_the_data(dialect, header)
     if header.is_numbers:
@@ -66,9 +67,17 @@ def _above_the_data(dialect: Dialect, header: Header) -> tuple[int, int]:
     return last.rows_above + 1, last.lines_above + 1 + "".join(last.cells).count("\n")
 
 
-def _refuse_long_lines(file: Path) -> None:
-    """Refuse a line over the limit, since pandas would take one of any length into memory."""
+def _check_bytes(file: Path, encoding: str, options: FileOptions) -> None:
+    """Refuse a line over the limit, which pandas would take into memory, and warn of bytes that the encoding lacks."""
+    decode = codecs.getincrementaldecoder(encoding)().decode
     with opened(file) as stream:
         for chunk in chunks(stream):
             last_break = max(chunk.rfind(b"\n", 0, -1), chunk.rfind(b"\r", 0, -2))
             require(len(chunk) - last_break - 1 < HEAD_BYTES, f"{file} has a line that is over the limit of 1 MiB.")
+            try:
+                decode(chunk)
+            except UnicodeError:
+                options.warnings.add(
+                    f"{file} has bytes that are not {encoding.removesuffix('-sig')}, so some letters are lost. If it "
+                    "is in another encoding, set data.encoding."
+                )

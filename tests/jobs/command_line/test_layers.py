@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from litpolicy.datamodules import MarketData
+from support.markets import table
 from support.running import ROOT, SMALL_EDGE, cli, fit, report
 
 
@@ -78,3 +80,14 @@ def test_a_demos_settings_go_with_its_data(printed, arguments, expected):
         arguments = "--model=GRPO", *arguments
     settings = printed(*arguments)
     assert {key: settings[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_as_people_type_it(encoding, printed, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    table(400).to_csv("my März data.csv")
+    text = "# März\r\nmodel:\r\n\xa0\xa0lr: 1e-4\r\n  max_grad_norm: ~\r\ndata:\r\n  path: ~/my März data.csv\r\n"
+    Path("my config.yaml").write_bytes(text.encode(encoding))
+    settings = printed("--config=iql.yaml", "--config", "my config.yaml")
+    assert (settings["model.lr"], settings["model.max_grad_norm"]) == (1e-4, None)
+    assert MarketData(settings["data.path"], history_length=3).describe()["rows"] == 400

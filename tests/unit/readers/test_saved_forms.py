@@ -20,7 +20,6 @@ from litpolicy.datamodules import MarketData, SQLData, SymbolicData, TextData, T
 from litpolicy.errors import UsageError
 from litpolicy.tasks.trader.generator import trajectories
 from support import logs, markets
-from support.running import SMALL_IQL, fit, report
 
 PROMPTS = ["007", "NA", "null", "1e5", "Ça coûte 5 €, très peu", "Grüße; “schön”", "two\nlines", "true"]
 
@@ -194,6 +193,16 @@ def test_a_stray_byte_in_utf_8_is_named_and_spoils_no_other_line():
         records("short.jsonl")
 
 
+def test_a_table_with_a_stray_byte_keeps_its_other_letters_and_says_so():
+    cut_off = "Geschäft".encode()[:6]  # as a database shortens a note, in the midst of a letter
+    Path("rows.csv").write_bytes("offer,note\nPrämie,a\nRückruf,".encode() + cut_off + b"\n")
+    options = FileOptions()
+    assert read_table("rows.csv", options).frame["offer"].tolist() == ["Prämie", "Rückruf"]
+    (warning,) = options.warnings
+    assert "rows.csv has bytes that are not utf-8" in warning
+    assert "data.encoding" in warning
+
+
 def damaged(content, rng):
     """Replace a few bytes, or all from some point on. Return the result, and the share of it before the damage."""
     content = bytearray(content)
@@ -239,16 +248,6 @@ def test_a_damaged_file_that_is_read_keeps_the_rows_before_the_damage(name):
         assert list(prompts[:kept]) == [f"p{n:03}" for n in range(kept)]
         compared += kept
     assert compared > 100
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_yaml_as_people_type_it(encoding, monkeypatch):
-    monkeypatch.setenv("HOME", str(Path.cwd()))
-    markets.table(400).to_csv("my März data.csv")
-    text = "# März\r\nmodel:\r\n\xa0\xa0lr: 1e-4\r\n  max_grad_norm: ~\r\ndata:\r\n  path: ~/my März data.csv\r\n"
-    Path("my config.yaml").write_bytes(text.encode(encoding))
-    done = report(fit(*SMALL_IQL, "--config", "my config.yaml"))
-    assert (done["config"]["model"]["init_args"]["lr"], done["dataset"]["rows"]) == (1e-4, 400)
 
 
 def test_numbered_columns_read_in_the_order_of_their_numbers():
