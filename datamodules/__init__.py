@@ -1,6 +1,6 @@
 """Reading, checking, splitting and batching."""
 
-from litpolicy.tasks.market.live import market_observation
+from litpolicy.tasks.market.acting import market_observation
 
 from .market import MarketData
 from .pairs import PairData

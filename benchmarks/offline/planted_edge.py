@@ -20,7 +20,7 @@ import pandas as pd
 
 from litpolicy.cli import main
 from litpolicy.datamodules import MarketData
-from litpolicy.tasks.market.logistic import logistic_trader
+from litpolicy.tasks.market.scoring.logistic import logistic_trader
 
 from harness.processes import report_of
 
@@ -63,11 +63,11 @@ def share_of_best(table, probability, test_rows, row, is_up, stake):
 
 def logistic_share(file, table, probability):
     data = MarketData(str(file), known_at_decision=FEATURES)
-    prepared = data.prepared
-    rows = {name: np.array(part)[prepared.ready[part.start : part.stop]] for name, part in prepared.splits.items()}
-    trader = logistic_trader(prepared.market, data.rules, prepared.states, rows)
-    action = np.array([trader(row, ()) for row in rows["test"]])
-    return share_of_best(table, probability, rows["test"], rows["test"][action > 0], action[action > 0] <= 3, 1.0)
+    prepared = data.splits.prepared
+    rows = prepared.ready_rows("test")
+    trader = logistic_trader(prepared)
+    action = np.array([trader(row, ()) for row in rows])
+    return share_of_best(table, probability, rows, rows[action > 0], action[action > 0] <= 3, 1.0)
 
 
 def run(kind, seed, rows, flags, folder):

@@ -80,11 +80,11 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
     if "iql" in checkpoint:
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
     for state in checkpoint.values():
-        _keep_spellings_apart(state)
+        _data_state(state)
 
 
 def _export(export: Json) -> None:
-    _keep_spellings_apart(export.get("data"))
+    _data_state(export.get("data"))
 
 
 def _report(report: Json) -> None:
@@ -127,8 +127,15 @@ def _write_out_settings(model: Json, data: Json) -> None:
         data.setdefault(key, value)
 
 
-def _keep_spellings_apart(state: object) -> None:
-    columns = state.get("raw_columns") if isinstance(state, dict) else None
+def _data_state(state: object) -> None:
+    """State how a DataModule read its tables, where its stored state does not say."""
+    if not isinstance(state, dict):
+        return
+    schema = state.get("schema")
+    if isinstance(schema, dict) and "max_gap" in schema and schema.get("closures") is None:
+        # The first release took every long pause of a market for a gap, and `65.825` for a decimal in any file.
+        schema.update(closures=[], decimal=".")
+    columns = state.get("raw_columns")
     for column in columns if isinstance(columns, list) else ():
         if "categories" in column:
             column.update(exact=True, spellings={})

@@ -1,1 +1,6 @@
-"""Up/down prediction markets: states, the simulator and the backtest."""
+"""Up/down prediction markets as an offline-RL problem.
+
+`reading` turns a table into a `Market`, and `prepared` splits it. The `simulator` trades it, both for the behaviour
+policy's `log` and for `scoring`. `splits` is what an algorithm trains on, and `acting` runs a policy on new rows.
+`series` holds all that does not depend on what is traded.
+"""

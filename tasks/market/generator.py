@@ -1,12 +1,9 @@
-"""A generated market with a planted edge, and the trader who knows it."""
+"""A generated market with a planted edge."""
 
 import numpy as np
 import pandas as pd
 
 from litpolicy.runtime.types import Array
-
-from .market import Market
-from .simulator import Rules, Trader
 
 KNOWN_AT_DECISION = ("order_flow",)
 VOLATILITY = 0.001
@@ -41,15 +38,3 @@ def generate(rows: int, edge: float, seed: int) -> tuple[pd.DataFrame, Array]:
         }
     )
     return table, probability
-
-
-def planted_rule(market: Market, rules: Rules, probability: Array) -> Trader:
-    """Make the trader who knows each true probability, and takes the action with the highest expected log return."""
-    expected = [np.zeros(len(market))]
-    for side, stake in rules.actions[1:]:
-        chance = probability if side == "up" else 1 - probability
-        ask = market.up_ask if side == "up" else market.down_ask
-        gain = 1 / rules.cost(ask) - 1
-        expected.append(chance * np.log1p(stake * gain) + (1 - chance) * np.log1p(-stake))
-    best: list[int] = np.argmax(expected, axis=0).tolist()
-    return lambda row, account: best[row]

@@ -1,5 +1,7 @@
-"""The behaviour policy's log of one split."""
+"""The behaviour policy, and its log of one split."""
 
+import math
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -10,9 +12,29 @@ from torch import Tensor
 from litpolicy.data.decisions import AllActions, Transitions
 from litpolicy.runtime.types import Array
 
-from .counterfactual import SITUATION_SIZE, every_action
-from .simulator import Rules, Trace
-from .states import ACCOUNT, States
+from .series.states import States
+from .simulator import ACCOUNT, SITUATION_SIZE, AccountState, Rules, Trace, Trader, every_action
+
+
+def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:
+    """Make the logging policy: a softmax over scores that shun large stakes as drawdown and exposure grow.
+
+    It has no view on direction, so that whatever view a learner forms comes from the rewards.
+    """
+    draw = random.Random(seed).random
+    sizes = [stake / max(rules.stakes) / temperature for _, stake in rules.actions]
+    count = len(sizes)
+    per_exposure = 4 / rules.max_exposure
+
+    def trader(row: int, account: AccountState) -> int:
+        drawdown, _, on_up, on_down = account
+        caution = 0.1 + drawdown + per_exposure * (on_up + on_down)
+        while True:  # rejection sampling: no score is above 0, which is that of staying out
+            action = int(draw() * count)
+            if draw() < math.exp(-caution * sizes[action]):
+                return action
+
+    return trader
 
 
 @dataclass(frozen=True)
@@ -58,7 +80,6 @@ class MarketLog:
 
     def gather(self, states: States, indices: Tensor) -> Transitions:
         """Gather a batch. Markets go on after an episode ends, so every end is a timeout and none is terminal."""
-        indices = indices.to(self.row.device)
         row = self.row[indices]
         reward = self.reward[indices]
         observation = states.gather(row, self.account[indices])
@@ -67,7 +88,6 @@ class MarketLog:
 
     def gather_all_actions(self, states: States, rules: Rules, indices: Tensor, *, next_states: bool) -> AllActions:
         """Gather a batch with what every action would have led to."""
-        indices = indices.to(self.row.device)
         row = self.row[indices]
         account = self.account[indices]
         reward, next_accounts = every_action(rules, account, self.situation[indices])

@@ -7,12 +7,12 @@ from litpolicy.data.readers.tables import Table
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.settings import MarketSettings
 
-from .table import Reading
+from .table import MarketReading
 
 
 def market_account(
     table: Table,
-    reading: Reading,
+    reading: MarketReading,
     settings: MarketSettings,
     cuts: dict[str, range],
     splits: dict[str, range],
@@ -50,7 +50,7 @@ def market_account(
         (
             _flags(len(market), embargoed),
             "they lie in the embargo between two splits",
-            f"Lower data.embargo ({settings.embargo_length}).",
+            f"Lower data.embargo ({settings.walk_forward.embargo}).",
         ),
         (_flags(len(market), straddling), "a market resolves after their split has ended", ""),
         (

@@ -10,7 +10,7 @@ from litpolicy.data.roles import RoleFinder, require_role
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.market.leaks import are_payouts
+from litpolicy.tasks.market.market import are_payouts
 
 Roles = dict[str, str]  # role -> column
 ASKS = ("up_ask", "down_ask")

@@ -1,5 +1,6 @@
 """Turn a user's table into a checked `Market`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +14,14 @@ from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.market import ASSUMED_ASK, Market
+from litpolicy.tasks.market.series.calendar import Closure
+from litpolicy.tasks.market.series.guards import LeakGuard
 
 from .roles import ASKS, Roles, read_outcomes
 
 
 @dataclass(frozen=True)
-class Reading:
+class MarketReading:
     """A market, and how it was found in its table."""
 
     market: Market
@@ -28,17 +31,20 @@ class Reading:
     left_out: list[Entry]
     are_consecutive_bars: bool  # each market is one bar, which opens where the one before it closed
 
+    @property
+    def asks(self) -> list[str]:
+        """The columns of the asks. There are none where the ask is assumed."""
+        return [self.roles[role] for role in ASKS if role in self.roles]
+
+    def guard(self, trusted: Collection[str]) -> LeakGuard:
+        """Make the checks for knowledge of the future, which the `trusted` columns are exempt from."""
+        return LeakGuard(self.market, self.roles, trusted, self.asks, self.are_consecutive_bars)
+
     def warn(self, warnings: Warnings) -> None:
         """Say what was left out, for a command that prints no account of its input."""
-        market = self.market
         for entry in self.left_out:
             share = f"{entry.count:,} of {len(self.time):,} rows"
             warnings.add(f"{share} are left out: {entry.reason} (first at {entry.first}).")
-        if market.closures_cut_history and (market.after_pause != market.after_gap).any():
-            warnings.add(
-                "This policy was trained by a release that took a market's closures for gaps, so each one still cuts "
-                "its history. Train anew to act on the rows after nights, weekends and holidays."
-            )
 
 
 class _RowFilter:
@@ -68,8 +74,9 @@ def read_market(
     *,
     time_format: str | None,
     max_gap: float,
+    trained_closures: tuple[Closure, ...] | None = None,
     needed_now: list[str] | None = None,
-) -> Reading:
+) -> MarketReading:
     """Check the rows and put them in time order.
 
     With `needed_now`, the table is one to act on: a row without an outcome yet needs only those features.
@@ -115,8 +122,21 @@ def read_market(
     numbers = _number_markets(ids[rows], end[rows])
     bars = _opens_and_closes(table, roles, rows)
     is_flat = np.zeros(len(rows), bool) if bars is None else bars[0] == bars[1]
-    market = Market(time[rows], numbers, end[rows], outcome[rows], up_ask, down_ask, columns, max_gap, is_flat=is_flat)
-    return Reading(market, roles, rows, time, usable.left_out, bars is not None and _are_consecutive(*bars, market))
+    market = Market(
+        time=time[rows],
+        event=numbers,
+        end=end[rows],
+        outcome=outcome[rows],
+        columns=columns,
+        max_gap=max_gap,
+        trained_closures=trained_closures,
+        up_ask=up_ask,
+        down_ask=down_ask,
+        is_flat=is_flat,
+    )
+    return MarketReading(
+        market, roles, rows, time, usable.left_out, bars is not None and _are_consecutive(*bars, market)
+    )
 
 
 def _opens_and_closes(table: Table, roles: Roles, rows: Array) -> tuple[Array, Array] | None:

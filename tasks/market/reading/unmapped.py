@@ -13,7 +13,7 @@ from litpolicy.errors import UsageError, listing, require
 from litpolicy.runtime.types import Array
 
 from .roles import ASKS, ROLES, Roles, free_columns
-from .table import Reading
+from .table import MarketReading
 
 SAMPLED_ROWS = 1000
 # What a column of ends may be called, with the most telling first. A name is matched as one word: `endDate` too.
@@ -68,7 +68,7 @@ def named_end(names: Collection[str]) -> str | None:
     return next((name for pattern in END_NAMES for name in names if re.search(pattern, name)), None)
 
 
-def hides_outcomes(table: Table, reading: Reading, column: str, time_format: str | None) -> bool:
+def hides_outcomes(table: Table, reading: MarketReading, column: str, time_format: str | None) -> bool:
     """Whether the policy would see outcomes later than it does, if this column were the markets' end."""
     market = reading.market
     end = _times_if_any(table, column, time_format)[reading.rows]

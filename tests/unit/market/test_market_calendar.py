@@ -1,6 +1,5 @@
 """A market's closures are found from its rows, and told from the gaps in its data."""
 
-import json
 import math
 import shutil
 from pathlib import Path
@@ -123,7 +122,7 @@ def test_rows_that_are_missing_at_random_make_no_calendar(seed, step, count):
 
 
 def test_the_nights_of_a_thinly_traded_stock_are_closures():
-    market = load(bars_at(thinned(stock("1min", end="2023-02-15"), 0.4))).prepared.market
+    market = load(bars_at(thinned(stock("1min", end="2023-02-15"), 0.4))).splits.prepared.market
     is_morning = np.diff(market.time, prepend=market.time[0]) > 10 * 3600e9
     assert is_morning.sum() == 30
     assert not market.after_gap[is_morning].any()
@@ -132,7 +131,7 @@ def test_the_nights_of_a_thinly_traded_stock_are_closures():
 def test_a_return_spans_a_closure():
     frame = bars_at(stock())
     data = load(frame)
-    state = dict(zip(data.spaces().observations, data.prepared.states.at(8, (0, 0, 0, 0)), strict=True))
+    state = dict(zip(data.spaces().observations, data.splits.prepared.states.at(8, (0, 0, 0, 0)), strict=True))
     assert state["open:return[-1]"] == pytest.approx(math.log(frame["open"][7] / frame["open"][6]))
 
 
@@ -172,17 +171,17 @@ def test_a_policy_of_the_first_release_sees_the_states_that_it_was_trained_on(fi
     cli("predict", "--config=run/config.yaml", "--output=now.csv")
     assert Path("now.csv").read_text() == Path("predicted.csv").read_text()
     said = capsys.readouterr()
-    assert "closures for gaps" in said.out + said.err
-    assert "as by the release that trained this policy" in said.out + said.err
+    assert "trained without closures" in said.out + said.err
+    assert "ticks is read with the decimal mark '.'" in said.out + said.err
     *closed, newest = Path("sessions.csv").read_text().splitlines()
     Path("open.csv").write_text("\n".join([*closed, newest.partition(";")[0] + ";;;;"]))
     assert market_observation("run/export", "open.csv") == pytest.approx(np.loadtxt("observation.txt"))
 
 
-def test_such_a_run_resumes_only_on_request_and_then_with_its_closures(first_release, refused):
-    longer = ("fit", "--config=run/config.yaml", "--ckpt_path=last", "--trainer.max_steps=6")
-    assert "allow_changed_data" in refused(*longer)
-    cli(*longer, "--model.allow_changed_data=true")
+def test_such_a_run_resumes_on_the_rows_as_it_read_them(first_release):
+    cli("fit", "--config=run/config.yaml", "--ckpt_path=last", "--trainer.max_steps=6")
     done = report(Path("run"))
-    assert (done["updates"], done["input"]["used"]) == (6, 140 - 3 * 2)
-    assert json.loads(Path("run/export/config.json").read_text())["data"]["schema"]["closures"]
+    assert done["updates"] == 6
+    assert any("trained without closures" in warning for warning in done["warnings"])
+    cli("predict", "--config=run/config.yaml", "--output=now.csv")
+    assert pd.read_csv("now.csv")["note"].equals(pd.read_csv("predicted.csv")["note"])

@@ -7,7 +7,7 @@ import torch
 
 from litpolicy.datamodules import MarketData
 from litpolicy.errors import UsageError
-from litpolicy.tasks.market.splits import episodes
+from litpolicy.tasks.market.series.walk_forward import episodes
 from support.markets import bars, load, table
 
 
@@ -53,8 +53,10 @@ def test_batches_equal_the_states_that_the_simulator_shows():
     data = load(table(100, 3), known_at_decision=["signal"])
     batch, log = data.fetch("train", torch.arange(data.size("train"))), data.splits.behaviour_log("train")
     for index, row in enumerate(log.row.tolist()):
-        assert (batch.observation[index].numpy() == data.prepared.states.at(row, log.account[index].tolist())).all()
-        following = data.prepared.states.at(row + 1, log.next_account[index].tolist())
+        assert (
+            batch.observation[index].numpy() == data.splits.prepared.states.at(row, log.account[index].tolist())
+        ).all()
+        following = data.splits.prepared.states.at(row + 1, log.next_account[index].tolist())
         assert (batch.next_observation[index].numpy() == following).all()
     assert not batch.terminal.any()
 
@@ -79,9 +81,9 @@ def test_splits_share_no_market_and_nothing_spans_a_gap(seed):
     data = load(
         frame.sample(frac=1, random_state=seed), history_length=length, episode_span_days=0.3, episode_stride_days=0.1
     )
-    market, splits = data.prepared.market, data.prepared.splits
+    market, splits = data.splits.prepared.market, data.splits.prepared.splits
     for earlier, later in pairwise(splits.values()):
-        assert market.market[later.start] - market.market[earlier.stop - 1] > length
+        assert market.event[later.start] - market.event[earlier.stop - 1] > length
     for split, rows in splits.items():
         used = data.splits.behaviour_log(split).row.numpy()
         assert rows.start <= used.min()
@@ -89,12 +91,12 @@ def test_splits_share_no_market_and_nothing_spans_a_gap(seed):
         for row in set(used):
             oldest = market.last_row[market.resolved[row] - length]
             assert np.diff(market.time[oldest : row + 2]).max() <= 900e9
-        ready = data.prepared.ready
+        ready = data.splits.prepared.ready
         assert set(used) == {row for row in rows[:-1] if ready[row] and ready[row + 1]}
 
 
 def test_episodes_overlap_by_the_stride_and_short_data_is_one_episode():
-    data = load(table(1000)).prepared
+    data = load(table(1000)).splits.prepared
     assert list(episodes(data.market, range(1000), data.ready, 30, 15)) == [range(3, 1000)]
     assert list(episodes(data.market, range(1000), data.ready, 2, 1)) == [
         range(3, 579),
@@ -107,7 +109,7 @@ def test_bars_are_markets_with_an_assumed_ask():
     frame = bars()
     frame.loc[50, "close"] = frame["open"][50]
     data = load(frame)
-    assert (data.prepared.market.outcome == np.where(frame["close"] >= frame["open"], 1, -1)).all()
+    assert (data.splits.prepared.market.outcome == np.where(frame["close"] >= frame["open"], 1, -1)).all()
     assert data.describe()["assumed_ask"] == 0.51
     assert any("0.51" in warning for warning in data.warnings)
     assert np.abs(states_seen(data)[:, data.spaces().observations.index("close:vs_open[-1]")]).max() < 0.1

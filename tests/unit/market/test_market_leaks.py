@@ -10,7 +10,7 @@ from support.markets import bars, load, overlapping, table, with_signal
 
 def first_shown(data):
     """How many markets lie between a row and the latest outcome that it is shown."""
-    return 100 - data.prepared.market.resolved[100]
+    return 100 - data.splits.prepared.market.resolved[100]
 
 
 @pytest.mark.parametrize("length", [2, 3, 12])
@@ -85,7 +85,7 @@ def test_any_other_later_time_is_asked_about_if_it_matters():
 def test_asks_are_found_by_their_words_and_win_over_prices(up, down):
     frame = table().drop(columns=["up_ask", "down_ask"]).assign(**{up: 0.55, down: 0.56}, yes_ask_size=0.3)
     for rows in (frame, frame.assign(up_price=0.5, down_price=0.5)):
-        market = load(rows).prepared.market
+        market = load(rows).splits.prepared.market
         assert (market.up_ask[0], market.down_ask[0]) == (0.55, 0.56)
 
 

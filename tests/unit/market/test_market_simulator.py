@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from litpolicy.tasks.market.backtest import backtest
-from litpolicy.tasks.market.counterfactual import every_action, situations
-from litpolicy.tasks.market.evidence import bootstrap_interval, required_t, t_statistic, verdict
-from litpolicy.tasks.market.logistic import LASSO, RIDGE, fit_logistic
+from litpolicy.tasks.market.log import behaviour
 from litpolicy.tasks.market.market import Market
-from litpolicy.tasks.market.simulator import Rules, behaviour, simulate
+from litpolicy.tasks.market.scoring.logistic import LASSO, RIDGE, fit_logistic
+from litpolicy.tasks.market.scoring.trades import backtest
+from litpolicy.tasks.market.series.verdict import bootstrap_interval, required_t, t_statistic, verdict
+from litpolicy.tasks.market.simulator import Rules, every_action, simulate, situations
 
 RULES = Rules((0.05, 0.1), 0.25, 0.07, 1.0, 1.0, 0.5, 0.15)
 MINUTE = 60 * 10**9
@@ -25,7 +25,10 @@ def market_of(outcomes, rows_each=1, lasts=1, minutes=5, seed=None):
         if seed is None
         else np.random.default_rng(seed).uniform(0.2, 0.8, (2, len(market)))
     )
-    return Market(time, market, (market + lasts) * minutes * MINUTE, np.array(outcomes)[market], *asks, {}, 3)
+    end, outcome = (market + lasts) * minutes * MINUTE, np.array(outcomes)[market]
+    return Market(
+        time=time, event=market, end=end, outcome=outcome, columns={}, max_gap=3, up_ask=asks[0], down_ask=asks[1]
+    )
 
 
 def run(market, actions, function=simulate):

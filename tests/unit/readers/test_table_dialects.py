@@ -24,8 +24,8 @@ DAYS = bars_at(pd.bdate_range("2023-01-02", periods=400, tz="UTC"))
 
 def read_bars(data):
     """The times and the five numbers of each bar, as the market has them."""
-    market = data.prepared.market
-    return np.column_stack([market.time, *(market.columns[data.schema.roles[role]] for role in BAR)])
+    market = data.splits.prepared.market
+    return np.column_stack([market.time, *(market.columns[data.splits.schema.roles[role]] for role in BAR)])
 
 
 def expected_bars(frame):
@@ -207,7 +207,7 @@ def test_other_tables_without_a_header_are_mapped_by_number():
     with pytest.raises(UsageError, match="It has: column_1, column_2, column_3"):
         load("bars.csv")
     data = load("bars.csv", columns={"open": "column_3", "close": "column_1"})
-    assert data.prepared.market.columns["column_1"].tolist() == BARS["close"].tolist()
+    assert data.splits.prepared.market.columns["column_1"].tolist() == BARS["close"].tolist()
 
 
 def test_several_tickers_must_be_chosen_between():

@@ -1,11 +1,9 @@
-"""Put a market's calendar and a backtest's results into words."""
+"""Put a backtest's results into words."""
 
 from litpolicy.errors import listing
 from litpolicy.runtime.messages import counted, number
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
-
-from .market import Market
 
 LOWER_IS_BETTER = ("max_drawdown", "fees")
 COMPARED_METRICS = ("total_return", "log_return", "sharpe", "sortino", "max_drawdown", "trades", "hit_rate", "fees")
@@ -18,13 +16,6 @@ _DOUBTS = {
     "one side": " Taking the same sides at other moments would have done as well, as it does when the price drifts.",
 }
 _VERDICTS = {"edge": ": more than luck explains", "no edge": ": no edge is shown, so do not trade on it"}
-
-
-def calendar(market: Market) -> str:
-    """Say whether the market closes, how many gaps its table has, and what its ratios are annualised by."""
-    hours = "closes regularly" if market.closures else "no regular closures"
-    gaps = counted(int(market.after_gap.sum()), "gap")
-    return f"{hours}; {gaps}; {market.periods_per_year:,.0f} markets a year"
 
 
 def headline(outcome: Outcome, assumed_ask: float | None) -> str | None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from litpolicy.runtime.types import Array
-
-from .market import Market
-from .simulator import Rules, Trader
-from .states import States
+from litpolicy.tasks.market.market import Market
+from litpolicy.tasks.market.prepared import PreparedMarket
+from litpolicy.tasks.market.series.states import States
+from litpolicy.tasks.market.simulator import Trader
 
 LASSO = (1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 6.0)  # in standard errors of a gradient that is due to chance
 RIDGE = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -20,11 +20,13 @@ ITERATIONS = 150
 _FREE = 2  # the intercept and the market's own log odds are not penalised
 
 
-def logistic_trader(market: Market, rules: Rules, states: States, rows: dict[str, Array]) -> Trader:
+def logistic_trader(prepared: PreparedMarket) -> Trader:
     """Fit on the `train` rows, choose the penalty on the `val` rows, and return the trader for the `test` rows."""
-    train = rows["train"]
-    val = rows.get("val")
-    if val is None:
+    market, rules, states = prepared.market, prepared.settings.rules, prepared.states
+    train = prepared.ready_rows("train")
+    if "val" in prepared.splits:
+        val = prepared.ready_rows("val")
+    else:
         train, val = np.split(train, [len(train) * 4 // 5])
     width = states.features(train[:1]).shape[1] + _FREE
     limit = max(1000, MAX_CELLS // width)
@@ -36,14 +38,14 @@ def logistic_trader(market: Market, rules: Rules, states: States, rows: dict[str
     signs = torch.from_numpy(market.outcome[val]).float()[:, None]
     best = weights[:, torch.nn.functional.softplus(-signs * (design(val) @ weights)).mean(0).argmin()]
 
-    test = rows["test"]
+    test = prepared.ready_rows("test")
     parts = np.array_split(test, math.ceil(len(test) / limit))
     probability = torch.cat([design(part) @ best for part in parts]).sigmoid().numpy()
     up_margin = probability - rules.cost(market.up_ask[test])
     down_margin = 1 - probability - rules.cost(market.down_ask[test])
-    largest = 1 + rules.stakes.index(max(rules.stakes))
+    up, down = (rules.actions.index((side, max(rules.stakes))) for side in ("up", "down"))
     action = np.zeros(len(market), np.int64)
-    action[test] = np.where(up_margin > down_margin, largest, largest + len(rules.stakes))
+    action[test] = np.where(up_margin > down_margin, up, down)
     action[test[np.maximum(up_margin, down_margin) <= 0]] = 0
     return lambda row, account: int(action[row])
 

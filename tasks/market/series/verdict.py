@@ -6,6 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 
 from .backtest import Backtest
@@ -20,7 +21,7 @@ class Verdict:
     """Whether a policy has an edge.
 
     Attributes:
-        doubt: The first test that it fails: `luck`, `few trades`, `flat bars`, `one side` or `leak`. None for an edge.
+        doubt: The first test that it fails: `luck`, `leak`, `few trades`, `flat bars` or `one side`. None for an edge.
         interval: The 95% interval of its log return.
     """
 
@@ -33,12 +34,14 @@ class Verdict:
         return {None: "edge", "leak": "check for leaks"}.get(self.doubt, "no edge")
 
 
-def verdict(result: Backtest, seed: int) -> Verdict:
-    """Require a return above zero, also without the flat bars, and also beyond what a constant side earns."""
+def verdict(result: Backtest, seed: int, *, may_leak: bool = False) -> Verdict:
+    """Require a return above zero that no leak explains, also without flat bars and beyond a constant side's."""
     interval = bootstrap_interval(result.log_returns, seed)
     doubt = None
     if interval[0] <= 0:
         doubt = "luck"
+    elif may_leak:
+        doubt = "leak"
     elif result.metrics["trades"] < MIN_TRADES:
         doubt = "few trades"
     elif bootstrap_interval(result.decided_returns, seed)[0] <= 0:
@@ -68,6 +71,16 @@ def t_statistic(result: Backtest) -> float:
     if result.metrics["trades"] < MIN_TRADES or not returns.any():
         return 0.0
     return float(returns.sum() / math.sqrt(np.square(returns).sum()))
+
+
+def is_convincing(t: float, level: float, settings_tried: int, rows: int, warnings: Warnings) -> bool:
+    """Whether a validation's t statistic is more than luck would give the best of some settings."""
+    if rows < FEW_ROWS:
+        warnings.add(
+            f"{rows:,} validation rows are too few to show any but a very large edge, so the policy will probably stay "
+            "out. Add rows, or set data.evidence_level to null."
+        )
+    return t >= required_t(level, settings_tried)
 
 
 def required_t(level: float, settings_tried: int) -> float:

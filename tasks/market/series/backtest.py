@@ -1,7 +1,6 @@
-"""Score a simulation, and list its trades."""
+"""A trader's returns and trades over a stretch of time, and the metrics of those."""
 
 import math
-import random
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,22 +10,19 @@ import pandas as pd
 
 from litpolicy.runtime.types import Array, Metrics
 
-from .market import Market
-from .simulator import Rules, Trace, Trader, behaviour, gains, simulate
-
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
 class Backtest:
-    """One trader's result over one stretch of time. A period ends at each moment at which a market resolves."""
+    """One trader's result over one stretch of time. A period ends at each moment at which an event resolves."""
 
     time: Array  # (periods,)
     log_returns: Array  # (periods,)
     decided_returns: Array  # (periods,): the same without what was won or lost on flat bars
     timing: Array  # (periods,): what its choice of moments earned, beyond the same stakes spread evenly over all rows
-    trades: pd.DataFrame
+    trades: pd.DataFrame  # one row for each, with whether it `won` and its `fee` among the columns
     periods_per_year: float
 
     def period(self) -> dict[str, str | float]:
@@ -57,27 +53,8 @@ class Backtest:
         return {name: float(value) for name, value in metrics.items()}
 
 
-def backtest(market: Market, rules: Rules, rows: range, ready: Array, trader: Trader) -> Backtest:
-    """Run one account through the rows, with fees."""
-    span = slice(rows.start, rows.stop)
-    trace = simulate(market, rules, rows, ready, trader)
-    closes_period = np.append(np.diff(market.resolved[span]) > 0, True)
-    period = np.cumsum(closes_period) - closes_period
-    is_up = trace.action <= len(rules.stakes)
-    up_gain, down_gain = gains(market, rules, rows)
-    profit = trace.outlay * np.where(is_up, up_gain, down_gain)
-    is_flat = np.zeros(len(rows), bool) if market.is_flat is None else market.is_flat[span]
-    counts = ready[span] & ~is_flat
-    timing = _covariance(trace.outlay * is_up, up_gain, counts) + _covariance(trace.outlay * ~is_up, down_gain, counts)
-    log_returns = trace.log_growth[closes_period]
-    return Backtest(
-        time=market.time[span][closes_period],
-        log_returns=log_returns,
-        decided_returns=log_returns - np.bincount(period, np.log1p(profit * is_flat)),
-        timing=np.bincount(period, timing),
-        trades=_trades(market, rules, rows, trace, profit),
-        periods_per_year=market.periods_per_year,
-    )
+def _ratio(top: float, bottom: float) -> float:
+    return top / bottom if bottom > 0 else 0.0
 
 
 def pooled(parts: list[Backtest], periods_per_year: float) -> Backtest:
@@ -92,65 +69,12 @@ def pooled(parts: list[Backtest], periods_per_year: float) -> Backtest:
     )
 
 
-def break_even_ask(trades: pd.DataFrame, rules: Rules) -> float:
-    """Find the ask at which these trades, all placed at it, would have returned nothing after fees."""
-    from scipy.optimize import brentq
-
-    stake = trades["stake"].to_numpy(np.float64)
-    won = trades["won"].to_numpy(np.float64)
-
-    def log_return(ask: float) -> float:
-        return float(np.log1p(stake * (won / rules.cost(np.array(ask)) - 1)).sum())
-
-    low, high = 1e-6, 1.0
-    if log_return(low) <= 0:
-        return 0.0
-    return high if log_return(high) >= 0 else float(brentq(log_return, low, high))
-
-
-def _covariance(stake: Array, gain: Array, counts: Array) -> Array:
-    """Return each row's term of the covariance between the stake on a side and that side's gain."""
+def timing_terms(stake: Array, gain: Array, counts: Array) -> Array:
+    """Return each row's term of the covariance between a stake and its gain, over the rows that `counts` flags."""
     if not counts.any():
         return np.zeros(len(stake))
     centred_stake = stake - stake[counts].mean(dtype=np.float64)
     return np.where(counts, centred_stake * (gain - gain[counts].mean()), 0.0)
-
-
-def _trades(market: Market, rules: Rules, rows: range, trace: Trace, profit: Array) -> pd.DataFrame:
-    """List the stakes that were placed. Amounts are shares of the equity at that time."""
-    placed = np.flatnonzero(trace.outlay > 0)
-    row = rows.start + placed
-    is_up = trace.action[placed] <= len(rules.stakes)
-    ask = np.where(is_up, market.up_ask[row], market.down_ask[row])
-    stake = trace.outlay[placed]
-    columns = {
-        "row": row,
-        "time": pd.to_datetime(market.time[row], unit="ns", utc=True),
-        "side": pd.Categorical.from_codes(is_up.astype(np.int8), pd.Index(["down", "up"])),
-        "stake": stake,
-        "ask": ask,
-        "fee": stake * rules.fee(ask) / rules.cost(ask),
-        "won": market.outcome[row] == np.where(is_up, 1, -1),
-        "profit": profit[placed],
-    }
-    return pd.DataFrame(columns)
-
-
-def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom > 0 else 0.0
-
-
-def untrained_traders(rules: Rules, temperature: float, seed: int) -> dict[str, Trader]:
-    """Make the baselines that need no training."""
-    draw = random.Random(seed).randrange
-    count = len(rules.actions)
-    smallest_up = 1 + rules.stakes.index(min(rules.stakes))
-    return {
-        "stay_out": lambda row, account: 0,
-        "always_up": lambda row, account: smallest_up,
-        "random": lambda row, account: draw(count),
-        "behaviour": behaviour(rules, temperature, seed + 1),
-    }
 
 
 def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":

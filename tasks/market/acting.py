@@ -1,20 +1,55 @@
-"""Build the observation that an exported market policy acts on."""
+"""Act on new rows: a policy's decisions along a whole table, or the observation for the market that is open now."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from litpolicy.data.decisions import Act
 from litpolicy.data.readers.files import FileOptions
-from litpolicy.data.readers.tables import Table, read_table
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Array
 
 from .market import Market
-from .schema import Schema
-from .states import States
+from .prepared import market_table
+from .reading.schema import MarketSchema
+from .settings import MarketSettings
+from .simulator import as_trader, simulate
+
+
+def decide(settings: MarketSettings, schema: MarketSchema, policy: Act) -> pd.DataFrame:
+    """Run one account through the table. A row that cannot be acted on stays out, and says why."""
+    table, _ = market_table(settings, schema)
+    warnings = settings.file_options.warnings
+    reading = schema.read(table, settings.time_format, warnings, to_act=True)
+    reading.warn(warnings)
+    market = reading.market
+    rules = settings.rules
+    length = schema.layout.history_length
+    ready = market.ready(length)
+    require(ready.any(), f"{table.name} is too short: a decision needs {length} resolved markets before it.")
+    trace = simulate(market, rules, range(len(market)), ready, as_trader(schema.layout.states(market), policy))
+
+    count = len(table.frame)
+    action = np.zeros(count, np.int64)
+    stake = np.zeros(count)
+    note = np.full(count, "row left out", object)
+    action[reading.rows] = trace.action
+    stake[reading.rows] = trace.outlay
+    note[reading.rows] = np.where(ready, "", "too little history")
+    return pd.DataFrame(
+        {
+            "row": np.arange(count),
+            "time": pd.to_datetime(reading.time.view("datetime64[ns]"), utc=True),
+            "action": action,
+            "side": np.array([side for side, _ in rules.actions])[action],
+            "stake": stake.round(6),
+            "note": note,
+        }
+    )
 
 
 def market_observation(
@@ -46,9 +81,9 @@ def market_observation(
         decimal: As `data.decimal`.
     """
     schema = _exported_schema(export)
-    options = schema.file_options(FileOptions(encoding, decimal=decimal))
-    rows = Table.of(table, "The table", options) if isinstance(table, pd.DataFrame) else read_table(str(table), options)
-    reading = schema.read(schema.named(rows, time_format, options), time_format, to_act=True)
+    options = FileOptions(encoding, decimal=decimal)
+    rows = schema.table(table if isinstance(table, pd.DataFrame) else str(table), time_format, options)
+    reading = schema.read(rows, time_format, options.warnings, to_act=True)
     reading.warn(options.warnings)
     market = reading.market
     newest = reading.time.argmax()
@@ -59,10 +94,10 @@ def market_observation(
     needed = schema.layout.history_length + 1
     require(market.ready(needed)[-1], f"{rows.name} needs {needed} resolved markets, without a long gap.")
     account = (drawdown, max(drawdown, max_drawdown), staked_up, staked_down)
-    return States(market, schema.layout).at(len(market) - 1, account)
+    return schema.layout.states(market).at(len(market) - 1, account)
 
 
-def _with_open_market(market: Market, schema: Schema, place: str, warnings: Warnings) -> Market:
+def _with_open_market(market: Market, schema: MarketSchema, place: str, warnings: Warnings) -> Market:
     """Add the next market to a table whose newest one is over, unless its state needs values that only a row has."""
     if not schema.layout.known:
         return market.with_next_market()
@@ -72,10 +107,10 @@ def _with_open_market(market: Market, schema: Schema, place: str, warnings: Warn
     return market
 
 
-def _exported_schema(export: str | Path) -> Schema:
+def _exported_schema(export: str | Path) -> MarketSchema:
     file = Path(export) / "config.json"
     require(file.is_file(), f"{export} is not an export: it has no config.json.")
     config = json.loads(file.read_text("utf-8"))
     upgrade("export", config, file)
     require("schema" in config["data"], f"{export} was not trained on a market.")
-    return Schema.from_dict(config["data"]["schema"])
+    return MarketSchema.from_dict(config["data"]["schema"])

@@ -12,24 +12,24 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
-from .market import Market
 from .states import OUTCOME, Layout, stationary
+from .timeline import Timeline
 
 MIN_SAMPLES = 50
 MAX_SAMPLES = 20_000  # more are thinned out evenly
 MANY_SAMPLES = 2000  # enough to try each horizon of the history, and directions as well as sizes
 SAMPLES_PER_HORIZON = 30  # a longer horizon would fit a slow column by chance
-HORIZONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 144, 192, 288, 384, 512)  # in markets
+HORIZONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 144, 192, 288, 384, 512)  # in events
 BLOCKS = 5  # each is predicted from the others
 FEW_LEVELS = 8
 
 
-def foresight(market: Market, layout: Layout, stop: int, names: Collection[str]) -> dict[str, float]:
+def foresight(timeline: Timeline, layout: Layout, stop: int, names: Collection[str]) -> dict[str, float]:
     """Return the share of each column that later prices explain, of what earlier prices leave unexplained.
 
-    Only the rows before `stop` are looked at. A column is taken as the policy sees it at each market's first row.
+    Only the rows before `stop` are looked at. A column is taken as the policy sees it at each event's first row.
     """
-    decisions = _Decisions(market, layout, stop)
+    decisions = _Decisions(timeline, layout, stop)
     if len(decisions.rows) < MIN_SAMPLES or not names:
         return {}
     everywhere = _Regression(decisions, np.arange(len(decisions.rows)))
@@ -41,24 +41,24 @@ def foresight(market: Market, layout: Layout, stop: int, names: Collection[str])
 
 
 class _Decisions:
-    """The first row of each market, with what is seen there and the moves of the price before and after it."""
+    """The first row of each event, with what is seen there and the moves of the price before and after it."""
 
-    def __init__(self, market: Market, layout: Layout, stop: int) -> None:
-        self._market = market
+    def __init__(self, timeline: Timeline, layout: Layout, stop: int) -> None:
+        self._timeline = timeline
         self.layout = layout
-        rows = np.sort(market.first_row[market.last_row < stop])
-        self.rows = rows[market.resolved[rows] > 0]
-        self._latest = market.resolved[self.rows] - 1
-        self.lean = market.lean[self.rows]
+        rows = np.sort(timeline.first_row[timeline.last_row < stop])
+        self.rows = rows[timeline.resolved[rows] > 0]
+        self._latest = timeline.resolved[self.rows] - 1
+        self.lean = timeline.lean[self.rows]
 
     def seen(self, name: str, form: str) -> Array:
         """Return the latest value of a column that each decision sees."""
         if name in self.layout.known:
-            return np.asarray(stationary(self._market, name, form, slice(None), self.layout.open_column)[self.rows])
-        return np.asarray(self._by_market(name, form)[self._latest])
+            return np.asarray(stationary(self._timeline, name, form, slice(None), self.layout.open_column)[self.rows])
+        return np.asarray(self._by_event(name, form)[self._latest])
 
-    def _by_market(self, name: str, form: str) -> Array:
-        return stationary(self._market, name, form, self._market.last_row, self.layout.open_column)
+    def _by_event(self, name: str, form: str) -> Array:
+        return stationary(self._timeline, name, form, self._timeline.last_row, self.layout.open_column)
 
     def readings(self, name: str) -> Iterator[Array]:
         """Yield the forms in which a column may give the future away."""
@@ -69,7 +69,7 @@ class _Decisions:
             yield self.seen(name, "change")
             levels, codes = np.unique(values, return_inverse=True)
             if 2 < len(levels) <= FEW_LEVELS:  # labels such as hold, buy and sell are numbered in any order
-                yield (np.bincount(codes, self._market.surprise[self.rows]) / np.bincount(codes))[codes]
+                yield (np.bincount(codes, self._timeline.surprise[self.rows]) / np.bincount(codes))[codes]
         elif form == "return" and self.layout.past[self._price] in ("return", "vs_open"):
             with np.errstate(all="ignore"):
                 distance = np.log(self.seen(name, "value") / self.seen(self._price, "value"))
@@ -79,7 +79,7 @@ class _Decisions:
     def period_starts(self, name: str) -> list[Array]:
         """Find where a column that is repeated or interpolated over longer periods begins one. It knows most there."""
         values = self.seen(name, "value").astype(np.float64)
-        time = self._market.time[self.rows]
+        time = self._timeline.time[self.rows]
         for order in (1, 2):
             steps = np.abs(np.diff(values, order))
             changes = np.flatnonzero(steps > 0.01 * steps.mean()) + order
@@ -92,11 +92,11 @@ class _Decisions:
 
     @cached_property
     def _price(self) -> str:
-        """The column that tells how far each market moved, or else the outcome, which tells only which way."""
-        markets = self._market.market[self.rows]
-        outcome = self._market.outcome[self.rows]
+        """The column that tells how far each event moved, or else the outcome, which tells only which way."""
+        events = self._timeline.event[self.rows]
+        outcome = self._timeline.outcome[self.rows]
         for name, form in self.layout.past.items():
-            move = self._by_market(name, form)[markets]
+            move = self._by_event(name, form)[events]
             has_sizes = len(np.unique(move[:MANY_SAMPLES])) > FEW_LEVELS
             if has_sizes and np.sum(move * outcome > 0) >= 0.9 * np.count_nonzero(move):
                 return name
@@ -104,17 +104,17 @@ class _Decisions:
 
     @cached_property
     def totals(self) -> tuple[Array, Array]:
-        """The running sums of the moves and of the outcomes (markets + 1, 2), as markets resolve and as they open.
+        """The running sums of the moves and of the outcomes (events + 1, 2), as events resolve and as they open.
 
-        The second is without what the asks foresaw, which a column may know as well.
+        The second is without what the quotes foresaw, which a column may know as well.
         """
-        market = self._market
+        timeline = self._timeline
         moves = np.column_stack(
-            [self._by_market(self._price, self.layout.past[self._price]), market.outcome[market.last_row]]
+            [self._by_event(self._price, self.layout.past[self._price]), timeline.outcome[timeline.last_row]]
         )
-        later = moves[market.market[self.rows]].astype(np.float64)
-        asks = np.column_stack([np.ones(len(later)), self.lean])
-        later -= asks @ np.linalg.lstsq(asks, later, rcond=None)[0]
+        later = moves[timeline.event[self.rows]].astype(np.float64)
+        quotes = np.column_stack([np.ones(len(later)), self.lean])
+        later -= quotes @ np.linalg.lstsq(quotes, later, rcond=None)[0]
         earlier_totals, later_totals = (np.pad(part.cumsum(0, np.float64), ((1, 0), (0, 0))) for part in (moves, later))
         return earlier_totals, later_totals
 

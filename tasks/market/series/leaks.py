@@ -1,4 +1,4 @@
-"""Checks for columns that give the outcome away."""
+"""Measure how far a column, or an overlap of events, gives the outcome away."""
 
 from collections.abc import Callable, Collection
 
@@ -6,35 +6,30 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
-from .market import Market
-from .states import ACCOUNT, Layout, States
+from .states import Layout, States
+from .timeline import Timeline
 
 MIN_ROWS = 100
 BINS = 64
-OVERLAP_CORRELATION = 0.24  # 62% of repeats at even odds; markets that share half of their time have 67%
+OVERLAP_CORRELATION = 0.24  # 62% of repeats at even odds; events that share half of their time have 67%
 MAX_CELLS = 1 << 24  # of the states that are shuffled
 
-
-def are_payouts(up_ask: Array, down_ask: Array, outcome: Array) -> bool:
-    """Whether two "asks" are really what the shares paid in the end."""
-    usable = (outcome != 0) & np.isfinite(up_ask) & np.isfinite(down_ask)
-    settled = (np.abs(up_ask - (outcome > 0)) <= 0.02) & (np.abs(down_ask - (outcome < 0)) <= 0.02)
-    return bool(usable.any() and settled[usable].mean() >= 0.95)
+Sides = Callable[[Array], Array]  # states without an account -> the side that a policy takes in each: +1, -1 or 0
 
 
-def giveaway(values: Array, market: Market) -> float | None:
+def giveaway(values: Array, timeline: Timeline) -> float | None:
     """Return the share of outcomes that a series predicts by itself, if that is too good to be true.
 
     Too good is at least 90% right, with under a third of the errors of backing the favourite. `values` covers the
-    market's first rows. The rule is fitted on every other row and scored on the rest.
+    timeline's first rows. The rule is fitted on every other row and scored on the rest.
     """
     count = len(values)
     if count < MIN_ROWS:
         return None
-    outcome = market.outcome[:count]
+    outcome = timeline.outcome[:count]
     predicted = _simple_rule(values, outcome)
     error = float(np.mean(predicted != outcome[1::2]))
-    favourite = np.where(market.up_ask[:count] >= market.down_ask[:count], 1, -1)
+    favourite = np.where(timeline.lean[:count] >= 0, 1, -1)
     expected_error = min(np.mean(favourite != outcome), np.mean(outcome > 0), np.mean(outcome < 0))
     return 1 - error if error <= 0.1 and error < expected_error / 3 else None
 
@@ -49,54 +44,41 @@ def _simple_rule(values: Array, outcome: Array) -> Array:
     return np.where(votes[bins[1::2]] >= 0, 1, -1)
 
 
-def outcome_runs(market: Market, history_length: int) -> float | None:
-    """Return the share of markets that end as one whose outcome they are shown, if only an overlap explains it.
+def outcome_runs(timeline: Timeline, history_length: int) -> float | None:
+    """Return the share of events that end as one whose outcome they are shown, if only an overlap explains it.
 
-    Each place in the history is tried, since the markets of several assets may take turns. What the asks expect is set
-    aside, since the markets of one ladder of strikes end alike without any overlap.
+    Each place in the history is tried, since the events of several assets may take turns. What the quotes expect is set
+    aside, since the events of one ladder of strikes end alike without any overlap.
     """
-    rows = market.first_row[market.resolved[market.first_row] >= history_length]
+    rows = timeline.first_row[timeline.resolved[timeline.first_row] >= history_length]
     if len(rows) < MIN_ROWS:
         return None
-    surprise = market.surprise[market.first_row]
+    surprise = timeline.surprise[timeline.first_row]
     surprise -= surprise.mean()
-    now = market.market[rows]
+    now = timeline.event[rows]
     for lag in range(1, history_length + 1):
-        shown = market.resolved[rows] - lag
-        # Markets that open together end together, and are one draw between them.
+        shown = timeline.resolved[rows] - lag
+        # Events that open together end together, and are one draw between them.
         by_moment = np.bincount(shown, surprise[now] * surprise[shown])
         correlation = by_moment.sum() / max(len(rows) * surprise.var(), 1e-9)
         if correlation < -OVERLAP_CORRELATION:  # outcomes that take turns also repeat, but no overlap makes them
             return None
         if correlation > OVERLAP_CORRELATION and by_moment.sum() > 4 * np.sqrt(np.square(by_moment).sum()):
-            return float(np.mean(market.outcome[rows] == market.outcome[market.last_row[shown]]))
+            return float(np.mean(timeline.outcome[rows] == timeline.outcome[timeline.last_row[shown]]))
     return None
 
 
 class Reliance:
-    """Measures how far columns raise the hit rate at some rows, beyond the asks. Each measure is less two errors.
+    """Measures how far columns raise the hit rate at some rows, beyond the quotes. Each measure is less two errors."""
 
-    Args:
-        stakes: The number of actions on each side.
-    """
-
-    def __init__(
-        self,
-        market: Market,
-        layout: Layout,
-        states: States,
-        policy: Callable[[Array], Array],
-        rows: Array,
-        stakes: int,
-    ) -> None:
+    def __init__(self, timeline: Timeline, layout: Layout, states: States, policy: Sides, rows: Array) -> None:
         rows = rows[:: -(-len(rows) * len(layout.names) // MAX_CELLS)]
         self._layout = layout
         self._policy = policy
-        self._stakes = stakes
-        self._states = np.pad(states.features(rows), ((0, 0), (0, len(ACCOUNT))))
-        self._surprise = market.surprise[rows] / 2
+        self._states = states.features(rows)
+        self._surprise = timeline.surprise[rows] / 2
         self._order = np.random.default_rng(0).permutation(len(rows))
-        self._sides = self._sides_at(self._states)
+        self._sides = self._policy(self._states)
 
     def of_a_simple_rule(self, column: str) -> float:
         """Measure the hit rate of a rule on a column's latest value alone, beyond that of any constant side."""
@@ -110,8 +92,4 @@ class Reliance:
         shuffled = self._states.copy()
         shuffled[:, places] = self._states[:, places][self._order]
         trades = max(1, int(np.count_nonzero(self._sides)))
-        return float((self._sides - self._sides_at(shuffled)) @ self._surprise / trades - 1 / np.sqrt(trades))
-
-    def _sides_at(self, states: Array) -> Array:
-        action = self._policy(states)
-        return np.where(action > self._stakes, -1, np.sign(action))
+        return float((self._sides - self._policy(shuffled)) @ self._surprise / trades - 1 / np.sqrt(trades))

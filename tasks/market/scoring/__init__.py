@@ -1,0 +1,1 @@
+"""Backtest a policy on up/down markets, beside the baselines, and put the result into words."""
