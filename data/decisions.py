@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+OBSERVATION_CLIP = 10.0  # in standard deviations; one wild input must not decide the action
+
 
 class Act(Protocol):
     """A greedy policy."""
@@ -89,6 +91,16 @@ class Statistics(NamedTuple):
     reward_max: float  # in absolute value
     return_range: float = 0.0  # from the worst episode to the best
 
+    @classmethod
+    def of(cls, mean: Tensor, std: Tensor, rewards: Metrics) -> "Statistics":
+        """Join the observations' statistics with what `rewards` gave."""
+        return cls(mean, std, rewards["mean"], rewards["std"], rewards["max"], rewards["range"])
+
+    @property
+    def rewards(self) -> Metrics:
+        """Those of the rewards, by the names that checkpoints store them under."""
+        return {"mean": self.reward_mean, "std": self.reward_std, "max": self.reward_max, "range": self.return_range}
+
 
 @dataclass
 class Evaluation:
@@ -98,3 +110,4 @@ class Evaluation:
     findings: Json = field(default_factory=dict)  # go straight under the report's `results`
     figures: dict[str, "Figure"] = field(default_factory=dict)
     tables: dict[str, "pd.DataFrame"] = field(default_factory=dict)  # each becomes a CSV file in the run's folder
+    examples: list[dict[str, str]] = field(default_factory=list)  # a few decisions, for the report

@@ -1,12 +1,14 @@
 """The algorithms, and the classes to write new ones on."""
 
+from litpolicy.tasks.policy.export import load_policy
+from litpolicy.tasks.policy.greedy import Policy
+
 from .core.strategy import FullyShardedStrategy
 from .dpo import DPO
 from .grpo import GRPO
 from .iql import IQL
 from .language.rollout_algorithm import RolloutAlgorithm
 from .offline.algorithm import OfflineAlgorithm
-from .offline.policy import Policy, load_policy
 from .ppo import PPO
 from .reward_model import RewardModel
 from .sft import SFT

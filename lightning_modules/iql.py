@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from litpolicy.data.decisions import AllActions, Batch
-from litpolicy.datamodules.offline import OfflineData
 from litpolicy.errors import require
 from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.types import Metrics, Mode
@@ -42,10 +41,6 @@ def policy_loss(log_prob: Tensor, advantage: Tensor, temperature: float, max_wei
     return -(weight * log_prob).mean()
 
 
-def _as_list(strengths: float | list[float] | None) -> list[float]:
-    return [strengths] if isinstance(strengths, int | float) else list(dict.fromkeys(strengths or ()))
-
-
 class IQL(OfflineAlgorithm):
     """Learn a policy from logged decisions, without ever valuing an action that the log does not hold.
 
@@ -78,7 +73,7 @@ class IQL(OfflineAlgorithm):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        defaults = self._defaults
+        defaults = self.defaults
         dropout = defaults.choose("dropout", dropout, logs=0.1, markets=0.0)
         expectile = defaults.choose("expectile", expectile, logs=0.7, markets=0.9)
         temperature = defaults.choose("temperature", temperature, logs=3.0, markets=10.0)
@@ -97,19 +92,11 @@ class IQL(OfflineAlgorithm):
         self.sparsity = defaults.choose("sparsity", strengths, logs=[], markets=[1.3, 1.8, 2.4])
         require(all(0 <= strength < 1e6 for strength in self.sparsity), "model.sparsity must be at least 0.")
         require(len(self.sparsity) <= MAX_CANDIDATES, f"model.sparsity takes at most {MAX_CANDIDATES} strengths.")
-        self._name_candidates()
-
-    def settle_defaults(self, data: OfflineData) -> None:
-        """Also have a candidate for each strength that the data's default has."""
-        super().settle_defaults(data)
-        self._name_candidates()
-
-    def _name_candidates(self) -> None:
-        if len(self.sparsity) > 1:
-            self.try_side_by_side([f"q_loss/sparsity_{strength:g}" for strength in self.sparsity])
 
     def make_networks(self) -> None:
-        """Make twin Q with its target, V and the policy, once for each candidate."""
+        """Make twin Q with its target, V and the policy, once for each strength of sparsity."""
+        if len(self.sparsity) > 1:
+            self.try_side_by_side([f"q_loss/sparsity_{strength:g}" for strength in self.sparsity])
         count = len(self.candidates)
         self.q = Critics(self.sizes, self.spaces, self.dropout, count)
         self.value = MLPs(count, [*self.sizes, 1])
@@ -123,38 +110,36 @@ class IQL(OfflineAlgorithm):
         """
         state, action, reward, next_state, terminal, mask = self.scaled(batch)
         count = len(self.candidates)
+
+        # V learns an upper expectile of the smaller target twin.
         with torch.no_grad():
             target_q = self.target_q.of(state, action).view(count, 2, -1).amin(1)
-            target = reward.expand(count, -1)
-            if self.gamma > 0:
-                target = td_target(reward, terminal, self.value(next_state).flatten(1), self.gamma)
         value = self.value(state).expand(-1, -1, len(reward) // len(state)).flatten(1)
         advantage = target_q - value
-        q_losses = q_loss(self.q.of(state, action).view(count, 2, -1), target)
         results = {
             "v_loss": expectile_loss(advantage, self.expectile),
-            "q_loss": q_losses.mean(),
             "advantage": advantage.detach().mean(),
             "value": value.detach().mean(),
         }
+
+        # Q learns the reward, plus the next state's V.
+        target = reward.expand(count, -1)
+        if self.gamma > 0:
+            with torch.no_grad():
+                target = td_target(reward, terminal, self.value(next_state).flatten(1), self.gamma)
+        q_losses = q_loss(self.q.of(state, action).view(count, 2, -1), target)
+        results["q_loss"] = q_losses.mean()
         if count > 1:
             results.update(zip(self.candidates, q_losses.detach(), strict=True))
+
+        # The policy is extracted by advantage-weighted regression.
         if with_policy:
             log_prob, agreement = self.actor.log_probs(state, action, mask)
             if isinstance(batch, AllActions):
                 agreement = (log_prob.view(count, len(state), -1).argmax(2) == batch.action).float().mean()
-            results["action_agreement"] = agreement
             results["policy_loss"] = policy_loss(log_prob, advantage.detach(), self.temperature, self.max_weight)
+            results["action_agreement"] = agreement
         return results
-
-    def on_train_start(self) -> None:
-        """List the weights once, with and without the policy's, and set up the penalty on the inputs."""
-        super().on_train_start()
-        self._critic_weights: list[Tensor] = [*self.q.parameters(), *self.value.parameters()]
-        self._all_weights = self.trained_parameters()
-        if self.sparsity:
-            share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()
-            self._penalty = InputSparsity(self.sparsity, share, self.data.splits.past_inputs(), self.device)
 
     def update(self, batches: list[Any]) -> None:
         """Take one step for Q and V, and in every few updates for the policy too."""
@@ -164,6 +149,15 @@ class IQL(OfflineAlgorithm):
         if self.sparsity:
             step_size = self.lr * self.lr_factor(self.global_step) * ramp(self.global_step, self.total_updates)
             self._penalty.shrink(self.q, [self.value, self.actor], step_size)
+
+    def on_train_start(self) -> None:
+        """List the weights once, with and without the policy's, and set up the penalty on the inputs."""
+        super().on_train_start()
+        self._critic_weights: list[Tensor] = [*self.q.parameters(), *self.value.parameters()]
+        self._all_weights = self.trained_parameters()
+        if self.sparsity:
+            share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()
+            self._penalty = InputSparsity(self.sparsity, share, self.data.splits.past_inputs(), self.device)
 
     def default_monitor(self) -> tuple[str, Mode]:
         """Select a small edge by the loss. It is far less noisy than the return, which then judges the choice."""
@@ -176,3 +170,7 @@ class IQL(OfflineAlgorithm):
         """Report the Q loss of the best candidate, and not the mean of all."""
         losses = [means[name] for name in self.candidates if name in means]
         return super().summarise(means | {"q_loss": min(losses)} if losses else means)
+
+
+def _as_list(strengths: float | list[float] | None) -> list[float]:
+    return [strengths] if isinstance(strengths, int | float) else list(dict.fromkeys(strengths or ()))

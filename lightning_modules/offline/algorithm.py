@@ -1,26 +1,17 @@
-"""What algorithms on logged decisions share: scaling, the gradient step, evaluation beside baselines, the export."""
+"""The base of algorithms on logged decisions: the gradient step, and Lightning's hooks around their parts."""
 
-import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import pandas as pd
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
-from litpolicy.data.decisions import (
-    Act,
-    AllActions,
-    Batch,
-    Evaluation,
-    Spaces,
-    Statistics,
-    Transitions,
-)
+from litpolicy.data.decisions import Batch, Evaluation, Spaces, Statistics, Transitions
 from litpolicy.data.offline_splits import OfflineRequest, OfflineSplits
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.datamodules.offline import OfflineData
@@ -29,21 +20,22 @@ from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.resume import require_same_settings
 from litpolicy.lightning_modules.core.schedules import lr_factor
 from litpolicy.runtime.messages import log
-from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
+from litpolicy.tasks.policy.export import save_policy, usage
+from litpolicy.tasks.policy.greedy import Policy
 
-from . import choice
 from .captured import CapturedSteps, StepResult
-from .cloning import clone_behaviour
-from .defaults import Defaults
-from .earlier_run import earlier_checkpoint, trained_rows_of
-from .networks import Actor, Scaler
-from .policy import Policy, save_policy, snapshot, usage
-from .stored import KEY, mark_withheld
+from .choice import Candidates, Choice
+from .defaults import DataDefaults
+from .earlier_run import EarlierRun
+from .evaluation import PolicyEvaluator
+from .networks import Actor
+from .scalers import ObservationScaler, RewardNormalisation, RewardScaler, scale_batch
+from .stored import KEY, OfflineState, mark_withheld
+from .targets import Network, PolyakAverage, frozen_copy
 
-Network = TypeVar("Network", bound=nn.Module)
 Losses = Callable[[Any], dict[str, Tensor]]
 
 
@@ -70,7 +62,7 @@ class OfflineAlgorithm(Algorithm):
     data_type = OfflineData
     learns_from_all_actions: ClassVar[bool] = False  # whether `losses` takes `AllActions` too
     actor: Actor  # the network whose greedy action is evaluated and exported
-    choice: Tensor  # the candidate that acts, and an action that overrides it or else `NO_ACTION`
+    choice: Tensor  # a `Choice`, which is saved and restored with the weights
 
     def __init__(
         self,
@@ -79,7 +71,7 @@ class OfflineAlgorithm(Algorithm):
         num_layers: int = 2,
         gamma: float | None = None,
         tau: float | None = None,
-        reward_normalisation: Literal["std", "standard", "returns", "minus_one", "none"] = "std",
+        reward_normalisation: RewardNormalisation = "std",
         reward_scale: float | None = None,
         lr: float | None = None,
         weight_decay: float | None = None,
@@ -87,9 +79,9 @@ class OfflineAlgorithm(Algorithm):
         allow_changed_data: bool = False,
         init_from: str | None = None,
     ) -> None:
-        defaults = Defaults()
+        defaults = DataDefaults()
         super().__init__(defaults.choose("lr", lr, logs=3e-4, markets=3e-3), max_grad_norm)
-        self._defaults = defaults
+        self.defaults = defaults
         hidden_dim = defaults.choose("hidden_dim", hidden_dim, logs=256, markets=32)
         gamma = defaults.choose("gamma", gamma, logs=0.99, markets=0.0)
         tau = defaults.choose("tau", tau, logs=0.005, markets=0.01)
@@ -108,11 +100,9 @@ class OfflineAlgorithm(Algorithm):
         self.tau = tau
         self.reward_normalisation = reward_normalisation
         self.weight_decay = weight_decay
-        self._given_reward_scale = reward_scale
-        self._reward_statistics: Metrics = {}
+        self.reward_scale = reward_scale
         self._spaces: Spaces | None = None
         self._targets: list[tuple[nn.Module, nn.Module]] = []  # each with its source
-        self._target_weights: list[tuple[Tensor, Tensor]] = []
         self._trained_rows = TrainedRows()
         self._has_data = False  # `load_from_checkpoint` gives none
         self._is_withheld = False  # whether the data's default action stands in for a policy that has shown no gain
@@ -134,9 +124,9 @@ class OfflineAlgorithm(Algorithm):
     # What a subclass calls
 
     @property
-    def data(self) -> OfflineData:
+    def data(self) -> OfflineData[OfflineSplits[Any]]:
         """The logged decisions."""
-        return cast(OfflineData, super().data)
+        return cast("OfflineData[OfflineSplits[Any]]", super().data)
 
     @property
     def spaces(self) -> Spaces:
@@ -151,24 +141,6 @@ class OfflineAlgorithm(Algorithm):
         """The width of a network's input, and of each hidden layer."""
         return [len(self.spaces.observations), *[self.hidden_dim] * self.num_layers]
 
-    @property
-    def reward_scale(self) -> float:
-        """What rewards are multiplied by, so that advantages have a useful size whatever their unit."""
-        if self._given_reward_scale is not None:
-            return self._given_reward_scale
-        statistics = self._reward_statistics
-        if self.reward_normalisation in ("minus_one", "none"):
-            return 1.0
-        divisor = statistics.get("range", 0) / 1000 if self.reward_normalisation == "returns" else statistics["std"]
-        return 1 / (divisor or statistics["max"] or 1.0)
-
-    @property
-    def reward_shift(self) -> float:
-        """What is taken off each reward. By default nothing: where episodes end, that changes the best policy."""
-        if self.reward_normalisation == "standard":
-            return self._reward_statistics["mean"]
-        return 1.0 if self.reward_normalisation == "minus_one" else 0.0
-
     def try_side_by_side(self, metrics: list[str]) -> None:
         """Say that `actor` holds one policy for each of these metrics. That with the lowest in validation acts."""
         self.candidates = metrics
@@ -176,26 +148,8 @@ class OfflineAlgorithm(Algorithm):
         self.eval_means.include(metrics)
 
     def scaled(self, batch: Batch) -> Transitions:
-        """Put a batch as networks take it: standardised observations, normalised rewards, and `Spaces.unit` actions.
-
-        `AllActions` gives every action for each observation (batch, actions), and the rest for each pair of those.
-        """
-        if isinstance(batch, AllActions):
-            state = self.scaler(batch.observation)
-            rows, actions = batch.reward.shape
-            reward = (batch.reward.flatten() - self.reward_shift) * self.reward_scale
-            following = batch.next_observation
-            next_state = state[:1] if following is None else self.scaler(following.flatten(0, 1))
-            every_action = torch.arange(actions, device=reward.device).expand(rows, -1)
-            return Transitions(state, every_action, reward, next_state, torch.full_like(reward, following is None))
-        return Transitions(
-            observation=self.scaler(batch.observation),
-            action=self.spaces.unit(batch.action),
-            reward=(batch.reward.view(-1) - self.reward_shift) * self.reward_scale,
-            next_observation=self.scaler(batch.next_observation),
-            terminal=batch.terminal.view(-1).float(),
-            mask=batch.mask,
-        )
+        """Put a batch as networks take it: see `scale_batch`."""
+        return scale_batch(batch, self.spaces, self.scaler, self.reward_scaler)
 
     def new_actor(self, dropout: float = 0.0) -> Actor:
         """Make a network with one output for each action, or for each number in a continuous one."""
@@ -203,9 +157,7 @@ class OfflineAlgorithm(Algorithm):
 
     def target_of(self, network: Network) -> Network:
         """Make a frozen copy of a network, without dropout, which moves towards it by `tau` after each step."""
-        target = copy.deepcopy(network).requires_grad_(False)
-        if isinstance(target, MLPs):
-            target.dropout = 0.0
+        target = frozen_copy(network)
         self._targets.append((target, network))
         return target
 
@@ -239,38 +191,27 @@ class OfflineAlgorithm(Algorithm):
                 torch.autograd.backward(cast(Tensor, loss) * (count / total))
                 metrics.append((results, count))
         norm = self.step_optimizer(weights)
-        self._move_targets(norm.isfinite())
+        self._polyak.step(norm.isfinite())
         return StepResult(metrics, norm)
-
-    def _move_targets(self, has_stepped: Tensor) -> None:
-        """Move each target towards its source, unless the step was skipped. A GPU decides that without the host."""
-        rate = self.tau * (bool(has_stepped) if has_stepped.is_cpu else has_stepped)
-        with torch.no_grad():
-            for target, source in self._target_weights:
-                target.lerp_(source, rate)
 
     # Getting ready
 
-    def settle_defaults(self, data: OfflineData) -> None:
-        """Give the settings that were left unset their values for this kind of data, and record those."""
-        settings = self._defaults.settle(vars(self), for_markets=data.has_small_edges)
-        vars(self).update(settings)
-        self.remember_arguments(settings)
-
     def prepare(self, stage: str) -> None:
-        """Size the networks by the data. For any other stage than `fit`, the checkpoint does that."""
+        """Give unset settings their values for this data, and ask for its splits. `fit` sizes the networks by those."""
         data = self.data
         self._has_data = True
-        self.settle_defaults(data)
+        settings = self.defaults.settle(vars(self), for_markets=data.has_small_edges)
+        vars(self).update(settings)
+        self.remember_arguments(settings)
         splits = self._request_splits()
         if stage != "fit" or self._spaces is not None:
             return
         if self.init_from is None:
             self.build(splits.spaces(), splits.statistics())
         else:
-            self._start_from(earlier_checkpoint(self.init_from, type(self).__name__, type(data).__qualname__))
+            self._start_from(EarlierRun.open(self.init_from, type(self).__name__, type(data)))
         if data.default_action is not None:
-            self.register_buffer(choice.KEY, self.choice)  # so that checkpoints hold it
+            self.register_buffer("choice", self.choice)  # so that checkpoints hold it
         if self.gamma == 0 and data.actions_shape_the_future:
             self.warnings.add("With model.gamma=0, the policy ignores what follows its actions. See iql_logs.yaml.")
         if len(self.candidates) > 1 and not self._is_validated():
@@ -287,31 +228,27 @@ class OfflineAlgorithm(Algorithm):
         request = OfflineRequest(self.learns_from_all_actions, self.gamma > 0, self._trained_rows)
         return self.data.prepare(request)
 
-    def _start_from(self, checkpoint: Checkpoint) -> None:
+    def _start_from(self, run: EarlierRun) -> None:
+        checkpoint = run.checkpoint
         require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
-        self.data.load_state_dict(checkpoint[type(self.data).__qualname__])
+        self.data.load_state_dict(run.data_state)
         self._build_for(checkpoint)
-        self.load_state_dict({**checkpoint["state_dict"], choice.KEY: choice.first_choice()})
-        self._trained_rows = TrainedRows(earlier=trained_rows_of(checkpoint, type(self.data), self.warnings))
+        self.load_state_dict({**checkpoint["state_dict"], "choice": torch.tensor(Choice())})
+        self._trained_rows = run.trained_rows(self.warnings)
         self._request_splits()
-        self.policy()
+        self._require_same_spaces()
         log.info(f"Starting from update {checkpoint['global_step']:,} of {self.init_from}, with its scaler.")
 
     def build(self, spaces: Spaces, statistics: Statistics) -> None:
-        """Make the scaler and the networks."""
+        """Make the scalers and the networks."""
         self._spaces = spaces
-        self.scaler = Scaler(statistics.mean, statistics.std)
-        self._reward_statistics = {
-            "mean": statistics.reward_mean,
-            "std": statistics.reward_std,
-            "max": statistics.reward_max,
-            "range": statistics.return_range,
-        }
+        self.scaler = ObservationScaler(statistics.mean, statistics.std)
+        self.reward_scaler = RewardScaler.of(statistics.rewards, self.reward_normalisation, self.reward_scale)
         self._targets = []
-        self.register_buffer(choice.KEY, choice.first_choice(), persistent=len(self.candidates) > 1)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.make_networks()
+        self.register_buffer("choice", torch.tensor(Choice()), persistent=len(self.candidates) > 1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Make one AdamW. It passes over weights, decay included, in updates that give them no gradient."""
@@ -322,17 +259,14 @@ class OfflineAlgorithm(Algorithm):
         return lr_factor(update, self.total_updates, "cosine")
 
     def on_train_start(self) -> None:
-        """List the targets' weights once: walking the modules would cost as much as a small update's arithmetic."""
+        """Record the training rows, and set up the step on the training device."""
         super().on_train_start()
         assert self._shape is not None
         own = self._trained_rows.own | {self._shape.fingerprint: self.data.splits.record_training_rows()}
         self._trained_rows = replace(self._trained_rows, own=own)
         self._is_withheld = self.data.default_action is not None and not self._is_validated()
-        self._target_weights = []
-        for target, source in self._targets:
-            self._target_weights += zip(target.parameters(), source.parameters(), strict=True)
-        targets = [target for target, _ in self._target_weights]
-        self.captured = CapturedSteps(self.trainer, self.data.batch_size, targets, self.warnings)
+        self._polyak = PolyakAverage(self._targets, self.tau)
+        self.captured = CapturedSteps(self.trainer, self.data.batch_size, self._polyak.targets, self.warnings)
 
     def on_train_end(self) -> None:
         """Free the graphs."""
@@ -346,73 +280,66 @@ class OfflineAlgorithm(Algorithm):
         return {"hidden_dim": self.hidden_dim, "num_layers": self.num_layers}
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add what the networks were sized by, what rewards are normalised by, and what was trained on."""
+        """Add the `OfflineState`."""
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY] = {
-            "spaces": list(self.spaces),
-            "rewards": self._reward_statistics,
-            "trained_rows": vars(self._trained_rows),
-            "is_withheld": self._is_withheld,
-        }
+        state = OfflineState(self.spaces, self.reward_scaler.statistics, self._trained_rows, self._is_withheld)
+        state.write_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Make networks that fit the stored weights."""
+        """Make networks that fit the stored weights. The splits come first, since a resume is checked against them."""
         upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
-        stored = checkpoint.get(KEY)
-        if stored is not None:  # any other checkpoint is refused below
-            self._trained_rows = TrainedRows(**stored["trained_rows"])
-            self._is_withheld = stored["is_withheld"]
-        data_state = self._shape and checkpoint.get(type(self.data).__qualname__)
-        if data_state:  # its rows are read with the columns that it was trained on
-            self.data.load_state_dict(data_state)
-        if self._has_data:
-            self._request_splits()
+        if KEY in checkpoint:  # any other checkpoint is refused below
+            self._restore_splits(checkpoint)
         super().on_load_checkpoint(checkpoint)
         self._build_for(checkpoint)
+
+    def _restore_splits(self, checkpoint: Checkpoint) -> None:
+        """Have the rows read with the columns that the weights know, and without holding out what they have seen."""
+        state = OfflineState.of(checkpoint)
+        self._trained_rows = state.trained_rows
+        self._is_withheld = state.is_withheld
+        if self._has_data:
+            data_state = checkpoint.get(type(self.data).__qualname__)
+            if data_state:
+                self.data.load_state_dict(data_state)
+            self._request_splits()
+
+    def _build_for(self, checkpoint: Checkpoint) -> None:
+        state = OfflineState.of(checkpoint)
+        if self._spaces != state.spaces:
+            weights = checkpoint["state_dict"]
+            self.build(state.spaces, Statistics.of(weights["scaler.mean"], weights["scaler.std"], state.rewards))
+        self.reward_scaler = RewardScaler.of(state.rewards, self.reward_normalisation, self.reward_scale)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """Load weights. Only runs that had something to choose have stored their choice."""
         own = self.state_dict()
         odd = [name for name, weight in state_dict.items() if name in own and weight.shape != own[name].shape]
         require(not odd, "The checkpoint's networks have other sizes. Use its run's model.sparsity and other settings.")
-        self.choice.copy_(state_dict.get(choice.KEY, choice.first_choice()))
-        weights = {name: weight for name, weight in state_dict.items() if name != choice.KEY}
-        if choice.KEY in own:
-            weights[choice.KEY] = self.choice
+        weights = dict(state_dict)
+        self.choice.copy_(weights.pop("choice", torch.tensor(Choice())))
+        if "choice" in own:
+            weights["choice"] = self.choice
         return super().load_state_dict(weights, strict, assign)
 
-    def _build_for(self, checkpoint: Checkpoint) -> None:
-        spaces = Spaces(*checkpoint[KEY]["spaces"])
-        rewards = checkpoint[KEY]["rewards"]
-        if self._spaces != spaces:
-            weights = checkpoint["state_dict"]
-            moments = weights["scaler.mean"], weights["scaler.std"]
-            self.build(spaces, Statistics(*moments, rewards["mean"], rewards["std"], rewards["max"]))
-        self._reward_statistics = rewards
-
-    # Evaluation and export
-
-    def policy(self, network: MLPs | None = None) -> Policy:
-        """Copy the greedy policy as it is now. One that has shown no gain takes the data's default action."""
-        tested = self._tested_policy(network)
-        if network is None and self._is_withheld and self.data.default_action is not None:
-            return snapshot(self.actor, self.scaler, self.spaces, always=self.data.default_action)
-        return tested
-
-    def _tested_policy(self, network: MLPs | None = None) -> Policy:
-        """Copy the policy that is scored, which is the same whatever its test has shown."""
-        require(
-            self.spaces == self.data.spaces(),
-            "The data's states or actions are not those trained on. Restore its settings.",
-        )
-        if network is not None:
-            return snapshot(network, self.scaler, self.spaces)
-        candidate, action = self.choice.tolist()
-        return snapshot(self.actor, self.scaler, self.spaces, candidate, None if action == choice.NO_ACTION else action)
+    # Evaluation
 
     def default_monitor(self) -> tuple[str, Mode]:
         """Select on what the policy earns in the task; the losses say little about that."""
         return self.data.monitor, "max"
+
+    def on_validation_start(self) -> None:
+        """Refuse data that does not fit, before any network sees it."""
+        super().on_validation_start()
+        self._require_same_spaces()
+
+    def on_test_start(self) -> None:
+        """Refuse data that does not fit, before any network sees it."""
+        self._require_same_spaces()
+
+    def _require_same_spaces(self) -> None:
+        is_same = self.spaces == self.data.spaces()
+        require(is_same, "The data's states or actions are not those trained on. Restore its settings.")
 
     def validation_step(self, batch: Transitions, batch_idx: int) -> None:
         """Measure the losses on held-out transitions."""
@@ -421,66 +348,37 @@ class OfflineAlgorithm(Algorithm):
 
     test_step = validation_step
 
-    def on_validation_start(self) -> None:
-        """Refuse data that does not fit, before any network sees it."""
-        super().on_validation_start()
-        self.policy()
-
-    def on_test_start(self) -> None:
-        """Do the same for the test."""
-        self.policy()
-
     def on_validation_epoch_end(self) -> None:
-        """Run the policy in the task."""
-        self._evaluate("val", {})
+        """Run the policy in the task. During training, this also chooses the candidate that acts."""
+        self._evaluate("val")
 
     def on_test_epoch_end(self) -> None:
-        """Run the policy in the task, beside behaviour cloning."""
-        baselines: dict[str, Act] = {}
-        if self.trainer.is_global_zero and self.data.size("train"):
-            clone = clone_behaviour(self.data, self.scaler, self.sizes, derive_seed(self.seed, "cloning"))
-            baselines["behaviour_cloning"] = self.policy(clone).act
-        self._evaluate("test", baselines)
+        """Run the policy in the task, beside the baselines."""
+        self._evaluate("test")
 
-    def _evaluate(self, split: str, baselines: dict[str, Act]) -> None:
+    def _evaluate(self, split: str) -> None:
         """Evaluate on the main process, and publish on all."""
-        metrics: Metrics = {}
-        findings: Json = {}
+        trainer = self.trainer
         means = self.eval_means.take()
-
-        def run() -> Evaluation:
-            return self.data.evaluate(split, self._tested_policy().act, baselines, self._evaluated_share(split))
-
-        if self.trainer.is_global_zero:
-            if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-                evaluation = choice.choose(self.choice, self.candidates, means, self.data, run)
-            else:
-                evaluation = run()
-            act = self._tested_policy().act
-            metrics = evaluation.metrics
-            findings = evaluation.findings
+        choice = self._choice()
+        evaluation = Evaluation({})
+        if trainer.is_global_zero:
+            evaluator = PolicyEvaluator(self.data, self._candidates(), self._evaluated_share(split))
             if split == "test":
-                findings |= choice.describe(self.choice, self.candidates, self.actor, self.spaces.observations)
-                if self.data.default_action is not None:
-                    findings["is_withheld"] = not self.data.has_passed(findings)
-            self.tables.update(evaluation.tables)
-            self.figures.update(evaluation.figures)
-            self.record.examples[split] = self.data.splits.examples(split, act, self.data.device)
-            if isinstance(self.logger, TensorBoardLogger):
-                for name, figure in evaluation.figures.items():
-                    self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
-        metrics, findings, chosen = self.trainer.strategy.broadcast((metrics, findings, self.choice.tolist()))
-        self.choice.copy_(torch.tensor(chosen))
+                evaluation = evaluator.test(choice, self.sizes, derive_seed(self.seed, "cloning"))
+            elif trainer.state.fn == "fit" and not trainer.sanity_checking:
+                choice, evaluation = evaluator.select(means)
+            else:
+                evaluation = evaluator.validate(choice)
+            self._keep_for_report(split, evaluation)
+        metrics, findings, choice = trainer.strategy.broadcast((evaluation.metrics, evaluation.findings, choice))
+        self.choice.copy_(torch.tensor(choice))
         if "is_withheld" in findings:
-            self._withhold(findings["is_withheld"])
+            self._is_withheld = findings["is_withheld"]
+            if trainer.is_global_zero and self.run_folder is not None and trainer.ckpt_path is None:
+                mark_withheld(self.run_folder / "checkpoints", self._is_withheld)  # only the run's own test does
         self.record.results.update(findings)
         self.publish(split, self.summarise(means) | metrics)
-
-    def _withhold(self, is_withheld: bool) -> None:
-        """Note whether the policy has failed its test. The run's own test also marks its checkpoints."""
-        self._is_withheld = is_withheld
-        if self.trainer.is_global_zero and self.run_folder is not None and self.trainer.ckpt_path is None:
-            mark_withheld(self.run_folder / "checkpoints", is_withheld)
 
     def _evaluated_share(self, split: str) -> float:
         """Return how much of `val` or `test` the Trainer's limits let it run."""
@@ -490,22 +388,43 @@ class OfflineAlgorithm(Algorithm):
         batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         return batches[0] / len(self.data.val_dataloader())
 
+    def _keep_for_report(self, split: str, evaluation: Evaluation) -> None:
+        self.tables.update(evaluation.tables)
+        self.figures.update(evaluation.figures)
+        self.record.examples[split] = evaluation.examples
+        if isinstance(self.logger, TensorBoardLogger):
+            for name, figure in evaluation.figures.items():
+                self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)
+
     def summarise(self, means: Metrics) -> Metrics:
         """Warn when a logged `value` passes anything that the rewards could add up to."""
         value = abs(means.get("value", 0.0))
-        largest_reward = (self._reward_statistics["max"] + abs(self.reward_shift)) * self.reward_scale
-        if value > 1 and value * (1 - self.gamma) > 2 * largest_reward:
+        rewards = self.reward_scaler
+        if value > 1 and value * (1 - self.gamma) > 2 * rewards.largest:
             self.warnings.add(
-                f"The values are blowing up: they exceed what rewards scaled by {self.reward_scale:.3g} can add up to. "
+                f"The values are blowing up: they exceed what rewards scaled by {rewards.scale:.3g} can add up to. "
                 "Lower model.lr or model.gamma, or IQL's model.expectile."
             )
         return means
 
+    # Using the policy
+
+    def policy(self) -> Policy:
+        """Copy the greedy policy as it is now. One that has shown no gain takes the data's default action."""
+        self._require_same_spaces()
+        action = self.data.default_action if self._is_withheld else None
+        return self._candidates().policy(self._choice() if action is None else Choice(action=action))
+
+    def _candidates(self) -> Candidates:
+        return Candidates(self.candidates, self.actor, self.scaler, self.spaces)
+
+    def _choice(self) -> Choice:
+        return Choice(*self.choice.tolist())
+
     def scored_rows(self, split: str) -> pd.DataFrame:
-        """Make a table of what the policy does at each row of a split."""
-        return self.data.splits.scored_rows(
-            split, self._tested_policy().act, self._evaluated_share(split), self.data.device
-        )
+        """Make a table of what the scored policy does at each row of a split, whatever its test has shown."""
+        act = self._candidates().policy(self._choice()).act
+        return self.data.splits.scored_rows(split, act, self._evaluated_share(split), self.data.device)
 
     def preview(self, rows: Sequence[int] | None) -> list[str]:
         """Show the observations, the actions and some training rows."""
@@ -520,7 +439,7 @@ class OfflineAlgorithm(Algorithm):
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write the policy and its scaler."""
-        save_policy(self.policy(), folder, type(self).__name__, self._reward_statistics, self.data.state_dict())
+        save_policy(self.policy(), folder, type(self).__name__, self.reward_scaler.statistics, self.data.state_dict())
 
     def export_after_test(self, folder: Path) -> None:
         """Write the policy again, where its test decides whether it may act."""

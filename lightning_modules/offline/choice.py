@@ -1,59 +1,67 @@
-"""Which of an algorithm's policies acts: the candidate that validation prefers, or else the task's default action."""
+"""The policies that an algorithm trains side by side, and which of them acts."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from litpolicy.data.decisions import Evaluation
-from litpolicy.datamodules.offline import OfflineData
+from litpolicy.data.decisions import Spaces
 from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.types import Json, Metrics
+from litpolicy.tasks.policy.greedy import Policy
 
-KEY = "choice"  # in the state dict
+from .scalers import ObservationScaler
+
 NO_ACTION = -1
 SMALLEST_SHARE = 0.001  # of the first layer; an input with less is not listed as used
 
 
-def first_choice() -> Tensor:
-    """Return the candidate and the overriding action from before any validation."""
-    return torch.tensor([0, NO_ACTION])
+class Choice(NamedTuple):
+    """The candidate that acts, unless one action is taken everywhere in its place."""
+
+    candidate: int = 0
+    action: int = NO_ACTION
 
 
-def choose(
-    choice: Tensor, candidates: list[str], means: Metrics, data: OfflineData, validate: Callable[[], Evaluation]
-) -> Evaluation:
-    """Set `choice` to the candidate with the lowest mean, or to the default action unless that is convincing.
+@dataclass(frozen=True)
+class Candidates:
+    """The policies of an actor, one for each of its networks.
 
-    `validate` runs whatever `choice` says. The validation of the final choice is returned.
+    Attributes:
+        names: For each, the validation metric that says how good it is. Lower is better.
     """
-    losses = [means.get(name, math.inf) for name in candidates]
-    choice.copy_(torch.tensor([losses.index(min(losses)), NO_ACTION]))
-    evaluation = validate()
-    if data.default_action is None or data.is_convincing(evaluation.metrics, len(candidates)):
-        return evaluation
-    choice[1] = data.default_action
-    default = validate()
-    default.metrics["evidence"] = evaluation.metrics["evidence"]
-    return default
 
+    names: list[str]
+    actor: MLPs
+    scaler: ObservationScaler
+    spaces: Spaces
 
-def describe(choice: Tensor, candidates: list[str], actor: MLPs, observations: list[str]) -> Json:
-    """Tell the report which policy acts, and on which inputs."""
-    candidate, action = choice.tolist()
-    found: Json = {"takes_default_action": action != NO_ACTION, "inputs": {}}
-    if action == NO_ACTION:
-        found["inputs"] = _input_shares(actor, candidate, observations)
-    if len(candidates) > 1:
-        found["candidate"] = candidates[candidate].rpartition("/")[2]
-    return found
+    def best(self, means: Metrics) -> Choice:
+        """Choose the candidate whose metric is lowest, or the first where there are none."""
+        losses = [means.get(name, math.inf) for name in self.names]
+        return Choice(losses.index(min(losses)))
 
+    def policy(self, choice: Choice) -> Policy:
+        """Copy the chosen policy as it is now."""
+        policy = Policy.of(self.actor, choice.candidate, self.scaler.mean, self.scaler.std, self.spaces)
+        return policy if choice.action == NO_ACTION else policy.always(choice.action)
 
-def _input_shares(network: MLPs, index: int, names: list[str]) -> Metrics:
-    """Give each input that a network uses its share of the first layer's squared weights, largest first."""
-    sizes = network.weights[0][index].detach().square().sum(1).cpu().numpy()
-    shares = sizes / max(sizes.sum(), 1e-30)
-    smallest = min(SMALLEST_SHARE, 0.1 / len(names))
-    return {names[place]: float(shares[place]) for place in np.argsort(-shares) if shares[place] >= smallest}
+    def describe(self, choice: Choice) -> Json:
+        """Tell the report which policy acts, and on which inputs."""
+        is_constant = choice.action != NO_ACTION
+        found: Json = {
+            "takes_default_action": is_constant,
+            "inputs": {} if is_constant else self._input_shares(choice.candidate),
+        }
+        if len(self.names) > 1:
+            found["candidate"] = self.names[choice.candidate].rpartition("/")[2]
+        return found
+
+    def _input_shares(self, candidate: int) -> Metrics:
+        """Give each input that a policy uses its share of the first layer's squared weights, largest first."""
+        inputs = self.spaces.observations
+        sizes = self.actor.weights[0][candidate].detach().square().sum(1).cpu().numpy()
+        shares = sizes / max(sizes.sum(), 1e-30)
+        smallest = min(SMALLEST_SHARE, 0.1 / len(inputs))
+        return {inputs[place]: float(shares[place]) for place in np.argsort(-shares) if shares[place] >= smallest}

@@ -7,7 +7,7 @@ from litpolicy.runtime.types import Json
 Value = TypeVar("Value")
 
 
-class Defaults:
+class DataDefaults:
     """The settings that were left unset. Until the data is known, each has its value for logs."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The critics and actors of offline algorithms, and the scaler of their observations."""
+"""The critics and actors of offline algorithms."""
 
 import math
 
@@ -54,20 +54,3 @@ class Actor(MLPs):
         log_std = self.log_std.clamp(-5, 2).view(len(output), 1, -1)
         log_prob = -((error / log_std.exp()).square() / 2 + log_std + math.log(math.tau) / 2).sum(2)
         return log_prob, (error.abs() < 0.2).float().mean()  # within a tenth of the range
-
-
-class Scaler(nn.Module):
-    """Standardises observations by the training split's statistics."""
-
-    CLIP = 10.0  # deviations; one wild input must not decide the action
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, mean: Tensor, std: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("mean", mean.float().clone())
-        self.register_buffer("std", torch.where(std > 1e-6 * mean.abs(), std, 1.0).float())
-
-    def forward(self, observation: Tensor) -> Tensor:
-        """Standardise and clip observations (..., size)."""
-        return (observation - self.mean).div_(self.std).clamp_(-self.CLIP, self.CLIP)

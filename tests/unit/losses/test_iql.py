@@ -5,9 +5,9 @@ from torch import nn
 from litpolicy.data.decisions import AllActions, Spaces, Statistics, Transitions
 from litpolicy.lightning_modules import IQL
 from litpolicy.lightning_modules.iql import expectile_loss, policy_loss, td_target
-from litpolicy.lightning_modules.offline.policy import snapshot
 from litpolicy.runtime.machine import products
 from litpolicy.runtime.networks import MLPs, dropout
+from litpolicy.tasks.policy.greedy import Policy
 
 SIZE, ACTIONS, BATCH = 12, 5, 64
 t = torch.tensor
@@ -145,7 +145,8 @@ def test_the_numpy_policy_acts_as_the_network_does():
     module.scaler.mean.normal_()
     expected = module.actor(module.scaler(x))[0].argmax(1).tolist()
     assert len(set(expected)) > 1
-    assert snapshot(module.actor, module.scaler, module.spaces).act(x.numpy()).tolist() == expected
+    policy = Policy.of(module.actor, 0, module.scaler.mean, module.scaler.std, module.spaces)
+    assert policy.act(x.numpy()).tolist() == expected
 
 
 def test_exploding_values_are_warned_about_with_the_reward_scale():

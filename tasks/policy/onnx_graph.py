@@ -1,20 +1,19 @@
 """A policy as an ONNX graph, from raw observations to actions."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from litpolicy.data.decisions import Spaces
+from litpolicy.data.decisions import OBSERVATION_CLIP
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.log import LARGEST
 from litpolicy.tasks.transitions.reading.tables.raw_columns import CategoryColumn, RawColumn
 
-from .networks import Scaler
+from .greedy import Policy
 
 if TYPE_CHECKING:
     from onnx import NodeProto, TensorProto, ValueInfoProto
@@ -24,7 +23,7 @@ OPSETS = {"": 17, ML_DOMAIN: 2}  # old operator sets and an old file version, wh
 IR_VERSION = 8
 
 
-class _Graph:
+class _OnnxGraph:
     """Collects inputs, nodes, constants and outputs."""
 
     def __init__(self) -> None:
@@ -67,14 +66,7 @@ def _batch_of(name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> "ValueInfo
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["batch", *shape])
 
 
-def save_onnx(
-    layers: Sequence[tuple[Array, Array]],
-    mean: Array,
-    std: Array,
-    spaces: Spaces,
-    columns: Sequence[RawColumn],
-    file: Path,
-) -> None:
+def save_onnx(policy: Policy, file: Path) -> None:
     """Write a graph from `observation` (batch, size), and `mask` (batch, actions) if there are masks, to `action`.
 
     Raw columns are inputs of their own in place of `observation`, and a discrete action then has its `action_name`.
@@ -83,15 +75,17 @@ def save_onnx(
     import onnx
     from onnx import helper
 
-    graph = _Graph()
+    spaces = policy.spaces
+    columns = policy.columns
+    graph = _OnnxGraph()
     if columns:
         x = graph.apply("Concat", *(part for column in columns for part in _encode(graph, column)), axis=1)
     else:
         x = graph.input("observation", np.float32, len(spaces.observations))
-    x = graph.apply("Sub", x, mean)
-    x = graph.apply("Div", x, std)
-    x = graph.apply("Clip", x, -Scaler.CLIP, Scaler.CLIP)
-    for index, (weight, bias) in enumerate(layers):
+    x = graph.apply("Sub", x, policy.mean)
+    x = graph.apply("Div", x, policy.std)
+    x = graph.apply("Clip", x, -OBSERVATION_CLIP, OBSERVATION_CLIP)
+    for index, (weight, bias) in enumerate(policy.layers):
         if index > 0:
             x = graph.apply("Relu", x)
         x = graph.apply("Gemm", x, weight, bias, transB=1)
@@ -119,7 +113,7 @@ def save_onnx(
     onnx.save(model, file)
 
 
-def _encode(graph: _Graph, column: RawColumn) -> list[str]:
+def _encode(graph: _OnnxGraph, column: RawColumn) -> list[str]:
     """Add a raw column as an input, and return the matrices that it becomes."""
     from onnx import TensorProto
 
@@ -143,7 +137,7 @@ def _encode(graph: _Graph, column: RawColumn) -> list[str]:
     return parts
 
 
-def _map_onto_bounds(graph: _Graph, x: str, low: Array, high: Array) -> None:
+def _map_onto_bounds(graph: _OnnxGraph, x: str, low: Array, high: Array) -> None:
     x = graph.apply("Tanh", x)
     x = graph.apply("Mul", x, (high - low) / 2)
     x = graph.apply("Add", x, (high + low) / 2)
