@@ -13,7 +13,7 @@ from litpolicy.errors import UsageError, brief
 from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Json, Metrics
-from litpolicy.tasks.transitions.reading.tables.raw_columns import stored_columns
+from litpolicy.tasks.transitions.raw_columns import stored_columns
 
 from .greedy import Policy
 from .onnx_graph import save_onnx

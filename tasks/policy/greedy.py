@@ -13,7 +13,7 @@ from litpolicy.data.decisions import OBSERVATION_CLIP, Spaces
 from litpolicy.data.readers.files import column_key
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.runtime.networks import MLPs
-from litpolicy.tasks.transitions.reading.tables.raw_columns import RawColumn, encode_rows
+from litpolicy.tasks.transitions.raw_columns import RawColumn, encode_rows
 
 Floats = NDArray[np.float32]
 Rows = Mapping[str, object] | Sequence[Mapping[str, object]] | pd.DataFrame

@@ -11,7 +11,7 @@ from litpolicy.data.decisions import OBSERVATION_CLIP
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.log import LARGEST
-from litpolicy.tasks.transitions.reading.tables.raw_columns import CategoryColumn, RawColumn
+from litpolicy.tasks.transitions.raw_columns import CategoryColumn, RawColumn
 
 from .greedy import Policy
 

@@ -1,1 +1,1 @@
-"""Score a policy on logged decisions: in a Gymnasium environment, or by an estimate where there is none."""
+"""Logs of episodes or of single decisions: reading and splitting them, and scoring a policy on them."""

@@ -45,7 +45,7 @@ class PlayedStep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Environment:
+class GymEnvironment:
     """An environment's id, and the options to make it with."""
 
     id: str

@@ -12,7 +12,7 @@ from litpolicy.data.splits import UNSTATED
 from litpolicy.errors import UsageError, require
 from litpolicy.runtime.types import Array
 
-from .environment import Environment
+from .environment import GymEnvironment
 from .observations import refuse_images
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ LARGEST = 1e30  # fp32 holds it, with room to spare
 
 
 @dataclass(frozen=True)
-class Metadata:
+class LogMetadata:
     """What a file says of itself, beside its arrays."""
 
     observation_names: list[str] | None = None
@@ -31,8 +31,8 @@ class Metadata:
     labels: list[str] | None = None  # where actions were words: action i is labels[i]
     discrete: bool | None = None
     action_space: "Space | None" = None
-    environment: Environment | None = None  # to evaluate in
-    collected_in: Environment | None = None  # where that is another
+    environment: GymEnvironment | None = None  # to evaluate in
+    collected_in: GymEnvironment | None = None  # where that is another
     has_only_done: bool = False  # its end flags do not say whether an end is terminal or a timeout
 
 
@@ -54,7 +54,7 @@ class Log:
     next_mask: Array | None
     split: Array  # as stated
     where: Where
-    metadata: Metadata
+    metadata: LogMetadata
     account: Account
     propensity: Array | None = None  # the chance that the log gave each action
     ids: Array | None = None  # a number that the rows of one customer share
@@ -123,7 +123,7 @@ def build_log(
     next_observation: Array | None = None,
     mask: Array | None = None,
     where: Where | None = None,
-    metadata: Metadata | None = None,
+    metadata: LogMetadata | None = None,
 ) -> Log:
     """Check a log's arrays. Where both flags are set the terminal wins, and an unfinished episode is a timeout."""
     where = where or (lambda row: f"{name}, step {row}")
@@ -175,7 +175,7 @@ def build_log(
         next_mask=next_mask,
         split=np.full(count, UNSTATED),
         where=where,
-        metadata=metadata or Metadata(),
+        metadata=metadata or LogMetadata(),
         account=Account(read=count, used=0),
     )
 

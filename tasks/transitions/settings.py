@@ -7,8 +7,8 @@ from litpolicy.data.readers.files import FileOptions
 from litpolicy.errors import require
 from litpolicy.runtime.types import Json
 
+from .raw_columns import RawColumn, columns_as_json, stored_columns
 from .reading.actions import ActionType
-from .reading.tables.raw_columns import RawColumn, columns_as_json, stored_columns
 from .reading.time_limits import DoneMeans
 
 DEFAULT_ENVIRONMENT = "CartPole-v1"

@@ -20,12 +20,12 @@ from litpolicy.runtime import messages
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json, Metrics
 
-from .environment import Environment, return_metrics
+from .environment import GymEnvironment, return_metrics
 from .estimators import EpisodeEstimator, OneStepEstimator
 from .prepared import PreparedLog, prepare_log
 from .reading.sources import read_observations
-from .recognition import record_episodes, without_trained_rows
 from .settings import LogSchema, LogSettings
+from .trained_episodes import record_episodes, without_trained_rows
 
 
 class LogSplits(OfflineSplits[PreparedLog]):
@@ -132,7 +132,7 @@ class LogSplits(OfflineSplits[PreparedLog]):
             return OneStepEstimator(self.prepared, seed)
         return EpisodeEstimator(self.prepared, 0.0 if settings.one_step else settings.estimate_gamma, seed)
 
-    def _play(self, environment: Environment, split: str, policy: Act, share: float) -> Metrics:
+    def _play(self, environment: GymEnvironment, split: str, policy: Act, share: float) -> Metrics:
         is_masked = self.spaces().masked
 
         def player(observations: Array, masks: Array | None) -> Array:

@@ -38,7 +38,7 @@ def headline(outcome: Outcome, *, one_step: bool) -> str | None:
     if "estimated_return" not in scores:
         return None
     measure = "mean reward" if one_step else "discounted return"
-    if "logged_return" not in scores:  # as an earlier release stored them
+    if "logged_return" not in scores:  # a stored estimate may have no interval, and nothing beside it
         return f"the policy's {measure} is estimated at {number(scores['estimated_return'])}"
     result = (
         f"the policy's {measure} is estimated at {_with_interval(scores, 'estimated_return')}, against "

@@ -14,7 +14,7 @@ import torch
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.machine.memory import available_bytes
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.log import Log, Metadata, build_log, join_logs
+from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log, join_logs
 from litpolicy.tasks.transitions.observations import refuse_images
 
 Node = Any  # an array or a group of arrays, as h5py, NumPy's NPZ reader or a dict holds it
@@ -115,7 +115,7 @@ def log_from_arrays(arrays: NamedArrays, name: str) -> Log:
     next_observation = optional_array(arrays, "next_observation", name)
     mask = optional_array(arrays, "mask", name)
     log = build_log(name, observation, action, reward, terminal, timeout, next_observation=next_observation, mask=mask)
-    log = replace(log, metadata=Metadata(has_only_done=not _keys(arrays, ("terminal", "timeout"))))
+    log = replace(log, metadata=LogMetadata(has_only_done=not _keys(arrays, ("terminal", "timeout"))))
     read = _keys(arrays, NAMES)
     return log.with_unread(key for key in arrays if key not in read)
 
@@ -143,7 +143,7 @@ def _d3rlpy_1(arrays: NamedArrays, name: str, observation: Array, action: Array,
     """
     terminal = required_array(arrays, "terminal", name)
     end = load_array(arrays["episode_terminals"], name) if "episode_terminals" in arrays else terminal
-    metadata = Metadata(discrete=bool(load_array(arrays["discrete_action"], name)))
+    metadata = LogMetadata(discrete=bool(load_array(arrays["discrete_action"], name)))
     if terminal.size == end.size:
         terminal = terminal.ravel() * end.ravel()
     log = build_log(name, observation, action, reward, terminal, end, metadata=metadata)

@@ -17,8 +17,8 @@ from litpolicy.data.readers.sources import find_files
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.transitions.environment import Environment
-from litpolicy.tasks.transitions.log import Log, Metadata, build_log, join_logs
+from litpolicy.tasks.transitions.environment import GymEnvironment
+from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log, join_logs
 from litpolicy.tasks.transitions.observations import Nested, flatten, refuse_images
 
 from .arrays import NamedArrays, Node, load_array, opened_arrays
@@ -85,7 +85,7 @@ def _join_episodes(stated: Json, episodes: Iterable[tuple[str, NamedArrays]], na
     environment = _environment(evaluation)
     collected_in = None if _environment(collection) == environment else _environment(collection)
     return replace(
-        log, metadata=Metadata(action_space=action_space, environment=environment, collected_in=collected_in)
+        log, metadata=LogMetadata(action_space=action_space, environment=environment, collected_in=collected_in)
     )
 
 
@@ -138,14 +138,14 @@ def _load_observations(space: "Space", node: Node, name: str) -> Nested:
     return load_array(node, name)
 
 
-def _environment(spec: Json | None) -> Environment | None:
+def _environment(spec: Json | None) -> GymEnvironment | None:
     """Accept only a registered id with plain arguments. Wrappers would change the observations, and are code."""
     stated = spec or {}
     if not re.fullmatch(r"[\w./-]+", stated.get("id", "")) or stated.get("additional_wrappers"):
         return None
     options = {**stated.get("kwargs", {}), "max_episode_steps": stated.get("max_episode_steps")}
     options.pop("render_mode", None)
-    return Environment(stated["id"], options)
+    return GymEnvironment(stated["id"], options)
 
 
 def _arrow_episodes(folder: Path) -> Iterator[tuple[str, NamedArrays]]:

@@ -15,22 +15,22 @@ from litpolicy.data.splits import SPLITS
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.environment import Environment
-from litpolicy.tasks.transitions.log import Log, Metadata, build_log, join_logs
+from litpolicy.tasks.transitions.environment import GymEnvironment
+from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log, join_logs
+from litpolicy.tasks.transitions.raw_columns import RawColumn, as_text, encode_rows
 
 from .arrays import ARRAY_FILES, log_from_arrays, opened_arrays, optional_array, required_array
 from .minari import minari_folder, read_minari
 from .tables.cells import read_matrix
-from .tables.episodes import unroll_log, unroll_observations
 from .tables.features import unknown_cells
 from .tables.lists import spread_lists
-from .tables.raw_columns import RawColumn, as_text, encode_rows
 from .tables.roles import GivenRoles, Roles, find_raw_roles, find_roles, require_end_flags, require_roles
 from .tables.settings import TableSettings
 from .tables.steps import log_from_table
+from .tables.unrolling import unroll_log, unroll_observations
 
 
-class Source(NamedTuple):
+class SourceLog(NamedTuple):
     """A log as it was read. Only a table has roles, and only one with raw columns has their encoding."""
 
     log: Log
@@ -40,7 +40,7 @@ class Source(NamedTuple):
 
 def read_log(
     path: str, options: FileOptions, given: GivenRoles, settings: TableSettings, trained: Spaces | None
-) -> Source:
+) -> SourceLog:
     """Read a log. A table's observations and actions are read as a `trained` policy knows them, if there is one."""
     folder = minari_folder(path)
     files = {} if folder else _array_files(path)
@@ -48,7 +48,7 @@ def read_log(
         require(not settings.raw, f"{path} is no table, which data.one_step and data.raw_columns are for.")
         is_mapped = trained is None and any(given.values())
         require(not is_mapped, f"{path} is no table, which data.columns is for. Unset it, and rename the arrays.")
-        return Source(read_minari(folder, path) if folder else _read_array_files(files), {}, [])
+        return SourceLog(read_minari(folder, path) if folder else _read_array_files(files), {}, [])
     if trained is not None:
         given = {**given, "observation": _observed(trained, settings.columns)}
         if trained.discrete and (settings.one_step or not trained.numbered):
@@ -65,7 +65,7 @@ def read_log(
     if totals.any():
         log.account.read += int(totals.sum())
         log.account.dropped.append(Entry(int(totals.sum()), TOTALS_REASON, table.where(totals.argmax())))
-    return Source(log, roles, columns)
+    return SourceLog(log, roles, columns)
 
 
 def _totals(table: Table, roles: Roles, settings: TableSettings) -> Array:
@@ -131,7 +131,7 @@ def _table_observations(
     return observation, read_matrix(table, mask_columns) if mask_columns else None
 
 
-def record_random_play(environment: Environment, count: int, seed: int) -> Log:
+def record_random_play(environment: GymEnvironment, count: int, seed: int) -> Log:
     """Record the built-in log."""
     play = environment.random_play(seed)
     steps = [next(play) for _ in progress(range(count), "Recording", "step")]
@@ -147,7 +147,7 @@ def record_random_play(environment: Environment, count: int, seed: int) -> Log:
         timeout=timeout,
         next_observation=np.array([step.after.observation for step in steps]),
         mask=np.array([step.before.mask for step in steps]) if has_masks else None,
-        metadata=Metadata(environment=environment),
+        metadata=LogMetadata(environment=environment),
     )
 
 

@@ -8,12 +8,11 @@ from litpolicy.data.readers.cells import parse_number, read_numbers
 from litpolicy.data.readers.tables import Table
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.types import Array
+from litpolicy.tasks.transitions.raw_columns import FEW_VALUES, as_text, usual_spellings
 from litpolicy.tasks.transitions.reading.actions import MAX_ACTIONS
 
-from .raw_columns import FEW_VALUES, as_text
 from .roles import Roles
 from .settings import TableSettings
-from .spellings import usual_spellings
 
 
 def read_matrix(table: Table, names: list[str], optional: Array | None = None) -> Array:

@@ -7,8 +7,7 @@ import pandas as pd
 
 from litpolicy.data.readers.cells import read_numbers
 from litpolicy.runtime.types import Array
-
-from .raw_columns import FEW_VALUES
+from litpolicy.tasks.transitions.raw_columns import FEW_VALUES
 
 NAMED_DAYS = (10_000, 60_000)  # as a spreadsheet counts them: from 1927 to 2064
 RECENT_DAYS = (40_000, 49_000)  # from 2009 to 2034

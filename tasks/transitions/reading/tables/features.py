@@ -13,10 +13,7 @@ from litpolicy.data.splits import TRAIN
 from litpolicy.errors import brief, require
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.log import LARGEST, Log
-
-from .dates import holds_numbered_dates, holds_written_dates
-from .later_columns import check_columns
-from .raw_columns import (
+from litpolicy.tasks.transitions.raw_columns import (
     FEW_VALUES,
     MAX_CATEGORIES,
     CategoryColumn,
@@ -25,6 +22,9 @@ from .raw_columns import (
     as_categories,
     as_usual_categories,
 )
+
+from .dates import holds_numbered_dates, holds_written_dates
+from .leaks import check_columns
 from .roles import END_FLAGS, ONE_COLUMN, Roles, is_named_as_outcome, unused_columns
 from .settings import TableSettings
 

@@ -9,8 +9,7 @@ from litpolicy.data.readers.cells import is_mostly_numbers
 from litpolicy.data.readers.tables import Table
 from litpolicy.data.readers.times import holds_dates
 from litpolicy.runtime.types import Array
-
-from .raw_columns import FEW_VALUES, MAX_CATEGORIES, as_categories, as_usual_categories
+from litpolicy.tasks.transitions.raw_columns import FEW_VALUES, MAX_CATEGORIES, as_categories, as_usual_categories
 
 PLACEHOLDER_SHARE = 0.2  # among many ids, one that fills more of the rows stands for nobody, as `guest` or 0 does
 MIN_REPEATS = 0.1  # the share of rows that must repeat an id whose name does not say that it is a person's

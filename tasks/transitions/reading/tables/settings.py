@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.log import Log
+from litpolicy.tasks.transitions.raw_columns import RawColumn
 from litpolicy.tasks.transitions.reading.actions import ActionType
-
-from .raw_columns import RawColumn
 
 
 @dataclass(frozen=True)

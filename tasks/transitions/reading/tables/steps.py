@@ -12,16 +12,16 @@ from litpolicy.data.readers.times import read_times
 from litpolicy.data.splits import stated_splits
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.log import Log, Metadata, build_log
+from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log
+from litpolicy.tasks.transitions.raw_columns import RawColumn, as_text, encode_rows
 from litpolicy.tasks.transitions.reading.arrays import NAMES, end_flags
 
 from .cells import read_actions, read_matrix, read_propensities
-from .episodes import row_ends
 from .features import choose_columns, unknown_cells
 from .ids import read_ids
-from .raw_columns import RawColumn, as_text, encode_rows
 from .roles import Roles, unused_columns
 from .settings import TableSettings
+from .unrolling import row_ends
 
 Flags = tuple[Array | None, Array | None]  # terminals and timeouts, where a table has them
 # What a `done` column may hold in place of flags.
@@ -63,7 +63,7 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
             next_observation=None if next_observation is None else next_observation[order],
             mask=mask,
             where=lambda row: table.where(order[row]),
-            metadata=Metadata(names, roles["action"], labels, has_only_done=has_only_done),
+            metadata=LogMetadata(names, roles["action"], labels, has_only_done=has_only_done),
         )
         account = replace(log.account, partly_used=respelt)
         log = replace(log, split=split[order], propensity=propensity, ids=ids, account=account)

@@ -17,8 +17,8 @@ from litpolicy.errors import brief, listing, require
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.estimation.one_step.dependence import DependenceTests, kinds_of_numbers
 from litpolicy.tasks.transitions.log import Log
+from litpolicy.tasks.transitions.raw_columns import FEW_VALUES, NumberColumn, RawColumn, as_usual_categories
 
-from .raw_columns import FEW_VALUES, NumberColumn, RawColumn, as_usual_categories
 from .roles import Roles
 from .settings import TableSettings
 

@@ -1,5 +1,7 @@
 """Raw columns, with categories and blanks, and the numbers that they become for a network."""
 
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
@@ -8,15 +10,31 @@ import pandas as pd
 
 from litpolicy.data.readers.cells import read_numbers
 from litpolicy.runtime.types import Array, Json
-from litpolicy.tasks.transitions.log import LARGEST
 
-from .spellings import plain_spelling, usual_spellings
+from .log import LARGEST
 
 # pandas reads these as missing, so they are blank whether or not a row has been through it.
 BLANKS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
 MIN_CATEGORY_ROWS = 5
 MAX_CATEGORIES = 100
 FEW_VALUES = 20
+
+
+def plain_spelling(word: str) -> str:
+    """Spell a word without regard to case, Unicode form, spacing or a closing period. Signs still count."""
+    if word.isascii() and word.isalnum():  # as ids are, of which there may be millions
+        return word.lower()
+    word = unicodedata.normalize("NFKC", word).casefold().strip("\0\u200b\ufeff ")
+    word = re.sub(r"(?<=[^\W\d])\.$", "", word)
+    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])|\s+", " ", word)
+
+
+def usual_spellings(words: pd.Series, fixed: Sequence[str] | None = None) -> dict[str, str]:
+    """Map each word to the commonest way to type it, or to its spelling among the `fixed` ones."""
+    counts = {str(word): count for word, count in words.value_counts().items()}
+    plain = {word: plain_spelling(word) for word in sorted(counts, key=lambda word: (counts[word], word))}
+    usual = {plain_spelling(word): word for word in fixed} if fixed else {key: word for word, key in plain.items()}
+    return {word: word if word in (fixed or ()) else usual.get(key, word) for word, key in plain.items()}
 
 
 def as_text(cells: pd.Series) -> pd.Series:

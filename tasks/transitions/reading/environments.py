@@ -4,17 +4,16 @@ from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, require
 from litpolicy.runtime.messages import Warnings
-
-from .environment import Environment
-from .log import Log, Metadata
+from litpolicy.tasks.transitions.environment import GymEnvironment
+from litpolicy.tasks.transitions.log import Log, LogMetadata
 
 if TYPE_CHECKING:
-    from .observations import Space
+    from litpolicy.tasks.transitions.observations import Space
 
 LONG_EPISODE = 100_000  # steps
 
 
-def find_environment(log: Log, env_id: str | None, warnings: Warnings) -> tuple[Environment | None, "Space | None"]:
+def find_environment(log: Log, env_id: str | None, warnings: Warnings) -> tuple[GymEnvironment | None, "Space | None"]:
     """Find the environment to play in and check that it fits the log. Return it with the action space.
 
     Without an environment, the action space is the one that the file states, if any.
@@ -52,9 +51,9 @@ def find_environment(log: Log, env_id: str | None, warnings: Warnings) -> tuple[
     return environment, env.action_space
 
 
-def _named_environment(metadata: Metadata, env_id: str) -> Environment:
+def _named_environment(metadata: LogMetadata, env_id: str) -> GymEnvironment:
     """Return the environment of `data.env_id`. One that the log names, perhaps without its package, has its options."""
     for own in (metadata.environment, metadata.collected_in):
         if own is not None and env_id.rpartition(":")[2] == own.id:
-            return Environment(env_id, own.options)
-    return Environment(env_id)
+            return GymEnvironment(env_id, own.options)
+    return GymEnvironment(env_id)
