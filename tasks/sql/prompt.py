@@ -5,12 +5,14 @@ import sqlite3
 from contextlib import closing
 from typing import Literal
 
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.types import Messages
+from litpolicy.tasks.prompts import chat_prompt
 
 from .worker import TableSchema
 
 INSTRUCTION = "Answer the question with one SQLite query. Write only the query, with no explanation."
 SchemaStyle = Literal["compact", "full"]
+PLACEHOLDERS = {"compact": "{table}({column}, {column} -> {table it refers to})", "full": "{CREATE …}"}  # for a schema
 
 
 def schema_text(tables: list[TableSchema], style: SchemaStyle) -> str:
@@ -20,13 +22,12 @@ def schema_text(tables: list[TableSchema], style: SchemaStyle) -> str:
     return "\n".join(_table_line(table) for table in tables)
 
 
-def messages(instruction: str, schema: str, question: str, evidence: str = "") -> list[Json]:
+def messages(instruction: str, schema: str, question: str, evidence: str = "") -> Messages:
     """Build a question's prompt. What is the same for every question comes first, where it is computed once."""
     request = f"SCHEMA:\n{schema}\n\nQUESTION: {question}"
     if evidence:
         request += f"\nEVIDENCE: {evidence}"
-    system = [{"role": "system", "content": instruction}] if instruction else []
-    return [*system, {"role": "user", "content": request}]
+    return chat_prompt(instruction, request)
 
 
 def _table_line(table: TableSchema) -> str:

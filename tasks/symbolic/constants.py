@@ -5,23 +5,26 @@ Levenberg-Marquardt, from the best of many starts. The work is bounded by counts
 scores the same on a slow machine and in a resumed run.
 """
 
+import ast
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from litpolicy.runtime.types import Array
 
-from .points import Points
-from .starts import starting_values
-from .terms import Term
+from .expression import Expression, is_constant, operation
+from .points import Formula, Points
+from .terms import Term, total
 
 CACHED_NUMBERS = 1 << 23
 OVERFLOW = 1e6  # the error at each point, where a term is not finite
 EXACT_ERROR = 1e-12  # relative to the target's spread: only rounding is left
+DECADES = 1.3  # by which a start may differ from its scale, either way
+LARGEST_EXPONENT = 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ THOROUGH = Effort(points=1000, starts=256, descents=4, iterations=40, tolerance=
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittedSum:
     """Terms with their constants, and the root mean square error over the target's spread."""
 
     terms: tuple[Term, ...]
@@ -56,6 +59,16 @@ class Fit:
     def size(self) -> int:
         """The number of operators, variables and numbers in the sum."""
         return sum(term.expression.size + 1 for term in self.terms) - 1
+
+    @cached_property
+    def formula(self) -> Formula:
+        """The terms joined into one expression, with their constants."""
+        return Formula(total(self.terms), self.values)
+
+    @property
+    def texts(self) -> list[str]:
+        """The standard spelling of each term."""
+        return [term.text for term in self.terms]
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,7 @@ class ConstantFitter:
         """Whether a term is finite at every point, for some constants."""
         return len(self._starts(term).columns) > 0
 
-    def fit(self, terms: Sequence[Term], start: Sequence[tuple[float, ...]] | None = None) -> Fit | None:
+    def fit(self, terms: Sequence[Term], start: Sequence[tuple[float, ...]] | None = None) -> FittedSum | None:
         """Fit a sum, or return None if it cannot be made finite. With each term's `start`, descend from there alone."""
         if not all(self.can_fit(term) for term in terms if start is None or not term.inner_constants):
             return None
@@ -100,7 +113,7 @@ class ConstantFitter:
         with np.errstate(all="ignore"):
             constants = np.empty((0, 1))
             if term.inner_constants:
-                constants = starting_values(term.expression, self.points.inputs, self.effort.starts)
+                constants = _starting_values(term.expression, self.points.inputs, self.effort.starts)
                 constants = constants if term.coefficient is None else np.delete(constants, term.coefficient, 0)
             columns = np.empty((constants.shape[1], len(self.points.target)))
             columns[:] = self._column(term, list(constants[:, :, None]))
@@ -160,7 +173,7 @@ class ConstantFitter:
         solution = np.linalg.lstsq(basis.T, wanted, rcond=1e-13)[0]
         return solution / scales * self._spread, wanted - solution @ basis
 
-    def _descend(self, terms: Sequence[Term], start: list[Array]) -> Fit | None:
+    def _descend(self, terms: Sequence[Term], start: list[Array]) -> FittedSum | None:
         count = len(self.points.target)
         columns = [np.empty(count) for _ in terms]
         known: list[list[float] | None] = [None] * len(terms)
@@ -198,7 +211,7 @@ class ConstantFitter:
                 values.insert(term.coefficient, next(coefficients))
             constants.append(tuple(values))
         error = math.sqrt(solved[1] @ solved[1] / count)
-        return Fit(tuple(terms), tuple(constants), error) if math.isfinite(error + solved[0].sum()) else None
+        return FittedSum(tuple(terms), tuple(constants), error) if math.isfinite(error + solved[0].sum()) else None
 
 
 def _inner(term: Term, constants: tuple[float, ...]) -> Array:
@@ -209,3 +222,87 @@ def _largest(columns: Array) -> Array:
     """Find each column's largest magnitude, or a tiny number for one of zeros."""
     largest: Array = np.maximum(np.abs(columns).max(1), 1e-300)
     return largest
+
+
+def _starting_values(expression: Expression, inputs: Mapping[str, Array], count: int) -> Array:
+    """Draw starts on the scale of the columns that they meet, always the same ones: (constants, count).
+
+    The argument of a function comes out near 1, and a summand near the size of its neighbour. So the C of exp(C*x)
+    starts near 1e9 where x is in nanoseconds.
+    """
+    drawing = _Drawing(expression.tree, inputs, count)
+    drawing.visit(expression.tree, drawing.ones)
+    return np.concatenate(list(drawing.drawn.values()), 1).T
+
+
+class _Drawing:
+    """Walks a tree, and draws each C when what it is combined with is known. Values are (count, points)."""
+
+    def __init__(self, tree: ast.expr, inputs: Mapping[str, Array], count: int) -> None:
+        self.inputs = inputs
+        self.rng = np.random.default_rng(0)
+        self.ones = np.ones((count, 1))
+        self.drawn: dict[ast.expr, Array] = {}  # each C, from left to right
+        self._with_constants: set[ast.expr] = set()
+        self._find_constants(tree)
+
+    def _find_constants(self, node: ast.expr) -> None:
+        known = len(self.drawn)
+        if is_constant(node):
+            self.drawn[node] = self.ones
+        elif not isinstance(node, ast.Name | ast.Constant):
+            for argument in operation(node)[1]:
+                self._find_constants(argument)
+        if len(self.drawn) > known:
+            self._with_constants.add(node)
+
+    def visit(self, node: ast.expr, size: Array) -> Array:
+        """Compute a node's values, with constants that bring them near a size."""
+        if is_constant(node):
+            signs = np.sign(self._uniform(1))
+            self.drawn[node] = size * signs * 10 ** self._uniform(DECADES)
+            return self.drawn[node]
+        if node not in self._with_constants:
+            return np.atleast_2d(Expression.of(node).value(self.inputs, ()))
+        function, arguments = operation(node)
+        if len(arguments) == 1:
+            values = [self.visit(arguments[0], size if function is np.negative else self.ones)]
+        elif function is np.power:
+            values = [self.visit(arguments[0], self.ones), self._exponent(arguments[1])]
+        else:
+            values = self._both_sides(function, arguments[0], arguments[1], size)
+        result: Array = function(*values)
+        return result
+
+    def _exponent(self, node: ast.expr) -> Array:
+        if not is_constant(node):
+            return self.visit(node, self.ones)
+        self.drawn[node] = self._uniform(LARGEST_EXPONENT)
+        return self.drawn[node]
+
+    def _both_sides(self, function: np.ufunc, left: ast.expr, right: ast.expr, size: Array) -> list[Array]:
+        left_is_last = is_constant(left) or right not in self._with_constants
+        first, last = (right, left) if left_is_last else (left, right)
+        known = self.visit(first, size)
+        typical = _typical_size(known)
+        if function is np.multiply:
+            other = self.visit(last, size / typical)
+        elif function is np.divide:
+            other = self.visit(last, size * typical if left_is_last else typical / size)
+        else:
+            other = self.visit(last, typical)
+            if is_constant(last):  # half of the shifts lie among the points, as the centre of a peak does
+                points = self.rng.integers(known.shape[1], size=self.ones.shape)
+                among = np.take_along_axis(known * self.ones, points, 1) * (1 + self._uniform(0.01))
+                other[::2] = -among[::2] if function is np.add else among[::2]
+        return [other, known] if left_is_last else [known, other]
+
+    def _uniform(self, bound: float) -> Array:
+        return self.rng.uniform(-bound, bound, self.ones.shape)
+
+
+def _typical_size(values: Array) -> Array:
+    """Find each start's median magnitude, or the largest where most values are 0."""
+    ordered = np.sort(np.abs(values))
+    median = ordered[:, ordered.shape[1] // 2, None]
+    return np.where(median > 0, median, ordered[:, -1:])

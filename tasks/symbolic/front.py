@@ -7,12 +7,11 @@ from functools import lru_cache
 
 from litpolicy.runtime.types import Json
 
-from .constants import EXACT_ERROR, THOROUGH, ConstantFitter, Fit
+from .constants import EXACT_ERROR, THOROUGH, ConstantFitter, FittedSum
 from .expression import parse_stored
 from .points import Formula, Points
-from .scoring import Scorer, formula_of
-from .simplifying import simpler_sums
-from .terms import Term
+from .scoring import FormulaScorer
+from .terms import Term, simpler_sums
 
 MAX_DIGITS = 15
 MAX_SIMPLIFICATIONS = 4
@@ -20,10 +19,10 @@ PATIENCE_PER_SYMBOL = 100  # samples: the longer an exact formula, the likelier 
 
 
 @dataclass(frozen=True)
-class Entry:
+class FrontEntry:
     """A formula whose fit's error is that on all the training points."""
 
-    fit: Fit
+    fit: FittedSum
     val_error: float
 
 
@@ -35,9 +34,9 @@ class Front:
         samples: How many answers have been looked at.
     """
 
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: FormulaScorer) -> None:
         self.scorer = scorer
-        self.entries: list[Entry] = []
+        self.entries: list[FrontEntry] = []
         self.samples = 0
         self._best_since = 0  # the count of samples when the most accurate formula was found
         self._records: dict[int, float] = {}  # the highest merit at each size, of the answers that were refined
@@ -58,16 +57,16 @@ class Front:
         return [self._rounded(entry.fit) for entry in reversed(self.entries)]
 
     def best(self) -> Formula | None:
-        """Return the first of those."""
+        """Return the most accurate formula, with its constants rounded."""
         return self._rounded(self.entries[-1].fit) if self.entries else None
 
     def add(self, answers: list[str]) -> None:
         """Refine each answer that has more merit than all of its size or less before it, and choose again."""
         self.samples += len(answers)
         merit = self.scorer.merit
-        fits = set(filter(None, map(self.scorer.fit_of, answers)))
-        found: list[Fit] = []
-        for fit in sorted(fits, key=lambda fit: (fit.size, fit.error, _texts(fit))):
+        fits = set(filter(None, map(self.scorer.fit, answers)))
+        found: list[FittedSum] = []
+        for fit in sorted(fits, key=lambda fit: (fit.size, fit.error, fit.texts)):
             if all(merit(fit) > record for size, record in self._records.items() if size <= fit.size):
                 self._records[fit.size] = merit(fit)
                 found += self._refined(fit)
@@ -81,12 +80,12 @@ class Front:
         """Try other spellings of the most accurate formula, for as long as one of them takes its place."""
         for _ in range(MAX_SIMPLIFICATIONS):
             best = self.entries[-1]
-            others = dict.fromkeys(self.scorer.fit_of(f'{text}"') for text in simpler_sums(best.fit.terms))
+            others = dict.fromkeys(self.scorer.fit(f'{text}"') for text in simpler_sums(best.fit.terms))
             self._choose(fit for rough in others if rough is not None for fit in self._refined(rough))
             if self.entries[-1] == best:
                 return
 
-    def _refined(self, rough: Fit) -> Iterator[Fit]:
+    def _refined(self, rough: FittedSum) -> Iterator[FittedSum]:
         """Fit thoroughly, and then again and again without the term that is missed least."""
         fit = self._fitter.fit(rough.terms, rough.constants)
         while fit is not None:
@@ -97,27 +96,26 @@ class Front:
                 shorter.append(self._fitter.fit(terms, fit.constants[:index] + fit.constants[index + 1 :]))
             fit = max(filter(None, shorter), key=self.scorer.merit, default=None)
 
-    def _choose(self, fits: Iterable[Fit]) -> None:
+    def _choose(self, fits: Iterable[FittedSum]) -> None:
         candidates = list(self.entries)
         for fit in fits:
-            formula = formula_of(fit)
-            errors = [max(formula.error(points), EXACT_ERROR) for points in (self._train, self._val)]
+            errors = [max(fit.formula.error(points), EXACT_ERROR) for points in (self._train, self._val)]
             if max(errors) < math.inf:
-                candidates.append(Entry(Fit(fit.terms, fit.constants, errors[0]), errors[1]))
+                candidates.append(FrontEntry(FittedSum(fit.terms, fit.constants, errors[0]), errors[1]))
         self.entries = []
         for entry in sorted(candidates, key=_rank):
             if not self.entries or self._improves(entry, self.entries[-1]):
                 self.entries.append(entry)
 
-    def _improves(self, larger: Entry, smaller: Entry) -> bool:
+    def _improves(self, larger: FrontEntry, smaller: FrontEntry) -> bool:
         has_more_merit = self.scorer.merit(larger.fit) > self.scorer.merit(smaller.fit)
         return has_more_merit and larger.val_error <= smaller.val_error
 
-    def _round(self, fit: Fit) -> Formula:
-        expression = formula_of(fit).expression
+    def _round(self, fit: FittedSum) -> Formula:
+        expression = fit.formula.expression
         points = self._fitter.points
         constants = list(fit.values)
-        allowed = max(EXACT_ERROR, formula_of(fit).error(points) * (1 + 0.2 / len(points.target)))
+        allowed = max(EXACT_ERROR, fit.formula.error(points) * (1 + 0.2 / len(points.target)))
         for index, value in enumerate(fit.values):
             for digits in range(1, MAX_DIGITS + 1):
                 constants[index] = float(f"{value:.{digits}g}")
@@ -126,21 +124,21 @@ class Front:
                 constants[index] = value
         return Formula(expression, tuple(constants))
 
-    def stored(self) -> Json:
+    def state_dict(self) -> Json:
         """Return what a checkpoint keeps."""
         fits = [entry.fit for entry in self.entries]
-        formulas = [{"terms": _texts(fit), "constants": [list(own) for own in fit.constants]} for fit in fits]
+        formulas = [{"terms": fit.texts, "constants": [list(own) for own in fit.constants]} for fit in fits]
         counts = {"samples": self.samples, "best_since": self._best_since}
         return {"formulas": formulas, "records": dict(self._records), **counts}
 
-    def restore(self, stored: Json, *, is_same_table: bool) -> None:
-        """Take that up. On another table, the formulas are fitted and chosen again."""
+    def load_state_dict(self, stored: Json, *, is_same_table: bool) -> None:
+        """Go on from a checkpoint's front. On another table, its formulas are fitted and chosen again."""
         fits = []
         for formula in stored["formulas"]:
-            terms = stored_terms(formula["terms"], self._train)
+            terms = _stored_terms(formula["terms"], self._train)
             constants = tuple(map(tuple, formula["constants"]))
             if terms:
-                fits.append(Fit(terms, constants, 0.0) if is_same_table else self._fitter.fit(terms))
+                fits.append(FittedSum(terms, constants, 0.0) if is_same_table else self._fitter.fit(terms))
         self.entries = []
         self._choose(filter(None, fits))
         self._records = dict(stored["records"]) if is_same_table else {}
@@ -148,16 +146,12 @@ class Front:
         self._best_since = stored["best_since"]
 
 
-def stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
+def _stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
     """Parse a stored formula's terms. There are none if it needs a variable that the points lack."""
     expressions = [parse_stored(text, points.inputs) for text in texts]
     trees = [expression.tree for expression in expressions if expression is not None]
     return tuple(map(Term.of, trees)) if len(trees) == len(texts) else ()
 
 
-def _rank(entry: Entry) -> tuple[int, float, int, list[str]]:
-    return entry.fit.size, entry.val_error, len(entry.fit.values), _texts(entry.fit)
-
-
-def _texts(fit: Fit) -> list[str]:
-    return [term.text for term in fit.terms]
+def _rank(entry: FrontEntry) -> tuple[int, float, int, list[str]]:
+    return entry.fit.size, entry.val_error, len(entry.fit.values), entry.fit.texts

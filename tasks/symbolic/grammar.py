@@ -1,6 +1,7 @@
-"""The grammar of the expressions that are worth trying, and their symbols."""
+"""The expressions that are worth trying: their symbols, their grammar, and random ones for a warm start."""
 
 import json
+import random
 from collections.abc import Iterable
 
 from .expression import CONSTANT, FUNCTIONS, Language
@@ -13,6 +14,9 @@ MAX_NESTING = 2
 EXPONENTS = "23456"
 TRIGONOMETRIC = {"sin", "cos", "tan", "asin"}
 INVERSE = {"exp": "log", "log": "exp"}
+# How many terms a random sum has, each entry being as likely: as the whole expression, and within a function.
+OUTER_TERMS = (1, 2, 2, 3, 3, 4)
+INNER_TERMS = (1, 1, 1, 2)
 _SIGNS = {" + ": 1.5, " - ": 0.4, "*": 0.8, "/": 0.4, "**": 1.2, "(": 0.1, ")": 4.0, '"': 0.4}
 _NUMBERS = {CONSTANT: 0.7, "1": 0.3, "2": 2.5, "3": 1.0, "4": 0.7, "5": 0.5, "6": 0.5}
 # Each symbol's odds, among those that may come next, in a model that starts from nothing. With even odds most factors
@@ -93,3 +97,40 @@ class _Rules:
 
 def _choice(texts: Iterable[str]) -> str:
     return f"({' | '.join(map(json.dumps, texts))})"
+
+
+def random_expression(language: Language, rng: random.Random) -> str:
+    """Draw a sum of up to four small terms. The draw knows the language, and nothing of any target."""
+    operators = language.operators
+    signs = [sign for sign in "++-" if sign in operators]
+    functions = [name for name in operators if name in FUNCTIONS]
+
+    def number() -> str:
+        return CONSTANT if language.constants else rng.choice("1123")
+
+    def term(depth: int) -> str:
+        weights = {"variable": 2.0, "**": 2.0}
+        if depth:
+            weights |= {"*": 1.5, "/": 0.5}
+            weights |= {name: 4 / len(functions) for name in functions}
+        forms = [form for form in weights if form == "variable" or form in operators]
+        (form,) = rng.choices(forms, [weights[form] for form in forms])
+        variable = rng.choice(language.variables)
+        if form in functions:
+            return f"{form}({total(depth - 1, INNER_TERMS)})"
+        if form in ("*", "/"):
+            return f"{term_or_number(depth - 1)}{form}{term(depth - 1)}"
+        return f"{variable}**{rng.choice('22334')}" if form == "**" else variable
+
+    def term_or_number(depth: int) -> str:
+        chance_of_number = 0.5 if language.constants else 0.2
+        return number() if rng.random() < chance_of_number else term(depth)
+
+    def total(depth: int, counts: tuple[int, ...]) -> str:
+        count = rng.choice(counts) if signs else 1
+        text = term(depth)
+        for _ in range(count - 1):
+            text += f" {rng.choice(signs)} {term_or_number(depth)}"
+        return text
+
+    return total(rng.choice((0, 1, 1, 2)), OUTER_TERMS)

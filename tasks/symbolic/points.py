@@ -1,13 +1,18 @@
 """The points that a formula is to explain, and a formula with its constants."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from litpolicy.runtime.types import Array
 
 from .expression import Expression
+
+EXACT_R2 = 1 - 1e-12  # only rounding keeps it from 1
+Column = TypeVar("Column")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Points:
         with np.errstate(all="ignore"):
             error = math.sqrt(np.mean(((predicted - self.target) / self.spread) ** 2))
         return error if math.isfinite(error) else math.inf
+
+
+def variables_of(columns: Sequence[Column]) -> dict[str, Column]:
+    """Give each input its variable: x_1, x_2 and so on."""
+    return {f"x_{number}": column for number, column in enumerate(columns, 1)}
 
 
 def r2_of(error: float) -> float:

@@ -1,27 +1,59 @@
-"""The Nguyen problems (Uy et al. 2011), and random expressions for a warm start."""
+"""The points that a formula is to explain: those of a table, or of a Nguyen problem (Uy et al. 2011)."""
 
-import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from litpolicy.data.account import Account, Entry
+from litpolicy.data.cache import digest
+from litpolicy.data.readers.cells import read_numbers
+from litpolicy.data.readers.files import FileOptions, column_key
+from litpolicy.data.readers.tables import TOTALS_REASON, Table, numbered_names, read_table, total_rows
+from litpolicy.data.roles import RoleFinder, require_columns, require_role
+from litpolicy.data.splits import SPLITS, assign_splits, stated_splits
+from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array
+from litpolicy.tasks.prompts import OTHER_TEXT
 
-from .expression import BINARY, CONSTANT, FUNCTIONS, Language, parse
-from .fitting import Fitter
-from .points import Points
+from .expression import BINARY, FUNCTIONS, Language, parse
+from .grammar import MAX_VARIABLES
+from .points import Points, variables_of
 
-TRAINING_POINTS = 20
+MAX_POINTS = 1_000_000
+ROLES = {"target": ("y", "target")}
+TEXT_COLUMNS = {"messages", "prompt", "instruction", "query"}
+TRAINING_POINTS = 20  # of a Nguyen problem
 HELD_OUT_POINTS = 100
-# How many terms a random sum has, each entry being as likely: as the whole expression, and within a function.
-OUTER_TERMS = (1, 2, 2, 3, 3, 4)
-INNER_TERMS = (1, 1, 1, 2)
-MAX_EXAMPLE_SIZE = 15
-MAX_ATTEMPTS = 1000
 
 
 @dataclass(frozen=True)
-class Problem:
+class RegressionProblem:
+    """Points to explain.
+
+    Attributes:
+        points: By split.
+        names: Those of the inputs, and last of the target.
+        headers: The same, spelt as the file does where that is one word. `T` then stays `T`.
+        account: What became of a table's rows.
+    """
+
+    points: dict[str, Points]
+    names: list[str]
+    headers: list[str]
+    account: Account | None = None
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """A hash of all the points."""
+        arrays = [array for part in self.points.values() for array in (*part.inputs.values(), part.target)]
+        return digest(b"".join(array.tobytes() for array in arrays))
+
+
+@dataclass(frozen=True)
+class NguyenProblem:
     """A formula, and the range of each of its variables."""
 
     formula: str
@@ -39,69 +71,144 @@ class Problem:
 
 
 NGUYEN = {
-    1: Problem("x_1**3 + x_1**2 + x_1", -1, 1),
-    2: Problem("x_1**4 + x_1**3 + x_1**2 + x_1", -1, 1),
-    3: Problem("x_1**5 + x_1**4 + x_1**3 + x_1**2 + x_1", -1, 1),
-    4: Problem("x_1**6 + x_1**5 + x_1**4 + x_1**3 + x_1**2 + x_1", -1, 1),
-    5: Problem("sin(x_1**2)*cos(x_1) - 1", -1, 1),
-    6: Problem("sin(x_1) + sin(x_1 + x_1**2)", -1, 1),
-    7: Problem("log(x_1 + 1) + log(x_1**2 + 1)", 0, 2),
-    8: Problem("sqrt(x_1)", 0, 4),
-    9: Problem("sin(x_1) + sin(x_2**2)", 0, 1),
-    10: Problem("2*sin(x_1)*cos(x_2)", 0, 1),
-    11: Problem("x_1**x_2", 0, 1),
-    12: Problem("x_1**4 - x_1**3 + x_2**2/2 - x_2", 0, 1),
+    1: NguyenProblem("x_1**3 + x_1**2 + x_1", -1, 1),
+    2: NguyenProblem("x_1**4 + x_1**3 + x_1**2 + x_1", -1, 1),
+    3: NguyenProblem("x_1**5 + x_1**4 + x_1**3 + x_1**2 + x_1", -1, 1),
+    4: NguyenProblem("x_1**6 + x_1**5 + x_1**4 + x_1**3 + x_1**2 + x_1", -1, 1),
+    5: NguyenProblem("sin(x_1**2)*cos(x_1) - 1", -1, 1),
+    6: NguyenProblem("sin(x_1) + sin(x_1 + x_1**2)", -1, 1),
+    7: NguyenProblem("log(x_1 + 1) + log(x_1**2 + 1)", 0, 2),
+    8: NguyenProblem("sqrt(x_1)", 0, 4),
+    9: NguyenProblem("sin(x_1) + sin(x_2**2)", 0, 1),
+    10: NguyenProblem("2*sin(x_1)*cos(x_2)", 0, 1),
+    11: NguyenProblem("x_1**x_2", 0, 1),
+    12: NguyenProblem("x_1**4 - x_1**3 + x_2**2/2 - x_2", 0, 1),
 }
 
 
-def nguyen_points(problem: int, fractions: dict[str, float], seed: int) -> dict[str, Points]:
+@dataclass(frozen=True)
+class PointSource:
+    """Where the points come from, and how they are split. `SymbolicData` documents the keys."""
+
+    path: str | None = None
+    nguyen: int = 1
+    target: str | None = None
+    inputs: list[str] | None = None
+    keep_totals: bool = False
+    val_fraction: float = 0.2
+    test_fraction: float = 0.2
+    seed: int = 0
+    options: FileOptions = field(default_factory=FileOptions)
+
+    def __post_init__(self) -> None:
+        require(self.nguyen in NGUYEN, f"data.nguyen must be from 1 to {len(NGUYEN)}, not {self.nguyen}.")
+        names_columns = self.target or self.inputs
+        require(self.path or not names_columns, "data.target and data.inputs name columns of data.path: set that too.")
+
+    def read(self) -> RegressionProblem:
+        """Read and split the table, or without one draw the Nguyen problem's points."""
+        fractions = {"val": self.val_fraction, "test": self.test_fraction}
+        if self.path is None:
+            self.options.warnings.add(f"data.path is not set, so the points are generated from Nguyen-{self.nguyen}.")
+            return _nguyen_problem(NGUYEN[self.nguyen], fractions, self.seed)
+        whole, is_total = self.read_rows()
+        table = whole.without(is_total)
+        names = _choose_columns(table, self.inputs, self.target, self.options.warnings)
+        points = _table_points(table, names, fractions, self.seed)
+        inputs = listing(f"{variable} = {name}" for variable, name in variables_of(names[:-1]).items())
+        sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
+        log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
+        used = sum(len(part.target) for part in points.values())
+        unread = [name for name in table.frame.columns if name not in (*names, "split")]
+        remedy = "If they are points, set data.keep_totals."
+        totals = Entry(int(is_total.sum()), TOTALS_REASON, whole.where(is_total.argmax()), remedy)
+        account = Account(len(whole.frame), used, [totals], unread=unread)
+        return RegressionProblem(points, names, _headers(table, names), account)
+
+    def read_rows(self) -> tuple[Table, Array]:
+        """Read the whole table, and mark the rows that only total others."""
+        table = read_table(str(self.path), self.options)
+        return table, np.zeros(len(table.frame), bool) if self.keep_totals else total_rows(table)
+
+
+def _nguyen_problem(problem: NguyenProblem, fractions: dict[str, float], seed: int) -> RegressionProblem:
     """Draw a problem's training points, and fresh ones for each held-out split whose fraction is above 0."""
     counts = {"train": TRAINING_POINTS} | {split: HELD_OUT_POINTS for split, share in fractions.items() if share}
-    return {split: NGUYEN[problem].points(count, derive_seed(seed, split)) for split, count in counts.items()}
+    points = {split: problem.points(count, derive_seed(seed, split)) for split, count in counts.items()}
+    names = [*points["train"].inputs, "y"]
+    return RegressionProblem(points, names, names)
 
 
-def random_expression(language: Language, rng: random.Random) -> str:
-    """Draw a sum of up to four small terms. The draw knows the language, and nothing of any target."""
-    operators = language.operators
-    signs = [sign for sign in "++-" if sign in operators]
-    functions = [name for name in operators if name in FUNCTIONS]
-
-    def number() -> str:
-        return CONSTANT if language.constants else rng.choice("1123")
-
-    def term(depth: int) -> str:
-        weights = {"variable": 2.0, "**": 2.0}
-        if depth:
-            weights |= {"*": 1.5, "/": 0.5}
-            weights |= {name: 4 / len(functions) for name in functions}
-        forms = [form for form in weights if form == "variable" or form in operators]
-        (form,) = rng.choices(forms, [weights[form] for form in forms])
-        variable = rng.choice(language.variables)
-        if form in functions:
-            return f"{form}({total(depth - 1, INNER_TERMS)})"
-        if form in ("*", "/"):
-            return f"{term_or_number(depth - 1)}{form}{term(depth - 1)}"
-        return f"{variable}**{rng.choice('22334')}" if form == "**" else variable
-
-    def term_or_number(depth: int) -> str:
-        chance_of_number = 0.5 if language.constants else 0.2
-        return number() if rng.random() < chance_of_number else term(depth)
-
-    def total(depth: int, counts: tuple[int, ...]) -> str:
-        count = rng.choice(counts) if signs else 1
-        text = term(depth)
-        for _ in range(count - 1):
-            text += f" {rng.choice(signs)} {term_or_number(depth)}"
-        return text
-
-    return total(rng.choice((0, 1, 1, 2)), OUTER_TERMS)
+def _choose_columns(table: Table, inputs: list[str] | None, target: str | None, warnings: Warnings) -> list[str]:
+    """Name the input columns, followed by the target."""
+    path = table.name
+    columns = [name for name in table.frame.columns if name != "split"]
+    require(len(table.frame) <= MAX_POINTS, f"{path} has more than the limit of {MAX_POINTS:,} rows.")
+    finder = RoleFinder(ROLES, {"target": target} if target else {}, key="data")
+    finder.check(table)
+    target = finder.find(columns).get("target", "")
+    if not target and columns == numbered_names(len(columns)):
+        target = columns[-1]
+        warnings.add(
+            f"{path} has no header, so its last column is taken to be the target. To choose, set data.target to one "
+            f"of {columns[0]} to {target}."
+        )
+    hint = OTHER_TEXT if TEXT_COLUMNS & set(columns) else ""
+    require_role(table, "target", target, key="data", hint=hint)
+    if inputs:
+        inputs = [column_key(name) for name in inputs]
+        require_columns(table, inputs, "data.inputs names")
+    else:
+        inputs = [name for name in columns if name != target and not np.isnan(read_numbers(table.frame[name])).all()]
+    names = [*inputs, target]
+    require("split" not in names, f"The column split of {path} holds rows out, so it can be neither input nor target.")
+    require(len(set(names)) == len(names), "data.inputs must name each column once, and not the target.")
+    require(1 <= len(inputs) <= MAX_VARIABLES, f"Set data.inputs to between 1 and {MAX_VARIABLES} columns of {path}.")
+    return names
 
 
-def valid_expression(language: Language, unfitted: Fitter, rng: random.Random) -> str:
-    """Draw expressions until one is small and is finite on the training points, or else settle for a variable."""
-    for _ in range(MAX_ATTEMPTS):
-        text = random_expression(language, rng)
-        found = unfitted.expression_in(text.replace("C", "1") + '"')
-        if found is not None and unfitted.size(found) <= MAX_EXAMPLE_SIZE:
-            return text
-    return language.variables[0]
+def _table_points(table: Table, names: list[str], fractions: dict[str, float], seed: int) -> dict[str, Points]:
+    """Read the inputs and the target, by split. Rows with the same inputs stay in one split."""
+    path = table.name
+    inputs = [_finite_numbers(table, name) for name in names[:-1]]
+    target = _finite_numbers(table, names[-1])
+    whole = Points(variables_of(inputs), target)
+    _, groups = np.unique(np.stack(inputs, 1), axis=0, return_inverse=True)
+    splits = assign_splits(groups.ravel(), stated_splits(table, "split"), fractions, seed)
+    points = {split: whole[splits == index] for index, split in enumerate(SPLITS) if index in splits}
+    require(np.ptp(target) > 0, f"The target '{names[-1]}' of {path} is constant, so there is nothing to explain.")
+    require("train" in points, f"No row of {path} is left to train on. Lower data.val_fraction and data.test_fraction.")
+    for split, part in points.items():
+        require(
+            np.ptp(part.target) > 0,
+            f"The target is constant in the {len(part.target)} {split} rows of {path}, so R² has no meaning there. Add "
+            "rows, or change data.val_fraction and data.test_fraction.",
+        )
+    return points
+
+
+def _headers(table: Table, names: list[str]) -> list[str]:
+    spellings = [table.headers.get(name, name) for name in names]
+    return [word if word.isidentifier() else name for word, name in zip(spellings, names, strict=True)]
+
+
+def input_columns(table: Table, names: dict[str, str]) -> dict[str, Array]:
+    """Read the columns that a formula's variables stand for."""
+    require_columns(table, map(column_key, names.values()), "the formula needs")
+    return {variable: _finite_numbers(table, column_key(name), "") for variable, name in names.items()}
+
+
+def _finite_numbers(table: Table, name: str, way_out: str = ", or choose columns with data.inputs") -> Array:
+    values = read_numbers(table.frame[name])
+    bad = ~(np.abs(values) < 1e150)
+    if not bad.any():
+        return values
+    row = int(bad.argmax())
+    cells = table.frame[name]
+    if cells.isna().iloc[row]:
+        fault = "is missing"
+    elif np.isnan(values[row]):
+        fault = f"is '{brief(cells.iloc[row], 40)}', not a number"
+    else:
+        fault = f"is '{brief(cells.iloc[row], 40)}', over the limit of 1e150"
+    raise UsageError(f"{table.where(row)}: '{name}' {fault}. Correct it{way_out}.")

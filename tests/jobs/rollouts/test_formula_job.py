@@ -55,7 +55,7 @@ def test_a_law_is_found_written_and_evaluated_on_new_rows(refused, capsys):
     Path("new.csv").write_text("T,Volume (m3)\n300,0.1\n,0.2\n")
     assert "line 3: 't' is missing" in refused(*predict)
     Path("new.csv").write_text("T,p\n300,1\n")
-    assert "The formula needs volume_m3" in refused(*predict)
+    assert "new.csv lacks volume_m3, which the formula needs" in refused(*predict)
 
     cli("export", f"--config={run}/config.yaml", "--output=again")
     for name in ("expressions.json", "litpolicy.json"):

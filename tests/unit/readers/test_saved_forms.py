@@ -37,7 +37,7 @@ def records(name, options=None):
 
 
 def points(data):
-    parts = data.fitter.points.items()
+    parts = data.task.problem.points.items()
     return {split: (part.target.tolist(), [x.tolist() for x in part.inputs.values()]) for split, part in parts}
 
 

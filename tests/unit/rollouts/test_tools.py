@@ -201,6 +201,6 @@ def test_the_sql_agents_tools_and_rewards(tokeniser):
     assert "not authorized" in results(games[1])[0]
     assert results(games[1])[1].endswith("\nand 28 more rows")
     answers = [game.answer().final_answer for game in games]
-    assert data.answer(answers, [result] * 3, [sql] * 3, [file] * 3) == [0.5, 0, 0.5]
-    full, partial, none = data.best_query([game.instance.environment for game in games], [sql] * 3, [file] * 3)
+    assert data.task.answer(answers, [result] * 3, [sql] * 3, [file] * 3) == [0.5, 0, 0.5]
+    full, partial, none = data.task.best_query([game.instance.environment for game in games], [sql] * 3, [file] * 3)
     assert 0.5 == full > partial > none == 0

@@ -10,14 +10,12 @@ from litpolicy.lm.hub.scratch import new_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.tasks.symbolic.constants import ConstantFitter
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, parse
-from litpolicy.tasks.symbolic.fitting import Fitter
+from litpolicy.tasks.symbolic.findings import SampledFindings, SearchFindings
 from litpolicy.tasks.symbolic.front import Front
-from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar
+from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar, random_expression
 from litpolicy.tasks.symbolic.points import Formula, Points
-from litpolicy.tasks.symbolic.problems import random_expression
-from litpolicy.tasks.symbolic.scoring import Scorer
-from litpolicy.tasks.symbolic.search import Search
-from litpolicy.tasks.symbolic.writing import written
+from litpolicy.tasks.symbolic.scoring import FormulaScorer
+from litpolicy.tasks.symbolic.wording import written
 
 EVERYTHING = Language(("x_1", "x_2"), (*BINARY, *FUNCTIONS), constants=True)
 
@@ -29,6 +27,10 @@ def points_of(text, constants=(), ranges=((1, 3), (1, 3)), noise=0.0):
         target = parse(text, EVERYTHING)(inputs, constants)
         points[split] = Points(inputs, target + noise * rng.normal(size=40))
     return points
+
+
+def searching(points, length_cost=0):
+    return FormulaScorer(EVERYTHING, points, length_cost, search=True)
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1, 1e12])
@@ -47,8 +49,8 @@ def points_of(text, constants=(), ranges=((1, 3), (1, 3)), noise=0.0):
     ],
 )
 def test_awkward_constants_are_found_on_columns_of_any_scale(text, constants, unit):
-    fitter = Fitter(EVERYTHING, points_of(text, constants(unit), [(unit, 3 * unit)] * 2), 0)
-    assert fitter.r2(fitter.expression_in(f'{text}"'), "test") > 0.99999
+    scorer = FormulaScorer(EVERYTHING, points_of(text, constants(unit), [(unit, 3 * unit)] * 2), 0, search=False)
+    assert scorer.reward(f'{text}"', "test") > 0.99999
 
 
 @pytest.mark.filterwarnings("error")
@@ -56,7 +58,8 @@ def test_awkward_constants_are_found_on_columns_of_any_scale(text, constants, un
 def test_random_formulas_on_extreme_columns_get_a_finite_reward_that_their_own_values_bear_out(scale):
     rng = random.Random(0)
     points = points_of("x_1 + x_2", (), [(-scale, scale), (0, scale)])
-    scorer, front = Scorer(EVERYTHING, points, 0.001), Front(Scorer(EVERYTHING, points, 0.001))
+    scorer = searching(points, 0.001)
+    front = Front(scorer)
     answers = [random_expression(EVERYTHING, rng) + '"' for _ in range(60)]
     answers += ['exp(exp(exp(x_2)))"', '9**9**9"', 'x_1 - x_1"', '0*x_1"', '1/(x_1 - x_1)"', 'C"', '"', "x_1"]
     assert all(-1 <= scorer.reward(answer, split) < 12 for answer in answers for split in points)
@@ -68,13 +71,13 @@ def test_random_formulas_on_extreme_columns_get_a_finite_reward_that_their_own_v
 def test_a_sum_is_fitted_once_whatever_its_order_and_spacing(monkeypatch):
     calls, fit = [], ConstantFitter.fit
     monkeypatch.setattr(ConstantFitter, "fit", lambda *arguments: calls.append(arguments) or fit(*arguments))
-    scorer = Scorer(EVERYTHING, points_of("x_1"), 0)
+    scorer = searching(points_of("x_1"))
     answers = ['x_2 + sin(x_1 + 1)"', 'sin( x_1+1 )-x_2"}', 'x_2 + sin(x_1 + 1) + x_2 + log(x_1 - x_1)"']
     assert len({scorer.reward(answer, "train") for answer in answers}) == len(calls) == 1
 
 
 def test_the_front_drops_needless_terms_and_digits():
-    front = Front(Scorer(EVERYTHING, points_of("3*x_1**2 - x_2/2"), 0))
+    front = Front(searching(points_of("3*x_1**2 - x_2/2")))
     front.add(['x_1**C + sin(x_2) + x_2 + exp(x_1)"'])
     assert not front.is_solved
     front.add(["x_1"] * 3000)
@@ -93,7 +96,7 @@ def test_the_front_drops_needless_terms_and_digits():
     ],
 )
 def test_the_best_formula_is_multiplied_out_and_loses_its_spare_constants(truth, answer, expected):
-    front = Front(Scorer(EVERYTHING, points_of(truth), 0))
+    front = Front(searching(points_of(truth)))
     front.add([f'{answer}"'])
     assert written(front.best(), {"x_1": "t", "x_2": "v"}, front.scorer.points["train"]).text == expected
 
@@ -101,7 +104,7 @@ def test_the_best_formula_is_multiplied_out_and_loses_its_spare_constants(truth,
 def test_validation_points_choose_the_front_and_test_points_do_not():
     def chosen(**others):
         points = points_of("x_1 + x_2", noise=0.01) | {split: points_of(text)[split] for split, text in others.items()}
-        front = Front(Scorer(EVERYTHING, points, 0))
+        front = Front(searching(points))
         front.add(['x_1 + x_2"', 'x_1"'])
         return front.best().expression.text()
 
@@ -151,17 +154,33 @@ def test_the_true_formula_of_a_rounded_table_scores_one(name, text):
     a, b = rng.uniform(1, 60, 60).round(2), rng.uniform(100, 1500, 60).round(1)
     columns = [a, b, 2.5 * a**0.4 / b**0.5] if name == "power_law" else [b, 7 * np.exp(-0.01 * b)]
     np.savetxt("table.csv", np.stack(columns, 1), "%.6g", ",")
-    assert SymbolicData("table.csv", constants=True, length_cost=0).r2([f'{text}"'], ["test"])[0] > 0.99999
+    assert SymbolicData("table.csv", constants=True, length_cost=0).search.r2([f'{text}"'], ["test"])[0] > 0.99999
 
 
 def test_a_repeated_sum_earns_less_in_training_alone_and_after_a_restart_too():
-    first, second = (Search(Scorer(EVERYTHING, points_of("x_1*x_2"), 0), ["a", "b", "y"], 1, 0.2) for _ in range(2))
+    scorer = searching(points_of("x_1*x_2"))
+    first = SearchFindings(scorer, ["a", "b", "y"], 1, 0.2, {})
     fresh = {split: first.reward('x_1 + x_2"', split) for split in ("train", "val")}
-    first.review("train", ['x_1 + x_2"', 'x_2+x_1"', "broken"])
-    first.review("control", ['x_1 + x_2"'])
-    second.restore(first.stored())
+    first.observe("train", ['x_1 + x_2"', 'x_2+x_1"', "broken"])
+    first.observe("control", ['x_1 + x_2"'])
+    second = SearchFindings(scorer, ["a", "b", "y"], 1, 0.2, first.state_dict())
     for search in (first, second):
         assert search.reward('x_1 + x_2"', "train") == pytest.approx(fresh["train"] - 0.2 * np.log(3))
         assert search.reward('x_1 + x_2"', "val") == fresh["val"]
-    first.review("train", ['x_1"'] * 1000)
+    first.observe("train", ['x_1"'] * 1000)
     assert first.reward('x_1"', "train") == -0.5 > first.reward("broken", "train")
+
+
+@pytest.mark.parametrize("search", [False, True])
+def test_stored_formulas_are_fitted_again_on_another_table_and_need_its_variables(search):
+    def findings(points, table, state):
+        language = Language(tuple(points["train"].inputs), EVERYTHING.operators, constants=True)
+        scorer, names = FormulaScorer(language, points, 0, search=search), [*language.variables, "y"]
+        return SearchFindings(scorer, names, table, 0, state) if search else SampledFindings(scorer, names, state)
+
+    first = findings(points_of("2*x_1*x_2"), 1, {})
+    assert first.observe("train", ['C*x_1*x_2"', 'x_1"'])["best_r2"] == pytest.approx(1)
+    state = first.state_dict()
+    assert findings(points_of("2*x_1*x_2"), 1, state).state_dict() == state
+    assert findings(points_of("-5*x_1*x_2"), 2, state).observe("test", ["broken"])["exact"] == 1
+    assert findings(points_of("x_1", (), [(1, 3)]), 3, state).observe("test", ["broken"])["exact"] == 1

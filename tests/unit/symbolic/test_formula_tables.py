@@ -27,7 +27,7 @@ def read(frame, **settings):
 
 
 def targets(data):
-    return {split: part.target.tolist() for split, part in data.fitter.points.items()}
+    return {split: part.target.tolist() for split, part in data.task.problem.points.items()}
 
 
 LAYOUTS = {
@@ -94,8 +94,8 @@ def test_the_exported_formulas_hold_no_point_and_no_path():
     frame = points(np.random.default_rng(0))
     frame.to_csv("private.csv", index=False)
     data = SymbolicData(str(Path("private.csv").resolve()), search=True)
-    data.review("train", [type("Answer", (), {"final_answer": 'x_1*x_1"'})])
-    data.export(Path())
+    data.search.observe("train", [type("Answer", (), {"final_answer": 'x_1*x_1"'})])
+    data.search.export(Path())
     text = Path("expressions.json").read_text()
     assert json.loads(text)["expressions"][0]["test_r2"] > 0.999
     assert not any(str(cell) in text for cell in ("private", Path.cwd(), *frame["y"], *frame["sample"]))

@@ -11,15 +11,18 @@ from litpolicy.datamodules import SymbolicData
 from litpolicy.errors import UsageError
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, parse
-from litpolicy.tasks.symbolic.fitting import Fitter, Points
-from litpolicy.tasks.symbolic.problems import NGUYEN, random_expression
+from litpolicy.tasks.symbolic.grammar import random_expression
+from litpolicy.tasks.symbolic.points import Points
+from litpolicy.tasks.symbolic.problems import NGUYEN, PointSource
+from litpolicy.tasks.symbolic.scoring import FormulaScorer
+from litpolicy.tasks.symbolic.task import FormulaSearch, FormulaSettings, FormulaTask
 
 EVERYTHING = Language(("x_1", "x_2"), (*BINARY, *FUNCTIONS), constants=False)
 PYTHON = {"abs": abs, **{name: getattr(math, name) for name in FUNCTIONS if name != "abs"}}
 
 
 def reward(answer, split="train", **settings):
-    return SymbolicData(**settings).r2([answer], [split])[0]
+    return SymbolicData(**settings).search.r2([answer], [split])[0]
 
 
 def test_the_prompt_and_the_reward():
@@ -27,7 +30,7 @@ def test_the_prompt_and_the_reward():
     assert data.prompt_format().prompt == '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'
     assert SymbolicData(system_prompt="Fit.", rows=1).examples("train", [0])[0].prompt.startswith('Fit.\n\n{"vars"')
     assert reward(' x_1**3+x_1*x_1 + x_1"} and more') == pytest.approx(1 - 9 * 0.001)
-    points = data.fitter.points["val"]
+    points = data.task.problem.points["val"]
     x, y = points.inputs["x_1"], points.target
     assert reward('2*x_1"', "val", length_cost=0) == pytest.approx(1 - ((y - 2 * x) ** 2).mean() / y.var())
     assert reward('100*x_1"') == -1
@@ -114,32 +117,49 @@ def test_the_nguyen_problems_are_the_published_ones():
 def test_constants_are_fitted_on_the_training_points_alone(scale):
     x = np.linspace(-1, 1, 30)
     points = {"train": Points({"x_1": x}, scale * (2.5 * np.sin(x) - 4)), "val": Points({"x_1": x}, scale * x)}
-    fitter = Fitter(Language(("x_1",), ("+", "*", "sin"), constants=True), points, 0)
-    text = fitter.expression_in('C*sin(x_1)+C"')
-    assert fitter.formula(text).constants == pytest.approx((2.5 * scale, -4 * scale), rel=1e-4)
-    assert (fitter.reward(text, "train"), fitter.reward(text, "val")) == (pytest.approx(1), -1)
-    assert fitter.expression_in("+".join("C" * 9) + '"') is None
+    scorer = FormulaScorer(Language(("x_1",), ("+", "*", "sin"), constants=True), points, 0, search=False)
+    text = 'C*sin(x_1)+C"'
+    assert scorer.fit(text).values == pytest.approx((2.5 * scale, -4 * scale), rel=1e-4)
+    assert (scorer.reward(text, "train"), scorer.reward(text, "val")) == (pytest.approx(1), -1)
+    assert scorer.fit("+".join("C" * 9) + '"') is None
 
 
 def test_held_out_points_choose_no_expression():
     Path("t.csv").write_text("a,y,split\n" + "".join(f"{i},{i},train\n{i}.5,{2 * i + 1},test\n" for i in range(9)))
-    data = SymbolicData("t.csv", val_fraction=0)
+    search = FormulaSearch(FormulaTask(PointSource("t.csv", val_fraction=0), FormulaSettings()))
     answers = [Answer(text, text, True) for text in ('x_1"', '2*x_1"', 'x_1 + 0"', "x_")]
-    assert data.review("test", answers) == {
+    assert search.observe("test", answers) == {
         "valid_fraction": 0.75,
         "best_r2": pytest.approx(-0.009, abs=0.01),
         "exact": 0,
     }
-    assert data.state_dict() == {"found": []}
-    data.review("train", answers)
-    assert data.state_dict() == {"found": ["x_1"]}
+    assert search.state_dict() == {"found": []}
+    search.observe("train", answers)
+    assert search.state_dict() == {"found": ["x_1"]}
+
+
+@pytest.mark.parametrize("search", [False, True])
+def test_a_search_runs_alone_and_its_state_replaces_what_it_has_found(search):
+    found = FormulaSearch(FormulaTask(PointSource(nguyen=11), FormulaSettings(search=search, control=True)))
+    assert found.has_control == found.predicts_alone == search
+    (reward,) = found.rewards()
+    texts = ['x_1"', 'x_1**x_2"']
+    poor, true = reward(texts, ["train"] * 2)
+    assert (reward.__name__, poor < true) == ("merit" if search else "r2", True)
+    found.observe("train", [Answer(texts[0], texts[0], True)])
+    earlier = found.state_dict()
+    assert found.observe("train", [Answer(texts[1], texts[1], True)])["best_r2"] == pytest.approx(1)
+    assert list(found.baselines()) == ["linear_fit"] * search
+    found.load_state_dict(earlier)
+    assert found.observe("val", [Answer("", "", True)])["exact"] == 0
+    assert not found.is_solved()
 
 
 @pytest.mark.parametrize("settings", [{}, {"nguyen": 9, "constants": True}, {"operators": ["+", "sin"]}])
 def test_the_warm_starts_expressions_are_valid_and_varied(settings):
     data = SymbolicData(rows=60, **settings)
     texts = [example.completion for example in data.examples("train", list(range(60)))]
-    assert all(text.endswith('"}') and parse(text[:-2], data.fitter.language) for text in texts)
+    assert all(text.endswith('"}') and parse(text[:-2], data.task.language) for text in texts)
     assert len(set(texts)) > 20
 
 
@@ -158,8 +178,8 @@ def test_tables_that_numpy_saves_give_every_point(name, options, target, warned)
     x = np.random.default_rng(0).uniform(-5, 5, (40, 2)).round(2)
     np.savetxt(name, np.c_[x, x[:, 0] * x[:, 1]], **options)
     data = SymbolicData(name, target=target, val_fraction=0, test_fraction=0, length_cost=0)
-    assert data.fitter.points["train"].inputs["x_2"] == pytest.approx(x[:, 1])
-    assert data.r2(['x_1*x_2"'], ["train"]) == [pytest.approx(1)]
+    assert data.task.problem.points["train"].inputs["x_2"] == pytest.approx(x[:, 1])
+    assert data.search.r2(['x_1*x_2"'], ["train"]) == [pytest.approx(1)]
     assert ["last column is taken to be the target" in warning for warning in data.warnings] == [True] * warned
 
 
@@ -178,7 +198,8 @@ def test_the_account_tells_of_the_points_and_not_of_the_generated_rows():
         ("1,inf\n2,3\n", {}, "line 2: 'y' is 'inf'"),
         ("1,2\n2,2\n3,2\n", {}, "is constant, so there is nothing"),
         ("1,2\n2,3\n3,4\n4,5\n", {}, "constant in the 1 val rows"),
-        ("1,2\n", {"target": "z"}, "no column z. It has: a, y"),
+        ("1,2\n", {"target": "z"}, "lacks z, which data.target names. It has: a, y"),
+        ("1,2\n", {"inputs": ["b"]}, "lacks b, which data.inputs names"),
         ("1,2\n", {"inputs": ["y"]}, "not the target"),
         ("1,2\n", {"operators": ["^"]}, r"has no \^"),
     ],

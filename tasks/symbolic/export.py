@@ -1,15 +1,33 @@
-"""Pictures of a formula's fit, and of the front."""
+"""The files that a run's formulas add to its export: `expressions.json`, and pictures of the fit and the front."""
 
 from pathlib import Path
 
 import numpy as np
 
+from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.types import Json
 
-from .points import Formula, Points
+from .points import Formula, Points, variables_of
 
 MAX_TITLE = 180
 COLOURS = {"train": "C0", "val": "C1", "test": "C2"}
+
+
+def described(formula: Formula, points: dict[str, Points]) -> Json:
+    """Give a formula's text, its size and its R² on every split."""
+    scores = {f"{split}_r2": formula.r2(part) for split, part in points.items()}
+    return {"expression": formula.expression.text(formula.constants), "size": formula.expression.size, **scores}
+
+
+def write_expressions(folder: Path, entries: list[Json], names: list[str], baselines: Json) -> None:
+    """Write `expressions.json`. `names` are those of the inputs, and last of the target."""
+    content = {
+        "format_version": VERSIONS["export"],
+        "variables": variables_of(names[:-1]),
+        "target": names[-1],
+        "expressions": entries,
+    }
+    write_json(folder / "expressions.json", content | ({"baselines": baselines} if baselines else {}))
 
 
 def plot_fit(formula: Formula, points: dict[str, Points], names: list[str], title: str, file: Path) -> None:
