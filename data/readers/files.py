@@ -50,14 +50,12 @@ class FileOptions:
     """What the user says about how the files are written, and where to note what had to be guessed.
 
     Attributes:
-        points_are_decimal: Read `65.825` as the first release did, for a policy that it trained.
         keeps_words: In a text table, `None` and `NA` are words like any other, and only an empty cell is missing.
     """
 
     encoding: str | None = None
     warnings: Warnings = field(default_factory=Warnings)
     decimal: str | None = None
-    points_are_decimal: bool = False
     keeps_words: bool = False
 
     def __post_init__(self) -> None:

@@ -67,10 +67,7 @@ def use_decimal_points(frame: pd.DataFrame, origin: Origin, options: FileOptions
         name = brief(frame.columns[position], 40)
         mark = options.decimal or _choose_mark(column, name, file_mark, origin, options)
         if mark == ",":
-            rewritten = column.fits_comma
-            if options.points_are_decimal and options.decimal is None:
-                rewritten = _without_thousands_points(column, name, origin, options)
-            frame.isetitem(position, _with_points(frame.iloc[:, position], column.text, rewritten).array)
+            frame.isetitem(position, _with_points(frame.iloc[:, position], column.text, column.fits_comma).array)
 
 
 def _examine(frame: pd.DataFrame, origin: Origin, stated: str | None) -> tuple[dict[int, _Column], Counter[str]]:
@@ -130,8 +127,6 @@ def _choose_mark(column: _Column, name: str, file_mark: str | None, origin: Orig
         return file_mark
     if column.mark is not None and column.mark == file_mark:
         return file_mark
-    if column.mark is None and options.points_are_decimal:
-        return ","
     readings = _both_readings(column.ambiguous, name, origin)
     only_points = not column.ambiguous.str.contains(",").any()
     # Three fixed decimals are common. They leave no whole numbers, as thousands do, and seldom come with semicolons.
@@ -151,18 +146,6 @@ def _both_readings(ambiguous: pd.Series, name: str, origin: Origin) -> str:
         f"{origin.place} {ambiguous.index[0]}: '{cell}' in column '{name}' is {with_point} with the decimal mark '.' "
         f"and {with_comma} with ','"
     )
-
-
-def _without_thousands_points(column: _Column, name: str, origin: Origin, options: FileOptions) -> pd.Series:
-    """Flag the cells to rewrite where `65.825` has to stay a decimal, and warn if there is such a cell."""
-    has_comma = column.text.str.contains(",", na=False)
-    kept = column.ambiguous[~column.ambiguous.str.contains(",")]
-    if len(kept):
-        options.warnings.add(
-            f"{_both_readings(kept, name, origin)}. It is read with '.', as by the release that trained this policy. "
-            "Train anew, or set data.decimal."
-        )
-    return column.fits_comma & has_comma
 
 
 def _with_points(cells: pd.Series, text: pd.Series, chosen: pd.Series) -> pd.Series:
