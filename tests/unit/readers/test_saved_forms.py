@@ -106,10 +106,11 @@ FORMS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_form_reads_as_the_clean_file(kind):
     make, read = KINDS[kind]
-    make().to_parquet("clean.parquet")
+    frame = make()
+    frame.to_parquet("clean.parquet")
     clean = read("clean.parquet")
     for name, save in FORMS.items():
-        Path(name).write_bytes(save(make()))
+        Path(name).write_bytes(save(frame))
         assert read(name) == clean, name
 
 
@@ -212,15 +213,15 @@ def damaged(content, rng):
     return content, intact
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["windows.csv", "array.jsonl", "rows.csv.zip", "rows.feather"])
 @pytest.mark.parametrize("kind", ["text", "log"])
-def test_a_damaged_file_is_read_or_is_refused_in_one_line_that_names_it(kind, name, seed):
-    rng = random.Random(seed)
+def test_a_damaged_file_is_read_or_is_refused_in_one_line_that_names_it(kind, name):
+    rng = random.Random(0)
     make, read = KINDS[kind]
-    for attempt in range(8):
+    content = FORMS[name](make())
+    for attempt in range(24):
         file = Path(f"{attempt}{name}")
-        file.write_bytes(damaged(FORMS[name](make()), rng)[0])
+        file.write_bytes(damaged(content, rng)[0])
         try:
             read(str(file))
         except UsageError as error:

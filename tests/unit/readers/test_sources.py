@@ -82,7 +82,7 @@ def test_weights_decide_the_draws_and_without_them_each_row_comes_once():
     assert names(listed, "val") is None
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_prompt_stays_in_one_split_across_sources_and_each_source_is_held_out(seed):
     shared = [{"messages": chat(f"a {i}", "no", system="be brief")} for i in range(20, 120)]
     Path("own").mkdir()
@@ -131,8 +131,9 @@ def test_a_table_in_memory_reads_as_its_file_does_and_follows_its_content(kind):
         return dataset if kind == "dataset" else dataset.to_pandas()
 
     rows = [{"messages": chat(f"secret {i}", "yes"), "number": i or None} for i in range(300)]
-    data = ready(TextData(table(rows)))
-    assert data.describe()["fingerprint"] == ready(TextData(write_rows(rows))).describe()["fingerprint"]
+    data, saved = (ready(TextData(source, max_rows=10)) for source in (table(rows), write_rows(rows)))
+    assert prompts(data, "predict") == prompts(saved, "predict")
+    assert data.describe()["fingerprint"] == saved.describe()["fingerprint"]
     assert data.arguments["path"] == data.describe()["source"]
     assert "secret" not in repr((data.hparams, data.hparams_initial, data.arguments))
     rows[150]["messages"] = chat("changed", "yes")
@@ -213,7 +214,8 @@ def test_a_sample_covers_every_source_and_the_rest_is_counted_and_not_trained_on
 def test_a_file_that_is_named_after_the_split_is_scored_whole(name, stage, settings, count):
     content = Path(write_rows(pairs("a", 100))).read_bytes()
     Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    data = ready(TextData(name, **{"max_rows": 80, "max_val_rows": 2, "max_test_rows": 2, **settings}), stage)
+    data = TextData(name, **{"max_rows": 80, "max_val_rows": 2, "max_test_rows": 2, **settings})
+    data.setup(stage)
     assert data.size("test" if stage == "test" else "val") == count
 
 

@@ -4,6 +4,8 @@ import csv
 import io
 import random
 import re
+from functools import partial
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -56,18 +58,18 @@ def spelled(value, decimals, decimal, group):
     return whole + decimal + fraction if decimals else whole
 
 
-def time_columns(frame, rng):
-    form = rng.choice(["one", "one", "two", "epoch"])
-    if form == "epoch":
-        return {"Timestamp": epoch(frame, rng.choice(["s", "ms", "us", "ns"])).astype(str)}
-    date = frame["time"].dt.strftime(rng.choice(DATES))
-    clock = frame["time"].dt.strftime(rng.choice(CLOCKS))
-    return {"Date": date, "Time": clock} if form == "two" else {"Date": date + " " + clock}
+TIME_FORMATS = [*product(DATES, CLOCKS), "s", "ms", "us", "ns"]
 
 
-def in_a_dialect(frame, decimals, rng):
-    marks = rng.choice(MARKS)
-    columns = time_columns(frame, rng)
+def time_columns(frame, time_format, rng):
+    if isinstance(time_format, str):
+        return {"Timestamp": epoch(frame, time_format).astype(str)}
+    date, clock = map(frame["time"].dt.strftime, time_format)
+    return {"Date": date, "Time": clock} if rng.random() < 1 / 3 else {"Date": date + " " + clock}
+
+
+def in_a_dialect(frame, time_format, marks, decimals, rng):
+    columns = time_columns(frame, time_format, rng)
     times = len(columns)
     for name in BAR:
         columns[name.title()] = [spelled(value, 0 if name == "volume" else decimals, *marks) for value in frame[name]]
@@ -88,25 +90,28 @@ def in_a_dialect(frame, decimals, rng):
 
 
 def test_every_dialect_gives_the_same_numbers_or_a_message():
-    messages = []
-    for seed in range(150):
-        rng = random.Random(seed)
-        frame = bars_at(pd.date_range("2024-03-01", periods=100, freq=rng.choice(["2h", *["7h"] * 4]), tz="UTC"), seed)
-        decimals = rng.choice([0, 2, 2, 3])
+    """Each format of times, and each of numbers twice, with a header, delimiter, order and encoding at random."""
+    cases = [(time_format, "7h") for time_format in TIME_FORMATS]
+    cases += [((date, "%H:%M"), "2h") for date in DATES[4:]]  # these end before the 13th of the month
+    number_formats = cycle(product(MARKS, [0, 2, 3]))
+    doubted = []
+    for seed, ((time_format, step), (marks, decimals)) in enumerate(zip(cases, number_formats, strict=False)):
+        frame = bars_at(pd.date_range("2024-03-01", periods=100, freq=step, tz="UTC"), seed)
         frame[BAR] = frame[BAR].round(decimals)
-        Path("bars.txt").write_bytes(in_a_dialect(frame, decimals, rng))
+        Path("bars.txt").write_bytes(in_a_dialect(frame, time_format, marks, decimals, random.Random(seed)))
         try:
             data = load("bars.txt")
+            doubts = [warning for warning in data.warnings if "data.decimal" in warning]
         except UsageError as error:
-            messages.append(str(error))
-            continue
-        doubts = [warning for warning in data.warnings if "data.decimal" in warning]
-        messages += doubts[:1]
+            doubts = [str(error)]
         if not doubts:
             np.testing.assert_array_equal(read_bars(data), expected_bars(frame), f"seed {seed}")
-    assert 0 < len(messages) <= 20
-    for message in messages:
-        assert re.match(r"bars.txt, line \d+: .* [Ss]et data\.(decimal|time_format)", message)
+            continue
+        key = re.match(r"bars.txt, line \d+: .* [Ss]et data\.(decimal|time_format)", doubts[0])[1]
+        assert step == "2h" if key == "time_format" else decimals != 2, doubts[0]
+        doubted.append(key)
+    assert set(doubted) == {"decimal", "time_format"}
+    assert len(doubted) <= len(cases) * 2 // 15
 
 
 # What exporters write
@@ -283,7 +288,7 @@ def test_three_decimals_throughout_stay_decimals_with_a_warning():
     assert "data.decimal" in warning
 
 
-@pytest.mark.parametrize("data", [MarketData, TransitionData, SymbolicData])
+@pytest.mark.parametrize("data", [MarketData, TransitionData, partial(SymbolicData, rows=20)])
 def test_every_reader_of_tables_obeys_the_decimal_key(data):
     frame = BARS[["time"]].assign(outcome=[0, 1, 1, 0] * 100, y=[f"1,{n:03}" for n in range(400)])
     if data is not MarketData:

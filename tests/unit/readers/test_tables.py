@@ -56,29 +56,34 @@ def facts(path, **settings):
     return {**data.describe(), "source": None, "warnings": data.warnings}
 
 
+@pytest.fixture(scope="module")
+def clean():
+    return facts(FRAME)
+
+
 @pytest.mark.parametrize("name", SAVED)
-def test_a_table_as_people_save_it_reads_as_the_clean_one(name):
+def test_a_table_as_people_save_it_reads_as_the_clean_one(name, clean):
     Path(name).write_bytes(SAVED[name]())
     found = facts(name)
     if name == "titled.csv":
         assert found["warnings"].pop().startswith("titled.csv is not UTF-8, and is read as cp1252.")
-    assert found == facts(FRAME)
+    assert found == clean
 
 
-def test_folders_and_globs_join_their_files():
+def test_folders_and_globs_join_their_files(clean):
     Path("parts").mkdir()
     FRAME[:900].to_feather("parts/b.feather")
     FRAME[900:].to_csv("parts/a.csv", index=False)
     Path("parts/NOTES.txt").write_text("not data")
-    assert facts("parts") == facts("parts/*") == facts(FRAME)
+    assert facts("parts") == facts("parts/*") == clean
 
 
 @pytest.mark.parametrize(
     "path", ["hf://datasets/tester/btc/data/all.parquet", "hf://datasets/tester/btc/data", "tester/btc"]
 )
-def test_a_table_on_the_hub(hub, path):
+def test_a_table_on_the_hub(hub, path, clean):
     hub.add("tester/btc", {"data/all.parquet": FRAME.to_parquet(), "README.md": b"text"})
-    assert facts(path) == facts(FRAME)
+    assert facts(path) == clean
     with pytest.raises(UsageError, match="could not be fetched"):
         load(path.replace("btc", "eth"))
 

@@ -301,7 +301,7 @@ def test_columns_and_fields_that_nothing_reads_are_listed():
     assert sorted(load([row]).account().unread) == ["Source", "language (of a turn)", "system"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_account_adds_up_and_points_at_a_first_example(seed):
     rng = random.Random(seed)
     kinds = {

@@ -46,9 +46,8 @@ def compared(data):
     return [(one.prompt, one.answers[better], one.answers[worse]) for one in examples for better, worse in one.pairs]
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
 @pytest.mark.parametrize("layout", CHATS)
-def test_each_layout_gives_the_same_pair(layout, ending):
+def test_each_layout_gives_the_same_pair(layout):
     row = CHATS[layout]
     table = pd.DataFrame(
         [{key: cell if isinstance(cell, str | int) else json.dumps(cell) for key, cell in row.items()}]
@@ -56,9 +55,10 @@ def test_each_layout_gives_the_same_pair(layout, ending):
     table.to_csv("rows.csv", index=False)
     table.to_parquet("rows.parquet")
     write_rows([row])
-    data = read(None, f"rows.{ending}")
-    assert compared(data) == [(ASK, YES, NO)]
-    assert data.account().unread == []
+    for file in ("rows.jsonl", "rows.csv", "rows.parquet"):
+        data = read(None, file)
+        assert compared(data) == [(ASK, YES, NO)], file
+        assert data.account().unread == [], file
 
 
 def test_exchanges_part_at_their_first_difference_and_keep_their_tools_and_variables():
