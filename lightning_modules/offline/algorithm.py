@@ -26,8 +26,8 @@ from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 from litpolicy.tasks.policy.export import save_policy, usage
 from litpolicy.tasks.policy.greedy import Policy
 
-from .captured import CapturedSteps, StepResult
-from .choice import Candidates, Choice
+from .captured import CapturedSteps, StepMetrics
+from .choice import CandidatePolicies, Choice
 from .defaults import DataDefaults
 from .earlier_run import EarlierRun
 from .evaluation import PolicyEvaluator
@@ -178,7 +178,7 @@ class OfflineAlgorithm(Algorithm):
             self.train_means.update(metrics, count)
         self.count_step(float(result.norm))
 
-    def _step(self, losses: Losses, weights: Sequence[Tensor], batches: list[Batch]) -> StepResult:
+    def _step(self, losses: Losses, weights: Sequence[Tensor], batches: list[Batch]) -> StepMetrics:
         """Do all of an update that runs on the device. On one GPU it never waits for that, so it can be captured."""
         total = self.global_count(sum(len(batch.action) for batch in batches))
         metrics = []
@@ -192,7 +192,7 @@ class OfflineAlgorithm(Algorithm):
                 metrics.append((results, count))
         norm = self.step_optimizer(weights)
         self._polyak.step(norm.isfinite())
-        return StepResult(metrics, norm)
+        return StepMetrics(metrics, norm)
 
     # Getting ready
 
@@ -415,8 +415,8 @@ class OfflineAlgorithm(Algorithm):
         action = self.data.default_action if self._is_withheld else None
         return self._candidates().policy(self._choice() if action is None else Choice(action=action))
 
-    def _candidates(self) -> Candidates:
-        return Candidates(self.candidates, self.actor, self.scaler, self.spaces)
+    def _candidates(self) -> CandidatePolicies:
+        return CandidatePolicies(self.candidates, self.actor, self.scaler, self.spaces)
 
     def _choice(self) -> Choice:
         return Choice(*self.choice.tolist())

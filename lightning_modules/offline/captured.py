@@ -16,14 +16,14 @@ from litpolicy.runtime.machine.graphs import Graphs
 from litpolicy.runtime.messages import Warnings
 
 
-class StepResult(NamedTuple):
+class StepMetrics(NamedTuple):
     """What a training step leaves to be logged."""
 
     metrics: Sequence[tuple[Mapping[str, Tensor | float], int]]  # the means over each batch, and its size
     norm: Tensor | float  # of the gradient
 
 
-Step = Callable[[list[Batch]], StepResult]
+Step = Callable[[list[Batch]], StepMetrics]
 
 
 class CapturedSteps:
@@ -55,7 +55,7 @@ class CapturedSteps:
         """Free the graphs now, before a later fold or run captures its own."""
         self._graphs.clear()
 
-    def run(self, key: Hashable, step: Step, weights: Sequence[Tensor], batches: list[Batch]) -> StepResult:
+    def run(self, key: Hashable, step: Step, weights: Sequence[Tensor], batches: list[Batch]) -> StepMetrics:
         """Take a step that changes some weights: by replaying the graph of this key, or else by calling it."""
         if not self.is_open or len(batches) > 1 or len(batches[0].action) < self._batch_size:
             return step(batches)
@@ -69,7 +69,7 @@ class CapturedSteps:
                 return step(batches)
         *values, norm = self._graphs.replay(key, *inputs).tolist()
         metrics = dict(zip(self._names[key], values, strict=True))
-        return StepResult([(metrics, self._batch_size)], norm)
+        return StepMetrics([(metrics, self._batch_size)], norm)
 
     def _capture(self, key: Hashable, step: Step, weights: Sequence[Tensor], inputs: list[Tensor]) -> bool:
         """Capture a step, and check that a replay ends as the step itself does. Nothing is learned meanwhile."""

@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidates:
+class CandidatePolicies:
     """The policies of an actor, one for each of its networks.
 
     Attributes:

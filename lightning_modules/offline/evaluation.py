@@ -10,7 +10,7 @@ from litpolicy.datamodules.offline import OfflineData
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Metrics
 
-from .choice import Candidates, Choice
+from .choice import CandidatePolicies, Choice
 from .networks import Actor
 from .scalers import ObservationScaler
 
@@ -23,7 +23,7 @@ class PolicyEvaluator:
     """Runs candidates in the task of their data, on the first `share` of a held-out split."""
 
     data: OfflineData[Any]
-    candidates: Candidates
+    candidates: CandidatePolicies
     share: float = 1.0
 
     def select(self, means: Metrics) -> tuple[Choice, Evaluation]:
