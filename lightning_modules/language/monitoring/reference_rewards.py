@@ -52,7 +52,7 @@ def _gold_cells(data: TextRows) -> Iterator[tuple[int, list[object]]]:
     """Yield the number in the input of each row that is used, and its cells that may hold a gold answer."""
     for split in ("train", "val", "test"):
         file_rows = data.file_rows(split)
-        for numbers in in_batches(range(data.size(split)), 1000, "ParsedAnswer gold answers"):
+        for numbers in in_batches(range(data.size(split)), 1000, "Reading gold answers"):
             for index, example in zip(numbers, data.examples(split, numbers), strict=True):
                 if example is not None:
                     yield int(file_rows[index]), [example.columns.get(name) for name in GOLD_COLUMNS]
