@@ -6,7 +6,7 @@ import pytest
 
 from litpolicy.errors import UsageError
 from litpolicy.lm import tokenising
-from litpolicy.lm.chat.pieces import PieceEncoder
+from litpolicy.lm.chat.encoding import PieceEncoder
 from litpolicy.lm.tokenising import Example, Tokeniser
 from support.models import CHATML, chat, tokenizer
 from support.templates import STOCK, stock_tokeniser
