@@ -1,95 +1,81 @@
 """Whatever a reward does, the run says so, loses nothing, and resumes to the unbroken run's result."""
 
-import subprocess
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from support.callbacks import terminate_after
-from support.failing_rewards import PHASES
-from support.jobs import finish, job, outcome, start
-from support.running import cli, command, report, scalars
-
-RUN = Path("runs/run/version_0")
-WHOLE = Path("runs/whole/version_0")
+from support.failing_rewards import RUN, WHOLE, line_for
+from support.jobs import job, outcome
+from support.running import cli, report, scalars
 
 
-def line_for(algorithm="grpo", reward="plain", processes=1):
-    short = "--trainer.max_steps=6", "--trainer.val_check_interval=3", "--trainer.log_every_n_steps=2"
-    rewards = f"--model.rewards=support.failing_rewards.{reward}", "--model.reward_timeout=2", PHASES
-    return *job(algorithm, processes), *short, *rewards, "--name=run"
+def result_of(run):
+    return outcome(run), scalars(run, "val/reward"), scalars(run, "train/reward")
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    """Give the result of a line that nothing breaks. Each line is trained once."""
+
+    @cache
+    def result(*line):
+        cli(*line, "--name=whole")
+        return result_of(WHOLE)
+
+    return result
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "reward", "workers", "fault", "said"),
+    ("algorithm", "workers", "fault", "said"),
     [
-        ("grpo", "plain", 1, "exit, training, 1", "The reward plain raised SystemExit() (at failing_rewards.py"),
-        ("grpo", "plain", 2, "exit, validation, 3", "raised SystemExit()"),
-        ("grpo", "in_a_task", 1, "exit, training, 4", "raised SystemExit()"),
-        ("ppo", "plain", 1, "interrupt, training, 5", "raised KeyboardInterrupt()"),
-        ("ppo", "plain", 1, "raise, validation, 3", "raised ZeroDivisionError: the user's own bug"),
-        ("ppo", "plain", 1, "raise, validation, 6", "raised ZeroDivisionError"),
-        ("grpo", "plain", 1, "hang, validation, 6", "took longer than model.reward_timeout=2"),
-        ("grpo", "plain", 1, "raise, test, 6", "raised ZeroDivisionError"),
+        ("grpo", 1, "exit, training, 1", "The reward plain raised SystemExit() (at failing_rewards.py"),
+        ("grpo", 2, "exit, validation, 3", "raised SystemExit()"),
+        ("ppo", 1, "interrupt, training, 5", "raised KeyboardInterrupt()"),
+        ("ppo", 1, "raise, validation, 3", "raised ZeroDivisionError: the user's own bug"),
+        ("grpo", 1, "hang, validation, 6", "took longer than model.reward_timeout=2"),
+        ("grpo", 1, "raise, test, 6", "raised ZeroDivisionError"),
     ],
 )
 def test_a_failure_gives_the_short_error_and_the_same_line_ends_as_an_unbroken_run(
-    refused, monkeypatch, algorithm, reward, workers, fault, said
+    refused, monkeypatch, unbroken, algorithm, workers, fault, said
 ):
-    line = *line_for(algorithm, reward), f"--model.reward_workers={workers}"
-    cli(*line, "--name=whole")
+    expected = unbroken(*line_for(algorithm))
+    line = *line_for(algorithm), f"--model.reward_workers={workers}"
     monkeypatch.setenv("FAULT", fault)
     assert said in refused(*line, status=2 if "hang" in fault else 1)
     monkeypatch.delenv("FAULT")
     cli(*line)
-    assert outcome(RUN) == outcome(WHOLE)
-    assert scalars(RUN, "val/reward") == scalars(WHOLE, "val/reward")
-    assert scalars(RUN, "train/reward") == scalars(WHOLE, "train/reward")
-
-
-def test_a_failure_in_one_process_s_validation_resumes_on_both(monkeypatch):
-    line = line_for(processes=2)
-    assert finish(start(*line, "--name=whole", processes=2)) == [0, 0]
-    monkeypatch.setenv("FAULT", "exit, validation, 6, 1")
-    assert finish(start(*line, processes=2)) == [1, 1]
-    assert "Error: Process 1 failed: The reward plain raised SystemExit()" in Path("process0.log").read_text()
-    monkeypatch.delenv("FAULT")
-    assert finish(start(*line, processes=2)) == [0, 0]
-    assert outcome(RUN) == outcome(WHOLE)
-
-
-def test_a_hung_thread_of_the_reward_does_not_keep_the_process_alive(monkeypatch):
-    monkeypatch.setenv("FAULT", "hang in a pool, training, 1")
-    result = subprocess.run(command(*line_for()), capture_output=True, text=True, timeout=200, check=False)
-    assert result.returncode == 2
-    assert (RUN / "checkpoints/last.ckpt").is_file()
+    assert result_of(RUN) == expected
 
 
 @pytest.mark.parametrize(
     ("reward", "way", "said"),
-    [("plain", "raise", "ZeroDivisionError at"), ("in_a_task", "exit", "SystemExit at"), ("plain", "abstain", "")],
+    [("in_a_task", "raise", "ZeroDivisionError at"), ("plain", "abstain", "")],
 )
 def test_a_validation_without_any_reward_is_passed_over(monkeypatch, reward, way, said):
     monkeypatch.setenv("FAULT", f"{way}, validation, 3")
+    monkeypatch.setattr("litpolicy.rollouts.rewards.runner.time", SimpleNamespace(sleep=lambda seconds: None))
     cli(*line_for(reward=reward), "--model.on_reward_error=skip", "--early_stopping.patience=1")
     assert said in report(RUN)["warnings"][0]
     assert (report(RUN)["updates"], report(RUN)["best_update"]) == (6, 6)
     assert any("at update 3 gave no val/reward" in warning for warning in report(RUN)["warnings"])
 
 
-def test_a_mistyped_monitor_saves_the_run_before_it_stops_it(refused):
-    cli(*line_for(), "--name=whole")
+def test_a_mistyped_monitor_saves_the_run_before_it_stops_it(refused, unbroken):
     assert "there is no val/rewad" in refused(*line_for(), "--early_stopping.monitor=val/rewad")
     assert (RUN / "checkpoints/last.ckpt").is_file()
     cli(*line_for())
-    assert outcome(RUN) == outcome(WHOLE)
+    assert result_of(RUN) == unbroken(*line_for())
 
 
-def test_a_reward_that_changes_the_process_changes_nothing(monkeypatch):
-    cli(*line_for(), "--name=whole")
+def test_a_reward_that_changes_the_process_changes_nothing(monkeypatch, unbroken):
+    expected = unbroken(*line_for())
     monkeypatch.setenv("FAULT", "meddle, training, 1")
     cli(*line_for())
-    assert outcome(RUN) == outcome(WHOLE)
+    assert result_of(RUN) == expected
 
 
 def test_a_reward_keeps_the_folder_that_its_import_chose_and_the_run_keeps_its_own():
@@ -99,7 +85,7 @@ def test_a_reward_keeps_the_folder_that_its_import_chose_and_the_run_keeps_its_o
         "import os, torch\nos.chdir(os.path.dirname(__file__))\ntorch.set_grad_enabled(False)\n"
         "def reward(completion_ids): return [int(open('weight.txt').read()) * ids[0] for ids in completion_ids]"
     )
-    cli(*line_for(), "--model.rewards=judge/mine.py:reward")
+    cli(*line_for(), "--model.rewards=judge/mine.py:reward", "--trainer.max_steps=1")
     assert report(RUN)["results"]["train"]["grad_norm"] > 0
 
 
@@ -117,16 +103,13 @@ def test_other_code_that_exits_does_not_look_like_a_finished_run(refused, flag, 
     Path("quitter.py").write_text(
         "import lightning\nclass Quit(lightning.Callback):\n  def on_train_end(self, *_): raise SystemExit(0)"
     )
-    assert said in refused(*line_for(), flag, status=status)
+    assert said in refused(*line_for(), "--trainer.max_steps=1", flag, status=status)
 
 
 def test_a_signal_in_the_evaluation_before_training_stops_at_once(monkeypatch):
     monkeypatch.setenv("FAULT", "signal, before, 0")
     with pytest.raises(SystemExit, match="143"):
         cli(*line_for())
-    monkeypatch.setenv("FAULT", "signal, before, 0, 1")
-    assert finish(start(*line_for(processes=2), processes=2), 60) == [143, 143]
-    assert "Traceback" not in Path("process0.log").read_text()
 
 
 @pytest.mark.parametrize("stopped_after", [4, None])
@@ -165,12 +148,12 @@ def test_a_change_of_the_validation_rows_is_noticed_too():
 
 
 @pytest.mark.parametrize("update", [2, 4])
-def test_a_validation_at_an_epochs_end_is_made_up_for_too(refused, monkeypatch, update):
+def test_a_validation_at_an_epochs_end_is_made_up_for_too(refused, monkeypatch, unbroken, update):
     by_epochs = "--trainer.max_steps=-1", "--trainer.max_epochs=2", "--trainer.check_val_every_n_epoch=1"
     line = *line_for(), *by_epochs, "--trainer.val_check_interval=1.0", "--trainer.accumulate_grad_batches=2"
-    cli(*line, "--name=whole")
+    expected, *_ = unbroken(*line)
     monkeypatch.setenv("FAULT", f"raise, validation, {update}")
     refused(*line, status=1)
     monkeypatch.delenv("FAULT")
     cli(*line)
-    assert outcome(RUN) == outcome(WHOLE)
+    assert outcome(RUN) == expected

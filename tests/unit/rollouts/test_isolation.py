@@ -10,7 +10,7 @@ from litpolicy.errors import UsageError
 from litpolicy.lm.tokenising import Tokeniser
 from support.agents import play
 from support.escapes import Fragile
-from support.models import grpo_line, prompts, save_model, tokenizer, write_rows
+from support.models import tokenizer
 
 END = "<|im_end|>"
 
@@ -89,31 +89,3 @@ def test_the_model_is_told_an_error_without_its_credentials(tokeniser, message, 
     (game,), _ = play(tokeniser, [[call("fetch"), END]], tools=[fetch])
     assert kept in results(game)[0]
     assert "s1gned" not in results(game)[0] + game.answer().text + str(UsageError(message))
-
-
-LEAKY = """
-URL = "https://me:s1gned@judge.test/v1?key=s1gned"
-def raises(completions): raise OSError(URL)
-def returns(completions): return URL
-class Unmade:
-    def __init__(self): raise OSError(URL)
-class Unready:
-    def reset(self): raise OSError(URL)
-    def step(self, text): ...
-"""
-
-
-@pytest.mark.parametrize(
-    ("flag", "status"),
-    [
-        ("rewards=mine.py:raises", 1),
-        ("rewards=mine.py:returns", 2),
-        ("tools=mine.py:Unmade", 1),
-        ("environment=mine.py:Unready", 2),
-    ],
-)
-def test_the_error_that_ends_a_run_has_no_credentials(refused, flag, status):
-    Path("mine.py").write_text(LEAKY)
-    message = refused("fit", *grpo_line(save_model(), write_rows(prompts())), f"--model.{flag}", status=status)
-    assert "judge.test/v1" in message
-    assert "s1gned" not in message

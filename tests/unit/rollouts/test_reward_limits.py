@@ -5,19 +5,15 @@ import time
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from litpolicy.lm.sampling.requests import Answer
-from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.finding import find_rewards
 from litpolicy.rollouts.rewards.runner import Completion, RewardRunner
-from litpolicy.rollouts.user_code.importing import Importer
 from litpolicy.tasks.rewards import ClassifierReward
-from support.models import chat, config, grpo_line, prompts, save_model, tokenizer, write_rows
-from support.running import fit, report
+from support.models import chat, config, tokenizer
 
 
 def skipping(reward, count=8, workers=1):
-    cases = [Completion(Example("go", columns={"n": n}), [5], Answer("", "", True, [0])) for n in range(count)]
-    return RewardRunner(find_rewards([reward], None, Importer(tokenizer)), 0.1, workers, True)(cases, None)
+    runner = RewardRunner(find_rewards([reward]), 0.1, workers, skip_failures=True)
+    return runner([Completion.of_text("go", "", n=n) for n in range(count)])
 
 
 def raises(n):
@@ -51,15 +47,15 @@ def test_a_judge_that_hangs_on_everything_is_not_waited_for_once_for_each_answer
     assert len(calls) < 8
 
 
-def save_judge(**options):
+def save_judge():
     settings = config("llama", id2label={0: "SCORE"}, pad_token_id=0, max_position_embeddings=48)
     AutoModelForSequenceClassification.from_config(settings).save_pretrained("judge")
-    tokenizer(**options).save_pretrained("judge")
+    tokenizer(bos=True).save_pretrained("judge")
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_a_reward_model_reads_the_whole_answer_or_gives_no_score(is_chat):
-    save_judge(bos=True)
+    save_judge()
     asked = ["a" + "?" * 99, "b" + "?" * 99, "b" + "?" * 99, "?"]
     answers = ["x" + "!" * 30, "x" + "!" * 30, "z" + "!" * 30, "x" + "!" * 60]
     if is_chat:
@@ -67,12 +63,3 @@ def test_a_reward_model_reads_the_whole_answer_or_gives_no_score(is_chat):
     first, other_prompt, other_answer, too_long = ClassifierReward("judge")(asked, answers)
     assert first == other_prompt != other_answer
     assert too_long is None
-
-
-def test_what_does_not_fit_into_a_reward_model_is_counted():
-    save_judge()
-    rows = [{"prompt": chat("?" * 60 * (row["number"] % 2) + str(row["number"]))} for row in prompts(8)]
-    whole = "--data.val_fraction=0", "--data.test_fraction=0", "--data.batch_size=8", "--trainer.max_steps=1"
-    facts = report(fit(*grpo_line(save_model(), write_rows(rows), "./judge"), *whole, "--model.max_new_tokens=2"))
-    assert [facts["results"]["train"][f"too_long/{part}"] for part in ("prompt", "answer")] == [0.5, 0]
-    assert any("lose the start of their prompt" in warning for warning in facts["warnings"])

@@ -2,6 +2,7 @@ import asyncio
 import re
 import signal
 import sqlite3
+import sys
 import threading
 import time
 from functools import partial
@@ -12,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from litpolicy.errors import UsageError
+from litpolicy.errors import UsageError, summary_of
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.finding import find_rewards
@@ -23,16 +24,30 @@ from support.models import chat, config, tokenizer
 TEXTS = ["<think>\nso\n</think>\nyes", "no", "the answer is yes", ""]
 
 
-def run_rewards(entries, weights=None, seconds=20, workers=1, skip=False, prompt=None):
+def run_rewards(entries, weights=None, prompt=None, count=4, **settings):
     cases = [
         Completion(Example(prompt or chat("is it?"), columns={"n": n}), [5, 6], Answer(text, text, True, [7] * n + [0]))
-        for n, text in enumerate(TEXTS)
+        for n, text in enumerate(TEXTS[:count])
     ]
-    return RewardRunner(find_rewards(entries, weights, Importer(tokenizer)), seconds, workers, skip)(cases, None)
+    return RewardRunner(find_rewards(entries, weights, Importer(tokenizer)), **settings)(cases)
 
 
 def totals(*arguments, **options):
     return [result.total for result in run_rewards(*arguments, **options)]
+
+
+def test_plain_functions_run_with_nothing_else():
+    def right(final_answers, answer):
+        return (given == gold for given, gold in zip(final_answers, answer, strict=True))
+
+    runner = RewardRunner(find_rewards([right, lambda completions: [len(text) / 10 for text in completions]]))
+    results = runner([Completion.of_text("2 + 2?", text, answer="4") for text in ("4", "22")])
+    assert [result.total for result in results] == [1.1, 0.2]
+
+
+def test_a_reward_that_needs_the_tokenizer_says_how_to_give_it():
+    with pytest.raises(UsageError, match=r"needs a tokenizer.*Importer"):
+        find_rewards([torch.nn.Identity()])
 
 
 def test_trls_own_rewards_work_unchanged():
@@ -125,6 +140,38 @@ def test_a_plain_reward_may_use_alarms_and_connections_of_the_main_thread():
     assert totals([reward]) == [1, 2, 3, 4]
 
 
+def exits(n):
+    sys.exit()
+
+
+def interrupts(n):
+    raise KeyboardInterrupt
+
+
+async def exits_in_a_task(n):
+    async def score():
+        exits(n)
+
+    await asyncio.gather(score())
+
+
+@pytest.mark.parametrize(
+    ("reward", "workers", "raised"),
+    [
+        (exits, 1, "SystemExit"),
+        (exits, 2, "SystemExit"),
+        (exits_in_a_task, 1, "SystemExit"),
+        (interrupts, 2, "KeyboardInterrupt"),
+    ],
+)
+def test_a_reward_that_exits_fails_like_any_other(reward, workers, raised):
+    with pytest.raises(Exception, match=raised) as failure:
+        run_rewards([reward], workers=workers)
+    assert summary_of(failure.value).startswith(f"The reward {reward.__name__} raised {raised}() (at ")
+    (result,) = run_rewards([reward], count=1, workers=workers, skip_failures=True, retry_pauses=())
+    assert f"{raised} at test_rewards.py" in result.failure
+
+
 def sleeps(n):
     time.sleep(30)
 
@@ -147,10 +194,10 @@ async def awaits(n):
 
 @pytest.mark.parametrize(("reward", "workers"), [(sleeps, 1), (sleeps, 2), (swallows, 1), (backtracks, 1), (awaits, 1)])
 def test_a_reward_that_hangs_is_stopped_or_skipped(reward, workers):
-    with pytest.raises(UsageError, match=f"{reward.__name__} took longer than model.reward_timeout=0.2"):
-        run_rewards([reward], seconds=0.2, workers=workers)
-    results = run_rewards([reward, lambda n: n], seconds=0.2, workers=workers, skip=True)
-    assert [(result.total, reward.__name__ in result.failure) for result in results] == [(None, True)] * 4
+    with pytest.raises(UsageError, match=f"{reward.__name__} took longer than model.reward_timeout=0.05"):
+        run_rewards([reward], seconds=0.05, workers=workers)
+    results = run_rewards([reward, lambda n: n], count=2, seconds=0.05, workers=workers, skip_failures=True)
+    assert [(result.total, reward.__name__ in result.failure) for result in results] == [(None, True)] * 2
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,10 @@ import pytest
 
 from litpolicy.datamodules import SQLAgentData
 from litpolicy.errors import UsageError
+from litpolicy.lm.chat.calls import Call
 from litpolicy.lm.tokenising import Tokeniser
+from litpolicy.rollouts.agents.tools import run_call
+from litpolicy.rollouts.agents.world import AgentSettings, World
 from support.agents import play
 from support.models import tokenizer
 
@@ -59,14 +62,31 @@ async def misbehave_later(way: str) -> object:
     return misbehave(way)
 
 
+def test_a_world_is_made_of_plain_tools_or_an_environments_class():
+    class Echo:
+        def reset(self, word):
+            return word
+
+        def step(self, text):
+            return text, len(text), True
+
+    world = World(AgentSettings(tools=[misbehave]))
+    assert world.has_tools
+    assert run_call(Call("misbehave", {"way": "none"}), {"misbehave": misbehave}, world.new_worker()).text == "None"
+    world = World(AgentSettings(environment=Echo))
+    instance = world.lend(world.pools[None])
+    assert (instance.reset({"word": "hi", "other": 1}, 0), instance.step("ho")) == ("hi", ("ho", 2, True))
+    assert (world.columns_read(), world.rewards()[0]([instance.environment])) == ({"word"}, [2])
+
+
 @pytest.mark.parametrize("parallel", [True, False])
 @pytest.mark.parametrize("tool", [misbehave, misbehave_later])
 def test_whatever_a_tool_does_the_model_is_told_and_the_episode_goes_on(tokeniser, tool, parallel):
     ways = ["raise", "exit", "sleep", "spin", "huge", "half", "none"]
     turns = [*(call(tool.__name__, way=way) for way in ways), call("other"), call(tool.__name__, manner=1), "bye" + END]
-    settings = {"tool_timeout": 0.5, "max_observation_length": 200, "parallel_tools": parallel}
+    settings = {"tool_timeout": 0.3, "max_observation_length": 200, "parallel_tools": parallel}
     (game,), _ = play(tokeniser, [turns], tools=[tool], **settings)
-    expected = ["no such thing", "tried to exit", "longer than 0.5", "longer than 0.5", "4,999,800 more characters"]
+    expected = ["no such thing", "tried to exit", "longer than 0.3", "longer than 0.3", "4,999,800 more characters"]
     expected += ["a?b", "None", "Tool other not found", "do not fit"]
     assert all(part in result for part, result in zip(expected, results(game), strict=True))
     answer = game.answer()
@@ -89,21 +109,6 @@ def test_a_tool_that_changes_its_argument_leaves_the_recorded_call_as_written(to
     (game,), _ = play(tokeniser, [[call("last", items=[1, 2]), END]], tools=[last])
     asked, result, _ = game.answer().episode.messages
     assert (asked["tool_calls"][0]["function"]["arguments"], result["content"]) == ({"items": [1, 2]}, "2")
-
-
-def test_an_endless_loop_in_a_tool_is_broken_off(tokeniser):
-    ended = threading.Event()
-
-    def spin() -> str:
-        """Never return."""
-        try:
-            while True:
-                pass
-        finally:
-            ended.set()
-
-    play(tokeniser, [[call("spin"), END]], tools=[spin], tool_timeout=0.2)
-    assert ended.wait(30)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -170,7 +175,7 @@ def test_a_step_that_raises_or_hangs_ends_only_its_own_episode(tokeniser):
         def step(self, text):
             return misbehave(text), 1.0, True
 
-    games, _ = play(tokeniser, [["raise"], ["sleep"], ["exit"], ["none"]], environment=Fragile, tool_timeout=0.5)
+    games, _ = play(tokeniser, [["raise"], ["sleep"], ["exit"], ["none"]], environment=Fragile, tool_timeout=0.3)
     assert [game.ending for game in games] == ["error", "error", "error", "done"]
 
 

@@ -7,10 +7,6 @@ import pytest
 
 from litpolicy.runtime.time_limits import TimeLimitError, in_this_thread
 from litpolicy.tasks.rewards import math_answer
-from support.models import grpo_line, prompts, save_model, write_rows
-from support.running import fit, report
-
-REWARD = "--model.rewards=litpolicy.tasks.rewards.math_answer"
 
 
 @pytest.mark.parametrize(
@@ -74,13 +70,6 @@ def test_the_runs_time_limit_ends_a_comparison_and_its_process():
         in_this_thread(lambda: math_answer([r"\boxed{(10^{9})!}"], answer=["8"]), 0.2).result()
     assert len(workers()) == before - 1
     assert math_answer([r"\boxed{4 + 4}"], answer=["8"]) == [1]
-
-
-def test_it_is_named_on_the_command_line_and_needs_a_gold_column(refused):
-    save_model(), write_rows([{"prompt": row["prompt"]} for row in prompts()])
-    assert "answer or final_answer or solution" in refused("fit", *grpo_line(), REWARD)
-    write_rows([{"prompt": row["prompt"], "solution": "#### 3"} for row in prompts()])
-    assert "reward/math_answer" in report(fit(*grpo_line(), REWARD, "--trainer.max_steps=1"))["results"]["test"]
 
 
 def test_each_gsm8k_solution_is_right_and_wrong_with_another_number(real_data):

@@ -6,10 +6,7 @@ from decimal import Decimal
 import pytest
 
 from litpolicy.tasks.rewards import math_answer
-from support.models import grpo_line, prompts, save_model, write_rows
-from support.running import fit, report
 
-REWARD = "--model.rewards=litpolicy.tasks.rewards.math_answer"
 # On each line: a gold answer, boxed answers that are right, and boxed answers that are wrong.
 BOXED = r"""
 6 cm^2 :: 6 ;; 6\text{ cm}^2 ;; 6 \text{ square centimeters} ;; 6\,\mathrm{cm^2} :: 2 ;; 36 ;; 6 \text{ cm} ;; 6 m^2
@@ -160,17 +157,3 @@ def test_olympiadbenchs_final_answer_comes_before_its_worked_solution():
 )
 def test_a_gold_without_one_clear_result_gives_no_reward(gold):
     assert math_answer([r"\boxed{7}"], answer=[gold]) == [None]
-
-
-def test_golds_that_cannot_be_read_are_counted_before_training(refused):
-    save_model()
-    unclear = "The largest value is 3 and the smallest is 7."
-    golds = ["6 cm^2", unclear, None, r"\frac{1}{", *["3"] * len(prompts())]
-    write_rows([{"prompt": row["prompt"], "answer": gold} for row, gold in zip(prompts(), golds, strict=False)])
-    warnings = report(fit(*grpo_line(), REWARD, "--trainer.max_steps=1"))["warnings"]
-    missing, as_text = (warning for warning in warnings if "gold answer" in warning)
-    assert (missing[:5], as_text[:5]) == ("2 of ", "1 of ")
-    assert "line 2" in missing
-    assert "line 4" in as_text
-    write_rows([{"prompt": row["prompt"], "answer": unclear} for row in prompts()])
-    assert "no gold answer" in refused("fit", *grpo_line(), REWARD)

@@ -1,6 +1,7 @@
 """Reading tool calls, and joining turns, under the stock templates."""
 
 import random
+import time
 
 import pytest
 
@@ -66,6 +67,72 @@ def test_a_call_that_breaks_off_is_told_to_the_model_and_counted(family):
     assert "The tool call cannot be read" in tokeniser.decode(game.turns[1].prompt)
 
 
+def read(family, text, tool=weather):
+    return find_call_format(stock_tokeniser(family).template).split(text, schemas_of([tool]))
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3_coder", "llama3_1", "gptoss", "glm4moe", "mistral_medium_3_5"])
+def test_a_text_argument_keeps_its_spaces_its_line_breaks_and_any_closing_tag(family):
+    arguments = {**ARGUMENTS, "zip_code": "  a < b\n  </tool_call> to=functions.other [ARGS]\n"}
+    written = as_written(stock_tokeniser(family), calling(arguments))
+    for text in (written, written.replace("\\n", "\n")):  # models do write line breaks into JSON's strings
+        assert read(family, text)[1] == [("weather", arguments)]
+
+
+def test_tagged_arguments_get_the_types_of_their_schema():
+    def mixed(note: str | None, count: int | list[int], words: list[str], flag: bool) -> str:
+        """Take all kinds.
+
+        Args:
+            note: A.
+            count: B.
+            words: C.
+            flag: D.
+        """
+
+    written = {"note": "None", "count": "[1, 2]", "words": "['a', 'b']", "flag": "True"}
+    tags = "".join(f"<parameter={key}>\n{text}\n</parameter>" for key, text in written.items())
+    expected = {"note": None, "count": [1, 2], "words": ["a", "b"], "flag": True}
+    text = f"Well.\n<tool_call>\n<function=mixed>{tags}</function>"
+    assert read("qwen3_coder", text, mixed) == ("Well.\n", [("mixed", expected)])
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "said"),
+    [
+        ("qwen3_coder", "<function=a><parameter=b>1</parameter>", "a tag is not closed"),
+        ("qwen3_coder", "<function=a><function=a></function></function>", "a tag is not closed"),
+        ("qwen3_coder", "<function=a><parameter=b>1<parameter=c>2</parameter></function>", "a tag is not closed"),
+        ("qwen3_coder", "<tool_call>weather()</tool_call>", "it has no <function="),
+        ("glm4moe", "<tool_call><arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", "it names no tool"),
+        ("qwen2_5", '<tool_call>{"arguments": {}}</tool_call>', "it needs a name"),
+        ("qwen2_5", '<tool_call>{"name": "a", "arguments": {"b": "\\ud800"}}</tool_call>', "not valid JSON"),
+        ("qwen2_5", f'<tool_call>{{"name": "a", "arguments": {{"b": {"[" * 600}{"]" * 600}}}}}', "nested more than"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_the_model_is_told_what_is_wrong_with_a_call(family, text, said):
+    with pytest.raises(CallError, match=said):
+        read(family, text)
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "piece"),
+    [
+        ("qwen3_coder", "<function=a><parameter=b>", "\n"),
+        ("qwen3_coder", "<function=a>", "<parameter=b>"),
+        ("glm4moe", "<tool_call>a", "<arg_key>b</arg_key><arg_value>"),
+        ("qwen2_5", '<tool_call>{"name": "', '\\"'),
+        ("llama3_1", '{"name": ', " "),
+    ],
+)
+def test_a_model_that_repeats_itself_within_a_call_costs_little_time(family, start, piece):
+    form, begun = find_call_format(stock_tokeniser(family).template), time.process_time()
+    with pytest.raises(CallError):
+        form.split(start + piece * (200_000 // len(piece)), [])
+    assert time.process_time() - begun < 2
+
+
 def test_the_tokenizers_own_parser_comes_first():
     made = tokenizer()
     made.response_template = {
@@ -106,12 +173,12 @@ def test_other_json_is_an_answer_where_calls_are_bare():
 def test_mangled_calls_parse_or_give_a_call_error(family):
     tokeniser, rng = stock_tokeniser(family), random.Random(0)
     form, whole = find_call_format(tokeniser.template), as_written(tokeniser, calling(ARGUMENTS))
-    errors = 0
+    tools, errors = schemas_of([weather]), 0
     for _ in range(300):
         start = rng.randrange(len(whole))
         inserted = rng.choice(["", "[" * 5000, "null", '"\\ud800"', "9" * 5000, whole, "}"])
         try:
-            _, calls = form.split(whole[:start] + inserted + whole[start + rng.randrange(9) :], schemas_of([weather]))
+            _, calls = form.split(whole[:start] + inserted + whole[start + rng.randrange(9) :], tools)
         except CallError:
             errors += 1
         else:

@@ -1,14 +1,16 @@
 """Every chat template that TRL ships, against its own rendering."""
 
 import json
+from functools import lru_cache
 
 import pytest
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.chat import omissions
 from litpolicy.lm.tokenising import Example
+from support import templates
 from support.models import chat
-from support.templates import ALL, STOCK, source, stock_tokeniser
+from support.templates import ALL, STOCK, source
 
 THOUGHT = "Six sevens make 42."
 ON = {"enable_thinking": True, "thinking": True}
@@ -18,6 +20,13 @@ CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "water", "ar
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "content": "wet", "tool_call_id": "abcdefghi", "name": "water"}
 PARTS_ONLY = ("idefics", "llava_next", "smolvlm")
+stock_tokeniser = lru_cache(4)(templates.stock_tokeniser)
+
+
+@pytest.fixture(scope="module", params=ALL)
+def name(request):
+    """Each template in turn. Its tests run together, so that it is compiled and probed once."""
+    return request.param
 
 
 def rendered(name, messages, **options):
@@ -49,7 +58,6 @@ def follows_the_template(prompt, text, whole):
     return not whole.startswith(prompt) or whole.startswith(prompt + text) or (prompt + text).startswith(whole)
 
 
-@pytest.mark.parametrize("name", ALL)
 def test_a_plain_chat_is_trained_after_the_generation_prompt(name):
     messages = chat("Hello.", "Hi.", "6 times 7?", "42", system=None)
     prompt, text, remarks = trained(name, messages)
@@ -59,7 +67,6 @@ def test_a_plain_chat_is_trained_after_the_generation_prompt(name):
     assert not remarks
 
 
-@pytest.mark.parametrize("name", ALL)
 def test_reasoning_is_trained_and_parted_again_or_else_counted(name):
     messages = [*chat("6 times 7?"), {"role": "assistant", "content": "42", "reasoning_content": THOUGHT}]
     prompt, text, remarks = trained(name, messages, **ON)
@@ -76,14 +83,12 @@ def test_reasoning_is_trained_and_parted_again_or_else_counted(name):
     assert parts(name, prompt, cut_off) == ("Six sevens", "")
 
 
-@pytest.mark.parametrize("name", ALL)
 def test_a_think_block_in_the_text_is_trained_once(name):
     prompt, text, _ = trained(name, chat("6 times 7?", f"<think>\n{THOUGHT}\n</think>\n\n42"), **ON)
     assert parts(name, prompt, text) == (THOUGHT, "42")
     assert (prompt.partition("6 times 7?")[2] + text).count("</think>") == 1
 
 
-@pytest.mark.parametrize("name", ALL)
 def test_a_tool_call_is_trained_where_the_template_shows_calls(name):
     reader = stock_tokeniser(name)
     messages = [*chat("Water it."), CALLING, RESULT, {"role": "assistant", "content": "Done."}]
@@ -108,7 +113,7 @@ def test_a_tool_call_is_trained_where_the_template_shows_calls(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "variables", "opened", "written"),
+    ("family", "variables", "opened", "written"),
     [
         ("qwen3", {"enable_thinking": False}, "assistant\n<think>\n\n</think>\n\n", "42<|im_end|>"),
         ("qwen3", {}, "assistant\n", "<think>\n\n</think>\n\n42<|im_end|>"),
@@ -119,8 +124,8 @@ def test_a_tool_call_is_trained_where_the_template_shows_calls(name):
         ("olmo3_think", {}, "<think>", "\n</think>\n\n42<|endoftext|>"),
     ],
 )
-def test_the_exact_text_of_some_families(name, variables, opened, written):
-    prompt, text, _ = trained(name, chat("6 times 7?", "42"), **variables)
+def test_the_exact_text_of_some_families(family, variables, opened, written):
+    prompt, text, _ = trained(family, chat("6 times 7?", "42"), **variables)
     assert prompt.endswith(opened)
     assert text == written
 
@@ -136,9 +141,9 @@ def test_the_last_step_keeps_its_channel_though_the_template_then_drops_earlier_
     )
 
 
-@pytest.mark.parametrize("name", [name for name in STOCK if "enable_thinking" in source(name)])
-def test_reasoning_is_never_trained_after_a_prompt_that_has_closed_it(name):
+@pytest.mark.parametrize("family", [family for family in STOCK if "enable_thinking" in source(family)])
+def test_reasoning_is_never_trained_after_a_prompt_that_has_closed_it(family):
     messages = [*chat("6 times 7?"), {"role": "assistant", "content": "42", "reasoning_content": THOUGHT}]
-    prompt, text, remarks = trained(name, messages, enable_thinking=False)
+    prompt, text, remarks = trained(family, messages, enable_thinking=False)
     is_closed = prompt.rstrip().endswith(("</think>", "<channel|>"))
     assert (THOUGHT not in text) == is_closed == any("enable_thinking" in remark.remedy for remark in remarks)
