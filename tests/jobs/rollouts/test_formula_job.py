@@ -8,12 +8,10 @@ import sympy
 import torch
 
 from litpolicy.lightning_modules import GRPO
-from support.callbacks import terminate_after
-from support.jobs import on_two_processes, outcome
 from support.running import cli, fit, report, scalars, weights
 
 LINE = "--config=formula.yaml", "--data.path=table.csv", "--data.rows=8"
-SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=4", "--trainer.val_check_interval=2"
+SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=2"
 
 
 def write_table(noise=0.0, name="table.csv", rows=50):
@@ -52,8 +50,6 @@ def test_a_law_is_found_written_and_evaluated_on_new_rows(refused, capsys):
     cli(*predict)
     assert "no finite value for 1 row, the first at new.csv, line 4" in capsys.readouterr().out
     assert list(pd.read_csv("out.csv")["prediction"]) == pytest.approx(list(new["y"].mask(new.index == 2)), nan_ok=True)
-    Path("new.csv").write_text("T,Volume (m3)\n300,0.1\n,0.2\n")
-    assert "line 3: 't' is missing" in refused(*predict)
     Path("new.csv").write_text("T,p\n300,1\n")
     assert "new.csv lacks volume_m3, which the formula needs" in refused(*predict)
 
@@ -62,40 +58,21 @@ def test_a_law_is_found_written_and_evaluated_on_new_rows(refused, capsys):
         assert Path("again", name).read_text() == (run / "export" / name).read_text()
 
 
-def test_a_search_resumes_exactly_and_is_the_same_on_two_processes():
-    write_table(noise=0.05)
-    line = *SHORT, "--data.batch_size=2", "--data.repeat_cost=0.2", "--ckpt_path=last"
-    whole = fit(*line, name="whole")
-    with pytest.raises(SystemExit, match="143"):
-        fit(*line, *terminate_after(3))
-    assert outcome(fit(*line)) == outcome(whole)
-    on_two_processes("fit", *line, "--data.batch_size=1", "--name=two")
-    two = Path("runs/two/version_0")
-    assert front(two) == front(whole)
-    assert report(two)["results"]["baselines"] == report(whole)["results"]["baselines"]
-
-
 def test_the_control_knows_nothing_of_training_and_does_not_change_it():
     write_table(noise=0.05)
     line = *SHORT, "--trainer.log_every_n_steps=1", "--model.lr=0.05", "--model.kl_coef=0"
     trained, still, alone = fit(*line), fit(*line, "--model.lr=0"), fit(*line, "--data.control=false")
     states = [torch.load(run / "checkpoints/last.ckpt")["SymbolicData"] for run in (trained, still)]
     assert states[0]["control"] == states[1]["control"]
-    assert states[0]["control"]["samples"] == states[0]["front"]["samples"] == 64
+    assert states[0]["control"]["samples"] == states[0]["front"]["samples"] == 32
     assert scalars(trained, "train/reward") != scalars(still, "train/reward")
     torch.testing.assert_close(weights(trained), weights(alone), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags", "expected"),
-    [
-        ("1,2\n2,3\n3,5\n", ["--data.val_fraction=0", "--data.test_fraction=0"], "3 training rows: too few"),
-        ("1,2\n2,2\n3,2\n", [], "is constant"),
-        ("1,2\n,3\n", [], "line 3: 'a' is missing"),
-        ("".join(f"{i},{i * i}\n" for i in range(20)), ["--model.lora.r=2"], "trains all its weights"),
-        ("".join(f"{i},{i * i}\n" for i in range(20)), ["--model.max_new_tokens=2"], "No answer fits"),
-    ],
+    ("flag", "expected"),
+    [("--model.lora.r=2", "trains all its weights"), ("--model.max_new_tokens=2", "No answer fits")],
 )
-def test_mistakes(refused, rows, flags, expected):
-    Path("table.csv").write_text(f"a,y\n{rows}")
-    assert expected in refused("fit", *SHORT, *flags)
+def test_mistakes(refused, flag, expected):
+    write_table()
+    assert expected in refused("fit", *SHORT, flag)

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from litpolicy.datamodules import SymbolicData
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.tasks.symbolic.problems import PointSource
+from litpolicy.tasks.symbolic.task import FormulaSearch, FormulaSettings, FormulaTask
 from support.models import save_model
 from support.running import cli
 
@@ -23,11 +25,11 @@ def summary(frame, label, statistic="sum"):
 
 def read(frame, **settings):
     frame.to_csv("table.csv", index=False)
-    return SymbolicData("table.csv", **settings)
+    return PointSource("table.csv", **settings).read()
 
 
-def targets(data):
-    return {split: part.target.tolist() for split, part in data.task.problem.points.items()}
+def targets(problem):
+    return {split: part.target.tolist() for split, part in problem.points.items()}
 
 
 LAYOUTS = {
@@ -52,9 +54,9 @@ def test_totals_are_left_out_and_counted(layout):
         frame = points(np.random.default_rng(seed))
         clean = targets(read(frame))
         whole = pd.concat(LAYOUTS[layout](frame))
-        data = read(whole)
-        assert targets(data) == clean
-        account = data.account()
+        problem = read(whole)
+        assert targets(problem) == clean
+        account = problem.account
         assert (account.read, account.used, account.dropped[0].count) == (len(whole), 30, len(whole) - 30)
 
 
@@ -68,16 +70,14 @@ def test_points_that_only_resemble_totals_stay():
         pd.DataFrame({"x": doubling, "y": 3 * doubling}),
         pd.DataFrame({"x": balanced, "y": balanced**3}),
     ):
-        assert read(table).account().used == len(table)
-    assert read(pd.concat([frame, summary(frame, "Total")]), keep_totals=True).account().used == 31
+        assert read(table).account.used == len(table)
+    assert read(pd.concat([frame, summary(frame, "Total")]), keep_totals=True).account.used == 31
 
 
 def test_a_bad_cell_below_a_subtotal_is_named_by_its_own_line():
     frame = points(np.random.default_rng(0))
     with pytest.raises(ValueError, match=r"table\.csv, line 32: 'y' is missing"):
-        read(
-            pd.concat([frame[:9], summary(frame[:9], "Subtotal"), frame[9:].replace({frame["y"][29]: None})])
-        ).account()
+        read(pd.concat([frame[:9], summary(frame[:9], "Subtotal"), frame[9:].replace({frame["y"][29]: None})]))
 
 
 @pytest.mark.parametrize("config", ["formula.yaml", "ppo.yaml"])
@@ -90,12 +90,34 @@ def test_a_search_can_be_previewed(config, capsys):
     assert all(text in output for text in ("y from x_1 = side", "31 rows read, 30 used", "Row 2", "merit gives it"))
 
 
+def searched(file, *texts):
+    search = FormulaSearch(FormulaTask(PointSource(file), FormulaSettings(search=True)))
+    if texts:
+        search.observe("train", [Answer(text, text, True) for text in texts])
+    return search
+
+
+def test_a_stored_formula_is_evaluated_on_rows_without_a_target():
+    points(np.random.default_rng(0)).to_csv("table.csv", index=False)
+    state = searched("table.csv", 'x_1*x_1"').state_dict()
+
+    def predictions(text, state=state):
+        Path("new.csv").write_text(text)
+        search = searched("new.csv")
+        search.load_state_dict(state)
+        return search.predictions()
+
+    assert list(predictions("note,Side\na,1\nb,10\n")["prediction"]) == pytest.approx([3, 300], rel=1e-3)
+    with pytest.raises(ValueError, match="line 3: 'side' is missing"):
+        predictions("note,side\na,1\nb,\n")
+    with pytest.raises(ValueError, match="no formula to evaluate"):
+        predictions("side\n1\n", {})
+
+
 def test_the_exported_formulas_hold_no_point_and_no_path():
     frame = points(np.random.default_rng(0))
     frame.to_csv("private.csv", index=False)
-    data = SymbolicData(str(Path("private.csv").resolve()), search=True)
-    data.search.observe("train", [type("Answer", (), {"final_answer": 'x_1*x_1"'})])
-    data.search.export(Path())
+    searched(str(Path("private.csv").resolve()), 'x_1*x_1"').export(Path())
     text = Path("expressions.json").read_text()
     assert json.loads(text)["expressions"][0]["test_r2"] > 0.999
     assert not any(str(cell) in text for cell in ("private", Path.cwd(), *frame["y"], *frame["sample"]))

@@ -21,14 +21,14 @@ EVERYTHING = Language(("x_1", "x_2"), (*BINARY, *FUNCTIONS), constants=False)
 PYTHON = {"abs": abs, **{name: getattr(math, name) for name in FUNCTIONS if name != "abs"}}
 
 
-def reward(answer, split="train", **settings):
-    return SymbolicData(**settings).search.r2([answer], [split])[0]
+def reward(answer, split="train", nguyen=1, **settings):
+    return FormulaTask(PointSource(nguyen=nguyen), FormulaSettings(**settings)).scorer.reward(answer, split)
 
 
 def test_the_prompt_and_the_reward():
     data = SymbolicData(operators=["+", "sin"])
     assert data.prompt_format().prompt == '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'
-    assert SymbolicData(system_prompt="Fit.", rows=1).examples("train", [0])[0].prompt.startswith('Fit.\n\n{"vars"')
+    assert SymbolicData(system_prompt="Fit.").prompt_format().prompt.startswith('Fit.\n\n{"vars"')
     assert reward(' x_1**3+x_1*x_1 + x_1"} and more') == pytest.approx(1 - 9 * 0.001)
     points = data.task.problem.points["val"]
     x, y = points.inputs["x_1"], points.target
@@ -155,11 +155,14 @@ def test_a_search_runs_alone_and_its_state_replaces_what_it_has_found(search):
     assert not found.is_solved()
 
 
-@pytest.mark.parametrize("settings", [{}, {"nguyen": 9, "constants": True}, {"operators": ["+", "sin"]}])
-def test_the_warm_starts_expressions_are_valid_and_varied(settings):
-    data = SymbolicData(rows=60, **settings)
-    texts = [example.completion for example in data.examples("train", list(range(60)))]
-    assert all(text.endswith('"}') and parse(text[:-2], data.task.language) for text in texts)
+@pytest.mark.parametrize(("nguyen", "settings"), [(1, {}), (9, {"constants": True}), (1, {"operators": ("+", "sin")})])
+def test_the_warm_starts_expressions_are_valid_and_varied(nguyen, settings):
+    task = FormulaTask(PointSource(nguyen=nguyen), FormulaSettings(rows=60, system_prompt="Fit.", **settings))
+    examples = [task.convert(row).example for _, row, split in task.raw_rows().rows() if split == "train"]
+    assert {example.prompt for example in examples} == {task.prompt_format().prompt}
+    texts = [example.completion for example in examples]
+    assert len(texts) == 60
+    assert all(text.endswith('"}') and parse(text[:-2], task.language) for text in texts)
     assert len(set(texts)) > 20
 
 
@@ -198,6 +201,7 @@ def test_the_account_tells_of_the_points_and_not_of_the_generated_rows():
         ("1,inf\n2,3\n", {}, "line 2: 'y' is 'inf'"),
         ("1,2\n2,2\n3,2\n", {}, "is constant, so there is nothing"),
         ("1,2\n2,3\n3,4\n4,5\n", {}, "constant in the 1 val rows"),
+        ("1,2\n2,3\n3,5\n", {"search": True, "val_fraction": 0, "test_fraction": 0}, "3 training rows: too few"),
         ("1,2\n", {"target": "z"}, "lacks z, which data.target names. It has: a, y"),
         ("1,2\n", {"inputs": ["b"]}, "lacks b, which data.inputs names"),
         ("1,2\n", {"inputs": ["y"]}, "not the target"),

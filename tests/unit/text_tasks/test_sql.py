@@ -14,10 +14,17 @@ from litpolicy.tasks.sql.ties import orders_its_result
 GOLD = "SELECT name, price FROM products WHERE price > 150"
 
 
+@pytest.fixture(scope="module")
+def shop_bytes():
+    shop.write_shop(file := Path("shop.sqlite"))
+    return file.read_bytes()
+
+
 @pytest.fixture
-def database():
+def database(shop_bytes):
     Path("data #1").mkdir()
-    shop.write_shop(file := Path("data #1/shop?.sqlite"))
+    file = Path("data #1/shop?.sqlite")
+    file.write_bytes(shop_bytes)
     return file
 
 
@@ -126,14 +133,19 @@ ENDLESS = "WITH RECURSIVE r(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM r)"
     ],
     ids=lambda sql: ascii(sql[-40:]),
 )
-def test_harmful_sql_scores_zero_within_the_limit_and_changes_nothing(database, grade, sql):
+def test_harmful_sql_fails_within_the_limit_and_changes_nothing(database, grade, sql):
     before, start = database.read_bytes(), time.monotonic()
     with pytest.raises(QueryError):
         run(database, sql, 0.2)
     assert time.monotonic() - start < 10
-    assert (grade(sql), grade(GOLD)) == (0, 1)
+    assert grade(GOLD) == 1
     assert database.read_bytes() == before
     assert [file for file in Path().rglob("*") if file.is_file()] == [database]
+
+
+@pytest.mark.parametrize("sql", ["DELETE FROM products", f"{ENDLESS} SELECT COUNT(*) FROM r"])
+def test_a_refused_or_endless_query_scores_zero(database, sql):
+    assert Grader(0.1).grade(sql, GOLD, str(database)) == 0
 
 
 def test_a_database_in_wal_mode_is_read_whole_and_gets_no_new_files(database):

@@ -9,6 +9,8 @@ from lightning.pytorch import seed_everything
 
 from litpolicy.datamodules import SQLData
 from litpolicy.errors import UsageError
+from litpolicy.lm.sampling.requests import Answer
+from litpolicy.tasks.sql.task import SQLAgentTask, SQLSettings, SQLTask
 from support.models import write_rows
 
 ALL_TRAIN = {"val_fraction": 0, "test_fraction": 0}
@@ -58,6 +60,25 @@ def test_spiders_and_birds_rows_are_graded_against_their_own_question_and_databa
     assert own_rewards(data, examples, ["SELECT 3 FROM a", "SELECT 1 FROM a"]) == [0, 0]
     full = SQLData("rows.jsonl", database="dbs", schema_style="full", system_prompt="", **ALL_TRAIN)
     assert rows(full)[0].prompt[0]["content"].startswith("SCHEMA:\nCREATE TABLE a (id);\n")
+
+
+@pytest.mark.parametrize(("kind", "right"), [(SQLTask, "SELECT id + 0 FROM a"), (SQLAgentTask, "1")])
+def test_a_task_scores_alone_under_the_task_names_of_its_held_out_rows(kind, right):
+    task = kind(SQLSettings(database("x.db")))
+
+    def example(name):
+        converted = task.convert({"question": "Q", "query": "SELECT id FROM a", "task_name": "", "difficulty": name})
+        assert set(converted.read) == {"question", "query", "difficulty"}
+        assert "database" not in converted.example.columns
+        return task.with_database(converted.example)
+
+    def scores(text, held_out):
+        return task.scorer(lambda split: held_out)(easy, Answer(text, text, True))
+
+    easy = example("easy")
+    assert scores(right, [easy]) == {task.metric: 1, f"{task.metric}/easy": 1}
+    assert scores("2", [example("hard")]) == {task.metric: 0}
+    assert scores(right, [easy, *(example(f"name {number}") for number in range(20))]) == {task.metric: 1}
 
 
 def test_gold_queries_that_fail_are_dropped_and_counted():

@@ -10,6 +10,7 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.tasks.trader.format import answer_text, parse_answer
 from litpolicy.tasks.trader.generator import trajectories
+from litpolicy.tasks.trader.task import METRICS, TraderTask
 from support.models import tokenizer, write_rows
 
 ACTION = {"direction": 2, "size": 0.25, "sl": 0.00123, "tp": 0.04}
@@ -85,14 +86,18 @@ def test_whole_episodes_are_held_out(named):
 
 
 def test_scores_and_rewards():
-    data = load([step(), step(), step(action={**ACTION, "direction": 1})])
-    example = next(example for example in everything(data) if example.columns["direction"] == 1)
+    task = TraderTask()
+    rows = [step(action={**ACTION, "direction": direction}, episode=0) for direction in (2, 2, 1)]
+    *others, example = [task.convert(row).example for row in rows]
+    score = task.scorer({"train": [*others, example], "test": [example], "val": []}.get)
     right, wrong = example.completion[0]["content"], answer_text(None, ACTION)
-    assert list(data.score(example, Answer(right, right, stopped=True)).values()) == [1, 1, 1, 1, 0]
-    assert list(data.score(example, Answer(wrong, wrong, stopped=False)).values()) == [1, 0, 0, 0, 0]
-    assert list(data.score(example, Answer(right[:-3], right[:-3], stopped=True)).values()) == [0, 1, 0, 0, 0]
+    assert list(score(example, Answer(right, right, stopped=True)).values()) == [1, 1, 1, 1, 0]
+    assert list(score(example, Answer(wrong, wrong, stopped=False)).values()) == [1, 0, 0, 0, 0]
+    assert list(score(example, Answer(right[:-3], right[:-3], stopped=True)).values()) == [0, 1, 0, 0, 0]
+    untrained = task.scorer({"train": [], "test": [example], "val": others}.get)
+    assert untrained(example, Answer(right, right, stopped=True)) == dict.fromkeys(METRICS, 1)
     completions = [example.completion, wrong, "buy"]
-    assert [reward(completions=completions, direction=[1] * 3, prompts=None) for reward in data.rewards()] == [
+    assert [reward(completions=completions, direction=[1] * 3, prompts=None) for reward in task.rewards()] == [
         [1, 1, 0],
         [1, 0, 0],
     ]
