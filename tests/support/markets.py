@@ -2,10 +2,13 @@
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.holiday import USFederalHolidayCalendar
 
 from litpolicy.datamodules import MarketData
 
 START = 1_735_689_600  # 2025-01-01
+HOLIDAYS = USFederalHolidayCalendar().holidays("2020", "2026")
+NEW_YORK = "America/New_York"
 
 
 def table(markets=400, rows_each=1, seed=0):
@@ -43,6 +46,18 @@ def bars_at(times, seed=0):
     return frame.assign(close=prices[1:], volume=10 * rng.integers(50, 90_000, len(times)))
 
 
+def sessions(hours, step, zone=NEW_YORK, start="2023-01-02", end="2023-12-31", holidays=HOLIDAYS):
+    """The times of the bars of a market that is open on weekdays, in these ranges of its local time."""
+    days = pd.bdate_range(start, end).difference(holidays)
+    clock = [pd.timedelta_range(f"{a}:00", f"{b}:00", freq=step, closed="left").to_numpy() for a, b in hours]
+    local = days.to_numpy()[:, None] + np.concatenate(clock)
+    return pd.DatetimeIndex(local.ravel()).tz_localize(zone)
+
+
+def stock(step="1h", **period):
+    return sessions([("09:30", "16:30" if step == "1h" else "16:00")], step, **period)
+
+
 def load(frame, **settings):
     """`frame` is a table, or the path of one."""
     if isinstance(frame, pd.DataFrame):
@@ -51,6 +66,12 @@ def load(frame, **settings):
     data = MarketData(str(frame), **{"history_length": 3, "val_fraction": 0.15, **settings})
     data.setup("fit")
     return data
+
+
+def prepare(frame, **settings):
+    """Only read, check and split a table. That is much quicker than `load`, which parses text and simulates a log."""
+    frame.to_parquet("market.parquet")
+    return MarketData("market.parquet", **{"history_length": 3, "val_fraction": 0.15, **settings}).splits.prepared
 
 
 def overlapping(length, count=2000, seed=0):

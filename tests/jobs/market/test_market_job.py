@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,18 @@ from support.markets import table
 from support.running import SMALL_IQL, cli, events, fit, report, scalars, weights
 
 
-@pytest.fixture
-def run():
+@pytest.fixture(scope="module")
+def trained():
     table(900).to_csv("market.csv", index=False)
-    return fit(
-        *SMALL_IQL, "--data.path=market.csv", "--data.known_at_decision=[signal]", "--trainer.log_every_n_steps=4"
-    )
+    fit(*SMALL_IQL, "--data.path=market.csv", "--data.known_at_decision=[signal]", "--trainer.log_every_n_steps=4")
+    return Path.cwd()
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """A copy of one trained run, which a test may change."""
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    return Path("runs/run/version_0")
 
 
 def test_the_run_folder_holds_what_is_promised(run):
@@ -140,7 +147,7 @@ def test_files_from_a_later_release_are_refused(run, refused):
 
 def test_a_column_name_stays_text_in_the_model_card():
     table().to_csv("<img src=x>`.csv", index=False)
-    card = (fit(*SMALL_IQL, "--data.path=<img src=x>`.csv") / "export/README.md").read_text()
+    card = (fit(*SMALL_IQL, "--data.path=<img src=x>`.csv", "--trainer.max_steps=1") / "export/README.md").read_text()
     assert "`` <img src=x>`.csv ``" in card
     assert yaml.safe_load(card.split("---")[1]) == {"tags": ["litpolicy", "iql"]}
 

@@ -13,7 +13,7 @@ from litpolicy.callbacks import EarlyStopping
 from litpolicy.datamodules import MarketData, TransitionData, market_observation
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL, load_policy
-from support.markets import bars, load, table, with_signal
+from support.markets import bars, with_signal
 from support.running import QUIET, SMALL_EDGE, SMALL_IQL, cli, fit, report
 
 LINE = (*SMALL_EDGE, "--data.path=bars.csv", "--trainer.max_steps=60")
@@ -37,25 +37,6 @@ def test_a_gain_that_is_too_large_for_an_unlisted_column_is_not_an_edge(capsys):
     assert not trades(run / "export")
     cli("test", f"--config={run}/config.yaml", "--data.trusted_columns=[signal]")
     assert "Verdict: edge" in capsys.readouterr().out
-
-
-def test_two_columns_that_leak_only_together_are_named():
-    frame = with_signal(bars(3000), 1.0)
-    mask = np.random.default_rng(0).choice([-1, 1], len(frame))
-    data = load(frame.assign(signal=frame["signal"] * mask, mask=mask))
-    first, second = (data.spaces().observations.index(f"{name}:value[-1]") for name in ("signal", "mask"))
-    findings = data.evaluate("test", lambda x: np.where(x[..., first] == x[..., second], 1, 4), {}).findings
-    assert (findings["verdict"], set(findings["suspects"])) == ("check for leaks", {"signal", "mask"})
-
-
-def test_the_move_so_far_is_no_edge_over_an_assumed_ask():
-    steps = np.random.default_rng(0).normal(size=(1000, 4))
-    frame = table(1000, 4)[["time", "market_id"]]
-    frame = frame.assign(outcome=np.repeat(steps.sum(1) > 0, 4), lead=(steps.cumsum(1) - steps).ravel())
-    data = load(frame, known_at_decision=["lead"])
-    place = data.spaces().observations.index("lead:value[0]")
-    findings = data.evaluate("test", lambda x: np.where(x[..., place] > 0, 1, 4), {}).findings
-    assert (findings["verdict"], list(findings["suspects"])) == ("check for leaks", ["lead"])
 
 
 def test_a_listed_signal_is_an_edge_whose_headline_states_the_assumed_ask(capsys):

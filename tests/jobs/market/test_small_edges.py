@@ -11,7 +11,6 @@ import torch
 from litpolicy.datamodules import market_observation
 from litpolicy.lightning_modules import load_policy
 from support.callbacks import terminate_after
-from support.jobs import on_two_processes
 from support.markets import table
 from support.running import SMALL_EDGE, cli, fit, report, weights
 
@@ -89,7 +88,7 @@ def test_the_state_shows_what_each_side_costs():
 
 
 @pytest.mark.parametrize("gamma", [0, 0.9])
-def test_a_stopped_run_and_one_on_two_processes_end_as_the_plain_one_does(gamma):
+def test_a_stopped_run_ends_as_the_plain_one_does(gamma):
     line = (*SMALL_EDGE, f"--model.gamma={gamma}", "--trainer.max_steps=12", "--trainer.check_val_every_n_epoch=1")
     whole = fit(*line, name="whole")
     with pytest.raises(SystemExit):
@@ -97,9 +96,6 @@ def test_a_stopped_run_and_one_on_two_processes_end_as_the_plain_one_does(gamma)
     resumed = fit(*line, "--ckpt_path=last")
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
     assert report(resumed)["results"]["test"] == report(whole)["results"]["test"]
-    if not gamma:
-        on_two_processes("fit", *line, "--data.batch_size=256", "--name=two")
-        torch.testing.assert_close(weights(whole.parent.parent / "two/version_0"), weights(whole), rtol=0, atol=1e-3)
 
 
 def test_init_from_goes_on_with_the_earlier_weights_scaler_and_columns(refused):

@@ -190,8 +190,8 @@ def test_copied_rows_are_counted():
 
 
 def test_the_real_tables(real_data):
-    markets = load(real_data / "polymarket_btc_5m", history_length=30)
-    assert (markets.describe()["rows"], markets.describe()["known_at_decision"]) == (20_928, [])
+    markets = MarketData(str(real_data / "polymarket_btc_5m")).splits.prepared
+    assert (len(markets.market), markets.schema.layout.known) == (20_928, {})
     honest = ["timestamp", "date", "hour_utc", "minute", "btc_open"]
     known = load(real_data / "polymarket_btc_5m", known_at_decision=honest).describe()["known_at_decision"]
     assert known == ["btc_open", "hour_utc", "minute"]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from litpolicy.errors import UsageError
-from support.markets import bars, load, overlapping, table, with_signal
+from support.markets import bars, load, overlapping, prepare, table, with_signal
 
 
 def first_shown(data):
@@ -124,8 +124,8 @@ def test_a_column_that_was_computed_from_later_rows_is_refused_by_name(name):
     frame = bars(6000)
     frame[name] = LEAKS[name](frame)
     with pytest.raises(UsageError, match=rf"'{name}' seems to be computed from later rows.*data\.trusted_columns"):
-        load(frame)
-    assert name in load(frame, trusted_columns=[name]).describe()["known_once_resolved"]
+        prepare(frame)
+    assert name in prepare(frame, trusted_columns=[name]).schema.layout.past
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -139,5 +139,24 @@ def test_indicators_and_real_signals_are_not_taken_for_leaks(seed):
         last_hour=hourly(frame, "close", "last").shift(12),
         hour=frame["date"].dt.hour,
     )
-    data = load(frame, known_at_decision=["listed", "open", "hour"])
-    assert not [warning for warning in data.warnings if "later rows" in warning]
+    warnings = prepare(frame, known_at_decision=["listed", "open", "hour"]).settings.file_options.warnings
+    assert not [warning for warning in warnings if "later rows" in warning]
+
+
+def test_two_columns_that_leak_only_together_are_named():
+    frame = with_signal(bars(3000), 1.0)
+    mask = np.random.default_rng(0).choice([-1, 1], len(frame))
+    data = load(frame.assign(signal=frame["signal"] * mask, mask=mask))
+    first, second = (data.spaces().observations.index(f"{name}:value[-1]") for name in ("signal", "mask"))
+    findings = data.evaluate("test", lambda x: np.where(x[..., first] == x[..., second], 1, 4), {}).findings
+    assert (findings["verdict"], set(findings["suspects"])) == ("check for leaks", {"signal", "mask"})
+
+
+def test_the_move_so_far_is_no_edge_over_an_assumed_ask():
+    steps = np.random.default_rng(0).normal(size=(1000, 4))
+    frame = table(1000, 4)[["time", "market_id"]]
+    frame = frame.assign(outcome=np.repeat(steps.sum(1) > 0, 4), lead=(steps.cumsum(1) - steps).ravel())
+    data = load(frame, known_at_decision=["lead"])
+    place = data.spaces().observations.index("lead:value[0]")
+    findings = data.evaluate("test", lambda x: np.where(x[..., place] > 0, 1, 4), {}).findings
+    assert (findings["verdict"], list(findings["suspects"])) == ("check for leaks", ["lead"])

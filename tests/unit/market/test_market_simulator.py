@@ -2,13 +2,14 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from litpolicy.tasks.market.log import behaviour
 from litpolicy.tasks.market.market import Market
-from litpolicy.tasks.market.scoring.logistic import LASSO, RIDGE, fit_logistic
 from litpolicy.tasks.market.scoring.trades import backtest
+from litpolicy.tasks.market.series.backtest import Backtest
 from litpolicy.tasks.market.series.verdict import bootstrap_interval, required_t, t_statistic, verdict
 from litpolicy.tasks.market.simulator import Rules, every_action, simulate, situations
 
@@ -72,6 +73,14 @@ def test_the_reward_is_net_of_fees_and_drawdown():
     assert rewards.tolist() == pytest.approx([win, -0.1 - 0.1, -0.1 - 0.09 - 0.5 * 0.04, 0])
 
 
+def test_an_account_that_is_restarted_is_fresh_at_the_next_row_only():
+    market = market_of([-1] * 4)
+    trace = simulate(market, RULES, range(4), np.ones(4, bool), lambda row, _: 2, restart_at=0.15)
+    assert trace.account[:, 0].tolist() == pytest.approx([0, 0.1, 0, 0.1])
+    assert trace.next_account[:, 0].tolist() == pytest.approx([0.1, 0.19, 0.1, 0.19])
+    assert trace.reward[2:].tolist() == trace.reward[:2].tolist()
+
+
 def test_an_open_stake_shows_nothing_of_its_outcome():
     won, lost = (run(market_of([outcome, 1], rows_each=4), [1] * 8).account for outcome in (1, -1))
     assert (won[:4] == lost[:4]).all()
@@ -127,15 +136,13 @@ def test_drift_and_flat_bars_are_no_edge_but_skill_is_one_even_beside_them(seed)
 
 def test_luck_seldom_passes_for_evidence_whichever_of_three_policies_is_shown():
     rng = np.random.default_rng(0)
-    free = replace(RULES, stakes=(0.001, 0.002), fee_rate=0.0)  # so that guessing loses nothing on average
+    trades = pd.DataFrame({"won": [True] * 150, "fee": 0.0})
 
-    def best_of_three():
-        market = market_of(rng.choice([-1, 1], 150))
-        guesses = rng.choice([1, 3], (3, 150)).tolist()
-        traders = [lambda row, _, actions=actions: actions[row] for actions in guesses]
-        return max(t_statistic(backtest(market, free, range(150), np.ones(150, bool), trader)) for trader in traders)
+    def guess():
+        returns = np.log1p(rng.choice([-0.001, 0.001], 150))  # without a fee, so that it loses nothing on average
+        return t_statistic(Backtest(np.arange(150), returns, returns, returns, trades, 1.0))
 
-    best = np.array([best_of_three() for _ in range(250)])
+    best = np.array([max(guess() for _ in range(3)) for _ in range(400)])
     assert np.mean(best > required_t(0.05, 3)) < 0.08 < np.mean(best > required_t(0.05, 1))
 
 
@@ -154,22 +161,6 @@ def test_every_actions_result_is_what_the_simulator_gives_for_taking_it(rows_eac
             other = run(market, [*logged[:row], action, *logged[row + 1 :]])
             assert rewards[row, action].item() == pytest.approx(other.reward[row], abs=1e-5)
             assert accounts[row, action].tolist() == pytest.approx(other.next_account[row].tolist(), abs=1e-5)
-
-
-def test_the_logistic_models_are_the_minima_of_their_penalised_losses():
-    torch.manual_seed(0)
-    design = torch.cat([torch.ones(3000, 1), torch.randn(3000, 11)], 1)
-    is_up = (torch.rand(3000) < (0.2 + 0.5 * design[:, 2] - 0.3 * design[:, 3]).sigmoid()).float()
-    weights = fit_logistic(design, is_up)
-    gradient = design.T @ ((design @ weights).sigmoid() - is_up[:, None]) / 3000
-    assert gradient[:2].abs().max() < 1e-4
-    for index, strength in enumerate(LASSO):
-        bound = strength * 0.5 / math.sqrt(3000)
-        own, slope = weights[2:, index], gradient[2:, index]
-        assert torch.where(own == 0, (slope.abs() - bound).clamp(min=0), slope + bound * own.sign()).abs().max() < 1e-4
-    for index, strength in enumerate(RIDGE, len(LASSO)):
-        assert (gradient[2:, index] + strength * weights[2:, index]).abs().max() < 1e-3
-    assert weights[2:, -1].tolist() == pytest.approx([0.5, -0.3] + [0] * 8, abs=0.12)
 
 
 def test_the_behaviour_policy_keeps_visiting_shallow_drawdowns_with_every_action():
