@@ -112,6 +112,12 @@ def loaded(path, **settings):
     return [step(*row) for row in zip(*data.fetch("train", torch.arange(data.size("train")))[:5], strict=True)]
 
 
+def assert_short(error):
+    """What the command line would print of an error fits in two lines."""
+    assert len(str(error).splitlines()) <= 2
+    assert len(str(error)) < 690
+
+
 OFFERS = np.array(["None", "call", "coupon"])
 
 

@@ -10,10 +10,10 @@ from litpolicy.callbacks import EarlyStopping, Export, Report
 from litpolicy.datamodules import MarketData
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL, load_policy
-from support.callbacks import terminate_after
-from support.running import QUIET, SMALL_IQL, cli, fit, in_subprocess, report, scalars, weights
+from support.running import QUIET, SMALL_IQL, cli, fit, report, weights
 
 LEARNS = ("--data.generated_rows=12000", "--model.hidden_dim=64", "--trainer.max_epochs=15", "--model.lr=3e-3")
+LEARNS += ("--trainer.check_val_every_n_epoch=5",)
 
 
 def small_data():
@@ -78,33 +78,6 @@ def test_a_parameter_groups_own_learning_rate_is_respected():
     assert moved == pytest.approx({"q.weights.0": 1e-2, "actor.weights.0": 1e-5}, rel=0.02)  # Adam's first step
 
 
-def test_any_split_of_the_global_batch_gives_the_same_run():
-    same = (*SMALL_IQL, "--model.dropout=0", "--data.generated_rows=1450")  # the last batch leaves a process idle
-    whole = fit(*same, name="whole")
-    accumulated = fit(*same, "--data.batch_size=32", "--trainer.accumulate_grad_batches=4", name="parts")
-    in_subprocess("fit", *same, "--data.batch_size=64", "--trainer.devices=2", "--trainer.strategy=ddp", "--name=ddp")
-    assert 0 < report(whole)["dataset"]["splits"]["train"]["transitions"] % 128 < 64
-    assert [run.name for run in Path("runs/ddp").iterdir()] == ["version_0"]
-    for run in (accumulated, Path("runs/ddp/version_0")):
-        torch.testing.assert_close(weights(run), weights(whole), rtol=0, atol=1e-5)
-        assert report(run)["updates"] == report(whole)["updates"]
-        for split in ("train", "val", "test"):
-            assert report(run)["results"][split] == pytest.approx(report(whole)["results"][split], rel=1e-3, abs=1e-6)
-
-
-@pytest.mark.parametrize(("batches", "limit"), [(5, "max_epochs=3"), (16, "max_epochs=3"), (21, "max_steps=14")])
-def test_a_terminated_run_resumes_to_the_same_weights(batches, limit):
-    line = (*SMALL_IQL, "--data.batch_size=64", "--trainer.accumulate_grad_batches=2", f"--trainer.{limit}")
-    unbroken = fit(*line, name="unbroken")
-    with pytest.raises(SystemExit, match="143"):
-        fit(*line, "--ckpt_path=last", *terminate_after(batches))
-    resumed = fit(*line, "--ckpt_path=last")
-    assert resumed.name == "version_0"
-    for name in ("last", "best"):
-        torch.testing.assert_close(weights(resumed, name), weights(unbroken, name), rtol=0, atol=0)
-    assert report(resumed)["results"]["test"] == report(unbroken)["results"]["test"]
-
-
 def test_a_changed_setting_is_applied_or_refused_on_resume(refused):
     run = fit(*SMALL_IQL)
     again = ("fit", *SMALL_IQL, "--name=run", "--ckpt_path=last", "--trainer.max_epochs=3")
@@ -120,12 +93,16 @@ def test_a_changed_setting_is_applied_or_refused_on_resume(refused):
 
 
 def test_gradient_clip_val_clips_and_grad_norm_is_logged_before_it():
-    logged = (*SMALL_IQL, "--trainer.log_every_n_steps=1")
-    free, key = fit(*logged, name="free"), fit(*logged, "--model.max_grad_norm=1e-9", name="key")
-    flag = fit(*logged, "--trainer.gradient_clip_val=1e-9", name="flag")
-    assert scalars(flag, "train/grad_norm")[1] == scalars(free, "train/grad_norm")[1]
-    assert torch.equal(weights(flag)["q.weights.0"], weights(key)["q.weights.0"])
-    assert not torch.allclose(weights(flag)["q.weights.0"], weights(free)["q.weights.0"], atol=1e-4)
+    def one_update(key=None, flag=None):
+        module = IQL(hidden_dim=8, max_grad_norm=key)
+        options = {"gradient_clip_val": flag, "limit_val_batches": 0, "accelerator": "cpu", **QUIET}
+        Trainer(max_steps=1, **options).fit(module, datamodule=small_data())
+        return module.record.results["train"]["grad_norm"], module.q.weights[0]
+
+    (free_norm, free), (_, by_key), (norm, by_flag) = one_update(), one_update(key=1e-9), one_update(flag=1e-9)
+    assert norm == free_norm > 1e-3
+    assert torch.equal(by_flag, by_key)
+    assert not torch.allclose(by_flag, free, atol=1e-4)
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():

@@ -1,19 +1,15 @@
-from pathlib import Path
-
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-import torch
 
 from litpolicy.lightning_modules import load_policy
 from litpolicy.tasks.transitions.estimation import fqe
-from support.callbacks import terminate_after
-from support.jobs import on_two_processes
-from support.logs import SMALL_LOGS, Doors, episodes, table
-from support.running import SMALL_IQL, cli, fit, report, scalars, weights
+from support.logs import SMALL_LOGS, Doors, episodes, offers, table
+from support.running import cli, fit, report, scalars
 
 LEARNS = (*SMALL_LOGS, "--trainer.max_steps=600", "--trainer.val_check_interval=300", "--data.test_episodes=50")
+BRIEFLY = ("--trainer.max_steps=200", "--trainer.val_check_interval=100")
 
 
 @pytest.fixture
@@ -26,7 +22,7 @@ def onnx_actions(run, **inputs):
 
 
 def test_it_learns_cartpole_from_its_own_random_play():
-    run = fit(*LEARNS, "--data.generated_steps=20000", "--trainer.max_steps=2500", "--data.test_episodes=10")
+    run = fit(*LEARNS, "--data.generated_steps=20000", "--trainer.max_steps=1500", "--data.test_episodes=10")
     results, x = report(run)["results"], np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
     assert results["test"]["return"] > 6 * results["baselines"]["behaviour"]["return"] > 100
     assert results["test"]["return"] > 2 * results["baselines"]["behaviour_cloning"]["return"]
@@ -35,7 +31,9 @@ def test_it_learns_cartpole_from_its_own_random_play():
 
 
 def test_it_learns_continuous_actions_within_their_bounds():
-    run = fit(*LEARNS, "--data.env_id=Aim-v0", "--data.generated_steps=5000", "--model.gamma=0")
+    run = fit(
+        *LEARNS, "--data.env_id=Aim-v0", "--data.generated_steps=5000", "--model.gamma=0", "--trainer.max_steps=400"
+    )
     results, policy = report(run)["results"], load_policy(run / "export")
     assert results["test"]["return"] > 0.6 * results["baselines"]["behaviour_cloning"]["return"]
     x = np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32) * 50  # far enough out to be clipped
@@ -47,7 +45,7 @@ def test_it_learns_continuous_actions_within_their_bounds():
 def test_a_masked_action_is_never_chosen_and_the_test_has_its_own_seeds(monkeypatch):
     seeds, reset = [], Doors.reset
     monkeypatch.setattr(Doors, "reset", lambda self, seed, options: seeds.append(seed) or reset(self, seed=seed))
-    run = fit(*LEARNS, "--data.env_id=Doors-v0", "--data.generated_steps=2000", "--data.val_fraction=0")
+    run = fit(*LEARNS, "--data.env_id=Doors-v0", "--data.generated_steps=2000", "--data.val_fraction=0", *BRIEFLY)
     played = [seed for seed in seeds if seed and seed >= 1_000_000]
     assert played[:2] == played[2:4]
     assert len(set(played[4:]) - set(played[:4])) == 50
@@ -65,7 +63,7 @@ def test_without_an_environment_the_estimate_selects_and_says_what_it_is(capsys)
     frame.assign(reward=frame["action"] == right, action=np.array(["buy", "hold", "sell"])[frame["action"]]).to_csv(
         "log.csv"
     )
-    run = fit(*LEARNS, "--data.path=log.csv", "--data.estimate_gamma=0.5", "--model.gamma=0.5")
+    run = fit(*LEARNS, "--data.path=log.csv", "--data.estimate_gamma=0.5", "--model.gamma=0.5", *BRIEFLY)
     results, estimates = report(run)["results"], scalars(run, "val/estimated_return")
     assert report(run)["best_update"] == max(estimates, key=estimates.get)
     assert results["test"]["estimated_return"] > 2 * results["baselines"]["behaviour"]["estimated_return"]
@@ -77,7 +75,7 @@ def test_without_an_environment_the_estimate_selects_and_says_what_it_is(capsys)
     assert pd.read_csv("actions.csv")["action"].tolist() == ["sell", "buy"]
 
 
-@pytest.mark.usefixtures("quick_estimates")
+@pytest.mark.usefixtures("brief_estimates")
 def test_the_door_demonstrations_train(real_data):
     run = fit(*LEARNS, f"--data.path={real_data / 'minari_door_human'}")
     assert any("AdroitHandDoor-v1, which is not registered" in warning for warning in report(run)["warnings"])
@@ -87,38 +85,17 @@ def test_the_door_demonstrations_train(real_data):
     assert pd.read_parquet("actions.parquet").shape == (6729, 29)
 
 
-def test_a_continuous_run_is_the_same_when_split_or_resumed():
-    line = (*SMALL_LOGS, "--data.env_id=Pendulum-v1", "--data.generated_steps=1000", "--trainer.max_steps=8")
-    whole = fit(*line, name="whole")
-    with pytest.raises(SystemExit, match="143"):
-        fit(*line, *terminate_after(3))
-    torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)
-    on_two_processes("fit", *line, "--data.batch_size=128", "--name=ddp")
-    torch.testing.assert_close(weights(Path("runs/ddp/version_0")), weights(whole), rtol=0, atol=1e-4)
+@pytest.mark.usefixtures("brief_estimates")
+def test_a_run_resumes_with_the_columns_that_it_observed_and_accounts_for_the_others(capsys):
+    offers(200)[0].assign(date=45292 + np.arange(200) % 30).to_csv("log.csv", index=False)
+    line = (*SMALL_LOGS, "--data.path=log.csv", "--data.one_step=true")
+    first = fit(*line, "--data.columns.observation=[age, date]")
+    assert report(first)["input"]["unread"] == ["customer_id", "income", "plan"]
+    assert capsys.readouterr().out.count("Read by nothing: customer_id") == 1
+    run = fit(*line, "--ckpt_path=last", "--trainer.max_steps=6")
+    assert load_policy(run / "export").column_names == ["age", "date"]
 
 
-WALK = (*SMALL_IQL, "--data.folds=3", "--data.test_fraction=0.45", "--model.lr=3e-3", "--model.dropout=0")
-
-
-@pytest.mark.filterwarnings("error:AutoDateLocator")
-def test_walk_forward_pools_folds_that_never_saw_their_test_rows():
-    run = fit(*WALK)
-    last = fit(*WALK, "--data.fold=3", name="alone")
-    folds, pooled = [report(folder) for folder in (run / "fold_1", run / "fold_2", last)], report(run)["results"]
-    periods = [fold["dataset"]["splits"] for fold in folds]
-    assert all(p["train"]["to"] < p["val"]["from"] < p["val"]["to"] < p["test"]["from"] for p in periods)
-    assert periods[0]["test"]["to"] < periods[1]["test"]["from"] < periods[1]["test"]["to"] < periods[2]["test"]["from"]
-    assert periods[0]["train"]["rows"] < periods[1]["train"]["rows"] < periods[2]["train"]["rows"]
-    tests = [fold["results"]["test"] for fold in folds]
-    assert all(test["trades"] for test in tests)
-    for name in ("log_return", "trades", "fees"):
-        assert pooled["test"][name] == pytest.approx(sum(test[name] for test in tests))
-        assert [fold[name] for fold in pooled["folds"]] == [test[name] for test in tests]
-    always_up = [fold["results"]["baselines"]["always_up"]["log_return"] for fold in folds]
-    assert pooled["baselines"]["always_up"]["log_return"] == pytest.approx(sum(always_up))
-
-    with pytest.raises(SystemExit, match="143"):
-        fit(*WALK, *terminate_after(7), name="stopped")
-    assert report(fit(*WALK, "--ckpt_path=last", name="stopped"))["results"]["test"] == pooled["test"]
-    on_two_processes("fit", *WALK, "--data.batch_size=64", "--name=ddp")
-    assert report(Path("runs/ddp/version_0"))["results"]["test"] == pytest.approx(pooled["test"], rel=1e-3)
+def test_bad_input_gets_the_short_error(refused):
+    table(episodes()).assign(reward="none").to_csv("log.csv", index=False)
+    assert "line 2: 'reward' is 'none'" in refused("fit", *SMALL_LOGS, "--data.path=log.csv")

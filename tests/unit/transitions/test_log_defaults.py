@@ -1,5 +1,7 @@
 """What a log's reader finds without being asked: later columns, spellings, ids, dates, totals and time limits."""
 
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -9,12 +11,13 @@ from scipy.special import expit
 
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from litpolicy.lightning_modules import load_policy
+from litpolicy.runtime.networks import MLPs
+from litpolicy.tasks.policy.export import load_policy, save_policy
+from litpolicy.tasks.policy.greedy import Policy
 from litpolicy.tasks.transitions.estimation import fqe
 from litpolicy.tasks.transitions.estimation.one_step import networks
 from litpolicy.tasks.transitions.estimation.one_step.models import Models
-from support.logs import SMALL_LOGS, offers
-from support.running import fit
+from support.logs import assert_short, offers
 
 ROWS = 5000
 
@@ -79,15 +82,14 @@ def test_a_column_that_follows_from_the_action_is_asked_about(kind):
 
 
 @pytest.mark.parametrize(("name", "place"), [("opened", 0), ("minutes", 2)])
-def test_a_name_or_a_place_after_the_action_casts_doubt_on_a_column_that_depends_on_it(name, place, refused):
+def test_a_name_or_a_place_after_the_action_casts_doubt_on_a_column_that_depends_on_it(name, place):
     rng = np.random.default_rng(0)
     frame, mailed, _ = mailing(rng)
     frame.insert(place, name, rng.normal(size=ROWS))
     assert name in observed(read(frame))
-    frame.assign(**{name: rng.normal(mailed)}).to_csv("log.csv", index=False)
-    assert f"{name} (it depends on the action" in refused(
-        "fit", *SMALL_LOGS, "--data.path=log.csv", "--data.one_step=true"
-    )
+    with pytest.raises(UsageError, match=rf"{name} \(it depends on the action") as refusal:
+        read(frame.assign(**{name: rng.normal(mailed)}))
+    assert_short(refusal.value)
 
 
 def test_a_later_column_that_goes_with_the_reward_alone_is_asked_about():
@@ -168,13 +170,18 @@ def test_categories_that_differ_in_case_can_be_kept_apart():
 
 def test_an_export_knows_the_spellings_of_a_category():
     frame = typed(plans(), np.random.default_rng(0))
-    frame.to_csv("log.csv", index=False)
-    run = fit(*SMALL_LOGS, "--data.path=log.csv", "--data.one_step=true")
-    policy = load_policy(run / "export")
+    data = read(frame)
+    spaces, statistics = data.spaces(), data.splits.statistics()
+    torch.manual_seed(0)
+    network = MLPs(1, [len(spaces.observations), 32, len(spaces.actions)])
+    untrained = Policy.of(network, 0, statistics.mean.float(), statistics.std.float(), spaces)
+    save_policy(untrained, Path(), "IQL", statistics.rewards, data.state_dict())
+    policy = load_policy(".")
     actions = policy.act(plans()).tolist()
+    assert policy.act(frame.assign(plan="another")).tolist() != actions
     assert policy.act(frame).tolist() == policy.act(frame.assign(plan=frame["plan"].str.swapcase())).tolist() == actions
     inputs = {f"columns.{name}": frame[name].to_numpy(np.float32) for name in ("age", "income")}
-    session = onnxruntime.InferenceSession(run / "export/policy.onnx")
+    session = onnxruntime.InferenceSession("policy.onnx")
     assert session.run(["action"], inputs | {"columns.plan": frame["plan"].to_numpy(object)})[0].tolist() == actions
 
 
@@ -247,14 +254,6 @@ def test_dates_that_are_numbers_are_left_out_and_amounts_of_their_size_are_not()
     amounts = {"salary": rng.integers(40_000, 49_000, 600), "day": days % 7, "spend_to_date": 20_000 + 50 * days}
     frame = offers(600)[0].assign(**dates, **amounts)
     assert observed(read(frame)) == ["age", "income", "plan", *amounts]
-
-
-def test_a_run_that_observed_a_date_resumes_with_it():
-    offers(200)[0].assign(date=45292 + np.arange(200) % 30).to_csv("log.csv", index=False)
-    line = (*SMALL_LOGS, "--data.path=log.csv", "--data.one_step=true")
-    fit(*line, "--data.columns.observation=[age, date]")
-    run = fit(*line, "--ckpt_path=last", "--trainer.max_steps=6")
-    assert load_policy(run / "export").column_names == ["age", "date"]
 
 
 def test_a_total_at_the_foot_of_a_log_is_no_decision():

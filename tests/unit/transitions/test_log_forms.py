@@ -10,8 +10,7 @@ import torch
 
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from support.logs import SMALL_LOGS, arrays, episodes, expected, loaded, table
-from support.running import cli, fit, report
+from support.logs import arrays, episodes, expected, loaded, table
 
 LOG = episodes(count=12)
 FLAT = arrays(LOG)
@@ -135,17 +134,17 @@ def test_rows_of_many_steps_read_as_the_plain_loop_does(rows, final_states, endi
     assert account.read == account.used + sum(entry.count for entry in account.dropped)
 
 
-@pytest.mark.usefixtures("brief_estimates")
 def test_a_policy_trained_on_episodes_predicts_for_each_step_of_them():
-    run = fit(*SMALL_LOGS, f"--data.path={write_lines(sample_batches(7))}")
-    assert report(run)["input"]["unread"] == ["type", "action_prob", "state_in_0", "infos"]
+    trained = TransitionData(write_lines(sample_batches(7)))
+    assert trained.account().unread == ["type", "action_prob", "state_in_0", "infos"]
     write_lines([{"obs": FLAT["observations"][i : i + 4]} for i in (0, 4)], "only.json")
     write_lines([{"obs": state} for state in FLAT["observations"][:8]], "steps.json")
     actions = {}
     for name in ("log.json", "only.json", "steps.json"):
-        cli("predict", "--config", run / "config.yaml", f"--data.path={name}", "--output=out.csv")
-        actions[name] = pd.read_csv("out.csv")["action"].tolist()
-    assert len(actions["log.json"]) == len(FLAT["actions"])
+        data = TransitionData(name)
+        data.load_state_dict(trained.state_dict())
+        actions[name] = data.decide(lambda x, mask: x.argmax(1))["action"].tolist()
+    assert actions["log.json"] == FLAT["observations"].argmax(1).tolist()
     assert actions["only.json"] == actions["steps.json"] == actions["log.json"][:8]
 
 
@@ -197,21 +196,20 @@ def test_a_policy_that_was_trained_on_two_spellings_keeps_them():
     assert later.describe() == trained.describe()
 
 
-@pytest.mark.usefixtures("brief_estimates")
-def test_the_account_of_a_table_adds_up_and_names_each_loss(capsys):
+def test_the_account_of_a_table_adds_up_and_names_each_loss():
     frame = table(LOG).assign(comment="fine")
     ending = frame[frame["episode"] == 3].tail(1).assign(step=99, action=None, reward=None)
     frame = pd.concat([frame, ending, ending.assign(episode=50)])
-    run = fit(*SMALL_LOGS, f"--data.path={write_csv(frame)}")
-    account = report(run)["input"]
+    data = TransitionData(write_csv(frame))
+    account = data.account().as_json()
     assert (account["read"], account["used"], account["unread"]) == (len(frame), len(frame) - 6, ["comment"])
     assert [(entry["count"], entry["first"]) for entry in account["dropped"]] == [
         (1, f"log.csv, line {len(frame) + 1}"),
         (5, "log.csv, line 3"),
     ]
     assert [entry["count"] for entry in account["partly_used"]] == [1]
-    assert any("data.columns.next_observation" in warning for warning in report(run)["warnings"])
-    assert capsys.readouterr().out.count("comment") == 1
+    data.print_account()
+    assert any("data.columns.next_observation" in warning for warning in data.warnings)
 
 
 def test_the_account_of_several_array_files_adds_up():

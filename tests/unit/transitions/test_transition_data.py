@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from litpolicy.datamodules import TransitionData
-from support.logs import SMALL_LOGS, arrays, episodes, expected, loaded, step, table
+from litpolicy.errors import UsageError
+from support.logs import arrays, assert_short, episodes, expected, loaded, step, table
 
 LOG = episodes()
 
@@ -278,30 +279,33 @@ def pendulum(action):
 
 
 @pytest.mark.parametrize(
-    ("make", "flags", "message"),
+    ("make", "settings", "message"),
     [
-        (changed("rewards", lambda x: x[:-1]), [], "unequal length"),
-        (changed("observations", lambda x: np.where(x == x[2, 1], np.nan, x)), [], "step 2: the observations hold NaN"),
-        (changed("observations", lambda x: np.zeros((len(x), 8, 8, 3), np.uint8)), [], "images of shape (8, 8, 3)"),
-        (changed("rewards", lambda x: x.astype(object)), [], "pickled objects"),
-        (changed("terminals", lambda x: x * 0.5), [], "must be 0 or 1"),
-        (lambda: save("log.npz", **without(arrays(LOG), "terminals", "timeouts")), [], "no end flags"),
-        (lambda: save("log.h5", **without(arrays(LOG), "rewards")), [], "no array called rewards"),
-        (lambda: save("log.h5", **arrays(LOG), action_masks=np.eye(3)[arrays(LOG)["actions"] - 1]), [], "mask forbids"),
-        (lambda: Path("log.pkl").touch() or "log.pkl", [], "pickles"),
-        (cut_off("log.h5"), [], "cut off"),
-        (cut_off("log.npz"), [], "cut off"),
-        (pendulum(2.5), ["--data.env_id=Pendulum-v1"], "step 0: the action 2.5 is out of range (-2 to 2)"),
-        (pendulum(1.5), ["--data.action_range=[-1,1]"], "out of range (-1 to 1)"),
-        (pendulum(1), ["--data.env_id=CartPole-v1"], "it observes 4 numbers, and the log 3"),
-        (pendulum(1), ["--data.env_id=Nowhere-v0"], "Nowhere-v0 cannot be made"),
-        (csv(lambda f: f.assign(obs_3=0)), ["--data.env_id=CartPole-v1"], "the action 2 is out of range (0 to 1)"),
-        (csv(lambda f: f.assign(obs_3=0, action=0.5)), ["--data.env_id=CartPole-v1"], "should be discrete"),
-        (csv(lambda f: f.drop(columns=["terminal", "timeout"])), [], "no end flags"),
-        (csv(lambda f: f.assign(reward=f["reward"].mask(f.index == 3))), [], "line 5: 'reward' is empty"),
-        (csv(lambda f: f.drop(columns="step")[::-1]), [], "an end flag is set, but its episode goes on"),
-        (csv(lambda f: pd.concat([f, f[3:4]])), [], "repeats a step"),
+        (changed("rewards", lambda x: x[:-1]), {}, "unequal length"),
+        (changed("observations", lambda x: np.where(x == x[2, 1], np.nan, x)), {}, "step 2: the observations hold NaN"),
+        (changed("observations", lambda x: np.zeros((len(x), 8, 8, 3), np.uint8)), {}, "images of shape (8, 8, 3)"),
+        (changed("rewards", lambda x: x.astype(object)), {}, "pickled objects"),
+        (changed("terminals", lambda x: x * 0.5), {}, "must be 0 or 1"),
+        (lambda: save("log.npz", **without(arrays(LOG), "terminals", "timeouts")), {}, "no end flags"),
+        (lambda: save("log.h5", **without(arrays(LOG), "rewards")), {}, "no array called rewards"),
+        (lambda: save("log.h5", **arrays(LOG), action_masks=np.eye(3)[arrays(LOG)["actions"] - 1]), {}, "mask forbids"),
+        (lambda: Path("log.pkl").touch() or "log.pkl", {}, "pickles"),
+        (cut_off("log.h5"), {}, "cut off"),
+        (cut_off("log.npz"), {}, "cut off"),
+        (pendulum(2.5), {"env_id": "Pendulum-v1"}, "step 0: the action 2.5 is out of range (-2 to 2)"),
+        (pendulum(1.5), {"action_range": (-1, 1)}, "out of range (-1 to 1)"),
+        (pendulum(1), {"env_id": "CartPole-v1"}, "it observes 4 numbers, and the log 3"),
+        (pendulum(1), {"env_id": "Nowhere-v0"}, "Nowhere-v0 cannot be made"),
+        (csv(lambda f: f.assign(obs_3=0)), {"env_id": "CartPole-v1"}, "the action 2 is out of range (0 to 1)"),
+        (csv(lambda f: f.assign(obs_3=0, action=0.5)), {"env_id": "CartPole-v1"}, "should be discrete"),
+        (csv(lambda f: f.drop(columns=["terminal", "timeout"])), {}, "no end flags"),
+        (csv(lambda f: f.assign(reward=f["reward"].mask(f.index == 3))), {}, "line 5: 'reward' is empty"),
+        (csv(lambda f: f.drop(columns="step")[::-1]), {}, "an end flag is set, but its episode goes on"),
+        (csv(lambda f: pd.concat([f, f[3:4]])), {}, "repeats a step"),
     ],
 )
-def test_bad_input_gets_the_short_error(refused, make, flags, message):
-    assert message in refused("fit", *SMALL_LOGS, f"--data.path={make()}", *flags)
+def test_bad_input_is_refused_briefly(make, settings, message):
+    with pytest.raises(UsageError) as refusal:
+        TransitionData(make(), **settings).setup("fit")
+    assert message in str(refusal.value)
+    assert_short(refusal.value)
