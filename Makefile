@@ -32,7 +32,7 @@ gpu-check:
 quick: lint
 	CUDA_VISIBLE_DEVICES= $(BY_FILE) -q tests/unit $(ARGS)
 
-# Rewrites the manual's tables of keys from the constructors.
+# Writes docs/keys.md, the reference of keys, from the constructors.
 docs: .venv/dev
 	$(BIN)/python docs/keys.py
 

@@ -3,7 +3,7 @@
 python benchmarks/gpu_check.py [PART ...] [--output gpu-check.json] [--minutes 8]
 
 Each part runs in a process of its own, so one that fails or hangs does not stop the rest. A part for which no time is
-left says so, and can be run by name. docs/gpus.md explains the file.
+left says so, and can be run by name. docs/running/gpus.md explains the file.
 """
 
 import argparse

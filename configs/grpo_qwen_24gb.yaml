@@ -1,5 +1,5 @@
 # grpo_qwen.yaml on one card of 24 GB: the same updates, on a 4-bit base. It needs bitsandbytes.
-# docs/large-models.md says what has been run of it.
+# docs/running/large-models.md says what has been run of it.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.GRPO

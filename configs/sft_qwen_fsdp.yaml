@@ -1,5 +1,5 @@
 # SFT of all weights of a 7B model, sharded over eight GPUs. Add --data.path for your chats.
-# docs/large-models.md says what has been run of it, and examples/sft_qwen_fsdp.sbatch starts it under SLURM.
+# docs/running/large-models.md says what has been run of it, and examples/sft_qwen_fsdp.sbatch starts it under SLURM.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.SFT

@@ -1,4 +1,4 @@
-"""Start a private one-machine SLURM, and run the sbatch script of docs/clusters.md through a requeue.
+"""Start a private one-machine SLURM, and run the sbatch script of docs/running/clusters.md through a requeue.
 
 apt-get install slurmctld slurmd slurm-client munge
 python benchmarks/run.py slurm_requeue    # as root, in a container or a virtual machine
@@ -74,7 +74,7 @@ def main():
         assert jobs.finish(jobs.start("fit", *line, "--name=whole", processes=2)) == [0, 0]
         start_slurm(stack, [jobs.free_port(), jobs.free_port()])
         Path("train.sbatch").write_text(
-            re.search("```bash\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1]
+            re.search("```bash\n(.*?)```", (ROOT / "docs/running/clusters.md").read_text(), re.S)[1]
         )
         Path("cli.py").symlink_to(ROOT / "cli.py")
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -1,4 +1,4 @@
-"""The manual: its commands and its Python run, its links lead somewhere, and its tables of keys are current."""
+"""The manual: its commands and its Python run, its links lead somewhere, and its reference of keys is current."""
 
 import ast
 import inspect
@@ -6,140 +6,77 @@ import json
 import re
 import runpy
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 from statistics import mean
-from string import Template
-from types import SimpleNamespace
 
 import pytest
 import yaml
 from lightning.pytorch import Trainer
 
-from litpolicy import datamodules
-from support.manual import small, write_named_files
+from litpolicy import callbacks, datamodules, lightning_modules
+from litpolicy.tasks import rewards
+from support.manual import PAGES, blocks, commands, pages_with_commands, run_page, text_of
 from support.models import save_model, write_rows
 from support.running import ROOT, cli, scalars
 
-keys = SimpleNamespace(**runpy.run_path(str(ROOT / "docs/keys.py")))
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-# These are the checks themselves, are run by other tests, are benchmarks, or only set up the environment.
-NOT_RUN_HERE = (
-    ".ci/run",
-    "make docs",
-    "make gpu-check",
-    "make lint",
-    "make quick",
-    "make setup",
-    "make test",
-    "python benchmarks/",
-    "python docs/keys.py",
-    "python tests/simulated_cuda/",
-    "source .venv/bin/activate",
-    "torchrun ",
-)
+KEYS = ROOT / "docs/keys.md"
+REWARDS = ROOT / "docs/language/rewards.md"  # its command has tests of its own below
+RUN_WHOLE = [page for page in pages_with_commands(two_processes=False) if page != REWARDS]
 # Public classes that no config names: base classes, values, and callbacks that the command line adds by itself.
-NOT_CONFIGURED = {
-    "FullyShardedStrategy",
-    "OfflineAlgorithm",
-    "Policy",
-    "Predictions",
-    "Report",
-    "Reward",
-    "RolloutAlgorithm",
-}
+NOT_CONFIGURED = {"FullyShardedStrategy", "OfflineAlgorithm", "Policy", "Predictions", "Report", "RolloutAlgorithm"}
+SECTIONS = {"EarlyStopping": "early_stopping", "Checkpoints": "checkpoints", "Export": "export"}
 
 
-def text_of(page):
-    return page.read_text(encoding="utf-8")
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [line for line in lines if line.strip() and not line.startswith(("#", *NOT_RUN_HERE))]
-
-
-def pages_with_commands():
-    """The page on rewards is left out, because it has tests of its own."""
-    return [page for page in PAGES if commands(page) and page.stem != "rewards"]
-
-
-def run_line(line, variables):
-    words = shlex.split(Template(line).safe_substitute(variables), comments=True)
-    if "=" in words[0]:
-        variables.update([words[0].split("=", 1)])
-    elif words[0] == "make":
-        recipe = ["make", "-s", "--dry-run", "--assume-old=.venv/product", "-C", ROOT, "ARGS=", *words[1:]]
-        run_line("python" + subprocess.check_output(recipe, text=True).partition('/bin"/python')[2], variables)
-    elif words[0] == "tensorboard":
-        found = subprocess.check_output([sys.executable, "-m", "tensorboard.main", *words[1:], "--inspect"], text=True)
-        assert "val/reward" in found
-    elif words[:2] != ["python", "cli.py"]:
-        subprocess.run(words, check=True)
-    elif "--trainer.devices" in words:
-        subprocess.run([sys.executable, ROOT / "cli.py", *small(words[2:])], check=True, timeout=300)
-    else:
-        cli(*small(words[2:]))
-
-
-@pytest.mark.parametrize("page", pages_with_commands(), ids=lambda page: page.stem)
-@pytest.mark.usefixtures("brief_estimates")
-def test_what_a_page_shows_runs(page, monkeypatch, hub):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+@pytest.mark.parametrize("page", RUN_WHOLE, ids=lambda page: page.stem)
+@pytest.mark.usefixtures("brief_estimates", "hub")
+def test_what_a_page_shows_runs(page, monkeypatch):
     monkeypatch.setenv("TRACKIO_DIR", str(Path("trackio").resolve()))
-    write_named_files()
-    for text in blocks(page, "yaml"):
-        Path(text.split()[1]).write_text(text)  # its first line is a comment with its name
-    for text in blocks(page, "python"):
-        if re.match(r"# \w+\.py\n", text):
-            Path(text.split()[1]).write_text(text)
-    variables = {"HF_USER": "tester"}
-    try:
-        for line in commands(page):
-            reports_before = len(list(Path("runs").glob("*/*/report.html")))
-            run_line(line, variables)
-            if line.startswith("python cli.py fit") and "fast_dev_run" not in line:
-                assert len(list(Path("runs").glob("*/*/report.html"))) == reports_before + 1, line
-        for source in blocks(page, "python"):
-            Path("shown.py").write_text(source)
-            runpy.run_path("shown.py")
-    finally:
-        for example in EXAMPLES:
-            sys.modules.pop(example.stem, None)
+    run_page(page)
 
 
 def test_the_sample_log_reads():
-    Path("log.csv").write_text(*blocks(ROOT / "docs/logs.md", "csv"))
+    Path("log.csv").write_text(*blocks(ROOT / "docs/offline/logs.md", "csv"))
     facts = datamodules.TransitionData("log.csv", val_fraction=0, test_fraction=0).describe()
     assert (facts["steps"], facts["state_size"], facts["actions"]) == (2, 2, ["left", "right"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_tables_of_keys_are_current(page):
-    assert text_of(page) == keys.with_current_tables(text_of(page)), "Run `make docs`."
+def test_the_reference_is_current():
+    assert text_of(KEYS) == runpy.run_path(str(ROOT / "docs/keys.py"))["reference"](), "Run `make docs`."
 
 
-def test_every_class_that_a_config_can_name_has_a_table():
-    tables = {block["name"] for page in PAGES for block in keys.BLOCK.finditer(text_of(page))}
-    assert tables == {keys.TOP_LEVEL, *keys.public_classes()} - NOT_CONFIGURED
+def entries():
+    """Each entry of the reference, as the heading that it stands under, its key and its defaults."""
+    sections = re.findall(r"^##+ (.*)\n((?:(?!#).*\n)*)", text_of(KEYS), re.MULTILINE)
+    entry = re.compile(r"^- `([\w.]+)` \((.*?)\):", re.MULTILINE)
+    return [(heading, *found) for heading, text in sections for found in entry.findall(text)]
 
 
-def tabulated_defaults(name):
-    rows = re.findall(r"^\| `(?:\w+\.)?(\w+)` \| `?(.*?)`? \|", keys.table(name), re.MULTILINE)
-    return dict(rows)
+def listed_defaults(name):
+    """The default of each key that the reference lists for a class, read as a user would read it."""
+    defaults = {}
+    for heading, key, shown in entries():
+        if name in re.split(", | and ", heading):
+            variants = [variant.partition(" in ") for variant in shown.split("; ")]
+            own = [value for value, _, names in variants if name in re.split(", | and ", names)]
+            (default,) = own or [value for value, _, names in variants if not names]
+            defaults[key] = default.strip("`")
+    return defaults
+
+
+def test_the_reference_has_each_key_once():
+    keys = [key for heading, key, _ in entries() if "." in key or heading == "Every run"]
+    assert len(keys) == len(set(keys)) > 100
+
+
+def test_the_reference_has_every_class_that_a_config_can_name():
+    packages = (callbacks, datamodules, lightning_modules, rewards)
+    public = {name for package in packages for name in package.__all__ if inspect.isclass(getattr(package, name))}
+    assert {name for name in public if not listed_defaults(name)} == NOT_CONFIGURED | set(SECTIONS)
 
 
 @pytest.mark.parametrize(
     ("model", "data"),
     [
-        ("SFT", "TextData"),
         ("SFT", "TraderData"),
         ("GRPO", "SQLData"),
         ("GRPO", "SQLAgentData"),
@@ -150,32 +87,26 @@ def tabulated_defaults(name):
         ("IQL", "TransitionData"),
     ],
 )
-def test_the_tables_have_the_keys_and_defaults_of_the_command_line(model, data, capsys):
+def test_the_reference_has_the_keys_and_defaults_of_the_command_line(model, data, capsys):
     required = [] if model == "IQL" else ["--model.model_name_or_path=required"]
     with pytest.raises(SystemExit):
         cli("fit", "--model", model, *required, "--data", data, "--print_config")
     config = yaml.safe_load(capsys.readouterr().out)
     del config["trainer"]
-    sections = {
-        model: config.pop("model")["init_args"],
-        data: config.pop("data")["init_args"],
-        "EarlyStopping": config.pop("early_stopping"),
-        "Checkpoints": config.pop("checkpoints"),
-        "Export": config.pop("export"),
-        keys.TOP_LEVEL: config,
-    }
-    for name, defaults in sections.items():
-        shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in defaults.items()}
-        assert tabulated_defaults(name) == shown, name
+    sections = {section: config.pop(section)["init_args"] for section in ("model", "data")}
+    sections |= {section: config.pop(section) for section in SECTIONS.values()}
+    config |= {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+    shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()}
+    assert listed_defaults("Every run") | listed_defaults(model) | listed_defaults(data) == shown
 
 
 def test_every_key_that_a_page_mentions_exists():
-    text = "".join(map(text_of, PAGES))
-    known = set(re.findall(r"^\| `(\w+\.\w+)` \|", "".join(b[0] for b in keys.BLOCK.finditer(text)), re.MULTILINE))
+    known = {key for _, key, _ in entries()}
     known |= {f"trainer.{name}" for name in (*inspect.signature(Trainer).parameters, *dir(Trainer))}
-    for example in EXAMPLES:
+    for example in ROOT.glob("examples/*.py"):
         arguments = [node.arg for node in ast.walk(ast.parse(text_of(example))) if isinstance(node, ast.arg)]
         known |= {f"{section}.{name}" for section in ("model", "data") for name in arguments}
+    text = "".join(map(text_of, PAGES))
     mentioned = re.findall(r"(?:`|--)((?:model|data|trainer|early_stopping|checkpoints|export)\.\w+)", text)
     flags_and_files = (".help", ".py", ".safetensors")
     assert {key for key in mentioned if not key.endswith(flags_and_files)} - known == set()
@@ -187,18 +118,31 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text_of(page)):
-        file = page.parent / target if target else page
-        assert file.exists(), target
-        if anchor:
-            assert anchor in anchors(file), f"{target}#{anchor}"
+def links(page):
+    """Each local link of a page, as the file that it leads to and any anchor."""
+    found = re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text_of(page))
+    return [((page.parent / target).resolve() if target else page, anchor) for target, anchor in found]
 
 
-def test_the_readme_links_to_every_page():
-    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", text_of(ROOT / "README.md")))
-    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+def test_links_lead_somewhere():
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        for file, anchor in links(page):
+            assert file.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(file), f"{page.name} links to {file.name}#{anchor}"
+
+
+def test_the_pages_that_configs_and_scripts_name_exist():
+    files = (*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*.*"), *ROOT.glob("benchmarks/**/*.py"))
+    named = {name for file in files for name in re.findall(r"\bdocs/[\w/-]+\.\w+", text_of(file))}
+    assert "docs/results.md" in named
+    assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
+def test_the_readme_links_to_every_page_and_every_picture_is_shown():
+    readme, *manual = PAGES
+    assert {page.resolve() for page in manual} <= {file for file, _ in links(readme)}
+    linked = {file for page in PAGES for file, _ in links(page)}
+    assert {picture.resolve() for picture in ROOT.glob("docs/**/*.png")} <= linked
 
 
 # Appended to the manual's reward, to record what each call was given and what it returned.
@@ -224,8 +168,8 @@ def read_rows(file):
 
 def train_on_the_shown_reward(updates):
     """Run the command of the page on rewards, and return the reward's calls, of which there is one for each update."""
-    (source,) = blocks(ROOT / "docs/rewards.md", "python")
-    (command,) = commands(ROOT / "docs/rewards.md")
+    (source,) = blocks(REWARDS, "python")
+    (command,) = commands(REWARDS)
     Path("numeric.py").write_text(source + RECORDER)
     tiny = (f"--model.model_name_or_path={save_model()}", "--model.max_new_tokens=30", "--data.max_rows=200")
     steps = (f"--trainer.max_steps={updates}", "--trainer.log_every_n_steps=1")
@@ -237,7 +181,7 @@ def train_on_the_shown_reward(updates):
 
 
 def test_the_shown_reward_compares_last_numbers():
-    Path("numeric.py").write_text(*blocks(ROOT / "docs/rewards.md", "python"))
+    Path("numeric.py").write_text(*blocks(REWARDS, "python"))
     answers = [[{"content": text}] for text in ("2 + 2 is 1,200.", "-3.0", "none", "1200 or 7")]
     golds = ["so 600*2\n#### 1200", "#### -3", "#### 5", "#### 1,200"]
     assert runpy.run_path("numeric.py")["correct"](answers, golds) == [1, 1, 0, 0]

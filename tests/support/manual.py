@@ -1,21 +1,86 @@
-"""The files that the manual's commands name, and the flags that make those commands small."""
+"""Run what a page of the manual shows, on the files that it names and with flags that make its jobs small."""
 
+import re
+import runpy
+import shlex
 import shutil
+import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
+from string import Template
 
 import numpy as np
 import pandas as pd
 
 from litpolicy.tasks.sql import shop
 
+from .jobs import on_two_processes
 from .logs import SMALL_LOGS, offers
 from .markets import bars
 from .models import chat, chats, pairs, save_model, write_rows
-from .running import ROOT, SMALL_IQL
+from .running import ROOT, SMALL_IQL, cli
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# These are the checks themselves, are run by other tests, or only set up the environment.
+NOT_RUN = ("make gpu-check", "make test", "python tests/simulated_cuda/", "source .venv/bin/activate", "torchrun ")
+TWO_PROCESSES = "--trainer.devices 2"
 LANGUAGE = ("--trainer.max_steps=1", "--trainer.val_check_interval=1", "--model.max_new_tokens=4")
 LANGUAGE += ("--trainer.limit_val_batches=1", "--trainer.limit_test_batches=1", "--data.batch_size=2")
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if not line.startswith(NOT_RUN)]
+
+
+def pages_with_commands(two_processes):
+    """The pages that show commands, and that do or do not start a second process."""
+    shown = {page: "".join(commands(page)) for page in PAGES}
+    return [page for page, text in shown.items() if text and (TWO_PROCESSES in text) == two_processes]
+
+
+def run_page(page):
+    """Run a page's commands in order, and then its Python. A block whose first line names a file is that file."""
+    write_named_files()
+    for text in (*blocks(page, "yaml"), *blocks(page, "python")):
+        if named := re.match(r"# (\w+\.\w+)\n", text):
+            Path(named[1]).write_text(text)
+    variables = {"HF_USER": "tester"}
+    for line in commands(page):
+        reports_before = len(list(Path("runs").glob("*/*/report.html")))
+        run_line(line, variables)
+        if line.startswith(("python cli.py fit", "make iql")) and "fast_dev_run" not in line:
+            assert len(list(Path("runs").glob("*/*/report.html"))) == reports_before + 1, line
+    for source in blocks(page, "python"):
+        Path("shown.py").write_text(source)
+        runpy.run_path("shown.py")
+
+
+def run_line(line, variables):
+    words = shlex.split(Template(line).safe_substitute(variables), comments=True)
+    if "=" in words[0]:
+        variables.update([words[0].split("=", 1)])
+    elif words[0] == "make":
+        recipe = ["make", "-s", "--dry-run", "--assume-old=.venv/product", "-C", ROOT, "ARGS=", *words[1:]]
+        run_line("python" + subprocess.check_output(recipe, text=True).partition('/bin"/python')[2], variables)
+    elif words[0] == "tensorboard":
+        found = subprocess.check_output([sys.executable, "-m", "tensorboard.main", *words[1:], "--inspect"], text=True)
+        assert "val/q_loss" in found
+    elif words[:2] != ["python", "cli.py"]:
+        subprocess.run(words, check=True)
+    elif TWO_PROCESSES in line:
+        on_two_processes(*small(words[2:]))
+    else:
+        cli(*small(words[2:]))
 
 
 def write_named_files():
@@ -45,21 +110,30 @@ def write_named_files():
 
 def small(arguments):
     """A command as it is shown, with a tiny model and few updates. A stored config is small already."""
-    if "--config" not in arguments:
-        return arguments
-    config = arguments[arguments.index("--config") + 1]
-    if config.startswith("runs/"):
+    config = arguments[arguments.index("--config") + 1] if "--config" in arguments else None
+    if config is None or config.startswith("runs/"):
         return arguments
     if config.startswith("iql"):
         flags = (*SMALL_LOGS[1:], "--data.generated_steps=500") if "logs" in config else SMALL_IQL[2:]
     elif config == "formula.yaml":
         flags = "--trainer.max_steps=2", "--model.num_generations=20"
     else:
-        flags = (
-            LANGUAGE if "--model.model_name_or_path" in arguments else (*LANGUAGE, "--model.model_name_or_path=model")
-        )
-        if config == "ppo.yaml" and "TextData" not in arguments:
-            flags += ("--model.max_new_tokens=8",)  # the shortest formula has five
-        if "verdict.yaml" in arguments:
-            flags += ("--model.max_new_tokens=40",)
+        flags = small_language_flags(config, arguments)
     return [*arguments, *flags, "--trainer.accelerator=cpu"]
+
+
+def small_language_flags(config, arguments):
+    flags = list(LANGUAGE)
+    if "--model.model_name_or_path" not in arguments:
+        flags.append("--model.model_name_or_path=model")
+    if config.startswith(("sft", "dpo")):
+        flags += "--model.val_answers=1", "--model.test_answers=1"
+    if config in ("grpo.yaml", "sql_agent.yaml"):
+        flags.append("--model.num_generations=2")
+    if config in ("ppo.yaml", "sft_symbolic.yaml") and "TextData" not in arguments:
+        flags += "--data.rows=8", "--model.max_new_tokens=8"  # the shortest formula has five tokens
+    else:
+        flags.append("--data.max_rows=40")
+    if "verdict.yaml" in arguments:
+        flags.append("--model.max_new_tokens=40")
+    return flags
