@@ -84,7 +84,7 @@ def test_each_shape_is_captured_once_in_a_run_on_one_stream(simulated, monkeypat
         return replay(decoder)
 
     monkeypatch.setattr(static_decoder.StaticDecoder, "_replay", noted)
-    cli(*gpu_job("grpo"), BF16, "--trainer.max_steps=12")
+    cli(*gpu_job("grpo"), BF16, "--trainer.max_steps=8", "--model.max_new_tokens=6", "--model.num_iterations=1")
     assert simulated.captures == len(shapes) <= 6
     assert simulated.replays > 10 * simulated.captures
     assert simulated.streams == 1

@@ -10,7 +10,6 @@ import torch
 from litpolicy.lightning_modules import load_policy
 from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS
-from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS
 from support.models import chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import ROOT, cli, fit, report, scalars, weights
@@ -40,16 +39,6 @@ def test_rloo_learns():
     assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.25
     cli("predict", f"--config={run}/config.yaml")
     assert len((run / "predictions.jsonl").read_text().splitlines()) == 24
-
-
-def test_rloo_is_the_same_on_two_processes():
-    line = (*grpo_line(save_model(), write_rows(prompts())), "--model=rloo.RLOO", "--model.kl_coef=0.1")
-    one = fit(*line, "--model.lr=1e-4")
-    on_two_processes("fit", *line, "--model.lr=1e-4", "--data.batch_size=2", "--name=two")
-    two = Path("runs/two/version_0")
-    assert scalars(two, "train/grad_norm") == pytest.approx(scalars(one, "train/grad_norm"), rel=1e-3)
-    assert scalars(two, "train/sequence_kl")[4] == pytest.approx(scalars(one, "train/sequence_kl")[4], abs=1e-4)
-    torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-4)
 
 
 def test_the_new_task_is_learned_by_sft_and_goes_on_with_rloo(capsys):

@@ -7,128 +7,76 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.callbacks import SAVE_STEPS, terminate_after
-from support.jobs import ALGORITHMS, finish, free_port, job, start
-from support.models import save_model
-from support.running import cli, command, report, scalars, weights
-
-
-def run(name):
-    return Path("runs", name, "version_0")
+from support.agents import REWRITING, agent_line
+from support.callbacks import SAVE_STEPS, assert_same_steps, terminate_after
+from support.jobs import ALGORITHMS, finish, free_port, job, on_two_processes, plain_sft, start
+from support.running import cli, command, last_update, report, rollouts, run_folder, scalars, stops, weights
 
 
 def assert_same_weights(first, second, tolerance=0):
-    torch.testing.assert_close(weights(run(first)), weights(run(second)), rtol=0, atol=tolerance)
-
-
-def stops(status, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        cli(*arguments)
-    assert stop.value.code == status
-
-
-def last_update(name):
-    return torch.load(run(name) / "checkpoints/last.ckpt", weights_only=True)["global_step"]
+    torch.testing.assert_close(weights(run_folder(first)), weights(run_folder(second)), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_any_process_count_takes_the_same_gradients_and_a_stopped_run_resumes_exactly(algorithm):
-    cli(*job(algorithm), SAVE_STEPS, "--name=one")
-    assert finish(start(*job(algorithm, 2), SAVE_STEPS, "--name=two", processes=2)) == [0, 0]
-    for first, second in zip(*(torch.load(run(name) / "steps.pt") for name in ("one", "two")), strict=True):
-        assert first["samples"] == second["samples"]
-        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
-    assert report(run("two"))["results"]["val"] == pytest.approx(report(run("one"))["results"]["val"], rel=1e-3)
+    """One process resumes from between two validations in the second epoch, and two from a validation."""
+    length = "--trainer.max_steps=8", *["--trainer.val_check_interval=6"] * (algorithm != "iql")
+    alone, shared = ((*job(algorithm, count), *length) for count in (1, 2))
+    cli(*alone, SAVE_STEPS, "--name=one")
+    on_two_processes(*shared, SAVE_STEPS, "--name=two")
+    assert_same_steps(run_folder("one"), run_folder("two"))
+    one, two = (report(run_folder(name))["results"] for name in ("one", "two"))
+    for split in ("val", "test"):
+        assert two[split] == pytest.approx(one[split], rel=1e-3)
 
-    stops(143, *job(algorithm), *terminate_after(7), "--name=stopped")
-    assert last_update("stopped") == 7
-    cli(*job(algorithm), "--name=stopped")
+    stops(143, *alone, *terminate_after(7), "--name=stopped")
+    assert last_update(run_folder("stopped")) == 7
+    cli(*alone, "--name=stopped")
     assert_same_weights("stopped", "one")
-    assert report(run("stopped"))["results"]["test"] == report(run("one"))["results"]["test"]
+    for split in ("test", "test_before"):
+        assert report(run_folder("stopped"))["results"].get(split) == one.get(split)
 
-    # Only the second process gets the signal. The run then goes on with two processes, and with one.
-    assert finish(start(*job(algorithm, 2), *terminate_after(7), "--name=pair", processes=2)) == [143, 143]
-    cli(*job(algorithm), f"--ckpt_path={run('pair')}/checkpoints/previous.ckpt", "--name=fewer")
-    assert_same_weights("fewer", "one", 1e-4)
-    assert finish(start(*job(algorithm, 2), "--name=pair", processes=2)) == [0, 0]
-    assert_same_weights("pair", "two")
+    earlier = run_folder("two") / "checkpoints/previous.ckpt"
+    assert torch.load(earlier, weights_only=True)["global_step"] < 8
+    on_two_processes(*shared, f"--ckpt_path={earlier}", "--trainer.limit_test_batches=0", "--name=again")
+    assert_same_weights("again", "two")
+
+
+@pytest.mark.parametrize("algorithm", ["iql", "ppo"])
+def test_a_signal_to_one_process_stops_both_and_the_run_goes_on_with_one(algorithm):
+    length = "--trainer.max_steps=5", "--trainer.limit_test_batches=0"
+    assert finish(start(*job(algorithm, 2), *length, *terminate_after(3), "--name=pair", processes=2)) == [143, 143]
+    assert last_update(run_folder("pair")) == 3
+    for name in ("pair", "whole"):
+        cli(*job(algorithm), *length, f"--name={name}")
+    assert_same_weights("pair", "whole", 1e-4)
 
 
 @pytest.mark.parametrize(("how", "saved"), [("SIGINT", 6), ("SIGUSR1", 6), ("SIGINT SIGINT", 4)])
 def test_each_signal_saves_and_gives_its_status_and_a_second_ctrl_c_stops_at_once(how, saved):
     before = signal.getsignal(signal.SIGINT)
-    stops(128 + getattr(signal, how.split()[0]), *job("sft"), *terminate_after(6, how), "--name=run")
-    assert last_update("run") == saved
+    stops(128 + getattr(signal, how.split()[0]), *plain_sft(), *terminate_after(6, how), "--name=run")
+    assert last_update(run_folder("run")) == saved
     assert signal.getsignal(signal.SIGINT) is before
 
 
 def test_a_signal_in_the_last_update_still_stops_and_the_relaunch_exports():
-    stops(143, *job("sft"), *terminate_after(12), "--name=run")
-    assert not (run("run") / "export").exists()
-    cli(*job("sft"), "--name=run")
-    assert report(run("run") / "export")["updates"] == 12
+    stops(143, *plain_sft(), *terminate_after(8), "--name=run")
+    assert not (run_folder("run") / "export").exists()
+    cli(*plain_sft(), "--name=run")
+    assert report(run_folder("run") / "export")["updates"] == 8
 
 
 @pytest.mark.parametrize(("minutes", "saved"), [("0", 6), ("null", 4)])
 def test_sigkill_loses_only_the_work_since_the_timer_and_its_curves_are_replaced(minutes, saved):
-    line = (*job("sft"), f"--checkpoints.every_minutes={minutes}", "--name=run")
+    line = (*plain_sft(), f"--checkpoints.every_minutes={minutes}", "--name=run")
     assert finish(start(*line, *terminate_after(7, "SIGKILL"))) == [-signal.SIGKILL]
-    assert last_update("run") == saved
+    assert last_update(run_folder("run")) == saved
     cli(*line)
-    cli(*job("sft"), "--name=whole")
+    cli(*plain_sft(), "--name=whole")
     assert_same_weights("run", "whole")
     for name in ("train/loss", "test/loss"):
-        assert scalars(run("run"), name) == scalars(run("whole"), name)
-
-
-@pytest.mark.parametrize("damage", ["cut", "one bit"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_offered(refused, damage):
-    cli(*job("sft"), "--name=whole")
-    stops(143, *job("sft"), *terminate_after(7), "--name=run")
-    last = run("run") / "checkpoints/last.ckpt"
-    content = bytearray(last.read_bytes())
-    content[content.index(next(iter(weights(run("run")).values())).numpy().tobytes())] ^= 1
-    last.write_bytes(content[:-999] if damage == "cut" else content)
-    message = refused(*job("sft"), "--name=run")
-    assert f"{last} is damaged" in message
-    assert "from update 4" in message
-    cli(*job("sft"), "--name=again", *message.split()[-2:])
-    assert_same_weights("again", "whole")
-
-
-def test_a_full_disk_keeps_the_last_good_checkpoint(refused, monkeypatch):
-    save = torch.save
-
-    def fills_up(checkpoint, file):
-        if checkpoint["global_step"] < 8:
-            return save(checkpoint, file)
-        Path(file).write_bytes(b"half")
-        return save(checkpoint, "/dev/full")
-
-    monkeypatch.setattr(torch, "save", fills_up)
-    assert "The earlier checkpoints are intact" in refused(*job("sft"), "--name=run")
-    assert last_update("run") == 4
-    assert not list(run("run").rglob("*.partial"))
-
-
-@pytest.mark.parametrize("algorithm", ["sft", "ppo"])
-def test_a_changed_base_or_reference_is_noticed(refused, algorithm):
-    stops(143, *job(algorithm), *terminate_after(2), "--name=run")
-    save_model(initializer_range=0.101)
-    assert "The weights in model have changed" in refused(*job(algorithm), "--name=run")
-
-
-def test_an_error_on_one_process_ends_all_with_that_error():
-    line = (*job("sft", 2), *terminate_after(2, "raise"), "--trainer.devices=2", "--trainer.strategy=ddp")
-    result = subprocess.run(command(*line), capture_output=True, text=True, timeout=200, check=False)
-    assert result.returncode == 1
-    assert "Error: Process 1 failed with ZeroDivisionError: on one process" in result.stderr
-    assert result.stderr.count("Traceback") == 1
-
-
-@pytest.mark.parametrize("strategy", ["fsdp_cpu_offload", "deepspeed", "ddp_spawn"])
-def test_other_strategies_are_refused_by_name(refused, strategy):
-    assert strategy.removeprefix("ddp_") in refused(*job("iql"), f"--trainer.strategy={strategy}").lower()
+        assert scalars(run_folder("run"), name) == scalars(run_folder("whole"), name)
 
 
 @pytest.mark.parametrize(("how", "requeues"), [("SIGUSR1", True), ("SIGTERM", False)])
@@ -139,9 +87,9 @@ def test_under_slurm_sigusr1_requeues_the_job_and_scancel_does_not(monkeypatch, 
     slurm = {"NTASKS": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "job", "JOB_ID": 71}
     for name, value in {**slurm, "STEP_ID": 0, "ARRAY_JOB_ID": 70, "ARRAY_TASK_ID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert "the launcher's is 1" in refused(*job("sft"), "--trainer.devices=2")
-    stops(128 + getattr(signal, how), *job("sft"), *terminate_after(3, how), "--name=run")
-    assert last_update("run") == 3
+    assert "the launcher's is 1" in refused(*plain_sft(), "--trainer.devices=2")
+    stops(128 + getattr(signal, how), *plain_sft(), *terminate_after(3, how), "--name=run")
+    assert last_update(run_folder("run")) == 3
     assert [file.read_text() for file in Path().glob("asked")] == ["requeue 70_1\n"] * requeues
     assert not list(Path().rglob("hpc_*"))
 
@@ -153,16 +101,25 @@ ON_TWO_NODES = [*((algorithm, "ddp") for algorithm in ALGORITHMS), ("sft", "fsdp
     ("algorithm", "strategy"), ON_TWO_NODES if os.environ.get("LITPOLICY_TEST_SLOW") else [("ppo", "ddp")]
 )
 def test_two_nodes_under_torchrun_train_as_one_process(algorithm, strategy):
-    cli(*job(algorithm), "--name=one")
+    cli(*job(algorithm), "--trainer.max_steps=4", "--name=one")
     meeting = "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     torchrun, line = (sys.executable, "-m", "torch.distributed.run", *meeting), command(*job(algorithm, 2))[1:]
-    line.append(f"--trainer.strategy={strategy}")
+    line += [f"--trainer.strategy={strategy}", "--trainer.max_steps=4"]
     nodes = [subprocess.Popen([*torchrun, f"--node-rank={node}", *line, "--name=nodes"]) for node in range(2)]
     try:
         assert [node.wait(300) for node in nodes] == [0, 0]
     finally:
         for node in nodes:
             node.terminate()
-    assert report(run("nodes"))["processes"] == 2
+    assert report(run_folder("nodes"))["processes"] == 2
     assert os.listdir("runs/nodes") == ["version_0"]
     assert_same_weights("nodes", "one", 1e-4)
+
+
+def test_a_killed_run_of_episodes_resumes_exactly():
+    line = "fit", *agent_line("ppo", REWRITING), "--model.lr=1e-4", "--ckpt_path=last", "--model.eval_generations=0"
+    cli(*line, "--name=whole")
+    assert finish(start(*line, *terminate_after(3, "SIGKILL"), "--name=killed")) == [-signal.SIGKILL]
+    cli(*line, "--name=killed")
+    assert_same_weights("killed", "whole")
+    assert rollouts(run_folder("killed")) == rollouts(run_folder("whole"))

@@ -11,7 +11,8 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import MarketData
 from litpolicy.lightning_modules import IQL
 from litpolicy.lightning_modules.core import placement
-from support.jobs import job
+from support.callbacks import terminate_after
+from support.jobs import in_a_fork, job
 from support.running import QUIET, cli, command, report
 
 RUN = Path("runs/run/version_0")
@@ -33,10 +34,19 @@ def test_one_line_says_where_a_run_trains(capsys):
     assert (report(RUN)["rows_per_update"], report(RUN)["warnings"]) == (24, [])
 
 
-def test_sbatch_without_srun_starts_the_processes_that_were_asked_for(sbatch, refused):
-    subprocess.run(command(*job("iql", 2), "--trainer.devices=2", "--name=run"), check=True, timeout=300)
-    assert (report(RUN)["processes"], report(RUN)["rows_per_update"]) == (2, 256)
+def test_sbatch_without_srun_starts_the_processes_and_an_error_on_one_ends_all_with_that_error(sbatch, refused):
+    line = *job("iql", 2), *terminate_after(2, "raise"), "--trainer.devices=2"
+    result = subprocess.run(command(*line), capture_output=True, text=True, timeout=300, check=False)
+    assert "with 256 rows in an update (data.batch_size 128 x 2 processes)" in result.stdout
+    assert result.returncode == 1
+    assert "Error: Process 1 failed with ZeroDivisionError: on one process" in result.stderr
+    assert result.stderr.count("Traceback") == 1
     assert "Start the command with srun" in refused(*job("iql"), "--trainer.num_nodes=2")
+
+
+@pytest.mark.parametrize("strategy", ["fsdp_cpu_offload", "deepspeed", "ddp_spawn"])
+def test_other_strategies_are_refused_by_name(refused, strategy):
+    assert strategy.removeprefix("ddp_") in refused(*job("iql"), f"--trainer.strategy={strategy}").lower()
 
 
 def test_tasks_that_slurm_allotted_and_nothing_started_are_warned_of(sbatch, monkeypatch):
@@ -47,13 +57,12 @@ def test_tasks_that_slurm_allotted_and_nothing_started_are_warned_of(sbatch, mon
 
 def test_a_stock_trainer_that_starts_too_few_processes_is_warned_of(sbatch):
     script = (
-        "from lightning.pytorch import Trainer; import support.preload\n"
+        "from lightning.pytorch import Trainer\n"
         "from litpolicy.datamodules import MarketData; from litpolicy.lightning_modules import IQL\n"
         "trainer = Trainer(accelerator='cpu', devices=2, max_steps=1, limit_val_batches=0, logger=False)\n"
         "trainer.fit(IQL(hidden_dim=8), datamodule=MarketData(generated_rows=900, history_length=2))"
     )
-    result = subprocess.run([command()[0], "-c", script], capture_output=True, text=True, timeout=200, check=True)
-    assert "ask for 2 processes, but only 1 started" in result.stderr
+    assert "ask for 2 processes, but only 1 started" in in_a_fork(script)
 
 
 def test_a_card_that_this_torch_cannot_use_is_warned_of(monkeypatch):

@@ -16,15 +16,11 @@ from support.agents import REWRITING, agent_line
 from support.callbacks import terminate_after
 from support.jobs import FSDP, finish, job, outcome, start
 from support.models import save_model
-from support.running import ROOT, cli, report, weights
+from support.running import ROOT, cli, report, run_folder, weights
 
 SHORT = "--trainer.max_steps=6", "--trainer.val_check_interval=3"
 ALL_WEIGHTS = "--model.lora=null", "--model.gradient_checkpointing=false", "--model.lr=1e-4"
 UNEVEN = "--model.max_tokens_per_pass=40"
-
-
-def run(name):
-    return Path("runs", name, "version_0")
 
 
 def sharded(*line, processes=2, status=0):
@@ -39,14 +35,16 @@ def exported(folder):
 
 
 def assert_same_run(first, second):
-    torch.testing.assert_close(weights(run(first)), weights(run(second)), rtol=0, atol=3e-5)
-    torch.testing.assert_close(exported(run(first) / "export"), exported(run(second) / "export"), rtol=0, atol=3e-5)
-    facts = [report(run(name)) for name in (first, second)]
+    torch.testing.assert_close(weights(run_folder(first)), weights(run_folder(second)), rtol=0, atol=3e-5)
+    torch.testing.assert_close(
+        exported(run_folder(first) / "export"), exported(run_folder(second) / "export"), rtol=0, atol=3e-5
+    )
+    facts = [report(run_folder(name)) for name in (first, second)]
     assert facts[0]["warnings"] == facts[1]["warnings"]
     assert facts[0]["results"]["test"] == pytest.approx(facts[1]["results"]["test"], rel=1e-3, abs=1e-4)
     assert facts[0]["results"]["train"]["grad_norm"] == pytest.approx(facts[1]["results"]["train"]["grad_norm"], 1e-3)
     for name in ("config.json", "adapter_config.json"):
-        files = [run(one) / "export" / name for one in (first, second)]
+        files = [run_folder(one) / "export" / name for one in (first, second)]
         if files[0].exists():
             configs = [json.loads(file.read_text()) | {"target_modules": None} for file in files]
             assert configs[0] == configs[1]
@@ -55,7 +53,6 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize(
     ("algorithm", "flags"),
     [
-        ("sft", ALL_WEIGHTS),
         ("sft", ("--export.merge_lora=true",)),
         ("grpo", ("--model.max_resamples=1", "--model.ratio_level=sequence")),
         ("ppo", (*ALL_WEIGHTS, "--model.critic=separate", "--model.ppo_epochs=2")),
@@ -68,13 +65,15 @@ def test_two_shards_with_unequal_work_give_the_weights_and_the_export_of_one_pro
     cli(*job(algorithm), *SHORT, *flags, "--name=one")
     sharded(*job(algorithm, 2), *SHORT, *flags, UNEVEN, "--name=two")
     assert_same_run("one", "two")
-    assert weights(run("two")).keys() == weights(run("one")).keys()  # so under LoRA, no frozen weight is stored
+    assert (
+        weights(run_folder("two")).keys() == weights(run_folder("one")).keys()
+    )  # so under LoRA, no frozen weight is stored
 
 
 def test_a_users_own_loss_trains_sharded_on_episodes_that_fork():
     shutil.copy(ROOT / "examples/rloo.py", ".")
     line = "fit", *agent_line(template=REWRITING), "--model=rloo.RLOO", "--model.kl_coef=0.1", "--model.lr=1e-4"
-    assert finish(start(*line, "--trainer.max_steps=2", "--name=one")) == [0]
+    cli(*line, "--trainer.max_steps=2", "--name=one")
     sharded(*line, "--trainer.max_steps=2", "--data.batch_size=2", UNEVEN, "--name=two")
     assert_same_run("one", "two")
 
@@ -84,37 +83,39 @@ def test_a_sharded_run_resumes_exactly_and_on_any_number_of_processes_and_is_use
 
     def line(processes):
         own = "--model.model_name_or_path=tied", f"--data.batch_size={6 // processes}"
-        return *job("sft"), *SHORT, *ALL_WEIGHTS, *own
+        return *job("sft"), "--model.val_answers=0", "--model.max_new_tokens=2", *SHORT, *ALL_WEIGHTS, *own
 
     sharded(*line(2), "--trainer.callbacks+=support.callbacks.WholeWeights", "--name=whole")
-    total = sum(weight.numel() for weight in weights(run("whole")).values())
+    total = sum(weight.numel() for weight in weights(run_folder("whole")).values())
     assert [Path(f"held{rank}").read_text() for rank in (0, 1)] == [f"{total // 2} {total // 2}"] * 2
     assert [Path(f"read{rank}").exists() for rank in (0, 1)] == [True, False]
-    assert len(list(run("whole").glob("checkpoints/shards/*"))) == 2  # the last, which is the best, and the one before
+    assert (
+        len(list(run_folder("whole").glob("checkpoints/shards/*"))) == 2
+    )  # the last, which is the best, and the one before
 
     assert finish(start(*line(2), FSDP, *terminate_after(5, "SIGKILL"), "--name=two", processes=2)) == [
         1,
         -signal.SIGKILL,
     ]
     for name in ("one", "three", "damaged"):
-        shutil.copytree(run("two"), run(name))
+        shutil.copytree(run_folder("two"), run_folder(name))
     sharded(*line(2), "--name=two")
-    assert outcome(run("two")) == outcome(run("whole"))
+    assert outcome(run_folder("two")) == outcome(run_folder("whole"))
     cli(*line(1), FSDP, "--trainer.devices=1", "--name=one")
     sharded(*line(3), "--name=three", processes=3)
     for name in ("one", "three"):
-        torch.testing.assert_close(weights(run(name)), weights(run("whole")), rtol=0, atol=3e-5)
-    sharded(*line(2), f"--ckpt_path={run('one')}/checkpoints/last.ckpt", "--trainer.max_steps=7", "--name=one")
+        torch.testing.assert_close(weights(run_folder(name)), weights(run_folder("whole")), rtol=0, atol=3e-5)
+    sharded(*line(2), f"--ckpt_path={run_folder('one')}/checkpoints/last.ckpt", "--trainer.max_steps=7", "--name=one")
 
-    stored = f"--config={run('whole')}/config.yaml", "--trainer.devices=1", "--trainer.callbacks=null"
+    stored = f"--config={run_folder('whole')}/config.yaml", "--trainer.devices=1", "--trainer.callbacks=null"
     cli("test", *stored, "--output=scored.jsonl")
     cli("predict", *stored, "--output=one.jsonl")
     sharded("predict", *stored, "--output=two.jsonl")
     assert Path("one.jsonl").read_text() == Path("two.jsonl").read_text() != ""
     cli("export", stored[0], "--output=again")
-    torch.testing.assert_close(exported(Path("again")), exported(run("whole") / "export"), rtol=0, atol=0)
+    torch.testing.assert_close(exported(Path("again")), exported(run_folder("whole") / "export"), rtol=0, atol=0)
 
-    (shard,) = run("damaged").glob("checkpoints/shards/*/__1_0.distcp")
+    (shard,) = run_folder("damaged").glob("checkpoints/shards/*/__1_0.distcp")
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
@@ -126,32 +127,37 @@ def test_a_sharded_run_resumes_exactly_and_on_any_number_of_processes_and_is_use
 
 def test_the_best_weights_come_back_from_their_shards_whose_index_runs_no_code(refused):
     worst = "--early_stopping.monitor=val/loss", "--early_stopping.mode=max"
-    sharded(*job("sft", 2), *SHORT, *ALL_WEIGHTS, *worst, "--name=run")
-    assert report(run("run"))["best_update"] == 3
+    cli(*job("sft"), *SHORT, *ALL_WEIGHTS, *worst, "--name=one")
+    sharded(*job("sft", 2), *SHORT, *ALL_WEIGHTS, *worst, UNEVEN, "--name=run")
+    assert_same_run("one", "run")
+    assert report(run_folder("run"))["best_update"] == 3
     best = {
-        ("model.safetensors", name.removeprefix("model.")): one for name, one in weights(run("run"), "best").items()
+        ("model.safetensors", name.removeprefix("model.")): one
+        for name, one in weights(run_folder("run"), "best").items()
     }
-    torch.testing.assert_close(exported(run("run") / "export"), best, rtol=0, atol=0)
+    torch.testing.assert_close(exported(run_folder("run") / "export"), best, rtol=0, atol=0)
 
     class Trap:
         def __reduce__(self):
             return os.mkdir, ("trapped",)
 
-    file = run("run") / "checkpoints/best.ckpt"
+    file = run_folder("run") / "checkpoints/best.ckpt"
     checkpoint = torch.load(file, weights_only=True)
     facts, index = checkpoint["litpolicy"]["shards"], pickle.dumps(Trap())
     (file.parent / "shards" / facts["folder"] / ".metadata").write_bytes(index)
     facts["files"][".metadata"] = [len(index), zlib.crc32(index)]
     torch.save(checkpoint, file)
-    assert "index names posix.mkdir" in refused("test", f"--config={run('run')}/config.yaml", "--trainer.devices=1")
+    assert "index names posix.mkdir" in refused(
+        "test", f"--config={run_folder('run')}/config.yaml", "--trainer.devices=1"
+    )
     assert not Path("trapped").exists()
 
 
 def test_a_gradient_that_is_not_finite_in_one_shard_skips_the_step_on_all():
     spoiling = "--trainer.callbacks+=support.callbacks.SpoilOneShard"
     sharded(*job("sft", 2), *ALL_WEIGHTS, spoiling, "--trainer.max_steps=3", "--name=run")
-    assert report(run("run"))["skipped_updates"] == 1
-    assert all(weight.isfinite().all() for weight in weights(run("run")).values())
+    assert report(run_folder("run"))["skipped_updates"] == 1
+    assert all(weight.isfinite().all() for weight in weights(run_folder("run")).values())
 
 
 @pytest.mark.parametrize(

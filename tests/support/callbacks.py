@@ -62,6 +62,13 @@ class Steps(Callback):
             torch.save(self.steps, Path(trainer.default_root_dir) / "steps.pt")
 
 
+def assert_same_steps(first, second, tolerance=1e-5):
+    """Two runs under `Steps` drew the same samples and took the same gradients."""
+    for one, other in zip(*(torch.load(run / "steps.pt") for run in (first, second)), strict=True):
+        assert one["samples"] == other["samples"]
+        torch.testing.assert_close(one["gradients"], other["gradients"], rtol=0, atol=tolerance)
+
+
 class Memory(Callback):
     """Write down the resident memory, in bytes, after every hundredth update."""
 

@@ -1,6 +1,8 @@
 """Tiny jobs and engines on a GPU, real or simulated."""
 
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,18 +13,23 @@ from litpolicy.lm.kernels.attention import flex
 from support.engines import engine_for
 from support.jobs import job
 from support.models import chats, prompts, save_model, write_rows
+from support.running import ROOT
 
 WIDE_HEADS = {"hidden_size": 64, "head_dim": 16}  # the narrowest that FlexAttention takes
 GPU = ("--trainer.accelerator=cuda", "--trainer.devices=1")
 BF16 = "--trainer.precision=bf16-mixed"
 
 
-def gpu_job(algorithm, devices=1):
+def gpu_job(algorithm, devices=1, layers=1):
+    """A job of `support.jobs`, cut down: a simulated GPU takes long over each operation, however small."""
     if torch.cuda.device_count() < devices:
         pytest.skip(f"needs {devices} GPUs")
     if not Path("model").exists():
-        save_model(**WIDE_HEADS), write_rows(chats(45), "chats.jsonl"), write_rows(prompts())
-    return (*job(algorithm, devices), *GPU, f"--trainer.devices={devices}", "--trainer.max_steps=6")
+        save_model(**WIDE_HEADS, num_hidden_layers=layers)
+        write_rows(chats(45), "chats.jsonl"), write_rows(prompts())
+    length = ("--trainer.max_steps=3", "--trainer.val_check_interval=2", "--model.max_new_tokens=4")
+    length = ("--trainer.max_steps=6",) if algorithm == "iql" else length
+    return *job(algorithm, devices), *GPU, f"--trainer.devices={devices}", *length
 
 
 def gpu_engine(family="qwen2", changes=None, **options):
@@ -59,3 +66,12 @@ class RunOutOfMemory(Callback):
         if trainer.global_step == 2 and trainer.global_rank == trainer.world_size - 1:
             module.lm.engine.score = too_much
         Path(f"pid{trainer.global_rank}").write_text(str(os.getpid()))
+
+
+def part_of_the_check(name, cache):
+    """Run a part of `make gpu-check` at toy sizes. It alters transformers, so it needs a process of its own."""
+    import datasets
+
+    sys.path.insert(0, str(ROOT / "benchmarks"))
+    datasets.config.HF_DATASETS_CACHE = cache
+    return importlib.import_module("gpu.part").run(name, toy=True)

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import runpy
 import socket
 from pathlib import Path
 
@@ -36,22 +37,34 @@ def job(algorithm, processes=1):
     return ("fit", *line, *every, *length, f"--data.batch_size={batch // processes}", "--ckpt_path=last")
 
 
+def plain_sft():
+    """The job that costs least, for a test of what all algorithms share: eight updates, and no answers."""
+    silent = "--model.val_answers=0", "--model.test_answers=0", "--model.gradient_checkpointing=false"
+    return *job("sft"), *silent, "--trainer.max_steps=8"
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def start(*arguments, processes=1, log="process", privileged=True):
-    """Fork the CLI from a server that has done the slow imports, as a cluster's launcher would start it."""
-    context, port = multiprocessing.get_context("forkserver"), free_port()
+def forking():
+    """The context whose processes are forked from a server that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["support.preload"])
+    return context
+
+
+def start(*arguments, processes=1, log="process", privileged=True):
+    """Fork the CLI, as a cluster's launcher would start it."""
+    context, port = forking(), free_port()
     ranks = []
     for rank in range(processes):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
         environment = dict(os.environ) | (shared if processes > 1 else {})
         line = (*map(str, arguments), f"--trainer.devices={processes}")
-        ranks.append(context.Process(target=_run, args=(line, environment, Path.cwd(), f"{log}{rank}.log", privileged)))
+        ranks.append(context.Process(target=_run, args=(line, environment, f"{log}{rank}.log", privileged)))
         ranks[-1].start()
     return ranks
 
@@ -69,6 +82,15 @@ def finish(ranks, seconds=200):
 def on_two_processes(*arguments):
     """Run a command to its end, as two processes of one job."""
     assert finish(start(*arguments, processes=2)) == [0, 0], Path("process0.log").read_text()
+
+
+def in_a_fork(program):
+    """Run Python text that would alter the test's own process. Returns all that it printed."""
+    Path("script.py").write_text(program)
+    process = forking().Process(target=_run_script, args=[dict(os.environ)])
+    process.start()
+    assert finish([process]) == [0], Path("script.log").read_text()
+    return Path("script.log").read_text()
 
 
 def outcome(run):
@@ -93,10 +115,10 @@ def _obey_permissions():
         assert ctypes.CDLL(None).capset(header, none) == 0
 
 
-def _run(line, environment, folder, log, privileged):
+def _enter(environment, log):
+    """Give a forked process the test's environment, where it would have the server's, and a file for its output."""
     import datasets
 
-    os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     if shortcuts.SETTING in environment:
@@ -105,6 +127,15 @@ def _run(line, environment, folder, log, privileged):
     with open(log, "w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+
+
+def _run(line, environment, log, privileged):
+    _enter(environment, log)
     if not privileged:
         _obey_permissions()
     cli(*line)
+
+
+def _run_script(environment):
+    _enter(environment, "script.log")
+    runpy.run_path("script.py", run_name="__main__")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -12,6 +13,7 @@ from litpolicy.cli import main
 
 ROOT = Path(__file__).parent.parent.parent
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+UNSCORED = "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"
 SMALL_IQL = (
     *("--config=iql_reference.yaml", "--name=iql"),
     *("--data.generated_rows=1500", "--data.history_length=3", "--data.batch_size=128"),
@@ -45,6 +47,16 @@ def fit(*arguments, name="run"):
     return max(Path("runs", name).glob("version_*"))
 
 
+def run_folder(name):
+    return Path("runs", name, "version_0")
+
+
+def stops(status, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli(*arguments)
+    assert stop.value.code == status
+
+
 def report(run):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
@@ -71,3 +83,13 @@ def events(run):
 
 def scalars(run, tag):
     return {event.step: event.value for event in events(run).Scalars(tag)}
+
+
+def last_update(run):
+    return torch.load(run / "checkpoints/last.ckpt", weights_only=True)["global_step"]
+
+
+def rollouts(run):
+    """Every sample in a run's log of rollouts."""
+    files = sorted(run.glob("rollouts/*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]

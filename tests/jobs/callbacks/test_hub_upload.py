@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.hub import READ_TOKEN, TOKEN
-from support.running import SMALL_IQL, fit, in_subprocess, report
+from support.hub import READ_TOKEN
+from support.running import SMALL_IQL, fit, report
 
 UPLOAD = (*SMALL_IQL, "--export.repo_id=tester/policy")
 
@@ -25,18 +25,9 @@ def test_nothing_leaves_the_machine_unless_asked(hub):
     assert hub.requests == []
 
 
-def test_two_processes_make_one_private_commit_with_the_test_results(hub):
-    output = in_subprocess("fit", *SMALL_IQL, "--export.repo_id=policy", "--trainer.devices=2")
-    assert (hub.commits, hub.private) == (["tester/policy"], {"tester/policy": True})
-    assert hub.requests.count("/api/repos/create") == 1
-    assert_uploaded(hub.files["tester/policy"], Path("runs/iql/version_0"))
-    assert "verdict" in json.loads(hub.files["tester/policy"]["train_report.json"])["results"]
-    assert TOKEN not in output.stdout + output.stderr
-    assert not any(TOKEN.encode() in file.read_bytes() for file in Path("runs").rglob("*") if file.is_file())
-
-
-@pytest.mark.parametrize("token", ["", "hf_wrongToken", READ_TOKEN])
-@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("token", "exists"), [("", False), ("hf_wrongToken", True), (READ_TOKEN, False), (READ_TOKEN, True)]
+)
 def test_a_token_that_cannot_write_is_refused_before_training(hub, refused, monkeypatch, token, exists):
     monkeypatch.setenv("HF_TOKEN", token)
     if exists:

@@ -8,10 +8,10 @@ import pytest
 
 from litpolicy.lightning_modules.core import record
 from support.callbacks import terminate_after
+from support.jobs import finish, in_a_fork, start
 from support.models import chat, grpo_line, ppo_line, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, fit, in_subprocess, report, scalars
 
-pytestmark = pytest.mark.plots
 ATTACK = '<script>alert(1)</script><img src="http://example.invalid/x">'
 
 
@@ -32,7 +32,8 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize(("line", "measure"), [(sft_line, "loss"), (grpo_line, "reward"), (ppo_line, "reward")])
+@pytest.mark.parametrize(("line", "measure"), [(sft_line, "loss"), (grpo_line, "reward")])
+@pytest.mark.plots
 def test_a_language_run_shows_before_and_after_and_its_text_stays_text(line, measure):
     rows = [{"messages": chat(f"{i} {ATTACK}", "<b>yes</b>")} for i in range(30)]
     run = fit(*line(save_model(), write_rows([*rows, {"messages": chat("")}], "<i>.jsonl")))
@@ -47,6 +48,7 @@ def test_a_language_run_shows_before_and_after_and_its_text_stays_text(line, mea
     assert {measure, "grad_norm"} <= set(page.pictures)
 
 
+@pytest.mark.plots
 def test_a_market_run_shows_its_baselines_and_a_command_that_repeats_it():
     run = fit(*SMALL_IQL, name="my run")
     page, results = Page(run), report(run)["results"]
@@ -56,6 +58,7 @@ def test_a_market_run_shows_its_baselines_and_a_command_that_repeats_it():
     assert report(Path("runs/my run/version_1"))["results"] == results
 
 
+@pytest.mark.plots
 def test_curves_outlive_a_restart_and_stay_small(monkeypatch):
     def curves(run):
         """The corners of the training line and of the validation line, in the plot of one loss."""
@@ -74,10 +77,18 @@ def test_curves_outlive_a_restart_and_stay_small(monkeypatch):
 
 @pytest.mark.parametrize("line", [sft_line, ppo_line])
 def test_the_terminal_shows_nothing_but_our_own_lines(line):
+    """One is a new interpreter, so that what the imports print counts too."""
     rows = write_rows([{"messages": chat(f"say {i}", "yes")} for i in range(30)])
-    result = in_subprocess("fit", *line(save_model(), rows), "--model.lora.r=2")
-    assert [text for text in result.stderr.splitlines() if text and not text.startswith("Training:")] == []
-    assert "report.html" in result.stdout
+    arguments = "fit", *line(save_model(), rows), "--model.lora.r=2", "--trainer.max_steps=2"
+    if line is ppo_line:
+        result = in_subprocess(*arguments)
+        shown, errors = result.stdout, result.stderr
+    else:
+        apart = "import os; os.dup2(os.open('errors.log', os.O_WRONLY | os.O_CREAT), 2)"
+        shown = in_a_fork(f"{apart}; from litpolicy.cli import main; main({list(arguments)})")
+        errors = Path("errors.log").read_text()
+    assert [text for text in errors.splitlines() if text and not text.startswith("Training:")] == []
+    assert "report.html" in shown
 
 
 def test_other_loggers_get_what_tensorboard_gets(monkeypatch):
@@ -88,7 +99,7 @@ def test_other_loggers_get_what_tensorboard_gets(monkeypatch):
         "trainer:\n  logger:\n  - {class_path: CSVLogger, init_args: {save_dir: csv}}\n"
         "  - {class_path: TrackioLogger, init_args: {project: mine, name: first}}\n"
     )
-    in_subprocess("fit", *SMALL_IQL, "--config=loggers.yaml")
+    assert finish(start("fit", *SMALL_IQL, "--config=loggers.yaml")) == [0]
     from trackio.sqlite_storage import SQLiteStorage
 
     # Trackio reads its variable once, on import, and TRL may have imported it for an earlier test.

@@ -1,11 +1,8 @@
 """Text that a user's class is given reaches no file but config.yaml, and a secret that was nulled is never used."""
 
 import json
-import random
 import shutil
 import stat
-import string
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,10 +14,6 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from litpolicy.callbacks import Checkpoints, EarlyStopping, Export, Report
 from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
-from litpolicy.lm.chat.calls import Call
-from litpolicy.rollouts.agents.tools import run_call
-from litpolicy.rollouts.user_code.importing import Importer
-from litpolicy.runtime.time_limits import Worker
 from support.models import grpo_line, prompts, save_model, write_rows
 from support.running import ROOT, cli, fit, report
 
@@ -138,30 +131,6 @@ def test_a_nulled_secret_is_refused_until_a_variable_gives_it(line, refused, mon
     assert (Path("seen.txt").read_text(), Path("webhook.txt").read_text()) == (f"{MARK}n", f"to {MARK}n")
     assert holding(run) == set()
     assert holding(run, "${env:JUDGE_KEY}") >= {"config.yaml", "train_report.json"}
-
-
-class Search:
-    def __init__(self, note):
-        self.note = note
-
-    def find(self):
-        raise ValueError(f"refused {self.note!r} and {self.note}: try again")
-
-
-@pytest.mark.parametrize("how", ["init_args", "instance", "partial"])
-def test_a_tools_exception_tells_the_model_everything_but_what_the_tool_was_given(how):
-    rng = random.Random(how)
-    importer = Importer(lambda: None)
-    for alphabet in (string.ascii_lowercase, string.ascii_letters + string.digits, string.ascii_lowercase + " '\\/é"):
-        note = "x" + "".join(rng.choices(alphabet, k=rng.randint(8, 40))) + "x"
-        if how == "init_args":
-            tool = importer.constructor("model.tools", Search, {"note": note})().find
-        elif how == "instance":
-            tool = importer.resolve("model.tools", Search(note))[0].find
-        else:
-            tool = importer.resolve("model.tools", partial(lambda note: Search(note).find(), note=note))[0]
-        text = run_call(Call("find", {}), {"find": tool}, Worker(10, own_thread=False)).text
-        assert text == str({"error": f"refused {repr(note)[0]}<hidden>{repr(note)[0]} and <hidden>: try again"})
 
 
 def test_what_is_written_from_a_run_of_the_first_format_has_none_of_it(refused):

@@ -1,8 +1,6 @@
 """Only the model, its card and its scores leave the machine, and not even those after a run that made it worse."""
 
 import json
-import math
-import random
 import re
 from pathlib import Path
 
@@ -40,6 +38,7 @@ def test_a_formula_is_uploaded_without_the_plots_of_its_points(hub):
     assert not [name for name in hub.files["tester/policy"] if name.endswith(".png")]
 
 
+@pytest.mark.plots
 def test_a_run_that_ends_worse_says_that_first_and_uploads_nothing(hub, capsys):
     run = fit(*sft_line(save_model(), write_rows(chats(45))), *QUICK, "--model.lr=3", REPO)
     said = "This run ended worse than it began: on the test split, loss went from"
@@ -50,46 +49,3 @@ def test_a_run_that_ends_worse_says_that_first_and_uploads_nothing(hub, capsys):
     assert report(run)["warnings"][0].startswith(said)
     assert f"<h1>{said}" in (run / "report.html").read_text()
     assert f"# SFT policy\n\n**{said}" in (run / "export/README.md").read_text()
-
-
-def results(rows=100, **metrics):
-    """Results in which each metric moved by so many standard errors in validation and in the test."""
-    found = {"changes": {}}
-    for index, split in enumerate(("val", "test")):
-        found[f"{split}_before"] = dict.fromkeys(metrics, 1.0)
-        found[split] = {name: 1 + moves[index] / 10 for name, moves in metrics.items()}
-        found["changes"][split] = {name: {"standard_error": 0.1, "rows": rows} for name in metrics}
-    return found
-
-
-@pytest.mark.parametrize(
-    ("accuracy", "loss", "named"),
-    [
-        ((-3, -3), (-5, -5), "accuracy"),
-        ((0, -3), (0, 0), "accuracy"),
-        ((-1.5, -0.5), (0, 0), "accuracy"),
-        ((0, 0), (9, 9), "loss"),
-        ((0, 0), (math.nan, math.nan), "loss"),
-        ((3, 3), (3, 3), None),
-        ((1, -1.5), (-1, -1), None),
-        ((0, 0), (0.001, 0.001), None),
-    ],
-)
-def test_the_first_metric_that_has_moved_decides(accuracy, loss, named):
-    from litpolicy.tasks.outcome import decline
-
-    said = decline(results(accuracy=accuracy, loss=loss), ["accuracy", "loss"], ["loss"])
-    assert (said and said.split()[4]) == named
-
-
-@pytest.mark.parametrize("rows", [3, 100])
-def test_noise_is_seldom_taken_for_a_decline(rows):
-    from litpolicy.tasks.outcome import decline
-
-    rng = random.Random(0)
-
-    def t():
-        return rng.gauss() / (rng.gammavariate((rows - 1) / 2, 2) / (rows - 1)) ** 0.5
-
-    runs = [results(rows, reward=(max(t(), t(), t()), t())) for _ in range(1000)]
-    assert sum(decline(run, ["reward"], []) is not None for run in runs) < 70

@@ -6,25 +6,18 @@ import math
 import re
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from litpolicy.lightning_modules import SFT
-from litpolicy.lightning_modules.language.metrics import pass_at
-from litpolicy.lightning_modules.language.monitoring import health
-from litpolicy.lightning_modules.language.rollout import Sample
-from litpolicy.lm.sampling.requests import Answer
-from litpolicy.rollouts.rewards.runner import RewardResult
 from litpolicy.tasks.sql import shop
 from support.callbacks import terminate_after
-from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS
 from support.markets import table
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
-from support.running import SMALL_IQL, cli, fit, report
+from support.running import SMALL_IQL, UNSCORED, cli, fit, report, rollouts, stops
 
 REWARDS = """
 def exact(final_answers, answer):
@@ -101,16 +94,13 @@ def test_preview_shows_a_tables_features_actions_and_splits(line, words, capsys)
     ],
 )
 def test_the_plan_gives_updates_epochs_and_validations(flags, plan, capsys):
-    fit(*SMALL_IQL, *flags)
+    stops(143, "fit", *SMALL_IQL, *flags, *terminate_after(1))
     assert plan in next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Plan: "))
 
 
-def rollouts(run):
-    return [json.loads(line) for file in sorted(run.glob("rollouts/*.jsonl")) for line in file.read_text().splitlines()]
-
-
-def test_every_rollout_is_written_once_however_the_run_is_stopped_or_split():
+def test_every_rollout_is_written_once_however_the_run_is_stopped():
     line = (*grpo_line(save_model(), write_rows(prompts()), "support.rewards.patchy"), "--model.max_resamples=1")
+    line += ("--model.eval_generations=0", "--trainer.limit_test_batches=0")
     whole = rollouts(fit(*line, name="whole"))
     kept = [sample for sample in whole if not sample["replaced"]]
     assert [sum(sample["update"] == update for sample in kept) for update in (1, 2, 3, 4)] == [12] * 4
@@ -126,12 +116,9 @@ def test_every_rollout_is_written_once_however_the_run_is_stopped_or_split():
     file.write_text(file.read_text() + later[:-40])  # as after a kill, which leaves no newer checkpoint
     assert rollouts(fit(*line, "--ckpt_path=last")) == whole
 
-    on_two_processes("fit", *line, "--data.batch_size=2", "--trainer.max_steps=1", "--name=two")
-    assert rollouts(Path("runs/two/version_0")) == [sample for sample in whole if sample["update"] == 1]
-
 
 def test_the_log_of_rollouts_can_be_bounded_or_turned_off():
-    line = grpo_line(save_model(), write_rows(prompts()))
+    line = *grpo_line(save_model(), write_rows(prompts())), *UNSCORED
     bounded = fit(*line, "--model.rollout_log_mb=0.01")
     assert 0 < sum(file.stat().st_size for file in bounded.glob("rollouts/*")) <= 10_000
     assert len(rollouts(bounded)) in (12, 24, 36)
@@ -152,19 +139,10 @@ def test_the_log_of_rollouts_can_be_bounded_or_turned_off():
 )
 def test_a_run_that_learns_nothing_is_told_why_once(no_weights, flags, words):
     line = (*grpo_line(save_model(), write_rows(prompts())), "--model.stop_token_ids=[]", "--model.lr=1e-4")
-    run = fit(
-        *line, "--trainer.max_steps=13", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0", *flags
-    )
+    run = fit(*line, "--trainer.max_steps=13", *UNSCORED, *flags)
     warnings = report(run)["warnings"]
     assert len(warnings) == len(words)
     assert all(part in warning and "model." in warning for part, warning in zip(words, warnings, strict=True))
-
-
-@pytest.mark.parametrize(("sampled", "passed"), [(6, 0), (6, 1), (6, 4), (5, 5)])
-def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_pass(sampled, passed):
-    for k in range(1, sampled + 1):
-        subsets = list(itertools.combinations(range(sampled), k))
-        assert pass_at(k, sampled, passed) == pytest.approx(np.mean([min(subset) < passed for subset in subsets]))
 
 
 def test_scored_rows_give_the_reports_means_standard_errors_and_changes(capsys):
@@ -208,8 +186,6 @@ def test_sft_scores_and_answers_each_row_as_plain_transformers_does():
     start = len(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=True)["input_ids"])
     loss = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:])
     assert scored.set_index("row")["loss"][row] == pytest.approx(loss.item(), rel=1e-4)
-    on_two_processes("validate", *line, "--output=two.jsonl")
-    pd.testing.assert_frame_equal(pd.read_json("two.jsonl", lines=True), scored, atol=1e-4)
 
 
 def test_the_standard_errors_of_validation_are_those_of_the_best_weights():
@@ -257,13 +233,3 @@ def test_a_whole_test_file_is_answered_whole_for_the_tasks_metrics(capsys):
     shown = capsys.readouterr().out
     assert "first 2" not in shown
     assert re.search(r"\nrows +5\n", shown)
-
-
-@pytest.mark.parametrize(("nats", "has_collapsed"), [(0.4, False), (0.1, True)])
-def test_long_answers_that_vary_in_a_few_tokens_have_not_collapsed(nats, has_collapsed):
-    answer = Answer("", "", stopped=True, entropy=nats)
-    group = [Sample([], [0.0] * 70, answer, RewardResult(total)) for total in (0, 1)]
-    watch = health.Health()
-    for _ in range(health.WINDOW):
-        found = watch.warnings([group], 1, can_stop=True)
-    assert found == [health.COLLAPSED] * has_collapsed

@@ -4,7 +4,7 @@ import pytest
 
 from litpolicy.lightning_modules import DPO, GRPO, PPO, SFT, RewardModel
 from support.models import grpo_line, prompts, save_model, write_rows
-from support.running import fit, scalars
+from support.running import UNSCORED, fit, scalars
 
 
 @pytest.mark.parametrize("algorithm", [SFT, DPO, RewardModel, GRPO, PPO])
@@ -14,7 +14,7 @@ def test_all_weights_get_at_most_a_tenth_of_an_adapters_rate(algorithm):
 
 def test_a_configs_rate_for_its_adapter_is_not_applied_to_all_weights():
     line = [flag for flag in grpo_line(save_model(), write_rows(prompts())) if "model.lr" not in flag]
-    brief = "--trainer.max_steps=1", "--trainer.val_check_interval=1", "--model.evaluate_before=false"
+    brief = "--trainer.max_steps=1", "--trainer.val_check_interval=1", "--model.max_new_tokens=1", *UNSCORED
 
     def rate(*flags):
         return pytest.approx(*scalars(fit(*flags, *brief), "train/lr").values())

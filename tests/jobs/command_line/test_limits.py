@@ -1,22 +1,20 @@
 """Input past a stated limit is refused by a process that could not hold it."""
 
 import gzip
-import json
-import subprocess
 import sys
 from pathlib import Path
 
 import h5py
 import pytest
 
-from support.running import ROOT
+from support.jobs import in_a_fork
 
 ATTEMPTS = """
-import json, resource, sys, psutil, datasets, transformers, litpolicy.command_line.commands
+import resource, psutil
 from litpolicy.cli import main
 cap = psutil.Process().memory_info().data + (600 << 20)
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-for line in json.loads(sys.argv[1]):
+for line in LINES:
     try:
         main(["fit", *line])
     except SystemExit as stop:
@@ -54,12 +52,8 @@ def test_each_limit_is_named():
         (["--config=" + text("deep.yaml", "a: " + "[" * 100_000)], "64 levels"),
         (["--config=" + text("long.yaml", "#" * 2**21)], "limit of 1 MiB"),
     ]
-    script = f"import runpy; runpy.run_path({str(ROOT / 'cli.py')!r})" + ATTEMPTS
-    lines = json.dumps([line for line, _ in cases])
-    result = subprocess.run(
-        [sys.executable, "-c", script, lines], capture_output=True, text=True, timeout=300, check=False
-    )
-    messages = [line for line in result.stderr.splitlines() if line.startswith("Error: ")]
-    assert (result.returncode, len(messages)) == (0, len(cases)), result.stderr
+    output = in_a_fork(f"LINES = {[line for line, _ in cases]}{ATTEMPTS}")
+    messages = [line for line in output.splitlines() if line.startswith("Error: ")]
+    assert len(messages) == len(cases), output
     for message, (_, expected) in zip(messages, cases, strict=True):
         assert expected in message

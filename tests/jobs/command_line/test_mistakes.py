@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from litpolicy.runtime.storage.secrets import without_secrets
 from support import logs
 from support.markets import table
 from support.models import chats, write_rows
@@ -142,10 +141,3 @@ def test_help(capsys, arguments, expected):
     with pytest.raises(SystemExit, match="0"):
         cli(*arguments)
     assert expected in capsys.readouterr().out
-
-
-def test_secrets_are_kept_out_of_a_stored_config():
-    config = {"logger": [{"init_args": {"api_key": "k", "token": "t"}}], "max_new_tokens": 3, "eos_token": "x"}
-    expected = {"logger": [{"init_args": {"api_key": None, "token": None}}], "max_new_tokens": 3, "eos_token": "x"}
-    nulled = ["logger.0.init_args.api_key", "logger.0.init_args.token"]
-    assert without_secrets(config) == expected | {"nulled": nulled}

@@ -1,15 +1,14 @@
 import io
-import subprocess
 import sys
 from pathlib import Path
 
 import yaml
 
+from support.jobs import in_a_fork
 from support.running import SMALL_IQL, fit
 
 # Equal unions share an entry in typing's cache, so the first to be written sets the order of all the others.
 FLOAT_FIRST = """
-import sys
 from typing import Optional, Union
 import lightning, typing
 
@@ -20,15 +19,15 @@ annotations = lightning.Trainer.__init__.__annotations__
 annotations.update({key: hint for key in annotations if key.startswith("limit_")})
 
 from litpolicy.cli import main
-main(sys.argv[1:])
+main(LINE)
 """
 
 
 def test_one_batch_and_all_batches_stay_apart_whatever_was_imported_first():
     Path("limit.yaml").write_text("trainer: {limit_val_batches: 1}")
     flags = ("--config=limit.yaml", "--trainer.limit_train_batches=1", "--trainer.limit_test_batches=1.0")
-    line = [sys.executable, "-c", FLOAT_FIRST, "fit", "--config=iql.yaml", *flags, "--print_config"]
-    read = yaml.safe_load(subprocess.run(line, capture_output=True, text=True, check=True).stdout)["trainer"]
+    line = ["fit", "--config=iql.yaml", *flags, "--print_config"]
+    read = yaml.safe_load(in_a_fork(f"LINE = {line}{FLOAT_FIRST}"))["trainer"]
     assert [repr(read[f"limit_{split}_batches"]) for split in ("train", "val", "test")] == ["1", "1", "1.0"]
 
 

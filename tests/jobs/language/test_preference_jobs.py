@@ -90,7 +90,7 @@ def test_the_export_scores_in_plain_transformers_and_as_a_reward_as_it_did_in_tr
     rows = pairs() if is_chat else [row | {"prompt": row["prompt"][-1]["content"]} for row in pairs()]
     line = *pair_line("reward", rows=write_rows(rows, "pairs.jsonl")), f"--model.lora={lora}"
     variables = {"signature": "signals"} if is_chat else {}
-    run = fit(*line, f"--model.chat_template_kwargs={json.dumps(variables)}")
+    run = fit(*line, "--trainer.max_steps=2", f"--model.chat_template_kwargs={json.dumps(variables)}")
     cli("predict", f"--config={run}/config.yaml")
     predicted = lines(run / "predictions.jsonl")
     chosen = [line["chosen_score"] for line in predicted]

@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import SFT
 from litpolicy.tasks.market import generator
-from support.jobs import on_two_processes
 from support.logs import SMALL_LOGS, episodes, table
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import QUIET, SMALL_IQL, cli, fit, report, weights
@@ -52,13 +51,6 @@ def test_a_mix_resumes_exactly_and_is_found_from_another_folder(monkeypatch, cap
     assert resumed.parent.name == "run"
     torch.testing.assert_close(weights(resumed), expected, rtol=0, atol=0)
     assert "75.0% of the draws" in said(capsys)
-
-
-def test_a_mix_is_the_same_on_two_processes():
-    line = *mix_line(), "--trainer.max_steps=6"
-    alone = fit(*line)
-    on_two_processes("fit", *line, "--data.batch_size=4", "--name=two")
-    torch.testing.assert_close(weights(Path("runs/two/version_0")), weights(alone), rtol=0, atol=1e-4)
 
 
 def test_a_runs_config_does_not_cut_a_test_file_down(capsys, refused):

@@ -12,6 +12,7 @@ from litpolicy.lightning_modules import SFT
 from support.models import chat, chats, config, save_model, sft_line, tokenizer, write_rows
 from support.running import cli, events, fit, report, scalars
 
+BRIEF = "--trainer.max_steps=2", "--model.val_answers=0", "--model.test_answers=0"
 IDS = torch.arange(5, 40)[None]
 
 
@@ -65,7 +66,7 @@ def test_it_learns_a_rule_stops_and_predicts(capsys):
     ids=" ".join,
 )
 def test_the_export_of_a_tied_model_gives_the_same_logits_and_its_card_runs(flags, monkeypatch, capsys):
-    run = fit(*sft_line(save_model("qwen2"), write_rows(chats())), *flags).resolve()
+    run = fit(*sft_line(save_model("qwen2"), write_rows(chats())), *BRIEF, *flags).resolve()
     expected = trained_logits(run)
     assert not torch.allclose(expected, AutoModelForCausalLM.from_pretrained("model")(IDS).logits, atol=1e-2)
     monkeypatch.chdir(run)
@@ -77,8 +78,8 @@ def test_the_export_of_a_tied_model_gives_the_same_logits_and_its_card_runs(flag
 
 
 def test_an_adapter_continues_in_the_next_run(refused):
-    first = fit(*sft_line(save_model(), write_rows(chats())), "--model.lora.r=4", name="first")
-    line = sft_line(first / "export")
+    first = fit(*sft_line(save_model(), write_rows(chats())), *BRIEF, "--model.lora.r=4", name="first")
+    line = *sft_line(first / "export"), *BRIEF
     for name, flags in {"adapter": ["--model.lora.r=4"], "merged": []}.items():
         unchanged = fit(*line, *flags, "--model.lr=0", name=name)
         torch.testing.assert_close(exported_logits(unchanged), exported_logits(first), rtol=0, atol=2e-5)
@@ -110,10 +111,10 @@ def test_a_run_is_scored_again_and_an_untrained_model_too(capsys):
 )
 def test_the_real_chat_files_train_without_a_mapping(real_data, name, rows):
     line = sft_line(save_model(max_position_embeddings=4096), real_data / "chat_sft" / name)
-    run = fit(*line, "--trainer.max_steps=6", "--trainer.val_check_interval=3")
+    run = fit(*line, *BRIEF, "--trainer.max_steps=4", "--data.max_val_rows=4", "--data.max_test_rows=2")
     assert report(run)["dataset"]["kept"] >= rows - 1
     losses = scalars(run, "val/loss")
-    assert losses[6] < losses[3]
+    assert losses[4] < losses[2]
 
 
 def test_the_export_is_uploaded(hub):
@@ -140,10 +141,10 @@ def test_the_qwen_recipe_runs_on_a_qwen_shaped_model():
 
 def test_a_real_small_model_takes_the_fast_path_and_learns():
     rows = [{"instruction": f"What follows {i}?", "output": f"ANSWER {i + 1}"} for i in range(40)]
-    flags = ("--model.lora.r=8", "--model.lr=2e-3", "--trainer.max_steps=8", "--trainer.val_check_interval=4")
-    run = fit(
-        *sft_line("HuggingFaceTB/SmolLM2-135M-Instruct", write_rows(rows)), *flags, "--trainer.log_every_n_steps=1"
-    )
+    flags = ("--model.lora.r=8", "--model.lr=2e-3", "--trainer.max_steps=5", "--trainer.val_check_interval=5")
+    flags += ("--data.batch_size=4", "--data.max_val_rows=1", "--data.max_test_rows=2", "--model.val_answers=0")
+    flags += ("--model.evaluate_before=false", "--model.test_answers=1", "--trainer.log_every_n_steps=1")
+    run = fit(*sft_line("HuggingFaceTB/SmolLM2-135M-Instruct", write_rows(rows)), *flags)
     assert report(run)["warnings"] == []
     assert report(run)["results"]["test"]["loss"] < scalars(run, "train/loss")[1] / 3
 

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,10 +11,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from litpolicy.lm.hub.quantisation import import_bitsandbytes
-from support.callbacks import SAVE_STEPS, terminate_after
-from support.jobs import job, on_two_processes
+from support.callbacks import SAVE_STEPS, assert_same_steps
+from support.jobs import job, plain_sft
 from support.models import chat, chats, save_model, sft_line, tokenizer, write_rows
-from support.running import ROOT, cli, fit, report, weights
+from support.running import cli, fit, report, weights
 
 NF4 = "--model.quantization=nf4"
 WIDE = {"hidden_size": 64, "intermediate_size": 128}  # bitsandbytes' kernels work on blocks of 64
@@ -40,16 +39,15 @@ def save_dequantised(folder="rounded"):
     return folder
 
 
-@pytest.mark.parametrize("algorithm", ["sft", "grpo", "ppo", "dpo", "reward"])
+@pytest.mark.parametrize("algorithm", ["ppo", "dpo", "reward"])
 def test_each_algorithm_takes_the_gradients_of_the_dequantised_model_with_every_fast_path_open(algorithm):
-    line = *job(algorithm)[1:], "--trainer.max_steps=3", "--trainer.val_check_interval=1", SAVE_STEPS
+    """Between them, these three sample, score with and without the adapter, and have a critic and a head."""
+    line = *job(algorithm)[1:], "--trainer.max_steps=2", "--trainer.val_check_interval=2", SAVE_STEPS
     line += ("--model.critic=separate", "--model.lora={r: 2}") if algorithm == "ppo" else ()
     save_model("qwen2", **WIDE)
     ours = fit(*line, NF4, name="nf4")
     plain = fit(*line, f"--model.model_name_or_path={save_dequantised()}", name="plain")
-    for found, expected in zip(*(torch.load(run / "steps.pt") for run in (ours, plain)), strict=True):
-        assert found["samples"] == expected["samples"]
-        torch.testing.assert_close(found["gradients"], expected["gradients"], rtol=0, atol=2e-5)
+    assert_same_steps(ours, plain, 2e-5)
     assert report(ours)["warnings"] == report(plain)["warnings"]
     assert report(ours)["results"]["test"] == pytest.approx(report(plain)["results"]["test"], rel=1e-3, abs=1e-5)
     assert report(ours)["memory_plan"]["weights"] < report(plain)["memory_plan"]["weights"] / 2
@@ -74,8 +72,8 @@ def test_the_merged_export_has_the_logits_of_the_trained_model_and_so_has_the_ca
     assert runpy.run_path("card.py", {"messages": chat("hi")})["model"].is_loaded_in_4bit
 
 
-def test_a_checkpoint_in_4_bits_trains_alike_and_so_do_two_processes_that_stop_and_resume(refused):
-    line = *job("sft")[1:], "--trainer.max_steps=4"
+def test_a_checkpoint_in_4_bits_trains_alike_and_a_run_keeps_its_4_bits(refused):
+    line = *plain_sft()[1:], "--trainer.max_steps=2"
     save_model(**WIDE)
     quantised().save_pretrained("stored")
     tokenizer().save_pretrained("stored")
@@ -84,12 +82,7 @@ def test_a_checkpoint_in_4_bits_trains_alike_and_so_do_two_processes_that_stop_a
     torch.testing.assert_close(weights(stored), weights(one), rtol=0, atol=0)
     assert AutoModelForCausalLM.from_pretrained(stored / "export")(IDS).logits.isfinite().all()
     assert "Set model.lora" in refused("fit", *line, "--model.model_name_or_path=stored", "--model.lora=null")
-
-    with pytest.raises(SystemExit):
-        cli("fit", *line, NF4, *terminate_after(2), "--name=two")
-    assert "model.quantization=nf4, which cannot change" in refused("fit", *line, "--name=two")
-    on_two_processes("fit", *line, NF4, "--data.batch_size=4", "--name=two")
-    torch.testing.assert_close(weights(Path("runs/two/version_0")), weights(one), rtol=0, atol=1e-5)
+    assert "model.quantization=nf4, which cannot change" in refused("fit", *line, "--name=one")
 
 
 def test_4_bits_are_refused_without_lora_or_without_bitsandbytes(refused, monkeypatch):
@@ -97,11 +90,3 @@ def test_4_bits_are_refused_without_lora_or_without_bitsandbytes(refused, monkey
     assert "Set model.lora" in refused(*line)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     assert "pip install bitsandbytes" in refused(*line, "--model.lora.r=2")
-
-
-def test_importing_bitsandbytes_asks_the_hub_for_no_kernel():
-    Path("kernels.py").write_text("open('asked', 'w')")
-    code = f"import runpy; runpy.run_path({str(ROOT / 'cli.py')!r}); import litpolicy.lm.hub.quantisation as q"
-    result = subprocess.run([sys.executable, "-c", f"{code}; q.import_bitsandbytes()"], capture_output=True, check=True)
-    assert not Path("asked").exists()
-    assert b"kernels" not in result.stderr

@@ -19,7 +19,7 @@ from support.running import ROOT, cli, fit, report, weights
 
 IDS = torch.arange(20, 50)[None]
 TOWERS = re.compile("vision|visual|audio|projector")
-BRIEF = ("--trainer.max_steps=2", "--model.max_new_tokens=2")
+BRIEF = ("--trainer.max_steps=2", "--model.max_new_tokens=2", "--model.evaluate_before=false")
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.05}
 
 
@@ -140,10 +140,11 @@ def test_a_model_that_reads_its_text_both_ways_is_refused(refused):
 @pytest.mark.parametrize("lora", ["null", "{r: 2}"])
 def test_a_checkpoint_that_holds_the_towers_as_the_first_release_did_resumes_and_predicts(lora, monkeypatch):
     line = *grpo_line(save_multimodal("gemma3"), write_rows(prompts())), f"--model.lora={lora}", "--model.kl_coef=0.1"
+    line += (*BRIEF, "--trainer.val_check_interval=1", "--model.eval_generations=0")
     with monkeypatch.context() as patch:
         patch.setattr(loading, "towers", lambda model: [])
         unbroken = fit(*line, name="unbroken")
-        stopped = fit(*line, "--trainer.max_steps=2")
+        stopped = fit(*line, "--trainer.max_steps=1")
     assert list(filter(TOWERS.search, weights(stopped)))
     resumed = fit(*line, "--ckpt_path=last")
     torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)

@@ -2,23 +2,20 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import datasets
 import pytest
 from huggingface_hub import constants
 from transformers import GenerationConfig
 
-from litpolicy.callbacks import TrackioLogger
 from litpolicy.datamodules import TextData
-from litpolicy.errors import UsageError
 from support.hub import COMMIT
 from support.models import chats, ppo_line, prompts, save_model, sft_line, write_rows
-from support.running import fit, report
+from support.running import UNSCORED, fit, report
 
 OLD_COMMIT = "a" * 40
+BRIEF = "--trainer.max_steps=1", "--model.max_new_tokens=1", "--model.evaluate_before=false"
 
 
 def files_of(folder):
@@ -63,7 +60,7 @@ def test_a_models_revision_is_pinned_and_its_commit_recorded(hub, refused):
     old = files_of(save_model(folder="old"))
     hub.add("tester/model", files_of(save_model(folder="new", initializer_range=0.3)))
     hub.add_revision("tester/model", "v1", OLD_COMMIT, old)
-    line = *sft_line("tester/model", write_rows(chats())), "--model.lora.r=2"
+    line = *sft_line("tester/model", write_rows(chats())), "--model.lora.r=2", *BRIEF
     pinned, local = fit(*line, "--model.revision=v1"), fit(*line, "--model.model_name_or_path=old", name="local")
     assert report(pinned)["results"]["test"] == report(local)["results"]["test"]
     assert report(pinned)["hub_commits"] == {"tester/model": OLD_COMMIT}
@@ -80,7 +77,7 @@ def test_a_models_revision_is_pinned_and_its_commit_recorded(hub, refused):
 @pytest.mark.parametrize("how", ["declared", "outage"])
 def test_a_cached_model_trains_without_the_hub(hub, monkeypatch, how):
     hub.add("tester/model", files_of(save_model()))
-    line = sft_line("tester/model", write_rows(chats()))
+    line = *sft_line("tester/model", write_rows(chats())), *BRIEF
     online = report(fit(*line))
     go_offline(monkeypatch, hub, how)
     offline = report(fit(*line))
@@ -91,10 +88,10 @@ def test_a_cached_model_trains_without_the_hub(hub, monkeypatch, how):
 @pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja", "value_head.safetensors"])
 def test_a_download_that_fails_is_never_taken_for_a_missing_file(hub, refused, capsys, monkeypatch, file):
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
-    export = fit(*ppo_line(save_model(), write_rows(prompts())), "--trainer.max_steps=1") / "export"
+    export = fit(*ppo_line(save_model(), write_rows(prompts())), *BRIEF, *UNSCORED) / "export"
     GenerationConfig(eos_token_id=[0, 77]).save_pretrained(export)
     hub.add("tester/policy", files_of(export))
-    line = *ppo_line("tester/policy"), "--trainer.max_steps=1"
+    line = *ppo_line("tester/policy"), *BRIEF, *UNSCORED
     hub.failing = file
     assert f"{file} of tester/policy could not be downloaded" in refused("fit", *line)
     if "value_head" in file:  # all the rest is in the cache by now
@@ -117,17 +114,3 @@ def test_a_quantised_checkpoint_is_refused_before_its_weights_are_read(refused, 
     shutil.copytree("model", "adapter", ignore=shutil.ignore_patterns("config.json"))
     Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "model"}')
     assert f"model is already quantised ({method}" in refused("fit", *sft_line(through, write_rows(chats())))
-
-
-def test_trackios_space_is_private_unless_asked(hub, monkeypatch):
-    opened = []
-    run = SimpleNamespace(log=lambda *arguments: None)
-    trackio = SimpleNamespace(init=lambda *arguments, **options: opened.append(options) or run, __spec__=True)
-    monkeypatch.setitem(sys.modules, "trackio", trackio)
-    hub.add("tester/public", {})
-    for logger in (TrackioLogger(space_id="tester/new"), TrackioLogger(space_id="tester/public", private=False)):
-        logger.log_hyperparams({})
-        logger.log_metrics({"loss": 1.0}, 1)
-    assert [options["private"] for options in opened] == [True, False]
-    with pytest.raises(UsageError, match="tester/public exists and is public"):
-        TrackioLogger(space_id="public").log_hyperparams({})

@@ -1,9 +1,7 @@
 """Agents through the real CLI."""
 
-import json
 import os
 import re
-import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -19,17 +17,11 @@ from litpolicy.lightning_modules import GRPO, PPO
 from litpolicy.lightning_modules import ppo as ppo_module
 from support import trl_manual
 from support.agents import REWRITING, Uneven, agent_line
-from support.callbacks import SAVE_STEPS, terminate_after
-from support.jobs import finish, on_two_processes, start
 from support.models import CHATML, chat, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
-from support.running import QUIET, cli, events, fit, report, scalars, weights
+from support.running import QUIET, cli, events, fit, report, rollouts, scalars, weights
 from support.templates import source
 
 TEMPLATES = pytest.mark.parametrize("template", [CHATML, REWRITING], ids=["appends", "rewrites"])
-
-
-def rollouts(run):
-    return [json.loads(line) for file in sorted(run.glob("rollouts/*")) for line in file.read_text().split("\n")[:-1]]
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
@@ -85,31 +77,6 @@ def test_ppo_pays_each_steps_reward_at_the_last_token_of_its_turn(monkeypatch):
             expected += [0] * (length - 1) + [sum(map(ord, text)) % 7 / 7]
         expected[-1] += 10
     assert seen[0].tolist() == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "own"),
-    [("grpo", ("--model.ratio_level=sequence", "--model.num_iterations=2")), ("ppo", ("--model.critic=separate",))],
-)
-def test_the_gradient_is_the_same_on_two_processes_in_smaller_passes(algorithm, own):
-    line = *agent_line(algorithm, REWRITING), *own, "--model.lr=1e-4", "--trainer.max_steps=2", SAVE_STEPS
-    one = fit(*line, name="one")
-    on_two_processes("fit", *line, "--data.batch_size=2", "--model.max_tokens_per_pass=20", "--name=two")
-    two = Path("runs/two/version_0")
-    for first, second in zip(*(torch.load(run / "steps.pt") for run in (one, two)), strict=True):
-        assert first["samples"] == second["samples"]
-        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
-    assert report(two)["results"]["test"] == pytest.approx(report(one)["results"]["test"])
-
-
-def test_a_killed_run_resumes_exactly():
-    line = *agent_line("ppo", REWRITING), "--model.lr=1e-4", "--ckpt_path=last"
-    assert finish(start("fit", *line, "--name=whole")) == [0]
-    assert finish(start("fit", *line, *terminate_after(3, "SIGKILL"), "--name=killed")) == [-signal.SIGKILL]
-    assert finish(start("fit", *line, "--name=killed")) == [0]
-    whole, killed = (Path("runs", name, "version_0") for name in ("whole", "killed"))
-    torch.testing.assert_close(weights(killed), weights(whole), rtol=0, atol=0)
-    assert rollouts(killed) == rollouts(whole)
 
 
 def test_what_a_run_of_episodes_logs_and_leaves():

@@ -3,15 +3,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 
-from litpolicy.lightning_modules.grpo import group_advantages
 from support.agents import REWRITING, agent_line
-from support.callbacks import SAVE_STEPS
 from support.grammars import GRAMMARS, held_to
-from support.jobs import on_two_processes
 from support.models import CHATML, chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
-from support.running import cli, fit, report, scalars
+from support.running import UNSCORED, cli, fit, report, scalars
 
 KL = "--model.kl_coef=0.1", "--trainer.max_steps=2"
 
@@ -21,25 +17,21 @@ def rollouts(run):
 
 
 @pytest.mark.parametrize(("make_line", "kind"), [(grpo_line, "json_schema"), (ppo_line, "regex"), (grpo_line, "lark")])
-def test_a_run_keeps_to_its_grammar_on_one_process_and_two_and_in_its_export(make_line, kind):
+def test_a_run_keeps_to_its_grammar_and_so_does_its_export(make_line, kind):
     spec, is_valid = GRAMMARS[kind]
-    line = *make_line(save_model(), write_rows(prompts())), *held_to(kind), *KL, "--model.lr=1e-4", SAVE_STEPS
-    run = fit(*line, "--data.batch_size=4")
+    line = *make_line(save_model(), write_rows(prompts())), *held_to(kind), *KL, "--model.lr=1e-4"
+    run = fit(*line, "--data.batch_size=4", *UNSCORED)
     drawn = rollouts(run)
     assert drawn["stopped"].mean() > 0.7
     assert all(map(is_valid, drawn["answer"][drawn["stopped"]]))
     assert max(scalars(run, "train/sampler_gap").values()) < 1e-5
     assert scalars(run, "train/kl")[1] == 0 != scalars(run, "train/kl")[2]
 
-    on_two_processes("fit", *line, "--data.batch_size=2", "--model.max_tokens_per_pass=70", "--name=two")
-    for first, second in zip(*(torch.load(one / "steps.pt") for one in (run, Path("runs/two/version_0"))), strict=True):
-        assert first["samples"] == second["samples"]
-        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
-
     assert json.loads((run / "export/litpolicy.json").read_text())["grammar"] == spec
     assert "trained under a grammar" in (run / "export/README.md").read_text()
-    cli("predict", f"--config={run}/config.yaml", "--output=run.jsonl")
-    exported = *make_line(f"{run}/export", "rows.jsonl"), "--model.lora=null", "--model.max_new_tokens=32"
+    write_rows(prompts(6), "new.jsonl")
+    cli("predict", f"--config={run}/config.yaml", "--data.path=new.jsonl", "--output=run.jsonl")
+    exported = *make_line(f"{run}/export", "new.jsonl"), "--model.lora=null", "--model.max_new_tokens=32"
     cli("predict", *exported, "--output=export.jsonl")
     cli("predict", *exported, "--model.grammar={}", "--output=free.jsonl")
     held, carried, free = (pd.read_json(f"{name}.jsonl", lines=True, dtype=False) for name in ("run", "export", "free"))
@@ -48,7 +40,7 @@ def test_a_run_keeps_to_its_grammar_on_one_process_and_two_and_in_its_export(mak
 
 
 def test_each_turn_of_an_episode_is_held_to_the_grammar():
-    run = fit(*agent_line("ppo", REWRITING), *held_to("regex"), *KL)
+    run = fit(*agent_line("ppo", REWRITING), *held_to("regex"), *KL, *UNSCORED)
     turns = [turn["content"] for chat in rollouts(run)["messages"] for turn in chat if turn["role"] == "assistant"]
     assert len(turns) >= 16
     assert all(map(GRAMMARS["regex"][1], turns))
@@ -80,12 +72,6 @@ def test_mistakes_are_refused_before_the_weights_load(refused, flags, expected):
     assert expected in refused("fit", *line, *flags)
 
 
-def test_the_top_share_is_measured_against_its_quantile():
-    rewards = torch.tensor([[0, 5, 1, 2, 9, 3, 4, 1, 0, 2, torch.nan], [1.0] * 11], dtype=torch.float64)
-    advantages = group_advantages(rewards, "none", top_share=0.2)
-    assert advantages.tolist() == [[0, 1, 0, 0, 5, 0, 0, 0, 0, 0, 0], [0] * 11]
-
-
 def test_risk_seeking_prefers_the_answer_that_is_sometimes_best_to_the_one_that_is_best_on_average():
     Path("bet.py").write_text(
         "def pay(final_answers): return [0.6 if text[0] == 'Q' else float(text[-1] in '07') for text in final_answers]"
@@ -94,7 +80,7 @@ def test_risk_seeking_prefers_the_answer_that_is_sometimes_best_to_the_one_that_
     line = *line, "--model.num_generations=64", "--data.batch_size=1", "--trainer.max_steps=6", "--model.lr=1e-3"
     shares = {}
     for top_share in ("null", "0.2"):
-        run = fit(*line, f"--model.top_share={top_share}", "--model.lora=null", name=f"top_{top_share}")
+        run = fit(*line, f"--model.top_share={top_share}", "--model.lora=null", *UNSCORED, name=f"top_{top_share}")
         assert report(run)["skipped_updates"] == 0
         shares[top_share] = rollouts(run).query("update == 6")["answer"].str.startswith("Z").mean()
     assert shares["0.2"] > shares["null"] + 0.25

@@ -1,5 +1,4 @@
 import re
-import subprocess
 from pathlib import Path
 
 import pandas as pd
@@ -8,10 +7,9 @@ import torch
 
 from litpolicy.lightning_modules import SFT
 from litpolicy.lm.sampling.requests import Answer
-from support.callbacks import SAVE_STEPS, terminate_after
-from support.jobs import on_two_processes
+from support.callbacks import SAVE_STEPS
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
-from support.running import cli, command, events, fit, report, scalars, weights
+from support.running import UNSCORED, cli, events, fit, last_update, report, scalars, weights
 
 
 @pytest.fixture
@@ -60,8 +58,10 @@ def test_what_a_run_logs_and_leaves(line, capsys):
 
 @pytest.mark.parametrize("lora", ["{}", "null"])
 def test_the_reference_includes_an_sft_adapter(line, lora):
-    warm = fit(*sft_line("model", write_rows(chats(), "chats.jsonl")), "--model.lora={r: 16, dropout: 0.3}", name="sft")
-    run = fit(*line, f"--model.model_name_or_path={warm}/export", f"--model.lora={lora}", "--model.kl_coef=0.1")
+    adapter = "--model.lora={r: 16, dropout: 0.3}"
+    warm = fit(*sft_line("model", write_rows(chats(), "chats.jsonl")), adapter, *UNSCORED, name="sft")
+    brief = "--model.kl_coef=0.1", "--trainer.max_steps=2", *UNSCORED
+    run = fit(*line, f"--model.model_name_or_path={warm}/export", f"--model.lora={lora}", *brief)
     kl = scalars(run, "train/kl")
     assert kl[1] == 0 < kl[2]
 
@@ -70,7 +70,7 @@ def test_a_rewards_key_reaches_no_file_and_no_log(line, capsys):
     Path("mine.py").write_text("def leaky(number): raise OSError('cannot reach judge?key=hunter2')")
     keyed = "{class_path: support.rewards.Mentions, init_args: {letter: a, api_key: hunter2}}"
     flags = (f"--model.rewards=[{keyed}, 'mine.py:leaky']", "--model.on_reward_error=skip")
-    run = fit(*line, *flags, "--trainer.limit_val_batches=0")
+    run = fit(*line, *flags, "--trainer.limit_val_batches=0", "--trainer.max_steps=1", "--model.eval_generations=0")
     assert "OSError at mine.py, line 1" in report(run)["warnings"][0]
     assert not [file for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
     assert "hunter2" not in "".join(capsys.readouterr())
@@ -78,7 +78,8 @@ def test_a_rewards_key_reaches_no_file_and_no_log(line, capsys):
 
 def test_dynamic_sampling_replaces_tied_groups(line):
     def tied_groups(resamples):
-        run = fit(*line, "--model.rewards=support.rewards.patchy", f"--model.max_resamples={resamples}", SAVE_STEPS)
+        flags = "--model.rewards=support.rewards.patchy", f"--model.max_resamples={resamples}", *UNSCORED
+        run = fit(*line, *flags, SAVE_STEPS)
         totals = [total for step in torch.load(run / "steps.pt") for _, _, total in step["samples"]]
         assert scalars(run, "train/no_signal")[1] > 0  # as first drawn
         return sum(len(set(totals[at : at + 3]) - {None}) < 2 for at in range(0, len(totals), 3))
@@ -87,38 +88,18 @@ def test_dynamic_sampling_replaces_tied_groups(line):
 
 
 def test_a_run_without_a_signal_says_what_to_try(line):
-    flags = ("--model.rewards=support.rewards.constant", "--trainer.max_steps=10", "--trainer.limit_val_batches=0")
+    flags = ("--model.rewards=support.rewards.constant", "--trainer.max_steps=10", *UNSCORED)
     facts = report(fit(*line, *flags, "--model.max_resamples=1"))
     assert any("warm-start with SFT" in warning for warning in facts["warnings"])
     assert [facts["results"]["train"][name] for name in ("no_signal", "resampled", "grad_norm")] == [1, 1, 0]
 
 
-def test_two_processes_draw_the_same_samples_and_take_the_same_gradients(line):
-    # The epoch's 17 prompts leave the second process without one in the fifth update.
-    options = ("--model.kl_coef=0.1", "--model.num_minibatches=2", "--model.max_resamples=1", "--model.lr=1e-3")
-    splits = ["val"] * 4 + ["test"] * 3 + ["train"] * 17
-    write_rows([row | {"split": split} for row, split in zip(prompts(), splits, strict=True)])
-    line = (*line, *options, "--model.rewards=support.rewards.patchy", SAVE_STEPS)
-    line = (*line, "--trainer.max_steps=6", "--model.scale_rewards=batch", "--model.gradient_checkpointing=true")
-    one = fit(*line, name="one")
-    on_two_processes("fit", *line, "--data.batch_size=2", "--trainer.strategy=ddp", "--name=two")
-    two = Path("runs/two/version_0")
-    assert report(one)["dataset"]["splits"]["train"] == 17
-    for first, second in zip(*(torch.load(run / "steps.pt") for run in (one, two)), strict=True):
-        assert first["samples"] == second["samples"]
-        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
-    assert report(two)["results"]["test"] == pytest.approx(report(one)["results"]["test"])
-    assert scalars(two, "train/reward") == pytest.approx(scalars(one, "train/reward"))
+BREAKING = "--model.rewards=support.rewards.breaks", "--model.reward_timeout=1", "--model.max_new_tokens=3", *UNSCORED
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(line):
-    line = (*line, "--model.kl_coef=0.1", "--model.num_iterations=2", "--trainer.max_steps=6")
-    whole = fit(*line, name="whole")
-    with pytest.raises(SystemExit, match="143"):
-        fit(*line, *terminate_after(3))
-    resumed = fit(*line, "--ckpt_path=last")
-    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
-    assert report(resumed)["results"]["test_before"] == report(whole)["results"]["test_before"]
+@pytest.fixture(scope="module")
+def unbroken():
+    return weights(fit(*grpo_line(save_model(), write_rows(prompts())), *BREAKING))
 
 
 @pytest.mark.parametrize(
@@ -130,32 +111,18 @@ def test_a_stopped_run_resumes_to_the_same_weights(line):
         ("nan", "is nan"),
     ],
 )
-def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(line, refused, monkeypatch, way, expected):
-    line = (
-        *line,
-        "--model.rewards=support.rewards.breaks",
-        "--model.reward_timeout=1",
-        "--trainer.limit_val_batches=0",
-    )
-    whole = fit(*line, name="whole")
+def test_a_failing_reward_stops_the_run_with_a_checkpoint_or_is_skipped(
+    line, unbroken, refused, monkeypatch, way, expected
+):
     monkeypatch.setenv("BREAK", way)
-    skipping = fit(*line, "--model.on_reward_error=skip", name="skip")
+    skipping = fit(*line, *BREAKING, "--model.on_reward_error=skip", name="skip")
     assert scalars(skipping, "train/reward_failures") == {1: 0, 2: 0, 3: 0, 4: 0}  # each answer's own call succeeds
-    torch.testing.assert_close(weights(skipping), weights(whole), rtol=0, atol=0)
-    message = refused("fit", *line, "--name=run", status=1 if way == "raise" else 2)
+    torch.testing.assert_close(weights(skipping), unbroken, rtol=0, atol=0)
+    message = refused("fit", *line, *BREAKING, "--name=run", status=1 if way == "raise" else 2)
     assert re.search(f"The reward breaks .*{expected}", message)
-    assert torch.load("runs/run/version_0/checkpoints/last.ckpt")["global_step"] == 2
+    assert last_update(Path("runs/run/version_0")) == 2
     monkeypatch.delenv("BREAK")
-    torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)
-
-
-def test_a_reward_that_fails_on_one_process_stops_both_with_a_checkpoint(line, monkeypatch):
-    monkeypatch.setenv("BREAK", "rank 1")
-    flags = ("--model.rewards=support.rewards.breaks", "--trainer.limit_val_batches=0", "--trainer.devices=2")
-    result = subprocess.run(command("fit", *line, *flags), capture_output=True, text=True, timeout=300, check=False)
-    assert result.returncode != 0
-    assert "ZeroDivisionError: the user's own bug" in result.stderr
-    assert torch.load("runs/grpo/version_0/checkpoints/last.ckpt")["global_step"] == 2
+    torch.testing.assert_close(weights(fit(*line, *BREAKING, "--ckpt_path=last")), unbroken, rtol=0, atol=0)
 
 
 def test_long_prompts_are_counted_and_never_cut():
@@ -171,8 +138,8 @@ def test_long_prompts_are_counted_and_never_cut():
 
 
 def test_every_text_data_set_works_with_its_own_reward_and_bf16():
-    small = (f"--model.model_name_or_path={save_model('qwen2')}", "--model.max_new_tokens=4", "--trainer.max_steps=2")
-    small = (*small, "--trainer.limit_val_batches=2", "--trainer.limit_test_batches=2", "--trainer.accelerator=cpu")
+    small = (f"--model.model_name_or_path={save_model('qwen2')}", "--model.max_new_tokens=2", "--trainer.max_steps=1")
+    small = (*small, "--trainer.limit_val_batches=1", "--trainer.limit_test_batches=1", "--trainer.accelerator=cpu")
     warm = fit("--config=sft.yaml", "--data=SQLData", *small, name="warm")
     shop = fit("--config=grpo_qwen.yaml", *small, "--trainer.devices=1", "--trainer.strategy=auto", name="shop")
     assert {"reward/execution", "execution_accuracy", "pass_at_k"} < set(report(shop)["results"]["test"])

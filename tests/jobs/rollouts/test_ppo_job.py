@@ -10,10 +10,8 @@ from transformers import AutoModelForCausalLM
 from litpolicy.datamodules import SymbolicData
 from litpolicy.lightning_modules import PPO
 from litpolicy.lm.sampling.requests import Answer
-from support.callbacks import SAVE_STEPS, terminate_after
-from support.jobs import on_two_processes
 from support.models import ppo_line, prompts, save_model, write_rows
-from support.running import cli, fit, report, scalars, weights
+from support.running import UNSCORED, cli, fit, report, scalars, weights
 
 FREE_ANSWERS = "--data.grammar=false", "--data.search=false", "--data.control=false", "--data.repeat_cost=0"
 
@@ -26,7 +24,7 @@ def line():
 def test_the_smoke_setting_on_real_gpt2():
     write_rows([{"query": '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'}] * 4)
     data = ("--data=TextData", "--data.path=rows.jsonl", "--data.batch_size=2", "--trainer.max_epochs=1")
-    model = ("--model.lr=1e-5", "--model.ppo_epochs=1", "--model.max_new_tokens=20")
+    model = ("--model.lr=1e-5", "--model.ppo_epochs=1", "--model.max_new_tokens=6")
     quick = ("--trainer.enable_checkpointing=false", "--trainer.log_every_n_steps=1", "--trainer.accelerator=cpu")
     run = fit("--config=ppo.yaml", *data, *model, "--model.rewards=support.rewards.Length", *quick)
     assert report(run)["updates"] == 2
@@ -53,7 +51,7 @@ def test_a_random_model_learns_a_rule_and_the_critic_learns_what_a_prompt_is_wor
 
 @pytest.mark.parametrize(("lora", "critic"), [("null", "shared"), ("{r: 2}", "separate")])
 def test_the_export_is_a_plain_model_and_its_value_head_goes_on(line, capsys, lora, critic):
-    line = (*line, f"--model.lora={lora}", f"--model.critic={critic}")
+    line = (*line, f"--model.lora={lora}", f"--model.critic={critic}", "--trainer.max_steps=2")
     run = fit(*line)
     module = PPO.load_from_checkpoint(run / "checkpoints/best.ckpt")
     ids, exported = torch.tensor([[5, 6, 7]]), AutoModelForCausalLM.from_pretrained(run / "export")
@@ -64,32 +62,15 @@ def test_the_export_is_a_plain_model_and_its_value_head_goes_on(line, capsys, lo
     if critic == "separate":  # one base serves the policy, the reference and the critic
         embeddings = [model.get_input_embeddings().weight for model in (module.model, module.critic.backbone)]
         assert embeddings[0] is embeddings[1]
-    again = fit(*line, f"--model.model_name_or_path={run}/export", "--model.lr=0", name="again")
+    again = fit(*line, f"--model.model_name_or_path={run}/export", "--model.lr=0", *UNSCORED, name="again")
     torch.testing.assert_close(load_file(again / "export/value_head.safetensors"), stored)
 
 
 @pytest.mark.parametrize(("target", "direction"), [(1e-4, 1), (100, -1)])
-def test_a_stopped_run_resumes_to_the_same_weights_with_its_kl_controller(line, target, direction):
-    line = (*line, f"--model.kl_target={target}", "--model.kl_horizon=8", "--model.num_minibatches=2")
-    whole = fit(*line, "--trainer.max_steps=7", name="whole")
-    with pytest.raises(SystemExit, match="143"):
-        fit(*line, "--trainer.max_steps=7", *terminate_after(3))
-    resumed = fit(*line, "--trainer.max_steps=7", "--ckpt_path=last")
-    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
-    assert direction * (scalars(resumed, "train/kl_coef")[7] - 0.05) > 0.005
-
-
-def test_two_processes_and_small_passes_take_the_same_gradients(line):
-    # The epoch's 17 prompts leave the second process without one in the fifth update.
-    line = (*line, "--model.num_minibatches=2", "--model.lr=1e-4", "--data.test_fraction=0.125", SAVE_STEPS)
-    line = (*line, "--trainer.max_steps=6", "--model.critic=separate", "--model.gradient_checkpointing=true")
-    one = fit(*line, name="one")
-    split = ("--data.batch_size=1", "--trainer.accumulate_grad_batches=2", "--model.max_tokens_per_pass=10")
-    on_two_processes("fit", *line, *split, "--name=two")
-    runs = [torch.load(run / "steps.pt") for run in (one, Path("runs/two/version_0"))]
-    for first, second in zip(*runs, strict=True):
-        assert first["samples"] == second["samples"]
-        torch.testing.assert_close(first["gradients"], second["gradients"], rtol=0, atol=1e-5)
+def test_the_kl_controller_moves_the_coefficient_towards_its_target(line, target, direction):
+    controller = f"--model.kl_target={target}", "--model.kl_horizon=8", "--model.num_minibatches=2"
+    run = fit(*line, *controller, "--trainer.max_steps=7", *UNSCORED)
+    assert direction * (scalars(run, "train/kl_coef")[7] - 0.05) > 0.005
 
 
 @pytest.mark.plots

@@ -153,3 +153,9 @@ def test_a_sampler_that_disagrees_is_logged_warned_of_and_corrected_up_to_the_ca
         assert any("sampler_gap" in warning for warning in module.warnings)
         expected = {name: gradient * factor for name, gradient in exact["gradients"].items()}
         torch.testing.assert_close(step["gradients"], expected, rtol=0, atol=1e-5)
+
+
+def test_the_top_share_is_measured_against_its_quantile():
+    rewards = torch.tensor([[0, 5, 1, 2, 9, 3, 4, 1, 0, 2, torch.nan], [1.0] * 11], dtype=torch.float64)
+    advantages = group_advantages(rewards, "none", top_share=0.2)
+    assert advantages.tolist() == [[0, 1, 0, 0, 5, 0, 0, 0, 0, 0, 0], [0] * 11]

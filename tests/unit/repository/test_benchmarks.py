@@ -1,8 +1,10 @@
 """The benchmarks take too long to run here, but each must still load and be found by its name."""
 
 import importlib
+import json
 import re
 import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -57,3 +59,32 @@ def test_an_unknown_name_is_refused_with_the_nearest(capsys):
     with pytest.raises(SystemExit, match="2"):
         runner.main("sped")
     assert "Did you mean speed?" in capsys.readouterr().err
+
+
+@pytest.fixture
+def gpu_check(monkeypatch):
+    """Run `make gpu-check`'s script, with a stand-in for each part's process. Returns its exit status."""
+    monkeypatch.syspath_prepend(FOLDER)
+    script = importlib.import_module("gpu_check")
+
+    def run(*arguments, **parts):
+        monkeypatch.setattr(script, "run_part", lambda name, seconds, toy: dict(parts[name]))
+        monkeypatch.setattr("sys.argv", ["gpu_check.py", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            script.main()
+        return stop.value.code
+
+    return run
+
+
+def test_the_gpu_check_passes_on_our_own_parts_and_gives_the_ratio_to_a_peer(gpu_check):
+    parts = {"versions": {"status": "passed", "devices": [{}]}, "iql": {"status": "passed", "seconds_per_update": 2}}
+    assert gpu_check("iql", "iql-peer", **parts, **{"iql-peer": {"status": "failed"}}) == 0
+    assert gpu_check("iql", "iql-peer", **parts, **{"iql-peer": {"status": "passed", "seconds_per_update": 3}}) == 0
+    assert json.loads(Path("gpu-check.json").read_text())["parts"]["iql"]["times_as_fast_as_peer"] == 1.5
+
+
+def test_an_unknown_part_of_the_gpu_check_is_named_with_the_known_ones(gpu_check, capsys):
+    assert gpu_check("speed") == 2
+    assert "there is no part speed. The parts are: versions, tests" in capsys.readouterr().err
+    assert not Path("gpu-check.json").exists()
