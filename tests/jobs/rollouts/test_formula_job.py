@@ -10,8 +10,8 @@ import torch
 from litpolicy.lightning_modules import GRPO
 from support.running import cli, fit, report, scalars, weights
 
-LINE = "--config=formula.yaml", "--data.path=table.csv", "--data.rows=8"
-SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=2"
+LINE = "--config=formula.yaml", "--data.path=table.csv", "--data.rows=8", "--data.operators=[+, '*', /]"
+SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=4", "--model.max_new_tokens=12"
 
 
 def write_table(noise=0.0, name="table.csv", rows=50):
@@ -64,7 +64,7 @@ def test_the_control_knows_nothing_of_training_and_does_not_change_it():
     trained, still, alone = fit(*line), fit(*line, "--model.lr=0"), fit(*line, "--data.control=false")
     states = [torch.load(run / "checkpoints/last.ckpt")["SymbolicData"] for run in (trained, still)]
     assert states[0]["control"] == states[1]["control"]
-    assert states[0]["control"]["samples"] == states[0]["front"]["samples"] == 32
+    assert states[0]["control"]["samples"] == states[0]["front"]["samples"] == 64
     assert scalars(trained, "train/reward") != scalars(still, "train/reward")
     torch.testing.assert_close(weights(trained), weights(alone), rtol=0, atol=0)
 
