@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .machine import products
 
 Layer = tuple[Tensor, Tensor]  # weights (networks, inputs, outputs) and biases (networks, 1, outputs)
+Product = Callable[[Tensor, Tensor, Tensor], Tensor]  # a bias, plus an input times a weight
 
 
 def uniform_layers(count: int, sizes: list[int]) -> list[Layer]:
@@ -54,33 +55,46 @@ class MLPs(nn.Module):
         weights, biases = self._layers()
         if products.USE_ONEDNN and products.suits(x, weights[-2][0]):  # oneDNN has no batched product
             each = zip(_by_network(weights), _by_network(biases), strict=True)
-            return torch.stack([self._one(x, own_weights, own_biases) for own_weights, own_biases in each])
-        x = self._hidden(x, weights, biases)
+            return torch.stack([self._one(x, *layers, _onednn_product) for layers in each])
+        x = self._hidden(x.expand(len(weights[0]), -1, -1), weights, biases, torch.baddbmm)
         with torch.autocast(x.device.type, enabled=False):  # an advantage is a small difference of large values
             return torch.baddbmm(biases[-1], x.float(), weights[-1])
 
-    def features(self, x: Tensor) -> Tensor:
-        """Return the last hidden layer (networks, batch, width), of which the outputs are a linear function."""
-        return self._hidden(x, *self._layers())
+    def forward_one(self, x: Tensor, index: int = 0) -> Tensor:
+        """Run one of the networks: (batch, inputs) -> (batch, outputs)."""
+        return self._one(x, *self._layers_of(index), torch.addmm)
+
+    def features(self, x: Tensor, index: int = 0) -> Tensor:
+        """Return one network's last hidden layer (batch, width), of which its outputs are a linear function."""
+        return self._hidden(x, *self._layers_of(index), torch.addmm)
+
+    @torch.no_grad()
+    def move_towards(self, other: "MLPs", rate: float) -> None:
+        """Move every weight a share of the way to another's, as a target network or a running average does."""
+        for own, others in zip(self._layers(), other._layers(), strict=True):
+            for weight, goal in zip(own, others, strict=True):
+                weight.lerp_(goal, rate)
 
     def _layers(self) -> tuple[list[Tensor], list[Tensor]]:
         return list(self.weights.parameters(recurse=False)), list(self.biases.parameters(recurse=False))
 
-    def _hidden(self, x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> Tensor:
-        x = x.expand(len(weights[0]), -1, -1)
+    def _layers_of(self, index: int) -> tuple[list[Tensor], list[Tensor]]:
+        weights, biases = self._layers()
+        return [weight[index] for weight in weights], [bias[index] for bias in biases]
+
+    def _one(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], product: Product) -> Tensor:
+        return torch.addmm(biases[-1], self._hidden(x, weights, biases, product), weights[-1])
+
+    def _hidden(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], product: Product) -> Tensor:
         for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
-            x = self._activate(torch.baddbmm(bias, x, weight))
+            x = self.activation(product(bias, x, weight))
+            if self.training and self.dropout:
+                x = dropout(x, self.dropout)
         return x
 
-    def _one(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
-        """Run one of the networks."""
-        for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
-            x = self._activate(products.linear(x, weight, bias[0], transposed=True))
-        return torch.addmm(biases[-1], x, weights[-1])
 
-    def _activate(self, x: Tensor) -> Tensor:
-        x = self.activation(x)
-        return dropout(x, self.dropout) if self.training and self.dropout else x
+def _onednn_product(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return products.linear(x, weight, bias[0], transposed=True)
 
 
 def _by_network(layers: list[Tensor]) -> list[tuple[Tensor, ...]]:

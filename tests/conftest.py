@@ -97,6 +97,7 @@ def brief_estimates(monkeypatch):
     """Cut the fits behind a log's estimates short, for a test that does not judge those."""
     monkeypatch.setattr("litpolicy.tasks.transitions.estimation.fqe.UPDATES", 30)
     monkeypatch.setattr("litpolicy.tasks.transitions.estimation.one_step.networks.MAX_UPDATES", 100)
+    monkeypatch.setattr("litpolicy.tasks.transitions.estimation.one_step.trees.MAX_ROUNDS", 5)
 
 
 @pytest.fixture

@@ -80,6 +80,11 @@ def decisions(log, has_propensities):
     return Decisions(observation.to_numpy(float), action, log["reward"].to_numpy(float), propensity, None)
 
 
+def greedy(models, log):
+    """The policy that takes the models' best action in each row of a log."""
+    return lambda observations, mask: models.supported_rewards(log).argmax(1)
+
+
 def coverage(options, flags):
     """Score the policy that is greedy in the reward model, on logs as large as a run's test split.
 
@@ -95,9 +100,7 @@ def coverage(options, flags):
             value = expected[np.arange(len(new)), models.supported_rewards(decisions(new, False)).argmax(1)].mean()
             for sample in range(2, 2 + options.logs_per_fit):
                 test = decisions(offers(ROWS // 10, **rule, sample=sample)[0], has_propensities)
-                rewards = np.append(train.reward, test.reward)
-                scorer = DoublyRobust.of(test, [(np.arange(len(test)), models)], (rewards.min(), rewards.max()))
-                found = scorer.assess(models.supported_rewards(test).argmax(1))
+                found = DoublyRobust.of(test, models).assess(greedy(models, test))
                 covers = found.estimate.low <= value <= found.estimate.high
                 covers_gain = found.gain.low <= value - logged <= found.gain.high
                 width = found.estimate.high - found.estimate.low

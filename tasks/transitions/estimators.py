@@ -1,33 +1,35 @@
-"""Score policies on the held-out rows of a log: by fitted Q evaluation, or doubly robustly where rows are episodes."""
+"""Score policies on the splits of a prepared log, and name the results as the report does."""
 
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from litpolicy.data.decisions import Act, Evaluation
-from litpolicy.errors import require
-from litpolicy.runtime.types import Array, Json, Metrics
+from litpolicy.runtime.types import Array
 
 from . import wording
-from .estimation.estimates import Interval, overlap, verdict
-from .estimation.fqe import FQEInputs
-from .estimation.fqe_interval import FQEResult, estimate_return
+from .estimation.episodes import FittedQEvaluation, LoggedEpisodes
+from .estimation.estimates import overlap, verdict
 from .estimation.one_step import checks
 from .estimation.one_step.doubly_robust import DoublyRobust
 from .estimation.one_step.models import Decisions, Models
 from .prepared import PreparedLog
 
 
-def _findings(scores: Metrics, method: str, propensities: str, logged: Interval, baselines: dict[str, Metrics]) -> Json:
-    return {
+def _test(
+    scorer: FittedQEvaluation | DoublyRobust, policy: Act, baselines: dict[str, Act], method: str, propensities: str
+) -> Evaluation:
+    """Score a policy beside the log's own and the baselines, and give a verdict."""
+    scores = scorer.assess(policy).metrics()
+    others = {name: scorer.assess(baseline).metrics() for name, baseline in baselines.items()}
+    findings = {
         "evaluation": f"an estimate, by {method}",
         "verdict": verdict(scores),
         "overlap": overlap(scores),
         "propensities": propensities,
-        "baselines": {"behaviour": logged.metrics("estimated_return"), **baselines},
+        "baselines": {"behaviour": scorer.logged().metrics("estimated_return"), **others},
     }
+    return Evaluation(scores, findings)
 
 
 class EpisodeEstimator:
@@ -39,7 +41,7 @@ class EpisodeEstimator:
         self.prepared = prepared
         self.gamma = gamma
         self.seed = seed
-        self._logged: dict[str, FQEResult] = {}
+        self._scorers: dict[str, FittedQEvaluation] = {}
 
     def warnings(self) -> list[str]:
         """Say what is to be known before training."""
@@ -48,47 +50,28 @@ class EpisodeEstimator:
 
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act]) -> Evaluation:
         """Score a policy beside the log's own. The test adds the baselines and a verdict."""
-        if split not in self._logged:
-            self._logged[split] = self._estimate(split, None)
-        logged = self._logged[split]
-        scores = self._estimate(split, policy).beside(logged).metrics()
+        if split not in self._scorers:
+            self._scorers[split] = FittedQEvaluation(self._rows(split), self.prepared.spaces, self.gamma, self.seed)
+        scorer = self._scorers[split]
         if split != "test":
-            return Evaluation(scores)
-        others = {name: self._estimate(split, other).beside(logged).metrics() for name, other in baselines.items()}
-        return Evaluation(scores, _findings(scores, "fitted Q evaluation", "unused", logged.interval(), others))
+            return Evaluation(scorer.assess(policy).metrics())
+        return _test(scorer, policy, baselines, "fitted Q evaluation", "unused")
 
-    def _estimate(self, split: str, policy: Act | None) -> FQEResult:
-        """Without a policy, estimate the log's own: when all actions count as one, the fit is what was done."""
+    def _rows(self, split: str) -> LoggedEpisodes:
         log = self.prepared.log
-        spaces = self.prepared.spaces
         rows = self.prepared.rows[split]
         batch = self.prepared.transitions(split)
-        starts = rows[log.first[rows]]
-
-        def choose(observations: Array, masks: Array | None, at: Array) -> Tensor:
-            if policy is None:
-                return _one_action(len(at))
-            return spaces.unit(torch.from_numpy(policy(observations, None if masks is None else masks[at])))
-
-        inputs = FQEInputs(
-            observation=batch.observation,
-            action=_one_action(len(rows)) if policy is None else spaces.unit(batch.action),
-            reward=batch.reward,
-            terminal=batch.terminal,
-            next_observation=batch.next_observation,
-            next_action=choose(batch.next_observation.numpy(), log.next_mask, rows),
-            first_observation=torch.from_numpy(log.observation[starts]),
-            first_action=choose(log.observation[starts], log.mask, starts),
-            episode=torch.from_numpy(log.first[rows].cumsum() - 1),
+        return LoggedEpisodes(
+            observation=batch.observation.numpy(),
+            action=batch.action.numpy(),
+            reward=batch.reward.numpy(),
+            next_observation=batch.next_observation.numpy(),
+            terminal=batch.terminal.numpy(),
+            first=log.first[rows],
+            mask=None if log.mask is None else log.mask[rows],
+            next_mask=None if log.next_mask is None else log.next_mask[rows],
+            group=None if log.ids is None else log.group[rows],
         )
-        group = None if log.ids is None else log.group[starts]
-        if policy is None:
-            return estimate_return(inputs, 1, self.gamma, self.seed, group)
-        return estimate_return(inputs, len(spaces.actions) if spaces.discrete else 0, self.gamma, self.seed, group)
-
-
-def _one_action(rows: int) -> Tensor:
-    return torch.zeros(rows, 1, dtype=torch.int64)
 
 
 class OneStepEstimator:
@@ -125,23 +108,19 @@ class OneStepEstimator:
         """Score a policy beside the log's own. The test adds the baselines, the best single action and a verdict."""
         scorer = self._scorer(split)
         log = scorer.log
-        action = policy(log.observation, log.mask)
-        scores = scorer.assess(action).metrics()
         if split != "test":
-            modelled = self.rewards(split)[np.arange(len(action)), action].mean()
-            return Evaluation(scores | {"modelled_return": float(modelled)})
-        actions = {name: other(log.observation, log.mask) for name, other in baselines.items()}
-        single: Json = {}
-        if len(self.prepared.rows["train"]):
-            means = self._scorer("train").action_means()
-            allowed = np.ones((len(log), len(means)), bool) if log.mask is None else log.mask
-            actions["best_single_action"] = np.where(allowed, np.nan_to_num(means), -np.inf).argmax(1)
-            gain = scorer.difference(action, actions["best_single_action"])
-            single["best_single_action"] = {"action": self.names[means.argmax()], **gain.metrics("gain")}
-        others = {name: scorer.assess(other).metrics() for name, other in actions.items()}
+            modelled = self.rewards(split)[np.arange(len(log)), policy(log.observation, log.mask)].mean()
+            return Evaluation(scorer.assess(policy).metrics() | {"modelled_return": float(modelled)})
         propensities = "estimated" if log.propensity is None else "logged"
         method = f"the doubly robust method with {propensities} propensities"
-        return Evaluation(scores, _findings(scores, method, propensities, scorer.logged(), others) | single)
+        if not len(self.prepared.rows["train"]):
+            return _test(scorer, policy, baselines, method, propensities)
+        means = self._scorer("train").action_means()
+        single = _best_single_action(means)
+        result = _test(scorer, policy, baselines | {"best_single_action": single}, method, propensities)
+        gain = scorer.difference(policy, single)
+        result.findings["best_single_action"] = {"action": self.names[means.argmax()], **gain.metrics("gain")}
+        return result
 
     def _rows(self, split: str) -> Decisions:
         return self._log.at(self.prepared.rows[split])
@@ -151,24 +130,22 @@ class OneStepEstimator:
         return Models(self._rows("train"), len(self.names), self.seed)
 
     def _scorer(self, split: str) -> DoublyRobust:
+        """Score by the models of the training rows, unless the split has more rows to fit models to."""
         if split not in self._scorers:
-            rows = self.prepared.rows
-            rewards = self._log.reward[np.append(rows["train"], rows[split])]
-            bounds = float(rewards.min()), float(rewards.max())
-            self._scorers[split] = DoublyRobust.of(self._rows(split), self._models_for(split), bounds)
+            train, scored = self._rows("train"), self._rows(split)
+            if len(train) >= len(scored):
+                self._scorers[split] = DoublyRobust.of(scored, self._models)
+            else:
+                self._scorers[split] = DoublyRobust.cross_fitted(scored, len(self.names), self.seed, train)
         return self._scorers[split]
 
-    def _models_for(self, split: str) -> list[tuple[Array, Models]]:
-        """Pair a split's rows with models that never saw them. If it outnumbers the training rows, halves swap."""
-        train = self.prepared.rows["train"]
-        scored = self.prepared.rows[split]
-        places = np.arange(len(scored))
-        if len(train) >= len(scored):
-            return [(places, self._models)]
-        is_odd = self._rows(split).group_numbers() % 2 == 1
-        require(is_odd.any(), "One row, or the rows of one id, are too few to estimate from. Add data.")
-        halves = places[~is_odd], places[is_odd]
-        return [
-            (half, Models(self._log.at(np.append(train, scored[other])), len(self.names), self.seed))
-            for half, other in (halves, halves[::-1])
-        ]
+
+def _best_single_action(means: Array) -> Act:
+    """Make the policy that takes, of the allowed actions, the one with the highest mean."""
+
+    def policy(observations: Array, mask: Array | None = None, /) -> Array:
+        allowed = np.ones((len(observations), len(means)), bool) if mask is None else mask
+        action: Array = np.where(allowed, np.nan_to_num(means), -np.inf).argmax(1)
+        return action
+
+    return policy

@@ -73,6 +73,11 @@ def by_group(scores: Array, group: Array | None) -> Array:
     return grouped
 
 
+def effective_rows(weight: Array) -> float:
+    """Count the rows of equal weight that weighted rows are worth: Kish's effective sample size."""
+    return float(weight.sum().clip(0) ** 2 / (weight**2).sum()) if weight.any() else 0.0
+
+
 def overlap(scores: Metrics) -> str:
     """Say in a word how well the log covers what a policy does."""
     if scores["effective_rows"] < FEW_ROWS or scores["uncovered"] > MAX_UNCOVERED:

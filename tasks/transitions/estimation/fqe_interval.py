@@ -15,7 +15,7 @@ from torch import Tensor
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array
 
-from .estimates import TAIL, Assessment, Bounds, Interval, by_group
+from .estimates import TAIL, Assessment, Bounds, Interval, by_group, effective_rows
 from .fqe import FittedQ, FQEInputs
 
 MAX_FEATURES = 512  # over all discrete actions
@@ -64,7 +64,7 @@ def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int, group
         value=q.first_values().mean().item(),
         scores=by_group(scores, group),
         bounds=q.bounds,
-        effective_rows=float(weight.sum().clip(0) ** 2 / (weight**2).sum()) if weight.any() else 0.0,
+        effective_rows=effective_rows(weight),
         uncovered=float(np.clip(1 - covered, 0, 1).round(3)),
     )
 

@@ -11,21 +11,15 @@ import torch
 
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import load_policy
-from litpolicy.tasks.transitions.estimation import fqe
-from litpolicy.tasks.transitions.estimation.one_step import networks
 from support.callbacks import terminate_after
 from support.logs import OFFERS, SMALL_LOGS, offers
 from support.running import cli, fit, report, scalars, weights
 
 ONE_STEP = (*SMALL_LOGS, "--data.path=offers.csv", "--data.one_step=true")
-LEARNS = (*ONE_STEP, "--trainer.max_steps=400", "--trainer.val_check_interval=200")
+LEARNS = (*ONE_STEP, "--trainer.max_steps=120", "--trainer.val_check_interval=60", "--model.lr=1e-2", "--model.tau=0.1")
 ESTIMATE = {"estimated_return", "estimated_return_low", "estimated_return_high"}
 
-
-@pytest.fixture(autouse=True)
-def short_fits(monkeypatch):
-    monkeypatch.setattr(networks, "MAX_UPDATES", 200)
-    monkeypatch.setattr(fqe, "UPDATES", 100)
+pytestmark = pytest.mark.usefixtures("brief_estimates")
 
 
 def test_it_learns_offers_and_every_form_of_the_export_acts_on_raw_rows(capsys):
@@ -127,7 +121,7 @@ def test_an_amount_is_a_continuous_action():
 
 @pytest.mark.parametrize("name", ["random_men", "bts_men"])
 def test_the_open_bandit_logs_run_as_they_are_and_show_nothing(real_data, name):
-    run = fit(*LEARNS, f"--data.path={real_data / 'open_bandit' / name}.csv.gz")
+    run = fit(*ONE_STEP, f"--data.path={real_data / 'open_bandit' / name}.csv.gz")
     results, policy = report(run)["results"], load_policy(run / "export")
     assert (results["verdict"], results["propensities"]) == ("cannot tell", "logged")
     assert results["test"]["estimated_return_high"] > 5 * results["test"]["logged_return"]

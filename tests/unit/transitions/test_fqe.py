@@ -1,18 +1,22 @@
+"""Fitted Q evaluation against returns that are known exactly."""
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
+from litpolicy.data.decisions import Spaces
 from litpolicy.datamodules import TransitionData
 from litpolicy.tasks.transitions.estimation import fqe
-from litpolicy.tasks.transitions.estimation.fqe import FQEInputs
-from litpolicy.tasks.transitions.estimation.fqe_interval import estimate_return
+from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes
+from litpolicy.tasks.transitions.estimation.fqe import FittedQ, FQEInputs
 from support.logs import episodes, table
 
 STATES, GAMMA = 5, 0.9
 
 
-def test_the_estimate_matches_the_exact_value_of_a_small_mdp():
+def test_the_estimate_matches_the_exact_value_of_a_small_mdp(monkeypatch):
+    monkeypatch.setattr(fqe, "UPDATES", 900)
     rng = np.random.default_rng(0)
     moves = rng.dirichlet(np.ones(STATES + 1), (STATES, 2))  # the last state is terminal
     moves[..., -1] *= 0.3
@@ -51,20 +55,22 @@ def test_the_estimate_matches_the_exact_value_of_a_small_mdp():
 
 
 def test_with_one_step_the_interval_is_that_of_the_mean_reward_where_the_action_was_taken(monkeypatch):
-    monkeypatch.setattr(fqe, "UPDATES", 600)
+    monkeypatch.setattr(fqe, "UPDATES", 300)
     rng = np.random.default_rng(0)
     action = (rng.random(4000) < 0.1).astype(int)
-    reward = rng.normal(action)
-    np.savez("log.npz", obs=np.ones((4000, 1)), actions=action, rewards=reward, terminals=np.ones(4000))
-    data = TransitionData("log.npz", val_fraction=0, test_fraction=0.999, estimate_gamma=0)
-    scores = data.evaluate("test", lambda x, mask: np.ones(len(x), int), {}).metrics
-    plain = stats.ttest_1samp(reward[action == 1], 0).confidence_interval()
-    assert (scores["estimated_return_low"], scores["estimated_return_high"]) == pytest.approx(plain, abs=0.03)
-    assert scores["effective_rows"] == pytest.approx(action.sum(), abs=3)
+    reward, state, every = rng.normal(action), np.ones((4000, 1)), np.ones(4000, bool)
+    log = LoggedEpisodes(state, action, reward, state, terminal=every, first=every)
+    scorer = FittedQEvaluation(log, Spaces(["x"], ["rest", "work"]), gamma=0, seed=0)
+    found = scorer.assess(lambda x, mask: np.ones(len(x), int))
+    assert found.estimate[1:] == pytest.approx(
+        stats.ttest_1samp(reward[action == 1], 0).confidence_interval(), abs=0.03
+    )
+    assert found.effective_rows == pytest.approx(action.sum(), abs=3)
+    assert scorer.logged()[1:] == pytest.approx(stats.ttest_1samp(reward, 0).confidence_interval(), abs=0.03)
 
 
-def test_a_policy_whose_action_is_never_logged_gets_no_verdict(monkeypatch):
-    monkeypatch.setattr(fqe, "UPDATES", 100)
+@pytest.mark.usefixtures("brief_estimates")
+def test_a_policy_whose_action_is_never_logged_gets_no_verdict():
     frame = table(episodes(count=200))
     frame.assign(action=frame["action"] // 2 * 2).to_csv("log.csv")
     data = TransitionData("log.csv", test_fraction=0.5, estimate_gamma=0.5)
@@ -78,4 +84,4 @@ def test_the_estimate_matches_the_exact_value_of_a_continuous_action_over_a_long
     state, action, never = torch.randn(5000, 2), torch.rand(5000, 1) * 2 - 1, torch.zeros(5000, dtype=torch.bool)
     choice = torch.full_like(action, 0.5)
     log = FQEInputs(state, action, action[:, 0] - 2, never, state.roll(1, 0), choice, state, choice, torch.arange(5000))
-    assert estimate_return(log, 0, 0.99, seed=0).value == pytest.approx(-150, rel=0.05)
+    assert FittedQ(log, 0, 0.99, seed=0).first_values().mean().item() == pytest.approx(-150, rel=0.05)

@@ -6,7 +6,6 @@ import torch
 from scipy import stats
 
 from litpolicy.datamodules import TransitionData
-from litpolicy.tasks.transitions import estimators
 from litpolicy.tasks.transitions.estimation.estimates import overlap, verdict
 from litpolicy.tasks.transitions.estimation.one_step import networks
 from litpolicy.tasks.transitions.estimation.one_step.doubly_robust import DoublyRobust, mean_interval
@@ -14,19 +13,18 @@ from litpolicy.tasks.transitions.estimation.one_step.models import Decisions, Mo
 from support.logs import offers
 
 
-@pytest.fixture(autouse=True)
-def short_fits(monkeypatch):
-    monkeypatch.setattr(networks, "MAX_UPDATES", 200)
-
-
 def always(action):
     return lambda observations, mask: np.full(len(observations), action)
+
+
+def taking(actions):
+    return lambda observations, mask: actions
 
 
 def clicks(rng, rows, chances, rates, predicted):
     action = rng.choice(len(chances), rows, p=chances)
     reward = (rng.random(rows) < rates[action]).astype(float)
-    log = Decisions(np.zeros((rows, 1)), action, reward, chances[action], None)
+    log = Decisions(np.zeros((rows, 1)), action, reward, chances[action])
     return DoublyRobust(log, np.tile(predicted, (rows, 1)), log.propensity, (0.0, 1.0))
 
 
@@ -40,7 +38,7 @@ def test_the_estimate_is_the_plain_formula():
         if action == scorer.log.action[row]:
             weights.append(1 / scorer.propensity[row])
             total += weights[-1] * (scorer.log.reward[row] - scorer.predicted[row, action])
-    scores = scorer.assess(chosen).metrics()
+    scores = scorer.assess(taking(chosen)).metrics()
     assert scores["estimated_return"] == pytest.approx(total / 500)
     assert scores["estimated_gain"] == pytest.approx(total / 500 - scorer.log.reward.mean())
     assert scores["effective_rows"] == pytest.approx(sum(weights) ** 2 / np.square(weights).sum())
@@ -65,7 +63,7 @@ def test_with_rare_clicks_and_heavy_weights_the_interval_covers_and_nothing_is_c
     covered, claims = 0, 0
     for _ in range(200):
         scorer = clicks(rng, 2000, np.array([0.97, 0.03]), np.array([0.01, 0.01]), [0.01, 0.001])
-        scores = scorer.assess(np.ones(2000, int)).metrics()
+        scores = scorer.assess(always(1)).metrics()
         covered += scores["estimated_return_low"] <= 0.01 <= scores["estimated_return_high"]
         claims += verdict(scores) != "cannot tell"
     assert covered >= 190  # in half of these logs the action has no click, and a normal interval misses
@@ -74,17 +72,33 @@ def test_with_rare_clicks_and_heavy_weights_the_interval_covers_and_nothing_is_c
 
 def test_a_clear_loss_is_called_worse():
     scorer = clicks(np.random.default_rng(0), 2000, np.array([0.5, 0.5]), np.array([0.5, 0.3]), [0.4, 0.4])
-    verdicts = [verdict(scorer.assess(np.full(2000, action)).metrics()) for action in (0, 1)]
+    verdicts = [verdict(scorer.assess(always(action)).metrics()) for action in (0, 1)]
     assert verdicts == ["better", "worse"]
 
 
 def test_decisions_that_the_log_never_makes_may_earn_anything():
     scorer = clicks(np.random.default_rng(0), 4000, np.array([0.5, 0.5, 0]), np.full(3, 0.2), [0.2, 0.2, 0.9])
-    scores = scorer.assess(np.arange(4000) % 2 * 2).metrics()
+    scores = scorer.assess(taking(np.arange(4000) % 2 * 2)).metrics()
     assert (overlap(scores), verdict(scores)) == ("poor", "cannot tell")
     assert scores["estimated_return_low"] < 0.3 < 0.55 < scores["estimated_return_high"]
 
 
+@pytest.mark.usefixtures("brief_estimates")
+def test_a_policy_is_scored_from_plain_arrays():
+    rng = np.random.default_rng(0)
+    x, action = rng.normal(size=(800, 2)), rng.integers(2, size=800)
+    log = Decisions(x, action, rng.normal(action * np.sign(x[:, 0]), 0.5), np.full(800, 0.5))
+    scorer = DoublyRobust.cross_fitted(log, actions=2, seed=0)
+
+    def rule(observations, mask):
+        return (observations[:, 0] > 0).astype(int)
+
+    for interval in (scorer.assess(rule).estimate, scorer.assess(rule).gain, scorer.difference(rule, always(0))):
+        assert 0.3 < interval.low < 0.5 < interval.high < 0.7
+    assert scorer.logged().low < 0 < scorer.logged().high
+
+
+@pytest.mark.usefixtures("brief_estimates")
 def test_logged_propensities_undo_a_hidden_cause_and_estimated_ones_do_not():
     frame, expected = offers(8000, hidden=2)
     frame.to_csv("log.csv")
@@ -100,33 +114,36 @@ def test_logged_propensities_undo_a_hidden_cause_and_estimated_ones_do_not():
     assert result.findings["propensities"] == "estimated"
 
 
+@pytest.mark.usefixtures("brief_estimates")
 @pytest.mark.parametrize("held_out", [200, 450])
 def test_no_model_sees_the_row_that_it_scores(held_out, monkeypatch):
     frame, _ = offers(600)
-    frame.assign(split=np.where(frame.index < held_out, "test", "train"), reward=np.arange(600) ** 0.5).to_csv("a.csv")
-    scored = []
+    frame.assign(split=np.where(frame.index < held_out, "test", "train"), age=np.arange(600) ** 0.5).to_csv("a.csv")
+    fit, predict, fitted, was_seen = Models.__init__, Models.rewards, {}, []
 
-    class Watched(Models):
-        def __init__(self, log, actions, seed):
-            super().__init__(log, actions, seed)
-            self.seen = set(log.reward)
+    def watched_fit(models, log, actions, seed):
+        fitted[models] = {row.tobytes() for row in log.observation}
+        fit(models, log, actions, seed)
 
-        def rewards(self, log):
-            scored.extend((reward, reward in self.seen) for reward in log.reward if round(reward**2) < held_out)
-            return super().rewards(log)
+    def watched_predict(models, observation):
+        was_seen.extend(row.tobytes() in fitted[models] for row in observation if row.tobytes() not in train)
+        return predict(models, observation)
 
-    monkeypatch.setattr(estimators, "Models", Watched)
-    TransitionData("a.csv", one_step=True, val_fraction=0).evaluate("test", always(1), {})
-    assert len(scored) == held_out
-    assert not any(was_seen for _, was_seen in scored)
+    monkeypatch.setattr(Models, "__init__", watched_fit)
+    monkeypatch.setattr(Models, "rewards", watched_predict)
+    data = TransitionData("a.csv", one_step=True, val_fraction=0)
+    train = {row.tobytes() for row in data.fetch("train", torch.arange(data.size("train"))).observation.numpy()}
+    data.evaluate("test", always(1), {})
+    assert was_seen == [False] * held_out
 
 
-def test_the_models_find_a_threshold_and_a_product_and_avoid_what_is_not_logged():
+def test_the_models_find_a_threshold_and_a_product_and_avoid_what_is_not_logged(monkeypatch):
+    monkeypatch.setattr(networks, "MAX_UPDATES", 200)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(5000, 6)).astype(np.float32)
     expected = np.column_stack([0 * x[:, 0], np.sign(x[:, 0] - 0.5), x[:, 1] * x[:, 2], 3 + 0 * x[:, 0]]) + x[:, 3:4]
     action = np.where(np.arange(5000) < 5, 3, rng.integers(3, size=5000))
-    log = Decisions(x, action, rng.normal(expected[np.arange(5000), action]), None, None)
+    log = Decisions(x, action, rng.normal(expected[np.arange(5000), action]))
     chosen = Models(log, 4, seed=0).supported_rewards(log).argmax(1)
     assert (chosen < 3).all()
     assert expected[np.arange(5000), chosen].mean() > expected[:, :3].max(1).mean() - 0.03

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import norm, pearson3, t
 
+from litpolicy.data.decisions import Act
+from litpolicy.errors import require
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.estimation.estimates import TAIL, Assessment, Bounds, Interval, by_group
+from litpolicy.tasks.transitions.estimation.estimates import (
+    TAIL,
+    Assessment,
+    Bounds,
+    Interval,
+    by_group,
+    effective_rows,
+)
 
 from .models import MIN_SUPPORT, Decisions, Models
 
@@ -68,13 +77,32 @@ class DoublyRobust:
     bounds: Bounds
 
     @classmethod
-    def of(cls, log: Decisions, parts: list[tuple[Array, Models]], bounds: Bounds) -> "DoublyRobust":
+    def of(cls, log: Decisions, models: Models) -> "DoublyRobust":
+        """Score some rows by models that were fitted to others."""
+        return cls._of_parts(log, [(np.arange(len(log)), models)])
+
+    @classmethod
+    def cross_fitted(cls, log: Decisions, actions: int, seed: int, train: Decisions | None = None) -> "DoublyRobust":
+        """Score each half of a log by models of the other half, and of any rows in `train`."""
+        is_odd = log.group_numbers() % 2 == 1
+        require(is_odd.any(), "One row, or the rows of one id, are too few to estimate from. Add data.")
+        parts = []
+        for is_scored in (~is_odd, is_odd):
+            fitted = log.at(~is_scored) if train is None else train.followed_by(log.at(~is_scored))
+            parts.append((np.flatnonzero(is_scored), Models(fitted, actions, seed)))
+        return cls._of_parts(log, parts)
+
+    @classmethod
+    def _of_parts(cls, log: Decisions, parts: list[tuple[Array, Models]]) -> "DoublyRobust":
         """Predict each part of the rows by its own models."""
         order = np.concatenate([rows for rows, _ in parts]).argsort()
-        predicted = np.concatenate([models.rewards(log.at(rows)) for rows, models in parts])[order]
+        pairs = [(log.at(rows), models) for rows, models in parts]
+        seen = np.append(log.reward, [models.reward_range for _, models in parts])
+        bounds = float(seen.min()), float(seen.max())
+        predicted = np.concatenate([models.rewards(part.observation) for part, models in pairs])[order]
         if log.propensity is not None:
             return cls(log, predicted, log.propensity, bounds)
-        chances = np.concatenate([models.propensities(log.at(rows)) for rows, models in parts])[order]
+        chances = np.concatenate([models.propensities(part.observation, part.mask) for part, models in pairs])[order]
         floor = PROPENSITY_FLOOR / predicted.shape[1]
         return cls(log, predicted, chances[np.arange(len(log)), log.action].clip(floor), bounds)
 
@@ -82,9 +110,9 @@ class DoublyRobust:
         """Estimate the return of the policy that made the log: the mean reward."""
         return grouped_interval(self.log.reward, self.bounds, self.log.group).within(self.bounds)
 
-    def assess(self, action: Array) -> Assessment:
-        """Estimate the return of taking these actions."""
-        weight = self._weights(action)
+    def assess(self, policy: Act) -> Assessment:
+        """Estimate a policy's return, and its gain over the policy that made the log."""
+        action = policy(self.log.observation, self.log.mask)
         scores = self._scores(action)
         lowest, highest = self.bounds
         low, high = self._extremes(action)
@@ -97,12 +125,14 @@ class DoublyRobust:
             estimate=grouped_interval(scores, (low, high), self.log.group).widened(uncovered, self.bounds),
             logged=logged,
             gain=gain.widened(uncovered, (lowest - logged, highest - logged)),
-            effective_rows=float(weight.sum() ** 2 / (weight**2).sum()) if weight.any() else 0.0,
+            effective_rows=effective_rows(self._weights(action)),
             uncovered=uncovered,
         )
 
-    def difference(self, action: Array, other: Array) -> Interval:
-        """Estimate how much more some actions earn than others."""
+    def difference(self, policy: Act, baseline: Act) -> Interval:
+        """Estimate how much more a policy earns than a baseline."""
+        action = policy(self.log.observation, self.log.mask)
+        other = baseline(self.log.observation, self.log.mask)
         if (action == other).all():
             return Interval(0.0, 0.0, 0.0)
         low, high = self._extremes(action)

@@ -6,7 +6,7 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
-from .folds import Fit, Problem
+from .regression import CrossFit, Regression
 
 ROUNDS = 15
 KNOTS = (-1.0, 0.0, 1.0)  # in deviations
@@ -29,30 +29,30 @@ class _Terms(NamedTuple):
 _NO_TERMS = _Terms(np.zeros(0, int), np.zeros((2, 0), int))
 
 
-def fit_linear(problem: Problem) -> Fit:
+def fit_linear(regression: Regression) -> CrossFit:
     """Fit a line for each action, and again with the terms that its errors call for."""
     models = []
-    out_of_fold = np.zeros(len(problem.x))
-    for is_fitted in problem.is_fitted:
-        groups = [np.flatnonzero(is_fitted & (problem.action == action)) for action in range(problem.actions)]
-        plain = _NO_TERMS.of(problem.x)
-        errors = problem.target - (plain * _relevance_ridge(problem, plain, groups)[problem.action]).sum(1)
-        terms = _promising_terms(problem, errors, groups)
-        design = terms.of(problem.x)
-        coefficients = _relevance_ridge(problem, design, groups)
-        out_of_fold[~is_fitted] = (design * coefficients[problem.action]).sum(1)[~is_fitted]
+    out_of_fold = np.zeros(len(regression.x))
+    for is_fitted in regression.is_fitted:
+        groups = [np.flatnonzero(is_fitted & (regression.action == action)) for action in range(regression.actions)]
+        plain = _NO_TERMS.of(regression.x)
+        errors = regression.target - (plain * _relevance_ridge(regression, plain, groups)[regression.action]).sum(1)
+        terms = _promising_terms(regression, errors, groups)
+        design = terms.of(regression.x)
+        coefficients = _relevance_ridge(regression, design, groups)
+        out_of_fold[~is_fitted] = (design * coefficients[regression.action]).sum(1)[~is_fitted]
         models.append((terms, coefficients))
-    return Fit(lambda x: np.mean([terms.of(x) @ weights.T for terms, weights in models], axis=0), out_of_fold)
+    return CrossFit(lambda x: np.mean([terms.of(x) @ weights.T for terms, weights in models], axis=0), out_of_fold)
 
 
-def _promising_terms(problem: Problem, errors: Array, groups: list[Array]) -> _Terms:
+def _promising_terms(regression: Regression, errors: Array, groups: list[Array]) -> _Terms:
     """Choose terms by a score test: the sum over the actions of their squared z-statistics against the errors."""
-    size = problem.x.shape[1]
+    size = regression.x.shape[1]
     products = np.zeros((size, size))
     bends = np.zeros((len(KNOTS), size))
     for rows in filter(len, groups):
-        x = problem.x[rows]
-        error = (problem.weight * errors)[rows, None]
+        x = regression.x[rows]
+        error = (regression.weight * errors)[rows, None]
         products += ((x * error).T @ x) ** 2 / (((x * error) ** 2).T @ x**2 + 1e-12)
         centred = x - x.mean(0)
         for index, knot in enumerate(KNOTS):
@@ -69,11 +69,11 @@ def _best(scores: Array, threshold: float, count: int) -> Array:
     return best[scores[best] > threshold]
 
 
-def _relevance_ridge(problem: Problem, design: Array, groups: list[Array]) -> Array:
+def _relevance_ridge(regression: Regression, design: Array, groups: list[Array]) -> Array:
     """Solve for (actions, terms) coefficients. MacKay's evidence updates shrink a term that helps no action to 0."""
-    noise = problem.error(np.zeros(len(design))) or 1.0
-    gram = np.array([(design[rows].T * problem.weight[rows]) @ design[rows] for rows in groups]) / noise
-    moment = np.array([(problem.weight * problem.target)[rows] @ design[rows] for rows in groups]) / noise
+    noise = regression.error(np.zeros(len(design))) or 1.0
+    gram = np.array([(design[rows].T * regression.weight[rows]) @ design[rows] for rows in groups]) / noise
+    moment = np.array([(regression.weight * regression.target)[rows] @ design[rows] for rows in groups]) / noise
     variance = np.full(design.shape[1], noise / design.shape[1])
     for _ in range(ROUNDS):
         covariance = np.linalg.inv(gram + np.diag(1 / variance))

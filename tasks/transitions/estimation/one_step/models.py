@@ -10,9 +10,9 @@ from scipy.special import softmax
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array
 
-from .folds import FOLDS, Fit, Problem
 from .linear import fit_linear
 from .networks import fit_classifier, fit_network
+from .regression import FOLDS, CrossFit, Regression
 from .trees import fit_trees, fit_trees_by_action
 
 CLIP = 5.0  # deviations
@@ -27,8 +27,8 @@ class Decisions:
     observation: Array  # (rows, size)
     action: Array  # indices
     reward: Array
-    propensity: Array | None  # the chance that the log gave its action, if it says
-    mask: Array | None  # (rows, actions): what was allowed
+    propensity: Array | None = None  # the chance that the log gave its action, if it says
+    mask: Array | None = None  # (rows, actions): what was allowed
     group: Array | None = None  # a number that the rows of one customer share
 
     def __len__(self) -> int:
@@ -36,14 +36,19 @@ class Decisions:
 
     def at(self, rows: Array) -> "Decisions":
         """Select some rows."""
-        propensity = None if self.propensity is None else self.propensity[rows]
-        mask = None if self.mask is None else self.mask[rows]
-        group = None if self.group is None else self.group[rows]
-        return Decisions(self.observation[rows], self.action[rows], self.reward[rows], propensity, mask, group)
+        return replace(self, **{name: column[rows] for name, column in self._columns().items()})
+
+    def followed_by(self, other: "Decisions") -> "Decisions":
+        """Append the rows of a log with the same columns."""
+        theirs = other._columns()
+        return replace(self, **{name: np.concatenate([ours, theirs[name]]) for name, ours in self._columns().items()})
 
     def group_numbers(self) -> Array:
         """Count the rows' groups from 0. Without groups, each row is its own."""
         return np.arange(len(self)) if self.group is None else np.unique(self.group, return_inverse=True)[1]
+
+    def _columns(self) -> dict[str, Array]:
+        return {name: column for name, column in vars(self).items() if column is not None}
 
 
 class Models:
@@ -51,6 +56,9 @@ class Models:
 
     A reward is the sum of a part that all actions share and of the action's own effect. Each is a blend of a linear
     model, boosted trees and a network, whose size and share are chosen by cross-validation.
+
+    Attributes:
+        reward_range: The lowest and the highest reward of the fitted rows.
     """
 
     def __init__(self, log: Decisions, actions: int, seed: int) -> None:
@@ -58,36 +66,36 @@ class Models:
         self._mean = log.observation.mean(0, dtype=np.float64)
         deviation = log.observation.std(0, dtype=np.float64)
         self._deviation = np.where(deviation > 1e-6 * np.abs(self._mean), deviation, np.inf)
-        self._reward_range = log.reward.min(), log.reward.max()
+        self.reward_range = log.reward.min(), log.reward.max()
         self._mean_reward = log.reward.mean()
         group = log.group_numbers()
         fold = np.random.default_rng(seed).permutation(group.max() + 1)[group] % FOLDS
         x = self._standardised(log.observation)
-        problem = Problem(x, log.action, log.reward - self._mean_reward, np.ones(len(log)), fold, actions, seed)
+        regression = Regression(x, log.action, log.reward - self._mean_reward, np.ones(len(log)), fold, actions, seed)
         with torch.inference_mode(False), torch.enable_grad():
-            self._logits = fit_classifier(problem)
-            problem = replace(problem, weight=self._weights(log))
-            self._shared = _blend(problem.as_one_action(slice(None)))
-            self._effects = _blend(replace(problem, target=problem.target - self._shared.out_of_fold))
+            self._logits = fit_classifier(regression)
+            regression = replace(regression, weight=self._weights(log))
+            self._shared = _blend(regression.as_one_action(slice(None)))
+            self._effects = _blend(replace(regression, target=regression.target - self._shared.out_of_fold))
 
-    def propensities(self, log: Decisions) -> Array:
+    def propensities(self, observation: Array, mask: Array | None = None) -> Array:
         """Estimate the chance (rows, actions) that the log takes each action."""
-        logits = self._logits(self._standardised(log.observation))
-        chances: Array = softmax(logits if log.mask is None else np.where(log.mask, logits, -np.inf), 1)
+        logits = self._logits(self._standardised(observation))
+        chances: Array = softmax(logits if mask is None else np.where(mask, logits, -np.inf), 1)
         return chances
 
-    def rewards(self, log: Decisions) -> Array:
+    def rewards(self, observation: Array) -> Array:
         """Estimate the expected reward (rows, actions) of each action."""
-        x = self._standardised(log.observation)
+        x = self._standardised(observation)
         rewards: Array = np.clip(
-            self._mean_reward + self._shared.predict(x) + self._effects.predict(x), *self._reward_range
+            self._mean_reward + self._shared.predict(x) + self._effects.predict(x), *self.reward_range
         )
         return rewards
 
     def supported_rewards(self, log: Decisions) -> Array:
         """Estimate rewards to learn from. An action that the log hardly takes in such a row is put below the others."""
-        rewards = self.rewards(log)
-        chances = self.propensities(log)
+        rewards = self.rewards(log.observation)
+        chances = self.propensities(log.observation, log.mask)
         is_supported = (chances * self._rows >= MIN_SUPPORT) | (chances >= chances.max(1, keepdims=True) / 2)
         lowest = np.where(is_supported, rewards, np.inf).min(1, keepdims=True)
         return np.where(is_supported, rewards, lowest - 0.1 * log.reward.std())
@@ -103,25 +111,25 @@ class Models:
         """
         if log.propensity is None:
             return np.ones(len(log))
-        estimated = self.propensities(log)[np.arange(len(log)), log.action]
+        estimated = self.propensities(log.observation, log.mask)[np.arange(len(log)), log.action]
         weight = np.minimum(estimated / log.propensity, MAX_WEIGHT)
         normalised: Array = weight * weight.sum() / (weight**2).sum()  # so that they add up to the effective rows
         return normalised
 
 
-def _blend(problem: Problem) -> Fit:
+def _blend(regression: Regression) -> CrossFit:
     """Fit each kind of regression, and mix them in the shares that predict best out of fold."""
     kinds = [fit_linear, fit_trees, fit_network]
-    if problem.actions > 1:
+    if regression.actions > 1:
         kinds.append(fit_trees_by_action)
-    fits = [fit(problem) for fit in progress(kinds, "Modelling rewards", "model")]
+    fits = [fit(regression) for fit in progress(kinds, "Modelling rewards", "model")]
     out_of_fold = np.column_stack([fit.out_of_fold for fit in fits])
-    root = np.sqrt(problem.weight)
-    shares, _ = nnls(out_of_fold * root[:, None], problem.target * root)
+    root = np.sqrt(regression.weight)
+    shares, _ = nnls(out_of_fold * root[:, None], regression.target * root)
     shares = shares.clip(max=1.0)
 
     def predict(x: Array) -> Array:
         blended: Array = np.sum([share * fit.predict(x) for share, fit in zip(shares, fits, strict=True)], axis=0)
         return blended
 
-    return Fit(predict, out_of_fold @ shares)
+    return CrossFit(predict, out_of_fold @ shares)

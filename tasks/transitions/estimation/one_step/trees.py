@@ -6,7 +6,7 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
-from .folds import FOLDS, Fit, Problem
+from .regression import FOLDS, CrossFit, Regression
 
 BINS = 64
 DEPTH = 3
@@ -25,58 +25,60 @@ class _Tree(NamedTuple):
     values: Array  # (leaves, actions)
 
 
-def fit_trees(problem: Problem) -> Fit:
+def fit_trees(regression: Regression) -> CrossFit:
     """Add a tree to each fold's model for as long as the out-of-fold error falls."""
-    quantiles = np.quantile(problem.x, np.arange(1, BINS) / BINS, axis=0, method="lower")
-    edges = [np.unique([column.min(), *cuts]) for column, cuts in zip(problem.x.T, quantiles.T, strict=True)]
-    bins = _binned(problem.x, edges)
-    random = np.random.default_rng(problem.seed)
-    rows = np.arange(len(problem.x))
+    quantiles = np.quantile(regression.x, np.arange(1, BINS) / BINS, axis=0, method="lower")
+    edges = [np.unique([column.min(), *cuts]) for column, cuts in zip(regression.x.T, quantiles.T, strict=True)]
+    bins = _binned(regression.x, edges)
+    random = np.random.default_rng(regression.seed)
+    rows = np.arange(len(regression.x))
     prediction = np.zeros((FOLDS, len(rows)))
     out_of_fold = np.zeros(len(rows))
     trees: list[_Tree] = []
     kept = 0
     while len(trees) < FOLDS * min(MAX_ROUNDS, kept // FOLDS + PATIENCE):
-        for fold, is_fitted in enumerate(problem.is_fitted):
-            weight = problem.weight * is_fitted
-            gradient = weight * (problem.target - prediction[fold])
+        for fold, is_fitted in enumerate(regression.is_fitted):
+            weight = regression.weight * is_fitted
+            gradient = weight * (regression.target - prediction[fold])
             sample = random.permutation(rows[is_fitted])[:SAMPLE]
-            splits = _splits(bins[:, sample], problem.action[sample], gradient[sample], weight[sample], problem.actions)
-            cell = _leaves(bins, splits) * problem.actions + problem.action
-            cells = 2**DEPTH * problem.actions
+            splits = _splits(
+                bins[:, sample], regression.action[sample], gradient[sample], weight[sample], regression.actions
+            )
+            cell = _leaves(bins, splits) * regression.actions + regression.action
+            cells = 2**DEPTH * regression.actions
             values = RATE * np.bincount(cell, gradient, cells) / (np.bincount(cell, weight, cells) + LEAF_PRIOR)
             prediction[fold] += values[cell]
-            trees.append(_Tree(splits, values.reshape(-1, problem.actions)))
-        if problem.error(prediction[problem.fold, rows]) < problem.error(out_of_fold):
-            out_of_fold = prediction[problem.fold, rows]
+            trees.append(_Tree(splits, values.reshape(-1, regression.actions)))
+        if regression.error(prediction[regression.fold, rows]) < regression.error(out_of_fold):
+            out_of_fold = prediction[regression.fold, rows]
             kept = len(trees)
 
     def predict(x: Array) -> Array:
         binned = _binned(x, edges)
-        total = np.zeros((len(x), problem.actions))
+        total = np.zeros((len(x), regression.actions))
         for tree in trees[:kept]:
             total += tree.values[_leaves(binned, tree.splits)]
         return total / FOLDS
 
-    return Fit(predict, out_of_fold)
+    return CrossFit(predict, out_of_fold)
 
 
-def fit_trees_by_action(problem: Problem) -> Fit:
+def fit_trees_by_action(regression: Regression) -> CrossFit:
     """Give each action its own trees, which suits effects that depend on different inputs."""
     fits = {}
-    out_of_fold = np.zeros(len(problem.x))
-    for action in np.flatnonzero(np.bincount(problem.action) >= OWN_TREES_ROWS):
-        rows = problem.action == action
-        fits[action] = fit_trees(problem.as_one_action(rows))
+    out_of_fold = np.zeros(len(regression.x))
+    for action in np.flatnonzero(np.bincount(regression.action) >= OWN_TREES_ROWS):
+        rows = regression.action == action
+        fits[action] = fit_trees(regression.as_one_action(rows))
         out_of_fold[rows] = fits[action].out_of_fold
 
     def predict(x: Array) -> Array:
-        values = np.zeros((len(x), problem.actions))
+        values = np.zeros((len(x), regression.actions))
         for action, fit in fits.items():
             values[:, action] = fit.predict(x)[:, 0]
         return values
 
-    return Fit(predict, out_of_fold)
+    return CrossFit(predict, out_of_fold)
 
 
 def _binned(x: Array, edges: list[Array]) -> Array:
