@@ -64,6 +64,17 @@ def summary_of(error: BaseException) -> str | None:
     return str(error) if isinstance(error, RunError) else vars(error).get("litpolicy_summary")
 
 
+def mark_as_between_updates(error: Exception) -> Exception:
+    """Note that an error stops all processes at once and between two updates, so that a checkpoint is sound."""
+    vars(error)["litpolicy_between_updates"] = True
+    return error
+
+
+def is_between_updates(error: BaseException) -> bool:
+    """Whether an error has that mark, or explains one that has."""
+    return any("litpolicy_between_updates" in vars(one) for one in (error, error.__cause__) if one is not None)
+
+
 def require(condition: object, message: str) -> None:
     """Raise `UsageError` unless the condition holds."""
     if not condition:

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from litpolicy.errors import require
+from litpolicy.errors import is_between_updates, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import (
     BEST,
@@ -92,7 +92,7 @@ class Checkpoints(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Save if the error left the weights sound, so that a failing reward costs no work."""
-        if trainer.state.fn == "fit" and trainer.global_step and cast(Algorithm, pl_module).stopped_between_updates:
+        if trainer.state.fn == "fit" and trainer.global_step and is_between_updates(exception):
             self._save(trainer, pl_module)
             log.info(f"Saved a checkpoint after {trainer.global_step:,} updates. To go on, add --ckpt_path last.")
         if hasattr(self, "_signals"):  # the data's setup comes before ours, and may be what failed

@@ -5,7 +5,7 @@ from typing import cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from litpolicy.errors import UsageError, listing, require
+from litpolicy.errors import UsageError, listing, mark_as_between_updates, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import BEST
 from litpolicy.runtime.internals.lightning_internals import is_trial
@@ -129,9 +129,9 @@ class EarlyStopping(Callback):
                 "nor counts against the patience."
             )
             return
-        module.stopped_between_updates = True  # so that the run is saved
-        module.validation_due = True  # and validated again when it resumes
-        raise UsageError(f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
+        module.validation_due = True  # so that the run is validated again when it resumes
+        error = UsageError(f"early_stopping.monitor: there is no val/{name}. There are: {listing(metrics)}.")
+        raise mark_as_between_updates(error)
 
     def _take_new_scores(self, module: Algorithm, scores: Metrics) -> None:
         record = module.record

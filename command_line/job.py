@@ -17,6 +17,7 @@ from litpolicy.callbacks.run.outputs import PREDICTIONS
 from litpolicy.callbacks.run.processes import announce_automatic_devices
 from litpolicy.callbacks.save_config import SaveConfig
 from litpolicy.datamodules.base import Data
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import LAST, read_checkpoint
@@ -55,9 +56,8 @@ class Job:
 
     def _read_training_data(self) -> None:
         attach(self.trainer, self.model, self.data)
-        self.model.before_reading(self.data)
         self.data.prepare_data()
-        self.data.setup("fit")
+        self.model.read_training_data()
 
     # Training
 
@@ -140,8 +140,9 @@ class Job:
 
     def predict(self) -> None:
         """Write a run's answer for each row of the data."""
-        # What a task has found only grows, so its last checkpoint has the best of it.
-        takes_the_last = getattr(self.data, "predicts_alone", False) and self.runs.selected is not None
+        # What a search has found only grows, so its last checkpoint has the best of it.
+        search = self.data.search_task() if isinstance(self.data, TextRows) else None
+        takes_the_last = search is not None and search.predicts_alone and self.runs.selected is not None
         checkpoint = self._weights("last" if takes_the_last else None)
         run = _run_of(checkpoint)
         self._add(Predictions(self.output or (run or Path()) / PREDICTIONS, data_of_run(run) if run else ()))

@@ -8,12 +8,12 @@ from pathlib import Path
 from litpolicy.callbacks.run.folder import is_a_runs_config
 from litpolicy.callbacks.run.outputs import paths_within
 from litpolicy.errors import UsageError, require
+from litpolicy.lightning_modules.language.rollout_algorithm import CODE_KEYS
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
 
 from .configs import read_config
 
-CODE_KEYS = ("rewards", "tools", "environment_factory", "environment")
 PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "init_from", *CODE_KEYS), "data": ("path", "database")}
 _IMPORT_PATH = re.compile(r"([^\W\d]\w*)([.:][^\W\d]\w*)+")
 

@@ -1,7 +1,6 @@
 """What every DataModule gives the algorithms and the callbacks."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -14,6 +13,7 @@ from litpolicy.data.account import Account
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.in_memory import label, replace_tables
 from litpolicy.errors import require
+from litpolicy.runtime.internals import lightning_internals
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import run_seed
 from litpolicy.runtime.storage.arguments import constructor_arguments
@@ -32,7 +32,6 @@ class Data(LightningDataModule):
         headline_metric: The metric that the default `headline` is about.
         lower_is_better: The task's metrics of which less is better.
         compared_metrics: The columns of the table that compares the policy with its baselines.
-        training_position: Returns the epoch, and how many of its batches are done. The algorithm sets it.
         scored_split: The split that `validate` or `test` is about to score. None for data that has been trained on.
     """
 
@@ -61,7 +60,6 @@ class Data(LightningDataModule):
         self._given_arguments: Json = {}
         self._is_for_training = False
         self._printed_account: Account | None = None
-        self.training_position: Callable[[], tuple[int, int]] = _at_the_start
 
     def remember_arguments(self) -> None:
         """Record the calling constructor's arguments, and a subclass's, for checkpoints and the report.
@@ -113,9 +111,6 @@ class Data(LightningDataModule):
 
     # Scoring without training
 
-    def split_anew(self) -> None:
-        """Take note that `scored_split` has changed, for data whose splits depend on it."""
-
     def scoring_note(self, split: str) -> str | None:
         """Say how much of the user's input `validate` or `test` scores, and how to score all of it."""
         return None
@@ -145,17 +140,20 @@ class Data(LightningDataModule):
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
-        """Read and check the training data now, so that a mistake in it costs no download."""
+        """Take note of the command, on which the splits may depend."""
         self._is_for_training |= stage == "fit"  # the test that follows training keeps its splits
-        scored_split = None if self._is_for_training else SCORED_SPLITS.get(stage)
-        if scored_split != self.scored_split:
-            self.scored_split = scored_split
-            self.split_anew()
-        if stage == "fit":
-            require(
-                self.size("train"),
-                "No rows are left to train on. Lower data.val_fraction and data.test_fraction, or add data.",
-            )
+        self.scored_split = None if self._is_for_training else SCORED_SPLITS.get(stage)
+
+    def check_for_training(self) -> None:
+        """Read the data, and refuse it if there is nothing to train on."""
+        require(
+            self.size("train"),
+            "No rows are left to train on. Lower data.val_fraction and data.test_fraction, or add data.",
+        )
+
+    def training_position(self) -> tuple[int, int]:
+        """Return the epoch, and how many of its batches this process has done."""
+        return (0, 0) if self.trainer is None else lightning_internals.training_position(self.trainer)
 
     def train_dataloader(self) -> Loader:
         """Load the training split, shuffled anew for each epoch."""
@@ -191,7 +189,3 @@ class Data(LightningDataModule):
 
     def _loader(self, split: str, shuffle: Shuffle | None = None) -> Loader:
         return Loader(self.size(split), partial(self.batch, split), self.batch_size, self.trainer, shuffle)
-
-
-def _at_the_start() -> tuple[int, int]:
-    return 0, 0

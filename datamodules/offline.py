@@ -162,6 +162,8 @@ class OfflineData(Data, Generic[TaskSplits]):
         is_first_fit = stage == "fit" and not self._is_trained_on
         self._is_trained_on |= is_first_fit
         super().setup(stage)
+        if stage == "fit":
+            self.check_for_training()
         self._keeps_splits = stage != "fit" and self.scored_split is None
         if is_first_fit:
             self.splits.introduce()

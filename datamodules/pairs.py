@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from litpolicy.data.text.layouts.shapes import RowReader
 from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
@@ -36,6 +35,6 @@ class PairData(TextData):
         """Measure the true quality of a reply to a generated complaint."""
         return {} if self.sources else {"quality": complaints.quality(answer.final_answer)}
 
-    def columns_read_by(self, reader: RowReader) -> set[str] | None:
-        """Name the columns that were read of a user's row."""
-        return reader.read if self.sources and type(self) is PairData else None
+    @property
+    def _reads_only_known_columns(self) -> bool:
+        return bool(self.sources) and type(self) is PairData

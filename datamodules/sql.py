@@ -1,21 +1,22 @@
 """`SQLData`: questions about SQLite databases, each with its gold query."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import lru_cache
 
 from litpolicy.data.text.paths import DataPath, Source
-from litpolicy.data.text.sources import RowSource
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.stored import Reading, SourceRows
 from litpolicy.errors import require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.signature import Reward
-from litpolicy.runtime.types import Json, Metrics
+from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.prompts import OTHER_TEXT
 from litpolicy.tasks.sql.databases import SHOP
 from litpolicy.tasks.sql.prompt import SchemaStyle
 from litpolicy.tasks.sql.task import ROLES, SQLSettings, SQLTask
 
-from .text_rows import Converted, TextRows
+from .text_rows import TextRows
 
 
 class SQLData(TextRows):
@@ -90,13 +91,9 @@ class SQLData(TextRows):
         require(self.path or database in (None, SHOP), f"Set data.path to the questions about {database}.")
         self.task = SQLTask(SQLSettings(database or SHOP, system_prompt, schema_style, query_seconds, drop_empty))
 
-    def raw_rows(self, source: Source | None) -> RowSource:
-        """Find a source's questions, or else the shop's."""
-        return self.task.raw_rows(source, self.file_options)
-
-    def convert(self, row: Json) -> Converted:
-        """Turn a question into a demonstration."""
-        return self.task.convert(row)
+    def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
+        """Find a source's questions, or else the shop's. Each becomes a demonstration."""
+        return SourceRows(self.task.raw_rows(source, self.file_options), self.task.convert)
 
     def prompt_format(self) -> Example:
         """Return a prompt with placeholders."""
@@ -112,16 +109,13 @@ class SQLData(TextRows):
 
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check whether an answer is exactly right, overall and under the row's task name."""
-        return self._score(example, answer)
+        return _scorer(self.task, self.splits)(example, answer)
 
-    def split_anew(self) -> None:
-        """Forget the held-out rows' task names too."""
-        super().split_anew()
-        vars(self).pop("_score", None)
+    def with_local_columns(self, example: Example) -> Example | None:
+        """Add the path of a question's database."""
+        return self.task.with_database(example)
 
-    def _example(self, row: int) -> Example | None:
-        return self.task.with_database(super()._example(row))
 
-    @cached_property
-    def _score(self) -> Callable[[Example, Answer], Metrics]:
-        return self.task.scorer(lambda split: self.examples(split, range(self.size(split))))
+@lru_cache(1)
+def _scorer(task: SQLTask, splits: TextSplits) -> Callable[[Example, Answer], Metrics]:
+    return task.scorer(splits.all_examples)

@@ -1,27 +1,23 @@
 """`SymbolicData`: find the formula behind a table."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 from litpolicy.data.account import Account
 from litpolicy.data.readers.sources import require_one_path
 from litpolicy.data.text.paths import Source
-from litpolicy.data.text.sources import RowSource
-from litpolicy.lm.sampling.requests import Answer
+from litpolicy.data.text.stored import Reading, SourceRows
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.signature import Reward
-from litpolicy.runtime.types import Json, Metrics
+from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.symbolic.problems import PointSource
 from litpolicy.tasks.symbolic.task import DEFAULT_OPERATORS, FormulaSearch, FormulaSettings, FormulaTask
 from litpolicy.tasks.symbolic.wording import HEADLINE_METRIC
 
 from .loader import Loader
-from .text_rows import Converted, TextRows
+from .text_rows import TextRows
 
 
 class SymbolicData(TextRows):
@@ -61,8 +57,6 @@ class SymbolicData(TextRows):
     headline_metric = HEADLINE_METRIC
     compared_metrics = ("best_r2", "size")
     stop_strings = ('"',)
-    symbols = FormulaSearch.symbols
-    holds_out_prompts = FormulaSearch.holds_out_prompts
 
     def __init__(
         self,
@@ -130,16 +124,10 @@ class SymbolicData(TextRows):
         )
         self.task = FormulaTask(source, settings)
         self.search = FormulaSearch(self.task)
-        self.has_control = self.search.has_control
-        self.predicts_alone = self.search.predicts_alone
 
-    def raw_rows(self, source: Source | None) -> RowSource:
-        """Generate rows that each hold a random expression."""
-        return self.task.raw_rows()
-
-    def convert(self, row: Json) -> Converted:
-        """Turn an expression into a demonstration."""
-        return self.task.convert(row)
+    def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
+        """Generate demonstrations that each hold a random expression."""
+        return SourceRows(self.task.raw_rows(), self.task.convert)
 
     def prompt_format(self) -> Example:
         """Return the prompt itself, which holds none of the table."""
@@ -161,17 +149,9 @@ class SymbolicData(TextRows):
         """Reward answers by `r2`, or in a search by `merit`."""
         return self.search.rewards()
 
-    def review(self, split: str, answers: Sequence[Answer]) -> Metrics:
-        """Add the answers to the best expressions so far. `best_r2` is the split's R² of the very best."""
-        return self.search.observe(split, answers)
-
-    def is_solved(self) -> bool:
-        """Whether a search has found a formula that leaves only rounding."""
-        return self.search.is_solved()
-
-    def baselines(self) -> dict[str, Metrics]:
-        """Score a search's linear fit and its control."""
-        return self.search.baselines()
+    def search_task(self) -> FormulaSearch:
+        """Return what observes the answers, and keeps the best formulas."""
+        return self.search
 
     def headline(self, outcome: Outcome) -> str:
         """Say how well the best expression fits."""
@@ -195,10 +175,6 @@ class SymbolicData(TextRows):
 
     def predict_dataloader(self) -> Loader:
         """Load the rows of text, or for a search one item: it predicts its whole table at once."""
-        if self.predicts_alone:
+        if self.search.predicts_alone:
             return Loader(1, partial(self.batch, "predict"), 1, self.trainer, None)
         return super().predict_dataloader()
-
-    def predictions(self) -> pd.DataFrame:
-        """Evaluate a search's formula on every row of the table."""
-        return self.search.predictions()

@@ -1,17 +1,18 @@
 """`TraderData`: graded trading trajectories as demonstrations."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import lru_cache
 
 from litpolicy.data.text.paths import DataPath, Source
-from litpolicy.data.text.sources import RowSource
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.stored import Reading, SourceRows
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.signature import Reward
-from litpolicy.runtime.types import Json, Metrics
+from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.trader.task import METRICS, ROLES, TraderTask
 
-from .text_rows import Converted, TextRows
+from .text_rows import TextRows
 
 
 class TraderData(TextRows):
@@ -79,23 +80,18 @@ class TraderData(TextRows):
         self.remember_arguments()
         self.task = TraderTask(system_prompt, min_grade, decimals, generated_episodes, self.seed)
 
-    def raw_rows(self, source: Source | None) -> RowSource:
-        """Find a source's steps, or else generated ones."""
-        return self.task.raw_rows(source, self.file_options)
-
-    def convert(self, row: Json) -> Converted:
-        """Turn a step into a demonstration."""
-        return self.task.convert(row)
+    def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
+        """Find a source's steps, or else generated ones. Each becomes a demonstration."""
+        return SourceRows(self.task.raw_rows(source, self.file_options), self.task.convert)
 
     def prompt_format(self) -> Example:
         """Return a prompt that shows the JSON's shape."""
         return self.task.prompt_format()
 
-    def setup(self, stage: str) -> None:
-        """Check that the default rounding leaves something of the states that are to be trained on."""
-        super().setup(stage)
-        if stage == "fit":
-            self.task.check_rounding(self.sources, self.file_options)
+    def check_for_training(self) -> None:
+        """Check that the default rounding leaves something of the states."""
+        super().check_for_training()
+        self.task.check_rounding(self.sources, self.file_options)
 
     def rewards(self) -> list[Reward]:
         """Reward an answer for parsing, and for having the logged direction."""
@@ -103,8 +99,9 @@ class TraderData(TextRows):
 
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check an answer's form and direction."""
-        return self._score(example, answer)
+        return _scorer(self.task, self.splits)(example, answer)
 
-    @cached_property
-    def _score(self) -> Callable[[Example, Answer], Metrics]:
-        return self.task.scorer(lambda split: self.examples(split, range(self.size(split))))
+
+@lru_cache(1)
+def _scorer(task: TraderTask, splits: TextSplits) -> Callable[[Example, Answer], Metrics]:
+    return task.scorer(splits.all_examples)

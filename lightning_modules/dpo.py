@@ -5,18 +5,22 @@ With the losses of IPO (arXiv:2310.12036) and robust DPO (arXiv:2403.00409).
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from litpolicy.data.text.pairs.encoder import Pairs
-from litpolicy.data.text.tokens import Row
+from litpolicy.data.text.splits.request import RowRequest
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.tokens import Encoder, Row
 from litpolicy.datamodules.text import TextData
 from litpolicy.errors import listing, require
-from litpolicy.runtime.types import Checkpoint, Metrics
+from litpolicy.lm.memory.estimate import Workload
+from litpolicy.runtime.types import Checkpoint
 
-from .language.held_out_answers import HeldOutAnswers, Scored
+from .language.evaluation.evaluator import AnswerCounts
 from .language.preferences.algorithm import PreferenceAlgorithm
 from .language.preferences.pieces import PairPiece
 from .language.preferences.reference import ReferenceLogProbs
@@ -79,7 +83,8 @@ class DPO(PreferenceAlgorithm):
         self.losses = list(zip(names, weights, strict=True))
         self.label_smoothing = label_smoothing
         self._reference = ReferenceLogProbs(self.lm, self.autocast)
-        self._answers = HeldOutAnswers(self, val_answers, test_answers)
+        # A higher margin alone does not show that the answers got better.
+        self.answer_counts = AnswerCounts(val_answers, test_answers)
 
     def compare(self, piece: PairPiece) -> dict[str, Tensor]:
         """Compute the losses from the two answers' log-probabilities."""
@@ -113,9 +118,9 @@ class DPO(PreferenceAlgorithm):
         """Share those values with the other processes."""
         self._reference.share(self.trainer.world_size)
 
-    def needs_reference(self, stage: str) -> bool:
+    def workload(self, stage: str) -> Workload:
         """Keep the starting weights wherever pairs are compared."""
-        return stage != "predict"
+        return replace(super().workload(stage), has_reference=stage != "predict")
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Add the reference's log-probabilities."""
@@ -123,26 +128,23 @@ class DPO(PreferenceAlgorithm):
         checkpoint["litpolicy"]["reference_log_probs"] = self._reference.stored()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take them up."""
+        """Restore the reference's log-probabilities."""
         super().on_load_checkpoint(checkpoint)
         self._reference.restore(checkpoint["litpolicy"]["reference_log_probs"])
 
-    # Rows and answers
+    # Rows
 
-    def before_reading(self, data: object) -> None:
-        """Refuse a margin that the user has mapped, since no loss here has one."""
-        super().before_reading(data)
+    def row_request(self, stage: str) -> RowRequest:
+        """Ask for pairs. A margin that the user has mapped is refused, since no loss here has one."""
+        data = self.data
         if isinstance(data, TextData):
             mappings = [data.columns, *(source.columns or {} for source in data.sources)]
             require(
                 not any("margin" in mapping for mapping in mappings),
                 "data.columns.margin would have no effect in DPO. Only a reward model reads it.",
             )
+        return RowRequest("pairs")
 
-    def prepare_rows(self) -> None:
-        """Tokenise each answer after its prompt."""
-        self.data.tokenise(Pairs(self.lm.tokeniser, self.lm.source.max_positions))
-
-    def answer_held_out(self, split: str) -> tuple[Scored, Metrics]:
-        """Answer some held-out prompts: a higher margin alone does not show that the answers got better."""
-        return self._answers.score(split)
+    def encoder(self, rows: TextSplits) -> Encoder:
+        """Have each answer tokenised after its prompt."""
+        return Pairs(self.lm.tokeniser, self.lm.source.max_positions)

@@ -4,7 +4,7 @@ The per-token KL penalty and its controller are those of Ziegler et al. 2019 (ar
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from litpolicy.data.text.tokens import Row
 from litpolicy.errors import require
 from litpolicy.lm.auxiliary.critic import Critic
 from litpolicy.lm.engine import Engine
+from litpolicy.lm.memory.estimate import Workload
 from litpolicy.runtime.machine.distributed import sum_in_place
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
@@ -227,13 +228,12 @@ class PPO(RolloutAlgorithm):
             log.info("The value head continues from that export's.")
         return [self.critic.engine] if self.critic.engine else []
 
-    def trained_networks(self) -> int:
-        """Count a separate critic, which keeps activations of its own."""
-        return 1 if self.critic_kind == "shared" else 2
-
-    def bytes_per_trained_weight(self) -> int:
-        """Count a separate critic as a second model to train."""
-        return super().bytes_per_trained_weight() * self.trained_networks()
+    def workload(self, stage: str) -> Workload:
+        """Count a separate critic as a second model to train, which keeps activations of its own."""
+        workload = super().workload(stage)
+        if stage != "fit" or self.critic_kind == "shared":
+            return workload
+        return replace(workload, trained_networks=2, bytes_per_trained_weight=2 * workload.bytes_per_trained_weight)
 
     def fixed_settings(self) -> Json:
         """Add the kind of critic."""
@@ -250,6 +250,6 @@ class PPO(RolloutAlgorithm):
         checkpoint["ppo"] = {"kl_factor": self.kl_factor}
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take up the controller's state."""
+        """Restore the controller's state."""
         super().on_load_checkpoint(checkpoint)
         self.kl_factor = checkpoint["ppo"]["kl_factor"]

@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid
 from litpolicy.errors import require
 
 from .language.preferences.pieces import PairPiece
-from .language.preferences.scorer import Scorer
+from .language.preferences.scorer import ScoringAlgorithm
 
 
 def reward_loss(chosen: Tensor, rejected: Tensor, margins: Tensor, centring: float) -> Tensor:
@@ -20,7 +20,7 @@ def reward_loss(chosen: Tensor, rejected: Tensor, margins: Tensor, centring: flo
     return -logsigmoid(chosen - rejected - margins) + centring * (chosen + rejected).square()
 
 
-class RewardModel(Scorer):
+class RewardModel(ScoringAlgorithm):
     """Train a language model, with a head of one output, to score answers.
 
     Args:

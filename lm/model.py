@@ -1,7 +1,7 @@
 """A language model as an algorithm holds it: its files, its tokeniser, its weights, and what it can compute."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -34,7 +34,7 @@ from .memory.plan import CPU_PASS, MemoryPlanner
 from .memory.sharding import Recipe, ShardedNetwork
 from .packing import Pass, Tokens, empty_pass, with_short_rows
 from .sampling.draws import Sampling
-from .sampling.requests import Answer, Request, Stops
+from .sampling.requests import Stops
 from .sampling.sampler import BatchSampler
 from .self_check import check_continuing, check_decoding, check_passes
 from .tokenising import Tokeniser
@@ -58,7 +58,7 @@ class ModelSettings:
     trust_remote_code: bool = False
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
-    train_towers: bool = False  # of a multimodal model, as checkpoints of the first release have it
+    train_towers: bool = False  # whether a multimodal model's other parts count as trained
     symbols: tuple[tuple[str, float], ...] = ()  # the task's, with their odds, for a model that starts from nothing
 
 
@@ -91,6 +91,14 @@ class LanguageModel:
         self.whole_engine: Engine | None = None
         self.grammar: Grammar | None = None
         self._day = date.today()
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str) -> "LanguageModel":
+        """Load a model onto the CPU, ready to sample from and to score with."""
+        lm = cls(ModelSettings(name_or_path), Warnings())
+        lm.load(torch.float32, seed=0)
+        check_passes(lm.engine)
+        return lm
 
     # The small files
 
@@ -301,25 +309,24 @@ class LanguageModel:
         """Run one pass, and return the log-probability of each of its targets."""
         return self.engine.score(inputs, temperature=temperature, router_loss=router_loss)
 
-    def sample(self, requests: Sequence[Request], stops: Stops, sampling: Sampling) -> list[Answer]:
-        """Write one answer for each request."""
-        check_decoding(self.engine)
-        with explaining_out_of_memory():
-            return self._sampler(stops, sampling, self.source.max_positions)(requests)
+    @contextmanager
+    def writing(
+        self, stops: Stops, sampling: Sampling, max_tokens: int | None = None, *, in_turns: bool = False
+    ) -> Iterator[BatchSampler]:
+        """Yield what writes a batch of answers. The weights must not change meanwhile.
 
-    def _sampler(self, stops: Stops, sampling: Sampling, max_positions: int | None) -> BatchSampler:
+        Args:
+            max_tokens: The most in a prompt with its answer. Unset: the model's limit.
+            in_turns: Whether later prompts go on from earlier answers, whose keys and values are then kept.
+        """
+        check_decoding(self.engine)
+        if in_turns:
+            check_continuing(self.engine)
         if self.grammar is not None:  # it alone says where an answer may end
             stops = replace(stops, strings=[])
-        return BatchSampler(
-            self.engine, self.tokeniser, stops, sampling, self.budget, max_positions, grammar=self.grammar
-        )
-
-    @contextmanager
-    def taking_turns(self, stops: Stops, sampling: Sampling, context: int) -> Iterator[BatchSampler]:
-        """Yield a sampler for the turns of episodes of at most `context` tokens, which remembers their history."""
-        check_decoding(self.engine)
-        check_continuing(self.engine)
-        with explaining_out_of_memory(), self._sampler(stops, sampling, context).for_turns() as sampler:
+        limit = max_tokens or self.source.max_positions
+        plain = BatchSampler(self.engine, self.tokeniser, stops, sampling, self.budget, limit, grammar=self.grammar)
+        with explaining_out_of_memory(), plain.for_turns() if in_turns else nullcontext(plain) as sampler:
             yield sampler
         if sampler.cache is not None and sampler.cache.has_overflowed:
             self.warnings.add(

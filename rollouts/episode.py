@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal, get_args
 
 from litpolicy.errors import UsageError
@@ -26,7 +27,9 @@ NO_PROMPT = "A row has no prompt, and reset returns none. data.columns.instructi
 
 
 class Episode:
-    """`reset` and `act` run the user's code, and may run in any thread. The rest use the tokenizer.
+    """The model's turns, and the world's observations between them. In an empty world, it is one answer.
+
+    `reset` and `act` run the user's code, and may run in any thread. The rest use the tokenizer.
 
     Args:
         context: The most tokens in a prompt with its answer, and in all of the episode's answers.
@@ -38,10 +41,9 @@ class Episode:
         failed_code: Which code that was, as in `the environment's reset`.
     """
 
-    history: History
     prompt: list[int]
 
-    def __init__(self, world: World, reader: ReplyReader, example: Example, context: int) -> None:
+    def __init__(self, world: World, reader: ReplyReader, example: Example, context: float) -> None:
         self.example = world.schemas.shown_in(example)
         self.instance: EnvironmentInstance | None = None
         self.turns: list[Turn] = []
@@ -84,23 +86,42 @@ class Episode:
         self._added_text = _encodable(text)
         self.example = _with_text(self.example, self._added_text)
 
-    def open(self) -> None:
-        """Tokenise the first prompt."""
-        self.history = History(self._reader.tokeniser, self.example)
-        self.prompt = self.history.ids
+    def open(self, prompt: list[int]) -> None:
+        """Start from the tokens of `example`, unless they leave the model nothing to answer or no room to."""
+        self.prompt = prompt
         if self.ending is not None:
             return
-        if _is_blank(self.example) or not self.prompt:
+        if not prompt or (_is_blank(self.example) and not self._world.is_empty):
             self.faults.append(NO_PROMPT)
             self.ending = "error"
-        elif len(self.prompt) >= self._context:
+        elif len(prompt) >= self._context:
             self.ending = "context"
 
+    @property
+    def next_prompt(self) -> list[int]:
+        """The tokens from which the model is to go on."""
+        return self.history.ids if self.turns else self.prompt
+
+    @property
+    def environment(self) -> object:
+        """The user's object that it is played in, or None."""
+        return None if self.instance is None else self.instance.environment
+
+    @cached_property
+    def history(self) -> History:
+        """The conversation so far, as tokens. An episode of one turn never needs it."""
+        return History(self._reader.tokeniser, self.example, self.prompt)
+
     def add_answer(self, answer: Answer) -> None:
-        """Take in what the model wrote."""
-        tools = (self.example.tools or []) if self._tools else []
-        reply = self._reader.read(self.history.ids, answer, tools, len(self.turns))
-        self.turns.append(Turn(self.history.ids, answer, reply))
+        """Add a turn that the model wrote."""
+        prompt = self.next_prompt
+        if self._world.is_empty:  # nothing would read a call, or be shown the turn again
+            reply = Reply({"role": "assistant", "content": answer.plain_text})
+        else:
+            reply = self._reader.read(
+                prompt, answer, (self.example.tools or []) if self._tools else [], len(self.turns)
+            )
+        self.turns.append(Turn(prompt, answer, reply))
 
     def act(self) -> None:
         """Run the latest turn's calls, or else hand it to `step`."""
@@ -117,8 +138,8 @@ class Episode:
         else:
             self.ending = "answer" if turn.answer.stopped else "cut_off"
 
-    def advance(self) -> None:
-        """Make the next turn's prompt, unless the episode is over or meets a limit."""
+    def add_observations(self) -> None:
+        """Put what `act` returned into the next turn's prompt, unless the episode is over or meets a limit."""
         if self.ending is None and len(self.turns) == self._world.settings.max_turns:
             self.ending = "max_turns"
         if self.ending is not None:
@@ -139,6 +160,8 @@ class Episode:
     def answer(self) -> Answer:
         """Join the turns of a finished episode."""
         last = self.turns[-1] if self.turns else None
+        if self._world.is_empty:
+            return Answer("", "", stopped=False) if last is None else last.answer
         if self.ending == "cut_off" and last and len(last.prompt) + len(last.answer.ids) >= self._context:
             self.ending = "context"
         metrics: Metrics = {"turns": len(self.turns)}
@@ -155,7 +178,7 @@ class Episode:
             faults=self.faults,
             metrics=metrics,
         )
-        return whole_answer(self.turns, trajectory, is_chat=self.history.is_chat)
+        return whole_answer(self.turns, trajectory, is_chat=self._reader.tokeniser.is_chat(self.example))
 
     def _call_tools(self, reply: Reply) -> Messages:
         """Run a turn's calls in order, since a later one may rest on an earlier one's effect."""

@@ -39,7 +39,7 @@ def fate(name, turn):
 def saving(file, template, batch_size=8):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", chat_template=source(template))
     data = TextData(file, max_length=32768, val_fraction=0, test_fraction=0, seed=0)
-    data.tokenise(Demonstrations(Tokeniser(tokenizer, [tokenizer.eos_token_id]), None))
+    data.prepare(Demonstrations(Tokeniser(tokenizer, [tokenizer.eos_token_id]), None))
     laid_out = computed = 0
     for batch in torch.arange(data.size("train")).split(batch_size):
         sequences = [tokens for row in data.fetch("train", batch) for tokens in row.sequences]

@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from litpolicy.lightning_modules.language.rollout import Rollout, Sample
+from litpolicy.lightning_modules.language.rollout import Rollout
 from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.packing import Tokens
@@ -19,6 +19,7 @@ from litpolicy.lm.sampling.requests import Request, Stops
 from litpolicy.lm.self_check import check_passes
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.runner import RewardResult
+from litpolicy.rollouts.samples import Sample
 from litpolicy.runtime.messages import Warnings
 
 from harness.workloads import SMOL
@@ -33,7 +34,8 @@ def update(lm, prompt, turn):
     """The seconds of sampling, and of the forward and backward pass."""
     stops = Stops(TOKENS, lm.tokeniser.stop_token_ids if lm.grammar else [], [])
     start = time.perf_counter()
-    answers = lm.sample([Request(prompt, turn * ANSWERS + index) for index in range(ANSWERS)], stops, Sampling())
+    with lm.writing(stops, Sampling()) as write:
+        answers = write([Request(prompt, turn * ANSWERS + index) for index in range(ANSWERS)])
     sampled = time.perf_counter()
     assert {len(answer.ids) for answer in answers} == {TOKENS}
     samples = [Sample([Tokens.of(prompt, one.ids)], one.log_probs, one, RewardResult()) for one in answers]

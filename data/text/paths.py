@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from litpolicy.data.readers.files import DATA_FILES
 from litpolicy.data.readers.in_memory import InMemory, is_in_memory, label
 from litpolicy.data.readers.sources import COMPRESSIONS, listed_splits
+from litpolicy.data.roles import require_known_roles
 from litpolicy.errors import UsageError, brief, listing, require
 
 if TYPE_CHECKING:
@@ -113,8 +114,7 @@ def _columns(value: object, roles: Collection[str], place: str) -> dict[str, str
         return None
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value.values()):
         raise UsageError(f"{place}: columns must give a column's name for each role, as in {{ROLE: NAME}}.")
-    unknown = [role for role in value if role not in roles]
-    require(not unknown, f"{place}: columns has no role {listing(unknown, 5)}. The roles are: {listing(roles)}.")
+    require_known_roles(value, roles, f"{place}: columns")
     return dict(value)
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from litpolicy.data.readers.files import DATA_FILES, FileOptions, column_key
+from litpolicy.data.readers.files import DATA_FILES, FileOptions
 from litpolicy.data.readers.in_memory import InMemory, content_hash, table_rows
 from litpolicy.data.readers.records import read_records
 from litpolicy.data.readers.sources import SPLIT_NAMES, find_files, is_hub_id
+from litpolicy.data.roles import RoleFinder
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
@@ -63,17 +64,14 @@ def with_roles_as_names(found: RowSource, columns: dict[str, str] | None) -> Row
     """Rename the columns that a source has mapped, for a task that knows its columns by fixed names."""
     if not columns:
         return found
-    roles = {column_key(name): role for role, name in columns.items()}
+    finder = RoleFinder({}, columns, key="columns")
 
     def rows() -> Iterator[PlacedRow]:
-        unseen = set(columns)
+        seen: Json = {}
         for place, row, split in found.rows():
-            mapped = {roles[column_key(name)]: cell for name, cell in row.items() if column_key(name) in roles}
-            others = {name: cell for name, cell in row.items() if column_key(name) not in (*roles, *mapped)}
-            unseen -= mapped.keys()
-            yield place, others | mapped, split
-        lacking = [columns[role] for role in sorted(unseen)]
-        require(not lacking, f"A source's columns name {listing(lacking)}, which no row has.")
+            seen |= finder.cells(row)
+            yield place, finder.renamed(row), split
+        finder.require_mapped("A source", seen)
 
     return RowSource(found.key, rows)
 

@@ -1,11 +1,11 @@
-"""Rows as text: what a DataModule makes of a raw row, and how that is kept on disk."""
+"""Rows as text: what a task makes of a raw row, and how that is kept on disk."""
 
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,12 +39,15 @@ SCHEMA = pa.schema(
         "notes": pa.string(),
     }
 )
+# What a row stands for: itself, a prompt for one answer, a request to be met with tools, the start of an environment's
+# episode, the pairs among its answers, or those answers to be scored.
+Reading = Literal["rows", "prompts", "requests", "starts", "pairs", "answers"]
 _DEFAULTS = vars(Example(None))
 
 
 @dataclass(frozen=True)
 class Converted:
-    """What a subclass makes of a raw row."""
+    """What a task makes of a raw row."""
 
     example: Example | None  # None: there is not even a prompt to answer
     group: str = ""  # rows of one group, such as an episode, are never in different splits. Empty: the row's prompt.
@@ -53,6 +56,13 @@ class Converted:
     remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
     read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
     prompt: Prompt | None = None  # what the row asks, where the task knows that better than its example shows
+
+
+class SourceRows(NamedTuple):
+    """The raw rows of one source, and what turns each into an example. A `UsageError` gets the row's place added."""
+
+    raw: RowSource
+    convert: Callable[[Json], Converted]
 
 
 class StoredRows:
@@ -119,12 +129,12 @@ class StoredRows:
         raise UsageError(f"No row{whose} is left to use. {reasons}")
 
 
-def store(key: int | None, source: RowSource, convert: Callable[[Json], Converted], name: str) -> tuple[int, "Dataset"]:
+def store(key: int | None, source: SourceRows, name: str) -> tuple[int, "Dataset"]:
     """Return a source's converted rows, with the key that they are stored under. `name` is for a message.
 
     With a key, they come from the cache if they are there. Without one, they are made anew and named by their content.
     """
-    rows = partial(_converted_rows, source, convert)
+    rows = partial(_converted_rows, source.raw, source.convert)
     return fresh_rows(SCHEMA, rows, name) if key is None else (key, cached_rows(key, SCHEMA, rows, name))
 
 

@@ -29,6 +29,8 @@ SCHEMA = pa.schema(
     }
 )
 _PLACE_VALUES = np.array([1, 1 << 8, 1 << 16], np.int64)
+_GREEN = "\x1b[32m"
+_PLAIN = "\x1b[0m"
 
 
 class Pair(NamedTuple):
@@ -146,13 +148,19 @@ def row_of(number: int, stored: Json) -> Row:
     return Row(number, sequences, [Pair(*fields) for fields in json.loads(stored["pairs"])])
 
 
-def marked(tokens: Tokens, tokeniser: Tokeniser) -> str:
-    """Decode a sequence with its trained spans in brackets, and the middle of any long span left out."""
+def marked(tokens: Tokens, tokeniser: Tokeniser, *, brief: bool = False, colour: bool = False) -> str:
+    """Decode a sequence with its trained spans in brackets. `brief` leaves out the middle of any long span."""
+    start, end = (f">>>{_GREEN}", f"{_PLAIN}<<<") if colour else (">>>", "<<<")
     edges = np.flatnonzero(np.diff(tokens.is_target)) + 1
     parts = []
     for ids, flags in zip(np.split(tokens.ids, edges), np.split(tokens.is_target, edges), strict=True):
-        text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in tokeniser.decode(ids))
-        if len(text) > 700:
+        text = printable(tokeniser.decode(ids))
+        if brief and len(text) > 700:
             text = f"{text[:400]} […] {text[-250:]}"
-        parts.append(f">>>{text}<<<" if flags[0] else text)
+        parts.append(f"{start}{text}{end}" if flags[0] else text)
     return "".join(parts)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would hide or obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from lightning.fabric.utilities import AttributeDict
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from litpolicy.datamodules.base import Data
 from litpolicy.errors import require
 from litpolicy.runtime.internals import lightning_internals as internals
-from litpolicy.runtime.machine.distributed import sum_in_place
+from litpolicy.runtime.machine.distributed import Processes, sum_in_place
 from litpolicy.runtime.messages import Warnings, log
 from litpolicy.runtime.seeds import derive_seed, run_seed
 from litpolicy.runtime.storage.arguments import constructor_arguments
@@ -67,7 +67,6 @@ class Algorithm(LightningModule):
         tables: The test's tables, each of which becomes a CSV file in the run's folder.
         run_folder: Where the run leaves its files. The `Report` callback sets it.
         answers_every_row: Whether an evaluation is to have an answer for each row, since they are written out.
-        stopped_between_updates: Whether an error has stopped all processes at once, so that a checkpoint is sound.
         validation_due: Whether a validation has begun and not ended, so that a resumed run must make up for it.
     """
 
@@ -100,7 +99,6 @@ class Algorithm(LightningModule):
         self.answers_every_row = False
         self.position = Position()
         self.total_updates: int | None = None
-        self.stopped_between_updates = False
         self.validation_due = False
         self._as_of: tuple[int, int] | None = None
         self._batches: list[object] = []
@@ -160,6 +158,9 @@ class Algorithm(LightningModule):
         """Choose the precision that the command line uses where `trainer.precision` is not set."""
         return "32-true"
 
+    def adopt_settings(self, checkpoint: Checkpoint) -> None:
+        """Take from a checkpoint whatever decides how the data is read, before the two are compared."""
+
     def summarise(self, means: Metrics) -> Metrics:
         """Turn some means into the metrics to publish. A subclass may derive more from them."""
         return means
@@ -182,6 +183,11 @@ class Algorithm(LightningModule):
     def data(self) -> Data:
         """The Trainer's DataModule."""
         return cast(Data, internals.datamodule_of(self.trainer))
+
+    @property
+    def processes(self) -> Processes:
+        """This process's place among the run's."""
+        return Processes(self.global_rank, self.trainer.world_size)
 
     @property
     def evaluated_moment(self) -> tuple[int, int]:
@@ -289,20 +295,15 @@ class Algorithm(LightningModule):
         )
         check_data(type(self).__name__, self.data_type, data)
 
-    def before_reading(self, data: object) -> None:
-        """Tell the data anything that decides how its rows are read."""
-
-    def configure_callbacks(self) -> Sequence[Callback] | Callback:
-        """Add none. This is Lightning's only hook that every process calls before the data's `setup`."""
-        self.before_reading(internals.datamodule_of(self.trainer))
-        return []
+    def read_training_data(self) -> None:
+        """Read and check the data now, so that a mistake in it costs no download."""
+        self.data.setup("fit")
 
     def setup(self, stage: str) -> None:
         """Check the Trainer and the data, and have the networks made."""
         trainer = self.trainer
         self.check(trainer, internals.datamodule_of(trainer))
         internals.amend_teardown(trainer)
-        self.data.training_position = partial(internals.training_position, trainer)
         if stage == "fit":
             log.info(placement(trainer, self.data.batch_size))
             for warning in placement_warnings(trainer):
@@ -352,7 +353,7 @@ class Algorithm(LightningModule):
             self.position = Position(epoch, (batch_idx + 1) * trainer.world_size, done)
 
     def run_update(self, batches: list[Any]) -> None:
-        """Call `update`. A family of algorithms puts here what must surround each of its updates."""
+        """Call `update`. A base class puts here what must surround each update of its subclasses."""
         self.update(batches)
 
     def on_train_batch_end(self, outputs: object, batch: object, batch_idx: int) -> None:
@@ -391,7 +392,6 @@ class Algorithm(LightningModule):
         per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * per_epoch) if limit > 0]
         self.total_updates = min(limits, default=None)
-        self.stopped_between_updates = False
         self._peak_rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
         self._validation_period = trainer.check_val_every_n_epoch
         self._logged_at = self.global_step
@@ -440,12 +440,13 @@ class Algorithm(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Refuse a checkpoint that does not fit this run, and in `fit` take up its position."""
+        """Refuse a checkpoint that does not fit this run, and in `fit` go on from its position."""
         upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
         stored = checkpoint["litpolicy"]
         name = type(self).__name__
         require(stored["algorithm"] == name, f"The checkpoint is from {stored['algorithm']}, not {name}.")
         require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
+        self.adopt_settings(checkpoint)
         if self._shape is None or self.trainer.state.fn != "fit":
             return
         self._shape = self._run_shape()  # the checkpoint's date may have changed the rows

@@ -1,6 +1,5 @@
 """Weighted means of several metrics, right across processes."""
 
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -10,15 +9,6 @@ from torchmetrics import Metric
 from litpolicy.errors import UsageError
 from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.types import Json, Metrics
-
-
-def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
-    """Average each name over the rows that have it."""
-    columns: dict[str, list[float]] = {}
-    for row in rows:
-        for name, value in row.items():
-            columns.setdefault(name, []).append(value)
-    return {name: statistics.fmean(values) for name, values in columns.items()}
 
 
 class Means(Metric):

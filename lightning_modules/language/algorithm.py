@@ -1,55 +1,66 @@
-"""What the language-model algorithms share: their keys, their rows, the optimiser, answers and the export."""
+"""What the language-model algorithms share: their keys, and the order in which their parts are made and used."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import cached_property
+from datetime import date
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import pandas as pd
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
-from litpolicy.data.text.tokens import Row
-from litpolicy.datamodules.text_rows import Reading, TextRows
+from litpolicy.data.text.splits.request import RowRequest
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.tokens import Encoder, Row
+from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
+from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables, with_plain_values
+from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
-from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
-from litpolicy.lm.sampling.requests import Answer, Request, Stops
 from litpolicy.lm.tokenising import Example
-from litpolicy.rollouts.agents.world import AgentSettings
+from litpolicy.rollouts.agents.world import AgentSettings, World
+from litpolicy.rollouts.collector import Collector, CollectorSettings
+from litpolicy.rollouts.columns import is_given_away
+from litpolicy.rollouts.rewards.runner import RewardRunner
+from litpolicy.rollouts.sampler import LocalSampler
 from litpolicy.rollouts.user_code.importing import Importer
+from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
-from litpolicy.runtime.storage.migrations import upgrade
+from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.redaction import redacted
-from litpolicy.runtime.types import Checkpoint, Json, Metrics
+from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
-from . import display
-from .agent import Agent, find_agent
-from .grammars import find_grammar, warn_of_reasoning
-from .held_model import HeldModel
+from .evaluation.display import first_answers
+from .evaluation.evaluator import AnswerCounts, Evaluator, HeldOut, Measurement
+from .evaluation.scores import RowScores
 from .lineage import Lineage
-from .monitoring.preview import preview_rows
-from .monitoring.scores import BY_TOKEN, ScoredRow, Scores, Weighing
+from .predictions import predictions
+from .preview import preview_rows
+from .task_rules import find_grammar, find_world, warn_of_reasoning
+from .weights import starting
+from .weights.trained import TrainedWeights, open_shards
 
 PLANNED_UPDATES = 4
 
 
-class LanguageAlgorithm(HeldModel):
-    """Trains a causal language model.
+class LanguageAlgorithm(Algorithm):
+    """Trains a causal language model. A subclass writes `encoder`, `update` and `measure`.
 
     Args:
         model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
@@ -82,9 +93,13 @@ class LanguageAlgorithm(HeldModel):
     """
 
     data_type = TextRows
+    can_be_sharded = True
     lr_for_all_weights = 2e-5
     lr_for_an_adapter = 2e-4
     grammar_use = "scored"  # what the model card says was done under a grammar
+
+    text_splits: TextSplits  # the rows, as `prepare` last got them from the data
+    collector: Collector  # writes the model's answers
 
     def __init__(
         self,
@@ -140,10 +155,12 @@ class LanguageAlgorithm(HeldModel):
             trust_remote_code=trust_remote_code,
         )
         self.lm = LanguageModel(settings, self.warnings)
+        self.trained_weights = TrainedWeights(self.lm)
         self.lineage = Lineage(self.warnings)
         self.sampling = Sampling()
         self.importer = Importer(lambda: self.lm.source.tokenizer)
         self.agent_settings = AgentSettings()
+        self.answer_counts: AnswerCounts | None = None  # for a subclass that writes no answers while it measures
         self.allow_changed_data = allow_changed_data
         self.warmup_steps = warmup_steps
         self.lr_decay = lr_decay
@@ -154,21 +171,23 @@ class LanguageAlgorithm(HeldModel):
         self.stop_strings = stop_strings
         self.grammar = grammar
         self.evaluate_before = evaluate_before
-        self.agent: Agent | None = None
-        self.writes_answers = False  # in training or in evaluation
-        self._trained = {}
-        self._engines = []
-        self._checked_on = None
-        self._has_rows = False
-        self._latest_scores: Scores | None = None
+        self._stage: str | None = None
+        self._latest_scores: RowScores | None = None
         self._exported_adapter = False
         self._predicting = ExitStack()
-        self._processes = 1
 
     # What a subclass supplies
 
-    def evaluate_start(self, split: str) -> Metrics:
-        """Compute the metrics of a held-out split, outside Lightning's loops."""
+    def row_request(self, stage: str) -> RowRequest:
+        """Say what each row of the data stands for. By default it is a demonstration."""
+        return RowRequest()
+
+    def encoder(self, rows: TextSplits) -> Encoder:
+        """Return what tokenises these rows in the form that this algorithm learns from."""
+        raise NotImplementedError
+
+    def measure(self, held_out: HeldOut) -> Measurement:
+        """Compute this algorithm's metrics on held-out rows. Each process does its share, and all get the whole."""
         raise NotImplementedError
 
     def check_model(self) -> None:
@@ -179,25 +198,17 @@ class LanguageAlgorithm(HeldModel):
             "train against it, give it as model.rewards.",
         )
 
-    def needs_reference(self, stage: str) -> bool:
-        """Whether a copy of the starting weights is to be kept, as `lm.reference`."""
-        return False
+    def add_networks(self) -> list[Engine]:
+        """Make whatever is trained beside the language model, and return any engines that it has."""
+        return []
 
-    def longest_row(self) -> int:
-        """Return the most tokens that one sequence may have, for the memory plan."""
-        return self.data.longest_row()
+    def reward_runner(self) -> RewardRunner | None:
+        """Return the rewards of the answers, if this algorithm learns from any."""
+        return None
 
-    def sequences_of(self, rows: list[Row]) -> list[Tokens]:
-        """Return sequences as large as those that some rows are trained as, for the memory plan."""
-        return [tokens for row in rows for tokens in row.sequences]
-
-    def trained_networks(self) -> int:
-        """Count the language models that keep activations for the backward pass, for the memory plan."""
-        return 1
-
-    def bytes_per_trained_weight(self) -> int:
-        """Return the size of a weight with its gradient and the optimiser's state, for the memory plan."""
-        return 16 if self.optimizer_name == "adamw" else 8
+    def remarks_on(self, example: Example) -> list[str]:
+        """Add lines to the preview of a row."""
+        return []
 
     # Getting ready
 
@@ -222,65 +233,107 @@ class LanguageAlgorithm(HeldModel):
                 self.optimizer_name == "adamw", "Adafactor's factors cannot be sharded. Set model.optimizer to adamw."
             )
 
+    def read_training_data(self) -> None:
+        """Read and split the rows, which needs none of the model's files."""
+        super().read_training_data()
+        self.data.prepare(None, self.row_request("fit"))
+        self.data.check_for_training()
+
     def prepare(self, stage: str) -> None:
-        """Check all that can be checked from the small files, and only then load the weights."""
-        self._processes = self.trainer.world_size
+        """Check all that can be checked from the data and the small files, and only then load the weights."""
+        if stage == "fit":
+            self.read_training_data()
         self.lm.day = self.trainer.strategy.broadcast(self.lm.day)
-        self.check_model()
-        self.prepare_agent()
-        if stage != "predict" or not self.data.predicts_alone:
-            self.prepare_grammar()
-        self._has_rows = stage != "predict"
-        if self._has_rows:
-            self._split_rows()
-            self.data.setup(stage)
-        if stage == "fit" and self.lm.grammar is not None:
-            warn_of_reasoning(self.lm.grammar, self.lm, self.data)
+        self._prepare_text(stage)
+        if stage == "fit":
+            self.data.check_for_training()
+            warn_of_reasoning(self.lm, self.data)
         if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
             log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
+        workload = self.workload(stage)
         if not self.lm.is_loaded:
-            workload = self.workload(stage)
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)
-        if self.needs_reference(stage):  # before any checkpoint is loaded, so that a resumed run has the same one
+        if workload.has_reference:  # before any checkpoint is loaded, so that a resumed run has the same one
             self.lm.keep_reference()
+
+    @cached_property
+    def world(self) -> World:
+        """The tools and the environment. It is empty unless the keys or the task bring some."""
+        return find_world(self.agent_settings, self.data, self.importer, self.warnings)
+
+    def _prepare_text(self, stage: str) -> None:
+        """Make the collector and the grammar, and get the rows from the data, split and tokenised for this model."""
+        self._stage = stage
+        data = self.data
+        lm = self.lm
+        search = data.search_task()
+        lm.settings.symbols = lm.settings.symbols if search is None else tuple(search.symbols.items())
+        self.check_model()
+        settings = CollectorSettings(
+            max_new_tokens=self.max_new_tokens,
+            stop_token_ids=self.stop_token_ids,
+            stop_strings=data.stop_strings if self.stop_strings is None else self.stop_strings,
+            sampling=self.sampling,
+            max_length=None if self.world.is_empty else data.length_limit(lm.source.max_positions).tokens,
+            seed=self.seed,
+            reward_device=self.trainer.strategy.root_device,
+        )
+        rewards = None if stage == "predict" else self.reward_runner()
+        self.collector = Collector(LocalSampler(lm, self.autocast), lm.tokeniser, rewards or (), self.world, settings)
+        if stage != "predict" or search is None or not search.predicts_alone:
+            self._prepare_grammar()
+        if stage == "predict":
+            self.text_splits = data.prepare(None, self.row_request(stage))
+            return
+        request = replace(self.row_request(stage), start_columns=self.world.columns_read())
+        if rewards is not None:
+            request = replace(request, is_given_away=partial(is_given_away, rewards, self.world))
+        request = self.lineage.added_to(request, lm.source.named, data)
+        self.text_splits = data.prepare(self.encoder(data.prepare(None, request)), request)
+
+    def _prepare_grammar(self) -> None:
+        if self.lm.grammar is None:
+            stops = self.collector.stops
+            self.lm.grammar = find_grammar(
+                self.grammar, self.lm, self.data, stops, has_own_stop_strings=bool(self.stop_strings)
+            )
 
     def workload(self, stage: str) -> Workload:
         """Describe what this algorithm asks of the model, for the memory plan."""
         trainer = self.trainer
+        splits = self.text_splits
         is_training = stage == "fit"
+        counts = self.answer_counts
+        size = self.data.batch_size * trainer.accumulate_grad_batches
+        rows = (
+            splits.token_rows("train", range(min(splits.size("train"), PLANNED_UPDATES * size))) if is_training else []
+        )
+        updates = [rows[start : start + size] for start in range(0, len(rows), size)]
+        bytes_in_training = 16 if self.optimizer_name == "adamw" else 8
         return Workload(
             device=trainer.strategy.root_device,
             dtype=torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32,
-            bytes_per_trained_weight=self.bytes_per_trained_weight() if is_training else 4,
-            trained_networks=self.trained_networks() if is_training else 0,
-            longest_row=self.longest_row(),
-            has_episodes=self.agent is not None,
-            has_reference=self.needs_reference(stage),
-            samples=self.writes_answers or stage == "predict",
+            bytes_per_trained_weight=bytes_in_training if is_training else 4,
+            trained_networks=int(is_training),
+            longest_row=splits.longest_row(),
+            has_episodes=not self.world.is_empty,
+            samples=stage == "predict" or bool(counts and (counts.val or counts.test)),
             shards=shard_count(trainer),
             processes=trainer.world_size,
-            updates=self._some_updates() if is_training else (),
+            updates=[[tokens for row in update for tokens in row.sequences] for update in updates],
         )
 
-    def _some_updates(self) -> list[list[Tokens]]:
-        """List the sequences of a few updates, as one process would get them."""
-        size = self.data.batch_size * self.trainer.accumulate_grad_batches
-        rows = self.data.token_rows("train", range(min(self.data.size("train"), PLANNED_UPDATES * size)))
-        return [self.sequences_of(rows[start : start + size]) for start in range(0, len(rows), size)]
-
-    def prepare_agent(self) -> None:
-        """Import and check the tools and the environment, the task's own included, if there are any."""
-        if self.agent is None:
-            self.agent = find_agent(self.agent_settings, self.lm, self.data, self.importer)
-
-    def prepare_grammar(self) -> None:
-        """Compile and check the grammar of the answers, if there is one."""
-        if self.lm.grammar is None:
-            has_strings = bool(self.stop_strings)
-            self.lm.grammar = find_grammar(
-                self.grammar, self.lm, self.data, self.stops, has_own_stop_strings=has_strings
-            )
+    def _load(self, frozen_dtype: torch.dtype) -> None:
+        self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
+        self.model = self.lm.network  # as a submodule, so that Lightning moves it to the device
+        engines = [self.lm.engine, *self.add_networks()]
+        self.trained_weights = TrainedWeights(self.lm, self.named_parameters(), engines)
+        # DDP would keep a second copy of every gradient, though we sum them ourselves. It insists on one weight.
+        smallest = min(self.trained_parameters(), key=Tensor.numel)
+        every = self.named_parameters(remove_duplicate=False)
+        hide_from_ddp(self, [name for name, weight in every if weight is not smallest])
+        log.info(self.trained_weights.describe())
 
     def turn_dropout_off(self, reason: str) -> None:
         """Train an adapter without its dropout, and say so if the config asks for any."""
@@ -288,25 +341,22 @@ class LanguageAlgorithm(HeldModel):
         if lora_settings(self.lm.settings.lora or {}).get("lora_dropout"):
             self.warnings.add(f"model.lora's dropout is off in {type(self).__name__}, where it would {reason}.")
 
-    def before_reading(self, data: object) -> None:
-        """Tell the data what its rows stand for."""
-        if isinstance(data, TextRows):
-            data.read_as(self.reading)
+    def on_fit_start(self) -> None:
+        """Check the fast paths, now that the model is on its device."""
+        self.trained_weights.check_fast_paths(self.trainer.world_size)
 
-    @property
-    def reading(self) -> Reading:
-        """What each row of the data stands for."""
-        return "rows"
+    on_test_start = on_fit_start
 
-    def _split_rows(self) -> None:
-        """Have the rows split for this model and its environment, and tokenised."""
-        data = self.data
-        inherited = self.lineage.inherited(self.lm.source.named, data.split_version)
-        data.split_for(inherited, self.agent.world.columns_read() if self.agent else frozenset())
-        data.leave_out(self.lineage.own(type(data)))
-        self.prepare_rows()
+    def preview(self, rows: Sequence[int] | None) -> list[str]:
+        """Tokenise the data, and write the spread of its lengths and some rows whole."""
+        self._prepare_text("fit")
+        return preview_rows(self.text_splits, self.lm.tokeniser, rows, self.remarks_on)
 
     # Training
+
+    def trained_parameters(self) -> list[Tensor]:
+        """Return all the weights, or under LoRA the adapter's, with those of any network beside the model."""
+        return list(self.trained_weights.by_name.values())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Make AdamW, or Adafactor with a learning rate that means the same as Adam's."""
@@ -332,7 +382,7 @@ class LanguageAlgorithm(HeldModel):
         if self.global_step > 0 or not self.evaluate_before:
             return
         for split in ("val", "test"):
-            metrics = self.evaluate_start(split)
+            metrics = self.evaluate(split)
             if metrics:
                 self.record.results[f"{split}_before"] = metrics
         if "val_before" in self.record.results:
@@ -343,12 +393,13 @@ class LanguageAlgorithm(HeldModel):
         """Run an update, with a short error if it runs out of memory."""
         with explaining_out_of_memory():
             self.update(batches)
-        self.share_closed_paths()
+        self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
 
-    def publish(self, split: str, metrics: Metrics) -> None:
-        """Publish metrics, after sharing any fast path that their evaluation closed."""
-        self.share_closed_paths()
-        super().publish(split, metrics)
+    # Evaluation
+
+    def default_monitor(self) -> tuple[str, Mode]:
+        """Select on the held-out loss."""
+        return "val/loss", "min"
 
     def evaluated_rows(self, split: str) -> int:
         """Count the rows of `val` or `test` that the Trainer's limits allow."""
@@ -358,143 +409,152 @@ class LanguageAlgorithm(HeldModel):
             return min(size, limit * self.data.batch_size * self.trainer.world_size)
         return min(size, math.ceil(limit * size))
 
-    # Answers
-
-    @cached_property
-    def stops(self) -> Stops:
-        """Where an answer ends."""
-        ids = self.lm.tokeniser.stop_token_ids if self.stop_token_ids is None else self.stop_token_ids
-        strings = self.data.stop_strings if self.stop_strings is None else self.stop_strings
-        return Stops(self.max_new_tokens, ids, list(strings))
-
-    @contextmanager
-    def answering_briefly(self) -> Iterator[None]:
-        """Cut answers short for a while. Writing a few long ones can take longer than scoring a whole split."""
-        whole = self.stops
-        self.stops = replace(whole, max_new_tokens=min(whole.max_new_tokens, display.BRIEF_TOKENS))
-        try:
-            yield
-        finally:
-            self.stops = whole
-
-    def sample(self, requests: Sequence[Request]) -> list[Answer]:
-        """Write one answer for each request."""
-        with self.autocast():
-            return self.lm.sample(requests, self.stops, self.sampling)
-
-    def greedy_answers(self, examples: Sequence[Example | None]) -> list[Answer | None]:
-        """Answer each row. One without a prompt, or whose prompt leaves no room, has no answer."""
-        if self.agent is not None:
-            with self.autocast():
-                return self.agent.play_greedily(examples, self.stops, self.seed)
-        limit = self.lm.source.max_positions or math.inf
-        requests = {}
-        for index, example in enumerate(examples):
-            prompt = self.lm.tokeniser.prompt(example) if example else []
-            if 0 < len(prompt) < limit:
-                requests[index] = Request(prompt)
-        answers = dict(zip(requests, self.sample(list(requests.values())), strict=True))
-        return [answers.get(index) for index in range(len(examples))]
-
-    def show_answers(self, split: str, examples: Sequence[Example], answers: Sequence[Answer]) -> None:
-        """Put the first few answers in TensorBoard, and keep them for the report."""
-        if not examples:
-            return
-        if self.trainer.state.fn == "fit" and self.global_step == 0:
-            stage = display.BEFORE
-        elif split == "test":
-            stage = "After training"
-        else:
-            stage = f"After update {self.global_step:,}"
-        earlier = self.record.examples.get(split, [])
-        self.record.examples[split] = display.report_rows(earlier, examples, answers, stage)
-        self.show_text(f"{split}/answers", display.first_answers(examples, answers, self.lm.tokeniser))
-
-    def take_scores(self, split: str, rows: Sequence[ScoredRow], weighing: Weighing = BY_TOKEN) -> Metrics:
-        """Record what all processes' rows show beyond their means, and return the metrics of each source."""
-        if self.trainer.sanity_checking or not rows:
+    def evaluate(self, split: str) -> Metrics:
+        """Score `val` or `test`, and keep what the report shows of it."""
+        count = self.evaluated_rows(split)
+        if not count:
             return {}
-        scores = Scores(split, rows, self.data, weighing)
-        self._latest_scores = scores
-        record = self.record
-        details: Json = {"standard_errors": scores.standard_errors(), "rows": len(rows)}
-        is_shown = split == "test" or not self.evaluated_rows("test")  # as the report's split
-        if self.trainer.state.fn == "fit" and self.global_step == 0:
-            record.details[f"{split}_before"] = details
-            record.rows_before[split] = scores.stored()
-        elif split in record.rows_before:
-            details["changes"] = scores.changes(record.rows_before[split])
-            details["moved"] = scores.moved_rows(record.rows_before[split]) if is_shown else {}
-        record.keep_details(split, self.global_step, details)
-        return scores.by_source()
+        held_out = HeldOut(
+            self.text_splits,
+            split,
+            count,
+            self.processes,
+            training_update=self.global_step if self.trainer.state.fn == "fit" else None,
+            is_reported=split == "test" or not self.evaluated_rows("test"),
+            needs_every_answer=self.answers_every_row,
+        )
+        evaluator = Evaluator(self.data, self.lm, self.collector, self.answer_counts)
+        self.collector.sampler.take_weights(self.evaluated_moment[1])
+        with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
+            result = evaluator.evaluate(held_out, self.measure(held_out))
+        self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
+        evaluator.write_down(held_out, result, self.record, self.global_step)
+        if result.answers:
+            self.show_text(f"{split}/answers", first_answers(result.examples, result.answers, self.lm.tokeniser))
+        self._latest_scores = result.scores
+        return result.metrics
+
+    def on_validation_start(self) -> None:
+        """Check the fast paths, where validation is all that the Trainer runs."""
+        super().on_validation_start()
+        self.trained_weights.check_fast_paths(self.trainer.world_size)
+
+    def validation_step(self, batch: list[Row], batch_idx: int) -> None:
+        """Do nothing yet: a split is scored as a whole, in batches that suit the measurement."""
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        """Score the validation split."""
+        if not self.trainer.sanity_checking:
+            self.publish("val", self.evaluate("val"))
+
+    def on_test_epoch_end(self) -> None:
+        """Score the test split."""
+        self.publish("test", self.evaluate("test"))
 
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of the rows that were just scored."""
         return pd.DataFrame() if self._latest_scores is None else self._latest_scores.table()
-
-    def preview(self, rows: Sequence[int] | None) -> list[str]:
-        """Tokenise the data, and write the spread of its lengths and some rows whole."""
-        self.prepare_agent()
-        self.prepare_grammar()
-        self._split_rows()
-        return preview_rows(self.data, self.lm.tokeniser, rows, self.remarks_on)
-
-    def remarks_on(self, example: Example) -> list[str]:
-        """Add lines to the preview of a row."""
-        return []
 
     def show_text(self, tag: str, markdown: str) -> None:
         """Log text to TensorBoard, the only logger that takes any."""
         if isinstance(self.logger, TensorBoardLogger):
             self.logger.experiment.add_text(tag, redacted(markdown), self.global_step)
 
+    # Prediction
+
+    def on_predict_start(self) -> None:
+        """Check the fast paths, and gather a sharded model."""
+        self.trained_weights.check_fast_paths(self.trainer.world_size)
+        self._predicting.enter_context(self.lm.whole())
+
     def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
         """Answer each row's prompt, unless the task makes its own predictions."""
         numbers = [row.number for row in batch]
-        if self.data.predicts_alone:
-            return self.data.predictions() if numbers else pd.DataFrame()
-        examples = self.data.examples("predict", numbers)
-        answers = self.greedy_answers(examples)
-        table = display.prediction_table(numbers, examples, answers)
-        if self.agent is not None:
-            table["ended"] = [answer.episode.ending if answer and answer.episode else "" for answer in answers]
-        if self.agent is not None or self.lm.tokeniser.template.reasoning.is_native:
-            table["final_answer"] = [answer.final_answer if answer else "" for answer in answers]
-            table["reasoning"] = [answer.reasoning if answer else "" for answer in answers]
-        for note in filter(None, table["note"]):
-            self.warnings.add(f"Some rows get no answer ({note}); their `note` says so.")
-        return table
+        search = self.data.search_task()
+        if search is not None and search.predicts_alone:
+            return search.predictions() if numbers else pd.DataFrame()
+        return predictions(numbers, self.text_splits.examples("predict", numbers), self.collector, self.warnings)
 
-    # Checkpoints
+    def on_predict_end(self) -> None:
+        """Let go of the gathered model."""
+        self._predicting.close()
+        self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
+
+    # Checkpoints hold only what is trained
+
+    def fixed_settings(self) -> Json:
+        """Return the settings that decide which tensors a checkpoint holds."""
+        settings = self.lm.settings
+        return {"lora": settings.lora, "optimizer": self.optimizer_name, "quantization": settings.quantization}
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the trained weights alone, unless a wrapper is collecting its children."""
+        return super().state_dict(*args, **kwargs) if args or kwargs else self.trained_weights.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        """Load the trained weights."""
+        self.trained_weights.load_state_dict(state_dict)
+        result = super().load_state_dict({}, strict=False)
+        result.missing_keys.clear()  # the frozen weights
+        return result
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add the record of the prompts, and the rule that split them."""
+        """Add what identifies the starting weights, and the record of the prompts."""
         super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"].update(self.lineage.stored(), split_version=self.data.split_version)
+        checkpoint["litpolicy"].update(starting.identify(self.lm), **self.lineage.stored(self.text_splits.request))
+
+    def adopt_settings(self, checkpoint: Checkpoint) -> None:
+        """Split and tokenise the rows as the checkpoint's run did, and keep its training prompts out of all scores."""
+        stored = checkpoint["litpolicy"]
+        lm = self.lm
+        lm.settings.symbols = lm.settings.symbols or tuple(stored.get("symbols", {}).items())
+        has_rows = self._stage not in (None, "predict")
+        day = date.fromisoformat(stored.get("date", lm.day.isoformat()))
+        if day != lm.day and has_rows and lm.tokeniser.prints_the_date:
+            log.info(f"The chat template prints the date, which for this run is {day}.")
+        lm.day = day
+        self.lineage.adopt_split_rule(checkpoint)
+        if self._stage is not None and "prompts" not in stored:  # the rows may have to stand in for a record
+            self._prepare_text(self._stage)
+        self.lineage.restore(checkpoint, self.data if has_rows else None)
+        if self._stage is not None:
+            self._prepare_text(self._stage)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Split the rows as the checkpoint's run did, and leave its training prompts out of all scores."""
-        upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
-        stored = checkpoint["litpolicy"]
-        if self._has_rows and stored.get("split_version", self.data.split_version) != self.data.split_version:
-            self.data.split_version = stored["split_version"]
-            self.lineage = Lineage(self.warnings)
-            self._split_rows()
+        """Require the checkpoint's starting model, and have it loaded as it was in that run."""
         super().on_load_checkpoint(checkpoint)
-        is_the_same = self._has_rows and self.data.describe()["fingerprint"] == (stored["shape"] or {}).get(
-            "fingerprint"
-        )
-        self.lineage.restore(checkpoint, self.data if is_the_same else None)
-        if self._has_rows:
-            self.data.leave_out(self.lineage.own(type(self.data)))
+        if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
+            self._load(torch.float32)
+        open_shards(checkpoint, 1 if self._stage is None else self.trainer.world_size)
+        if starting.match_loading(self.lm, checkpoint, self.trained_weights.by_name):
+            self._load(self.lm.network.dtype)
+        starting.require_same_start(self.lm, checkpoint)
+        if self._stage == "fit":
+            self.trained_weights.prepare_to_resume(checkpoint, self.configure_optimizers())
 
     # Export
+
+    def provenance(self) -> Json:
+        """Return the commit of each Hub repository that the model came from, and the memory that was planned."""
+        plan = self.lm.memory_plan
+        return {"hub_commits": self.lm.source.commits, "memory_plan": plan and plan.as_json()}
+
+    def check_export(self, *, merge_lora: bool) -> None:
+        """Refuse an adapter that is to be merged and cannot be."""
+        if merge_lora:
+            self.lm.require_mergeable("export.merge_lora asks for that")
+
+    def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
+        """Gather a sharded model on the main process's host."""
+        return self.trained_weights.on_main_host(merge_lora=merge_lora)
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write a `save_pretrained` folder."""
         self._exported_adapter = is_adapter(self.lm.network) and not merge_lora
-        self.prepare_grammar()
-        self.lm.save(folder, self.stops, algorithm=type(self).__name__, merge_lora=merge_lora)
+        self._prepare_grammar()
+        self.lm.save(folder, self.collector.stops, algorithm=type(self).__name__, merge_lora=merge_lora)
         self.lineage.save(folder, self.lm.source.named, self.data)
         self.data.export(folder)
 
@@ -507,7 +567,7 @@ class LanguageAlgorithm(HeldModel):
         variables = self.lm.tokeniser.template.variables if is_chat else None
         return saving.usage(
             source,
-            self.stops,
+            self.collector.stops,
             adapter=self._exported_adapter,
             in_4_bits=self.lm.is_in_4_bits,
             chat=variables,

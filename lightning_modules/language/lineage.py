@@ -1,10 +1,12 @@
 """The prompts that a model has been trained on, through all its stages, so that none of them is ever scored."""
 
 from contextlib import chdir, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from litpolicy import datamodules
-from litpolicy.data.text.splits.record import FILE, PromptRecord
+from litpolicy.data.text.splits.record import FILE, NO_PROMPTS, PromptRecord
+from litpolicy.data.text.splits.request import RowRequest
 from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError
 from litpolicy.lm.hub.location import Location
@@ -25,55 +27,64 @@ class Lineage:
 
     def __init__(self, warnings: Warnings) -> None:
         self._warnings = warnings
-        self._inherited: PromptRecord | None = None
-        self._own = PromptRecord()
+        self._split_version: int | None = None  # of the checkpoint, if there is one
+        self._inherited: dict[int, PromptRecord] = {}  # by the version of the rule that splits the rows
+        self._own = NO_PROMPTS
         self._unrecorded: UnrecordedStage | None = None  # a checkpoint's training, which is worked out when needed
 
-    def inherited(self, start: Location, split_version: int) -> PromptRecord:
-        """Read the record of the starting model. One that is not our export has none."""
-        if self._inherited is None:
-            file = start.file(FILE)
-            self._inherited = PromptRecord() if file is None else PromptRecord.load(file)
-            if file is None and EXPORT_FILE in start.files and split_version == VERSIONS["splits"]:
-                self._inherited = self._without_a_record(start)
-        return self._inherited
-
-    def own(self, kind: type[TextRows]) -> PromptRecord:
-        """Return the record of these weights beyond the starting model's. `kind` is the class of their data."""
+    def added_to(self, request: RowRequest, start: Location, data: TextRows) -> RowRequest:
+        """Add to a request all that is known of a model which began as `start`."""
+        version = data.split_version if self._split_version is None else self._split_version
+        if version not in self._inherited:
+            self._inherited[version] = self._record_of(start, version)
         if self._unrecorded is not None:
             stage, self._unrecorded = self._unrecorded, None
-            self._own |= self._split_again(stage, kind, "the checkpoint")
-        return self._own
+            self._own |= self._split_again(stage, type(data), "the checkpoint")
+        return replace(request, inherited=self._inherited[version], trained=self._own, split_version=version)
 
     def train_on(self, data: TextRows) -> None:
         """Add the splits of the data that training begins on."""
-        self._own = self.own(type(data)) | data.prompt_record()
+        self._own |= _record_of_splits(data)
 
-    def stored(self) -> Json:
-        """Return what a checkpoint holds."""
-        return {"prompts": ((self._inherited or PromptRecord()) | self._own).as_tensors()}
+    def stored(self, request: RowRequest) -> Json:
+        """Return what a checkpoint holds, of a run whose rows were prepared for this request."""
+        return {"prompts": (request.inherited | self._own).as_tensors(), "split_version": request.split_version}
 
-    def restore(self, checkpoint: Checkpoint, same_data: TextRows | None) -> None:
-        """Take up a checkpoint's record. `same_data` is given if it has the very rows that were trained on."""
+    def adopt_split_rule(self, checkpoint: Checkpoint) -> None:
+        """From now on, ask for the rows to be split as a checkpoint's were."""
+        self._split_version = checkpoint["litpolicy"]["split_version"]
+
+    def restore(self, checkpoint: Checkpoint, data: TextRows | None) -> None:
+        """Take a checkpoint's record. Where it has none, prepared data with the very same rows stands in."""
         stored = checkpoint["litpolicy"]
         self._unrecorded = None
         if "prompts" in stored:
             self._own = PromptRecord.from_tensors(stored["prompts"])
-        elif same_data is not None:
-            self._own = same_data.prompt_record()
+        elif data is not None and data.describe()["fingerprint"] == (stored["shape"] or {}).get("fingerprint"):
+            self._own = _record_of_splits(data)
         else:
-            self._own = PromptRecord()
+            self._own = NO_PROMPTS
             self._unrecorded = UnrecordedStage(**stored["unrecorded_stage"])
 
     def save(self, folder: Path, start: Location, data: TextRows) -> None:
         """Write the whole record into an export."""
-        (self.inherited(start, data.split_version) | self.own(type(data))).save(folder)
+        request = self.added_to(RowRequest(), start, data)
+        (request.inherited | request.trained).save(folder)
+
+    def _record_of(self, start: Location, split_version: int) -> PromptRecord:
+        """Read the record of the starting model. One that is not our export has none."""
+        file = start.file(FILE)
+        if file is not None:
+            return PromptRecord.load(file)
+        if EXPORT_FILE in start.files and split_version == VERSIONS["splits"]:
+            return self._without_a_record(start)
+        return NO_PROMPTS
 
     def _without_a_record(self, start: Location) -> PromptRecord:
         stages = [] if start.commit else stages_behind(Path(start.name))
         if not stages:
             self._warnings.add(_UNKNOWN.format(Path(start.name).name, f"it lacks {FILE}, which is never uploaded"))
-        record = PromptRecord()
+        record = NO_PROMPTS
         for stage in stages:
             record |= self._split_again(stage, getattr(datamodules, stage.data_class, None), "the starting model")
         return record
@@ -85,14 +96,18 @@ class Lineage:
                 if kind is None or not issubclass(kind, TextRows):
                     break
                 data = kind(**stage.arguments)
-                data.split_version = stage.split_version
-                data.read_as(stage.reading)
-                rows = data.size("predict")
+                request = RowRequest(stage.reading, split_version=stage.split_version)
+                rows = data.prepare(None, request).size("predict")
                 if rows > (stage.rows or rows) and len(data.sources) == 1:
                     self._warnings.add(_UNKNOWN.format(whose, "its file has grown, so the first rows stand for them"))
-                    data.keep_first(stage.rows or rows)
+                    data.prepare(None, replace(request, first_rows=stage.rows))
                 elif rows != (stage.rows or rows):
                     continue
-                return data.prompt_record()
+                return _record_of_splits(data)
         self._warnings.add(_UNKNOWN.format(whose, "it kept no record, and its data is no longer as it was"))
-        return PromptRecord()
+        return NO_PROMPTS
+
+
+def _record_of_splits(data: TextRows) -> PromptRecord:
+    """Return what training on prepared data adds to a record. A search holds out something other than prompts."""
+    return data.splits.selection.record() if data.search_task() is None else NO_PROMPTS

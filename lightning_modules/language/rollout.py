@@ -1,76 +1,17 @@
-"""A rollout as data: the samples of one update, on all processes."""
+"""The samples of one update as tensors, and their forward passes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.kernels.allowed import Allowed
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Pass, Tokens
-from litpolicy.lm.sampling.requests import Answer
-from litpolicy.lm.tokenising import Example
-from litpolicy.rollouts.rewards.runner import RewardResult
-
-
-@dataclass(frozen=True)
-class Sample:
-    """What the model wrote, as tokens whose targets are the ones that it sampled, and the reward for it."""
-
-    sequences: list[Tokens]  # one, unless it is an episode whose template rewrites its history
-    log_probs: list[float]  # the sampler's own, one for each target
-    answer: Answer
-    reward: RewardResult
-    example: Example | None = None  # the row that it answers
-
-    @property
-    def prompt(self) -> list[int]:
-        """The tokens before the first target."""
-        first = self.sequences[0]
-        ids: list[int] = first.ids[: first.is_target.argmax() if first.count else None].tolist()
-        return ids
-
-    @property
-    def length(self) -> int:
-        """The number of sampled tokens, in all turns."""
-        return len(self.log_probs)
-
-    def masks(self, grammar: Grammar) -> list[list[bytes]]:
-        """Return, for each sequence, the masks that its targets were drawn under. Each turn starts the grammar anew."""
-        episode = self.answer.episode
-        sampled = (token for tokens in self.sequences for token in tokens.ids[tokens.is_target].tolist())
-        turns = [list(islice(sampled, length)) for length in (episode.turn_lengths if episode else [self.length])]
-        masks = (mask for turn in turns for mask in grammar.masks_along(turn))
-        return [list(islice(masks, tokens.count)) for tokens in self.sequences]
-
-
-Group = list[Sample]  # the samples for one prompt
-
-
-class Draw(NamedTuple):
-    """A group that was sampled for training."""
-
-    slot: int  # its place in the global batch, which is the same however that batch is split
-    retry: int  # 0, unless it replaces a group whose rewards were equal
-    row: int  # its prompt's, as the input counts them
-    group: Group
-
-
-def with_rewards(groups: Sequence[Group], rewards: Iterable[RewardResult]) -> list[Group]:
-    """Give the samples of some groups other results, which are listed end to end."""
-    remaining = iter(rewards)
-    return [[replace(sample, reward=next(remaining)) for sample in group] for group in groups]
-
-
-def has_signal(group: Group) -> bool:
-    """Whether a group's rewards differ."""
-    return len({sample.reward.total for sample in group} - {None}) > 1
+from litpolicy.rollouts.samples import Sample
 
 
 @dataclass(frozen=True)

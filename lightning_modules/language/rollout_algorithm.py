@@ -1,6 +1,7 @@
 """What GRPO and PPO share: the update's rollout, its passes, and the reference policy."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from litpolicy.data.text.encoders import Prompts
-from litpolicy.data.text.tokens import Row
-from litpolicy.datamodules.text_rows import Reading, TextRows
+from litpolicy.data.text.splits.request import RowRequest
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.tokens import Encoder, Row
 from litpolicy.errors import require
 from litpolicy.lm.auxiliary.reference import Reference
 from litpolicy.lm.engine import Scores
@@ -21,20 +23,26 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.agents.world import AgentSettings
+from litpolicy.rollouts.columns import check_columns
+from litpolicy.rollouts.drawing import GroupDrawer
+from litpolicy.rollouts.monitoring.failures import count_failures
+from litpolicy.rollouts.monitoring.metrics import held_out_metrics, passing_total
+from litpolicy.rollouts.monitoring.monitor import RolloutMonitor, best_and_worst
+from litpolicy.rollouts.rewards.runner import RewardRunner
+from litpolicy.rollouts.samples import Draw, as_ranked, as_scored, kept_groups
 from litpolicy.rollouts.user_code.importing import describe, listed
+from litpolicy.runtime.metrics import mean_by_name
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from .algorithm import LanguageAlgorithm
-from .collector import Collector, RewardSettings
-from .display import best_and_worst
-from .metrics import training_metrics
-from .monitoring.health import Health
-from .monitoring.reference_rewards import gold_warnings, reference_rewards
-from .monitoring.rollout_log import RolloutLog
-from .rollout import Draw, Group, Piece, Rollout
+from .evaluation.evaluator import HeldOut, Measurement
+from .evaluation.scores import ScoredRow
+from .reference_rewards import gold_warnings, reference_rewards
+from .rollout import Piece, Rollout
+from .task_rules import RewardSettings, find_reward_runner
 
 Entry = str | Json
-MAX_GAP = {"32-true": 0.01, "bf16-mixed": 0.25}  # a mean difference in log-probability that rounding cannot explain
+CODE_KEYS = ("rewards", "tools", "environment_factory", "environment")  # whose values name a user's code
 
 
 class RolloutAlgorithm(LanguageAlgorithm):
@@ -69,7 +77,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         max_observation_length: The most characters that the model is shown of a result or a step's observation.
     """
 
-    code_arguments = ("rewards", "tools", "environment_factory", "environment")
+    code_arguments = CODE_KEYS
     grammar_use = "trained"
     lr_for_all_weights = 2e-6
     lr_for_an_adapter = 3e-4
@@ -111,13 +119,11 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.num_minibatches = num_minibatches
         self.eval_generations = eval_generations
         self.pass_reward = pass_reward
-        self.rollout_log_mb = rollout_log_mb
         self.sampling = Sampling(temperature, top_k, top_p)
 
         entries = listed(rewards)
         self.remember_arguments({"rewards": list(map(describe, entries)) or None})  # a checkpoint holds no code
-        reward_settings = RewardSettings(entries, reward_weights, reward_timeout, reward_workers, on_reward_error)
-        self.collector = Collector(self, reward_settings)
+        self.reward_settings = RewardSettings(entries, reward_weights, reward_timeout, reward_workers, on_reward_error)
 
         self.agent_settings = AgentSettings(
             listed(tools),
@@ -136,40 +142,36 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.train_means.include(
             ["resampled", "seconds/sampling", "seconds/tools", "seconds/reward", "seconds/training"]
         )
+        self.rollout_monitor = RolloutMonitor(self.warnings, pass_reward, rollout_log_mb)
         self.latest_rollout: Rollout | None = None
-        self._health = Health()
-        self._draws: list[Draw] = []  # of the current update
-        self._totals: list[float | None] = []  # that their samples were ranked by
-        self._rollout_log: RolloutLog | None = None
-        self._has_control = False
+        self._rewards: RewardRunner | None = None
+        self._checked_data: object = None  # whose columns are known to suit the rewards
+        self._drawn: list[list[Draw]] = []  # by each `roll_out` of the current update
 
     # What `update` calls
 
     @property
     def reference(self) -> Reference | None:
         """The starting policy, to pass to `log_probs`. There is none where `kl_coef` is 0."""
-        return None if self._has_control and self.kl_coef == 0 else self.lm.reference
+        return self.lm.reference if self.kl_coef > 0 else None
 
     def roll_out(self, batches: list[list[Row]], resamples: int = 0) -> Rollout:
         """Sample and reward this process's prompts, and return the samples of all processes.
 
         A group whose rewards are all equal is replaced by a new prompt's, up to `resamples` times.
         """
-        draws = self.collector.draw(batches, self.num_generations, resamples)
-        ranked = self.collector.ranked([draw.group for draw in draws])
-        kept = list({draw.slot: group for draw, group in zip(draws, ranked, strict=True)}.values())  # each slot's last
-        self._log_first_draws([draw.group for draw in draws if draw.retry == 0])
-        self._warn_if_learning_nothing(kept)
-        self._draws += draws
-        self._totals += [sample.reward.total for group in ranked for sample in group]
-        replacements = [sample.answer for draw in draws if draw.retry > 0 for sample in draw.group]
-        if replacements:
-            self.data.review("train", replacements)  # for the task to remember
-        if self._has_control:
-            self.data.review("control", self.collector.control_answers(draws))
+        rows = {}  # by their slots in the global batch
+        for number, batch in enumerate(batches):
+            first_slot = (number * self.trainer.world_size + self.global_rank) * self.data.batch_size
+            rows.update({slot: row.number for slot, row in enumerate(batch, first_slot)})
+        self.collector.sampler.take_weights(self.global_step)
+        with self.lm.whole():
+            draws = self._drawer().for_update(self.global_step, rows, self.num_generations, resamples)
+        self._drawn.append(draws)
+        groups = kept_groups(draws, as_ranked([draw.group for draw in draws], self.collector.rewards.weights))
         if resamples:
-            self.train_means.update({"resampled": len(draws) / len(kept) - 1}, 1)
-        self.latest_rollout = Rollout([sample for group in kept for sample in group], self.device)
+            self.train_means.update({"resampled": len(draws) / len(groups) - 1}, 1)
+        self.latest_rollout = Rollout([sample for group in groups for sample in group], self.device)
         return self.latest_rollout
 
     def minibatches(self, order: Tensor) -> list[Tensor]:
@@ -194,21 +196,20 @@ class RolloutAlgorithm(LanguageAlgorithm):
                 found[piece.places] = self.score(piece).log_probs
         return found
 
+    def _drawer(self) -> GroupDrawer:
+        from transformers import TrainerState
+
+        epoch, update = self.evaluated_moment
+        state = TrainerState(epoch, update, self.total_updates or max(self.trainer.max_steps, 1))
+        return GroupDrawer(self.collector, self.text_splits, self.seed, self.processes, state)
+
     # Getting ready
 
-    def before_reading(self, data: object) -> None:
-        """Learn the task's symbols, and whether it wants a control."""
-        super().before_reading(data)
-        if isinstance(data, TextRows):
-            self.lm.settings.symbols = tuple(data.symbols.items())
-            self._has_control = data.has_control
-
-    @property
-    def reading(self) -> Reading:
-        """Rows are prompts. An environment may give them theirs, and with tools the model makes its own calls."""
+    def row_request(self, stage: str) -> RowRequest:
+        """Ask for prompts. An environment may give rows theirs, and with tools the model makes its own calls."""
         if self.agent_settings.has_environment:
-            return "starts"
-        return "requests" if self.agent_settings.tools else "prompts"
+            return RowRequest("starts")
+        return RowRequest("requests" if self.agent_settings.tools else "prompts")
 
     def check_model(self) -> None:
         """Refuse an adapter whose base would be gone after the run."""
@@ -218,67 +219,50 @@ class RolloutAlgorithm(LanguageAlgorithm):
         )
         super().check_model()
 
-    def prepare_rows(self) -> None:
-        """Find the rewards and the columns that they need, then tokenise the prompts."""
-        self.collector.check_columns()
-        prompts = Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens)
-        if self.agent is not None:
-            prompts = replace(prompts, schemas=self.agent.world.schemas, may_be_empty=bool(self.agent.world.pools))
-        self.data.tokenise(prompts)
-        for warning in gold_warnings(self.collector.runner.rewards, self.data):
-            self.warnings.add(warning)
+    def reward_runner(self) -> RewardRunner:
+        """Import the rewards, once."""
+        if self._rewards is None:
+            self._rewards = find_reward_runner(self.reward_settings, self.data, self.world, self.importer)
+        return self._rewards
 
-    def needs_reference(self, stage: str) -> bool:
-        """Keep the starting weights for a KL penalty, or for the task's control."""
-        return stage == "fit" and (self.kl_coef > 0 or self._has_control)
+    def encoder(self, rows: TextSplits) -> Encoder:
+        """Require the columns that the rewards need, and have the prompts tokenised."""
+        if self._checked_data is not self.data:
+            check_columns(self.collector.rewards, self.world, rows)
+            for warning in gold_warnings(self.collector.rewards.rewards, rows):
+                self.warnings.add(warning)
+            self._checked_data = self.data
+        schemas = None if self.world.is_empty else self.world.schemas
+        return Prompts(
+            self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens, schemas, bool(self.world.pools)
+        )
 
     def workload(self, stage: str) -> Workload:
-        """Add that every update samples."""
-        return replace(super().workload(stage), samples=True, samples_in_updates=stage == "fit")
-
-    def sequences_of(self, rows: list[Row]) -> list[Tokens]:
         """Give each prompt its group of the longest answers, which differ from their first token on."""
-        sequences = []
-        for number, prompt in enumerate(super().sequences_of(rows) * self.num_generations):
-            length = self.max_new_tokens if self.agent is None else self.agent.context - len(prompt.ids)
-            sequences.append(Tokens.of(prompt.ids, [number] * length))
-        return sequences[: math.ceil(len(sequences) / self.num_minibatches)]
-
-    def longest_row(self) -> int:
-        """Return the length of the longest prompt with the longest answer, or of the longest episode."""
-        if self.agent is not None:
-            return self.agent.context
-        longest = super().longest_row() + self.max_new_tokens
-        return min(longest, self.lm.source.max_positions or longest)
-
-    def on_train_start(self) -> None:
-        """Open the log of the rollouts, at the update that the run goes on from."""
-        super().on_train_start()
-        self.trainer.should_stop |= self.data.is_solved()
-        self._rollout_log = None
-        if self.run_folder is not None and self.trainer.is_global_zero:
-            self._rollout_log = RolloutLog(self.run_folder / "rollouts", self.rollout_log_mb * 1e6, self.global_step)
-            self._rollout_log.is_full = self._log_is_full in self.warnings
-        if not self.rollout_log_mb:
-            self._rollout_log = None
-
-    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add what the warnings of learning nothing rest on, and the symbols of a model that started from nothing."""
-        super().on_save_checkpoint(checkpoint)
-        if self.lm.is_from_scratch:
-            checkpoint["litpolicy"]["symbols"] = dict(self.lm.settings.symbols)
-        checkpoint["litpolicy"]["health"] = self._health.stored()
-
-    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take those up."""
-        settings = self.lm.settings
-        settings.symbols = settings.symbols or tuple(checkpoint.get("litpolicy", {}).get("symbols", {}).items())
-        super().on_load_checkpoint(checkpoint)
-        self._health = Health(checkpoint["litpolicy"].get("health", ()))
+        workload = super().workload(stage)
+        episode_length = self.collector.settings.max_length
+        longest = min(workload.longest_row + self.max_new_tokens, self.lm.source.max_positions or sys.maxsize)
+        updates = []
+        for prompts in workload.updates:
+            sequences = []
+            for number, prompt in enumerate([*prompts] * self.num_generations):
+                length = self.max_new_tokens if episode_length is None else episode_length - len(prompt.ids)
+                sequences.append(Tokens.of(prompt.ids, [number] * length))
+            updates.append(sequences[: math.ceil(len(sequences) / self.num_minibatches)])
+        search = self.data.search_task()
+        return replace(
+            workload,
+            longest_row=episode_length or longest,
+            has_reference=stage == "fit" and (self.kl_coef > 0 or (search is not None and search.has_control)),
+            samples=True,
+            samples_in_updates=stage == "fit",
+            updates=updates,
+        )
 
     def remarks_on(self, example: Example) -> list[str]:
         """Tell a preview what the rewards give a row's own answer."""
-        return reference_rewards(self.collector.runner, self.lm.tokeniser, example, has_episodes=self.agent is not None)
+        rewards = self.collector.rewards
+        return reference_rewards(rewards, self.lm.tokeniser, example, has_episodes=not self.world.is_empty)
 
     # Evaluation
 
@@ -286,80 +270,85 @@ class RolloutAlgorithm(LanguageAlgorithm):
         """Select on the reward of greedy answers to held-out prompts."""
         return "val/reward", "max"
 
-    def validation_step(self, batch: list[Row], batch_idx: int) -> None:
-        """Do nothing yet: sampling is much faster in batches larger than those of training."""
-
-    test_step = validation_step
-
-    def evaluate_start(self, split: str) -> Metrics:
-        """Score a held-out split."""
-        return self.collector.evaluate(split, self.eval_generations, self.pass_reward)
-
-    def on_validation_epoch_end(self) -> None:
-        """Score the validation split."""
-        if not self.trainer.sanity_checking:
-            self.publish("val", self.collector.evaluate("val", self.eval_generations, self.pass_reward))
+    def measure(self, held_out: HeldOut) -> Measurement:
+        """Reward a greedy answer to each prompt, and `eval_generations` sampled ones."""
+        rewards = self.collector.rewards
+        with self.lm.whole():
+            groups = self._drawer().held_out(held_out.split, held_out.count, self.eval_generations)
+        failures = count_failures(groups, self.warnings, are_skipped=rewards.skip_failures)
+        passing = passing_total(rewards.weights, self.pass_reward)
+        rows = [
+            ScoredRow(held_out_metrics(group, passing), group[0].answer) for group in as_scored(groups, rewards.weights)
+        ]
+        sampled = [sample.answer for group in groups for sample in group[1:]]
+        return Measurement(mean_by_name(row.metrics for row in rows) | failures, rows, sampled=sampled)
 
     def on_test_epoch_end(self) -> None:
-        """Score the test split, and the task's baselines."""
-        self.publish("test", self.collector.evaluate("test", self.eval_generations, self.pass_reward))
-        baselines = self.data.baselines()
+        """Score the test split, and the baselines of a search."""
+        super().on_test_epoch_end()
+        search = self.data.search_task()
+        baselines = {} if search is None else search.baselines()
         if baselines:
             self.record.results["baselines"] = baselines
 
-    # What is logged
+    # Observing the finished rollouts
+
+    def on_train_start(self) -> None:
+        """Open the log of the rollouts, at the update that the run goes on from."""
+        super().on_train_start()
+        search = self.data.search_task()
+        self.trainer.should_stop |= search is not None and search.is_solved()
+        folder = self.run_folder if self.trainer.is_global_zero else None
+        self.rollout_monitor.open_log(folder and folder / "rollouts", self.global_step)
 
     def run_update(self, batches: list[list[Row]]) -> None:
-        """Run an update, and time its phases."""
+        """Run an update, show its rollouts to those who observe them, and time its phases."""
         start = time.perf_counter()
         seconds = self.collector.seconds
         seconds.clear()
-        self._draws = []
-        self._totals = []
+        self._drawn = []
         super().run_update(batches)
-        self._log_rollouts()
-        self.trainer.should_stop |= self.data.is_solved()
-        names = ("sampling", "reward") if self.agent is None else ("sampling", "tools", "reward")
+        for draws in self._drawn:
+            metrics = self.rollout_monitor.observe(self.global_step + 1, draws, self.collector) | self._show_to_search(
+                draws
+            )
+            self.log_mean(metrics, sum(len(draw.group) for draw in draws if draw.retry == 0))
+        names = ("sampling", "reward") if self.world.is_empty else ("sampling", "tools", "reward")
         phases = {f"seconds/{phase}": seconds[phase] for phase in names}
         phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())
         self.train_means.update(phases, 1)
 
-    def _log_first_draws(self, groups: list[Group]) -> None:
-        """Log the groups as first drawn, since resampling would bias their metrics."""
-        answers = [sample.answer for group in groups for sample in group]
-        metrics = training_metrics(self.collector.scored(groups), self.collector.ranked(groups))
-        metrics |= self.data.review("train", answers) | self.collector.count_failures(groups)
-        self.log_mean(metrics, len(answers))
-
-    def _warn_if_learning_nothing(self, groups: list[Group]) -> None:
-        can_stop = bool(self.stops.token_ids or self.stops.strings)
-        passing = self.collector.passing_total(self.pass_reward)
-        for warning in self._health.warnings(groups, passing, can_stop=can_stop):
-            self.warnings.add(warning)
-
-    def _log_rollouts(self) -> None:
-        if self._rollout_log is not None:
-            self._rollout_log.write(self.global_step + 1, self._draws, self._totals, self.lm.tokeniser)
-            if self._rollout_log.is_full:
-                self.warnings.add(self._log_is_full)
-
-    @property
-    def _log_is_full(self) -> str:
-        return f"rollouts/ has reached model.rollout_log_mb={self.rollout_log_mb:g}, so later rollouts are not written."
+    def _show_to_search(self, draws: list[Draw]) -> Metrics:
+        """Show a search the answers, and for a control as many of the starting weights'. Stop once it is solved."""
+        search = self.data.search_task()
+        if search is None:
+            return {}
+        metrics = search.observe("train", [sample.answer for draw in draws if not draw.retry for sample in draw.group])
+        replacements = [sample.answer for draw in draws if draw.retry for sample in draw.group]
+        if replacements:
+            search.observe("train", replacements)
+        if search.has_control:
+            assert self.lm.reference is not None
+            self.collector.sampler.take_weights(0)
+            with self.lm.reference.active(in_place=True), self.lm.whole():
+                search.observe("control", self._drawer().control(self.global_step, draws))
+        self.trainer.should_stop |= search.is_solved()
+        return metrics
 
     def summarise(self, means: Metrics) -> Metrics:
         """Show the latest rollout's best and worst answers, and warn of what the means reveal."""
         if self.latest_rollout is not None:
             for title, page in best_and_worst(self.latest_rollout.samples, self.lm.tokeniser).items():
                 self.show_text(f"train/{title}", page)
-        if means.get("sampler_gap", 0) > MAX_GAP[self.trainer.precision]:
-            self.warnings.add(
-                "The sampler's log-probabilities differ from the trainer's by more than rounding explains "
-                "(train/sampler_gap). Set trainer.precision to 32-true, or GRPO's model.importance_cap to 3."
-            )
-        others = means.get("seconds/sampling", 0) + means.get("seconds/training", 0)
-        if means.get("seconds/reward", 0) > max(others, 2) and self.collector.settings.workers == 1:
-            self.warnings.add(
-                "The rewards take most of each update. If they wait for something, set model.reward_workers."
-            )
+        self.rollout_monitor.check_means(means, self.trainer.precision, self.reward_settings.workers)
         return means
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Add what the warnings of learning nothing rest on."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litpolicy"]["health"] = self.rollout_monitor.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Restore what the warnings of learning nothing rest on."""
+        super().on_load_checkpoint(checkpoint)
+        self.rollout_monitor.load_state_dict(checkpoint["litpolicy"].get("health", ()))

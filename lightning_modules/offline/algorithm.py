@@ -21,7 +21,6 @@ from litpolicy.lightning_modules.core.checkpoints.resume import require_same_set
 from litpolicy.lightning_modules.core.schedules import lr_factor
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 from litpolicy.tasks.policy.export import save_policy, usage
 from litpolicy.tasks.policy.greedy import Policy
@@ -33,7 +32,7 @@ from .earlier_run import EarlierRun
 from .evaluation import PolicyEvaluator
 from .networks import Actor
 from .scalers import ObservationScaler, RewardNormalisation, RewardScaler, scale_batch
-from .stored import KEY, OfflineState, mark_withheld
+from .stored import OfflineState, mark_withheld
 from .targets import Network, PolyakAverage, frozen_copy
 
 Losses = Callable[[Any], dict[str, Tensor]]
@@ -285,16 +284,8 @@ class OfflineAlgorithm(Algorithm):
         state = OfflineState(self.spaces, self.reward_scaler.statistics, self._trained_rows, self._is_withheld)
         state.write_into(checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Make networks that fit the stored weights. The splits come first, since a resume is checked against them."""
-        upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
-        if KEY in checkpoint:  # any other checkpoint is refused below
-            self._restore_splits(checkpoint)
-        super().on_load_checkpoint(checkpoint)
-        self._build_for(checkpoint)
-
-    def _restore_splits(self, checkpoint: Checkpoint) -> None:
-        """Have the rows read with the columns that the weights know, and without holding out what they have seen."""
+    def adopt_settings(self, checkpoint: Checkpoint) -> None:
+        """Have the rows read with the columns that the weights know, and make networks that fit those weights."""
         state = OfflineState.of(checkpoint)
         self._trained_rows = state.trained_rows
         self._is_withheld = state.is_withheld
@@ -303,6 +294,7 @@ class OfflineAlgorithm(Algorithm):
             if data_state:
                 self.data.load_state_dict(data_state)
             self._request_splits()
+        self._build_for(checkpoint)
 
     def _build_for(self, checkpoint: Checkpoint) -> None:
         state = OfflineState.of(checkpoint)

@@ -32,7 +32,7 @@ class OfflineState:
         """Read it from a checkpoint."""
         stored = checkpoint[KEY]
         rows = TrainedRows(**stored["trained_rows"])
-        return cls(Spaces(*stored["spaces"]), {"range": 0.0, **stored["rewards"]}, rows, stored["is_withheld"])
+        return cls(Spaces(*stored["spaces"]), stored["rewards"], rows, stored["is_withheld"])
 
     def write_into(self, checkpoint: Checkpoint) -> None:
         """Add it to a checkpoint, as plain values and tensors."""

@@ -69,7 +69,7 @@ class Critic(nn.Module):
         with loading(source.named.name), safe_open(path, "pt") as file:
             check_version("export", int((file.metadata() or {}).get("format_version", 0)), path)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if self.backbone is not None:  # the first release stored a multimodal model's towers, which never change
+        if self.backbone is not None:  # the file may hold a multimodal model's towers, which are frozen here
             for name in tower_weights(self.backbone, weights) - self._trained().keys():
                 del weights[name]
         fits = _shapes(weights) == _shapes(self._trained())

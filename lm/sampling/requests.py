@@ -70,7 +70,8 @@ class Answer:
     log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
     entropy: float = 0.0  # summed over the tokens
     parts: tuple[str, str] | None = None  # the reasoning and what follows it, where the two are set apart
-    episode: Trajectory | None = None
+    episode: Trajectory | None = None  # None for an answer that had no tools and no environment
+    update: int = 0  # how many updates the weights that wrote it had had; in an episode, those of its first turn
 
     @property
     def reasoning(self) -> str:

@@ -66,6 +66,11 @@ class World:
         self.schemas = ToolSchemas({name: schemas_of([*self.tools.listed, *tools]) for name, tools in own.items()})
 
     @property
+    def is_empty(self) -> bool:
+        """Whether there is neither a tool nor an environment, so that nothing follows an answer."""
+        return not self.settings.tools and not self.pools
+
+    @property
     def has_tools(self) -> bool:
         """Whether any row's prompt shows tools."""
         return any(self.schemas.by_environment.values())

@@ -23,15 +23,18 @@ class History:
     Where a template renders a longer conversation by appending, so do the ids. Where it rewrites an earlier turn, as
     Qwen3's drops reasoning, the ids fork from the last turn that is unchanged.
 
+    Args:
+        prompt: The example's tokens.
+
     Attributes:
         ids: The tokens from which the model is to go on.
     """
 
-    def __init__(self, tokeniser: Tokeniser, example: Example) -> None:
+    def __init__(self, tokeniser: Tokeniser, example: Example, prompt: list[int]) -> None:
         self._tokeniser = tokeniser
         self._example = example
         self.is_chat = tokeniser.is_chat(example)
-        self.ids = tokeniser.prompt(example)
+        self.ids = prompt
         self._messages: Messages = []
         self._text = ""
         self._prefixes: list[_RenderedPrefix] = []

@@ -36,6 +36,7 @@ def whole_answer(turns: Sequence[Turn], episode: Trajectory, *, is_chat: bool) -
         entropy=sum(turn.answer.entropy for turn in turns),
         parts=(reasoning, final_answer),
         episode=episode,
+        update=turns[0].answer.update if turns else 0,
     )
 
 

@@ -1,6 +1,7 @@
 """Sums and lists over the processes of a run. With one process they cost nothing."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,26 @@ from torch import Tensor
 
 T = TypeVar("T")
 BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
+
+
+@dataclass(frozen=True)
+class Processes:
+    """This process's place among those of a run."""
+
+    rank: int
+    count: int
+
+    def share(self, items: int) -> range:
+        """Return the numbers of the items that this process takes: every `count`-th."""
+        return range(self.rank, items, self.count)
+
+    def merged(self, mine: dict[int, T]) -> dict[int, T]:
+        """Join the numbered results of all processes, in the order of their numbers."""
+        every = {number: value for share in all_gather(mine, self.count) for number, value in share.items()}
+        return {number: every[number] for number in sorted(every)}
+
+
+ONE_PROCESS = Processes(0, 1)
 
 
 def all_gather(value: T, processes: int) -> list[T]:

@@ -78,12 +78,16 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
         stored.setdefault("starting_name", model.get("model_name_or_path"))
         stored.setdefault("hub_commits", {})
     if "iql" in checkpoint:
+        checkpoint["iql"]["rewards"].setdefault("range", 0.0)
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
     for state in checkpoint.values():
         _data_state(state)
 
 
 def _export(export: Json) -> None:
+    if "layer_sizes" in export:  # an offline policy, whose actions were at first always discrete
+        for key, value in {"action_low": None, "action_high": None, "masked": False, "data": {}}.items():
+            export.setdefault(key, value)
     _data_state(export.get("data"))
 
 
@@ -287,10 +291,10 @@ class FirstSplits:
         return splits
 
 
-def stored_split_rule(data: Any) -> FirstSplits | None:
-    """Return the rule that a text DataModule's `split_version` stands for, or None for today's."""
-    require(1 <= data.split_version <= VERSIONS["splits"], f"split_version must be from 1 to {VERSIONS['splits']}.")
-    if data.split_version == VERSIONS["splits"]:
+def stored_split_rule(data: Any, version: int, reading: str) -> FirstSplits | None:
+    """Return the rule that a `split_version` stands for in a text DataModule, or None for today's."""
+    require(1 <= version <= VERSIONS["splits"], f"split_version must be from 1 to {VERSIONS['splits']}.")
+    if version == VERSIONS["splits"]:
         return None
     ignored_the_runs_seed = any(kind.__name__ in ("SQLData", "SymbolicData") for kind in type(data).__mro__)
-    return FirstSplits(data.split_seed if ignored_the_runs_seed else data.seed, data.reading, len(data.sources) > 1)
+    return FirstSplits(data.split_seed if ignored_the_runs_seed else data.seed, reading, len(data.sources) > 1)

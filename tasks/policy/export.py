@@ -52,10 +52,10 @@ def load_policy(folder: str | Path) -> Policy:
         upgrade("export", config, folder)
         tensors = load_file(folder / "model.safetensors")
         layers = [(tensors[f"layers.{i}.weight"], tensors[f"layers.{i}.bias"]) for i in range(len(tensors) // 2)]
-        bounds = config.get("action_low"), config.get("action_high")
-        spaces = Spaces(config["observations"], config["actions"], *bounds, config.get("masked", False))
+        bounds = config["action_low"], config["action_high"]
+        spaces = Spaces(config["observations"], config["actions"], *bounds, config["masked"])
         with np.load(folder / "scaler.npz", allow_pickle=False) as scaler:
-            return Policy(layers, scaler["mean"], scaler["std"], spaces, stored_columns(config.get("data", {})))
+            return Policy(layers, scaler["mean"], scaler["std"], spaces, stored_columns(config["data"]))
     except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
         raise UsageError(f"{folder} is not a complete IQL export: {brief(error)}") from error
 

@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,17 @@ def test_rloo_trains_on_episodes_without_a_line_of_its_own():
     train = report(run)["results"]["train"]
     assert train["turns"] >= 2
     assert train["grad_norm"] > 0
+
+
+def test_a_script_collects_rewarded_episodes_without_a_trainer(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["collect.py", str(save_model())])
+    monkeypatch.setattr("lightning.pytorch.Trainer.__init__", None)
+    monkeypatch.setattr("lightning.pytorch.LightningModule.__init__", None)
+    runpy.run_path("collect.py")
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("reward ")]
+    assert len(lines) == 6
+    assert {line.split()[1] for line in lines} <= {"+1.0", "+0.9", "+0.8", "-0.3"}
+    assert any("No. Guess again." in line for line in lines)
 
 
 def test_rloo_learns():

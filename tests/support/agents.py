@@ -1,5 +1,6 @@
 """Tools and environments that tests name on the command line, and a way to play episodes from a script."""
 
+import itertools
 import random
 import time
 from dataclasses import replace
@@ -53,23 +54,35 @@ def agent_line(algorithm="grpo", template=CHATML, environment="support.agents.Un
 
 
 def play(tokeniser, scripts, prompt=None, context=100_000, columns=None, encode=None, **settings):
-    """Play one episode for each script, which lists what the model writes. Returns the games and the seconds waited."""
+    """Play one episode for each script, which lists what the model writes. Returns those and the seconds waited."""
     world = World(AgentSettings(**settings), Importer(lambda: tokeniser.tokenizer))
     reader = ReplyReader(tokeniser)
     example = Example(chat("go") if prompt is None else prompt, columns=columns or {})
-    games = [Episode(world, reader, example, context) for _ in scripts]
+    episodes = [Episode(world, reader, example, context) for _ in scripts]
     stops = Stops(10**6, tokeniser.stop_token_ids, [])
     encode = encode or (lambda text: tokeniser.tokenizer.encode(text, add_special_tokens=False))
 
-    def write(game, script):
-        ids = encode(script[min(len(game.turns), len(script) - 1)])
-        texts = [stops.text(ids, tokeniser, special=special) for special in (True, False)]
-        answer = Answer(*texts, ids[-1] in stops.token_ids, ids, [0.0] * len(ids))
-        return replace(answer, parts=tokeniser.parted(game.history.ids, texts[0]))
-
-    def sample(requests):
-        return [write(game, script) for game, script in zip(games, scripts, strict=True) if game.ending is None]
-
+    sampler = Scripted(tokeniser, scripts, stops, encode)
     parallel = world.settings.parallel_tools
-    loop.start(games, [0] * len(games), parallel=parallel)
-    return games, loop.play(games, [None] * len(games), sample, parallel=parallel)
+    loop.start(episodes, [0] * len(episodes), tokeniser, parallel=parallel)
+    return episodes, loop.play(episodes, [None] * len(episodes), sampler, parallel=parallel)
+
+
+class Scripted:
+    """A sampler that writes the next line of each episode's script, and repeats the last."""
+
+    def __init__(self, tokeniser, scripts, stops, encode):
+        self.tokeniser, self.stops, self.encode = tokeniser, stops, encode
+        self.lines = [itertools.chain(script, itertools.repeat(script[-1])) for script in scripts]
+
+    def submit(self, requests):
+        self.requests = requests
+
+    def results(self):
+        return {number: self.write(next(self.lines[number]), asked.prompt) for number, asked in self.requests.items()}
+
+    def write(self, line, prompt):
+        ids = self.encode(line)
+        texts = [self.stops.text(ids, self.tokeniser, special=special) for special in (True, False)]
+        answer = Answer(*texts, ids[-1] in self.stops.token_ids, ids, [0.0] * len(ids))
+        return replace(answer, parts=self.tokeniser.parted(prompt, texts[0]))

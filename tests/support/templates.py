@@ -49,7 +49,7 @@ def load(source, template=CHATML, **settings):
     path = write_rows(source) if isinstance(source, list) else source
     data = TextData(str(path), **{"val_fraction": 0, "test_fraction": 0, **settings})
     data.reader = stock_tokeniser(template) if template in ALL else Tokeniser(tokenizer(template), [0])
-    data.tokenise(Demonstrations(data.reader, 50_000))
+    data.prepare(Demonstrations(data.reader, 50_000))
     return data
 
 

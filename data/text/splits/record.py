@@ -60,3 +60,6 @@ class PromptRecord:
                 return cls(*(arrays[split] for split in SPLITS))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UsageError(f"{file} is damaged. Write the export again with the export command.") from error
+
+
+NO_PROMPTS = PromptRecord()

@@ -1,5 +1,6 @@
 """Choose which text rows are used, the split of each, and the sample of a held-out split that is scored."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,17 +28,18 @@ class SplitSettings:
 
     fractions: dict[str, float]
     sample_sizes: dict[str, int | None]
-    max_rows: int | None
-    split_seed: int
-    order_seed: int
-    scored_split: str | None  # of `validate` or `test`
-    scores_all_rows: bool
-    scores_trained_rows: bool
-    stored_rule: FirstSplits | None  # of a stored run that was split in another way
+    max_rows: int | None = None
+    split_seed: int = 0
+    order_seed: int = 0
+    scored_split: str | None = None  # of `validate` or `test`
+    scores_all_rows: bool = False
+    scores_trained_rows: bool = False
+    stored_rule: FirstSplits | None = None  # of a stored run that was split in another way
+    first_rows: int | None = None  # of a stored run whose file has grown
 
 
 class Selection:
-    """The rows of each split, by their numbers among all the rows that were read.
+    """The rows of each split, by their numbers among all the rows that were read. A selection never changes.
 
     Args:
         inherited: The record of the starting model.
@@ -67,14 +69,15 @@ class Selection:
         is_weighted = len(sources) > 1 and any(source.weight for source in sources)
         self._weights = [source.weight or 1.0 for source in sources] if is_weighted else []
         self._stated = rows.stated if settings.stored_rule else self._stated_with_names()
+        passes = rows.passes & (np.arange(len(rows)) < (settings.first_rows or len(rows)))
         if settings.scored_split is not None and settings.scores_all_rows:
-            self.chosen: Array = np.flatnonzero(rows.passes)
+            self.chosen: Array = np.flatnonzero(passes)
             self._splits: Array = np.full(len(self.chosen), SPLITS.index(settings.scored_split))
         elif settings.stored_rule is not None:
-            self.chosen = self._choose(settings.stored_rule.order(rows.passes))
+            self.chosen = self._choose(settings.stored_rule.order(passes))
             self._splits = self._stored_splits(settings.stored_rule)
         else:
-            passing = np.flatnonzero(rows.passes)
+            passing = np.flatnonzero(passes)
             self.chosen = self._choose(passing[draw_order(prompts.keys[passing], settings.split_seed)])
             self._splits = self._draw_splits(inherited)
         self.in_order: Array = np.sort(self.chosen)
@@ -82,25 +85,42 @@ class Selection:
         self.used: dict[str, Array] = {}
         self.mix: Mix | None = None
         self._is_usable: Array = np.ones(len(self.chosen), bool)
-        self._was_trained: Array = np.zeros(len(self.chosen), bool)  # among the held-out rows
-        self.leave_out(inherited if settings.stored_rule else inherited | self.record())
+        self._was_trained = self._held_out_among(inherited if settings.stored_rule else inherited | self.record())
+        self._fill()
 
-    def keep(self, is_usable: Array) -> None:
-        """Fill the splits with those of the chosen rows that are flagged."""
-        self._is_usable = is_usable
-        is_kept = is_usable & ~self._was_trained
+    def keeping(self, is_usable: Array) -> "Selection":
+        """Return the selection with only those of the chosen rows that are flagged."""
+        narrower = copy.copy(self)
+        narrower._is_usable = is_usable
+        narrower._fill()
+        return narrower
+
+    def without(self, trained: PromptRecord) -> "Selection":
+        """Return the selection without the held-out rows whose prompt has been trained on."""
+        if self._settings.stored_rule is not None:
+            own = self.record().train
+            if len(own) and np.isin(own, trained.train).all():  # a stored run keeps its own held-out rows
+                trained = PromptRecord(np.setdiff1d(trained.train, own))
+        narrower = copy.copy(self)
+        narrower._was_trained = self._was_trained | self._held_out_among(trained)
+        narrower._fill()
+        return narrower
+
+    def _held_out_among(self, record: PromptRecord) -> Array:
+        """Flag the chosen rows that are held out although a record has their prompt as trained."""
+        if self._settings.scores_trained_rows:
+            return np.zeros(len(self.chosen), bool)
+        flags: Array = (self._splits != TRAIN) & self._prompts.are_among(record.train)[self.chosen]
+        return flags
+
+    def _fill(self) -> None:
+        is_kept = self._is_usable & ~self._was_trained
         self.members = {name: self.chosen[(self._splits == index) & is_kept] for index, name in enumerate(SPLITS)}
         self.used = {name: self._sample(name) if name != "train" else self.members[name] for name in SPLITS}
         if self._weights:
             mixed = self._mixed_sources()
             sources = np.searchsorted(mixed, self._rows.sources[self.members["train"]])
             self.mix = Mix(sources, [self._weights[source] for source in mixed], self._settings.order_seed)
-
-    def leave_out(self, record: PromptRecord) -> None:
-        """Take the rows whose prompt has been trained on out of the held-out splits."""
-        if not self._settings.scores_trained_rows:
-            self._was_trained |= (self._splits != TRAIN) & self._prompts.are_among(record.train)[self.chosen]
-        self.keep(self._is_usable)
 
     def record(self) -> PromptRecord:
         """Return what training on these splits adds to a model's record."""
@@ -111,11 +131,6 @@ class Selection:
     def has_lost(self, split: str) -> bool:
         """Whether a held-out split is empty only because its prompts have been trained on."""
         return not len(self.members[split]) and bool(self._was_trained[self._splits == SPLITS.index(split)].any())
-
-    def is_within(self, record: PromptRecord) -> bool:
-        """Whether there are rows to train on, and a record has them all."""
-        trained = self.record().train
-        return bool(len(trained) and np.isin(trained, record.train).all())
 
     def check_for_training(self) -> None:
         """Refuse a weighted source without training rows."""

@@ -6,21 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from litpolicy.data.text.tokens import Row
-from litpolicy.datamodules.text_rows import TextRows
-from litpolicy.lightning_modules.core.means import mean_by_name
 from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
-from litpolicy.lightning_modules.language.held_out_answers import Scored
-from litpolicy.lightning_modules.language.monitoring.scores import ScoredRow, Weighing
-from litpolicy.lm.engine import evaluating
+from litpolicy.lightning_modules.language.evaluation.evaluator import HeldOut, Measurement
+from litpolicy.lightning_modules.language.evaluation.scores import ScoredRow, Weighing
 from litpolicy.lm.tokenising import Example
-from litpolicy.runtime.machine.distributed import all_gather
-from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import in_batches
-from litpolicy.runtime.types import Metrics, Mode
+from litpolicy.runtime.metrics import mean_by_name
+from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.preferences.wording import length_warning
 
@@ -53,16 +48,7 @@ class PreferenceAlgorithm(LanguageAlgorithm):
     def after_comparing(self) -> None:
         """Do any work that follows an update or an evaluation, on all processes together."""
 
-    def answer_held_out(self, split: str) -> tuple[Scored, Metrics]:
-        """Answer some held-out prompts, if the model writes text, and return the task's scores."""
-        return {}, {}
-
     # Training
-
-    def before_reading(self, data: object) -> None:
-        """Have the rows read as pairs."""
-        if isinstance(data, TextRows):
-            data.read_as("pairs")
 
     def remarks_on(self, example: Example) -> list[str]:
         """Tell a preview which answers are the better ones."""
@@ -77,7 +63,7 @@ class PreferenceAlgorithm(LanguageAlgorithm):
         self.before_comparing(rows)
         pieces = pair_pieces(rows, self.lm)
         if len(pieces) > 1:
-            self.make_gradients()
+            self.trained_weights.make_gradients()
         for piece in pieces:
             values = self._compare(piece)
             loss = values["loss"].sum() / total
@@ -101,25 +87,22 @@ class PreferenceAlgorithm(LanguageAlgorithm):
 
     # Evaluation
 
-    def default_monitor(self) -> tuple[str, Mode]:
-        """Select on the held-out loss."""
-        return "val/loss", "min"
-
-    def validation_step(self, batch: list[Row], batch_idx: int) -> None:
-        """Do nothing yet: in larger batches, more pairs share their prompt."""
-
-    test_step = validation_step
+    def measure(self, held_out: HeldOut) -> Measurement:
+        """Score the held-out pairs, beside the rule that the longer answer wins."""
+        by_row = held_out.processes.merged(self._score_pairs(held_out)).values()
+        means = mean_by_name(pair for pairs in by_row for pair in pairs)
+        rows = [ScoredRow(mean_by_name(pairs), weight=len(pairs)) for pairs in by_row]
+        return Measurement(means, rows, Weighing(tuple(means), by_prompt=True))
 
     def on_validation_epoch_end(self) -> None:
-        """Score the validation split."""
-        if not self.trainer.sanity_checking:
-            self.publish("val", self.evaluate_start("val"))
+        """Score the validation split, and judge it where that is all that the Trainer runs."""
+        super().on_validation_epoch_end()
         if self.trainer.state.fn == "validate":
             self._warn_of_length()
 
     def on_test_epoch_end(self) -> None:
-        """Score the test split."""
-        self.publish("test", self.evaluate_start("test"))
+        """Score the test split, and judge it."""
+        super().on_test_epoch_end()
         self._warn_of_length()
 
     def on_train_end(self) -> None:
@@ -128,41 +111,23 @@ class PreferenceAlgorithm(LanguageAlgorithm):
         if not self.evaluated_rows("test"):
             self._warn_of_length()
 
-    def evaluate_start(self, split: str) -> Metrics:
-        """Score the pairs of a held-out split, beside the rule that the longer answer wins."""
-        shares = all_gather(self._score_pairs(split), self.trainer.world_size)
-        by_row = {row: pairs for share in shares for row, pairs in share.items()}
-        if not by_row:
-            return {}
-        metrics = mean_by_name(pair for row in sorted(by_row) for pair in by_row[row])
-        weighing = Weighing(tuple(metrics), by_prompt=True)
-        scored, task_metrics = self.answer_held_out(split)
-
-        def renamed(scores: Metrics) -> Metrics:
-            return {f"answer_{name}" if name in weighing.names else name: value for name, value in scores.items()}
-
-        rows = []
-        for row in sorted(by_row):
-            answer, scores = scored.get(row, (None, {}))
-            rows.append(ScoredRow(mean_by_name(by_row[row]) | renamed(scores), answer, len(by_row[row])))
-        return metrics | renamed(task_metrics) | self.take_scores(split, rows, weighing)
-
-    def _score_pairs(self, split: str) -> dict[int, list[Metrics]]:
+    def _score_pairs(self, held_out: HeldOut) -> dict[int, list[Metrics]]:
         """Score this process's share of a split. Rows with the same prompt stay together, to share its tokens."""
-        order = np.argsort(self.data.prompt_groups(split)[: self.evaluated_rows(split)], kind="stable")
-        rows = self.data.token_rows(split, np.array_split(order, self.trainer.world_size)[self.global_rank].tolist())
+        split = held_out.split
+        processes = held_out.processes
+        order = np.argsort(held_out.splits.prompt_groups(split)[: held_out.count], kind="stable")
+        rows = held_out.splits.token_rows(split, np.array_split(order, processes.count)[processes.rank].tolist())
         self._count_pairs(rows)
         by_row: defaultdict[int, list[Metrics]] = defaultdict(list)
-        with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
-            most = math.ceil(len(order) / self.trainer.world_size)  # so that all processes have as many batches
-            for part in in_batches(range(most), ROWS_AT_ONCE, f"Scoring {split}"):
-                batch = rows[part.start : part.stop]
-                self.before_comparing(batch)
-                for piece in pair_pieces(batch, self.lm):
-                    columns = {name: value.tolist() for name, value in self._compare(piece).items()}
-                    for index, (row, pair) in enumerate(zip(piece.rows, piece.pairs, strict=True)):
-                        own = {name: values[index] for name, values in columns.items()}
-                        by_row[row].append(own | length_metrics(own["accuracy"], pair.longer_wins))
+        most = math.ceil(len(order) / processes.count)  # so that all processes have as many batches
+        for part in in_batches(range(most), ROWS_AT_ONCE, f"Scoring {split}"):
+            batch = rows[part.start : part.stop]
+            self.before_comparing(batch)
+            for piece in pair_pieces(batch, self.lm):
+                columns = {name: value.tolist() for name, value in self._compare(piece).items()}
+                for index, (row, pair) in enumerate(zip(piece.rows, piece.pairs, strict=True)):
+                    own = {name: values[index] for name, values in columns.items()}
+                    by_row[row].append(own | length_metrics(own["accuracy"], pair.longer_wins))
         self.after_comparing()
         return dict(by_row)
 

@@ -10,10 +10,11 @@ import pandas as pd
 from torch import Tensor
 
 from litpolicy.data.text.pairs.encoder import Pairs
-from litpolicy.data.text.tokens import Row
-from litpolicy.datamodules.text_rows import TextRows
+from litpolicy.data.text.splits.request import RowRequest
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.tokens import Encoder, Row
 from litpolicy.errors import require
-from litpolicy.lightning_modules.language import display
+from litpolicy.lightning_modules.language.evaluation import display
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import classifiers
 from litpolicy.lm.hub.reward_format import RewardFormat, ScoreHead
@@ -27,7 +28,7 @@ from .algorithm import PreferenceAlgorithm
 ROWS_LOOKED_AT = 1000  # to tell whether the prompts are all of one form
 
 
-class Scorer(PreferenceAlgorithm):
+class ScoringAlgorithm(PreferenceAlgorithm):
     """Has a head that turns the state at a text's last token into a score.
 
     Attributes:
@@ -49,25 +50,24 @@ class Scorer(PreferenceAlgorithm):
 
     # Getting ready
 
-    def before_reading(self, data: object) -> None:
-        """Have the rows read as pairs, or for `predict` each as it is."""
-        if isinstance(data, TextRows):
-            data.read_as("answers" if self.trainer.state.fn == "predict" else "pairs")
+    def row_request(self, stage: str) -> RowRequest:
+        """Ask for pairs, or for `predict` each row's answers as they are."""
+        return RowRequest("answers" if stage == "predict" else "pairs")
 
     def check_model(self) -> None:
         """Refuse a model whose export nothing could load."""
         classifiers.empty_classifier(self.lm.source.config, self.lm.source)
 
-    def prepare_rows(self) -> None:
-        """Tokenise each answer with its prompt as one text."""
-        self.data.tokenise(Pairs(self.lm.tokeniser, self.lm.source.max_positions, self._format_of_rows()))
+    def encoder(self, rows: TextSplits) -> Encoder:
+        """Have each answer tokenised with its prompt as one text."""
+        return Pairs(self.lm.tokeniser, self.lm.source.max_positions, self._format_of(rows))
 
-    def _format_of_rows(self) -> RewardFormat:
+    def _format_of(self, rows: TextSplits) -> RewardFormat:
         """Return the trained format. Rows to train on decide it, and are themselves taken as they are."""
         as_given = RewardFormat("mixed", self.lm.settings.chat_template_kwargs or {})
         if self.trainer.state.fn in ("validate", "test"):
             return self.reward_format or as_given
-        examples = self.data.examples("train", range(min(self.data.size("train"), ROWS_LOOKED_AT)))
+        examples = rows.examples("train", range(min(rows.size("train"), ROWS_LOOKED_AT)))
         chats = {self.lm.tokeniser.is_chat(example) for example in examples if example}
         self.reward_format = (
             as_given if len(chats) != 1 else replace(as_given, prompts="chat" if any(chats) else "text")
@@ -93,13 +93,10 @@ class Scorer(PreferenceAlgorithm):
         super().on_save_checkpoint(checkpoint)
         checkpoint["litpolicy"]["reward_format"] = asdict(self._format)
 
-    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take up the format, and put rows that are only to be scored into it."""
-        super().on_load_checkpoint(checkpoint)
-        if self.reward_format is None:
-            self.reward_format = RewardFormat(**checkpoint["litpolicy"]["reward_format"])
-            if self._has_rows:
-                self.prepare_rows()
+    def adopt_settings(self, checkpoint: Checkpoint) -> None:
+        """Have rows that are only to be scored put into the trained format."""
+        self.reward_format = self.reward_format or RewardFormat(**checkpoint["litpolicy"]["reward_format"])
+        super().adopt_settings(checkpoint)
 
     @property
     def _format(self) -> RewardFormat:
@@ -110,7 +107,7 @@ class Scorer(PreferenceAlgorithm):
     def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
         """Score each row's answers: one as `score`, a pair as `chosen_score` and `rejected_score`, more as `scores`."""
         numbers = [row.number for row in batch]
-        examples = self.data.examples("predict", numbers)
+        examples = self.text_splits.examples("predict", numbers)
         limit = self.lm.source.max_positions or math.inf
         texts = {}
         for row, example in enumerate(examples):

@@ -66,7 +66,7 @@ class DecodingStep:
 
 
 def grid(owners: list[int], prompts: int, cells: int) -> tuple[list[int], list[int]]:
-    """Compute `DecodingStep`'s `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
+    """Compute a step's `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
     cell_of_row = []
     row_of_cell = [0] * (prompts * cells)
     used = Counter[int]()

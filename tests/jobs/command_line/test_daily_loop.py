@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from litpolicy.lightning_modules import SFT
+from litpolicy.rollouts import LocalSampler
 from litpolicy.tasks.sql import shop
 from support.callbacks import terminate_after
 from support.logs import SMALL_LOGS
@@ -220,8 +220,10 @@ def test_offline_runs_write_a_line_for_each_scored_row(refused):
 
 
 def test_validation_writes_only_brief_answers_where_nothing_is_scored_by_them(monkeypatch):
-    own, limits = SFT.sample, []
-    monkeypatch.setattr(SFT, "sample", lambda self, asked: limits.append(self.stops.max_new_tokens) or own(self, asked))
+    own, limits = LocalSampler.session, []
+    monkeypatch.setattr(
+        LocalSampler, "session", lambda self, how: limits.append(how.stops.max_new_tokens) or own(self, how)
+    )
     fit(*sft_line(save_model(), write_rows(chats())), "--model.max_new_tokens=40")
     assert limits == [40, 32, 32, 40]  # the test before training, two validations, and the test
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from litpolicy.datamodules import SymbolicData
 from litpolicy.lightning_modules import PPO
 from litpolicy.lm.sampling.requests import Answer
+from litpolicy.tasks.symbolic.task import FormulaSearch
 from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import UNSCORED, cli, fit, report, scalars, weights
 
@@ -99,12 +99,13 @@ def test_symbolic_regression_from_a_warm_start_with_ppo_and_grpo(capsys):
 
 @pytest.mark.plots
 def test_an_expression_that_only_the_test_sampled_is_exported(monkeypatch):
-    def review(data, split, answers):
-        text = 'x_1 + x_1**2"' if split == "test" and data.trainer.state.fn == "test" else 'x_1"'
-        return own(data, split, [Answer(text, text, True)])
+    def observe(search, split, answers):
+        tests.append(split == "test")
+        text = 'x_1 + x_1**2"' if split == "test" and sum(tests) == 2 else 'x_1"'  # the first comes before training
+        return own(search, split, [Answer(text, text, True)])
 
-    own = SymbolicData.review
-    monkeypatch.setattr(SymbolicData, "review", review)
+    own, tests = FormulaSearch.observe, []
+    monkeypatch.setattr(FormulaSearch, "observe", observe)
     line = ("--config=ppo.yaml", f"--model.model_name_or_path={save_model()}", "--data.rows=4")
     run = fit(*line, *FREE_ANSWERS, "--model.max_new_tokens=2", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
     best, shorter = json.loads((run / "export/expressions.json").read_text())["expressions"]

@@ -12,7 +12,7 @@ from support.models import CHATML, chat, chats, tokenizer, write_rows
 
 def tokenised(encoder, **settings):
     data = TextData("rows.jsonl", val_fraction=0, test_fraction=0, **settings)
-    data.tokenise(encoder)
+    data.prepare(encoder)
     rows = data.fetch("train", torch.arange(data.size("train")))
     return [(tokens.ids.tolist(), tokens.is_target.tolist()) for row in rows for tokens in row.sequences]
 

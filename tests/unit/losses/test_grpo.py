@@ -10,6 +10,7 @@ from litpolicy.lightning_modules import GRPO
 from litpolicy.lightning_modules.grpo import group_advantages, k3, token_weights
 from litpolicy.lightning_modules.language.losses import clipped_loss
 from litpolicy.lm.model import LanguageModel
+from litpolicy.rollouts import LocalSampler
 from support import rewards
 from support.callbacks import Steps
 from support.models import VOCABULARY, prompts, save_model, write_rows
@@ -138,15 +139,15 @@ def test_tied_groups_get_no_pass(monkeypatch):
 
 def test_a_sampler_that_disagrees_is_logged_warned_of_and_corrected_up_to_the_cap(monkeypatch):
     save_model()
-    (_, (exact,)), sample = one_update(), GRPO.sample
+    (_, (exact,)), results = one_update(), LocalSampler.results
 
-    def off_by_one(self, requests):
-        answers = sample(self, requests)
-        for answer in answers:
+    def off_by_one(self):
+        answers = results(self)
+        for answer in answers.values():
             answer.log_probs[:] = [p - 1 for p in answer.log_probs]
         return answers
 
-    monkeypatch.setattr(GRPO, "sample", off_by_one)
+    monkeypatch.setattr(LocalSampler, "results", off_by_one)
     for cap, factor in ((None, 1), (2.0, 2), (5.0, math.e)):
         module, (step,) = one_update(importance_cap=cap)
         assert module.record.results["train"]["sampler_gap"] == pytest.approx(1, abs=1e-4)

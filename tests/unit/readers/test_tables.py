@@ -151,4 +151,4 @@ def test_a_folders_notes_are_not_its_data():
 def test_a_txt_file_is_not_taken_for_a_table_of_text():
     Path("story.txt").write_text("text\nOnce upon a time, there was a fox.\n")
     with pytest.raises(UsageError, match="unknown file type"):
-        TextData("story.txt").setup("fit")
+        TextData("story.txt").check_for_training()

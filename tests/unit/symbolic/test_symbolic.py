@@ -211,4 +211,4 @@ def test_the_account_tells_of_the_points_and_not_of_the_generated_rows():
 def test_mistakes_in_a_table(rows, settings, expected):
     Path("t.csv").write_text(f"a,y\n{rows}")
     with pytest.raises(UsageError, match=expected):
-        SymbolicData("t.csv", **settings).setup("fit")
+        SymbolicData("t.csv", **settings).check_for_training()

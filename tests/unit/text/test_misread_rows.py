@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from litpolicy.data.text.splits.request import RowRequest
 from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
 from support.models import chat, write_rows
@@ -22,9 +23,9 @@ def read(rows, reading="rows", *, as_csv=False, **settings):
     if as_csv:
         pd.DataFrame(rows).to_csv("rows.csv", index=False)
     data = TextData("rows.csv" if as_csv else write_rows(rows), val_fraction=0, test_fraction=0, **settings)
-    data.read_as(reading)
-    data.setup("fit")
-    return data.examples("train", data.file_rows("train").argsort()), data
+    data.prepare(None, RowRequest(reading))
+    data.check_for_training()
+    return data.splits.examples("train", data.splits.file_rows("train").argsort()), data
 
 
 def exchanges(rows, reading="rows", **settings):
@@ -78,7 +79,7 @@ def test_pictures_are_refused_under_every_algorithm(reading):
 def test_pictures_as_bytes_or_within_turns_are_not_passed_over():
     pd.DataFrame([PLAIN | {"scan": {"bytes": b"\x89PNG\r\n", "path": None}}]).to_parquet("rows.parquet")
     with pytest.raises(UsageError, match="'scan' holds pictures"):
-        TextData("rows.parquet").setup("fit")
+        TextData("rows.parquet").check_for_training()
     assert "'images' holds pictures" in refusal([{"messages": [ASK[0] | {"images": ["2.png"]}, *RIGHT]}])
     part = {"type": "image", "image": "2.png", "text": ""}
     assert "must be text" in refusal([{"messages": [{"role": "user", "content": [part]}, *RIGHT]}])
@@ -364,7 +365,7 @@ def test_context_that_a_prompt_lacks_is_refused_until_it_is_joined(beside):
 def test_two_columns_of_one_name_are_refused_where_they_differ():
     Path("rows.csv").write_text("prompt,response,note,note,Response\na,b,c,d,b\ne,f,g,h,i\n")
     with pytest.raises(UsageError, match="line 3 has two different cells under the name 'response'"):
-        TextData("rows.csv").setup("fit")
+        TextData("rows.csv").check_for_training()
 
 
 # Weights

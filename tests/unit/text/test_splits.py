@@ -8,6 +8,7 @@ import pytest
 from lightning.pytorch import seed_everything
 
 from litpolicy.data.text.splits.record import PromptRecord
+from litpolicy.data.text.splits.request import RowRequest
 from litpolicy.datamodules import TextData
 from support.models import chat, write_rows
 
@@ -34,9 +35,8 @@ LAYOUTS = {
 def split(rows, reading="rows", record=None, columns=(), **settings):
     """Returns the rows of each split, and the data."""
     data = TextData(pd.DataFrame(rows), **settings)
-    data.read_as(reading)
-    data.split_for(record or PromptRecord(), frozenset(columns))
-    return {name: [rows[row] for row in data.file_rows(name)] for name in SPLITS}, data
+    data.prepare(None, RowRequest(reading, record or PromptRecord(), start_columns=frozenset(columns)))
+    return {name: [rows[row] for row in data.splits.file_rows(name)] for name in SPLITS}, data
 
 
 def numbers_by_split(numbers, layout, **settings):
@@ -79,7 +79,7 @@ def test_no_stage_scores_a_prompt_that_any_stage_has_trained_on(seed):
         trained |= found["train"]
         assert not (found["val"] | found["test"]) & trained
         assert not found["val"] & found["test"]
-        record |= data.prompt_record()
+        record |= data.splits.selection.record()
 
 
 @pytest.mark.parametrize("count", [3, 4, 10])
@@ -140,6 +140,6 @@ def test_names_count_in_a_list_as_in_a_folder(train, test, weighted):
         "folders": ["train", "test/*.jsonl"],
     }[weighted]
     data = TextData(path, val_fraction=0)
-    data.setup("fit")
-    assert sorted(data.file_rows("train")) == list(range(60))
-    assert sorted(data.file_rows("test")) == list(range(62, 72))  # the first two are in the training file too
+    data.check_for_training()
+    assert sorted(data.splits.file_rows("train")) == list(range(60))
+    assert sorted(data.splits.file_rows("test")) == list(range(62, 72))  # the first two are in the training file too

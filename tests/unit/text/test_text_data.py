@@ -68,7 +68,7 @@ def test_a_turn_with_weight_0_is_context_only():
 
 def test_a_file_to_predict_on_needs_no_mapped_answer():
     data = TextData(write_rows([{"prompt": "Q"}]), columns={"completion": "answer"})
-    assert data.examples("predict", [0])[0].prompt == "Q"
+    assert data.splits.examples("predict", [0])[0].prompt == "Q"
 
 
 def test_openai_tool_calls_are_not_quoted_twice_or_silently_lost():
@@ -199,11 +199,11 @@ def test_a_changed_file_or_tokenizer_is_never_served_from_the_cache():
 
 
 def test_rows_stay_on_disk():
-    TextData(write_rows(chats())).setup("fit")  # so that no import is measured
+    TextData(write_rows(chats())).check_for_training()  # so that no import is measured
     write_rows({"text": f"{index} " + "word " * 400} for index in range(8000))
     data = TextData("rows.jsonl")
     tracemalloc.start()
-    data.setup("fit")
+    data.check_for_training()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert data.size("train") == pytest.approx(7200, abs=80)

@@ -26,7 +26,7 @@ def database(file, value=1):
 
 
 def rows(data, split="train"):
-    return sorted(data.examples(split, list(range(data.size(split)))), key=lambda e: e.columns["question"])
+    return sorted(data.splits.examples(split, list(range(data.size(split)))), key=lambda e: e.columns["question"])
 
 
 def own_rewards(data, examples, answers):
@@ -119,7 +119,7 @@ def test_mistakes(name, row, expected):
     Path("cut.db").write_bytes(Path("x.db").read_bytes()[:200])
     write_rows([{"question": "Q", "sql": "SELECT 1", **row}])
     with pytest.raises(UsageError, match=expected):
-        SQLData("rows.jsonl", database=name).setup("fit")
+        SQLData("rows.jsonl", database=name).check_for_training()
 
 
 def test_every_geoquery_gold_query_scores_one_against_itself(real_data):
@@ -137,14 +137,14 @@ def test_questions_without_gold_rows_are_remarked_on_if_they_are_to_be_kept():
     kept = SQLData("rows.jsonl", database=database("x.db"), drop_empty=False, **ALL_TRAIN)
     dropped = SQLData("rows.jsonl", database="x.db", **ALL_TRAIN)
     assert (kept.size("train"), dropped.size("train")) == (2, 1)
-    assert "returns no rows" in kept.convert(empty).remarks[0]
+    assert "returns no rows" in kept.task.convert(empty).remarks[0]
     assert "data.drop_empty" in dropped.convert(empty).remedy
 
 
 def test_spider_dk_runs_in_spiders_layout_and_every_question_is_accounted_for(real_data):
     questions = real_data / "spider_dk/questions.jsonl"
     data = SQLData(str(questions), database=str(real_data / "spider_dk/database"), **ALL_TRAIN)
-    converted = [data.convert(json.loads(line)) for line in questions.read_text().splitlines()]
+    converted = [data.task.convert(json.loads(line)) for line in questions.read_text().splitlines()]
     fates = Counter((bool(row.problem), len(row.remarks)) for row in converted)
     assert fates == {(False, 0): 110, (True, 0): 17}
     examples = rows(data)

@@ -50,7 +50,7 @@ def questions(*golds, **settings):
 
 
 def shown_schema(data):
-    (example,) = data.examples("train", [0])
+    (example,) = data.splits.examples("train", [0])
     return example.prompt[-1]["content"].split("\n\n")[0].splitlines()[1:]
 
 
@@ -122,7 +122,7 @@ def test_every_name_can_be_copied_from_the_prompt():
 
 def test_a_table_that_cannot_be_read_is_named_in_the_account():
     database(f"{NUMBERS} CREATE VIEW broken AS SELECT * FROM gone")
-    converted = questions("SELECT x FROM t").convert({"question": "Q", "sql": "SELECT x FROM t"})
+    converted = questions("SELECT x FROM t").task.convert({"question": "Q", "sql": "SELECT x FROM t"})
     assert converted.remarks == ("their prompt leaves out broken, which SQLite cannot read",)
 
 
@@ -179,7 +179,7 @@ def test_a_locked_database_is_named_and_gives_no_score_to_remember(lock, monkeyp
     with closing(connect(lock)):
         age_files()
         with pytest.raises(UsageError, match=r"x\.db is locked"):
-            questions("SELECT x FROM t").setup("fit")
+            questions("SELECT x FROM t").check_for_training()
         with pytest.raises(UsageError, match=r"x\.db is locked"):
             grader.grade("SELECT x FROM t", "SELECT x FROM t", "x.db")
     assert grader.grade("SELECT x FROM t", "SELECT x FROM t", "x.db") == 1

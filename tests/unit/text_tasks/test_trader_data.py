@@ -23,12 +23,12 @@ def step(**changes):
 
 def load(rows, **settings):
     data = TraderData(write_rows(rows), **{"val_fraction": 0, "test_fraction": 0, **settings})
-    data.setup("fit")
+    data.check_for_training()
     return data
 
 
 def everything(data, split="train"):
-    return data.examples(split, list(range(data.size(split))))
+    return data.splits.examples(split, list(range(data.size(split))))
 
 
 def test_the_prompt_is_rounded_and_the_answer_keeps_its_numbers():
@@ -66,7 +66,7 @@ def test_low_grades_and_broken_steps_are_dropped_and_counted():
 
 def test_an_answer_is_never_cut():
     data = load([step(), step(state=[1234.567] * 24)], decimals=3, max_length=520)
-    data.tokenise(Demonstrations(Tokeniser(tokenizer(), [0]), None))
+    data.prepare(Demonstrations(Tokeniser(tokenizer(), [0]), None))
     assert [data.describe()[key] for key in ("kept", "cut", "dropped")] == [1, 0, 1]
 
 

@@ -4,7 +4,7 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-from litpolicy.lightning_modules.language.rollout import Group, has_signal
+from litpolicy.rollouts.samples import Group, has_signal
 from litpolicy.runtime.types import Json
 
 WINDOW = 10  # updates that a warning rests on

@@ -1,18 +1,24 @@
 """Tell whether a checkpoint belongs to a model. It holds only what was trained, not what training started from."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 from litpolicy.errors import require
+from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.model import LanguageModel
 from litpolicy.runtime.types import Checkpoint, Json
 
 
 def identify(lm: LanguageModel) -> Json:
-    """Return what a checkpoint stores about the starting weights."""
+    """Return what a checkpoint stores about the starting weights, and the date that their template is told."""
     return {
         "starting_weights": lm.fingerprint,
         "starting_name": lm.settings.name_or_path,
         "starting_place": lm.source.named.name,
         "hub_commits": lm.source.commits,
         "rounds_adapters_base": lm.source.adapter_needs_4_bits,
+        "date": lm.day.isoformat(),
+        **({"symbols": dict(lm.settings.symbols)} if lm.is_from_scratch else {}),
         **_rounded_weights(lm),
     }
 
@@ -20,6 +26,21 @@ def identify(lm: LanguageModel) -> Json:
 def _rounded_weights(lm: LanguageModel) -> Json:
     """Identify a base in 4 bits by its files, since the fingerprint of the loaded weights leaves most of them out."""
     return {"base_fingerprint": lm.source.base_fingerprint} if lm.is_in_4_bits else {}
+
+
+def match_loading(lm: LanguageModel, checkpoint: Checkpoint, trained: Collection[str]) -> bool:
+    """Set a model to load as it did in a checkpoint's run. Returns whether that differs from how it is loaded now.
+
+    That run may have counted a multimodal model's towers as trained, or put a 4-bit adapter on an unrounded base.
+    """
+    has_towers = bool(tower_weights(lm.network, checkpoint["state_dict"]) - set(trained))
+    if has_towers:
+        lm.settings.train_towers = True
+    rounds_here = lm.source.adapter_needs_4_bits and not lm.settings.quantization
+    is_unrounded = rounds_here and not checkpoint["litpolicy"]["rounds_adapters_base"]
+    if is_unrounded:
+        lm.source = replace(lm.source, adapter_needs_4_bits=False)
+    return has_towers or is_unrounded
 
 
 def require_same_start(lm: LanguageModel, checkpoint: Checkpoint) -> None:

@@ -1,17 +1,18 @@
 """A held-out split's scores, row by row: their standard errors, their sources, and their change over training."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from litpolicy.datamodules.text_rows import TextRows
-from litpolicy.lightning_modules.language.display import SHOWN_CHARACTERS, as_cell, prompt_text, shown_text
+from litpolicy.data.text.splits.text_splits import TextSplits
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Array, Json, Metrics
+
+from .display import SHOWN_CHARACTERS, as_cell, prompt_text, shown_text
 
 MOVED_ROWS = 4  # that gained the most, and that lost the most
 KEPT_ANSWERS = 2000  # from before training, to show beside those rows
@@ -21,11 +22,8 @@ KEPT_ANSWERS = 2000  # from before training, to show beside those rows
 class Weighing:
     """How rows count in a mean."""
 
-    names: tuple[str, ...]  # the metrics that are means over tokens or pairs, of which a row has `weight`
+    names: tuple[str, ...] = ()  # the metrics that are means over tokens or pairs, of which a row has `weight`
     by_prompt: bool = False  # whether rows with the same prompt are one draw, for the standard errors
-
-
-BY_TOKEN = Weighing(("loss", "token_accuracy"))
 
 
 @dataclass(frozen=True)
@@ -37,22 +35,22 @@ class ScoredRow:
     weight: int = 1  # its tokens or pairs
 
 
-class Scores:
+class RowScores:
     """The scores of the first rows of a split, in its order. A row may lack any metric."""
 
-    def __init__(self, split: str, rows: Sequence[ScoredRow], data: TextRows, weighing: Weighing) -> None:
+    def __init__(self, split: str, rows: Sequence[ScoredRow], splits: TextSplits, weighing: Weighing) -> None:
         self._split = split
         self._rows = rows
-        self._data = data
+        self._splits = splits
         names = dict.fromkeys(name for row in rows for name in row.metrics)
         self._columns = {name: np.array([row.metrics.get(name, math.nan) for row in rows], float) for name in names}
         self._weights = np.array([row.weight for row in rows], float)
         self._weighted = weighing.names
-        self._draws = data.prompt_groups(split)[: len(rows)] if weighing.by_prompt else np.arange(len(rows))
+        self._draws = splits.prompt_groups(split)[: len(rows)] if weighing.by_prompt else np.arange(len(rows))
 
     def by_source(self) -> Metrics:
         """Average each metric over the rows of each source, where there are several."""
-        names = self._data.source_names(self._split, range(len(self._rows)))
+        names = self._splits.source_names(self._split, range(len(self._rows)))
         if names is None:
             return {}
         metrics = {}
@@ -84,13 +82,13 @@ class Scores:
                 found[name] |= counts
         return found
 
-    def moved_rows(self, before: Json) -> dict[str, list[dict[str, str]]]:
-        """Show the rows that `gained` and that `lost` the most, by the task's main metric."""
+    def moved_rows(self, before: Json, main: str | None, minimised: Collection[str]) -> dict[str, list[dict[str, str]]]:
+        """Show the rows that `gained` and that `lost` the most, by the `main` metric, the reward or the loss."""
         differences = self._differences(before)
-        name = next((name for name in (self._data.headline_metric, "reward", "loss") if name in differences), None)
+        name = next((name for name in (main, "reward", "loss") if name in differences), None)
         if name is None:
             return {}
-        is_minimised = name == "loss" or name in self._data.lower_is_better
+        is_minimised = name == "loss" or name in minimised
         gain = np.nan_to_num(-differences[name] if is_minimised else differences[name])
         moved = {}
         for title, size in (("gained", gain), ("lost", -gain)):
@@ -101,10 +99,10 @@ class Scores:
     def table(self) -> pd.DataFrame:
         """Make one line for each row, with its number in the input, its prompt, the answer and its metrics."""
         numbers = range(len(self._rows))
-        asked = [example.asked if example else None for example in self._data.examples(self._split, numbers)]
+        asked = [example.asked if example else None for example in self._splits.examples(self._split, numbers)]
         answers = [row.answer for row in self._rows]
-        columns: Json = {"row": self._data.file_rows(self._split)[: len(numbers)]}
-        sources = self._data.source_names(self._split, numbers)
+        columns: Json = {"row": self._splits.file_rows(self._split)[: len(numbers)]}
+        sources = self._splits.source_names(self._split, numbers)
         if sources is not None:
             columns["source"] = sources
         columns["prompt"] = list(map(as_cell, asked))
@@ -140,7 +138,7 @@ class Scores:
         }
 
     def _moved_row(self, row: int, name: str, before: Json) -> dict[str, str]:
-        (example,) = self._data.examples(self._split, [row])
+        (example,) = self._splits.examples(self._split, [row])
         assert example is not None
         was = before["answers"][row] if row < len(before["answers"]) else None
         now = self._rows[row].answer

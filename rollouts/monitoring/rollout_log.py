@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from litpolicy.lightning_modules.language.rollout import Draw
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.rollouts.rewards.failures import broken_by
+from litpolicy.rollouts.samples import Draw
 from litpolicy.runtime.storage.formats import VERSIONS, finite, replacing
 from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.types import Json

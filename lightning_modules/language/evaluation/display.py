@@ -1,20 +1,15 @@
-"""A model's answers as people read them: in TensorBoard, in the report, and as the table that `predict` writes."""
+"""A model's answers as people read them: in TensorBoard and in the report."""
 
 import json
 from collections.abc import Sequence
 
-import pandas as pd
-
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages, Tokeniser
-from litpolicy.runtime.display.markup import block, code
-
-from .rollout import Sample
+from litpolicy.runtime.display.markup import block
 
 SHOWN_ANSWERS = 4
 SHOWN_CHARACTERS = 600
 EPISODE_CHARACTERS = 20_000
-BRIEF_TOKENS = 32  # of an answer that only TensorBoard shows
 BEFORE = "Before training"
 
 
@@ -63,35 +58,3 @@ def last_words(text: str | Messages | None) -> str:
 def as_cell(text: str | Messages | None) -> str:
     """Write a prompt for a table: a text as it is, and a conversation as JSON."""
     return json.dumps(text, ensure_ascii=False) if isinstance(text, list) else text or ""
-
-
-def prediction_table(rows: list[int], examples: list[Example | None], answers: list[Answer | None]) -> pd.DataFrame:
-    """Make a table with one line for each row, answered or not."""
-    lines = []
-    for row, example, answer in zip(rows, examples, answers, strict=True):
-        why_not = "no usable prompt" if example is None else "prompt too long for the model"
-        lines.append(
-            {
-                "row": row,
-                "prompt": as_cell(example.asked if example else None),
-                "answer": answer.text if answer else "",
-                "stopped": bool(answer and answer.stopped),
-                "note": "" if answer else why_not,
-            }
-        )
-    return pd.DataFrame(lines, columns=["row", "prompt", "answer", "stopped", "note"])  # a process may have no rows
-
-
-def best_and_worst(samples: Sequence[Sample], tokeniser: Tokeniser) -> dict[str, str]:
-    """Write a page of Markdown for the sample with the highest reward, and one for that with the lowest."""
-    rewarded = [sample for sample in samples if sample.reward.total is not None]
-    if not rewarded:
-        return {}
-    rewarded.sort(key=lambda sample: sample.reward.total or 0)
-    return {"best": _sample_page(rewarded[-1], tokeniser), "worst": _sample_page(rewarded[0], tokeniser)}
-
-
-def _sample_page(sample: Sample, tokeniser: Tokeniser) -> str:
-    facts = {"total": sample.reward.total, **sample.reward.parts, **sample.reward.extras}
-    line = ", ".join(code(f"{name}: {str(value)[:500]}") for name, value in facts.items())
-    return f"{line}\n\n{block(sample.answer.text)}\n\nPrompt\n\n{block(tokeniser.decode(sample.prompt))}"

@@ -3,12 +3,11 @@
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from litpolicy.lightning_modules.core.means import mean_by_name
+from litpolicy.rollouts.samples import Group, Sample, has_signal
+from litpolicy.runtime.metrics import mean_by_name
 from litpolicy.runtime.types import Metrics
-
-from .rollout import Group, Sample, has_signal
 
 
 def sample_metrics(sample: Sample) -> Metrics:
@@ -57,6 +56,11 @@ def held_out_metrics(group: Group, pass_reward: float) -> Metrics:
         for k in (2**power for power in range(len(totals).bit_length())):
             metrics[f"pass_at_{k}"] = pass_at(k, len(totals), passed)
     return metrics
+
+
+def passing_total(weights: Mapping[str, float], pass_reward: float | None) -> float:
+    """Return the total reward that counts as a pass. Unless it is given, that is the sum of the positive weights."""
+    return sum(max(weight, 0) for weight in weights.values()) if pass_reward is None else pass_reward
 
 
 def pass_at(k: int, sampled: int, passed: int) -> float:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from litpolicy.datamodules.text_rows import TextRows
+from litpolicy.data.text.splits.text_splits import TextSplits
+from litpolicy.data.text.tokens import printable
 from litpolicy.errors import brief, require
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Tokeniser
@@ -15,7 +16,7 @@ from litpolicy.tasks.rewards.math_answers import GOLD_COLUMNS, math_answer, row_
 from litpolicy.tasks.rewards.maths.comparison import is_understood
 from litpolicy.tasks.rewards.maths.notation import ParsedAnswer
 
-from .preview import printable, quoted
+from .preview import quoted
 
 ANSWER_COLUMNS = (*GOLD_COLUMNS, "ground_truth", "reference", "target")
 MAX_PARSED = 5000  # different gold formulas, each of which takes some milliseconds
@@ -23,14 +24,14 @@ _NO_GOLD = "have no gold answer that math_answer can read, so it gives them no r
 _AS_TEXT = "have a gold answer that math_answer cannot read as mathematics, so only the same text matches"
 
 
-def gold_warnings(rewards: Sequence[NamedReward], data: TextRows) -> list[str]:
+def gold_warnings(rewards: Sequence[NamedReward], splits: TextSplits) -> list[str]:
     """Count the rows whose gold answer `math_answer` cannot read, if it is a reward. Refuse data that has no others."""
     if not any(reward.function is math_answer for reward in rewards):
         return []
     rows: dict[str, list[tuple[int, object]]] = {_NO_GOLD: [], _AS_TEXT: []}
     formulas: set[ParsedAnswer] = set()
     total = 0
-    for row, cells in _gold_cells(data):
+    for row, cells in _gold_cells(splits):
         total += 1
         golds = row_golds(cells)
         formulas.update(gold for gold in golds if len(formulas) < MAX_PARSED and not gold.value.isdigit())
@@ -40,7 +41,7 @@ def gold_warnings(rewards: Sequence[NamedReward], data: TextRows) -> list[str]:
     for problem, found in rows.items():
         if found:
             row, cell = min(found, key=lambda entry: entry[0])
-            first = f"first at {data.encode_row(row)[0]}: {brief(repr(cell), 60)}"
+            first = f"first at {splits.place(row)}: {brief(repr(cell), 60)}"
             bound = "At least " if problem == _AS_TEXT and len(formulas) >= MAX_PARSED else ""
             warnings.append(f"{bound}{len(found):,} of {total:,} rows {problem} ({first}).")
     if total and len(rows[_NO_GOLD]) == total:
@@ -48,12 +49,12 @@ def gold_warnings(rewards: Sequence[NamedReward], data: TextRows) -> list[str]:
     return warnings
 
 
-def _gold_cells(data: TextRows) -> Iterator[tuple[int, list[object]]]:
+def _gold_cells(splits: TextSplits) -> Iterator[tuple[int, list[object]]]:
     """Yield the number in the input of each row that is used, and its cells that may hold a gold answer."""
     for split in ("train", "val", "test"):
-        file_rows = data.file_rows(split)
-        for numbers in in_batches(range(data.size(split)), 1000, "Reading gold answers"):
-            for index, example in zip(numbers, data.examples(split, numbers), strict=True):
+        file_rows = splits.file_rows(split)
+        for numbers in in_batches(range(splits.size(split)), 1000, "Reading gold answers"):
+            for index, example in zip(numbers, splits.examples(split, numbers), strict=True):
                 if example is not None:
                     yield int(file_rows[index]), [example.columns.get(name) for name in GOLD_COLUMNS]
 

@@ -1,12 +1,14 @@
-"""Warn of rewards that fail, that leave some answers out, or that cannot read a whole text."""
+"""Warn of tools and environments that fail, and of rewards that fail or leave some answers out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from litpolicy.lightning_modules.language.rollout import Group
+from litpolicy.lm.sampling.requests import Answer
 from litpolicy.rollouts.rewards.failures import applying_rewards
 from litpolicy.rollouts.rewards.models import LONG_ANSWER, LONG_PROMPT
 from litpolicy.rollouts.rewards.runner import RewardResult
+from litpolicy.rollouts.samples import Group
 from litpolicy.runtime.messages import Warnings
+from litpolicy.runtime.types import Metrics
 
 TOO_LONG = {
     LONG_PROMPT: f"Some texts are too long for a reward model, and lose the start of their prompt ({LONG_PROMPT}).",
@@ -15,6 +17,31 @@ TOO_LONG = {
         "model.max_new_tokens, or use a reward model that reads more."
     ),
 }
+
+
+def count_failures(groups: Sequence[Group], warnings: Warnings, *, are_skipped: bool) -> Metrics:
+    """Warn once of each way in which something fails. Returns the share of failed rewards, if those are skipped."""
+    samples = [sample for group in groups for sample in group]
+    warn_of_faults((sample.answer for sample in samples), warnings)
+    warn_of_rewards(groups, warnings)
+    if not are_skipped:
+        return {}
+    return {"reward_failures": sum(bool(sample.reward.failure) for sample in samples) / len(samples)}
+
+
+def warn_of_faults(answers: Iterable[Answer | None], warnings: Warnings) -> None:
+    """Warn once for each way in which each tool fails, and once of each limit that has cost the model something."""
+    for episode in filter(None, (answer.episode for answer in answers if answer)):
+        for fault in episode.faults:
+            if not any(warning.startswith(fault.partition(" at ")[0]) for warning in warnings):
+                warnings.add(f"{fault} The run goes on, and counts these in failed_calls or ended/error.")
+        if episode.metrics["cut_observations"]:
+            warnings.add("Some observations are cut to model.max_observation_length characters (cut_observations).")
+        if episode.ending == "context":
+            warnings.add(
+                "Some episodes fill data.max_length tokens (ended/context), and rank below those that finish. Raise "
+                "that, or set model.max_turns."
+            )
 
 
 def warn_of_rewards(groups: Sequence[Group], warnings: Warnings) -> None:

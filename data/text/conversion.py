@@ -1,0 +1,210 @@
+"""Turn the rows of a user's source into examples, in whichever of the usual layouts each row is."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.lm.tokenising import Example
+from litpolicy.runtime.messages import Remark
+from litpolicy.runtime.types import Json
+
+from .layouts.completeness import check_answers, check_context, check_prompt, check_weight
+from .layouts.marks import are_verdicts, is_good
+from .layouts.shapes import RowReader
+from .layouts.solutions import without_solution
+from .layouts.survey import ROWS_LOOKED_AT, Survey
+from .pairs.reader import PairReader
+from .pairs.rows import joining_rated_rows, prompt_stems
+from .pairs.winners import WinnerValue
+from .prompts import Prompt, prompt_of
+from .sources import RowSource
+from .stored import Converted, Reading
+
+_ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
+_REJECTED = Remark("their rejected answer is not trained")
+_MAY_BE_BAD = Remark(
+    "their label seems to name a class, so it does not keep them from being trained",
+    "If it marks their answer as bad, set data.columns.label to its column.",
+)
+
+
+class _Labels(NamedTuple):
+    """What the first rows of a source show of its labels."""
+
+    are_verdicts: bool
+    are_two_valued: bool
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """The keys that decide how one source's rows are read. `TextData` documents each.
+
+    Attributes:
+        tracks_columns: Whether the columns that are not read here are unread. A user's own task may read any.
+    """
+
+    columns: dict[str, str] = field(default_factory=dict)
+    winner_values: list[WinnerValue] | None = None
+    ignore: list[str] = field(default_factory=list)
+    system_prompt: str | None = None
+    tracks_columns: bool = True
+
+
+class RowConverter:
+    """Converts the rows of one source. Where a row can be read in two ways, it looks at the others.
+
+    Attributes:
+        rows: The rows to convert. Read as pairs, the rated answers to one prompt are joined into one row.
+    """
+
+    def __init__(self, rows: RowSource, reading: Reading, options: TextOptions) -> None:
+        self._reading = reading
+        self._options = options
+        self._survey = Survey(rows.rows)
+        self.rows = joining_rated_rows(rows, self._pair_reader) if reading == "pairs" else rows
+
+    def used_readers(self) -> Iterator[RowReader]:
+        """Convert the rows once more, and yield each row's reader, which knows the roles that it used."""
+        for _, row, _ in self.rows.rows():
+            reader = self._reader(row)
+            self._convert(reader)
+            yield reader
+
+    def convert(self, row: Json) -> Converted:
+        """Recognise a row's shape. Rows with the same prompt stay in one split."""
+        return self._convert(self._reader(row))
+
+    def _reader(self, row: Json) -> RowReader:
+        """Choose the reader. That of pairs also finds the better answer for SFT, and the prompt within two texts."""
+        if self._reading in ("pairs", "answers"):
+            return self._pair_reader(row)
+        may_be_judged = self._options.winner_values or {"winner", "chosen", "chosen_rating"} & set(
+            self._options.columns
+        )
+        if self._reading == "rows" and may_be_judged:
+            reader = self._pair_reader(row)
+            if reader.is_judged():
+                return reader
+        single = self._row_reader(row)
+        is_prompt_hidden = self._reading in ("prompts", "requests") and single.has_only_two_texts()
+        return self._pair_reader(row) if is_prompt_hidden else single
+
+    def _convert(self, reader: RowReader) -> Converted:
+        """Read a row, and check that nothing which it needs is left out."""
+        converted = self._convert_pairs(reader) if isinstance(reader, PairReader) else self._convert_single(reader)
+        converted = self._with_prompt(converted, reader)
+        example = converted.example
+        problem = reader.problem
+        if example is not None and (self._reading != "starts" or any(_said(example))):
+            problem = check_prompt(reader, example) or problem
+            if self._reading in ("rows", "pairs"):
+                check_answers(reader, example)
+                check_context(reader, example)
+        if self._reading != "answers":
+            problem = check_weight(reader, by_name=self._reading not in _ONLY_PROMPTS) or problem
+        if problem is not None:
+            return replace(converted, problem=problem.reason, remedy=problem.remedy, remarks=(), read=None)
+        return replace(converted, remarks=(*converted.remarks, *reader.remarks))
+
+    def _convert_single(self, reader: RowReader) -> Converted:
+        example = (
+            reader.start(self._options.system_prompt)
+            if self._reading == "starts"
+            else reader.example(self._options.system_prompt)
+        )
+        if self._reading in _ONLY_PROMPTS:
+            is_prompt_only = example.completion is None and not reader.peek("messages")
+            example, cuts = without_solution(
+                example, has_tools=self._reading != "prompts", is_prompt_only=is_prompt_only
+            )
+            reader.remarks += cuts
+        if self._reading == "starts":
+            return Converted(example, read=reader.read)
+        if not "".join(_said(example)).strip():
+            return Converted(None, "", "they have no prompt or text")
+        remarks = [_REJECTED] if reader.cell("rejected") else []
+        has_label = self._reading == "rows" and reader.peek("label") not in (None, "")
+        if has_label and example.prompt is not None and example.completion:
+            if "label" in self._options.columns or self._labels.are_verdicts:
+                example = replace(example, is_bad=not _verdict(reader.cell("label")))
+            elif is_good(reader.peek("label")) is False and self._labels.are_two_valued:
+                remarks.append(_MAY_BE_BAD)
+        return Converted(example, remarks=tuple(remarks), read=self._columns_read_by(reader))
+
+    def _with_prompt(self, converted: Converted, reader: RowReader) -> Converted:
+        """Say what a row asks, in the same way under every algorithm."""
+        example = converted.example
+        if example is not None and example.prompt is None and reader.peek("rejected"):
+            with suppress(UsageError):  # its prompt is what the two texts share
+                as_pair = self._convert_pairs(self._pair_reader(reader.row))
+                return replace(converted, group=as_pair.group, prompt=as_pair.prompt or prompt_of(as_pair.example))
+        system = reader.peek("system") if self._options.system_prompt is None else self._options.system_prompt
+        return replace(
+            converted, prompt=converted.prompt or prompt_of(example, system if isinstance(system, str) else "")
+        )
+
+    def _convert_pairs(self, reader: PairReader) -> Converted:
+        example = reader.comparison(self._options.system_prompt)
+        converted = Converted(example)
+        problem = reader.problem
+        if reader.opening is not None and not reader.opening.is_marked:
+            group = self._prompt_stems.get(reader.opening.text) or json.dumps(reader.row, default=str)
+            converted = replace(converted, group=group, prompt=Prompt([group]))
+        elif example is not None and not "".join(_said(example)).strip():
+            problem = problem or Remark("they have no prompt")
+        if problem is not None:
+            return replace(converted, problem=problem.reason, remedy=problem.remedy)
+        remarks = (_REJECTED,) if self._reading == "rows" else ()
+        return replace(converted, remarks=remarks, read=self._columns_read_by(reader))
+
+    def _row_reader(self, row: Json) -> RowReader:
+        return RowReader(row, self._options.columns, self._options.ignore, self._survey)
+
+    def _pair_reader(self, row: Json) -> PairReader:
+        return PairReader(row, self._options.columns, self._options.ignore, self._survey, self._options.winner_values)
+
+    def _columns_read_by(self, reader: RowReader) -> set[str] | None:
+        return reader.read if self._options.tracks_columns else None
+
+    @cached_property
+    def _prompt_stems(self) -> dict[str, str]:
+        return prompt_stems(self.rows, self._pair_reader)
+
+    @cached_property
+    def _labels(self) -> _Labels:
+        first = self._first_labels()
+        return _Labels(are_verdicts(first), all(is_good(label) is not None for label, _ in first))
+
+    def _first_labels(self) -> list[tuple[object, str]]:
+        """List the labels of the first rows, each with the text of its row's answer."""
+        labelled = []
+        with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
+            for _, row, _ in islice(self.rows.rows(), ROWS_LOOKED_AT):
+                reader = self._row_reader(row)
+                answer = reader.example(None).completion
+                if answer and reader.peek("label") not in (None, ""):
+                    text = answer if isinstance(answer, str) else answer[-1]["content"]
+                    labelled.append((reader.peek("label"), text))
+        return labelled
+
+
+def _said(example: Example) -> list[str]:
+    """List the texts of a row's prompt, without any system message."""
+    asked = example.asked
+    turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
+    return [turn["content"] for turn in turns if turn["role"] != "system"]
+
+
+def _verdict(label: object) -> bool:
+    verdict = is_good(label)
+    require(
+        verdict is not None,
+        f"its label is {brief(label, 40)}, not true or false. If that column does not say whether the answer is good, "
+        "list it in data.ignore.",
+    )
+    return bool(verdict)

@@ -1,0 +1,1 @@
+"""Score a held-out split, and show its answers."""

@@ -1,0 +1,1 @@
+"""What is trained of a language model, and which weights it started from."""
