@@ -88,11 +88,11 @@ def test_the_observation_for_bars_is_that_of_the_bar_that_comes_next():
 
 
 def test_the_classes_defaults_are_the_shipped_recipe():
-    with_signal(bars(1500), 0.5).to_csv("bars.csv", index=False)
-    shipped = report(fit("--config=iql.yaml", "--data.path=bars.csv", "--trainer.max_steps=20"))["results"]
+    with_signal(bars(800), 0.5).to_csv("bars.csv", index=False)
+    shipped = report(fit("--config=iql.yaml", "--data.path=bars.csv", "--trainer.max_steps=10"))["results"]
     seed_everything(42)
     model, data = IQL(), MarketData("bars.csv")
-    trainer = Trainer(max_steps=20, check_val_every_n_epoch=5, callbacks=[EarlyStopping()], **QUIET)
+    trainer = Trainer(max_steps=10, check_val_every_n_epoch=5, callbacks=[EarlyStopping()], **QUIET)
     trainer.fit(model, datamodule=data)
     (scores,) = trainer.test(model, datamodule=data, verbose=False)
     assert scores["test/trades"] == 0

@@ -14,6 +14,8 @@ from support.callbacks import terminate_after
 from support.markets import table
 from support.running import SMALL_EDGE, cli, fit, report, weights
 
+BRIEFLY = "--trainer.max_steps=50"  # enough for a linear rule
+
 
 def market(rule, rows=4000, seed=0, name="market.csv", scale=1):
     """Write a table whose probability of Up is a rule of `signal` and `other`, and return the flags that read it."""
@@ -42,7 +44,7 @@ def test_it_finds_a_product_that_the_logistic_baseline_cannot_and_names_its_inpu
 
 
 def test_the_trades_add_up_to_the_result_and_point_at_the_tables_rows():
-    run = fit(*SMALL_EDGE, *market(linear), "--data.folds=2")
+    run = fit(*SMALL_EDGE, *market(linear), "--trainer.max_steps=80", "--data.folds=2")
     trades, rows, test = pd.read_csv(run / "trades.csv"), pd.read_csv("market.csv"), report(run)["results"]["test"]
     assert len(trades) == test["trades"] > 400
     assert np.log1p(trades["profit"]).sum() == pytest.approx(test["log_return"], rel=1e-4)
@@ -53,7 +55,8 @@ def test_the_trades_add_up_to_the_result_and_point_at_the_tables_rows():
 
 
 def test_without_evidence_the_export_stays_out_and_a_winning_baseline_is_named_first(capsys):
-    run = fit(*SMALL_EDGE, *market(linear), "--model.lr=0")
+    untrained = (*SMALL_EDGE, *market(linear, rows=1500), "--model.lr=0", "--trainer.max_steps=2")
+    run = fit(*untrained)
     results = report(run)["results"]
     assert (results["test"]["trades"], results["verdict"], results["takes_default_action"]) == (0, "no edge", True)
     assert "On the test split, the logistic baseline did better" in capsys.readouterr().out
@@ -65,12 +68,12 @@ def test_without_evidence_the_export_stays_out_and_a_winning_baseline_is_named_f
     assert not onnxruntime.InferenceSession(run / "export/policy.onnx").run(None, {"observation": states})[0].any()
     cli("predict", f"--config={run}/config.yaml")
     assert set(pd.read_json(run / "predictions.jsonl", lines=True)["side"]) == {"stay_out"}
-    ungated = fit(*SMALL_EDGE, *market(linear), "--model.lr=0", "--data.evidence_level=null", name="ungated")
+    ungated = fit(*untrained, "--data.evidence_level=null", name="ungated")
     assert report(ungated)["results"]["test"]["trades"] > 0
 
 
 def test_a_drifting_price_is_traded_but_is_no_edge(capsys):
-    results = report(fit(*SMALL_EDGE, *market(lambda a, b: 0.65 + 0 * a)))["results"]
+    results = report(fit(*SMALL_EDGE, *market(lambda a, b: 0.65 + 0 * a), BRIEFLY))["results"]
     assert results["test"]["log_return_low"] > 0
     assert (results["verdict"], results["doubt"]) == ("no edge", "one side")
     assert "when the price drifts" in capsys.readouterr().out
@@ -89,17 +92,18 @@ def test_the_state_shows_what_each_side_costs():
 
 @pytest.mark.parametrize("gamma", [0, 0.9])
 def test_a_stopped_run_ends_as_the_plain_one_does(gamma):
-    line = (*SMALL_EDGE, f"--model.gamma={gamma}", "--trainer.max_steps=12", "--trainer.check_val_every_n_epoch=1")
+    line = (*SMALL_EDGE, f"--model.gamma={gamma}", "--trainer.max_steps=6", "--trainer.check_val_every_n_epoch=1")
+    line += ("--data.generated_rows=2000",)  # three updates an epoch
     whole = fit(*line, name="whole")
     with pytest.raises(SystemExit):
-        fit(*line, *terminate_after(7))
+        fit(*line, *terminate_after(4))
     resumed = fit(*line, "--ckpt_path=last")
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
     assert report(resumed)["results"]["test"] == report(whole)["results"]["test"]
 
 
 def test_init_from_goes_on_with_the_earlier_weights_scaler_and_columns(refused):
-    first = fit(*SMALL_EDGE, *market(linear), name="first")
+    first = fit(*SMALL_EDGE, *market(linear), BRIEFLY, name="first")
     later = market(linear, seed=1, name="later.csv", scale=1.5)[:1]  # its columns come from the earlier run
     line = (*SMALL_EDGE, *later, "--model.lr=1e-4", "--trainer.max_steps=2")
     assert report(fit(*line, name="fresh"))["results"]["verdict"] == "no edge"
@@ -109,7 +113,8 @@ def test_init_from_goes_on_with_the_earlier_weights_scaler_and_columns(refused):
 
     assert "hidden_dim=32" in refused("fit", *line, f"--model.init_from={first}", "--model.hidden_dim=8")
     assert "model.sparsity" in refused("fit", *line, f"--model.init_from={first}", "--model.sparsity=2")
-    assert "was not trained on TransitionData" in refused("fit", "--config=iql_logs.yaml", f"--model.init_from={first}")
+    logs = ("--config=iql_logs.yaml", "--data.generated_steps=300")
+    assert "was not trained on TransitionData" in refused("fit", *logs, f"--model.init_from={first}")
     shutil.rmtree(first)
     resume = ("fit", f"--config={run}/config.yaml", "--ckpt_path=last", "--trainer.max_steps=4")
     assert "set model.init_from to null" in refused(*resume)
