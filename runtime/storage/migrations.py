@@ -80,6 +80,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
     if "iql" in checkpoint:
         checkpoint["iql"]["rewards"].setdefault("range", 0.0)
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
+        checkpoint["iql"]["rewards"].setdefault("range", 0.0)
     for state in checkpoint.values():
         _data_state(state)
 

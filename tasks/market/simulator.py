@@ -111,6 +111,7 @@ class Rules:
 def drawdowns_after(growth: Amount, drawdown: Amount, max_drawdown: Amount) -> tuple[Amount, Amount]:
     """Return the drawdown and the maximum drawdown once the equity has grown by a share of itself."""
     # The two are equal but for rounding. In single precision, 1 + growth would lose most digits of a small stake.
+    # The fingerprints of stored runs rest on the rounding of the first.
     depth = 1 - (1 - drawdown) * (1 + growth) if isinstance(growth, float) else drawdown - (1 - drawdown) * growth
     return _positive(depth), max_drawdown + _positive(depth - max_drawdown)
 
