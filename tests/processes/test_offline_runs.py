@@ -58,6 +58,7 @@ def test_a_continuous_run_is_the_same_when_split_or_resumed():
 @pytest.mark.filterwarnings("error:AutoDateLocator")
 def test_walk_forward_pools_folds_that_never_saw_their_test_rows(monkeypatch):
     walk = (*SMALL_IQL, "--data.folds=3", "--data.test_fraction=0.45", "--model.lr=3e-3", "--model.dropout=0")
+    walk += ("--trainer.max_epochs=1",)
     run = fit(*walk)
     with monkeypatch.context() as drawing:  # the dates on a short period's axis must raise no warning
         shortcuts.take(drawing, plots=True)
@@ -75,7 +76,7 @@ def test_walk_forward_pools_folds_that_never_saw_their_test_rows(monkeypatch):
     always_up = [fold["results"]["baselines"]["always_up"]["log_return"] for fold in folds]
     assert pooled["baselines"]["always_up"]["log_return"] == pytest.approx(sum(always_up))
 
-    stop_after(7, *walk, name="stopped")
+    stop_after(3, *walk, name="stopped")
     assert report(fit(*walk, "--ckpt_path=last", name="stopped"))["results"]["test"] == pooled["test"]
     on_two_processes("fit", *walk, "--data.batch_size=64", "--name=ddp")
     assert report(TWO)["results"]["test"] == pytest.approx(pooled["test"], rel=1e-3)

@@ -12,8 +12,10 @@ from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL, load_policy
 from support.running import QUIET, SMALL_IQL, cli, fit, report, weights
 
-LEARNS = ("--data.generated_rows=12000", "--model.hidden_dim=64", "--trainer.max_epochs=15", "--model.lr=3e-3")
-LEARNS += ("--trainer.check_val_every_n_epoch=5",)
+LEARNS = (
+    *("--data.generated_rows=12000", "--data.batch_size=512", "--model.hidden_dim=64", "--model.lr=1e-2"),
+    *("--model.tau=0.03", "--trainer.max_epochs=12", "--trainer.check_val_every_n_epoch=4"),
+)
 
 
 def small_data():

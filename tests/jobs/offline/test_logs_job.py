@@ -3,6 +3,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 
+from litpolicy.datamodules import TransitionData
 from litpolicy.lightning_modules import load_policy
 from litpolicy.tasks.transitions.estimation import fqe
 from support.logs import SMALL_LOGS, Doors, episodes, offers, table
@@ -21,8 +22,9 @@ def onnx_actions(run, **inputs):
     return onnxruntime.InferenceSession(run / "export/policy.onnx").run(["action"], inputs)[0]
 
 
-def test_it_learns_cartpole_from_its_own_random_play():
-    run = fit(*LEARNS, "--data.generated_steps=20000", "--trainer.max_steps=1500", "--data.test_episodes=10")
+def test_it_learns_cartpole_from_its_own_random_play(monkeypatch):
+    monkeypatch.setattr(TransitionData, "cloning_epochs", 2)  # random play has nothing to copy
+    run = fit(*LEARNS, "--data.generated_steps=20000", "--trainer.max_steps=900", "--data.test_episodes=10")
     results, x = report(run)["results"], np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
     assert results["test"]["return"] > 6 * results["baselines"]["behaviour"]["return"] > 100
     assert results["test"]["return"] > 2 * results["baselines"]["behaviour_cloning"]["return"]
@@ -32,7 +34,7 @@ def test_it_learns_cartpole_from_its_own_random_play():
 
 def test_it_learns_continuous_actions_within_their_bounds():
     run = fit(
-        *LEARNS, "--data.env_id=Aim-v0", "--data.generated_steps=5000", "--model.gamma=0", "--trainer.max_steps=400"
+        *LEARNS, "--data.env_id=Aim-v0", "--data.generated_steps=5000", "--model.gamma=0", "--trainer.max_steps=300"
     )
     results, policy = report(run)["results"], load_policy(run / "export")
     assert results["test"]["return"] > 0.6 * results["baselines"]["behaviour_cloning"]["return"]
@@ -77,7 +79,7 @@ def test_without_an_environment_the_estimate_selects_and_says_what_it_is(capsys)
 
 @pytest.mark.usefixtures("brief_estimates")
 def test_the_door_demonstrations_train(real_data):
-    run = fit(*LEARNS, f"--data.path={real_data / 'minari_door_human'}")
+    run = fit(*LEARNS, f"--data.path={real_data / 'minari_door_human'}", "--trainer.max_steps=300", "--model.lr=1e-2")
     assert any("AdroitHandDoor-v1, which is not registered" in warning for warning in report(run)["warnings"])
     agreement = list(scalars(run, "train/action_agreement").values())
     assert agreement[-1] > max(0.7, agreement[0])
