@@ -23,7 +23,8 @@ class EarlyStopping(Callback):
     """Select the best weights on validation, and stop once they no longer improve.
 
     Args:
-        monitor: The validation metric that says what is best, such as val/loss. Unset: the algorithm's own.
+        monitor: The validation metric that says what is best, such as val/loss. Unset: the algorithm's own. A
+            validation that lacks it is passed over.
         patience: How many validations without a gain end the run. Unset: it never stops early.
         mode: Whether lower or higher is better. Unset: lower for losses, perplexity, KL and the metrics of which
             the task says so.
@@ -62,7 +63,7 @@ class EarlyStopping(Callback):
         return {"waited": self._waited, "judged_at": self._judged_at}
 
     def load_state_dict(self, state_dict: Json) -> None:
-        """Take up the count of the patience."""
+        """Restore the count of the patience."""
         self._waited = state_dict["waited"]
         self._judged_at = state_dict["judged_at"]
 

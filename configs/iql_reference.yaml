@@ -1,5 +1,5 @@
-# The reference job: IQL on five-minute up/down markets, with the settings of the script that it replaces. As it is,
-# it trains on a generated market with a very large edge. For an edge of a real size, use iql.yaml.
+# Plain IQL on five-minute up/down markets: wide networks, a discount and penalties on drawdown. As it is, it trains
+# on a generated market with a very large edge. For an edge of a real size, use iql.yaml.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.IQL

@@ -31,8 +31,9 @@ class MarketData(OfflineData[MarketSplits]):
         columns: The column for a role, where its name is not found by itself; null for none. The roles are time,
             date, outcome, up_ask, down_ask, market, end, split, open, high, low, close and volume.
         features: The feature columns. Unset: every other column of numbers.
-        known_at_decision: Features that may be seen before their market resolves.
-        trusted_columns: Columns to accept although they seem to know the future.
+        known_at_decision: Features that may be seen before their market resolves. Asks are always seen.
+        trusted_columns: Columns to accept although they seem to know the future. Listing the outcome allows outcomes
+            that repeat.
         level_columns: Features to turn into returns or changes. Unset: those that wander on the training rows.
         time_format: A strptime format for the times. Unset: ISO, epoch, or the one format that fits.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
@@ -46,7 +47,7 @@ class MarketData(OfflineData[MarketSplits]):
         stakes: The shares of equity that one decision can spend on Up or on Down, fee included.
         max_exposure: The largest share of equity that open stakes may add up to.
         fee_rate: The taker fee for a share at ask p is fee_rate * (p * (1 - p)) ** fee_exponent.
-        fee_exponent: See fee_rate.
+        fee_exponent: The exponent in the fee; see fee_rate.
         risk_lambda: The reward's penalty on growth of the maximum drawdown. It would outweigh a small edge, so small
             stakes limit the risk instead.
         soft_dd_penalty: The reward's penalty on losses beyond soft_dd_limit.

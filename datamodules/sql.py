@@ -28,19 +28,20 @@ class SQLData(TextRows):
         database: A SQLite file, a folder of them chosen by each row's db_id, or `shop` for the generated one.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         system_prompt: Replaces the instruction.
-        schema_style: The prompt shows one line for each table, or the full CREATE statements.
+        schema_style: The schema has one line for each table, or the full CREATE statements.
         query_seconds: The time limit of one query.
-        drop_empty: Leave out the questions whose gold query returns no rows, which a wrong query can match.
+        drop_empty: Leave out the questions whose gold query returns no rows, which a wrong query can match. If one is
+            kept, an empty result must have the gold query's columns, and read all that it reads.
         max_length: The most tokens in a row. A longer one is dropped and counted. Unset: the model's limit, up to
             4,096.
         max_rows: Use at most this many rows, drawn at random.
-        val_fraction: The share of questions that selects the best weights, unless the data has that split.
-        test_fraction: The share of questions that is scored once, unless the data has that split.
+        val_fraction: The share of the data that selects the best weights, unless it has that split.
+        test_fraction: The share of the data that is scored once, unless it has that split.
         max_val_rows: Validate on a fixed sample of at most this many rows. Unset: on the whole split.
-        max_test_rows: The same for the test.
-        score_all: Whether test and validate score every row of path, unsplit. Unset: they do if the file is named
-            after their split.
-        batch_size: Questions in one process's batch.
+        max_test_rows: Test on a fixed sample of at most this many rows. Unset: on the whole split.
+        score_all: Whether test and validate score every row of path, unsplit, even those that were trained on. Unset:
+            if the file is named after their split, they score every row that was not.
+        batch_size: Rows in one process's batch.
         seed: Seeds the splits and the order. Unset: the order follows the run's seed, and the splits are always the
             same, so that no run is tested on what its warm start was trained on.
     """

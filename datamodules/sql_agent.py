@@ -14,7 +14,6 @@ class SQLAgentData(SQLData):
     Args:
         path: Rows of question and sql, or Spider's or BIRD's; any source that TextData takes. Unset: generated
             questions about a generated shop.
-        schema_style: The `tables` tool shows one line for each table, or the full CREATE statements.
         max_answer_rows: A question whose gold query returns more rows is dropped and counted.
         use_tools: Without them the model must answer from memory, which is the baseline for the agent.
     """

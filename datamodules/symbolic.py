@@ -40,14 +40,14 @@ class SymbolicData(TextRows):
             front on the validation points, and have `predict` evaluate its best formula.
         control: In a search, draw as many samples again from the untrained model, as a baseline.
         repeat_cost: In a search, an answer that earlier updates sampled n times earns this × log(1 + n) less, which
-            keeps the policy trying new ones.
+            keeps the policy trying new ones. It never takes a reward below -0.5.
         system_prompt: Goes before the prompt.
         length_cost: What each operator, variable and number takes off the reward.
         rows: The rows of an epoch: random expressions for SFT, or copies of the prompt.
-        val_fraction: The share of the table that selects the best weights, unless it has that split.
-        test_fraction: The share of the table that is scored once, unless it has that split.
+        val_fraction: The share of the data that selects the best weights, unless it has that split.
+        test_fraction: The share of the data that is scored once, unless it has that split.
         max_val_rows: Validate on at most this many of the 16 held-out rows of text. It does not limit the points.
-        max_test_rows: The same for the test.
+        max_test_rows: Test on at most this many of the 16 held-out rows of text.
         batch_size: Rows in one process's batch.
         seed: Seeds the points, the splits and the order. Unset: the order follows the run's seed, and the rest is
             always the same.

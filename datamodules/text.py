@@ -44,10 +44,10 @@ class TextData(TextRows):
         max_length: The most tokens in a row. Unset: the model's limit, up to 4,096.
         over_length: Whether a longer row loses its end or is dropped. Both are counted. A pair is never cut.
         max_rows: Use at most this many rows, drawn at random.
-        val_fraction: The share of rows that selects the best weights, unless the data has that split.
-        test_fraction: The share of rows that is scored once, unless the data has that split.
+        val_fraction: The share of the data that selects the best weights, unless it has that split.
+        test_fraction: The share of the data that is scored once, unless it has that split.
         max_val_rows: Validate on a fixed sample of at most this many rows. Unset: on the whole split.
-        max_test_rows: The same for the test.
+        max_test_rows: Test on a fixed sample of at most this many rows. Unset: on the whole split.
         score_all: Whether test and validate score every row of path, unsplit, even those that were trained on. Unset:
             if the file is named after their split, they score every row that was not.
         batch_size: Rows in one process's batch.

@@ -32,9 +32,9 @@ class TraderData(TextRows):
         val_fraction: The share of steps, in whole episodes, that selects the best weights.
         test_fraction: The share of steps, in whole episodes, that is scored once.
         max_val_rows: Validate on a fixed sample of at most this many rows. Unset: on the whole split.
-        max_test_rows: The same for the test.
-        score_all: Whether test and validate score every row of path, unsplit. Unset: they do if the file is named
-            after their split.
+        max_test_rows: Test on a fixed sample of at most this many rows. Unset: on the whole split.
+        score_all: Whether test and validate score every row of path, unsplit, even those that were trained on. Unset:
+            if the file is named after their split, they score every row that was not.
         batch_size: Rows in one process's batch.
         seed: Seeds the generated data and the order, and draws other splits. Unset: the run's seed, which moves no
             episode to another split.

@@ -48,7 +48,7 @@ class TransitionData(OfflineData[LogSplits]):
         estimate_gamma: The discount of fitted Q evaluation.
         generated_steps: The length of the random play.
         val_fraction: The share of steps, in whole episodes, that is held out for validation.
-        test_fraction: The same for the test.
+        test_fraction: The share of steps, in whole episodes, that is scored once.
         batch_size: Transitions in one process's batch.
         seed: Seeds the random play, the splits and the order. Unset: the run's seed.
     """

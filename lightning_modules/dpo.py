@@ -50,8 +50,8 @@ class DPO(PreferenceAlgorithm):
         loss_type: One loss, or a list of them to add up.
         loss_weights: One for each loss. Unset: all 1.
         label_smoothing: For the robust loss, the share of pairs that are taken to be labelled the wrong way round.
-        val_answers: How many validation prompts are answered, for the task's metrics and for TensorBoard.
-        test_answers: How many test prompts are. Where the task has no metrics, only the four that are shown.
+        val_answers: How many validation rows are answered, for the task's metrics and for TensorBoard.
+        test_answers: How many test rows are answered. Where the task has no metrics, only the four that are shown.
     """
 
     metric_names = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward")

@@ -74,7 +74,8 @@ class GRPO(RolloutAlgorithm):
     """Raise the probability of the answers that beat the others to the same prompt.
 
     Args:
-        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included. On SymbolicData,
+            scratch makes a small new model.
         num_generations: Answers sampled for each prompt.
         kl_coef: The weight β of the KL penalty against the starting policy. At 0 no reference is kept.
         scale_rewards: Advantages are divided by the standard deviation of the group, of the batch, or by nothing.
@@ -86,6 +87,7 @@ class GRPO(RolloutAlgorithm):
         num_iterations: Passes over each rollout.
         max_resamples: Dynamic sampling: how often a group with equal rewards is replaced by a new prompt's.
         importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. Unset: do not.
+            In bf16, try 3.
         top_share: For searches in which only the best answer counts: train on this top share of each group alone,
             against that quantile. Unset: on all, against the mean.
     """
@@ -149,20 +151,26 @@ class GRPO(RolloutAlgorithm):
         advantages = advantages.to(weights)
         for step in steps * self.num_iterations:
             for piece in step:
-                losses = self.token_losses(rollout, piece, advantages, old, reference)
+                log_probs = self.score(piece).log_probs
+                losses = self.token_losses(rollout, piece, log_probs, advantages, old, reference)
                 loss = (losses * weights[rollout.sequence[piece.places]]).sum()
                 loss.backward()
             self.apply_gradients(self.trained_parameters())
 
     def token_losses(
-        self, rollout: Rollout, piece: Piece, advantages: Tensor, old: Tensor | None, reference: Tensor | None
+        self,
+        rollout: Rollout,
+        piece: Piece,
+        log_probs: Tensor,
+        advantages: Tensor,
+        old: Tensor | None,
+        reference: Tensor | None,
     ) -> Tensor:
-        """Compute the loss of each token in one pass.
+        """Compute the loss of each token in one pass, from the policy's `log_probs` of them.
 
         advantages: (sequences,). old and reference: log-probabilities of all the rollout's (tokens,).
         """
         sequence = rollout.sequence[piece.places]
-        log_probs = self.score(piece).log_probs
         old = log_probs.detach() if old is None else old[piece.places]  # before any step, π_old is π
         log_ratio = log_probs - old
         sampler_gap = old - rollout.sampled[piece.places]

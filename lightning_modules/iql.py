@@ -51,7 +51,7 @@ class IQL(OfflineAlgorithm):
             for markets, and 0.7 for logs.
         temperature: The β in the policy's weight exp(β * advantage); 0 is behaviour cloning. Unset: 10 for
             markets, and 3 for logs.
-        max_weight: The cap on that weight.
+        max_weight: The cap on the policy's weight exp(β * advantage).
         policy_update_freq: The policy is trained in one update out of this many. Unset: 1 for markets, and 2 for logs.
         sparsity: The strength of a group lasso on the inputs, in standard errors; 2 drops most chance inputs.
             Several strengths are trained side by side, and the one with the lowest validation loss is kept. auto is

@@ -80,7 +80,8 @@ class PPO(RolloutAlgorithm):
     """Improve a language model's reward in small steps, against a learned value of each token's state.
 
     Args:
-        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included. On SymbolicData,
+            scratch makes a small new model.
         num_generations: Answers sampled for each prompt.
         temperature: Divides the logits, in sampling and in the loss.
         kl_coef: The weight β of the KL penalty against the starting policy. At 0 no reference is kept.
@@ -224,7 +225,7 @@ class PPO(RolloutAlgorithm):
     def add_networks(self) -> list[Engine]:
         """Make the critic, from an earlier export's if there is one."""
         self.critic = Critic(self.lm.network, separate=self.critic_kind == "separate")
-        if self.critic.load(self.lm.source):
+        if self.critic.load(self.lm.source, is_expected=self.lm.source.exported_by == "PPO"):
             log.info("The value head continues from that export's.")
         return [self.critic.engine] if self.critic.engine else []
 

@@ -40,7 +40,7 @@ class SFT(LanguageAlgorithm):
         use_dropout: Keep the model's own dropout, which makes the gradient depend on how an update is split.
         router_loss_coef: The weight of a mixture of experts' balancing loss, which is taken over each pass.
         val_answers: How many validation rows are answered, for the task's metrics and for TensorBoard.
-        test_answers: How many test rows are. Where the task has no metrics, only the four that are shown.
+        test_answers: How many test rows are answered. Where the task has no metrics, only the four that are shown.
     """
 
     metric_names = ("loss", "token_accuracy", "router_loss")

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class ModelSettings:
-    """Which model to load, and how. `LanguageAlgorithm` documents each."""
+    """Which model to load, and how. Most are keys under `model`, which docs/keys.md describes."""
 
     name_or_path: str
     revision: str | None = None

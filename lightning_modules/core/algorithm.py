@@ -465,8 +465,7 @@ class Algorithm(LightningModule):
         self.warnings.extend(warning for warning in self.record.warnings if warning not in self.warnings)
         self.validation_due = stored["validation_due"]
         self._skips_in_a_row = stored["skips_in_a_row"]
-        if "train_means" in stored:
-            self.train_means.restore(stored["train_means"], self.global_rank, self.trainer.world_size)
+        self.train_means.restore(stored["train_means"], self.global_rank, self.trainer.world_size)
         internals.before_training(self.trainer, partial(self._catch_up, checkpoint["epoch"]))
 
     def _run_shape(self) -> RunShape:

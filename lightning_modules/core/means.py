@@ -53,7 +53,7 @@ class Means(Metric):
         return {"names": list(self.names), "totals": all_gather(self.totals.tolist(), processes)}
 
     def restore(self, stored: Json, rank: int, processes: int) -> None:
-        """Take up this process's share of what `stored` gave, on any number of processes."""
+        """Restore this process's share of what `stored` gave, on any number of processes."""
         self.include(stored["names"])
         index = self._index(stored["names"])
         self.totals.zero_()

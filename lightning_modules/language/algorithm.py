@@ -65,20 +65,21 @@ class LanguageAlgorithm(Algorithm):
     Args:
         model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
         revision: The branch, tag or commit of a Hub model. Unset: main. The report records the commit that was used.
-        lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers)
-            and any other setting of PEFT's LoraConfig.
+        lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers but
+            the head) and any other setting of PEFT's LoraConfig.
         quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
         lr: The peak learning rate. Unset: one that suits what is trained. For all weights and for an adapter, it is
             2e-5 and 2e-4 in SFT, 1e-6 and 3e-4 in DPO, 2e-5 and 5e-4 in a reward model, and 2e-6 and 3e-4 in GRPO
             and PPO.
         warmup_steps: Updates over which the rate rises to its peak.
-        lr_decay: How it then falls to 0.
+        lr_decay: How the learning rate falls to 0 after the warm-up.
         optimizer: adafactor keeps almost no state, which halves the memory of training all weights.
         weight_decay: Applied to matrices, not to biases or norms.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
-            its own. It does not change the gradient. Unset: 1,024 on a CPU (2,048 for episodes) and 4,096 on a
-            GPU, or 1.5 times the longest sequence if that is more, and less where the memory requires.
+            its own. It does not change the gradient, unless dropout or router_loss_coef is on. Unset: 1,024 on a CPU
+            (2,048 for episodes) and 4,096 on a GPU, or 1.5 times the longest sequence if that is more, and less where
+            the memory requires.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
         max_new_tokens: The most tokens in an answer, or in one turn of an episode.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.
@@ -88,6 +89,7 @@ class LanguageAlgorithm(Algorithm):
         evaluate_before: Score the held-out splits before training too. Those scores select nothing.
         chat_template: A Jinja file to use in place of the tokenizer's chat template, or chatml_tools.
         chat_template_kwargs: Variables for the template, such as enable_thinking. A row's column of this name wins.
+            Text that spells true, false, null or a whole number becomes that.
         trust_remote_code: Run the code that comes with a model.
         allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
     """
@@ -511,7 +513,7 @@ class LanguageAlgorithm(Algorithm):
         lm = self.lm
         lm.settings.symbols = lm.settings.symbols or tuple(stored.get("symbols", {}).items())
         has_rows = self._stage not in (None, "predict")
-        day = date.fromisoformat(stored.get("date", lm.day.isoformat()))
+        day = date.fromisoformat(stored["date"])
         if day != lm.day and has_rows and lm.tokeniser.prints_the_date:
             log.info(f"The chat template prints the date, which for this run is {day}.")
         lm.day = day

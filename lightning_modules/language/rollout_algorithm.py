@@ -62,7 +62,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         temperature: Divides the logits, in sampling and in the loss.
         top_k: Sample from this many likeliest tokens. Unset: from all.
         top_p: Sample from the likeliest tokens that hold this share of the probability.
-        eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one.
+        eval_generations: The k of pass@k: answers sampled for each held-out prompt, beside the greedy one. 0
+            evaluates only that.
         pass_reward: The total reward that counts as a pass. Unset: the sum of the positive weights.
         rollout_log_mb: The most megabytes that the run's rollouts/ may hold. 0 writes none.
         tools: One or a list of functions that the model may call, named as rewards are. A class stands for its public
@@ -351,4 +352,4 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Restore what the warnings of learning nothing rest on."""
         super().on_load_checkpoint(checkpoint)
-        self.rollout_monitor.load_state_dict(checkpoint["litpolicy"].get("health", ()))
+        self.rollout_monitor.load_state_dict(checkpoint["litpolicy"]["health"])

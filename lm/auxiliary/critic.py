@@ -57,11 +57,11 @@ class Critic(nn.Module):
         weights = {name: weight.contiguous() for name, weight in on_host.items() if weight is not None}
         save_file(weights, folder / FILE, {"format_version": str(VERSIONS["export"])})
 
-    def load(self, source: ModelSource) -> bool:
-        """Take up an earlier export's critic, if it has one of this kind."""
+    def load(self, source: ModelSource, *, is_expected: bool) -> bool:
+        """Load an earlier export's critic, if it has one of this kind. One that `is_expected` must be there."""
         from safetensors import safe_open
 
-        if source.exported_by == "PPO":
+        if is_expected:
             require_complete(source.named, FILE)
         path = source.named.file(FILE)
         if path is None:

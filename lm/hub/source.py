@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings, bar_options
-from litpolicy.runtime.storage.migrations import upgrade
+from litpolicy.runtime.storage.migrations import upgrade, upgrade_generation_config
 from litpolicy.runtime.types import Json
 
 from .fingerprints import stored_fingerprint
@@ -200,9 +200,7 @@ def _generation_settings(place: Location) -> Json:
     settings = place.json("generation_config.json")
     if settings is None:
         settings = GenerationConfig.from_model_config(place.json("config.json") or {}).to_diff_dict()
-    export = place.json(EXPORT_FILE)
-    if export is not None and "max_new_tokens" not in export:  # the first release put its run's limit in this place
-        settings.pop("max_new_tokens", None)
+    upgrade_generation_config(settings, place.json(EXPORT_FILE))
     settings.pop("_from_model_config", None)
     return settings
 

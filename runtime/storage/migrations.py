@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
     stored.setdefault("readers_version", 1)
     stored.setdefault("validation_due", False)
     stored.setdefault("skips_in_a_row", 0)
+    stored.setdefault("train_means", {"names": [], "totals": []})
     for name in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
         _remember_arguments(checkpoint[name])
         checkpoint[name] = public_arguments(checkpoint[name], _TEXT_KEYS)
@@ -77,6 +79,8 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
         stored.update(split_version=1, rounds_adapters_base=False, unrecorded_stage=vars(stage))
         stored.setdefault("starting_name", model.get("model_name_or_path"))
         stored.setdefault("hub_commits", {})
+        stored.setdefault("date", date.today().isoformat())
+        stored.setdefault("health", [])
     if "iql" in checkpoint:
         checkpoint["iql"]["rewards"].setdefault("range", 0.0)
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
@@ -90,6 +94,12 @@ def _export(export: Json) -> None:
         for key, value in {"action_low": None, "action_high": None, "masked": False, "data": {}}.items():
             export.setdefault(key, value)
     _data_state(export.get("data"))
+
+
+def upgrade_generation_config(settings: Json, export: Json | None) -> None:
+    """Take out the limit of a run's answers, which an export without its own `max_new_tokens` kept there."""
+    if export is not None and "max_new_tokens" not in export:
+        settings.pop("max_new_tokens", None)
 
 
 def _report(report: Json) -> None:
@@ -203,7 +213,7 @@ def _stage(
     reading = "starts" if model.get("environment") or model.get("environment_factory") else "rows"
     if algorithm in ("DPO", "RewardModel"):
         reading = "pairs"
-    arguments = dict(data)
+    arguments = {key: value for key, value in data.items() if not key.startswith("_")}  # those are Lightning's
     if data.get("seed") is None and not {"database", "nguyen"} & data.keys():
         arguments["seed"] = seed
     return UnrecordedStage(name, arguments, reading, folders, rows)

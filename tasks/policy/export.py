@@ -45,7 +45,7 @@ def save_policy(policy: Policy, folder: Path, algorithm: str, rewards: Metrics, 
 
 
 def load_policy(folder: str | Path) -> Policy:
-    """Load the `export/` folder of IQL or another offline algorithm. Nothing in it is unpickled."""
+    """Load the `export/` folder of a policy that was learned from logged decisions. Nothing in it is unpickled."""
     folder = Path(folder)
     try:
         config = json.loads((folder / "config.json").read_text("utf-8"))
@@ -57,7 +57,7 @@ def load_policy(folder: str | Path) -> Policy:
         with np.load(folder / "scaler.npz", allow_pickle=False) as scaler:
             return Policy(layers, scaler["mean"], scaler["std"], spaces, stored_columns(config["data"]))
     except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
-        raise UsageError(f"{folder} is not a complete IQL export: {brief(error)}") from error
+        raise UsageError(f"{folder} is not a complete export of a policy: {brief(error)}") from error
 
 
 def usage(spaces: Spaces, data: Json) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from litpolicy.data.readers.cells import parse_number
+from litpolicy.data.readers.cells import parse_small_number
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.records import structured
 from litpolicy.data.roles import RoleFinder
@@ -94,7 +94,7 @@ class TraderTask:
             reasoning = reasoning.get("trader")
         answer = [{"role": "assistant", "content": form.answer_text(str(reasoning or ""), action)}]
         example = Example(prompt, answer, columns={"direction": int(action["direction"])})
-        grade = _small_number(row.get("final_grade") or 0)
+        grade = parse_small_number(row.get("final_grade") or 0)
         if math.isnan(grade):
             return Converted(example, episode, "final_grade is not a number")
         if grade >= self.min_grade:
@@ -146,11 +146,6 @@ def _are_mostly_erased(states: Iterable[object]) -> bool:
     return 2 * sum(not round(number, DEFAULT_DECIMALS) for number in numbers) > len(numbers)
 
 
-def _small_number(cell: object) -> float:
-    """Parse a grade or a step, which a CSV holds as text. These are small, so a comma in one is a decimal comma."""
-    return parse_number(str(cell).replace(",", "."))
-
-
 def _with_episodes(source: RowSource) -> Iterator[PlacedRow]:
     """Give each row an episode. Where none is stated, a new one starts when the grade changes or `step` restarts."""
     finder = RoleFinder(ROLES)
@@ -158,7 +153,7 @@ def _with_episodes(source: RowSource) -> Iterator[PlacedRow]:
     previous: Json = {}
     for place, raw, split in source.rows():
         row = finder.cells(raw)
-        restarted = _small_number(row.get("step")) <= _small_number(previous.get("step"))
+        restarted = parse_small_number(row.get("step")) <= parse_small_number(previous.get("step"))
         if restarted or row.get("final_grade") != previous.get("final_grade"):
             runs += 1
         previous = row

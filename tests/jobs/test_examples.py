@@ -40,6 +40,16 @@ def test_a_script_collects_rewarded_episodes_without_a_trainer(monkeypatch, caps
     assert any("No. Guess again." in line for line in lines)
 
 
+@pytest.mark.parametrize("name", ["GRPOWithPenalty", "IQLWithPenalty"])
+def test_the_small_losses_of_the_architecture_page_change_the_gradient(name):
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    Path("mine.py").write_text(page.split("```python")[1].split("```")[0])
+    line = SMALL_LOGS if name.startswith("IQL") else grpo_line(save_model(), write_rows(prompts()))
+    line = *line, "--trainer.max_steps=1", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"
+    plain, changed = (report(fit(*line, *more))["results"]["train"] for more in ((), [f"--model=mine.{name}"]))
+    assert changed["grad_norm"] != plain["grad_norm"]
+
+
 def test_rloo_learns():
     advantages = runpy.run_path("rloo.py")["leave_one_out"](torch.tensor([[1, 0, torch.nan, 0.5]]))
     assert advantages.tolist() == [[0.75, -0.75, 0, 0]]

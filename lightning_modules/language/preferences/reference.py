@@ -55,7 +55,7 @@ class ReferenceLogProbs:
         return {"keys": keys, "log_probs": torch.tensor(list(self._known.values()), dtype=torch.float32)}
 
     def restore(self, stored: Json) -> None:
-        """Take up what `stored` gave."""
+        """Restore the log-probabilities that `stored` gave."""
         self._known = dict(zip(stored["keys"].tolist(), stored["log_probs"].tolist(), strict=True))
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from litpolicy.lightning_modules.language.weights import trained
 from support.callbacks import terminate_after
 from support.jobs import job, outcome, plain_sft
 from support.logs import SMALL_LOGS
@@ -125,7 +124,6 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(monkeypatch, cap
     line = *job(algorithm), *SHORT, "--model.max_new_tokens=2", "--model.gradient_checkpointing=false"
     save_model(template="{{ strftime_now('%d %b %Y %H:%M') }}" + CHATML)
     monkeypatch.setattr("litpolicy.lm.model.date", Day)
-    monkeypatch.setattr(trained, "date", Day)
     monkeypatch.setenv("DAY", "1")
     cli(*line, "--name=whole")
     with pytest.raises(SystemExit, match="143"):

@@ -123,5 +123,5 @@ def test_a_policy_acts_the_same_when_it_is_loaded_and_in_onnx(bounds):
     (in_onnx,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"observation": x})
     np.testing.assert_allclose(in_onnx, actions, atol=1e-4)
     Path("scaler.npz").unlink()
-    with pytest.raises(UsageError, match="not a complete IQL export"):
+    with pytest.raises(UsageError, match="not a complete export"):
         load_policy(".")
