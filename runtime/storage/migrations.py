@@ -82,7 +82,6 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
         stored.setdefault("date", date.today().isoformat())
         stored.setdefault("health", [])
     if "iql" in checkpoint:
-        checkpoint["iql"]["rewards"].setdefault("range", 0.0)
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
         checkpoint["iql"]["rewards"].setdefault("range", 0.0)
     for state in checkpoint.values():
