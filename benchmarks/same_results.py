@@ -140,11 +140,17 @@ def leaves(value, path):
         yield path, value
 
 
+def agreement(paths, changed, part):
+    compared = {path for path in paths if path.startswith(f"{part}/")}
+    return f"{len(compared - set(changed))} of {len(compared)} equal"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path)
     parser.add_argument("jobs", nargs="*", help=f"Any of: {', '.join(JOBS)}")
     parser.add_argument("--keep", type=Path)
+    parser.add_argument("--ignore", action="append", default=[], metavar="PATH", help="As in report/results/baselines")
     options = parser.parse_args()
     names = options.jobs or list(JOBS)
     all_same = True
@@ -157,9 +163,12 @@ def main():
         record(ROOT, kept / "inputs", folders[1], names)
         for name in names:
             before, now = (outcome(folder / "runs" / name / "version_0") for folder in folders)
+            before = {path: value for path, value in before.items() if not path.startswith(tuple(options.ignore))}
             changed = [path for path in before if path not in now or now[path] != before[path]]  # new keys are fine
-            print(f"{name}: {len(before) - len(changed)} of {len(before)} tensors and values are the same")
-            for path in changed[:6]:
+            print(
+                f"{name}: {agreement(before, changed, 'weights')} tensors, {agreement(before, changed, 'report')} values"
+            )
+            for path in changed[:10]:
                 print(f"  {path}: {str(before[path])[:200]} -> {str(now.get(path))[:200]}")
             all_same = all_same and not changed
     raise SystemExit(0 if all_same else 1)

@@ -90,8 +90,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
 
 def _export(export: Json) -> None:
     if "layer_sizes" in export:  # an offline policy, whose actions were at first always discrete
-        for key, value in {"action_low": None, "action_high": None, "masked": False, "data": {}}.items():
-            export.setdefault(key, value)
+        export.update({"action_low": None, "action_high": None, "masked": False, "data": {}} | export)
     _data_state(export.get("data"))
 
 

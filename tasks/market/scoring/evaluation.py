@@ -107,7 +107,8 @@ def _suspects(prepared: PreparedMarket, policy: Act) -> dict[str, str]:
 
     def sides(features: Array) -> Array:
         with_fresh_account = np.pad(features, ((0, 0), (0, len(ACCOUNT))))
-        return np.take(settings.rules.sides, policy(with_fresh_account))
+        taken: Array = np.take(settings.rules.sides, policy(with_fresh_account))
+        return taken
 
     guard = prepared.reading.guard(settings.trusted_columns)
     return guard.suspects(prepared.schema.layout, prepared.states, sides, prepared.ready_rows("test"))

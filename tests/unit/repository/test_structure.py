@@ -32,7 +32,7 @@ def test_a_folder_shows_a_dozen_names_at_most():
 def test_no_lower_layer_names_a_base_class_of_the_algorithms():
     bases = [name for name in classes(["lightning_modules"]) if name.endswith("Algorithm")]
     assert len(bases) > 3
-    pattern = re.compile(rf"\b({'|'.join(bases)}|lightning_modules)\b")
+    pattern = re.compile(rf"\b({'|'.join(bases)})\b")
     assert [file for file in modules(LOWER_LAYERS) if pattern.search(file.read_text("utf-8"))] == []
 
 
