@@ -142,7 +142,7 @@ def leaves(value, path):
 
 def agreement(paths, changed, part):
     compared = {path for path in paths if path.startswith(f"{part}/")}
-    return f"{len(compared - set(changed))} of {len(compared)} equal"
+    return f"{len(compared - set(changed))} of {len(compared)}"
 
 
 def main():
@@ -165,9 +165,8 @@ def main():
             before, now = (outcome(folder / "runs" / name / "version_0") for folder in folders)
             before = {path: value for path, value in before.items() if not path.startswith(tuple(options.ignore))}
             changed = [path for path in before if path not in now or now[path] != before[path]]  # new keys are fine
-            print(
-                f"{name}: {agreement(before, changed, 'weights')} tensors, {agreement(before, changed, 'report')} values"
-            )
+            tensors, values = (agreement(before, changed, part) for part in ("weights", "report"))
+            print(f"{name}: {tensors} tensors and {values} report values are the same")
             for path in changed[:10]:
                 print(f"  {path}: {str(before[path])[:200]} -> {str(now.get(path))[:200]}")
             all_same = all_same and not changed
