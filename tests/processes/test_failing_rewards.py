@@ -1,18 +1,16 @@
 """A reward that fails or hangs in one of a run's processes."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from support.failing_rewards import RUN, WHOLE, line_for
-from support.jobs import finish, outcome, start
-from support.running import ROOT
+from support.jobs import finish, in_a_fork, outcome, start
 
-IMPATIENT_CLI = f"""
-import runpy
-runpy.run_path({str(ROOT / "cli.py")!r})
+PROGRAM = """
+import os, sys
 from litpolicy import cli
 cli.EXIT_SECONDS = 0.5
+os._exit = lambda status, leave=os._exit: print("Forced to exit with", status, flush=True) or leave(0)
+sys.argv[1:] = {line!r}
 cli.main()
 """
 
@@ -30,9 +28,7 @@ def test_a_failure_in_one_process_s_validation_resumes_on_both(monkeypatch):
 
 def test_a_hung_thread_of_the_reward_does_not_keep_the_process_alive(monkeypatch):
     monkeypatch.setenv("FAULT", "hang in a pool, training, 1")
-    command = [sys.executable, "-c", IMPATIENT_CLI, *line_for()]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
-    assert result.returncode == 2
+    assert in_a_fork(PROGRAM.format(line=line_for())).endswith("Forced to exit with 2\n")
     assert (RUN / "checkpoints/last.ckpt").is_file()
 
 

@@ -113,7 +113,7 @@ def test_a_signal_in_the_evaluation_before_training_stops_at_once(monkeypatch):
 
 
 @pytest.mark.parametrize("stopped_after", [4, None])
-def test_after_a_reward_is_fixed_the_best_weights_are_scored_again(stopped_after):
+def test_after_a_reward_is_fixed_the_best_weights_are_scored_again(unbroken, stopped_after):
     """The fix is in a file that the reward reads, where no comparison of code or settings would see it."""
     Path("bonus.txt").write_text("100")
     Path("mine.py").write_text(
@@ -137,8 +137,8 @@ def test_after_a_reward_is_fixed_the_best_weights_are_scored_again(stopped_after
     assert "scored again, and have val/reward 3." in warning
     assert "not 103." in warning
     assert set(facts["results"]["superseded"]) == {"val_before", "test_before"}
-    cli(*line, "--name=whole")
-    assert len({outcome(run)["export"]["adapter_model.safetensors"] for run in (RUN, WHOLE)}) == 1
+    expected, *_ = unbroken(*line)
+    assert outcome(RUN)["export"]["adapter_model.safetensors"] == expected["export"]["adapter_model.safetensors"]
 
 
 def test_a_change_of_the_validation_rows_is_noticed_too():
