@@ -103,6 +103,8 @@ def test_the_reference_has_the_keys_and_defaults_of_the_command_line(model, data
 def test_every_key_that_a_page_mentions_exists():
     known = {key for _, key, _ in entries()}
     known |= {f"trainer.{name}" for name in (*inspect.signature(Trainer).parameters, *dir(Trainer))}
+    for data in (datamodules.TextData, datamodules.TransitionData):  # the architecture names methods in the same way
+        known |= {f"data.{name}" for name, _ in inspect.getmembers(data, inspect.isfunction)}
     for example in ROOT.glob("examples/*.py"):
         arguments = [node.arg for node in ast.walk(ast.parse(text_of(example))) if isinstance(node, ast.arg)]
         known |= {f"{section}.{name}" for section in ("model", "data") for name in arguments}
