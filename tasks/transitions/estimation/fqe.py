@@ -69,9 +69,8 @@ class FittedQ:
     def td_errors(self) -> Tensor:
         """Return by how much each transition's target exceeds its value."""
         log = self.log
-        target = self._target(
-            self._q, self._input(log.next_observation, log.next_action), torch.arange(len(log.reward))
-        )
+        next_x = self._input(log.next_observation, log.next_action)
+        target = self._target(self._q, next_x, torch.arange(len(next_x)))
         return target - self._value(self._q, self._input(log.observation, log.action), log.action)
 
     def features(self, observation: Tensor, action: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""Ridge regression for each action, on the inputs and on a few of their bends and products."""
+"""Ridge regression for each action, on the inputs and on a few of their bends and products.
+
+The actions share each term's penalty, so all the rows decide which terms count. scikit-learn's `ARDRegression` would
+decide that from one action's rows at a time, which gives worse policies where there are many actions.
+"""
 
 from typing import NamedTuple
 

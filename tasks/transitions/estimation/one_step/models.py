@@ -69,7 +69,7 @@ class Models:
         self.reward_range = log.reward.min(), log.reward.max()
         self._mean_reward = log.reward.mean()
         group = log.group_numbers()
-        fold = np.random.default_rng(seed).permutation(group.max() + 1)[group] % FOLDS
+        fold = np.random.default_rng(seed).permutation(group.max() + 1)[group] % FOLDS  # some may be empty
         x = self._standardised(log.observation)
         regression = Regression(x, log.action, log.reward - self._mean_reward, np.ones(len(log)), fold, actions, seed)
         with torch.inference_mode(False), torch.enable_grad():

@@ -1,4 +1,8 @@
-"""Gradient boosting with oblivious trees, which finds the thresholds and segments that a smooth model blurs."""
+"""Gradient boosting with oblivious trees, which finds the thresholds and segments that a smooth model blurs.
+
+All the actions share a tree's splits, and each has its own leaves. scikit-learn's boosting has one output, and where
+there are many actions it needs more rows to find the same thresholds.
+"""
 
 from typing import NamedTuple
 
