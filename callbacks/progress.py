@@ -54,11 +54,11 @@ class Progress(ProgressBar):
         self._batches = self._bar("Validating", sum(trainer.num_val_batches), "batch")
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Do the same for the test."""
+        """Open a bar of the test's batches."""
         self._batches = self._bar("Testing", sum(trainer.num_test_batches), "batch")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Do the same for predictions."""
+        """Open a bar of the batches to predict."""
         self._batches = self._bar("Predicting", sum(trainer.num_predict_batches), "batch")
 
     def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:

@@ -84,7 +84,7 @@ class GRPO(RolloutAlgorithm):
         epsilon: The ratio is clipped to 1 ± this.
         epsilon_high: Another bound for the upper side, as in DAPO. Unset: epsilon.
         ratio_level: `sequence` gives every token its sequence's geometric mean ratio, as in GSPO.
-        num_iterations: Passes over each rollout.
+        num_iterations: Epochs over each rollout.
         max_resamples: Dynamic sampling: how often a group with equal rewards is replaced by a new prompt's.
         importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. Unset: do not.
             In bf16, try 3.
@@ -134,8 +134,10 @@ class GRPO(RolloutAlgorithm):
         rewards = rollout.rewards.view(-1, self.num_generations)
         advantages = group_advantages(rewards, self.scale_rewards, self.top_share).flatten()
 
-        # Without a KL penalty, an advantage of 0 gives no gradient: the sequence needs no pass, but still counts.
-        useful = (advantages != 0) | (self.reference is not None)
+        # Without a KL penalty or a subclass's own loss, an advantage of 0 gives no gradient. Such an answer needs no
+        # pass, but still counts.
+        has_other_terms = self.reference is not None or type(self).token_losses is not GRPO.token_losses
+        useful = (advantages != 0) | has_other_terms
         if self.top_share is not None:
             useful &= (rewards >= top_quantile(rewards, self.top_share)).flatten()
         weights = torch.zeros(len(advantages), device=self.device)

@@ -160,7 +160,7 @@ class IQL(OfflineAlgorithm):
             self._penalty = InputSparsity(self.sparsity, share, self.data.splits.past_inputs(), self.device)
 
     def default_monitor(self) -> tuple[str, Mode]:
-        """Select a small edge by the loss. It is far less noisy than the return, which then judges the choice."""
+        """On markets, select by the Q loss. It is far less noisy than the return, which then judges the choice."""
         data = self.data
         if data.has_small_edges and (self.gamma == 0 or data.default_action is not None):
             return "val/q_loss", "min"

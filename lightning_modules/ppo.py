@@ -87,7 +87,7 @@ class PPO(RolloutAlgorithm):
         kl_coef: The weight β of the KL penalty against the starting policy. At 0 no reference is kept.
         kl_target: Adapt β so that an answer's KL nears this many nats. Unset: β is fixed.
         kl_horizon: Over this many answers, β changes by about a fifth at most.
-        ppo_epochs: Passes over each rollout.
+        ppo_epochs: Epochs over each rollout.
         gamma: The discount from one token to the next.
         lam: GAE's λ.
         epsilon: The ratio is clipped to 1 ± this.

@@ -197,7 +197,10 @@ class Engine:
     def score(
         self, inputs: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
     ) -> Scores:
-        """Run one pass. With gradient checkpointing, call backward before running the model in any other way."""
+        """Compute the log-probability of each target of a pass.
+
+        With gradient checkpointing, call backward before running the model in any other way.
+        """
         extra: Json = {}
         if hasattr(self.config, "output_router_logits"):
             extra["output_router_logits"] = router_loss

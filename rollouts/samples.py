@@ -63,7 +63,7 @@ class Draw(NamedTuple):
 
 
 def as_ranked(groups: Sequence[Group], weights: Weights) -> list[Group]:
-    """Return an update's groups with the totals that are trained on, by which no failure pays."""
+    """Return an update's groups with the totals that are trained on, in which failures rank last."""
     return _with_rewards(groups, for_training(groups, weights))
 
 

@@ -34,7 +34,7 @@ class Watch(Callback):
 def facts_of(module):
     facts = {"precision": module.trainer.precision, "warnings": list(module.warnings)}
     if not hasattr(module, "lm"):
-        return facts | {"fast_paths": {"replays": module.captured.is_open}}
+        return facts | {"fast_paths": {"replays": module.captured.is_enabled}}
     engine, plan = module.lm.engine, module.lm.memory_plan
     decoding = ("decodes", "static_decoding", "replays") if hasattr(module, "collector") else ()
     paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", *decoding)}
@@ -65,7 +65,7 @@ def measure(name, toy):
             main(["fit", *line_of(name, toy), *COMMON])
     except FinishedError as finished:
         (results,) = finished.args
-        closed = [path for path, is_open in results["fast_paths"].items() if not is_open]
+        closed = [path for path, is_enabled in results["fast_paths"].items() if not is_enabled]
         if closed:
             return {"status": "failed", "reason": f"Closed: {', '.join(closed)}.", **results}
         return {"status": "passed", "reason": f"{results['seconds_per_update']:.3g} s an update", **results}

@@ -39,10 +39,14 @@ def sum_gradients(parameters: Sequence[Tensor], processes: int) -> Tensor:
 def clip_and_step(
     optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], norm: Tensor, max_norm: float | None
 ) -> None:
-    """Clip the gradients, step unless their norm is not finite, and clear them.
+    """Clip some weights' gradients, step those weights unless the norm is not finite, and clear all gradients.
 
     With a fused optimiser on a GPU, the host never reads the norm. So this can be part of a CUDA graph.
     """
+    chosen = set(map(id, parameters))
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        if id(weight) not in chosen:  # its gradient has been neither summed over the processes nor checked
+            weight.grad = None
     on_host = not (norm.is_cuda and optimizer.defaults.get("fused"))
     if max_norm and (not on_host or norm > max_norm):
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
@@ -53,6 +57,6 @@ def clip_and_step(
         optimizer.step()
     optimizer.zero_grad()
     for group in optimizer.param_groups:
-        for weight in map(distributed_weight, group["params"]):
-            if weight is not None:
-                weight.grad = None
+        for sharded in map(distributed_weight, group["params"]):
+            if sharded is not None:
+                sharded.grad = None

@@ -51,7 +51,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
     Args:
         num_generations: Answers sampled for each prompt.
         kl_coef: The weight β of the KL penalty against the starting policy. At 0 no reference is kept.
-        num_minibatches: Optimiser steps in one pass over a rollout.
+        num_minibatches: Optimiser steps in one epoch over a rollout.
         rewards: One or a list of file.py:name, import paths, reward-model ids or folders, or class_path entries; from
             Python, also functions and modules. Unset: the data's own.
         reward_weights: One for each reward. Unset: all 1.
@@ -185,7 +185,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return rollout.pieces(mine, self.lm)
 
     def score(self, piece: Piece) -> Scores:
-        """Run one pass, at the sampling temperature."""
+        """Compute the log-probability of each of a piece's targets, at the sampling temperature."""
         with self.autocast():
             return self.lm.score(piece.inputs, temperature=self.sampling.temperature)
 
@@ -239,7 +239,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         )
 
     def workload(self, stage: str) -> Workload:
-        """Give each prompt its group of the longest answers, which differ from their first token on."""
+        """Describe the worst case for the memory plan: all answers are of full length, and share only their prompt."""
         workload = super().workload(stage)
         episode_length = self.collector.settings.max_length
         longest = min(workload.longest_row + self.max_new_tokens, self.lm.source.max_positions or sys.maxsize)
@@ -345,11 +345,11 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return means
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add what the warnings of learning nothing rest on."""
+        """Save the monitor's state."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["litpolicy"]["health"] = self.rollout_monitor.state_dict()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Restore what the warnings of learning nothing rest on."""
+        """Restore the monitor's state."""
         super().on_load_checkpoint(checkpoint)
         self.rollout_monitor.load_state_dict(checkpoint["litpolicy"]["health"])

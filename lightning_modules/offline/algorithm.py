@@ -147,7 +147,7 @@ class OfflineAlgorithm(Algorithm):
         self.eval_means.include(metrics)
 
     def scaled(self, batch: Batch) -> Transitions:
-        """Put a batch as networks take it: see `scale_batch`."""
+        """Standardise a batch's observations, normalise its rewards, and encode its actions as networks take them."""
         return scale_batch(batch, self.spaces, self.scaler, self.reward_scaler)
 
     def new_actor(self, dropout: float = 0.0) -> Actor:

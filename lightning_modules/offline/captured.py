@@ -33,7 +33,7 @@ class CapturedSteps:
         targets: The weights that a step changes beside the optimiser's.
 
     Attributes:
-        is_open: Whether steps may be replayed.
+        is_enabled: Whether steps may be replayed.
     """
 
     def __init__(self, trainer: Trainer, batch_size: int, targets: list[Tensor], warnings: Warnings) -> None:
@@ -42,7 +42,7 @@ class CapturedSteps:
         is_watched = any(type(callback).on_before_optimizer_step is not hook for callback in callbacks_of(trainer))
         is_plain = trainer.world_size == 1 and trainer.precision == "32-true" and not is_watched
         self._optimizer = trainer.optimizers[0]
-        self.is_open = device.type == "cuda" and is_plain and bool(self._optimizer.defaults.get("fused"))
+        self.is_enabled = device.type == "cuda" and is_plain and bool(self._optimizer.defaults.get("fused"))
         self._batch_size = batch_size
         self._batch_type: type[Batch] = Transitions
         self._targets = targets
@@ -57,7 +57,7 @@ class CapturedSteps:
 
     def run(self, key: Hashable, step: Step, weights: Sequence[Tensor], batches: list[Batch]) -> StepMetrics:
         """Take a step that changes some weights: by replaying the graph of this key, or else by calling it."""
-        if not self.is_open or len(batches) > 1 or len(batches[0].action) < self._batch_size:
+        if not self.is_enabled or len(batches) > 1 or len(batches[0].action) < self._batch_size:
             return step(batches)
         self._batch_type = type(batches[0])
         inputs = [part for part in batches[0] if part is not None]
@@ -86,7 +86,7 @@ class CapturedSteps:
         except Exception as error:  # whatever the driver makes of it
             problem = brief(error, 100)
         self._warnings.add(f"Updates are not replayed as a CUDA graph: {problem}.")
-        self.is_open = False
+        self.is_enabled = False
         self.release()
         return False
 

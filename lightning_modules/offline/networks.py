@@ -43,7 +43,7 @@ class Actor(MLPs):
         return log_probs[0], agreement
 
     def log_probs(self, state: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Do the same for each of the policies, in the shape of `Critics.of`."""
+        """Return each policy's log-probabilities in the shape of `Critics.of`, and how often greedy actions agree."""
         output = self(state)
         if self.log_std is None:
             logits = output if mask is None else output.masked_fill(~mask, -torch.inf)

@@ -71,7 +71,7 @@ class ControlTokens:
         return _with_texts(value, self._pattern, self._stand_in)
 
     def quoted_message(self, message: Json) -> Json:
-        """Do the same for a message, whose role decides whether plain tags count."""
+        """Quote the control tokens in a message, whose role decides whether plain tags count."""
         if not self.may_be_in(message):
             return message
         pattern = self._pattern_with_tags if message["role"] == "tool" else self._pattern

@@ -81,7 +81,7 @@ class RolloutMonitor:
             )
 
     def state_dict(self) -> list[Json]:
-        """Return what the warnings of learning nothing rest on, for a checkpoint."""
+        """Return the latest updates' statistics, on which the warnings rest, for a checkpoint."""
         return self._health.stored()
 
     def load_state_dict(self, state: Sequence[Json]) -> None:

@@ -25,11 +25,14 @@ GIVEN = (
 MAX_REWARD = 1e18  # its square is still finite in fp32
 
 
+def completion_text(completion: Any) -> str:
+    """Return the text of a completion: a string as it is, or the content of a chat's last message."""
+    return str(completion if isinstance(completion, str) else completion[-1]["content"])
+
+
 def answer_texts(completions: Sequence[Any], final_answers: Sequence[str] | None) -> list[str]:
-    """Return the final answers, or for a caller that gives only completions, their texts or their last messages'."""
-    if final_answers is not None:
-        return list(final_answers)
-    return [one if isinstance(one, str) else str(one[-1]["content"]) for one in completions]
+    """Return the final answers, or for a caller that gives only completions, their texts."""
+    return list(map(completion_text, completions) if final_answers is None else final_answers)
 
 
 def needs_one_of(*columns: str) -> Callable[[Function], Function]:

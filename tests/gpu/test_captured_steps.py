@@ -49,7 +49,7 @@ def train(kind=IQL, data=TransitionData, env_id="CartPole-v1", *, replayed, **se
 )
 def test_replayed_updates_equal_plain_ones(settings):
     plain, replayed = train(replayed=False, **settings), train(replayed=True, **settings)
-    assert (plain.captured.is_open, replayed.captured.is_open) == (False, True)
+    assert (plain.captured.is_enabled, replayed.captured.is_enabled) == (False, True)
     torch.testing.assert_close(replayed.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
     assert replayed.record.results["train"] == pytest.approx(plain.record.results["train"], rel=1e-3, nan_ok=True)
     assert replayed.record.skipped_updates == plain.record.skipped_updates == ("data" in settings)

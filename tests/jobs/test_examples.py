@@ -50,6 +50,18 @@ def test_the_small_losses_of_the_architecture_page_change_the_gradient(name):
     assert changed["grad_norm"] != plain["grad_norm"]
 
 
+def test_a_loss_that_is_added_to_grpo_reaches_answers_whose_advantage_is_zero():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    Path("mine.py").write_text(
+        page.split("```python")[1].split("```")[0] + "def one(prompts): return [1] * len(prompts)"
+    )
+    line = *grpo_line(save_model(), write_rows(prompts()), "mine.py:one"), "--model=mine.GRPOWithPenalty"
+    run = fit(*line, "--trainer.max_steps=1", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0")
+    train = report(run)["results"]["train"]
+    assert train["no_signal"] == 1
+    assert min(train["grad_norm"], train["penalty"]) > 0
+
+
 def test_rloo_learns():
     advantages = runpy.run_path("rloo.py")["leave_one_out"](torch.tensor([[1, 0, torch.nan, 0.5]]))
     assert advantages.tolist() == [[0.75, -0.75, 0, 0]]
