@@ -26,7 +26,7 @@ class SaveConfig(Callback):
         """Record the config. By now any checkpoint has been accepted, so a refused change leaves no trace."""
         data = datamodule_of(trainer)
         if isinstance(data, TextRows):  # a checkpoint brings its own, which the report is to show as well
-            self.config["split_version"] = data.splits.request.split_version
+            self.config["split_version"] = data.text_splits.request.split_version
         if trainer.is_global_zero:
             with replacing(self.folder / "config.yaml", private=True) as scratch:
                 stored = without_secrets(self.config | {"working_folder": str(self.working_folder)})

@@ -110,7 +110,7 @@ class SQLData(TextRows):
 
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check whether an answer is exactly right, overall and under the row's task name."""
-        return _scorer(self.task, self.splits)(example, answer)
+        return _scorer(self.task, self.text_splits)(example, answer)
 
     def with_local_columns(self, example: Example) -> Example | None:
         """Add the path of a question's database."""

@@ -97,6 +97,7 @@ class TextData(TextRows):
         self.winner_values = winner_values
         self.ignore = ignore or []
         self.system_prompt = system_prompt
+        self._converters: dict[tuple[Source | None, Reading], RowConverter] = {}
         if winner_values is not None:
             check_winner_values(winner_values)
         require_known_roles(self.columns, TextData.column_roles)
@@ -134,7 +135,7 @@ class TextData(TextRows):
 
     def prompt_format(self) -> Example:
         """Return a prompt in the form of the first row, with none of its text."""
-        (first,) = self.splits.examples("train", [0])
+        (first,) = self.text_splits.examples("train", [0])
         assert first is not None
         if not isinstance(first.prompt, list):
             return RowReader({"prompt": "{prompt}"}, {}).example(self.system_prompt if first.prompt else None)
@@ -147,7 +148,9 @@ class TextData(TextRows):
         return type(self) is TextData
 
     def _converter(self, source: Source | None, reading: Reading) -> RowConverter:
-        """Find a source's files, Hub data set or table, or else a subclass's own rows."""
+        """Find a source's files, Hub data set or table, or else a subclass's own rows, once for each reading."""
+        if (source, reading) in self._converters:
+            return self._converters[source, reading]
         if source is None:
             rows = generated_rows(self.seed, self.generate)
         else:
@@ -155,10 +158,9 @@ class TextData(TextRows):
             rows = find_rows(replace(source, subset=source.subset or self.subset), names, self.file_options)
         columns = self.columns if source is None or source.columns is None else source.columns
         tracks_columns = self._reads_only_known_columns
-        return RowConverter(
-            rows, reading, TextOptions(columns, self.winner_values, self.ignore, self.system_prompt, tracks_columns)
-        )
+        options = TextOptions(columns, self.winner_values, self.ignore, self.system_prompt, tracks_columns)
+        return self._converters.setdefault((source, reading), RowConverter(rows, reading, options))
 
     def _used_readers(self, sources: Iterable[Source | None]) -> Iterator[RowReader]:
         for source in sources:
-            yield from self._converter(source, self.splits.request.reading).used_readers()
+            yield from self._converter(source, self.text_splits.request.reading).used_readers()

@@ -90,8 +90,8 @@ class TextRows(Data):
         self.score_all = score_all
         self.split_seed = seed or 0
         self.split_version = VERSIONS["splits"]
-        self._splits: TextSplits | None = None
-        self._shown: tuple[object, Json] | None = None  # the encoding and the counts that were last logged
+        self._text_splits: TextSplits | None = None
+        self._introduced: tuple[object, Json] | None = None  # the encoding and the counts that were last logged
 
     # What a subclass supplies
 
@@ -135,20 +135,20 @@ class TextRows(Data):
         if request.split_version is None:
             request = replace(request, split_version=self.split_version)
         encoding = None if encoder is None else (encoder, self.length_limit(encoder.max_positions))
-        self._splits = TextSplits(self._store, request, self._split_settings(request), encoding)
+        self._text_splits = TextSplits(self._row_store, request, self._split_settings(request), encoding)
         if encoding is not None:
-            self._introduce(self._splits, (encoding[0].key, encoding[1]))
-        return self._splits
+            self._introduce(self._text_splits, (encoding[0].key, encoding[1]))
+        return self._text_splits
 
     @property
-    def splits(self) -> TextSplits:
+    def text_splits(self) -> TextSplits:
         """The splits that were last prepared, or else those of the default request."""
-        return self._splits or self.prepare()
+        return self._text_splits or self.prepare()
 
     def check_for_training(self) -> None:
         """Require training rows from every source."""
         super().check_for_training()
-        self.splits.selection.check_for_training()
+        self.text_splits.selection.check_for_training()
 
     def length_limit(self, max_positions: int | None) -> LengthLimit:
         """Return the most tokens in a row or an episode, given the model's own limit."""
@@ -162,19 +162,19 @@ class TextRows(Data):
 
     def size(self, split: str) -> int:
         """Count the rows in a split, or in its sample if it has one."""
-        return self.splits.size(split)
+        return self.text_splits.size(split)
 
     def fetch(self, split: str, indices: Tensor) -> list[Row]:
         """Return a batch of tokenised rows."""
-        return self.splits.token_rows(split, indices.tolist())
+        return self.text_splits.token_rows(split, indices.tolist())
 
     def describe(self) -> Json:
         """Count the rows, once they are tokenised."""
-        return {"source": self.path or "generated data", "generated": self.path is None, **self.splits.describe()}
+        return {"source": self.path or "generated data", "generated": self.path is None, **self.text_splits.describe()}
 
     def account(self) -> Account | None:
         """Tell what became of the rows."""
-        return self.splits.account()
+        return self.text_splits.account()
 
     def scoring_note(self, split: str) -> str | None:
         """Say how many of the rows `validate` or `test` scores, and how to score them all."""
@@ -206,13 +206,13 @@ class TextRows(Data):
 
     def train_dataloader(self) -> Loader:
         """Load the training split, by the sources' weights if they have any."""
-        mix = self.splits.selection.mix
+        mix = self.text_splits.selection.mix
         return self._loader("train", Shuffle(self.seed, self.training_position, mix.order if mix else None))
 
     # Preparing
 
     @cached_property
-    def _store(self) -> RowStore:
+    def _row_store(self) -> RowStore:
         key = None  # a user's own class may import or read anything
         if type(self).__module__.startswith("litpolicy."):
             settings = {name: value for name, value in self._given_arguments.items() if name not in _NOT_IN_ROWS}
@@ -237,8 +237,8 @@ class TextRows(Data):
     def _introduce(self, splits: TextSplits, encoding: object) -> None:
         """Log the account, the splits and one row. Of rows that were already shown, log only splits that changed."""
         selection = splits.selection
-        shown, self._shown = self._shown, (encoding, selection.counts())
-        if shown == self._shown:
+        shown, self._introduced = self._introduced, (encoding, selection.counts())
+        if shown == self._introduced:
             return
         is_new = shown is None or shown[0] != encoding
         if is_new:

@@ -99,7 +99,7 @@ class TraderData(TextRows):
 
     def score(self, example: Example, answer: Answer) -> Metrics:
         """Check an answer's form and direction."""
-        return _scorer(self.task, self.splits)(example, answer)
+        return _scorer(self.task, self.text_splits)(example, answer)
 
 
 @lru_cache(1)

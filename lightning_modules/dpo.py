@@ -145,6 +145,6 @@ class DPO(PreferenceAlgorithm):
             )
         return RowRequest("pairs")
 
-    def encoder(self, rows: TextSplits) -> Encoder:
+    def row_encoder(self, rows: TextSplits) -> Encoder:
         """Have each answer tokenised after its prompt."""
         return Pairs(self.lm.tokeniser, self.lm.source.max_positions)

@@ -62,7 +62,7 @@ class SFT(LanguageAlgorithm):
         # An untrained model seldom stops, so scoring its answers would take long.
         self.answer_counts = AnswerCounts(val_answers, test_answers, scored_before_training=False)
 
-    def encoder(self, rows: TextSplits) -> Encoder:
+    def row_encoder(self, rows: TextSplits) -> Encoder:
         """Have the demonstrations tokenised."""
         source = self.lm.source
         has_router = hasattr(source.config.get_text_config(), "output_router_logits")
@@ -98,7 +98,7 @@ class SFT(LanguageAlgorithm):
         perplexity = math.inf if means["loss"] > 700 else math.exp(means["loss"])
         return {**means, "perplexity": perplexity}
 
-    def measure(self, held_out: HeldOut) -> Measurement:
+    def measure_held_out(self, held_out: HeldOut) -> Measurement:
         """Measure the loss on held-out rows, and keep each row's own."""
         processes = held_out.processes
         sums: defaultdict[int, Array] = defaultdict(partial(np.zeros, 3))  # a row's loss, right tokens and targets

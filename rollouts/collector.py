@@ -33,7 +33,6 @@ from .user_code.guard import what_happened
 
 T = TypeVar("T")
 Seeds = Sequence[Sequence[int | None]]  # for each prompt, one for each of its episodes. None means greedy.
-FAILED_STARTS = 3  # rows, before any has started, that show an environment to be broken
 
 
 @dataclass(frozen=True)
@@ -93,8 +92,6 @@ class Collector:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._reader = ReplyReader(tokeniser)
         self._max_length = settings.max_length or tokeniser.max_positions
-        self._has_started_one = False
-        self._failed_starts = 0
         if self.world.has_tools:
             self._reader.require_tools()
 
@@ -162,9 +159,8 @@ class Collector:
 
     def _require_a_start(self, episodes: Sequence[Episode], groups: int) -> None:
         """Stop where nothing can be played from the outset. Later, an episode that cannot start is only counted."""
-        self._has_started_one = self._has_started_one or any(episode.ending is None for episode in episodes)
-        self._failed_starts += groups
-        if self.world.is_empty or self._has_started_one or self._failed_starts < FAILED_STARTS:
+        has_started = any(episode.ending is None for episode in episodes)
+        if self.world.is_empty or not self.world.never_starts(groups, has_started=has_started):
             return
         first = episodes[0]
         if first.error is not None:

@@ -54,7 +54,7 @@ class Measure(Callback):
     def on_train_batch_end(self, trainer, module, *arguments):
         if trainer.global_step not in UPDATES:
             return
-        examples = module.data.splits.examples("val", list(range(PROMPTS)))
+        examples = module.data.text_splits.examples("val", list(range(PROMPTS)))
         prompts = sorted({tuple(module.lm.tokeniser.prompt(example)) for example in examples})
         exact_model = copy.deepcopy(module.lm.engine.plain()).float()
         for layer in exact_model.modules():

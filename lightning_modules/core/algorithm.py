@@ -185,7 +185,7 @@ class Algorithm(LightningModule):
         return cast(Data, internals.datamodule_of(self.trainer))
 
     @property
-    def processes(self) -> Processes:
+    def run_processes(self) -> Processes:
         """This process's place among the run's."""
         return Processes(self.global_rank, self.trainer.world_size)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from datetime import date
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -60,7 +60,7 @@ PLANNED_UPDATES = 4
 
 
 class LanguageAlgorithm(Algorithm):
-    """Trains a causal language model. A subclass writes `encoder`, `update` and `measure`.
+    """Trains a causal language model. A subclass writes `row_encoder`, `update` and `measure_held_out`.
 
     Args:
         model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
@@ -173,7 +173,8 @@ class LanguageAlgorithm(Algorithm):
         self.stop_strings = stop_strings
         self.grammar = grammar
         self.evaluate_before = evaluate_before
-        self._stage: str | None = None
+        self._prepared_stage: str | None = None
+        self._episode_world: World | None = None
         self._latest_scores: RowScores | None = None
         self._exported_adapter = False
         self._predicting = ExitStack()
@@ -184,11 +185,11 @@ class LanguageAlgorithm(Algorithm):
         """Say what each row of the data stands for. By default it is a demonstration."""
         return RowRequest()
 
-    def encoder(self, rows: TextSplits) -> Encoder:
+    def row_encoder(self, rows: TextSplits) -> Encoder:
         """Return what tokenises these rows in the form that this algorithm learns from."""
         raise NotImplementedError
 
-    def measure(self, held_out: HeldOut) -> Measurement:
+    def measure_held_out(self, held_out: HeldOut) -> Measurement:
         """Compute this algorithm's metrics on held-out rows. Each process does its share, and all get the whole."""
         raise NotImplementedError
 
@@ -200,11 +201,14 @@ class LanguageAlgorithm(Algorithm):
             "train against it, give it as model.rewards.",
         )
 
+    def check_rows(self) -> None:
+        """Refuse or warn of anything in `text_splits`, which have just been tokenised."""
+
     def add_networks(self) -> list[Engine]:
         """Make whatever is trained beside the language model, and return any engines that it has."""
         return []
 
-    def reward_runner(self) -> RewardRunner | None:
+    def reward_runner(self, world: World) -> RewardRunner | None:
         """Return the rewards of the answers, if this algorithm learns from any."""
         return None
 
@@ -259,40 +263,38 @@ class LanguageAlgorithm(Algorithm):
         if workload.has_reference:  # before any checkpoint is loaded, so that a resumed run has the same one
             self.lm.keep_reference()
 
-    @cached_property
-    def world(self) -> World:
-        """The tools and the environment. It is empty unless the keys or the task bring some."""
-        return find_world(self.agent_settings, self.data, self.importer, self.warnings)
-
     def _prepare_text(self, stage: str) -> None:
         """Make the collector and the grammar, and get the rows from the data, split and tokenised for this model."""
-        self._stage = stage
+        self._prepared_stage = stage
         data = self.data
         lm = self.lm
-        search = data.search_task()
-        lm.settings.symbols = lm.settings.symbols if search is None else tuple(search.symbols.items())
         self.check_model()
+        if self._episode_world is None or self._episode_world.is_empty:  # other data may bring an environment
+            self._episode_world = find_world(self.agent_settings, data, self.importer, self.warnings)
+        world = self._episode_world
         settings = CollectorSettings(
             max_new_tokens=self.max_new_tokens,
             stop_token_ids=self.stop_token_ids,
             stop_strings=data.stop_strings if self.stop_strings is None else self.stop_strings,
             sampling=self.sampling,
-            max_length=None if self.world.is_empty else data.length_limit(lm.source.max_positions).tokens,
+            max_length=None if world.is_empty else data.length_limit(lm.source.max_positions).tokens,
             seed=self.seed,
             reward_device=self.trainer.strategy.root_device,
         )
-        rewards = None if stage == "predict" else self.reward_runner()
-        self.collector = Collector(LocalSampler(lm, self.autocast), lm.tokeniser, rewards or (), self.world, settings)
+        rewards = None if stage == "predict" else self.reward_runner(world)
+        self.collector = Collector(LocalSampler(lm, self.autocast), lm.tokeniser, rewards or (), world, settings)
+        search = data.search_task()
         if stage != "predict" or search is None or not search.predicts_alone:
             self._prepare_grammar()
         if stage == "predict":
             self.text_splits = data.prepare(None, self.row_request(stage))
             return
-        request = replace(self.row_request(stage), start_columns=self.world.columns_read())
+        request = replace(self.row_request(stage), start_columns=world.columns_read())
         if rewards is not None:
-            request = replace(request, is_given_away=partial(is_given_away, rewards, self.world))
+            request = replace(request, is_given_away=partial(is_given_away, rewards, world))
         request = self.lineage.added_to(request, lm.source.named, data)
-        self.text_splits = data.prepare(self.encoder(data.prepare(None, request)), request)
+        self.text_splits = data.prepare(self.row_encoder(data.prepare(None, request)), request)
+        self.check_rows()
 
     def _prepare_grammar(self) -> None:
         if self.lm.grammar is None:
@@ -319,7 +321,7 @@ class LanguageAlgorithm(Algorithm):
             bytes_per_trained_weight=bytes_in_training if is_training else 4,
             trained_networks=int(is_training),
             longest_row=splits.longest_row(),
-            has_episodes=not self.world.is_empty,
+            has_episodes=not self.collector.world.is_empty,
             samples=stage == "predict" or bool(counts and (counts.val or counts.test)),
             shards=shard_count(trainer),
             processes=trainer.world_size,
@@ -384,7 +386,7 @@ class LanguageAlgorithm(Algorithm):
         if self.global_step > 0 or not self.evaluate_before:
             return
         for split in ("val", "test"):
-            metrics = self.evaluate(split)
+            metrics = self.evaluate_split(split)
             if metrics:
                 self.record.results[f"{split}_before"] = metrics
         if "val_before" in self.record.results:
@@ -411,7 +413,7 @@ class LanguageAlgorithm(Algorithm):
             return min(size, limit * self.data.batch_size * self.trainer.world_size)
         return min(size, math.ceil(limit * size))
 
-    def evaluate(self, split: str) -> Metrics:
+    def evaluate_split(self, split: str) -> Metrics:
         """Score `val` or `test`, and keep what the report shows of it."""
         count = self.evaluated_rows(split)
         if not count:
@@ -420,7 +422,7 @@ class LanguageAlgorithm(Algorithm):
             self.text_splits,
             split,
             count,
-            self.processes,
+            self.run_processes,
             training_update=self.global_step if self.trainer.state.fn == "fit" else None,
             is_reported=split == "test" or not self.evaluated_rows("test"),
             needs_every_answer=self.answers_every_row,
@@ -428,7 +430,7 @@ class LanguageAlgorithm(Algorithm):
         evaluator = Evaluator(self.data, self.lm, self.collector, self.answer_counts)
         self.collector.sampler.take_weights(self.evaluated_moment[1])
         with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
-            result = evaluator.evaluate(held_out, self.measure(held_out))
+            result = evaluator.evaluate(held_out, self.measure_held_out(held_out))
         self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
         evaluator.write_down(held_out, result, self.record, self.global_step)
         if result.answers:
@@ -449,11 +451,11 @@ class LanguageAlgorithm(Algorithm):
     def on_validation_epoch_end(self) -> None:
         """Score the validation split."""
         if not self.trainer.sanity_checking:
-            self.publish("val", self.evaluate("val"))
+            self.publish("val", self.evaluate_split("val"))
 
     def on_test_epoch_end(self) -> None:
         """Score the test split."""
-        self.publish("test", self.evaluate("test"))
+        self.publish("test", self.evaluate_split("test"))
 
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of the rows that were just scored."""
@@ -505,35 +507,38 @@ class LanguageAlgorithm(Algorithm):
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Add what identifies the starting weights, and the record of the prompts."""
         super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"].update(starting.identify(self.lm), **self.lineage.stored(self.text_splits.request))
+        checkpoint["litpolicy"].update(
+            starting.identify(self.lm), **self.lineage.stored(self.lm.source.named, self.data)
+        )
 
     def adopt_settings(self, checkpoint: Checkpoint) -> None:
         """Split and tokenise the rows as the checkpoint's run did, and keep its training prompts out of all scores."""
         stored = checkpoint["litpolicy"]
         lm = self.lm
         lm.settings.symbols = lm.settings.symbols or tuple(stored.get("symbols", {}).items())
-        has_rows = self._stage not in (None, "predict")
+        has_rows = self._prepared_stage not in (None, "predict")
         day = date.fromisoformat(stored["date"])
         if day != lm.day and has_rows and lm.tokeniser.prints_the_date:
             log.info(f"The chat template prints the date, which for this run is {day}.")
         lm.day = day
-        self.lineage.adopt_split_rule(checkpoint)
-        if self._stage is not None and "prompts" not in stored:  # the rows may have to stand in for a record
-            self._prepare_text(self._stage)
+        if self._prepared_stage is not None and has_rows:
+            self.lineage.adopt_split_rule(checkpoint, self.data)
+            if "prompts" not in stored:  # the rows may have to stand in for a record
+                self._prepare_text(self._prepared_stage)
         self.lineage.restore(checkpoint, self.data if has_rows else None)
-        if self._stage is not None:
-            self._prepare_text(self._stage)
+        if self._prepared_stage is not None:
+            self._prepare_text(self._prepared_stage)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Require the checkpoint's starting model, and have it loaded as it was in that run."""
         super().on_load_checkpoint(checkpoint)
         if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
             self._load(torch.float32)
-        open_shards(checkpoint, 1 if self._stage is None else self.trainer.world_size)
+        open_shards(checkpoint, 1 if self._prepared_stage is None else self.trainer.world_size)
         if starting.match_loading(self.lm, checkpoint, self.trained_weights.by_name):
             self._load(self.lm.network.dtype)
         starting.require_same_start(self.lm, checkpoint)
-        if self._stage == "fit":
+        if self._prepared_stage == "fit":
             self.trained_weights.prepare_to_resume(checkpoint, self.configure_optimizers())
 
     # Export

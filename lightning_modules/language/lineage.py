@@ -27,14 +27,16 @@ class Lineage:
 
     def __init__(self, warnings: Warnings) -> None:
         self._warnings = warnings
-        self._split_version: int | None = None  # of the checkpoint, if there is one
+        self._stored_rule: tuple[TextRows, int] | None = None  # the data that a checkpoint was loaded for, and its rule
         self._inherited: dict[int, PromptRecord] = {}  # by the version of the rule that splits the rows
         self._own = NO_PROMPTS
         self._unrecorded: UnrecordedStage | None = None  # a checkpoint's training, which is worked out when needed
 
     def added_to(self, request: RowRequest, start: Location, data: TextRows) -> RowRequest:
         """Add to a request all that is known of a model which began as `start`."""
-        version = data.split_version if self._split_version is None else self._split_version
+        version = data.split_version
+        if self._stored_rule is not None and self._stored_rule[0] is data:
+            version = self._stored_rule[1]
         if version not in self._inherited:
             self._inherited[version] = self._record_of(start, version)
         if self._unrecorded is not None:
@@ -46,13 +48,14 @@ class Lineage:
         """Add the splits of the data that training begins on."""
         self._own |= _record_of_splits(data)
 
-    def stored(self, request: RowRequest) -> Json:
-        """Return what a checkpoint holds, of a run whose rows were prepared for this request."""
-        return {"prompts": (request.inherited | self._own).as_tensors(), "split_version": request.split_version}
+    def stored(self, start: Location, data: TextRows) -> Json:
+        """Return what a checkpoint holds."""
+        request = self.added_to(RowRequest(), start, data)
+        return {"prompts": (request.inherited | request.trained).as_tensors(), "split_version": request.split_version}
 
-    def adopt_split_rule(self, checkpoint: Checkpoint) -> None:
-        """From now on, ask for the rows to be split as a checkpoint's were."""
-        self._split_version = checkpoint["litpolicy"]["split_version"]
+    def adopt_split_rule(self, checkpoint: Checkpoint, data: TextRows) -> None:
+        """From now on, ask for this data's rows to be split as a checkpoint's were. Other data keeps its own rule."""
+        self._stored_rule = data, checkpoint["litpolicy"]["split_version"]
 
     def restore(self, checkpoint: Checkpoint, data: TextRows | None) -> None:
         """Take a checkpoint's record. Where it has none, prepared data with the very same rows stands in."""
@@ -110,4 +113,4 @@ class Lineage:
 
 def _record_of_splits(data: TextRows) -> PromptRecord:
     """Return what training on prepared data adds to a record. A search holds out something other than prompts."""
-    return data.splits.selection.record() if data.search_task() is None else NO_PROMPTS
+    return data.text_splits.selection.record() if data.search_task() is None else NO_PROMPTS

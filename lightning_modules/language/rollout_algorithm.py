@@ -21,8 +21,9 @@ from litpolicy.lm.engine import Scores
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
-from litpolicy.rollouts.agents.world import AgentSettings
+from litpolicy.rollouts.agents.world import AgentSettings, World
 from litpolicy.rollouts.columns import check_columns
 from litpolicy.rollouts.drawing import GroupDrawer
 from litpolicy.rollouts.monitoring.failures import count_failures
@@ -145,9 +146,9 @@ class RolloutAlgorithm(LanguageAlgorithm):
         )
         self.rollout_monitor = RolloutMonitor(self.warnings, pass_reward, rollout_log_mb)
         self.latest_rollout: Rollout | None = None
-        self._rewards: RewardRunner | None = None
+        self._reward_runner: RewardRunner | None = None
         self._checked_data: object = None  # whose columns are known to suit the rewards
-        self._drawn: list[list[Draw]] = []  # by each `roll_out` of the current update
+        self._finished: list[tuple[list[Draw], list[Answer]]] = []  # each `roll_out` of this update, with its control
 
     # What `update` calls
 
@@ -168,7 +169,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.collector.sampler.take_weights(self.global_step)
         with self.lm.whole():
             draws = self._drawer().for_update(self.global_step, rows, self.num_generations, resamples)
-        self._drawn.append(draws)
+        self._finished.append((draws, self._control_answers(draws)))
         groups = kept_groups(draws, as_ranked([draw.group for draw in draws], self.collector.rewards.weights))
         if resamples:
             self.train_means.update({"resampled": len(draws) / len(groups) - 1}, 1)
@@ -197,12 +198,22 @@ class RolloutAlgorithm(LanguageAlgorithm):
                 found[piece.places] = self.score(piece).log_probs
         return found
 
+    def _control_answers(self, draws: list[Draw]) -> list[Answer]:
+        """Have the starting weights answer as often, if the task compares with that. A failure here costs no step."""
+        search = self.data.search_task()
+        if search is None or not search.has_control:
+            return []
+        assert self.lm.reference is not None
+        self.collector.sampler.take_weights(0)
+        with self.lm.reference.active(in_place=True), self.lm.whole():
+            return self._drawer().control(self.global_step, draws)
+
     def _drawer(self) -> GroupDrawer:
         from transformers import TrainerState
 
         epoch, update = self.evaluated_moment
         state = TrainerState(epoch, update, self.total_updates or max(self.trainer.max_steps, 1))
-        return GroupDrawer(self.collector, self.text_splits, self.seed, self.processes, state)
+        return GroupDrawer(self.collector, self.text_splits, self.seed, self.run_processes, state)
 
     # Getting ready
 
@@ -213,30 +224,36 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return RowRequest("requests" if self.agent_settings.tools else "prompts")
 
     def check_model(self) -> None:
-        """Refuse an adapter whose base would be gone after the run."""
+        """Give a new model its task's symbols. Refuse an adapter on it, whose base would be gone after the run."""
+        search = self.data.search_task()
+        if search is not None:
+            self.lm.settings.symbols = tuple(search.symbols.items())
         require(
             self.lm.settings.lora is None or not self.lm.is_from_scratch,
             "A model that starts from nothing trains all its weights. Set model.lora to null.",
         )
         super().check_model()
 
-    def reward_runner(self) -> RewardRunner:
+    def reward_runner(self, world: World) -> RewardRunner:
         """Import the rewards, once."""
-        if self._rewards is None:
-            self._rewards = find_reward_runner(self.reward_settings, self.data, self.world, self.importer)
-        return self._rewards
+        if self._reward_runner is None:
+            self._reward_runner = find_reward_runner(self.reward_settings, self.data, world, self.importer)
+        return self._reward_runner
 
-    def encoder(self, rows: TextSplits) -> Encoder:
+    def row_encoder(self, rows: TextSplits) -> Encoder:
         """Require the columns that the rewards need, and have the prompts tokenised."""
+        world = self.collector.world
         if self._checked_data is not self.data:
-            check_columns(self.collector.rewards, self.world, rows)
-            for warning in gold_warnings(self.collector.rewards.rewards, rows):
+            check_columns(self.collector.rewards, world, rows)
+        schemas = None if world.is_empty else world.schemas
+        return Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens, schemas, bool(world.pools))
+
+    def check_rows(self) -> None:
+        """Count the gold answers that cannot be read, once for each data."""
+        if self._checked_data is not self.data:
+            for warning in gold_warnings(self.collector.rewards.rewards, self.text_splits):
                 self.warnings.add(warning)
             self._checked_data = self.data
-        schemas = None if self.world.is_empty else self.world.schemas
-        return Prompts(
-            self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens, schemas, bool(self.world.pools)
-        )
 
     def workload(self, stage: str) -> Workload:
         """Describe the worst case for the memory plan: all answers are of full length, and share only their prompt."""
@@ -263,7 +280,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def remarks_on(self, example: Example) -> list[str]:
         """Tell a preview what the rewards give a row's own answer."""
         rewards = self.collector.rewards
-        return reference_rewards(rewards, self.lm.tokeniser, example, has_episodes=not self.world.is_empty)
+        return reference_rewards(rewards, self.lm.tokeniser, example, has_episodes=not self.collector.world.is_empty)
 
     # Evaluation
 
@@ -271,7 +288,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         """Select on the reward of greedy answers to held-out prompts."""
         return "val/reward", "max"
 
-    def measure(self, held_out: HeldOut) -> Measurement:
+    def measure_held_out(self, held_out: HeldOut) -> Measurement:
         """Reward a greedy answer to each prompt, and `eval_generations` sampled ones."""
         rewards = self.collector.rewards
         with self.lm.whole():
@@ -307,20 +324,20 @@ class RolloutAlgorithm(LanguageAlgorithm):
         start = time.perf_counter()
         seconds = self.collector.seconds
         seconds.clear()
-        self._drawn = []
+        self._finished = []
         super().run_update(batches)
-        for draws in self._drawn:
+        for draws, control in self._finished:
             metrics = self.rollout_monitor.observe(self.global_step + 1, draws, self.collector) | self._show_to_search(
-                draws
+                draws, control
             )
             self.log_mean(metrics, sum(len(draw.group) for draw in draws if draw.retry == 0))
-        names = ("sampling", "reward") if self.world.is_empty else ("sampling", "tools", "reward")
+        names = ("sampling", "reward") if self.collector.world.is_empty else ("sampling", "tools", "reward")
         phases = {f"seconds/{phase}": seconds[phase] for phase in names}
         phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())
         self.train_means.update(phases, 1)
 
-    def _show_to_search(self, draws: list[Draw]) -> Metrics:
-        """Show a search the answers, and for a control as many of the starting weights'. Stop once it is solved."""
+    def _show_to_search(self, draws: list[Draw], control: list[Answer]) -> Metrics:
+        """Show a search the answers, and those of its control. Stop once it is solved."""
         search = self.data.search_task()
         if search is None:
             return {}
@@ -328,11 +345,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         replacements = [sample.answer for draw in draws if draw.retry for sample in draw.group]
         if replacements:
             search.observe("train", replacements)
-        if search.has_control:
-            assert self.lm.reference is not None
-            self.collector.sampler.take_weights(0)
-            with self.lm.reference.active(in_place=True), self.lm.whole():
-                search.observe("control", self._drawer().control(self.global_step, draws))
+        if control:
+            search.observe("control", control)
         self.trainer.should_stop |= search.is_solved()
         return metrics
 

@@ -15,6 +15,8 @@ from litpolicy.runtime.types import Json
 from .environments import ContractError, EnvironmentInstance, EnvironmentPool, by_name
 from .tools import find_tools, schemas_of
 
+FAILED_STARTS = 3  # rows, before any has started, that show an environment to be broken
+
 
 @dataclass(frozen=True)
 class AgentSettings:
@@ -54,6 +56,8 @@ class World:
         self.settings = settings
         self.tools = find_tools(settings.tools, importer)
         self.pools: dict[str | None, EnvironmentPool] = {}
+        self._has_started_one = False
+        self._failed_starts = 0
         self._lent: dict[int, tuple[EnvironmentPool, EnvironmentInstance]] = {}  # by the id of the user's object
         entries = {"model.environment": settings.environment, "model.environment_factory": settings.environment_factory}
         for key, entry in entries.items():
@@ -74,6 +78,12 @@ class World:
     def has_tools(self) -> bool:
         """Whether any row's prompt shows tools."""
         return any(self.schemas.by_environment.values())
+
+    def never_starts(self, rows: int, *, has_started: bool) -> bool:
+        """Count some rows that were just reset, and tell whether enough have failed before any episode has started."""
+        self._has_started_one |= has_started
+        self._failed_starts += rows
+        return not self._has_started_one and self._failed_starts >= FAILED_STARTS
 
     def new_worker(self) -> Worker:
         """Make the worker for one episode's calls."""

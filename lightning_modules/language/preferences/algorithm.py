@@ -87,7 +87,7 @@ class PreferenceAlgorithm(LanguageAlgorithm):
 
     # Evaluation
 
-    def measure(self, held_out: HeldOut) -> Measurement:
+    def measure_held_out(self, held_out: HeldOut) -> Measurement:
         """Score the held-out pairs, beside the rule that the longer answer wins."""
         by_row = held_out.processes.merged(self._score_pairs(held_out)).values()
         means = mean_by_name(pair for pairs in by_row for pair in pairs)

@@ -58,7 +58,7 @@ class ScoringAlgorithm(PreferenceAlgorithm):
         """Refuse a model whose export nothing could load."""
         classifiers.empty_classifier(self.lm.source.config, self.lm.source)
 
-    def encoder(self, rows: TextSplits) -> Encoder:
+    def row_encoder(self, rows: TextSplits) -> Encoder:
         """Have each answer tokenised with its prompt as one text."""
         return Pairs(self.lm.tokeniser, self.lm.source.max_positions, self._format_of(rows))
 

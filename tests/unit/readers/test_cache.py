@@ -40,7 +40,7 @@ def test_a_token_takes_about_five_bytes_also_where_every_turn_forks(template):
         for row in range(20)
     ]
     data = load(rows, template, max_length=9000)
-    count = sum(len(row.sequences[-1].ids) for row in data.splits.token_rows("train", range(20)))
+    count = sum(len(row.sequences[-1].ids) for row in data.text_splits.token_rows("train", range(20)))
     assert sum(file.stat().st_size for file in files()) < {"qwen2_5": 5, "qwen3": 7.5}[template] * count
 
 

@@ -29,7 +29,7 @@ def fingerprint(data):
 
 
 def rows(data):
-    return [(e.prompt, e.completion) for e in data.splits.examples("train", list(range(data.size("train"))))]
+    return [(e.prompt, e.completion) for e in data.text_splits.examples("train", list(range(data.size("train"))))]
 
 
 def records(name, options=None):

@@ -35,16 +35,16 @@ def ready(data, stage="fit"):
 
 
 def prompts(data, split):
-    found = (example.prompt for example in data.splits.examples(split, range(data.size(split))))
+    found = (example.prompt for example in data.text_splits.examples(split, range(data.size(split))))
     return [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt in found]
 
 
 def names(data, split):
-    return data.splits.source_names(split, range(data.size(split)))
+    return data.text_splits.source_names(split, range(data.size(split)))
 
 
 def drawn(data):
-    return data.splits.source_names("train", [row.number for batch in data.train_dataloader() for row in batch])
+    return data.text_splits.source_names("train", [row.number for batch in data.train_dataloader() for row in batch])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -71,7 +71,7 @@ def test_weights_decide_the_draws_and_without_them_each_row_comes_once():
     assert Counter(drawn(joined)) == {"a": 37, "b": 149}
     mixed = ready(TextData([{"path": files[0], "weight": 3}, {"path": files[1], "weight": 1}]))
     assert Counter(drawn(mixed)) == {"a": 140, "b": 46}
-    resampled = mixed.splits.source_names("train", [mixed.splits.random_row(seed) for seed in range(1000)])
+    resampled = mixed.text_splits.source_names("train", [mixed.text_splits.random_row(seed) for seed in range(1000)])
     assert 700 < resampled.count("a") < 800
     facts = mixed.describe()
     assert facts["fingerprint"] != joined.describe()["fingerprint"]

@@ -193,7 +193,9 @@ def test_a_step_of_another_form_is_refused(tokeniser, returned):
 
 def test_the_sql_agents_tools_and_rewards(tokeniser):
     data = SQLAgentData()
-    example = next(row for row in data.splits.examples("train", range(99)) if "price of the" in row.columns["question"])
+    example = next(
+        row for row in data.text_splits.examples("train", range(99)) if "price of the" in row.columns["question"]
+    )
     sql, result, file = (example.columns[name] for name in ("sql", "result", "database"))
     scripts = [
         [call("tables"), call("query", sql=sql), f" {float(result):.5f}{END}"],

@@ -327,7 +327,7 @@ def test_real_agent_episodes_read_the_same_from_each_format(real_data):
         {"traj": row["traj"], "reward": row["reward"]} for row in json.loads(gzip.decompress(file.read_bytes()))
     ]
     data = load(file, "qwen2_5", max_rows=4, max_length=50_000)
-    examples = data.splits.examples("predict", range(200))
+    examples = data.text_splits.examples("predict", range(200))
     messages = [turn for example in examples for turn in (*example.prompt, *(example.completion or ()))]
     assert (data.account().read, sum(len(turn.get("tool_calls", ())) for turn in messages)) == (200, 1164)
     pq.write_table(pa.Table.from_pylist(episodes), "episodes.parquet")

@@ -25,7 +25,7 @@ def read(rows, reading="rows", *, as_csv=False, **settings):
     data = TextData("rows.csv" if as_csv else write_rows(rows), val_fraction=0, test_fraction=0, **settings)
     data.prepare(None, RowRequest(reading))
     data.check_for_training()
-    return data.splits.examples("train", data.splits.file_rows("train").argsort()), data
+    return data.text_splits.examples("train", data.text_splits.file_rows("train").argsort()), data
 
 
 def exchanges(rows, reading="rows", **settings):

@@ -43,7 +43,7 @@ def read(rows, file=None, **settings):
 
 
 def compared(data):
-    examples = data.splits.examples("train", range(data.size("train")))
+    examples = data.text_splits.examples("train", range(data.size("train")))
     return [(one.prompt, one.answers[better], one.answers[worse]) for one in examples for better, worse in one.pairs]
 
 
@@ -68,7 +68,7 @@ def test_exchanges_part_at_their_first_difference_and_keep_their_tools_and_varia
     row = {"chosen": history + YES + chat("why?", "so"), "rejected": history + NO, "margin": "0,5", "tools": tools}
     data = read([row | {"chat_template_kwargs": {"enable_thinking": False}}])
     assert compared(data) == [(history, YES + chat("why?", "so"), NO)]
-    (example,) = data.splits.examples("train", [0])
+    (example,) = data.text_splits.examples("train", [0])
     assert (example.margin, example.tools, example.template_variables) == (0.5, tools, {"enable_thinking": False})
 
 
@@ -130,7 +130,7 @@ def test_pairs_of_one_prompt_are_in_one_split(make, seed):
     answers = [("it is so", "it is not"), ("yes", "no"), ("that is right", "that is wrong")]
     rows = [make(f"Number {i} is even", *pair) for i in range(30) for pair in answers]
     data = read(rows, val_fraction=0.2, test_fraction=0.2, seed=seed)
-    prompts = [set(data.splits.file_rows(split) // 3) for split in ("train", "val", "test")]
+    prompts = [set(data.text_splits.file_rows(split) // 3) for split in ("train", "val", "test")]
     assert sorted(prompt for split in prompts for prompt in split) == list(range(30))
     assert all(prompts)
 

@@ -36,7 +36,7 @@ def split(rows, reading="rows", record=None, columns=(), **settings):
     """Returns the rows of each split, and the data."""
     data = TextData(pd.DataFrame(rows), **settings)
     data.prepare(None, RowRequest(reading, record or PromptRecord(), start_columns=frozenset(columns)))
-    return {name: [rows[row] for row in data.splits.file_rows(name)] for name in SPLITS}, data
+    return {name: [rows[row] for row in data.text_splits.file_rows(name)] for name in SPLITS}, data
 
 
 def numbers_by_split(numbers, layout, **settings):
@@ -79,7 +79,7 @@ def test_no_stage_scores_a_prompt_that_any_stage_has_trained_on(seed):
         trained |= found["train"]
         assert not (found["val"] | found["test"]) & trained
         assert not found["val"] & found["test"]
-        record |= data.splits.selection.record()
+        record |= data.text_splits.selection.record()
 
 
 @pytest.mark.parametrize("count", [3, 4, 10])
@@ -141,5 +141,7 @@ def test_names_count_in_a_list_as_in_a_folder(train, test, weighted):
     }[weighted]
     data = TextData(path, val_fraction=0)
     data.check_for_training()
-    assert sorted(data.splits.file_rows("train")) == list(range(60))
-    assert sorted(data.splits.file_rows("test")) == list(range(62, 72))  # the first two are in the training file too
+    assert sorted(data.text_splits.file_rows("train")) == list(range(60))
+    assert sorted(data.text_splits.file_rows("test")) == list(
+        range(62, 72)
+    )  # the first two are in the training file too

@@ -68,7 +68,7 @@ def test_a_turn_with_weight_0_is_context_only():
 
 def test_a_file_to_predict_on_needs_no_mapped_answer():
     data = TextData(write_rows([{"prompt": "Q"}]), columns={"completion": "answer"})
-    assert data.splits.examples("predict", [0])[0].prompt == "Q"
+    assert data.text_splits.examples("predict", [0])[0].prompt == "Q"
 
 
 def test_openai_tool_calls_are_not_quoted_twice_or_silently_lost():

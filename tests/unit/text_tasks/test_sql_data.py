@@ -26,7 +26,7 @@ def database(file, value=1):
 
 
 def rows(data, split="train"):
-    return sorted(data.splits.examples(split, list(range(data.size(split)))), key=lambda e: e.columns["question"])
+    return sorted(data.text_splits.examples(split, list(range(data.size(split)))), key=lambda e: e.columns["question"])
 
 
 def own_rewards(data, examples, answers):

@@ -50,7 +50,7 @@ def questions(*golds, **settings):
 
 
 def shown_schema(data):
-    (example,) = data.splits.examples("train", [0])
+    (example,) = data.text_splits.examples("train", [0])
     return example.prompt[-1]["content"].split("\n\n")[0].splitlines()[1:]
 
 

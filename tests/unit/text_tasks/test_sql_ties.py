@@ -85,7 +85,7 @@ def test_a_result_is_right_exactly_if_some_way_of_breaking_the_ties_gives_it():
 
 def test_the_agents_answer_may_break_a_tie_in_any_way():
     data = questions(SQLAgentData, f"{BEST} LIMIT 3")
-    (example,) = data.splits.examples("train", [0])
+    (example,) = data.text_splits.examples("train", [0])
     answers = ["ann\nbob\ncy", "Ann\nDi\nBob", "di\nann\nbob", "ann\nbob\ned", "ann\nbob", ""]
     offered = {name: [cell] * len(answers) for name, cell in example.columns.items()} | {"final_answers": answers}
     reward = NamedReward("answer", data.rewards()[0])

@@ -28,7 +28,7 @@ def load(rows, **settings):
 
 
 def everything(data, split="train"):
-    return data.splits.examples(split, list(range(data.size(split))))
+    return data.text_splits.examples(split, list(range(data.size(split))))
 
 
 def test_the_prompt_is_rounded_and_the_answer_keeps_its_numbers():
