@@ -74,7 +74,7 @@ def test_preview_tries_the_rewards_on_a_reference_answer(no_weights, capsys):
 
 @pytest.mark.parametrize(
     ("line", "words"),
-    [(SMALL_IQL, "Actions: stay_out, up_0.005"), (SMALL_LOGS, "Actions: 0, 1")],
+    [(SMALL_IQL, "Actions: stay_out, up_0.005"), ((*SMALL_LOGS, "--data.generated_steps=500"), "Actions: 0, 1")],
     ids=["market", "log"],
 )
 def test_preview_shows_a_tables_features_actions_and_splits(line, words, capsys):
@@ -213,7 +213,7 @@ def test_offline_runs_write_a_line_for_each_scored_row(refused):
     assert rows["row"].tolist() == list(range(facts["dataset"]["splits"]["test"]["rows"]))
     assert sum(map(math.log1p, rows["profit"])) == pytest.approx(facts["results"]["test"]["log_return"], abs=1e-5)
     assert "is the input" in refused("test", f"--config={run}/config.yaml", "--output=market.csv")
-    log = fit(*SMALL_LOGS, name="log")
+    log = fit(*SMALL_LOGS, "--data.generated_steps=500", name="log")
     cli("validate", f"--config={log}/config.yaml", "--output=log.csv")
     assert set(pd.read_csv("log.csv")) == {"row", "logged_action", "logged_reward", "action"}
     assert len(pd.read_csv("log.csv")) > 10
