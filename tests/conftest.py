@@ -29,7 +29,7 @@ def isolation(folder, node):
     """Work in a folder, with an empty row cache. Leave no seed, secret, signal handler or user's module behind."""
     import datasets
 
-    from support import shortcuts
+    from support.running import take_shortcuts
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     cache = folder.with_name(f"{folder.name}-cache")
@@ -41,7 +41,7 @@ def isolation(folder, node):
         monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
         monkeypatch.setenv("HF_DATASETS_CACHE", str(cache))
         monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)  # child processes import `support` too
-        shortcuts.take(monkeypatch, plots=node.path.is_relative_to(TESTS / "unit") or node.get_closest_marker("plots"))
+        take_shortcuts(monkeypatch, plots=node.path.is_relative_to(TESTS / "unit") or node.get_closest_marker("plots"))
         yield
     for number, handler in handlers.items():
         signal.signal(number, handler)

@@ -15,7 +15,7 @@ from litpolicy.errors import UsageError
 from litpolicy.lm.chat.template import CALL, TOOL
 from litpolicy.lm.packing import tree_passes
 from litpolicy.lm.tokenising import Example, Tokeniser
-from support.templates import ALL, STOCK, source, stock_tokeniser
+from support.lm.templates import ALL, STOCK, source, stock_tokeniser
 
 TURNS = {
     "a plain answer": {"content": "WANTED"},

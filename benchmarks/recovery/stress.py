@@ -31,8 +31,8 @@ SIGNALS = [  # the signal, the processes, and whether it waits for a save
     ("SIGINT", 1, False),
 ]
 FAULTS = list(itertools.product(("raise", "exit", "hang"), ("training", "validation"), (1, 2)))
-FAILING = ("--model.rewards=support.failing_rewards.plain", "--model.reward_timeout=3")
-FAILING += ("--trainer.callbacks+=support.failing_rewards.Phases",)
+FAILING = ("--model.rewards=support.rollouts.failing_rewards.plain", "--model.reward_timeout=3")
+FAILING += ("--trainer.callbacks+=support.rollouts.failing_rewards.Phases",)
 SHARDED = ("sft", "grpo", "ppo", "dpo")
 RUN = Path("runs/broken/version_0")
 

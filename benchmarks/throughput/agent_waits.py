@@ -9,8 +9,8 @@ import asyncio
 import time
 
 from litpolicy.lm.tokenising import Tokeniser
-from support.agents import play
 from support.models import tokenizer
+from support.rollouts.agents import play
 
 EPISODES = 32
 TURNS = 3

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from support.gpus import part_of_the_check
 from support.jobs import forking
+from support.lm.gpus import part_of_the_check
 from support.running import ROOT
 
 pytestmark = pytest.mark.usefixtures("simulated")

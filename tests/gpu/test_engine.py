@@ -8,8 +8,8 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling import static_decoder
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
-from support.engines import converse, engine_for, sampler_for, stock
-from support.gpus import BF16, WIDE_HEADS, gpu_engine, gpu_job
+from support.lm.engines import converse, engine_for, sampler_for, stock
+from support.lm.gpus import BF16, WIDE_HEADS, gpu_engine, gpu_job
 from support.models import VOCABULARY
 from support.running import cli
 

@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM
 
 from litpolicy.datamodules import MarketData
 from litpolicy.lightning_modules import IQL
-from support.agents import REWRITING
 from support.callbacks import terminate_after
-from support.gpus import BF16, GPU, WIDE_HEADS, gpu_job
-from support.grammars import GRAMMARS, held_to
 from support.jobs import finish, start
-from support.logs import SMALL_LOGS, offers
+from support.lm.gpus import BF16, GPU, WIDE_HEADS, gpu_job
+from support.lm.grammars import GRAMMARS, held_to
 from support.models import CHATML, chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
+from support.rollouts.agents import REWRITING
 from support.running import QUIET, SMALL_EDGE, SMALL_IQL, cli, command, fit, report, run_folder, weights
+from support.tables.logs import SMALL_LOGS, offers
 
 ABOUT_THE_DATA = "data.path is not set", "The model may have learnt little but length"
 
@@ -91,7 +91,12 @@ def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_op
     ("algorithm", "devices", "template"), [("grpo", 1, CHATML), ("ppo", 2, REWRITING)], ids=["grpo", "ppo"]
 )
 def test_an_agent_trains_stops_resumes_and_predicts_with_every_fast_path_open(algorithm, devices, template):
-    line = *gpu_job(algorithm, devices), BF16, "--model.environment=support.agents.Uneven", "--trainer.max_steps=2"
+    line = (
+        *gpu_job(algorithm, devices),
+        BF16,
+        "--model.environment=support.rollouts.agents.Uneven",
+        "--trainer.max_steps=2",
+    )
     line = *line, "--model.max_turns=3", "--model.evaluate_before=false", "--model.eval_generations=0"
     save_model(template=template, **WIDE_HEADS, num_hidden_layers=1)
     succeeds(*line, "--name=whole", devices=devices)
@@ -188,7 +193,7 @@ def test_a_users_algorithm_may_sum_a_tensor_from_the_host():
 
 
 def test_a_path_that_fails_on_one_process_closes_on_both_with_one_warning():
-    line = *gpu_job("sft", 2), BF16, "--trainer.max_steps=2", "--trainer.callbacks+=support.gpus.SpoilFlex"
+    line = *gpu_job("sft", 2), BF16, "--trainer.max_steps=2", "--trainer.callbacks+=support.lm.gpus.SpoilFlex"
     output = succeeds(*line, "--name=run", devices=2)
     (warning,) = report(run_folder("run"))["warnings"]
     assert warning.startswith("FlexAttention is not used")
@@ -198,7 +203,7 @@ def test_a_path_that_fails_on_one_process_closes_on_both_with_one_warning():
 
 
 def test_devices_auto_takes_every_gpu_and_one_that_runs_out_of_memory_ends_the_others_that_wait_for_it():
-    line = *gpu_job("sft", 2), "--trainer.devices=auto", "--trainer.callbacks+=support.gpus.RunOutOfMemory"
+    line = *gpu_job("sft", 2), "--trainer.devices=auto", "--trainer.callbacks+=support.lm.gpus.RunOutOfMemory"
     result = subprocess.run(command(*line), capture_output=True, text=True, timeout=240, check=False)
     count = torch.cuda.device_count()
     assert f"trainer.devices is auto, so all {count} GPUs train" in result.stdout

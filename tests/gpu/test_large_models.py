@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from litpolicy.lm.hub.quantisation import is_installed
-from support.gpus import BF16, gpu_job
 from support.jobs import FSDP, finish, start
+from support.lm.gpus import BF16, gpu_job
 from support.models import save_model
 from support.running import cli, report, run_folder, weights
 
@@ -32,7 +32,7 @@ def test_a_sharded_job_trains_resumes_and_exports_with_every_fast_path_open(algo
 
 
 def test_flex_attention_may_fail_on_one_shard():
-    line = *gpu_job("sft", 2), FSDP, "--trainer.max_steps=2", "--trainer.callbacks+=support.gpus.SpoilFlex"
+    line = *gpu_job("sft", 2), FSDP, "--trainer.max_steps=2", "--trainer.callbacks+=support.lm.gpus.SpoilFlex"
     assert finish(start(*line, "--name=run", processes=2), 400) == [0, 0], Path("process0.log").read_text()
     (warning,) = report(run_folder("run"))["warnings"]
     assert warning.startswith("FlexAttention is not used")

@@ -14,7 +14,7 @@ from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.memory.estimate import MemoryDemand, Workload
 from litpolicy.lm.memory.plan import MemoryPlanner
 from litpolicy.runtime.messages import Warnings
-from support.gpus import GPU
+from support.lm.gpus import GPU
 from support.models import config, prompts, save_model, tokenizer, write_rows
 from support.rewards import even_share
 from support.running import QUIET, ROOT, cli

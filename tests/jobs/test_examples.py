@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from litpolicy.lightning_modules import load_policy
-from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS
-from support.logs import SMALL_LOGS
 from support.models import chats, grpo_line, prompts, save_model, sft_line, write_rows
+from support.rollouts.agents import REWRITING, agent_line
 from support.running import ROOT, cli, fit, report, scalars, weights
+from support.tables.logs import SMALL_LOGS
 
 
 @pytest.fixture(autouse=True)

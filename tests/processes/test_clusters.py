@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS, assert_same_steps, terminate_after
 from support.jobs import ALGORITHMS, finish, free_port, job, on_two_processes, plain_sft, start
+from support.rollouts.agents import REWRITING, agent_line
 from support.running import cli, command, last_update, report, rollouts, run_folder, scalars, stops, weights
 
 

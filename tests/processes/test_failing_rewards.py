@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from support.failing_rewards import RUN, WHOLE, line_for
 from support.jobs import finish, in_a_fork, outcome, start
+from support.rollouts.failing_rewards import RUN, WHOLE, line_for
 
 PROGRAM = """
 import os, sys

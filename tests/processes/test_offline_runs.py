@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import shortcuts
 from support.callbacks import terminate_after
 from support.jobs import on_two_processes
-from support.logs import SMALL_LOGS
-from support.running import SMALL_IQL, fit, report, weights
+from support.running import SMALL_IQL, fit, report, take_shortcuts, weights
+from support.tables.logs import SMALL_LOGS
 
 TWO = Path("runs/ddp/version_0")
 
@@ -51,7 +50,7 @@ def test_a_continuous_run_is_the_same_when_split_or_resumed():
     whole = fit(*line, name="whole")
     stop_after(5, *line)  # in the second epoch
     torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)
-    on_two_processes("fit", *line, "--data.env_id=support.logs:Aim-v0", "--data.batch_size=128", "--name=ddp")
+    on_two_processes("fit", *line, "--data.env_id=support.tables.logs:Aim-v0", "--data.batch_size=128", "--name=ddp")
     torch.testing.assert_close(weights(TWO), weights(whole), rtol=0, atol=1e-4)
 
 
@@ -61,7 +60,7 @@ def test_walk_forward_pools_folds_that_never_saw_their_test_rows(monkeypatch):
     walk += ("--trainer.max_epochs=1",)
     run = fit(*walk)
     with monkeypatch.context() as drawing:  # the dates on a short period's axis must raise no warning
-        shortcuts.take(drawing, plots=True)
+        take_shortcuts(drawing, plots=True)
         last = fit(*walk, "--data.fold=3", name="alone")
     folds, pooled = [report(folder) for folder in (run / "fold_1", run / "fold_2", last)], report(run)["results"]
     periods = [fold["dataset"]["splits"] for fold in folds]

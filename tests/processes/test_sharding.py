@@ -12,10 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.agents import REWRITING, agent_line
 from support.callbacks import terminate_after
 from support.jobs import FSDP, finish, job, outcome, start
 from support.models import save_model
+from support.rollouts.agents import REWRITING, agent_line
 from support.running import ROOT, cli, report, run_folder, weights
 
 SHORT = "--trainer.max_steps=6", "--trainer.val_check_interval=3"

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 import torch
 
-from support.agents import REWRITING, agent_line
 from support.callbacks import SAVE_STEPS, assert_same_steps, terminate_after
-from support.grammars import held_to
 from support.hub import TOKEN
 from support.jobs import finish, on_two_processes, plain_sft, start
+from support.lm.grammars import held_to
 from support.models import chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
+from support.rollouts.agents import REWRITING, agent_line
 from support.running import (
     ROOT,
     SMALL_IQL,

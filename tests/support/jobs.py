@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import shortcuts
 from support.models import chats, grpo_line, pair_line, pairs, ppo_line, prompts, save_model, sft_line, write_rows
-from support.running import SMALL_IQL, cli, report
+from support.running import SHORTCUTS, SMALL_IQL, cli, report, take_shortcuts
 
 FSDP = "--trainer.strategy=fsdp"
 ALGORITHMS = ("iql", "sft", "grpo", "ppo", "dpo", "reward")
@@ -121,8 +120,8 @@ def _enter(environment, log):
 
     os.environ.clear()
     os.environ.update(environment)
-    if shortcuts.SETTING in environment:
-        shortcuts.take(pytest.MonkeyPatch(), plots=environment[shortcuts.SETTING] == "plots")
+    if SHORTCUTS in environment:
+        take_shortcuts(pytest.MonkeyPatch(), plots=environment[SHORTCUTS] == "plots")
     datasets.config.HF_DATASETS_CACHE = environment.get("HF_DATASETS_CACHE", datasets.config.HF_DATASETS_CACHE)
     with open(log, "w") as file:
         for stream in (1, 2):

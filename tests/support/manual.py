@@ -14,12 +14,11 @@ import numpy as np
 import pandas as pd
 
 from litpolicy.tasks.sql import shop
-
-from .jobs import on_two_processes
-from .logs import SMALL_LOGS, offers
-from .markets import bars
-from .models import chat, chats, pairs, save_model, write_rows
-from .running import ROOT, SMALL_IQL, cli
+from support.jobs import on_two_processes
+from support.models import chat, chats, pairs, save_model, write_rows
+from support.running import ROOT, SMALL_IQL, cli
+from support.tables.logs import SMALL_LOGS, offers
+from support.tables.markets import bars
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These are the checks themselves, are run by other tests, or only set up the environment.

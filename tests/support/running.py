@@ -1,12 +1,14 @@
 """Run the real CLI, and read what it leaves."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from litpolicy.cli import main
@@ -25,6 +27,17 @@ SMALL_EDGE = (  # the shipped settings, with an edge that a few seconds can find
     *("--config=iql.yaml", "--data.generated_rows=4000", "--data.planted_edge=0.25", "--data.history_length=3"),
     *("--trainer.max_steps=120", "--model.lr=1e-2", "--model.tau=0.1", "--trainer.accelerator=cpu"),
 )
+
+
+SHORTCUTS = "LITPOLICY_TEST_SHORTCUTS"  # tells a forked process which ones its test takes
+_DRAW = Figure.draw
+
+
+def take_shortcuts(monkeypatch, plots=False):
+    """Do not wait for the disk. Without `plots`, every figure is still built and saved, but as a blank picture."""
+    monkeypatch.setenv(SHORTCUTS, "plots" if plots else "blank")
+    monkeypatch.setattr(os, "fsync", lambda handle: None)
+    monkeypatch.setattr(Figure, "draw", _DRAW if plots else lambda figure, renderer: None)
 
 
 def cli(*arguments):

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from litpolicy.rollouts import LocalSampler
 from litpolicy.tasks.sql import shop
 from support.callbacks import terminate_after
-from support.logs import SMALL_LOGS
-from support.markets import table
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, UNSCORED, cli, fit, report, rollouts, stops
+from support.tables.logs import SMALL_LOGS
+from support.tables.markets import table
 
 REWARDS = """
 def exact(final_answers, answer):

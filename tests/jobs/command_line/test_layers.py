@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from litpolicy.datamodules import MarketData
-from support.markets import table
 from support.running import ROOT, SMALL_EDGE, cli, fit, report
+from support.tables.markets import table
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from support import logs
-from support.markets import table
 from support.models import chats, write_rows
 from support.running import SMALL_IQL, cli, command
+from support.tables import logs
+from support.tables.markets import table
 
 
 def changed(column, value, row=10):

@@ -11,9 +11,9 @@ import pytest
 
 from support.callbacks import terminate_after
 from support.jobs import job, outcome, plain_sft
-from support.logs import SMALL_LOGS
 from support.models import CHATML, chats, save_model, write_rows
 from support.running import cli, report
+from support.tables.logs import SMALL_LOGS
 
 RUN = Path("runs/run/version_0")
 SHORT = "--trainer.max_steps=4", "--trainer.val_check_interval=2", "--name=run"

@@ -31,7 +31,7 @@ def test_three_stages_on_a_growing_file_never_score_a_trained_prompt():
     trained = set(range(40)) - held_out(run)
     stages = (
         (60, pair_line("dpo", run / "export", "rows.jsonl"), ("--data.test_fraction=0.4", "--export.merge_lora=true")),
-        (70, grpo_line("runs/stage_60/version_0/export"), ("--model.environment=support.agents.Uneven",)),
+        (70, grpo_line("runs/stage_60/version_0/export"), ("--model.environment=support.rollouts.agents.Uneven",)),
     )
     for count, line, flags in stages:
         write_rows(rows(count))

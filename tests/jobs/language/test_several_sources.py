@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import SFT
 from litpolicy.tasks.market import generator
-from support.logs import SMALL_LOGS, episodes, table
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import QUIET, SMALL_IQL, cli, fit, report, weights
+from support.tables.logs import SMALL_LOGS, episodes, table
 
 MIX = "[{path: a.jsonl, weight: 3}, {path: b.jsonl, weight: 1, name: other, columns: {instruction: q, completion: a}}]"
 

@@ -177,7 +177,7 @@ def test_a_real_small_model_takes_the_fast_path_and_learns():
 )
 def test_mistakes(refused, hub, flag, expected):
     save_model(folder="bare", template=None)
-    config("llama", hidden_size=65536, intermediate_size=262144, num_hidden_layers=100).save_pretrained("huge")
+    config("llama", hidden_size=65536, intermediate_size=262144, num_hidden_layers=8).save_pretrained("huge")
     tokenizer().save_pretrained("huge")  # and no weights: the refusal comes before they are looked for
     assert expected in refused("fit", *sft_line(save_model(), write_rows(chats())), flag)
     assert not list(Path().glob("runs/*/*"))

@@ -11,8 +11,8 @@ import pytest
 from litpolicy.datamodules import market_observation
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import load_policy
-from support.markets import bars_at, stock
 from support.running import ROOT, SMALL_IQL, cli, fit, report
+from support.tables.markets import bars_at, stock
 
 
 def test_folds_are_annualised_as_one_backtest_is():

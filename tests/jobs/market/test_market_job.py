@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 from litpolicy.datamodules import market_observation
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import load_policy
-from support.markets import table
 from support.running import SMALL_IQL, cli, events, fit, report, scalars, weights
+from support.tables.markets import table
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ from litpolicy.callbacks import EarlyStopping
 from litpolicy.datamodules import MarketData, TransitionData, market_observation
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL, load_policy
-from support.markets import bars, with_signal
 from support.running import QUIET, SMALL_EDGE, SMALL_IQL, cli, fit, report
+from support.tables.markets import bars, with_signal
 
 LINE = (*SMALL_EDGE, "--data.path=bars.csv", "--trainer.max_steps=60")
 

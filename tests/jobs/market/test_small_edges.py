@@ -11,8 +11,8 @@ import torch
 from litpolicy.datamodules import market_observation
 from litpolicy.lightning_modules import load_policy
 from support.callbacks import terminate_after
-from support.markets import table
 from support.running import SMALL_EDGE, cli, fit, report, weights
+from support.tables.markets import table
 
 BRIEFLY = "--trainer.max_steps=50"  # enough for a linear rule
 

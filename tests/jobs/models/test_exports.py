@@ -13,8 +13,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationC
 
 from litpolicy.lightning_modules import SFT
 from litpolicy.lm.hub import loading
+from support.lm.multimodal import save_multimodal
 from support.models import CHATML, chat, chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
-from support.multimodal import save_multimodal
 from support.running import ROOT, cli, fit, report, weights
 
 IDS = torch.arange(20, 50)[None]
@@ -38,7 +38,7 @@ def generation_config(folder):
     return json.loads(Path(folder, "generation_config.json").read_text())
 
 
-def test_an_adapter_on_a_base_model_stops_when_loaded_as_the_readme_and_its_card_show(monkeypatch, capsys):
+def test_an_adapter_on_a_base_model_stops_when_loaded_as_the_manual_and_its_card_show(monkeypatch, capsys):
     base = save_model(template=None)  # it has no template, and knows no end of a turn
     Path(base, "generation_config.json").write_text(json.dumps({"eos_token_id": 0, "do_sample": False}))
     Path("chatml.jinja").write_text(CHATML)
@@ -51,8 +51,8 @@ def test_an_adapter_on_a_base_model_stops_when_loaded_as_the_readme_and_its_card
     )
     run = fit(*sft_line(base, rows), *flags, "--trainer.max_steps=60", name="sft")
     capsys.readouterr()
-    Path("readme.py").write_text(python_of(ROOT / "README.md").partition('export = "runs/bars')[0])
-    runpy.run_path("readme.py")
+    Path("manual.py").write_text(python_of(ROOT / "docs/language/models.md"))
+    runpy.run_path("manual.py")
     run_card(run, monkeypatch)
     assert capsys.readouterr().out.splitlines() == ["yes", "yes"]
 

@@ -12,8 +12,8 @@ from lightning.pytorch import Trainer
 from litpolicy.datamodules import MarketData, TransitionData
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import IQL
-from support.markets import table
 from support.running import QUIET, ROOT, SMALL_IQL, cli, fit, report
+from support.tables.markets import table
 
 
 def train(data, name, init_from=None):

@@ -6,8 +6,8 @@ import pytest
 from litpolicy.datamodules import TransitionData
 from litpolicy.lightning_modules import load_policy
 from litpolicy.tasks.transitions.estimation import fqe
-from support.logs import SMALL_LOGS, Doors, episodes, offers, table
 from support.running import cli, fit, report, scalars
+from support.tables.logs import SMALL_LOGS, Doors, episodes, offers, table
 
 LEARNS = (*SMALL_LOGS, "--trainer.max_steps=600", "--trainer.val_check_interval=300", "--data.test_episodes=50")
 BRIEFLY = ("--trainer.max_steps=200", "--trainer.val_check_interval=100")

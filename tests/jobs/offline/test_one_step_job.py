@@ -12,8 +12,8 @@ import torch
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import load_policy
 from support.callbacks import terminate_after
-from support.logs import OFFERS, SMALL_LOGS, offers
 from support.running import cli, fit, report, scalars, weights
+from support.tables.logs import OFFERS, SMALL_LOGS, offers
 
 ONE_STEP = (*SMALL_LOGS, "--data.path=offers.csv", "--data.one_step=true")
 LEARNS = (*ONE_STEP, "--trainer.max_steps=120", "--trainer.val_check_interval=60", "--model.lr=1e-2", "--model.tau=0.1")

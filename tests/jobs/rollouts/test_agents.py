@@ -15,11 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from litpolicy.datamodules import TextData
 from litpolicy.lightning_modules import GRPO, PPO
 from litpolicy.lightning_modules import ppo as ppo_module
-from support import trl_manual
-from support.agents import REWRITING, Uneven, agent_line
+from support.lm.templates import source
 from support.models import CHATML, chat, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
+from support.rollouts import trl_manual
+from support.rollouts.agents import REWRITING, Uneven, agent_line
 from support.running import QUIET, cli, events, fit, report, rollouts, scalars, weights
-from support.templates import source
 
 TEMPLATES = pytest.mark.parametrize("template", [CHATML, REWRITING], ids=["appends", "rewrites"])
 
@@ -31,7 +31,7 @@ def test_a_random_model_learns_an_answer_that_only_the_first_observation_holds(a
     own = {"grpo": ("--model.num_generations=8", "--data.batch_size=8"), "ppo": ("--data.batch_size=64",)}[algorithm]
     flags = "--model.lora=null", "--model.lr=3e-3", "--model.max_new_tokens=1", "--model.kl_coef=0", *own
     length = "--trainer.max_steps=80", "--trainer.val_check_interval=40", "--model.temperature=1"
-    run = fit(*line, *flags, *length, "--model.rewards=null", "--model.environment=support.agents.Secret")
+    run = fit(*line, *flags, *length, "--model.rewards=null", "--model.environment=support.rollouts.agents.Secret")
     results = report(run)["results"]
     assert results["test_before"]["reward"] < 0.7  # no policy that ignores the observation does much better
     assert results["test"]["reward/Secret"] > 0.9
@@ -144,13 +144,16 @@ def test_rows_without_prompts_choose_their_environment_and_one_that_cannot_start
     ("flag", "expected"),
     [
         ("tools=mine.py:bare", "The tool bare has no schema"),
-        ("tools=[support.trl_manual.multiply, support.trl_manual.multiply]", "Two tools have the name multiply"),
+        (
+            "tools=[support.rollouts.trl_manual.multiply, support.rollouts.trl_manual.multiply]",
+            "Two tools have the name multiply",
+        ),
         ("tools=mine.py:missing", "model.tools: mine.py has no 'missing'"),
-        ("environment=support.trl_manual.Tally", "Tally has no method `step`"),
+        ("environment=support.rollouts.trl_manual.Tally", "Tally has no method `step`"),
         ("environment=mine.py:Needy", "reset needs the column level"),
-        ("environment=support.trl_manual.SEEN", "is not a class"),
-        ("environment_factory={a: support.trl_manual.Tally}", "`environment` column must be one of a"),
-        ("environment_factory=support.trl_manual.Tally", "reset fails: KeyError: 'target'"),
+        ("environment=support.rollouts.trl_manual.SEEN", "is not a class"),
+        ("environment_factory={a: support.rollouts.trl_manual.Tally}", "`environment` column must be one of a"),
+        ("environment_factory=support.rollouts.trl_manual.Tally", "reset fails: KeyError: 'target'"),
         ("max_turns=0", "max_turns must be at least 1"),
     ],
 )
@@ -162,11 +165,11 @@ def test_mistakes_are_refused_before_training(refused, flag, expected):
 
 def test_rows_whose_prompt_is_in_an_unknown_column_are_refused_where_reset_gives_none(refused):
     line = grpo_line(save_model(), write_rows([{"question": f"{i}?", "number": i} for i in range(30)]))
-    assert "data.columns.instruction" in refused("fit", *line, "--model.environment=support.agents.Secret")
+    assert "data.columns.instruction" in refused("fit", *line, "--model.environment=support.rollouts.agents.Secret")
 
 
 def test_tools_are_refused_with_a_string_prompt_or_a_template_that_hides_them(refused):
-    tool = "--model.tools=support.trl_manual.multiply"
+    tool = "--model.tools=support.rollouts.trl_manual.multiply"
     assert "tools need a chat" in refused("fit", *grpo_line(save_model(), write_rows([{"prompt": "a"}] * 9)), tool)
     line = grpo_line(save_model(template=source("smollm2")), write_rows(prompts()))
     assert "cannot show tools" in refused("fit", *line, tool)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from litpolicy.lightning_modules import GRPO, PPO
-from support.agents import agent_line
-from support.escapes import Fragile, Wordy, has_digit, logged, silent, strict, train
 from support.models import grpo_line, prompts, save_model, write_rows
+from support.rollouts.agents import agent_line
+from support.rollouts.escapes import Fragile, Wordy, has_digit, logged, silent, strict, train
 from support.running import ROOT, fit, report
 
 RLOO = runpy.run_path(str(ROOT / "examples/rloo.py"))["RLOO"]
@@ -90,7 +90,7 @@ def test_a_judge_that_refuses_at_random_costs_no_answer_its_reward():
 def test_answers_that_a_reward_still_fails_on_are_counted_and_logged():
     rows = write_rows([{"prompt": f"case {i}"} for i in range(8)])
     flags = "--model.on_reward_error=skip", "--model.num_generations=8", "--trainer.max_steps=1"
-    run = fit(*grpo_line(save_model(), rows, "support.escapes.strict"), *flags)
+    run = fit(*grpo_line(save_model(), rows, "support.rollouts.escapes.strict"), *flags)
     lines = logged(run)
     failed = [line for line in lines if has_digit(line["answer"])]
     assert failed == [line for line in lines if line["reward"] is None]

@@ -4,9 +4,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from support.agents import REWRITING, agent_line
-from support.grammars import GRAMMARS, held_to
+from support.lm.grammars import GRAMMARS, held_to
 from support.models import CHATML, chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
+from support.rollouts.agents import REWRITING, agent_line
 from support.running import UNSCORED, cli, fit, report, scalars
 
 KL = "--model.kl_coef=0.1", "--trainer.max_steps=2"

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
-from litpolicy.lightning_modules import SFT
 from litpolicy.lm.sampling.requests import Answer
+from litpolicy.rollouts.collector import Collector
 from support.callbacks import SAVE_STEPS
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import UNSCORED, cli, events, fit, last_update, report, scalars, weights
@@ -183,11 +183,11 @@ def test_mistakes_are_named_before_the_weights_are_read(refused, hub, flag, expe
 
 
 def test_execution_accuracy_is_the_share_of_answers_with_the_gold_rows(monkeypatch):
-    def gold_for_every_other_row(self, examples):
+    def gold_for_every_other_row(self, examples, max_new_tokens):
         texts = [example.columns["sql"] if index % 2 else "SELECT 1" for index, example in enumerate(examples)]
         return [Answer(text, text, stopped=True) for text in texts]
 
-    monkeypatch.setattr(SFT, "greedy_answers", gold_for_every_other_row)
+    monkeypatch.setattr(Collector, "answer_greedily", gold_for_every_other_row)
     small = (f"--model.model_name_or_path={save_model()}", "--trainer.max_steps=1", "--trainer.accelerator=cpu")
     run = fit("--config=sft.yaml", "--data=SQLData", "--data.max_rows=60", "--model.test_answers=8", *small)
     assert report(run)["results"]["test"]["execution_accuracy"] == 0.5

@@ -10,9 +10,9 @@ import torch
 
 from litpolicy.lm.sampling.batch import DecodingBatch
 from litpolicy.lm.sampling.sampler import BatchSampler
+from support.lm.templates import stock_tokenizer
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, fit, report
-from support.templates import stock_tokenizer
 
 SEEN = """
 import json

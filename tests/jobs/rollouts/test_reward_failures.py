@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.callbacks import terminate_after
-from support.failing_rewards import RUN, WHOLE, line_for
 from support.jobs import job, outcome
+from support.rollouts.failing_rewards import RUN, WHOLE, line_for
 from support.running import cli, report, scalars
 
 

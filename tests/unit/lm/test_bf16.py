@@ -10,7 +10,7 @@ from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.sampling.weights import decoding_weights
 from litpolicy.lm.self_check import self_check
-from support.engines import engine_for
+from support.lm.engines import engine_for
 from support.models import save_model
 
 

@@ -12,7 +12,7 @@ from litpolicy.lm.sampling.decoder import Decoder
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.sampling.weights import decoding_weights
 from litpolicy.lm.self_check import check_continuing
-from support.engines import converse, engine_for, sampler_for, stock
+from support.lm.engines import converse, engine_for, sampler_for, stock
 from support.models import VOCABULARY, grpo_line, prompts, save_model, write_rows
 from support.running import fit, report
 

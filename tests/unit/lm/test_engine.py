@@ -12,7 +12,7 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
 from litpolicy.runtime.machine import products
-from support.engines import engine_for, sampler_for, stock
+from support.lm.engines import engine_for, sampler_for, stock
 from support.models import FAST, HYBRID, PADDED, VOCABULARY, save_model
 
 

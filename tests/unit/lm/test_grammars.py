@@ -14,8 +14,8 @@ from litpolicy.lm.kernels import head
 from litpolicy.lm.kernels.allowed import Allowed
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
-from support.engines import engine_for, sampler_for, stock
-from support.grammars import GRAMMARS
+from support.lm.engines import engine_for, sampler_for, stock
+from support.lm.grammars import GRAMMARS
 from support.models import VOCABULARY, tokenizer
 
 STOPS = [0, 2]

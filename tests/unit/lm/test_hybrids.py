@@ -8,7 +8,7 @@ import torch
 from litpolicy.lm.kernels import recurrent, segments
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
-from support.engines import engine_for, sampler_for, stock
+from support.lm.engines import engine_for, sampler_for, stock
 from support.models import HYBRID, VOCABULARY
 
 

@@ -14,7 +14,7 @@ from litpolicy.lm.sampling import sizes as sizes_of
 from litpolicy.lm.sampling.draws import Sampling, draw
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import self_check
-from support.engines import engine_for, sampler_for, stock
+from support.lm.engines import engine_for, sampler_for, stock
 from support.models import FAST, HYBRID, PADDED, VOCABULARY, save_model
 
 STEM = [9, 0, 8, 30, 41, 7, 7]  # with a stop token inside

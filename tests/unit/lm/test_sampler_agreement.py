@@ -13,7 +13,7 @@ from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.tokenising import Tokeniser
-from support.engines import engine_for, sampler_for, stock
+from support.lm.engines import engine_for, sampler_for, stock
 from support.models import CHATML, chat, ppo_line, save_model, tokenizer, write_rows
 from support.running import fit, scalars
 

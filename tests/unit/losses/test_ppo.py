@@ -55,7 +55,7 @@ def test_advantages_losses_and_gradients_equal_trl_on_the_same_rollout(monkeypat
     steps, train = torch.load(run / "steps.pt")[3:], report(run)["results"]["train"]  # by now KL and values are not 0
     settings = {"temperature": 0.7, "kl_coef": 0.3, "gamma": 0.9, "cliprange_value": 0.02, "response_length": 6}
     torch.save({"steps": steps, "settings": settings, "shared": critic == "shared"}, "job.pt")
-    command = [sys.executable, "-P", ROOT / "tests/support/trl_ppo.py", "job.pt", "result.pt"]
+    command = [sys.executable, "-P", ROOT / "tests/support/rollouts/trl_ppo.py", "job.pt", "result.pt"]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(OLD_TRL)}, check=True, timeout=300)
 
     peer = torch.load("result.pt")

@@ -3,7 +3,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from litpolicy.tasks.market.scoring.logistic import LASSO, RIDGE, fit_logistic, logistic_trader
-from support.markets import prepare, table
+from support.tables.markets import prepare, table
 
 ROWS = 4000
 

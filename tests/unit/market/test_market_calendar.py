@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from support.markets import NEW_YORK, bars_at, load, prepare, sessions, stock
+from support.tables.markets import NEW_YORK, bars_at, load, prepare, sessions, stock
 
 GOLDEN_WEEK = pd.date_range("2023-09-29", "2023-10-06")
 

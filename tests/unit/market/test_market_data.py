@@ -8,7 +8,7 @@ import torch
 from litpolicy.datamodules import MarketData
 from litpolicy.errors import UsageError
 from litpolicy.tasks.market.series.walk_forward import episodes
-from support.markets import bars, load, table
+from support.tables.markets import bars, load, table
 
 
 def states_seen(data):

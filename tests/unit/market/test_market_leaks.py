@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from litpolicy.errors import UsageError
-from support.markets import bars, load, overlapping, prepare, table, with_signal
+from support.tables.markets import bars, load, overlapping, prepare, table, with_signal
 
 
 def first_shown(data):

@@ -13,7 +13,7 @@ from litpolicy.tasks.market.series.states import States, choose_layout
 from litpolicy.tasks.market.series.timeline import Timeline
 from litpolicy.tasks.market.series.verdict import verdict
 from litpolicy.tasks.market.series.walk_forward import WalkForward, record_rows
-from support.markets import bars
+from support.tables.markets import bars
 
 ROLES = {"open": "open", "close": "close"}
 

@@ -22,7 +22,7 @@ from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.networks import MLPs
 from litpolicy.tasks.policy.export import load_policy, save_policy
 from litpolicy.tasks.policy.greedy import Policy
-from support.logs import episodes, table
+from support.tables.logs import episodes, table
 
 REWARDS = {"mean": 1.0, "std": 2.0, "max": 3.0, "range": 50.0}
 DOORS = Spaces(["observation_0"], ["0", "1", "2", "3"], masked=True)

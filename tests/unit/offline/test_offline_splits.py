@@ -9,7 +9,7 @@ from litpolicy.data.decisions import AllActions, Transitions
 from litpolicy.data.offline_splits import OfflineRequest
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.datamodules import MarketData, TransitionData
-from support.logs import episodes, table
+from support.tables.logs import episodes, table
 
 
 def log(name="log.csv", **settings):

@@ -16,8 +16,8 @@ from litpolicy.data import cache_entries as entries
 from litpolicy.data.cache import cached_rows, column
 from litpolicy.data.text import tokens
 from litpolicy.errors import UsageError
+from support.lm.templates import load, shown
 from support.models import chat, chats, write_rows
-from support.templates import load, shown
 
 
 def files():

@@ -19,7 +19,7 @@ from litpolicy.data.readers.tables import read_table
 from litpolicy.datamodules import MarketData, SQLData, SymbolicData, TextData, TraderData, TransitionData
 from litpolicy.errors import UsageError
 from litpolicy.tasks.trader.generator import trajectories
-from support import logs, markets
+from support.tables import logs, markets
 
 PROMPTS = ["007", "NA", "null", "1e5", "Ça coûte 5 €, très peu", "Grüße; “schön”", "two\nlines", "true"]
 

@@ -17,7 +17,7 @@ from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.tables import read_table
 from litpolicy.datamodules import MarketData, SymbolicData, TransitionData
 from litpolicy.errors import UsageError
-from support.markets import bars_at, load
+from support.tables.markets import bars_at, load
 
 BAR = ["open", "high", "low", "close", "volume"]
 BARS = bars_at(pd.date_range("2024-12-22", periods=400, freq="h", tz="UTC"))

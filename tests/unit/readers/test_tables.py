@@ -8,7 +8,7 @@ from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.tables import read_table
 from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
-from support.markets import load, table
+from support.tables.markets import load, table
 
 FRAME = table(4000)  # long enough to reach the 13th of the month
 TIMES = pd.to_datetime(FRAME["time"], unit="s", utc=True)

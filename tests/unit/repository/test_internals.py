@@ -18,7 +18,7 @@ from litpolicy.datamodules import MarketData
 from litpolicy.lightning_modules import IQL
 from litpolicy.lm.hub.lora import is_recurrent
 from litpolicy.runtime.internals import lightning_internals, torch_internals, transformers_internals
-from support.engines import engine_for
+from support.lm.engines import engine_for
 from support.models import config, save_model
 from support.running import QUIET
 

@@ -8,7 +8,7 @@ import torch
 from litpolicy.lm.packing import Tokens, bundled_passes
 from litpolicy.lm.sampling import sampler as sampler_module
 from litpolicy.lm.self_check import check_continuing
-from support.engines import converse, engine_for, sampler_for, stock
+from support.lm.engines import converse, engine_for, sampler_for, stock
 from support.models import FAST, VOCABULARY
 
 OFTEN = range(0, VOCABULARY, 5)

@@ -8,9 +8,9 @@ import pytest
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.tokenising import Tokeniser
-from support.agents import play
-from support.escapes import Fragile
 from support.models import tokenizer
+from support.rollouts.agents import play
+from support.rollouts.escapes import Fragile
 
 END = "<|im_end|>"
 

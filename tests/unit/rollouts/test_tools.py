@@ -16,8 +16,8 @@ from litpolicy.lm.chat.calls import Call
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.rollouts.agents.tools import run_call
 from litpolicy.rollouts.agents.world import AgentSettings, World
-from support.agents import play
 from support.models import tokenizer
+from support.rollouts.agents import play
 
 END = "<|im_end|>"
 

@@ -14,8 +14,8 @@ import torch
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.packing import tree_passes
+from support.lm.templates import load, shown
 from support.models import chat, write_rows
-from support.templates import load, shown
 
 
 def function(name, key, kind):

@@ -16,8 +16,8 @@ from litpolicy.data.splits import UNSTATED, assign_splits
 from litpolicy.data.text.encoders import Demonstrations
 from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
+from support.lm.templates import load, shown
 from support.models import CHATML, chat, chats, write_rows
-from support.templates import load, shown
 
 PAIRS = [
     {"prompt": p, "completion": c} for p, c in [("007", "NA"), ("null", "1.50"), ('a, "b"; c\nd', "é 漢"), ("x", "y")]

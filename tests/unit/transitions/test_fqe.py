@@ -10,7 +10,7 @@ from litpolicy.datamodules import TransitionData
 from litpolicy.tasks.transitions.estimation import fqe
 from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes
 from litpolicy.tasks.transitions.estimation.fqe import FittedQ, FQEInputs
-from support.logs import episodes, table
+from support.tables.logs import episodes, table
 
 STATES, GAMMA = 5, 0.9
 

@@ -17,7 +17,7 @@ from litpolicy.tasks.policy.greedy import Policy
 from litpolicy.tasks.transitions.estimation import fqe
 from litpolicy.tasks.transitions.estimation.one_step import networks
 from litpolicy.tasks.transitions.estimation.one_step.models import Models
-from support.logs import assert_short, offers
+from support.tables.logs import assert_short, offers
 
 ROWS = 5000
 

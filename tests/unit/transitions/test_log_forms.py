@@ -10,7 +10,7 @@ import torch
 
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from support.logs import arrays, episodes, expected, loaded, table
+from support.tables.logs import arrays, episodes, expected, loaded, table
 
 LOG = episodes(count=12)
 FLAT = arrays(LOG)

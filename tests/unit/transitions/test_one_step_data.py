@@ -7,7 +7,7 @@ import torch
 
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from support.logs import episodes, offers, table
+from support.tables.logs import episodes, offers, table
 
 COLUMNS = ["age", "income", "income is blank", "plan is blank", "plan is basic", "plan is premium"]
 

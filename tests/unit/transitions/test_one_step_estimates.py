@@ -10,7 +10,7 @@ from litpolicy.tasks.transitions.estimation.estimates import overlap, verdict
 from litpolicy.tasks.transitions.estimation.one_step import networks
 from litpolicy.tasks.transitions.estimation.one_step.doubly_robust import DoublyRobust, mean_interval
 from litpolicy.tasks.transitions.estimation.one_step.models import Decisions, Models
-from support.logs import offers
+from support.tables.logs import offers
 
 
 def always(action):

@@ -13,7 +13,7 @@ import torch
 
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from support.logs import arrays, assert_short, episodes, expected, loaded, step, table
+from support.tables.logs import arrays, assert_short, episodes, expected, loaded, step, table
 
 LOG = episodes()
 

@@ -10,9 +10,9 @@ from litpolicy.lm.chat.calls import CallError, find_call_format
 from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.rollouts.agents.tools import schemas_of
 from litpolicy.rollouts.dialogue.replies import ReplyReader
-from support.agents import play
+from support.lm.templates import stock_tokeniser, stock_tokenizer
 from support.models import chat, tokenizer
-from support.templates import stock_tokeniser, stock_tokenizer
+from support.rollouts.agents import play
 
 FAMILIES = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink qwen3_coder llama3_1 llama3_2 gptoss glm4moe".split()
 FAMILIES += ["mistral_medium_3_5", "qwen3_coder_v2"]

@@ -8,9 +8,9 @@ import pytest
 from litpolicy.errors import UsageError
 from litpolicy.lm.chat import omissions
 from litpolicy.lm.tokenising import Example
-from support import templates
+from support.lm import templates
+from support.lm.templates import ALL, STOCK, source
 from support.models import chat
-from support.templates import ALL, STOCK, source
 
 THOUGHT = "Six sevens make 42."
 ON = {"enable_thinking": True, "thinking": True}

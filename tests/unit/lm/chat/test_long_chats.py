@@ -8,8 +8,8 @@ from litpolicy.errors import UsageError
 from litpolicy.lm import tokenising
 from litpolicy.lm.chat.encoding import PieceEncoder
 from litpolicy.lm.tokenising import Example, Tokeniser
+from support.lm.templates import STOCK, stock_tokeniser
 from support.models import CHATML, chat, tokenizer
-from support.templates import STOCK, stock_tokeniser
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "A", "parameters": {"properties": {}}}}]
 FAR_SIGHTED = {

@@ -46,7 +46,7 @@ class Uneven:
         return f"heard {len(text)}" + "!" * self.left, sum(map(ord, text)) % 7 / 7, self.left == 0
 
 
-def agent_line(algorithm="grpo", template=CHATML, environment="support.agents.Uneven", **model):
+def agent_line(algorithm="grpo", template=CHATML, environment="support.rollouts.agents.Uneven", **model):
     line = {"grpo": grpo_line, "ppo": ppo_line}[algorithm](
         save_model(template=template, **model), write_rows(prompts())
     )

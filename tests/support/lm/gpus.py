@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch import Callback
 
 from litpolicy.lm.kernels.attention import flex
-from support.engines import engine_for
 from support.jobs import job
+from support.lm.engines import engine_for
 from support.models import chats, prompts, save_model, write_rows
 from support.running import ROOT
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from .models import CHATML, VOCABULARY, tokenizer
+from support.models import CHATML, VOCABULARY, tokenizer
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _PICTURES = {**_TOWER, "image_size": 8, "patch_size": 4}

@@ -14,7 +14,7 @@ from lightning.pytorch import Callback
 from support.jobs import job
 from support.rewards import even_share
 
-PHASES = "--trainer.callbacks+=support.failing_rewards.Phases"
+PHASES = "--trainer.callbacks+=support.rollouts.failing_rewards.Phases"
 _now = {"phase": "before"}
 RUN = Path("runs/run/version_0")
 WHOLE = Path("runs/whole/version_0")
@@ -22,7 +22,7 @@ WHOLE = Path("runs/whole/version_0")
 
 def line_for(algorithm="grpo", reward="plain", processes=1):
     short = "--trainer.max_steps=6", "--trainer.val_check_interval=3", "--trainer.log_every_n_steps=2"
-    rewards = f"--model.rewards=support.failing_rewards.{reward}", "--model.reward_timeout=2", PHASES
+    rewards = f"--model.rewards=support.rollouts.failing_rewards.{reward}", "--model.reward_timeout=2", PHASES
     return *job(algorithm, processes), *short, *rewards, "--name=run"
 
 

@@ -1,0 +1,1 @@
+"""Engines, grammars, templates and GPU jobs for the tests of language models."""

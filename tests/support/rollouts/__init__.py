@@ -1,0 +1,1 @@
+"""Environments, rewards that fail, and TRL's side of the comparisons."""
