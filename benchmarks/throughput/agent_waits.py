@@ -29,7 +29,7 @@ async def sleep_async() -> None:
 if __name__ == "__main__":
     for tool in (sleep, sleep_async):
         script = [f'<call>{{"name": "{tool.__name__}", "arguments": {{}}}}</call><|im_end|>']
-        games, waited = play(Tokeniser(tokenizer(), [0]), [script] * EPISODES, tools=[tool], max_turns=TURNS)
-        metrics = [game.answer().episode.metrics for game in games]
+        episodes, waited = play(Tokeniser(tokenizer(), [0]), [script] * EPISODES, tools=[tool], max_turns=TURNS)
+        metrics = [episode.answer().episode.metrics for episode in episodes]
         succeeded = sum(counts["tool_calls"] - counts["failed_calls"] for counts in metrics)
         print(f"{tool.__name__}: {succeeded} calls, {waited / TURNS:.2f} s in each turn")

@@ -13,7 +13,7 @@ from litpolicy.data.decisions import AllActions, Transitions
 from litpolicy.runtime.types import Array
 
 from .series.states import States
-from .simulator import ACCOUNT, SITUATION_SIZE, AccountState, Rules, Trace, Trader, every_action
+from .simulator import ACCOUNT, PAYOFF_TERMS, AccountState, Rules, Trace, Trader, every_action
 
 
 def behaviour(rules: Rules, temperature: float, seed: int) -> Trader:
@@ -46,11 +46,11 @@ class MarketLog:
     action: Tensor
     reward: Tensor
     next_account: Tensor
-    situation: Tensor  # what the other actions would have met; it has no rows unless they are wanted
+    terms: Tensor  # that decide what the other actions would have earned; it has no rows unless they are wanted
 
     @classmethod
     def of(
-        cls, episodes: Iterable[tuple[range, Trace]], situations: Callable[[range, Trace], Array] | None
+        cls, episodes: Iterable[tuple[range, Trace]], payoff_terms: Callable[[range, Trace], Array] | None
     ) -> "MarketLog":
         """Join episodes. The last row of each has no next state within it, and makes no transition."""
         # Each list starts with an empty array, so that a split without episodes makes an empty log.
@@ -59,16 +59,16 @@ class MarketLog:
         action: list[Array] = [np.empty(0, np.int64)]
         reward: list[Array] = [np.empty(0, np.float32)]
         next_account: list[Array] = [np.empty((0, len(ACCOUNT)), np.float32)]
-        situation: list[Array] = [np.empty((0, SITUATION_SIZE), np.float32)]
+        terms: list[Array] = [np.empty((0, PAYOFF_TERMS), np.float32)]
         for rows, trace in episodes:
             row.append(np.arange(rows.start, rows.stop - 1))
             account.append(trace.account[:-1])
             action.append(trace.action[:-1])
             reward.append(trace.reward[:-1])
             next_account.append(trace.next_account[:-1])
-            if situations is not None:
-                situation.append(situations(rows, trace)[:-1])
-        columns = (row, account, action, reward, next_account, situation)
+            if payoff_terms is not None:
+                terms.append(payoff_terms(rows, trace)[:-1])
+        columns = (row, account, action, reward, next_account, terms)
         return cls(*(torch.from_numpy(np.concatenate(parts)) for parts in columns))
 
     def __len__(self) -> int:
@@ -90,7 +90,7 @@ class MarketLog:
         """Gather a batch with what every action would have led to."""
         row = self.row[indices]
         account = self.account[indices]
-        reward, next_accounts = every_action(rules, account, self.situation[indices])
+        reward, next_accounts = every_action(rules, account, self.terms[indices])
         next_observation = None
         if next_states:
             next_rows = (row + 1).repeat_interleave(reward.shape[1])

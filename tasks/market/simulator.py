@@ -28,7 +28,7 @@ AccountState = tuple[float, float, float, float]
 FRESH: AccountState = (0.0, 0.0, 0.0, 0.0)
 Trader = Callable[[int, AccountState], int]  # (row, account) -> action
 Amount = TypeVar("Amount", float, Tensor)  # of one account, or of a batch
-SITUATION_SIZE = 6
+PAYOFF_TERMS = 6
 
 
 def share_cost(ask: Array, fee_rate: float, fee_exponent: float) -> Array:
@@ -233,8 +233,8 @@ def _trace(rules: Rules, records: Array, up_gains: Array, down_gains: Array, res
 # Every action, at a batch of logged rows
 
 
-def situations(market: Market, rules: Rules, rows: range, trace: Trace) -> Array:
-    """Take the logged action out of each row of a simulation, and return what is left (rows, `SITUATION_SIZE`).
+def payoff_terms(market: Market, rules: Rules, rows: range, trace: Trace) -> Array:
+    """Take the logged action out of each row of a simulation, and return what is left (rows, `PAYOFF_TERMS`).
 
     That is the net return on Up and on Down, whether the row's stake is paid before the next row, the profit of
     earlier stakes that are paid then, and the earlier stakes on Up and on Down that stay open.
@@ -250,10 +250,10 @@ def situations(market: Market, rules: Rules, rows: range, trace: Trace) -> Array
     return np.stack([up_gain, down_gain, is_paid, earlier_profit, held_up, held_down], 1).astype(np.float32)
 
 
-def every_action(rules: Rules, account: Tensor, situation: Tensor) -> tuple[Tensor, Tensor]:
-    """Take all actions in each situation: rewards (batch, actions) and next accounts (batch, actions, 4)."""
+def every_action(rules: Rules, account: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+    """From `payoff_terms`, take every action: rewards (batch, actions) and next accounts (batch, actions, 4)."""
     drawdown, max_drawdown, on_up, on_down = account[:, None].unbind(2)
-    up_gain, down_gain, is_paid, earlier_profit, held_up, held_down = situation[:, None].unbind(2)
+    up_gain, down_gain, is_paid, earlier_profit, held_up, held_down = terms[:, None].unbind(2)
     stakes, is_up = _actions(rules, account.device)
     outlay = rules.outlay(stakes, on_up, on_down)
     profit = outlay * torch.where(is_up, up_gain, down_gain)

@@ -26,7 +26,7 @@ from .reading.schema import MarketSchema
 from .scoring.evaluation import scored_rows
 from .series.walk_forward import record_rows
 from .settings import MarketSettings
-from .simulator import simulate, situations
+from .simulator import payoff_terms, simulate
 
 
 class MarketSplits(OfflineSplits[PreparedMarket]):
@@ -77,7 +77,7 @@ class MarketSplits(OfflineSplits[PreparedMarket]):
             (rows, simulate(market, rules, rows, prepared.ready, trader, settings.restart_drawdown))
             for rows in progress(prepared.episodes.get(split, ()), f"Simulating {split}", "episode")
         )
-        return MarketLog.of(episodes, partial(situations, market, rules) if settings.all_actions else None)
+        return MarketLog.of(episodes, partial(payoff_terms, market, rules) if settings.all_actions else None)
 
     def size(self, split: str) -> int:
         """Count a split's transitions, without simulating them."""

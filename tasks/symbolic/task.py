@@ -148,13 +148,11 @@ class FormulaSearch:
 
     Attributes:
         symbols: The tokens of the model `scratch`, each with its starting odds.
-        holds_out_prompts: False, since every row has the same prompt, and points are held out in its place.
         has_control: Whether the starting weights are to answer as often as the trained ones, for `observe`.
         predicts_alone: Whether `predict` is to write `predictions`, in place of the model's answers.
     """
 
     symbols: Mapping[str, float] = SYMBOLS
-    holds_out_prompts = False
 
     def __init__(self, task: FormulaTask) -> None:
         self.task = task

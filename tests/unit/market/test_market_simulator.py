@@ -11,7 +11,7 @@ from litpolicy.tasks.market.market import Market
 from litpolicy.tasks.market.scoring.trades import backtest
 from litpolicy.tasks.market.series.backtest import Backtest
 from litpolicy.tasks.market.series.verdict import bootstrap_interval, required_t, t_statistic, verdict
-from litpolicy.tasks.market.simulator import Rules, every_action, simulate, situations
+from litpolicy.tasks.market.simulator import Rules, every_action, payoff_terms, simulate
 
 RULES = Rules((0.05, 0.1), 0.25, 0.07, 1.0, 1.0, 0.5, 0.15)
 MINUTE = 60 * 10**9
@@ -153,8 +153,8 @@ def test_every_actions_result_is_what_the_simulator_gives_for_taking_it(rows_eac
     rows = range(len(market))
     logged = rng.integers(5, size=len(market)).tolist()
     trace = run(market, logged)
-    situation = torch.from_numpy(situations(market, RULES, rows, trace))
-    rewards, accounts = every_action(RULES, torch.from_numpy(trace.account), situation)
+    terms = torch.from_numpy(payoff_terms(market, RULES, rows, trace))
+    rewards, accounts = every_action(RULES, torch.from_numpy(trace.account), terms)
     assert trace.account[:, 0].max() > RULES.soft_dd_limit
     for row in rows:
         for action in range(5):

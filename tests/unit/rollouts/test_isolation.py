@@ -24,8 +24,8 @@ def call(name):
     return f"<call>{json.dumps({'name': name, 'arguments': {}})}</call>{END}"
 
 
-def results(game):
-    return [message["content"] for message in game.answer().episode.messages if message["role"] == "tool"]
+def results(episode):
+    return [message["content"] for message in episode.answer().episode.messages if message["role"] == "tool"]
 
 
 class Notebook:
@@ -42,8 +42,8 @@ class Notebook:
 @pytest.mark.parametrize("parallel", [True, False])
 @pytest.mark.parametrize("entry", [Notebook, {"class_path": f"{__name__}.Notebook", "init_args": {"notes": []}}])
 def test_each_episode_has_its_own_instance_of_a_class_of_tools(tokeniser, entry, parallel):
-    games, _ = play(tokeniser, [[call("note"), call("note"), END]] * 3, tools=[entry], parallel_tools=parallel)
-    assert [results(game) for game in games] == [["1", "2"]] * 3
+    episodes, _ = play(tokeniser, [[call("note"), call("note"), END]] * 3, tools=[entry], parallel_tools=parallel)
+    assert [results(episode) for episode in episodes] == [["1", "2"]] * 3
 
 
 def test_a_factory_that_hands_out_one_environment_twice_is_refused(tokeniser):
@@ -60,9 +60,9 @@ def test_an_episode_whose_tools_cannot_be_made_does_not_start(tokeniser):
             Once.made += 1
             assert Once.made == 1
 
-    (game,), _ = play(tokeniser, [[END]], tools=[Once])
-    assert (game.ending, game.turns) == ("error", [])
-    assert "a class in model.tools raised AssertionError" in game.faults[0]
+    (episode,), _ = play(tokeniser, [[END]], tools=[Once])
+    assert (episode.ending, episode.turns) == ("error", [])
+    assert "a class in model.tools raised AssertionError" in episode.faults[0]
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,6 @@ def test_the_model_is_told_an_error_without_its_credentials(tokeniser, message, 
         """Fail with a text that the tool was never given, as a server's reply is."""
         raise OSError(Path("reply.txt").read_text())
 
-    (game,), _ = play(tokeniser, [[call("fetch"), END]], tools=[fetch])
-    assert kept in results(game)[0]
-    assert "s1gned" not in results(game)[0] + game.answer().text + str(UsageError(message))
+    (episode,), _ = play(tokeniser, [[call("fetch"), END]], tools=[fetch])
+    assert kept in results(episode)[0]
+    assert "s1gned" not in results(episode)[0] + episode.answer().text + str(UsageError(message))

@@ -31,8 +31,8 @@ def call(name, **arguments):
     return f"<call>{json.dumps({'name': name, 'arguments': arguments})}</call>{END}"
 
 
-def results(game):
-    return [message["content"] for message in game.answer().episode.messages if message["role"] != "assistant"]
+def results(episode):
+    return [message["content"] for message in episode.answer().episode.messages if message["role"] != "assistant"]
 
 
 def misbehave(way: str) -> object:
@@ -85,11 +85,11 @@ def test_whatever_a_tool_does_the_model_is_told_and_the_episode_goes_on(tokenise
     ways = ["raise", "exit", "sleep", "spin", "huge", "half", "none"]
     turns = [*(call(tool.__name__, way=way) for way in ways), call("other"), call(tool.__name__, manner=1), "bye" + END]
     settings = {"tool_timeout": 0.3, "max_observation_length": 200, "parallel_tools": parallel}
-    (game,), _ = play(tokeniser, [turns], tools=[tool], **settings)
+    (episode,), _ = play(tokeniser, [turns], tools=[tool], **settings)
     expected = ["no such thing", "tried to exit", "longer than 0.3", "longer than 0.3", "4,999,800 more characters"]
     expected += ["a?b", "None", "Tool other not found", "do not fit"]
-    assert all(part in result for part, result in zip(expected, results(game), strict=True))
-    answer = game.answer()
+    assert all(part in result for part, result in zip(expected, results(episode), strict=True))
+    answer = episode.answer()
     counts = [answer.episode.metrics[name] for name in ("tool_calls", "failed_calls", "cut_observations", "turns")]
     assert (counts, answer.final_answer) == ([9, 6, 1, 10], "bye")
     (tokens,) = answer.episode.sequences
@@ -106,8 +106,8 @@ def test_a_tool_that_changes_its_argument_leaves_the_recorded_call_as_written(to
         """
         return items.pop()
 
-    (game,), _ = play(tokeniser, [[call("last", items=[1, 2]), END]], tools=[last])
-    asked, result, _ = game.answer().episode.messages
+    (episode,), _ = play(tokeniser, [[call("last", items=[1, 2]), END]], tools=[last])
+    asked, result, _ = episode.answer().episode.messages
     assert (asked["tool_calls"][0]["function"]["arguments"], result["content"]) == ({"items": [1, 2]}, "2")
 
 
@@ -119,20 +119,20 @@ def test_the_tools_of_32_episodes_all_run_at_once(tokeniser, is_async):
         """Return once all have come."""
         return barrier.wait()  # a coroutine, if it is async
 
-    games, _ = play(tokeniser, [[call("meet"), call("meet"), END]] * 32, tools=[meet], tool_timeout=30)
+    episodes, _ = play(tokeniser, [[call("meet"), call("meet"), END]] * 32, tools=[meet], tool_timeout=30)
     for turn in range(2):
-        assert sorted(int(results(game)[turn]) for game in games) == list(range(32))
+        assert sorted(int(results(episode)[turn]) for episode in episodes) == list(range(32))
 
 
 def test_an_episode_that_never_answers_ends_at_the_context_or_the_turn_limit(tokeniser):
     script = [[call("misbehave", way="none")]]
-    (game,), _ = play(tokeniser, script, tools=[misbehave], context=900)
-    assert (game.ending, game.answer().stopped, game.answer().final_answer) == ("context", False, "")
-    assert len(game.turns) > 2
-    assert len(game.turns[-1].prompt) < 900
-    (game,), _ = play(tokeniser, script, tools=[misbehave], max_turns=2)
-    assert [message["role"] for message in game.answer().episode.messages] == ["assistant", "tool", "assistant"]
-    assert game.answer().episode.metrics["ended/max_turns"] == 1
+    (episode,), _ = play(tokeniser, script, tools=[misbehave], context=900)
+    assert (episode.ending, episode.answer().stopped, episode.answer().final_answer) == ("context", False, "")
+    assert len(episode.turns) > 2
+    assert len(episode.turns[-1].prompt) < 900
+    (episode,), _ = play(tokeniser, script, tools=[misbehave], max_turns=2)
+    assert [message["role"] for message in episode.answer().episode.messages] == ["assistant", "tool", "assistant"]
+    assert episode.answer().episode.metrics["ended/max_turns"] == 1
 
 
 @pytest.mark.parametrize("parallel", [True, False])
@@ -148,10 +148,10 @@ def test_an_instances_code_all_runs_in_one_thread(tokeniser, parallel):
             """Add."""
             return self.connection.execute("SELECT 2").fetchone()[0]
 
-    games, _ = play(tokeniser, [[call("add"), END]] * 3, environment_factory=Ledger, parallel_tools=parallel)
-    assert [results(game) for game in games] == [["2"]] * 3
-    assert all("go from 1" in tokeniser.decode(game.prompt) for game in games)
-    assert len({id(game.instance.environment) for game in games}) == 3
+    episodes, _ = play(tokeniser, [[call("add"), END]] * 3, environment_factory=Ledger, parallel_tools=parallel)
+    assert [results(episode) for episode in episodes] == [["2"]] * 3
+    assert all("go from 1" in tokeniser.decode(episode.prompt) for episode in episodes)
+    assert len({id(episode.instance.environment) for episode in episodes}) == 3
 
 
 def test_an_async_client_in_openenvs_form_plays_with_a_plain_prompt(tokeniser):
@@ -162,10 +162,10 @@ def test_an_async_client_in_openenvs_form_plays_with_a_plain_prompt(tokeniser):
         async def step(self, text):
             return SimpleNamespace(observation=f"[{text}]", reward=len(text), done=text == "no")
 
-    (game,), _ = play(tokeniser, [["yes", "no"]], "say", columns={"word": "it"}, environment=Client)
-    answer = game.answer()
+    (episode,), _ = play(tokeniser, [["yes", "no"]], "say", columns={"word": "it"}, environment=Client)
+    answer = episode.answer()
     assert tokeniser.decode(answer.episode.sequences[0].ids) == "say it:yes[yes]no"
-    assert (answer.text, answer.episode.step_rewards, game.ending) == ("yes[yes]no", [3, 2], "done")
+    assert (answer.text, answer.episode.step_rewards, episode.ending) == ("yes[yes]no", [3, 2], "done")
 
 
 def test_a_step_that_raises_or_hangs_ends_only_its_own_episode(tokeniser):
@@ -175,8 +175,8 @@ def test_a_step_that_raises_or_hangs_ends_only_its_own_episode(tokeniser):
         def step(self, text):
             return misbehave(text), 1.0, True
 
-    games, _ = play(tokeniser, [["raise"], ["sleep"], ["exit"], ["none"]], environment=Fragile, tool_timeout=0.3)
-    assert [game.ending for game in games] == ["error", "error", "error", "done"]
+    episodes, _ = play(tokeniser, [["raise"], ["sleep"], ["exit"], ["none"]], environment=Fragile, tool_timeout=0.3)
+    assert [episode.ending for episode in episodes] == ["error", "error", "error", "done"]
 
 
 @pytest.mark.parametrize("returned", ["text", ("", 1, False, False, {}), ("", float("nan"), True), ("", "1", True)])
@@ -202,12 +202,14 @@ def test_the_sql_agents_tools_and_rewards(tokeniser):
         [call("query", sql="DELETE FROM products"), call("query", sql="SELECT price FROM products"), "1" + END],
         [result + END],
     ]
-    games, _ = play(tokeniser, scripts, columns=example.columns, environment_factory=data.environment_factory())
+    episodes, _ = play(tokeniser, scripts, columns=example.columns, environment_factory=data.environment_factory())
     shown = [message["content"] for message in example.completion if message["role"] == "tool"]
-    assert results(games[0]) == shown
-    assert "not authorized" in results(games[1])[0]
-    assert results(games[1])[1].endswith("\nand 28 more rows")
-    answers = [game.answer().final_answer for game in games]
+    assert results(episodes[0]) == shown
+    assert "not authorized" in results(episodes[1])[0]
+    assert results(episodes[1])[1].endswith("\nand 28 more rows")
+    answers = [episode.answer().final_answer for episode in episodes]
     assert data.task.answer(answers, [result] * 3, [sql] * 3, [file] * 3) == [0.5, 0, 0.5]
-    full, partial, none = data.task.best_query([game.instance.environment for game in games], [sql] * 3, [file] * 3)
+    full, partial, none = data.task.best_query(
+        [episode.instance.environment for episode in episodes], [sql] * 3, [file] * 3
+    )
     assert 0.5 == full > partial > none == 0

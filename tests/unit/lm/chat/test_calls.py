@@ -46,14 +46,14 @@ def test_a_call_is_read_back_with_its_types_and_the_next_prompt_is_the_templates
     tokeniser = stock_tokeniser(family)
     ReplyReader(tokeniser).require_tools()
     script = [as_written(tokeniser, calling(ARGUMENTS)), as_written(tokeniser, chat("go", "It is sunny.")[1])]
-    (game,), _ = play(tokeniser, [script], tools=[weather])
-    answer = game.answer()
+    (episode,), _ = play(tokeniser, [script], tools=[weather])
+    answer = episode.answer()
     call, result, _ = answer.episode.messages
     assert [entry["function"] for entry in call["tool_calls"]] == [{"name": "weather", "arguments": ARGUMENTS}]
     assert (result["role"], result["content"]) == ("tool", weather(**ARGUMENTS))
-    assert (answer.final_answer.strip(), game.ending) == ("It is sunny.", "answer")
-    expected = tokeniser.template.render([*chat("go"), call, result], game.example.context, answer_next=True)
-    assert tokeniser.decode(game.turns[1].prompt) == expected
+    assert (answer.final_answer.strip(), episode.ending) == ("It is sunny.", "answer")
+    expected = tokeniser.template.render([*chat("go"), call, result], episode.example.context, answer_next=True)
+    assert tokeniser.decode(episode.turns[1].prompt) == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,10 +61,10 @@ def test_a_call_that_breaks_off_is_told_to_the_model_and_counted(family):
     tokeniser = stock_tokeniser(family)
     whole = as_written(tokeniser, calling(ARGUMENTS))
     script = [whole[: whole.index("75001")], as_written(tokeniser, chat("go", "Sorry.")[1])]
-    (game,), _ = play(tokeniser, [script], tools=[weather])
-    metrics = game.answer().episode.metrics
+    (episode,), _ = play(tokeniser, [script], tools=[weather])
+    metrics = episode.answer().episode.metrics
     assert [metrics[name] for name in ("turns", "unparsed_calls", "failed_calls", "ended/answer")] == [2, 1, 1, 1]
-    assert "The tool call cannot be read" in tokeniser.decode(game.turns[1].prompt)
+    assert "The tool call cannot be read" in tokeniser.decode(episode.turns[1].prompt)
 
 
 def read(family, text, tool=weather):
@@ -150,23 +150,23 @@ def test_the_tokenizers_own_parser_comes_first():
         },
     }
     script = ['CALL {"zip_code": "1", "days": 2, "units": []} END<|im_end|>', "ok<|im_end|>"]
-    (game,), _ = play(Tokeniser(made, [0]), [script], tools=[weather])
-    assert game.answer().episode.messages[1]["content"] == "sunny '1' 2 []"
+    (episode,), _ = play(Tokeniser(made, [0]), [script], tools=[weather])
+    assert episode.answer().episode.messages[1]["content"] == "sunny '1' 2 []"
 
 
 def test_two_calls_run_in_order_and_one_within_the_reasoning_does_not_run():
     tokeniser = stock_tokeniser("qwen3")
     thought = '<tool_call>{"name": "weather", "arguments": {}}</tool_call>'
     turn = calling(ARGUMENTS, {**ARGUMENTS, "zip_code": "<tool_call>"}, reasoning_content=thought)
-    (game,), _ = play(tokeniser, [[as_written(tokeniser, turn), "done<|im_end|>"]], tools=[weather])
-    call, *results, _ = game.answer().episode.messages
+    (episode,), _ = play(tokeniser, [[as_written(tokeniser, turn), "done<|im_end|>"]], tools=[weather])
+    call, *results, _ = episode.answer().episode.messages
     assert [result["content"].split()[1] for result in results] == ["'75001'", "'<tool_call>'"]
-    assert call["reasoning_content"] == game.answer().reasoning == thought
+    assert call["reasoning_content"] == episode.answer().reasoning == thought
 
 
 def test_other_json_is_an_answer_where_calls_are_bare():
-    (game,), _ = play(stock_tokeniser("llama3_1"), [['{"total": 3}<|eot_id|>']], tools=[weather])
-    assert (game.ending, game.answer().final_answer) == ("answer", '{"total": 3}')
+    (episode,), _ = play(stock_tokeniser("llama3_1"), [['{"total": 3}<|eot_id|>']], tools=[weather])
+    assert (episode.ending, episode.answer().final_answer) == ("answer", '{"total": 3}')
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -196,8 +196,8 @@ def test_sampled_ids_stay_although_the_template_would_space_and_tokenise_them_ot
 
     text = 'the answer<tool_call>{"name":"weather","arguments":{"zip_code":"yes","days":1,"units":[]}}</tool_call>'
     assert letter_by_letter(text)[:-1] != made.encode(text, add_special_tokens=False)
-    (game,), _ = play(tokeniser, [[text, text, "the answer"]], tools=[weather], encode=letter_by_letter)
-    (tokens,) = game.answer().episode.sequences
+    (episode,), _ = play(tokeniser, [[text, text, "the answer"]], tools=[weather], encode=letter_by_letter)
+    (tokens,) = episode.answer().episode.sequences
     assert tokens.ids[tokens.is_target].tolist() == 2 * letter_by_letter(text) + letter_by_letter("the answer")
     assert tokeniser.decode(tokens.ids[~tokens.is_target]).count("sunny 'yes' 1 []") == 2
 
@@ -211,8 +211,8 @@ def test_the_sequence_forks_where_the_template_drops_earlier_reasoning():
 
     tokeniser = stock_tokeniser("qwen3")
     script = [f"<think>\nthought {n}\n</think>\n\nsaid {n}<|im_end|>" for n in range(3)]
-    (game,), _ = play(tokeniser, [script], environment=Again, max_turns=3)
-    sequences = game.answer().episode.sequences
+    (episode,), _ = play(tokeniser, [script], environment=Again, max_turns=3)
+    sequences = episode.answer().episode.sequences
     assert [tokeniser.decode(tokens.ids[tokens.is_target]) for tokens in sequences] == script
     history = chat("go", "said 0", "you said said 0", "said 1", "you said said 1")
     expected = stock_tokenizer("qwen3").apply_chat_template(history, add_generation_prompt=True)["input_ids"]
