@@ -138,7 +138,7 @@ def test_questions_without_gold_rows_are_remarked_on_if_they_are_to_be_kept():
     dropped = SQLData("rows.jsonl", database="x.db", **ALL_TRAIN)
     assert (kept.size("train"), dropped.size("train")) == (2, 1)
     assert "returns no rows" in kept.task.convert(empty).remarks[0]
-    assert "data.drop_empty" in dropped.convert(empty).remedy
+    assert "data.drop_empty" in dropped.task.convert(empty).remedy
 
 
 def test_spider_dk_runs_in_spiders_layout_and_every_question_is_accounted_for(real_data):
