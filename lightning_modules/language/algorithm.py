@@ -310,9 +310,8 @@ class LanguageAlgorithm(Algorithm):
         is_training = stage == "fit"
         counts = self.answer_counts
         size = self.data.batch_size * trainer.accumulate_grad_batches
-        rows = (
-            splits.token_rows("train", range(min(splits.size("train"), PLANNED_UPDATES * size))) if is_training else []
-        )
+        planned_rows = min(splits.size("train"), PLANNED_UPDATES * size) if is_training else 0
+        rows = splits.token_rows("train", range(planned_rows)) if planned_rows else []
         updates = [rows[start : start + size] for start in range(0, len(rows), size)]
         bytes_in_training = 16 if self.optimizer_name == "adamw" else 8
         return Workload(

@@ -327,9 +327,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self._finished = []
         super().run_update(batches)
         for draws, control in self._finished:
-            metrics = self.rollout_monitor.observe(self.global_step + 1, draws, self.collector) | self._show_to_search(
-                draws, control
-            )
+            metrics = self.rollout_monitor.observe(self.global_step + 1, draws, self.collector)
+            metrics |= self._show_to_search(draws, control)
             self.log_mean(metrics, sum(len(draw.group) for draw in draws if draw.retry == 0))
         names = ("sampling", "reward") if self.collector.world.is_empty else ("sampling", "tools", "reward")
         phases = {f"seconds/{phase}": seconds[phase] for phase in names}
