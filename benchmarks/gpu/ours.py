@@ -8,6 +8,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from litpolicy.cli import main
+from litpolicy.lightning_modules import RolloutAlgorithm
 
 from gpu import jobs
 from harness import workloads
@@ -36,7 +37,7 @@ def facts_of(module):
     if not hasattr(module, "lm"):
         return facts | {"fast_paths": {"replays": module.captured.is_enabled}}
     engine, plan = module.lm.engine, module.lm.memory_plan
-    decoding = ("decodes", "static_decoding", "replays") if hasattr(module, "collector") else ()
+    decoding = ("decodes", "static_decoding", "replays") if isinstance(module, RolloutAlgorithm) else ()
     paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", *decoding)}
     parts = {name: size / 1e9 for name, size in asdict(plan).items() if name not in ("budget", "largest_pass")}
     facts |= {"fast_paths": paths, "estimated_gigabytes": plan.total / 1e9, "estimate": parts, "pass": plan.budget}
