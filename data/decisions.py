@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 OBSERVATION_CLIP = 10.0  # in standard deviations; one wild input must not decide the action
+DataKind = Literal["logs", "markets", "positions"]  # in the last two, rewards are nearly all noise
 
 
 class Act(Protocol):
@@ -21,6 +22,17 @@ class Act(Protocol):
 
     def __call__(self, observations: Array, mask: Array | None = None, /) -> Any:
         """Choose the action for one raw observation, or for each of several."""
+
+
+class TrainedPolicy(Protocol):
+    """What `predict` needs of a policy."""
+
+    @property
+    def act(self) -> Act:
+        """The greedy policy."""
+
+    def value_columns(self, observations: Array, mask: Array | None = None, /) -> dict[str, Array]:
+        """Make the columns `value_ACTION` for some observations, if the policy has values."""
 
 
 class Transitions(NamedTuple):

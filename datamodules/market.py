@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from litpolicy.data.decisions import Act, Evaluation
+from litpolicy.data.decisions import Act, Evaluation, TrainedPolicy
 from litpolicy.data.offline_splits import Holdout
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.sources import require_one_path
@@ -68,7 +68,7 @@ class MarketData(OfflineData[MarketSplits]):
     """
 
     monitor = "val/log_return"
-    has_small_edges = True
+    kind = "markets"
     actions_shape_the_future = False  # they change only the account
     lower_is_better = wording.LOWER_IS_BETTER
     compared_metrics = wording.COMPARED_METRICS
@@ -182,9 +182,9 @@ class MarketData(OfflineData[MarketSplits]):
         """Whether the test's verdict is `edge`."""
         return bool(findings["verdict"] == "edge")
 
-    def decide(self, policy: Act) -> pd.DataFrame:
+    def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
         """Run one account through the table."""
-        return acting.decide(self.settings, self.splits.schema, policy)
+        return acting.decide(self.settings, self.splits.schema, policy.act)
 
     def headline(self, outcome: Outcome) -> str:
         """Say what the policy returned after fees, and whether that is more than luck."""

@@ -1,5 +1,6 @@
 """What the DataModules of logged decisions share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from litpolicy.data.account import Account
-from litpolicy.data.decisions import Act, Batch, Evaluation, Spaces, Transitions
+from litpolicy.data.decisions import Act, Batch, DataKind, Evaluation, Spaces, TrainedPolicy, Transitions
 from litpolicy.data.offline_splits import Holdout, OfflineRequest, OfflineSplits
 from litpolicy.data.readers.files import TABLE_FILES
 from litpolicy.data.readers.sources import named_split
@@ -27,13 +28,13 @@ class OfflineData(Data, Generic[TaskSplits]):
 
     Attributes:
         cloning_epochs: How long the behaviour-cloning baseline is trained.
-        has_small_edges: Whether rewards are nearly all noise, as in a market. An algorithm's defaults follow this.
+        kind: What an algorithm's defaults follow.
         actions_shape_the_future: Whether an action matters beyond its own reward.
         trained_schema: How a trained policy reads its rows. `load_state_dict` takes it from a checkpoint.
     """
 
     cloning_epochs = 5
-    has_small_edges = False
+    kind: DataKind = "logs"
     actions_shape_the_future = True
     trained_schema: Any = None
     _request = OfflineRequest()
@@ -56,7 +57,13 @@ class OfflineData(Data, Generic[TaskSplits]):
         """Run a policy on the first `share` of a held-out split, beside its own baselines and the given ones."""
         raise NotImplementedError
 
-    def decide(self, policy: Act) -> pd.DataFrame:
+    def choose(self, policies: Sequence[Act], share: float = 1.0) -> int:
+        """Return the place of the best policy on the validation split. They come in order, the boldest last."""
+        name = self.monitor.removeprefix("val/")
+        scores = [self.evaluate("val", policy, {}, share).metrics[name] for policy in policies]
+        return scores.index(max(scores))
+
+    def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
         """Make a table of the policy's action for each row of the data."""
         raise NotImplementedError
 

@@ -1,18 +1,19 @@
 """`TransitionData`: anyone's logged decisions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
 
-from litpolicy.data.decisions import Act, Evaluation
+from litpolicy.data.decisions import Act, Evaluation, TrainedPolicy
 from litpolicy.data.offline_splits import Holdout
 from litpolicy.data.readers.sources import require_one_path
 from litpolicy.errors import require
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
-from litpolicy.tasks.transitions import wording
 from litpolicy.tasks.transitions.reading.actions import ActionType
 from litpolicy.tasks.transitions.reading.time_limits import DoneMeans
+from litpolicy.tasks.transitions.scoring import wording
 from litpolicy.tasks.transitions.settings import LogSchema, LogSettings
 from litpolicy.tasks.transitions.splits import LogSplits
 
@@ -117,7 +118,7 @@ class TransitionData(OfflineData[LogSplits]):
     @property
     def monitor(self) -> str:
         """The return, measured where that is possible and else estimated."""
-        return self.splits.monitor
+        return self.splits.scorer.monitor
 
     def is_scored(self, split: str) -> bool:
         """Whether a split can be evaluated. An environment needs no held-out episodes."""
@@ -125,9 +126,13 @@ class TransitionData(OfflineData[LogSplits]):
 
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
         """Play in the environment, or else estimate the return."""
-        return self.splits.evaluate(split, policy, baselines, share)
+        return self.splits.scorer.evaluate(split, policy, baselines, share)
 
-    def decide(self, policy: Act) -> pd.DataFrame:
+    def choose(self, policies: Sequence[Act], share: float = 1.0) -> int:
+        """Choose on the validation split, allowing for the error of each score."""
+        return self.splits.scorer.choose(policies, share)
+
+    def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
         """Choose an action for each row."""
         return self.splits.decide(policy)
 

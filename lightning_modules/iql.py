@@ -1,22 +1,27 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2021, arXiv:2110.06169)."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from litpolicy.data.decisions import AllActions, Batch
+from litpolicy.data.decisions import AllActions, Batch, Transitions
 from litpolicy.errors import require
 from litpolicy.runtime.networks import MLPs
 from litpolicy.runtime.types import Metrics, Mode
+from litpolicy.tasks.policy.greedy import Policy
+from litpolicy.tasks.policy.layers import weighted_sum
 
 from .core.placement import rows_per_update
 from .offline.algorithm import OfflineAlgorithm
-from .offline.networks import Actor, Critics
+from .offline.grid import Grid
+from .offline.networks import Actor, Critics, Spread
 from .offline.sparsity import InputSparsity, ramp
 
-MAX_CANDIDATES = 16
+EXPECTILES = [0.7, 0.9, 0.97]
+TEMPERATURES = [1.0, 3.0, 10.0, 30.0]
 
 
 def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
@@ -45,108 +50,145 @@ class IQL(OfflineAlgorithm):
     """Learn a policy from logged decisions, without ever valuing an action that the log does not hold.
 
     Args:
-        dropout: Dropout in the Q networks and the policy. Targets and advantages never use it. Unset: 0 for markets,
-            and 0.1 for logs.
-        expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action. Unset: 0.9
-            for markets, and 0.7 for logs.
-        temperature: The β in the policy's weight exp(β * advantage); 0 is behaviour cloning. Unset: 10 for
-            markets, and 3 for logs.
-        max_weight: The cap on the policy's weight exp(β * advantage).
-        policy_update_freq: The policy is trained in one update out of this many. Unset: 1 for markets, and 2 for logs.
+        dropout: Dropout in the Q networks and the policy. Targets and advantages never use it. Unset: 0.1 for logs,
+            and else 0.
+        expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action. Several are
+            trained side by side, and validation chooses. Unset: 0.7, 0.9 and 0.97 for logs, or 0.7 if plain; 0.9 for
+            markets.
+        temperature: The β in the policy's weight exp(β * advantage), with advantages in units of their own spread; 0
+            is behaviour cloning. Of several, validation chooses. Unset: 1, 3, 10 and 30 for logs, or 3 if plain; 10
+            for markets.
+        plain: IQL as in its paper: advantages are in units of the scaled rewards, Q is not duelling, and a discrete
+            policy too is fitted by weighted regression. Unset: true for markets alone.
+        max_weight: The cap on the policy's weight exp(β * advantage), where it is fitted by weighted regression.
+        policy_update_freq: The policy is trained in one update out of this many. Unset: 2 for logs, and else 1.
         sparsity: The strength of a group lasso on the inputs, in standard errors; 2 drops most chance inputs.
             Several strengths are trained side by side, and the one with the lowest validation loss is kept. auto is
             1.3, 1.8 and 2.4 for markets, and no lasso for logs.
     """
 
-    metric_names = ("q_loss", "v_loss", "policy_loss", "advantage", "action_agreement", "value")
+    metric_names = ("q_loss", "v_loss", "policy_loss", "spread_loss", "advantage", "action_agreement", "value")
+    network_settings = ("plain", "expectile", "temperature")
     learns_from_all_actions = True
 
     def __init__(
         self,
         *,
         dropout: float | None = None,
-        expectile: float | None = None,
-        temperature: float | None = None,
+        expectile: float | list[float] | None = None,
+        temperature: float | list[float] | None = None,
+        plain: bool | None = None,
         max_weight: float = 100.0,
         policy_update_freq: int | None = None,
         sparsity: float | list[float] | Literal["auto"] | None = "auto",
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        defaults = self.defaults
-        dropout = defaults.choose("dropout", dropout, logs=0.1, markets=0.0)
-        expectile = defaults.choose("expectile", expectile, logs=0.7, markets=0.9)
-        temperature = defaults.choose("temperature", temperature, logs=3.0, markets=10.0)
-        policy_update_freq = defaults.choose("policy_update_freq", policy_update_freq, logs=2, markets=1)
-        strengths = None if sparsity == "auto" else _as_list(sparsity)
-        require(0 <= dropout < 1, "model.dropout must be at least 0 and below 1.")
-        require(0 < expectile < 1, "model.expectile must lie strictly between 0 and 1.")
-        require(temperature >= 0, "model.temperature must be at least 0.")
-        require(max_weight > 0, "model.max_weight must be above 0.")
-        require(policy_update_freq > 0, "model.policy_update_freq must be above 0.")
-        self.dropout = dropout
-        self.expectile = expectile
-        self.temperature = temperature
+        choose = self.defaults.choose
+        strengths = None if sparsity == "auto" else [] if sparsity is None else sparsity
+        self.dropout = choose("dropout", dropout, logs=0.1, markets=0.0, positions=0.0)
+        self.expectile = choose("expectile", expectile, logs=0.7 if plain else EXPECTILES, markets=0.9, positions=0.97)
+        self.temperature = choose(
+            "temperature", temperature, logs=3.0 if plain else TEMPERATURES, markets=10.0, positions=30.0
+        )
+        self.plain = choose("plain", plain, logs=False, markets=True, positions=False)
         self.max_weight = max_weight
-        self.policy_update_freq = policy_update_freq
-        self.sparsity = defaults.choose("sparsity", strengths, logs=[], markets=[1.3, 1.8, 2.4])
-        require(all(0 <= strength < 1e6 for strength in self.sparsity), "model.sparsity must be at least 0.")
-        require(len(self.sparsity) <= MAX_CANDIDATES, f"model.sparsity takes at most {MAX_CANDIDATES} strengths.")
+        self.policy_update_freq = choose("policy_update_freq", policy_update_freq, logs=2, markets=1, positions=1)
+        self.sparsity = choose("sparsity", strengths, logs=[], markets=[1.3, 1.8, 2.4], positions=[1.3, 1.8, 2.4])
+        self.grid = Grid.of(self.temperature, self.expectile, self.sparsity)
+        require(0 <= self.dropout < 1, "model.dropout must be at least 0 and below 1.")
+        require(max_weight > 0, "model.max_weight must be above 0.")
+        require(self.policy_update_freq > 0, "model.policy_update_freq must be above 0.")
+
+    @property
+    def is_closed_form(self) -> bool:
+        """Whether the policy is the optimum of equation 7, so that the actor has only to clone the log."""
+        return self.spaces.discrete and not self.plain
 
     def make_networks(self) -> None:
-        """Make twin Q with its target, V and the policy, once for each strength of sparsity."""
-        if len(self.sparsity) > 1:
-            self.try_side_by_side([f"q_loss/sparsity_{strength:g}" for strength in self.sparsity])
-        count = len(self.candidates)
-        self.q = Critics(self.sizes, self.spaces, self.dropout, count)
-        self.value = MLPs(count, [*self.sizes, 1])
-        self.actor = Actor(self.sizes, self.spaces, self.dropout, count)
+        """Make twin Q with its target and V for each critic of the grid, and the actors."""
+        self.grid = grid = Grid.of(self.temperature, self.expectile, self.sparsity)
+        self.try_side_by_side(grid.candidates(), grid.middle)
+        actors = len(self.candidates)
+        if self.is_closed_form:
+            actors = grid.critics if grid.strengths else 1  # each sees only the inputs that its critic keeps
+        self.q = Critics(self.sizes, self.spaces, self.dropout, grid.critics, duelling=self.is_closed_form)
+        self.value = MLPs(grid.critics, [*self.sizes, 1])
+        self.actor = Actor(self.sizes, self.spaces, self.dropout, actors)
+        self.spread = None if self.plain else Spread(grid.critics)
         self.target_q = self.target_of(self.q)
 
     def losses(self, batch: Batch, *, with_policy: bool = True) -> dict[str, Tensor]:
-        """Compute the three losses, and what is logged beside them. Each loss reaches only its own network.
+        """Compute the losses, and what is logged beside them. Each loss reaches only its own network.
 
-        Values have the shape (candidates, batch). Where every action's result is known, each is an entry of the batch.
+        Values have the shape (critics, batch). Where every action's result is known, each is an entry of the batch.
         """
-        state, action, reward, next_state, terminal, mask = self.scaled(batch)
-        count = len(self.candidates)
+        scaled = self.scaled(batch)
+        state, action, reward, next_state, terminal, _ = scaled
+        grid = self.grid
 
         # V learns an upper expectile of the smaller target twin.
         with torch.no_grad():
-            target_q = self.target_q.of(state, action).view(count, 2, -1).amin(1)
+            target_q = self.target_q.of(state, action).view(grid.critics, 2, -1).amin(1)
         value = self.value(state).expand(-1, -1, len(reward) // len(state)).flatten(1)
         advantage = target_q - value
+        v_losses = map(expectile_loss, advantage.chunk(len(grid.expectiles)), grid.expectiles)
         results = {
-            "v_loss": expectile_loss(advantage, self.expectile),
+            "v_loss": torch.stack(list(v_losses)).mean(),
             "advantage": advantage.detach().mean(),
             "value": value.detach().mean(),
         }
 
         # Q learns the reward, plus the next state's V.
-        target = reward.expand(count, -1)
+        target = reward.expand(grid.critics, -1)
         if self.gamma > 0:
             with torch.no_grad():
                 target = td_target(reward, terminal, self.value(next_state).flatten(1), self.gamma)
-        q_losses = q_loss(self.q.of(state, action).view(count, 2, -1), target)
+        q_losses = q_loss(self.q.of(state, action).view(grid.critics, 2, -1), target)
         results["q_loss"] = q_losses.mean()
-        if count > 1:
-            results.update(zip(self.candidates, q_losses.detach(), strict=True))
+        results |= grid.by_strength(q_losses.detach())
 
-        # The policy is extracted by advantage-weighted regression.
-        if with_policy:
-            log_prob, agreement = self.actor.log_probs(state, action, mask)
-            if isinstance(batch, AllActions):
-                agreement = (log_prob.view(count, len(state), -1).argmax(2) == batch.action).float().mean()
-            results["policy_loss"] = policy_loss(log_prob, advantage.detach(), self.temperature, self.max_weight)
-            results["action_agreement"] = agreement
-        return results
+        return results | self._policy_losses(batch, scaled, advantage.detach()) if with_policy else results
+
+    def _policy_losses(self, batch: Batch, scaled: Transitions, advantage: Tensor) -> dict[str, Tensor]:
+        """Extract the policies by advantage-weighted regression, or clone the log for the closed form."""
+        results = {}
+        if self.spread is not None:
+            results["spread_loss"] = self.spread.loss(advantage)
+            advantage = advantage / self.spread().detach()
+        action = self.spaces.unit(batch.action) if self.is_closed_form else scaled.action
+        log_prob, agreement = self.actor.log_probs(scaled.observation, action, scaled.mask)
+        if self.is_closed_form:
+            return results | {"policy_loss": -log_prob.mean(), "action_agreement": agreement}
+        if isinstance(batch, AllActions):
+            agreement = (log_prob.view(len(log_prob), len(action), -1).argmax(2) == batch.action).float().mean()
+        temperatures = self.grid.temperatures
+        losses = [
+            policy_loss(part, advantage, temperature, self.max_weight)
+            for part, temperature in zip(log_prob.chunk(len(temperatures)), temperatures, strict=True)
+        ]
+        return results | {"policy_loss": torch.stack(losses).mean(), "action_agreement": agreement}
+
+    def candidate_policy(self, candidate: int) -> Policy:
+        """Copy a policy, with Q as its values. The closed form takes the best of log π_log + β · Q / spread."""
+        if not self.spaces.discrete:
+            return super().candidate_policy(candidate)
+        temperature, critic = self.grid.place(candidate)
+        twins = self.target_q.twins(critic)
+        values = weighted_sum(twins, [0.5 / self.reward_scaler.scale] * 2)
+        if self.spread is None:
+            return replace(super().candidate_policy(candidate), value_layers=values)
+        clone = super().candidate_policy(critic if self.grid.strengths else 0)
+        factor = temperature / self.spread()[critic].item()
+        layers = weighted_sum([clone.layers, *twins], [1, factor / 2, factor / 2])
+        return replace(clone, layers=layers, value_layers=values)
 
     def update(self, batches: list[Any]) -> None:
         """Take one step for Q and V, and in every few updates for the policy too."""
         with_policy = self.global_step % self.policy_update_freq == 0
         weights = self._all_weights if with_policy else self._critic_weights
         self.learn(batches, partial(self.losses, with_policy=with_policy), weights, graph=with_policy)
-        if self.sparsity:
+        if self.grid.strengths:
             step_size = self.lr * self.lr_factor(self.global_step) * ramp(self.global_step, self.total_updates)
             self._penalty.shrink(self.q, [self.value, self.actor], step_size)
 
@@ -155,22 +197,19 @@ class IQL(OfflineAlgorithm):
         super().on_train_start()
         self._critic_weights: list[Tensor] = [*self.q.parameters(), *self.value.parameters()]
         self._all_weights = self.trained_parameters()
-        if self.sparsity:
+        if self.grid.strengths:
             share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()
-            self._penalty = InputSparsity(self.sparsity, share, self.data.splits.past_inputs(), self.device)
+            strengths = self.grid.strengths * len(self.grid.expectiles)
+            self._penalty = InputSparsity(strengths, share, self.data.splits.past_inputs(), self.device)
 
     def default_monitor(self) -> tuple[str, Mode]:
         """On markets, select by the Q loss. It is far less noisy than the return, which then judges the choice."""
         data = self.data
-        if data.has_small_edges and (self.gamma == 0 or data.default_action is not None):
+        if data.kind == "markets" and (self.gamma == 0 or data.default_action is not None):
             return "val/q_loss", "min"
         return super().default_monitor()
 
     def summarise(self, means: Metrics) -> Metrics:
-        """Report the Q loss of the best candidate, and not the mean of all."""
-        losses = [means[name] for name in self.candidates if name in means]
+        """Report the Q loss of the best strength of sparsity, and not the mean of all."""
+        losses = [means[candidate.loss] for candidate in self.candidates if candidate.loss in means]
         return super().summarise(means | {"q_loss": min(losses)} if losses else means)
-
-
-def _as_list(strengths: float | list[float] | None) -> list[float]:
-    return [strengths] if isinstance(strengths, int | float) else list(dict.fromkeys(strengths or ()))

@@ -1,7 +1,7 @@
 """A run's held-out results, as a task is given them to put into words."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from litpolicy.runtime.messages import number
@@ -68,6 +68,21 @@ class Outcome:
     def has_both(self, metric: str) -> bool:
         """Whether a metric was measured both before and after training."""
         return all(scores.get(metric) is not None for scores in (self.before, self.scores))
+
+    def winning_baseline(self, metric: str, describe: Callable[[Metrics], str]) -> list[str]:
+        """Say which baseline beat the policy by most on the test split, and whether luck can explain that.
+
+        `results.gains` has the policy's gain over each baseline that counts, with its 95% interval.
+        """
+        gains = self.results.get("gains", {}) if self.split == "test" else {}
+        best = max(gains, key=lambda name: self.baselines[name][metric], default=None)
+        if best is None or self.baselines[best][metric] <= self.scores[metric]:
+            return []
+        is_clear = gains[best]["gain_high"] is not None and gains[best]["gain_high"] < 0
+        return [
+            f"The {best} baseline did better, with {describe(self.baselines[best])}",
+            "That gap is more than luck explains" if is_clear else "That gap could be luck",
+        ]
 
 
 def decline(results: Json, metrics: Sequence[str], minimised: Collection[str]) -> str | None:

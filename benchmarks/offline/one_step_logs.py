@@ -82,7 +82,7 @@ def decisions(log, has_propensities):
 
 def greedy(models, log):
     """The policy that takes the models' best action in each row of a log."""
-    return lambda observations, mask: models.supported_rewards(log).argmax(1)
+    return lambda observations, mask: models.supported_rewards(log.observation).argmax(1)
 
 
 def coverage(options, flags):
@@ -97,7 +97,8 @@ def coverage(options, flags):
             train = decisions(offers(ROWS // 10, **rule)[0], has_propensities)
             models = Models(train, len(OFFERS), seed)
             new, expected, logged = offers(NEW_ROWS // 2, **rule, sample=1)
-            value = expected[np.arange(len(new)), models.supported_rewards(decisions(new, False)).argmax(1)].mean()
+            action = models.supported_rewards(decisions(new, False).observation).argmax(1)
+            value = expected[np.arange(len(new)), action].mean()
             for sample in range(2, 2 + options.logs_per_fit):
                 test = decisions(offers(ROWS // 10, **rule, sample=sample)[0], has_propensities)
                 found = DoublyRobust.of(test, models).assess(greedy(models, test))

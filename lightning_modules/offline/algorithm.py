@@ -26,7 +26,7 @@ from litpolicy.tasks.policy.export import save_policy, usage
 from litpolicy.tasks.policy.greedy import Policy
 
 from .captured import CapturedSteps, StepMetrics
-from .choice import CandidatePolicies, Choice
+from .choice import Candidate, Choice
 from .defaults import DataDefaults
 from .earlier_run import EarlierRun
 from .evaluation import PolicyEvaluator
@@ -60,6 +60,7 @@ class OfflineAlgorithm(Algorithm):
 
     data_type = OfflineData
     learns_from_all_actions: ClassVar[bool] = False  # whether `losses` takes `AllActions` too
+    network_settings: ClassVar[tuple[str, ...]] = ()  # that decide which networks there are; see `_adopt_networks`
     actor: Actor  # the network whose greedy action is evaluated and exported
     choice: Tensor  # a `Choice`, which is saved and restored with the weights
 
@@ -79,12 +80,12 @@ class OfflineAlgorithm(Algorithm):
         init_from: str | None = None,
     ) -> None:
         defaults = DataDefaults()
-        super().__init__(defaults.choose("lr", lr, logs=3e-4, markets=3e-3), max_grad_norm)
+        super().__init__(defaults.choose("lr", lr, logs=3e-4, markets=3e-3, positions=3e-3), max_grad_norm)
         self.defaults = defaults
-        hidden_dim = defaults.choose("hidden_dim", hidden_dim, logs=256, markets=32)
-        gamma = defaults.choose("gamma", gamma, logs=0.99, markets=0.0)
-        tau = defaults.choose("tau", tau, logs=0.005, markets=0.01)
-        weight_decay = defaults.choose("weight_decay", weight_decay, logs=1e-4, markets=0.5)
+        hidden_dim = defaults.choose("hidden_dim", hidden_dim, logs=256, markets=32, positions=32)
+        gamma = defaults.choose("gamma", gamma, logs=0.99, markets=0.0, positions=0.95)
+        tau = defaults.choose("tau", tau, logs=0.005, markets=0.01, positions=0.05)
+        weight_decay = defaults.choose("weight_decay", weight_decay, logs=1e-4, markets=0.5, positions=0.5)
         require(hidden_dim > 0, "model.hidden_dim must be above 0.")
         require(num_layers > 0, "model.num_layers must be above 0.")
         require(reward_scale is None or reward_scale > 0, "model.reward_scale must be above 0.")
@@ -92,7 +93,7 @@ class OfflineAlgorithm(Algorithm):
         require(0 <= gamma <= 1 and 0 < tau <= 1, "model.gamma and model.tau must lie between 0 and 1.")
         self.allow_changed_data = allow_changed_data
         self.init_from = init_from
-        self.candidates = ["the only one"]
+        self.candidates = [Candidate()]
         self.hidden_dim = hidden_dim
         self.num_layers = num_layers
         self.gamma = gamma
@@ -100,6 +101,7 @@ class OfflineAlgorithm(Algorithm):
         self.reward_normalisation = reward_normalisation
         self.weight_decay = weight_decay
         self.reward_scale = reward_scale
+        self._first_choice = Choice()
         self._spaces: Spaces | None = None
         self._targets: list[tuple[nn.Module, nn.Module]] = []  # each with its source
         self._trained_rows = TrainedRows()
@@ -119,6 +121,10 @@ class OfflineAlgorithm(Algorithm):
     def update(self, batches: list[Transitions]) -> None:
         """Take one step on the sum of the losses."""
         self.learn(batches, self.losses, self.trained_parameters())
+
+    def candidate_policy(self, candidate: int) -> Policy:
+        """Copy a candidate's greedy policy as it is now: by default, that network of `actor`."""
+        return Policy.of(self.actor, candidate, self.scaler.mean, self.scaler.std, self.spaces)
 
     # What a subclass calls
 
@@ -140,11 +146,13 @@ class OfflineAlgorithm(Algorithm):
         """The width of a network's input, and of each hidden layer."""
         return [len(self.spaces.observations), *[self.hidden_dim] * self.num_layers]
 
-    def try_side_by_side(self, metrics: list[str]) -> None:
-        """Say that `actor` holds one policy for each of these metrics. That with the lowest in validation acts."""
-        self.candidates = metrics
-        self.train_means.include(metrics)
-        self.eval_means.include(metrics)
+    def try_side_by_side(self, candidates: list[Candidate], first: int = 0) -> None:
+        """Say that there are several policies, of which validation chooses one. Until it has, `first` acts."""
+        self.candidates = candidates
+        self._first_choice = Choice(first)
+        losses = dict.fromkeys(candidate.loss for candidate in candidates if candidate.loss)
+        self.train_means.include(losses)
+        self.eval_means.include(losses)
 
     def scaled(self, batch: Batch) -> Transitions:
         """Standardise a batch's observations, normalise its rewards, and encode its actions as networks take them."""
@@ -199,7 +207,7 @@ class OfflineAlgorithm(Algorithm):
         """Give unset settings their values for this data, and ask for its splits. `fit` sizes the networks by those."""
         data = self.data
         self._has_data = True
-        settings = self.defaults.settle(vars(self), for_markets=data.has_small_edges)
+        settings = self.defaults.settle(vars(self), data.kind)
         vars(self).update(settings)
         self.remember_arguments(settings)
         splits = self._request_splits()
@@ -214,7 +222,8 @@ class OfflineAlgorithm(Algorithm):
         if self.gamma == 0 and data.actions_shape_the_future:
             self.warnings.add("With model.gamma=0, the policy ignores what follows its actions. See iql_logs.yaml.")
         if len(self.candidates) > 1 and not self._is_validated():
-            self.warnings.add("Without validation, the first of the settings acts, whether or not it is the best.")
+            name = self.candidates[self._first_choice.candidate].name
+            self.warnings.add(f"Without validation, nothing chooses among the settings, and {name} acts.")
         if data.default_action is not None and not self._is_validated():
             self.warnings.add(
                 "Without validation, the export stays out unless the test shows an edge. See data.evidence_level."
@@ -232,7 +241,7 @@ class OfflineAlgorithm(Algorithm):
         require_same_settings(checkpoint, self.fixed_settings(), self.arguments)
         self.data.load_state_dict(run.data_state)
         self._build_for(checkpoint)
-        self.load_state_dict({**checkpoint["state_dict"], "choice": torch.tensor(Choice())})
+        self.load_state_dict({**checkpoint["state_dict"], "choice": torch.tensor(self._first_choice)})
         self._trained_rows = run.trained_rows(self.warnings)
         self._request_splits()
         self._require_same_spaces()
@@ -247,7 +256,7 @@ class OfflineAlgorithm(Algorithm):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.make_networks()
-        self.register_buffer("choice", torch.tensor(Choice()), persistent=len(self.candidates) > 1)
+        self.register_buffer("choice", torch.tensor(self._first_choice), persistent=len(self.candidates) > 1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Make one AdamW. It passes over weights, decay included, in updates that give them no gradient."""
@@ -298,10 +307,25 @@ class OfflineAlgorithm(Algorithm):
 
     def _build_for(self, checkpoint: Checkpoint) -> None:
         state = OfflineState.of(checkpoint)
-        if self._spaces != state.spaces:
+        has_other_networks = self._adopt_networks(checkpoint["hyper_parameters"])
+        if has_other_networks or self._spaces != state.spaces:
             weights = checkpoint["state_dict"]
             self.build(state.spaces, Statistics.of(weights["scaler.mean"], weights["scaler.std"], state.rewards))
         self.reward_scaler = RewardScaler.of(state.rewards, self.reward_normalisation, self.reward_scale)
+
+    def _adopt_networks(self, stored: Json) -> bool:
+        """Give the unset `network_settings` a checkpoint's values, and return whether any has changed.
+
+        Of those that were set, only one number may become another, since the networks then stay the same.
+        """
+        changed = {key: stored[key] for key in self.network_settings if stored.get(key) not in (None, vars(self)[key])}
+        adopted = {key: was for key, was in changed.items() if key in self.defaults.unset}
+        for key, was in changed.items():
+            are_numbers = {type(was), type(vars(self)[key])} <= {int, float}
+            require(key in adopted or are_numbers, f"The checkpoint has model.{key}={was}, which cannot change.")
+        vars(self).update(adopted)
+        self.remember_arguments(adopted)
+        return bool(adopted)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """Load weights. Only runs that had something to choose have stored their choice."""
@@ -355,9 +379,10 @@ class OfflineAlgorithm(Algorithm):
         choice = self._choice()
         evaluation = Evaluation({})
         if trainer.is_global_zero:
-            evaluator = PolicyEvaluator(self.data, self._candidates(), self._evaluated_share(split))
+            policies = [self.candidate_policy(candidate) for candidate in range(len(self.candidates))]
+            evaluator = PolicyEvaluator(self.data, self.candidates, policies, self._evaluated_share(split))
             if split == "test":
-                evaluation = evaluator.test(choice, self.sizes, derive_seed(self.seed, "cloning"))
+                evaluation = evaluator.test(choice, self.scaler, self.sizes, derive_seed(self.seed, "cloning"))
             elif trainer.state.fn == "fit" and not trainer.sanity_checking:
                 choice, evaluation = evaluator.select(means)
             else:
@@ -405,17 +430,18 @@ class OfflineAlgorithm(Algorithm):
         """Copy the greedy policy as it is now. One that has shown no gain takes the data's default action."""
         self._require_same_spaces()
         action = self.data.default_action if self._is_withheld else None
-        return self._candidates().policy(self._choice() if action is None else Choice(action=action))
+        return self._chosen_policy() if action is None else self._chosen_policy().always(action)
 
-    def _candidates(self) -> CandidatePolicies:
-        return CandidatePolicies(self.candidates, self.actor, self.scaler, self.spaces)
+    def _chosen_policy(self) -> Policy:
+        choice = self._choice()
+        return choice.of(self.candidate_policy(choice.candidate))
 
     def _choice(self) -> Choice:
         return Choice(*self.choice.tolist())
 
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of what the scored policy does at each row of a split, whatever its test has shown."""
-        act = self._candidates().policy(self._choice()).act
+        act = self._chosen_policy().act
         return self.data.splits.scored_rows(split, act, self._evaluated_share(split), self.data.device)
 
     def preview(self, rows: Sequence[int] | None) -> list[str]:
@@ -427,7 +453,7 @@ class OfflineAlgorithm(Algorithm):
         """Make a table with the action for each row of the data."""
         if self._is_withheld and self.data.default_action is not None:
             self.warnings.add("The policy stays out: no test has shown an edge, and data.evidence_level is not null.")
-        return self.data.decide(self.policy().act) if len(batch) else None
+        return self.data.decide(self.policy()) if len(batch) else None
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write the policy and its scaler."""

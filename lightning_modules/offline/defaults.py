@@ -2,28 +2,35 @@
 
 from typing import TypeVar
 
+from litpolicy.data.decisions import DataKind
 from litpolicy.runtime.types import Json
 
 Value = TypeVar("Value")
 
 
 class DataDefaults:
-    """The settings that were left unset. Until the data is known, each has its value for logs."""
+    """The settings that were left unset. Until the data is known, each has its value for logs.
+
+    Attributes:
+        unset: Their keys.
+    """
 
     def __init__(self) -> None:
-        self._unset: dict[str, tuple[object, object]] = {}
+        self.unset: set[str] = set()
+        self._unsettled: dict[str, dict[DataKind, object]] = {}
 
-    def choose(self, key: str, given: Value | None, *, logs: Value, markets: Value) -> Value:
+    def choose(self, key: str, given: Value | None, *, logs: Value, markets: Value, positions: Value) -> Value:
         """Return the given value of the attribute `key`, or else its default for logs."""
         if given is not None:
             return given
-        self._unset[key] = logs, markets
+        self.unset.add(key)
+        self._unsettled[key] = {"logs": logs, "markets": markets, "positions": positions}
         return logs
 
-    def settle(self, current: Json, *, for_markets: bool) -> Json:
+    def settle(self, current: Json, kind: DataKind) -> Json:
         """Return the value of each unset setting, once. One that has been changed in the meantime stays as it is."""
-        unset, self._unset = self._unset, {}
+        unsettled, self._unsettled = self._unsettled, {}
         return {
-            key: markets if for_markets and current[key] == logs else current[key]
-            for key, (logs, markets) in unset.items()
+            key: defaults[kind] if current[key] == defaults["logs"] else current[key]
+            for key, defaults in unsettled.items()
         }

@@ -1,5 +1,6 @@
 """Score policies in their task: to choose among them in validation, and beside behaviour cloning in the test."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +10,10 @@ from litpolicy.data.decisions import Act, Evaluation
 from litpolicy.datamodules.offline import OfflineData
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Metrics
+from litpolicy.tasks.policy.greedy import Policy
+from litpolicy.tasks.policy.layers import copy_layers
 
-from .choice import CandidatePolicies, Choice
+from .choice import Candidate, Choice, shortlist
 from .networks import Actor
 from .scalers import ObservationScaler
 
@@ -20,18 +23,21 @@ CLONING_BATCH = 512
 
 @dataclass(frozen=True)
 class PolicyEvaluator:
-    """Runs candidates in the task of their data, on the first `share` of a held-out split."""
+    """Runs the policies of some candidates in the task of their data, on the first `share` of a held-out split."""
 
     data: OfflineData[Any]
-    candidates: CandidatePolicies
+    candidates: Sequence[Candidate]
+    policies: Sequence[Policy]
     share: float = 1.0
 
     def select(self, means: Metrics) -> tuple[Choice, Evaluation]:
-        """Choose by the validation's means. Where the data has a default action, only evidence displaces that."""
-        choice = self.candidates.best(means)
+        """Choose by the validation's means, and then in the task. Only evidence displaces the data's default action."""
+        places = shortlist(self.candidates, means)
+        acts: list[Act] = [self.policies[place].act for place in places]
+        choice = Choice(places[self.data.choose(acts, self.share) if len(acts) > 1 else 0])
         evaluation = self.validate(choice)
         action = self.data.default_action
-        if action is None or self.data.is_convincing(evaluation.metrics, len(self.candidates.names)):
+        if action is None or self.data.is_convincing(evaluation.metrics, len(self.candidates)):
             return choice, evaluation
         choice = choice._replace(action=action)
         default = self.validate(choice)
@@ -42,20 +48,21 @@ class PolicyEvaluator:
         """Score a policy on the validation split."""
         return self._run("val", choice, {})
 
-    def test(self, choice: Choice, sizes: list[int], seed: int) -> Evaluation:
+    def test(self, choice: Choice, scaler: ObservationScaler, sizes: list[int], seed: int) -> Evaluation:
         """Score a policy on the test split, beside behaviour cloning with a network of these sizes and this seed."""
+        policy = self.policies[choice.candidate]
         baselines: dict[str, Act] = {}
         if self.data.size("train"):
-            clone = clone_behaviour(self.data, self.candidates.scaler, sizes, seed)
-            baselines["behaviour_cloning"] = replace(self.candidates, actor=clone).policy(Choice()).act
+            clone = clone_behaviour(self.data, scaler, sizes, seed)
+            baselines["behaviour_cloning"] = replace(policy, layers=copy_layers(clone, 0)).act
         evaluation = self._run("test", choice, baselines)
-        findings = evaluation.findings | self.candidates.describe(choice)
+        findings = evaluation.findings | choice.describe(self.candidates, policy)
         if self.data.default_action is not None:
             findings["is_withheld"] = not self.data.has_passed(findings)
         return replace(evaluation, findings=findings)
 
     def _run(self, split: str, choice: Choice, baselines: dict[str, Act]) -> Evaluation:
-        act = self.candidates.policy(choice).act
+        act = choice.of(self.policies[choice.candidate]).act
         evaluation = self.data.evaluate(split, act, baselines, self.share)
         return replace(evaluation, examples=self.data.splits.examples(split, act, self.data.device))
 

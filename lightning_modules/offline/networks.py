@@ -7,27 +7,68 @@ from torch import Tensor, nn
 
 from litpolicy.data.decisions import Spaces
 from litpolicy.runtime.networks import MLPs
+from litpolicy.tasks.policy.layers import Layers, copy_layers
+
+SPREAD_SPEED = 10  # the spread has to cross orders of magnitude at the learning rate of the networks
+SMALLEST_SPREAD = 1e-6
 
 
 class Critics(MLPs):
-    """Pairs of twin Q. Each has an output for every discrete action, or takes a continuous one as input."""
+    """Pairs of twin Q. Each has an output for every discrete action, or takes a continuous one as input.
 
-    def __init__(self, sizes: list[int], spaces: Spaces, dropout: float, pairs: int = 1) -> None:
+    A duelling Q has one more output, the state's value, which is added to the others. That value is far larger than
+    the differences between actions, and each action's output would otherwise have to learn it from its own rows.
+    """
+
+    def __init__(
+        self, sizes: list[int], spaces: Spaces, dropout: float, pairs: int = 1, *, duelling: bool = False
+    ) -> None:
         count = len(spaces.actions)
-        super().__init__(2 * pairs, [*sizes, count] if spaces.discrete else [sizes[0] + count, *sizes[1:], 1], dropout)
+        layers = [*sizes, count + duelling] if spaces.discrete else [sizes[0] + count, *sizes[1:], 1]
+        super().__init__(2 * pairs, layers, dropout)
         self.discrete = spaces.discrete
+        self.duelling = duelling
 
     def of(self, state: Tensor, action: Tensor) -> Tensor:
         """Return each network's values (networks, batch), for actions as `Spaces.unit` gives them.
 
         Several discrete actions for each state (batch, n) give (networks, batch × n).
         """
-        if self.discrete:
-            outputs = self(state)
-            values: Tensor = outputs.gather(2, action.expand(len(outputs), -1, -1))
-        else:
-            values = self(torch.cat([state, action], 1))
-        return values.flatten(1)
+        if not self.discrete:
+            return self.forward(torch.cat([state, action], 1)).flatten(1)
+        outputs = self.forward(state)
+        values = outputs.gather(2, action.expand(len(outputs), -1, -1))
+        return (values + outputs[..., -1:] if self.duelling else values).flatten(1)
+
+    def twins(self, pair: int) -> list[Layers]:
+        """Copy a pair of discrete critics, with one output for each action."""
+        twins = [copy_layers(self, index) for index in (2 * pair, 2 * pair + 1)]
+        if self.duelling:
+            for layers in twins:
+                weight, bias = layers[-1]
+                layers[-1] = weight[:-1] + weight[-1], bias[:-1] + bias[-1]
+        return twins
+
+
+class Spread(nn.Module):
+    """The mean absolute advantage of each critic.
+
+    It is learned by a loss, and not measured in a batch, so that it does not depend on how an update is split.
+    """
+
+    def __init__(self, critics: int) -> None:
+        super().__init__()
+        self.exponent = nn.Parameter(torch.zeros(critics, 1))
+
+    def forward(self) -> Tensor:
+        """Return the spreads (critics, 1)."""
+        return (SPREAD_SPEED * self.exponent).exp()
+
+    def loss(self, advantage: Tensor) -> Tensor:
+        """Return the negative log-likelihood of advantages (critics, batch) under a Laplace distribution."""
+        spread = self()
+        loss: Tensor = (spread.log() + (advantage.abs() + SMALLEST_SPREAD) / spread).mean() / SPREAD_SPEED
+        return loss
 
 
 class Actor(MLPs):

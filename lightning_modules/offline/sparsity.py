@@ -42,8 +42,8 @@ class InputSparsity:
         factor = (1 - lr * self._thresholds / size.clamp_(min=1e-12)).clamp_(min=0)
         weight.mul_(factor)
         is_used = factor.unflatten(0, (-1, 2)).amax(1) > 0
-        for network in others:
-            network.weights[0].mul_(is_used)
+        for network in others:  # which may be several for each pair of twins
+            network.weights[0].unflatten(0, (-1, len(is_used))).mul_(is_used)
 
 
 def ramp(update: int, total_updates: int | None) -> float:

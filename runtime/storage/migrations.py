@@ -91,6 +91,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
 def _export(export: Json) -> None:
     if "layer_sizes" in export:  # an offline policy, whose actions were at first always discrete
         export.update({"action_low": None, "action_high": None, "masked": False, "data": {}} | export)
+        export["has_values"] = False
     _data_state(export.get("data"))
 
 
@@ -128,6 +129,7 @@ def _write_out_settings(model: Json, data: Json) -> None:
     """State what version 1 did where it had no key. A class is told by its keys, so that subclasses count too."""
     if {"expectile", "max_weight", "policy_update_freq"} <= set(model):  # IQL
         model.setdefault("sparsity", None)
+        model.setdefault("plain", True)
     old: Json = {}
     if {"restart_drawdown", "planted_edge"} <= set(data):  # MarketData
         old = {"all_actions": False, "show_costs": False, "evidence_level": None}

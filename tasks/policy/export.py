@@ -16,16 +16,15 @@ from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.transitions.raw_columns import stored_columns
 
 from .greedy import Policy
+from .layers import Layers
 from .onnx_graph import save_onnx
 
 
 def save_policy(policy: Policy, folder: Path, algorithm: str, rewards: Metrics, data: Json) -> None:
-    """Write `model.safetensors`, `scaler.npz`, `config.json` and `policy.onnx`. `data` is the DataModule's state."""
-    tensors = {}
-    for index, (weight, bias) in enumerate(policy.layers):
-        tensors[f"layers.{index}.weight"] = weight
-        tensors[f"layers.{index}.bias"] = bias
-    save_file(tensors, folder / "model.safetensors")
+    """Write the networks, `scaler.npz`, `config.json` and `policy.onnx`. `data` is the DataModule's state."""
+    _save_layers(policy.layers, folder / "model.safetensors")
+    if policy.value_layers is not None:
+        _save_layers(policy.value_layers, folder / "values.safetensors")
     scaler: Json = {"mean": policy.mean, "std": policy.std}
     np.savez(folder / "scaler.npz", **scaler, reward_mean=rewards["mean"], reward_std=rewards["std"])
     config = {
@@ -35,6 +34,7 @@ def save_policy(policy: Policy, folder: Path, algorithm: str, rewards: Metrics, 
         "action_low": policy.spaces.low,
         "action_high": policy.spaces.high,
         "masked": policy.spaces.masked,
+        "has_values": policy.value_layers is not None,
         "layer_sizes": [len(policy.mean), *(len(bias) for _, bias in policy.layers)],
         "actions": policy.action_names,
         "data": data,
@@ -50,14 +50,27 @@ def load_policy(folder: str | Path) -> Policy:
     try:
         config = json.loads((folder / "config.json").read_text("utf-8"))
         upgrade("export", config, folder)
-        tensors = load_file(folder / "model.safetensors")
-        layers = [(tensors[f"layers.{i}.weight"], tensors[f"layers.{i}.bias"]) for i in range(len(tensors) // 2)]
+        layers = _load_layers(folder / "model.safetensors")
+        values = _load_layers(folder / "values.safetensors") if config["has_values"] else None
         bounds = config["action_low"], config["action_high"]
         spaces = Spaces(config["observations"], config["actions"], *bounds, config["masked"])
         with np.load(folder / "scaler.npz", allow_pickle=False) as scaler:
-            return Policy(layers, scaler["mean"], scaler["std"], spaces, stored_columns(config["data"]))
+            return Policy(layers, scaler["mean"], scaler["std"], spaces, stored_columns(config["data"]), values)
     except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
         raise UsageError(f"{folder} is not a complete export of a policy: {brief(error)}") from error
+
+
+def _save_layers(layers: Layers, file: Path) -> None:
+    tensors = {}
+    for index, (weight, bias) in enumerate(layers):
+        tensors[f"layers.{index}.weight"] = weight
+        tensors[f"layers.{index}.bias"] = bias
+    save_file(tensors, file)
+
+
+def _load_layers(file: Path) -> Layers:
+    tensors = load_file(file)
+    return [(tensors[f"layers.{index}.weight"], tensors[f"layers.{index}.bias"]) for index in range(len(tensors) // 2)]
 
 
 def usage(spaces: Spaces, data: Json) -> str:

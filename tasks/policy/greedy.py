@@ -6,16 +6,18 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from litpolicy.data.decisions import OBSERVATION_CLIP, Spaces
 from litpolicy.data.readers.files import column_key
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.runtime.networks import MLPs
+from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.raw_columns import RawColumn, encode_rows
 
-Floats = NDArray[np.float32]
+from .layers import Floats, Layers, copy_layers, run_layers
+
 Rows = Mapping[str, object] | Sequence[Mapping[str, object]] | pd.DataFrame
 
 
@@ -27,22 +29,20 @@ class Policy:
         layers: The weight (outputs, inputs) and the bias of each linear layer.
         mean: With `std`, what standardises an observation.
         columns: How a row becomes an observation, if the log had raw columns.
+        value_layers: A second network, with the value of each discrete action, if the algorithm has learned those.
     """
 
-    layers: list[tuple[Floats, Floats]]
+    layers: Layers
     mean: Floats
     std: Floats
     spaces: Spaces
     columns: Sequence[RawColumn] = ()
+    value_layers: Layers | None = None
 
     @classmethod
     def of(cls, networks: MLPs, index: int, mean: Tensor, std: Tensor, spaces: Spaces) -> "Policy":
-        """Copy one of some networks to NumPy, which answers for one observation several times faster than torch."""
-        layers = [
-            (weight[index].detach().T.cpu().numpy().copy(), bias[index, 0].detach().cpu().numpy().copy())
-            for weight, bias in zip(networks.weights, networks.biases, strict=True)
-        ]
-        return cls(layers, mean.cpu().numpy(), std.cpu().numpy(), spaces)
+        """Copy one of some networks."""
+        return cls(copy_layers(networks, index), mean.cpu().numpy(), std.cpu().numpy(), spaces)
 
     def always(self, action: int) -> "Policy":
         """Return a policy of the same shape, whose last layer takes one discrete action everywhere."""
@@ -71,27 +71,37 @@ class Policy:
         A row of a table may be given as a dict or a Series, and several as a DataFrame or a list of dicts.
         A discrete action is an index into `action_names`, and `mask` (..., actions) says which are allowed.
         """
-        x = self._as_numbers(observations)
-        if x.shape[-1:] != self.mean.shape:
-            raise UsageError(f"An observation has {len(self.mean)} numbers, but this has shape {x.shape}.")
-        require(np.isfinite(x).all(), "An observation holds NaN or an infinite number.")
-        x = ((x - self.mean) / self.std).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
-        for weight, bias in self.layers[:-1]:
-            x = np.maximum(x @ weight.T + bias, 0)
-        weight, bias = self.layers[-1]
-        x = x @ weight.T + bias
+        x = run_layers(self.layers, self._standardised(observations))
         if not self.spaces.discrete:
             require(mask is None, "Continuous actions take no mask.")
             low, high = np.array([self.spaces.low, self.spaces.high], np.float32)
             return (np.tanh(x) * (high - low) / 2 + (high + low) / 2).clip(low, high)
         require(mask is not None or not self.spaces.masked, "This policy was trained with action masks. Pass one.")
-        if mask is not None:
-            allowed = np.asarray(mask, bool)
-            require(allowed.shape == x.shape, f"The mask has shape {allowed.shape}, not {x.shape}.")
-            require(allowed.any(-1).all(), "A mask allows no action.")
-            x = np.where(allowed, x, -np.inf)
-        action = x.argmax(-1)
+        action = _where_allowed(x, mask, -np.inf).argmax(-1)
         return action if action.ndim else int(action)
+
+    def values(self, observations: ArrayLike | Rows, mask: ArrayLike | None = None) -> Floats:
+        """Estimate each discrete action's discounted return (..., actions), in the units of the log's rewards.
+
+        The arguments are those of `act`. An action that the mask forbids gets NaN.
+        """
+        if self.value_layers is None:
+            raise UsageError("This policy has no values. IQL learns them for discrete actions; export its run again.")
+        return _where_allowed(run_layers(self.value_layers, self._standardised(observations)), mask, np.nan)
+
+    def value_columns(self, observations: Array, mask: Array | None = None) -> dict[str, Floats]:
+        """Make the columns `value_ACTION` of `predict`. A policy without values has none."""
+        if self.value_layers is None:
+            return {}
+        values = self.values(observations, mask)
+        return {f"value_{name}": column for name, column in zip(self.action_names, values.T, strict=True)}
+
+    def _standardised(self, observations: ArrayLike | Rows) -> Floats:
+        x = self._as_numbers(observations)
+        if x.shape[-1:] != self.mean.shape:
+            raise UsageError(f"An observation has {len(self.mean)} numbers, but this has shape {x.shape}.")
+        require(np.isfinite(x).all(), "An observation holds NaN or an infinite number.")
+        return ((x - self.mean) / self.std).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
 
     def _as_numbers(self, observations: Any) -> Floats:
         """Encode raw rows. A policy without raw columns takes a table's numbers in the order in which they stand."""
@@ -113,3 +123,12 @@ class Policy:
         unclear = [name for name in names if (rows.columns == name).sum() != 1]
         require(not unclear, f"A row needs one value for {listing(unclear)}. A blank is None.")
         return encode_rows(rows, self.columns) if self.columns else self._as_numbers(rows[names])
+
+
+def _where_allowed(outputs: Floats, mask: ArrayLike | None, otherwise: float) -> Floats:
+    if mask is None:
+        return outputs
+    allowed = np.asarray(mask, bool)
+    require(allowed.shape == outputs.shape, f"The mask has shape {allowed.shape}, not {outputs.shape}.")
+    require(allowed.any(-1).all(), "A mask allows no action.")
+    return np.where(allowed, outputs, otherwise)

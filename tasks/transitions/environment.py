@@ -73,8 +73,8 @@ class GymEnvironment:
         observation, info = env.reset(seed=seed)
         return self._observe(env, observation, info)
 
-    def play(self, player: Player, split: str, episodes: int) -> Metrics:
-        """Score a policy on a split's own episode seeds."""
+    def play(self, player: Player, split: str, episodes: int) -> tuple[Array, Array]:
+        """Play a split's own episode seeds, and return each episode's return and length."""
         returns = np.zeros(episodes)
         lengths = np.zeros(episodes)
         with ExitStack() as stack:
@@ -83,7 +83,7 @@ class GymEnvironment:
                 count = min(len(envs), episodes - first)
                 played = slice(first, first + count)
                 returns[played], lengths[played] = self._play_round(player, envs[:count], FIRST_SEED[split] + first)
-        return return_metrics(returns, lengths)
+        return returns, lengths
 
     def random_play(self, seed: int) -> Iterator[PlayedStep]:
         """Yield the steps of a player who picks any allowed action, without end."""

@@ -1,6 +1,5 @@
 """A log's splits: their batches, their statistics, and a policy's score on each."""
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -11,19 +10,18 @@ import torch
 from torch import Tensor
 
 from litpolicy.data.account import Account
-from litpolicy.data.decisions import Act, AllActions, Evaluation, Spaces, Statistics, Transitions
+from litpolicy.data.decisions import AllActions, Spaces, Statistics, TrainedPolicy, Transitions
 from litpolicy.data.offline_splits import Holdout, OfflineSplits
 from litpolicy.data.splits import SPLITS, TRAIN
 from litpolicy.data.trained_rows import RowRecord
 from litpolicy.errors import listing, require
 from litpolicy.runtime import messages
-from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.types import Array, Json, Metrics
+from litpolicy.runtime.types import Json
 
-from .environment import GymEnvironment, return_metrics
-from .estimators import EpisodeEstimator, OneStepEstimator
 from .prepared import PreparedLog, prepare_log
 from .reading.sources import read_observations
+from .scoring.episodes import EnvironmentScorer, EpisodeEstimator
+from .scoring.one_step import OneStepEstimator
 from .settings import LogSchema, LogSettings
 from .trained_episodes import record_episodes, without_trained_rows
 
@@ -76,7 +74,7 @@ class LogSplits(OfflineSplits[PreparedLog]):
         """Gather a batch with the estimated reward of every action. Nothing follows a row of a one-step log."""
         key = split, indices.device
         if key not in self._rewards:
-            rewards = cast(OneStepEstimator, self._estimator).rewards(split)
+            rewards = cast(OneStepEstimator, self.scorer).rewards(split)
             self._rewards[key] = torch.tensor(rewards, dtype=torch.float32, device=indices.device)
         batch = self.fetch(split, indices)
         return AllActions(batch.observation, batch.action, self._rewards[key].index_select(0, indices))
@@ -103,47 +101,20 @@ class LogSplits(OfflineSplits[PreparedLog]):
 
     # Running a policy
 
-    @property
-    def monitor(self) -> str:
-        """The return, measured where that is possible and else estimated."""
-        return "val/return" if self.prepared.environment else self._estimator.monitor
+    @cached_property
+    def scorer(self) -> EnvironmentScorer | EpisodeEstimator | OneStepEstimator:
+        """What scores a policy: by playing it where that is possible, and else by an estimate."""
+        prepared = self.prepared
+        if prepared.environment is not None:
+            return EnvironmentScorer(prepared, self.settings, prepared.environment)
+        return (OneStepEstimator if self.knows_all_actions else EpisodeEstimator)(prepared, self.settings)
 
     def is_scored(self, split: str) -> bool:
         """Whether a split can be evaluated. An environment needs no held-out episodes."""
         return bool(self.size(split) or self.prepared.environment)
 
-    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float = 1.0) -> Evaluation:
-        """Play in the environment, or else estimate. The test adds the baselines and the policy that made the log."""
-        environment = self.prepared.environment
-        if environment is None:
-            return self._estimator.evaluate(split, policy, baselines)
-        if split != "test":
-            return Evaluation(self._play(environment, split, policy, share))
-        scores = {"behaviour": return_metrics(*self.prepared.log.episode_returns(slice(None)))}
-        scores |= {name: self._play(environment, split, baseline, share) for name, baseline in baselines.items()}
-        findings = {"evaluation": f"measured in {environment.id}", "baselines": scores}
-        return Evaluation(self._play(environment, split, policy, share), findings)
-
-    @cached_property
-    def _estimator(self) -> EpisodeEstimator | OneStepEstimator:
-        settings = self.settings
-        seed = derive_seed(settings.seed, "estimate")
-        if self.knows_all_actions:
-            return OneStepEstimator(self.prepared, seed)
-        return EpisodeEstimator(self.prepared, 0.0 if settings.one_step else settings.estimate_gamma, seed)
-
-    def _play(self, environment: GymEnvironment, split: str, policy: Act, share: float) -> Metrics:
-        is_masked = self.spaces().masked
-
-        def player(observations: Array, masks: Array | None) -> Array:
-            actions: Array = policy(observations, masks if is_masked else None)
-            return actions
-
-        episodes = self.settings.test_episodes if split == "test" else self.settings.val_episodes
-        return environment.play(player, split, math.ceil(episodes * share))
-
-    def decide(self, policy: Act) -> pd.DataFrame:
-        """Choose an action for each row: its value in the log's own terms, or a column for each of its numbers."""
+    def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
+        """Choose an action for each row: in the log's own terms beside each action's value, or else its numbers."""
         path = self.settings.path
         schema = self.schema
         spaces = schema.spaces
@@ -154,11 +125,12 @@ class LogSplits(OfflineSplits[PreparedLog]):
             options = self.settings.file_options
             observation, mask = read_observations(path, options, spaces, schema.mask_columns, schema.raw_columns)
         require(mask is not None or not spaces.masked, f"{path} has no action masks, as the training log had.")
-        action = policy(observation, mask if spaces.masked else None)
+        mask = mask if spaces.masked else None
+        action = policy.act(observation, mask)
         are_numbers = spaces.numbered and all(str(int(name)) == name for name in spaces.actions)
         names = np.array(spaces.actions, int if are_numbers else object)
         columns = {"action": names[action]} if spaces.discrete else dict(zip(names, action.T, strict=True))
-        return pd.DataFrame({"row": np.arange(len(action)), **columns})
+        return pd.DataFrame({"row": np.arange(len(action)), **columns, **policy.value_columns(observation, mask)})
 
     # Reporting
 
@@ -223,6 +195,5 @@ class LogSplits(OfflineSplits[PreparedLog]):
         raw_names = [column.name for column in self.schema.raw_columns]
         say(f"  observations: {listing(raw_names) or listing(self.spaces().observations, 8)}")
         say(f"  {facts['action_type']} actions: {listing(facts['actions'], 8)}")
-        if facts["environment"] is None:
-            for warning in self._estimator.warnings():
-                self._warnings.add(warning)
+        for warning in self.scorer.warnings():
+            self._warnings.add(warning)

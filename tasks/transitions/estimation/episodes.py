@@ -37,6 +37,7 @@ class FittedQEvaluation:
         self.spaces = spaces
         self.gamma = gamma
         self.seed = seed
+        self._results: dict[Act, FQEResult] = {}
 
     def logged(self) -> Interval:
         """Estimate the return of the policy that made the log."""
@@ -44,12 +45,21 @@ class FittedQEvaluation:
 
     def assess(self, policy: Act) -> Assessment:
         """Estimate a policy's return, and its gain over the policy that made the log."""
-        log = self.log
-        next_action = policy(log.next_observation, log.next_mask)
-        first_action = policy(log.observation[log.first], None if log.mask is None else log.mask[log.first])
-        count = len(self.spaces.actions) if self.spaces.discrete else 0
-        result = self._estimate(self._unit(log.action), self._unit(next_action), self._unit(first_action), count)
-        return result.beside(self._behaviour)
+        return self._result(policy).beside(self._behaviour)
+
+    def difference(self, policy: Act, baseline: Act) -> Interval:
+        """Estimate how much more a policy earns than a baseline."""
+        return self._result(policy).gain_over(self._result(baseline))
+
+    def _result(self, policy: Act) -> FQEResult:
+        if policy not in self._results:
+            log = self.log
+            next_action = policy(log.next_observation, log.next_mask)
+            first_action = policy(log.observation[log.first], None if log.mask is None else log.mask[log.first])
+            count = len(self.spaces.actions) if self.spaces.discrete else 0
+            actions = self._unit(log.action), self._unit(next_action), self._unit(first_action)
+            self._results[policy] = self._estimate(*actions, count)
+        return self._results[policy]
 
     @cached_property
     def _behaviour(self) -> FQEResult:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from litpolicy.runtime.types import Array, Metrics
 
@@ -62,6 +63,15 @@ class Assessment:
             "effective_rows": self.effective_rows,
             "uncovered": self.uncovered,
         }
+
+
+def interval_of_mean(scores: Array) -> Interval:
+    """Bound the mean of independent scores by Student's t. One score allows anything."""
+    mean = float(scores.mean())
+    if len(scores) < 2:
+        return Interval(mean, -np.inf, np.inf)
+    margin = stats.t.ppf(1 - TAIL, len(scores) - 1) * scores.std(ddof=1) / np.sqrt(len(scores))
+    return Interval(mean, mean - margin, mean + margin)
 
 
 def by_group(scores: Array, group: Array | None) -> Array:

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array
 
-from .estimates import TAIL, Assessment, Bounds, Interval, by_group, effective_rows
+from .estimates import Assessment, Bounds, Interval, by_group, effective_rows, interval_of_mean
 from .fqe import FittedQ, FQEInputs
 
 MAX_FEATURES = 512  # over all discrete actions
@@ -41,12 +40,15 @@ class FQEResult:
         """Return the value with its 95% interval."""
         return _interval(self.value, self.scores, self.bounds).widened(self.uncovered, self.bounds)
 
+    def gain_over(self, other: "FQEResult") -> Interval:
+        """Compare with another policy, episode by episode."""
+        bounds = self.bounds[0] - other.value, self.bounds[1] - other.value
+        gain = _interval(self.value - other.value, self.scores - other.scores, bounds)
+        return gain.widened(self.uncovered + other.uncovered, bounds)
+
     def beside(self, logged: "FQEResult") -> Assessment:
-        """Compare with the policy that made the log, episode by episode."""
-        bounds = self.bounds[0] - logged.value, self.bounds[1] - logged.value
-        gain = _interval(self.value - logged.value, self.scores - logged.scores, bounds)
-        widened = gain.widened(self.uncovered, bounds)
-        return Assessment(self.interval(), logged.value, widened, self.effective_rows, self.uncovered)
+        """Compare with the policy that made the log."""
+        return Assessment(self.interval(), logged.value, self.gain_over(logged), self.effective_rows, self.uncovered)
 
 
 def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int, group: Array | None = None) -> FQEResult:
@@ -72,8 +74,8 @@ def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int, group
 def _interval(value: float, scores: Array, bounds: Bounds) -> Interval:
     if len(scores) < 2:
         return Interval(value, *bounds)
-    margin = stats.t.ppf(1 - TAIL, len(scores) - 1) * scores.std(ddof=1) / np.sqrt(len(scores))
-    return Interval(value, min(value, scores.mean()) - margin, max(value, scores.mean()) + margin)
+    mean, low, high = interval_of_mean(scores)
+    return Interval(value, min(value, mean) - (mean - low), max(value, mean) + (high - mean))
 
 
 def _held_out_errors(q: FittedQ, seed: int) -> tuple[Array, Array]:

@@ -44,6 +44,7 @@ def test_it_finds_no_edge_in_a_fair_market():
 def test_training_equals_a_plain_loop_with_one_optimiser_for_each_network():
     settings = {"hidden_dim": 8, "dropout": 0.0, "lr": 1e-2, "weight_decay": 0.5, "tau": 0.2}
     settings |= {"gamma": 0.99, "expectile": 0.7, "temperature": 3.0, "policy_update_freq": 2, "sparsity": None}
+    settings |= {"plain": True}
     ours, data, states = IQL(**settings), small_data(), States()
     Trainer(max_steps=6, callbacks=[states], accelerator="cpu", **QUIET).fit(ours, datamodule=data)
 

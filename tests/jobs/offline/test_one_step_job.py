@@ -31,7 +31,7 @@ def test_it_learns_offers_and_every_form_of_the_export_acts_on_raw_rows(capsys):
     assert value > expected.max(1).mean() - 0.03
     assert results["test"]["estimated_return_low"] < value < results["test"]["estimated_return_high"]
     assert (results["verdict"], results["propensities"]) == ("better", "logged")
-    assert list(results["baselines"]) == ["behaviour", "behaviour_cloning", "best_single_action"]
+    assert list(results["baselines"]) == ["behaviour", "behaviour_cloning", "best_single_action", "reward_model"]
     assert all(set(scores) >= ESTIMATE for scores in (results["val"], *results["baselines"].values()))
     modelled = scalars(run, "val/modelled_return")
     assert report(run)["best_update"] == max(modelled, key=modelled.get)
@@ -81,7 +81,7 @@ def test_a_log_that_is_too_small_still_finishes_and_says_what_it_cannot_tell(row
     run = fit(*ONE_STEP)
     results, warnings = report(run)["results"], " ".join(report(run)["warnings"])
     assert (results["verdict"], results["overlap"], results["propensities"]) == ("cannot tell", "poor", "estimated")
-    assert len(results["baselines"]) == 3
+    assert len(results["baselines"]) == 4
     assert all(words in warnings for words in ("too few rows", "fewer than 20 training rows", "hidden cause"))
     assert "<b>call" not in (run / "report.html").read_text()
     assert "<b>gold" not in (run / "report.html").read_text()

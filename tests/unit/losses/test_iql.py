@@ -14,7 +14,7 @@ t = torch.tensor
 
 
 def model(**settings):
-    module = IQL(**{"hidden_dim": 32, "dropout": 0.0, **settings})
+    module = IQL(**{"hidden_dim": 32, "dropout": 0.0, "plain": True, **settings})
     spaces = Spaces([f"x{i}" for i in range(SIZE)], [f"a{i}" for i in range(ACTIONS)])
     module.build(spaces, Statistics(torch.zeros(SIZE), torch.ones(SIZE), 0.0, 1.0, 1.0))
     torch.manual_seed(0)
@@ -158,7 +158,7 @@ def test_exploding_values_are_warned_about_with_the_reward_scale():
 
 
 def test_continuous_losses_equal_the_plain_formulas():
-    module, data = IQL(hidden_dim=16, dropout=0.0), batch()
+    module, data = IQL(hidden_dim=16, dropout=0.0, plain=True), batch()
     spaces = Spaces([f"x{i}" for i in range(SIZE)], ["a", "b"], [0.0, -4.0], [10.0, 4.0])
     module.build(spaces, Statistics(torch.zeros(SIZE), torch.ones(SIZE), 0.0, 1.0, 1.0))
     module.actor.log_std.data = t([-1.0, 0.5])

@@ -12,7 +12,7 @@ from litpolicy.data.decisions import Evaluation, Spaces
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from litpolicy.lightning_modules.offline.choice import CandidatePolicies, Choice
+from litpolicy.lightning_modules.offline.choice import Candidate, Choice
 from litpolicy.lightning_modules.offline.earlier_run import EarlierRun
 from litpolicy.lightning_modules.offline.evaluation import PolicyEvaluator
 from litpolicy.lightning_modules.offline.scalers import ObservationScaler, RewardScaler
@@ -55,18 +55,19 @@ def two_players():
     actor = MLPs(2, [1, 2, 4]).requires_grad_(False)
     actor.weights[-1].zero_()
     actor.biases[-1][:, 0] = torch.tensor([[3.0, 2, 1, 0], [0, 1, 2, 3]])
-    return CandidatePolicies(["loss/low", "loss/high"], actor, ObservationScaler(torch.zeros(1), torch.ones(1)), DOORS)
+    candidates = [Candidate("low", "loss/low"), Candidate("high", "loss/high")]
+    return candidates, [Policy.of(actor, index, torch.zeros(1), torch.ones(1), DOORS) for index in range(2)]
 
 
 def test_the_candidate_with_the_lowest_loss_is_chosen_and_tested_beside_cloning():
     data = TransitionData(env_id="Doors-v0", generated_steps=100, val_episodes=20, test_episodes=40)
-    evaluator = PolicyEvaluator(data, two_players())
+    evaluator = PolicyEvaluator(data, *two_players())
     choice, validation = evaluator.select({"loss/low": 2.0, "loss/high": 1.0})
     assert choice == Choice(1)
     assert validation.metrics["return"] > evaluator.validate(Choice(0)).metrics["return"] == 0
-    test = evaluator.test(choice, sizes=[1, 4], seed=0)
+    test = evaluator.test(choice, ObservationScaler(torch.zeros(1), torch.ones(1)), sizes=[1, 4], seed=0)
     assert (test.findings["candidate"], test.findings["inputs"]) == ("high", {"observation_0": 1.0})
-    assert set(test.findings["baselines"]) == {"behaviour", "behaviour_cloning"}
+    assert set(test.findings["baselines"]) == {"behaviour", "behaviour_cloning", "fitted_q"}
     assert len(test.examples) == 6
 
 
@@ -83,7 +84,7 @@ def test_only_evidence_displaces_the_default_action(needed, chosen, door):
             return metrics["evidence"] >= needed
 
     data = Cautious(env_id="Doors-v0", generated_steps=20)
-    choice, validation = PolicyEvaluator(data, two_players()).select({"loss/high": 1.0})
+    choice, validation = PolicyEvaluator(data, *two_players()).select({"loss/high": 1.0})
     assert (choice, validation.metrics) == (chosen, {"door": door, "evidence": 3})
 
 

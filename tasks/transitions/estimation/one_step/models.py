@@ -68,6 +68,7 @@ class Models:
         self._deviation = np.where(deviation > 1e-6 * np.abs(self._mean), deviation, np.inf)
         self.reward_range = log.reward.min(), log.reward.max()
         self._mean_reward = log.reward.mean()
+        self._reward_std = log.reward.std()
         group = log.group_numbers()
         fold = np.random.default_rng(seed).permutation(group.max() + 1)[group] % FOLDS  # some may be empty
         x = self._standardised(log.observation)
@@ -92,13 +93,13 @@ class Models:
         )
         return rewards
 
-    def supported_rewards(self, log: Decisions) -> Array:
+    def supported_rewards(self, observation: Array, mask: Array | None = None) -> Array:
         """Estimate rewards to learn from. An action that the log hardly takes in such a row is put below the others."""
-        rewards = self.rewards(log.observation)
-        chances = self.propensities(log.observation, log.mask)
+        rewards = self.rewards(observation)
+        chances = self.propensities(observation, mask)
         is_supported = (chances * self._rows >= MIN_SUPPORT) | (chances >= chances.max(1, keepdims=True) / 2)
         lowest = np.where(is_supported, rewards, np.inf).min(1, keepdims=True)
-        return np.where(is_supported, rewards, lowest - 0.1 * log.reward.std())
+        return np.where(is_supported, rewards, lowest - 0.1 * self._reward_std)
 
     def _standardised(self, observation: Array) -> Array:
         x: Array = ((observation - self._mean) / self._deviation).clip(-CLIP, CLIP)

@@ -4,8 +4,7 @@ from litpolicy.errors import brief
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
-
-from .estimation.estimates import overlap
+from litpolicy.tasks.transitions.estimation.estimates import overlap
 
 COMPARED_METRICS = (
     *("return", "return_error", "episode_length"),
@@ -21,9 +20,9 @@ HIDDEN_CAUSES = (
 )
 PROPENSITY_WARNING = f"The log has no propensities, so they are estimated. {HIDDEN_CAUSES}"
 _VERDICTS = {
-    "better": "it is better than the log's",
-    "worse": "it is worse than the log's",
-    "cannot tell": "the log cannot tell which is better",
+    "better": "It is better than the log's",
+    "worse": "It is worse than the log's",
+    "cannot tell": "The log cannot tell which is better",
 }
 
 
@@ -34,7 +33,7 @@ def headline(outcome: Outcome, *, one_step: bool) -> str | None:
         result = f"the policy's mean return is {number(scores['return'])}"
         if outcome.baselines:
             result += f", against {number(outcome.baselines['behaviour']['return'])} for the log's own"
-        return result
+        return ". ".join([result, *outcome.winning_baseline("return", lambda scores: number(scores["return"]))])
     if "estimated_return" not in scores:
         return None
     measure = "mean reward" if one_step else "discounted return"
@@ -48,7 +47,9 @@ def headline(outcome: Outcome, *, one_step: bool) -> str | None:
         return result
     verdict = outcome.results["verdict"]
     is_at_risk = verdict != "cannot tell" and outcome.results["propensities"] != "logged"
-    return f"{result}: {_VERDICTS[verdict]}{', unless a hidden cause biases the estimate' if is_at_risk else ''}"
+    judged = f"{_VERDICTS[verdict]}{', unless a hidden cause biases the estimate' if is_at_risk else ''}"
+    rival = outcome.winning_baseline("estimated_return", lambda scores: _with_interval(scores, "estimated_return"))
+    return ". ".join([result, judged, *rival])
 
 
 def remarks(outcome: Outcome) -> list[str]:

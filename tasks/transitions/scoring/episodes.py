@@ -1,0 +1,130 @@
+"""Score policies on episodes: by playing them in an environment, or else by fitted Q evaluation."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from litpolicy.data.decisions import Act, Evaluation
+from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.types import Array, Json
+from litpolicy.tasks.transitions.environment import GymEnvironment, return_metrics
+from litpolicy.tasks.transitions.estimation.comparison import best_supported, compare_policies
+from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes
+from litpolicy.tasks.transitions.estimation.estimates import interval_of_mean
+from litpolicy.tasks.transitions.estimation.q_iteration import FittedQIteration
+from litpolicy.tasks.transitions.prepared import PreparedLog
+from litpolicy.tasks.transitions.settings import LogSettings
+
+from . import wording
+from .findings import estimated_test
+
+
+class EpisodeEstimator:
+    """Estimates discounted returns by fitted Q evaluation on the episodes of one split alone."""
+
+    monitor = "val/estimated_return"
+
+    def __init__(self, prepared: PreparedLog, settings: LogSettings) -> None:
+        self.prepared = prepared
+        self.gamma = 0.0 if settings.one_step else settings.estimate_gamma
+        self.seed = derive_seed(settings.seed, "estimate")
+        self._rival_name = "reward_model" if settings.one_step else "fitted_q"
+        self._scorers: dict[str, FittedQEvaluation] = {}
+
+    def warnings(self) -> list[str]:
+        """Say what is to be known before training."""
+        rows = self.prepared.rows
+        return [wording.ESTIMATE_WARNING] if len(rows["val"]) or len(rows["test"]) else []
+
+    def choose(self, policies: Sequence[Act], share: float) -> int:
+        """Choose by the validation episodes, allowing for the error of each estimate."""
+        spaces = self.prepared.spaces
+        found = compare_policies(policies, self._rows("train"), self._rows("val"), spaces, self.gamma, self.seed)
+        return best_supported(found)
+
+    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float) -> Evaluation:
+        """Score a policy beside the log's own. The test adds the baselines and a verdict."""
+        if split != "test":
+            return Evaluation(self._scorer(split).assess(policy).metrics())
+        return self.test(policy, baselines | self.rivals)
+
+    def test(self, policy: Act, baselines: dict[str, Act]) -> Evaluation:
+        """Score a policy on the test split, beside the log's own and some baselines."""
+        return estimated_test(self._scorer("test"), policy, baselines, "fitted Q evaluation", "unused")
+
+    @cached_property
+    def rivals(self) -> dict[str, Act]:
+        """Fitted Q iteration on the training episodes. With a discount of 0, that is a reward model's best action."""
+        if not len(self.prepared.rows["train"]):
+            return {}
+        return {self._rival_name: FittedQIteration(self._rows("train"), self.prepared.spaces, self.gamma, self.seed)}
+
+    def _scorer(self, split: str) -> FittedQEvaluation:
+        if split not in self._scorers:
+            self._scorers[split] = FittedQEvaluation(self._rows(split), self.prepared.spaces, self.gamma, self.seed)
+        return self._scorers[split]
+
+    def _rows(self, split: str) -> LoggedEpisodes:
+        log = self.prepared.log
+        rows = self.prepared.rows[split]
+        batch = self.prepared.transitions(split)
+        return LoggedEpisodes(
+            observation=batch.observation.numpy(),
+            action=batch.action.numpy(),
+            reward=batch.reward.numpy(),
+            next_observation=batch.next_observation.numpy(),
+            terminal=batch.terminal.numpy(),
+            first=log.first[rows],
+            mask=None if log.mask is None else log.mask[rows],
+            next_mask=None if log.next_mask is None else log.next_mask[rows],
+            group=None if log.ids is None else log.group[rows],
+        )
+
+
+class EnvironmentScorer:
+    """Plays policies in an environment. All meet the same episode seeds, so they are compared episode by episode."""
+
+    monitor = "val/return"
+
+    def __init__(self, prepared: PreparedLog, settings: LogSettings, environment: GymEnvironment) -> None:
+        self.prepared = prepared
+        self.settings = settings
+        self.environment = environment
+        self._estimator = EpisodeEstimator(prepared, settings)
+
+    def warnings(self) -> list[str]:
+        """Return none: a measured return needs no caution."""
+        return []
+
+    def choose(self, policies: Sequence[Act], share: float) -> int:
+        """Choose the highest return, less its standard error. Of equals, take the middle one."""
+        scores = [return_metrics(*self._play("val", policy, share)) for policy in policies]
+        lows = np.array([score["return"] - score["return_error"] for score in scores])
+        best = np.flatnonzero(lows == lows.max())
+        return int(best[len(best) // 2])
+
+    def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float) -> Evaluation:
+        """Measure a policy's return. The test adds the baselines and the policy that made the log."""
+        returns, lengths = self._play(split, policy, share)
+        if split != "test":
+            return Evaluation(return_metrics(returns, lengths))
+        played = {name: self._play(split, act, share) for name, act in (baselines | self._estimator.rivals).items()}
+        logged = self.prepared.log.episode_returns(slice(None))
+        findings: Json = {
+            "evaluation": f"measured in {self.environment.id}",
+            "baselines": {name: return_metrics(*result) for name, result in ({"behaviour": logged} | played).items()},
+            "gains": {name: interval_of_mean(returns - other).metrics("gain") for name, (other, _) in played.items()},
+        }
+        return Evaluation(return_metrics(returns, lengths), findings)
+
+    def _play(self, split: str, policy: Act, share: float) -> tuple[Array, Array]:
+        is_masked = self.prepared.spaces.masked
+
+        def player(observations: Array, masks: Array | None) -> Array:
+            actions: Array = policy(observations, masks if is_masked else None)
+            return actions
+
+        episodes = self.settings.test_episodes if split == "test" else self.settings.val_episodes
+        return self.environment.play(player, split, math.ceil(episodes * share))
