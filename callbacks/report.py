@@ -85,5 +85,6 @@ class Report(Callback):
             "seconds_per_update": statistics.median(seconds) if seconds else None,
             "training_time_seconds": record.training_seconds,
             "warnings": redacted([*filter(None, [worse]), *data.warnings, *module.warnings]),
+            "percent_metrics": list(data.percent_metrics),
             "results": results,
         }

@@ -32,12 +32,14 @@ class Data(LightningDataModule):
         headline_metric: The metric that the default `headline` is about.
         lower_is_better: The task's metrics of which less is better.
         compared_metrics: The columns of the table that compares the policy with its baselines.
+        percent_metrics: The metrics that are shares, such as a return on equity. People are shown them as percentages.
         scored_split: The split that `validate` or `test` is about to score. None for data that has been trained on.
     """
 
     headline_metric: ClassVar[str | None] = None
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     compared_metrics: ClassVar[tuple[str, ...]] = ()
+    percent_metrics: ClassVar[tuple[str, ...]] = ()
     path: str | None = None
 
     def __init__(
@@ -118,7 +120,7 @@ class Data(LightningDataModule):
     # The results
 
     def headline(self, outcome: Outcome) -> str:
-        """Finish the sentence "On the test split, …", without its full stop."""
+        """Finish the sentence "On the test split, …". Further sentences may follow. The last has no full stop."""
         candidates = (self.headline_metric, "reward", "loss", *outcome.scores)
         return outcome.change(next(name for name in candidates if name in outcome.scores))
 

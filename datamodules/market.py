@@ -72,6 +72,7 @@ class MarketData(OfflineData[MarketSplits]):
     actions_shape_the_future = False  # they change only the account
     lower_is_better = wording.LOWER_IS_BETTER
     compared_metrics = wording.COMPARED_METRICS
+    percent_metrics = wording.PERCENT_METRICS
 
     def __init__(
         self,
@@ -184,7 +185,7 @@ class MarketData(OfflineData[MarketSplits]):
 
     def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
         """Run one account through the table."""
-        return acting.decide(self.settings, self.splits.schema, policy.act)
+        return acting.decide(self.settings, self.splits.schema, policy)
 
     def headline(self, outcome: Outcome) -> str:
         """Say what the policy returned after fees, and whether that is more than luck."""

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
@@ -37,6 +37,30 @@ def number(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def percentage(share: float | None) -> str:
+    """Format a share as a percentage: `12.3%`, `0.042%`, `1,250%`."""
+    if share is None:
+        return ""
+    percent = 100 * share or 0.0  # never -0
+    if abs(percent) < 1:
+        return f"{percent:.2g}%"
+    return f"{percent:.1f}%" if abs(percent) < 1000 else f"{number(percent)}%"
+
+
+def score(metric: str, value: float | None, percent_metrics: Collection[str]) -> str:
+    """Format a metric's value: as a percentage if it is one of `percent_metrics`, and else as a number."""
+    return percentage(value) if metric in percent_metrics else number(value)
+
+
+def spread(metric: str, error: float, percent_metrics: Collection[str]) -> str:
+    """Format a metric's standard error or deviation with two significant digits, in the unit that `score` uses."""
+    return f"{_two_digits(100 * error)}%" if metric in percent_metrics else _two_digits(error)
+
+
+def _two_digits(value: float) -> str:
+    return number(float(f"{value:.2g}"))
 
 
 def counted(count: int, one: str, several: str | None = None) -> str:

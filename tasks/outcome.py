@@ -70,19 +70,28 @@ class Outcome:
         return all(scores.get(metric) is not None for scores in (self.before, self.scores))
 
     def winning_baseline(self, metric: str, describe: Callable[[Metrics], str]) -> list[str]:
-        """Say which baseline beat the policy by most on the test split, and whether luck can explain that.
+        """Name the `strongest_baseline` if it beat the policy, and then say whether luck can explain that."""
+        best = self.strongest_baseline(metric)
+        if best is None or self.baselines[best][metric] <= self.scores[metric]:
+            return []
+        return [
+            f"The {best} baseline did better, with {describe(self.baselines[best])}",
+            "That gap is more than luck explains" if self._clearly_wins(best, metric) else "That gap could be luck",
+        ]
+
+    def strongest_baseline(self, metric: str) -> str | None:
+        """Find the baseline with the highest test score. One that clearly beat the policy goes before a lucky one.
 
         `results.gains` has the policy's gain over each baseline that counts, with its 95% interval.
         """
-        gains = self.results.get("gains", {}) if self.split == "test" else {}
-        best = max(gains, key=lambda name: self.baselines[name][metric], default=None)
-        if best is None or self.baselines[best][metric] <= self.scores[metric]:
-            return []
-        is_clear = gains[best]["gain_high"] is not None and gains[best]["gain_high"] < 0
-        return [
-            f"The {best} baseline did better, with {describe(self.baselines[best])}",
-            "That gap is more than luck explains" if is_clear else "That gap could be luck",
-        ]
+        names = self.results.get("gains", {}) if self.split == "test" else {}
+        return max(
+            names, key=lambda name: (self._clearly_wins(name, metric), self.baselines[name][metric]), default=None
+        )
+
+    def _clearly_wins(self, baseline: str, metric: str) -> bool:
+        high = self.results["gains"][baseline]["gain_high"]
+        return high is not None and high < 0 and self.baselines[baseline][metric] > self.scores[metric]
 
 
 def decline(results: Json, metrics: Sequence[str], minimised: Collection[str]) -> str | None:

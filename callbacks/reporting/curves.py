@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from litpolicy.runtime.display.plots import GREY, as_svg, curve_axes
+from litpolicy.runtime.display.plots import GREY, as_svg, curve_axes, label_values
 from litpolicy.runtime.types import Metrics
 
 History = dict[str, list[tuple[int, Metrics]]]  # each split's metrics, by update
@@ -13,7 +13,9 @@ COLOURS = {"train": GREY, "val": "#2f86e0"}  # legible on a light page and on a 
 LAST = ("lr", "grad_norm", "seconds/")
 
 
-def curve_pictures(history: History, monitor: str, kept_update: int | None) -> dict[str, bytes]:
+def curve_pictures(
+    history: History, monitor: str, kept_update: int | None, percent_metrics: tuple[str, ...] = ()
+) -> dict[str, bytes]:
     """Draw an SVG for the monitor and for each other metric that moved, with training and validation together."""
     series: dict[str, dict[str, list[tuple[int, float]]]] = {monitor: {}}
     for split in ("val", "train"):
@@ -27,23 +29,26 @@ def curve_pictures(history: History, monitor: str, kept_update: int | None) -> d
         if len(distinct) > 1 or (distinct and name == monitor):
             curves[name] = tuple((split, tuple(points)) for split, points in series[name].items())
     last_update = max((points[-1][0] for points in history.values() if points), default=0)
-    return dict(zip(curves, _draw(tuple(curves.values()), last_update, kept_update), strict=True))
+    return _draw(tuple(curves.items()), last_update, kept_update, percent_metrics)
 
 
 @lru_cache(1)  # the page is written again after the test, with the same curves
-def _draw(curves: tuple[Curve, ...], last_update: int, kept_update: int | None) -> list[bytes]:
+def _draw(
+    curves: tuple[tuple[str, Curve], ...], last_update: int, kept_update: int | None, percent_metrics: tuple[str, ...]
+) -> dict[str, bytes]:
     """Draw every curve on the same axes in turn, since making axes takes longer than drawing them."""
     axes = curve_axes(last_update)
     if kept_update:
         axes.axvline(kept_update, color=COLOURS["train"], linestyle="--", linewidth=1)
     lines = {split: axes.plot([], [], color=colour, markersize=3)[0] for split, colour in COLOURS.items()}
-    pictures = []
-    for curve in curves:
+    pictures = {}
+    for name, curve in curves:
         for split, line in lines.items():
             points = dict(curve).get(split, ())
             line.set_data([update for update, _ in points], [value for _, value in points])
             line.set_marker("o" if len(points) <= 30 else "")
         axes.relim()
         axes.autoscale(axis="y")
-        pictures.append(as_svg(axes))
+        label_values(axes, as_percentages=name in percent_metrics)
+        pictures[name] = as_svg(axes)
     return pictures

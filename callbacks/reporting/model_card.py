@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.runtime.display.markup import code, table
-from litpolicy.runtime.messages import counted
+from litpolicy.runtime.messages import counted, score
 from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.storage.secrets import public
 from litpolicy.runtime.types import Json
@@ -60,7 +60,7 @@ def model_card(module: Algorithm, weights: Weights | None = None, *, for_upload:
     ]
     splits = held_out(results, ("val", "test"))
     if splits:
-        parts += ["## Held-out results", _scores(results, splits)]
+        parts += ["## Held-out results", _scores(results, splits, module.data.percent_metrics)]
         parts += [code(remark) for remark in module.data.remarks(Outcome.of(results))]
     if warnings and for_upload:
         parts += ["## Warnings", f"The run gave {counted(len(warnings), 'warning')}, which its own report lists."]
@@ -69,9 +69,8 @@ def model_card(module: Algorithm, weights: Weights | None = None, *, for_upload:
     return "\n\n".join(parts) + "\n"
 
 
-def _scores(results: Json, splits: list[str]) -> str:
+def _scores(results: Json, splits: list[str], percent_metrics: tuple[str, ...]) -> str:
     rows = []
     for metric in dict.fromkeys(metric for split in splits for metric in results[split]):
-        values = [results[split].get(metric) for split in splits]
-        rows.append([code(metric), *("" if value is None else f"{value:.4g}" for value in values)])
+        rows.append([code(metric), *(score(metric, results[split].get(metric), percent_metrics) for split in splits)])
     return table(["Metric", *splits], rows)

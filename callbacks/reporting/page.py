@@ -39,7 +39,7 @@ def write_page(folder: Path, report: Json, module: Algorithm, command: str | Non
         table=score_table(results, splits, module.data),
         remarks=remarks(results, module.data),
         moved=redacted(record.details_of(Outcome.of(results).split).get("moved", {})),
-        curves=curve_pictures(record.history, monitor, record.best_update),
+        curves=curve_pictures(record.history, monitor, record.best_update, module.data.percent_metrics),
         pictures=pictures,
         account=module.data.account(),
         examples=redacted(record.examples.get("test") or record.examples.get("val") or []),

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from litpolicy.datamodules.base import Data
-from litpolicy.runtime.messages import number
+from litpolicy.runtime.messages import score, spread
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome, decline
 
@@ -12,7 +12,7 @@ Table = list[list[str]]  # its first row is the header
 
 
 def headline(results: Json, data: Data) -> str:
-    """State the result of the test in one sentence, or else that of validation."""
+    """State the result of the test, or else that of validation."""
     outcome = Outcome.of(results)
     if not outcome.scores:
         return "Nothing was held out, so this run does not show whether the policy is any good."
@@ -39,17 +39,17 @@ def score_table(results: Json, splits: tuple[str, ...], data: Data) -> Table:
     if "test" in splits and results.get("baselines"):
         return _beside_baselines(results, shown, data)
     names = dict.fromkeys(name for split in shown for name in results[split])
-    body = [[name, *(_with_error(results, split, name) for split in shown)] for name in names]
+    body = [[name, *(_with_error(results, split, name, data) for split in shown)] for name in names]
     counts = [results.get("rows", {}).get(split) for split in shown]
     if any(counts):
         body.append(["rows", *(f"{count:,}" if count else "" for count in counts)])
     return [["", *shown], *body] if body else []
 
 
-def _with_error(results: Json, split: str, name: str) -> str:
-    mean = number(results[split].get(name))
+def _with_error(results: Json, split: str, name: str, data: Data) -> str:
+    mean = score(name, results[split].get(name), data.percent_metrics)
     error = results.get("standard_errors", {}).get(split, {}).get(name)
-    return mean if error is None else f"{mean} ± {error:.2g}"
+    return mean if error is None else f"{mean} ± {spread(name, error, data.percent_metrics)}"
 
 
 def remarks(results: Json, data: Data) -> list[str]:
@@ -75,7 +75,10 @@ def _beside_baselines(results: Json, shown: list[str], data: Data) -> Table:
     for index, fold in enumerate(results.get("folds", ()), 1):
         rows[f"  fold {index}"] = fold
     rows.update(results["baselines"])
-    body = [[name, *(number(row.get(column)) for column in columns)] for name, row in rows.items()]
+    body = [
+        [name, *(score(column, row.get(column), data.percent_metrics) for column in columns)]
+        for name, row in rows.items()
+    ]
     return [["", *columns], *body]
 
 

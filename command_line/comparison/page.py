@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from litpolicy.errors import UsageError, require
-from litpolicy.runtime.display.plots import as_svg, curve_axes
+from litpolicy.runtime.display.plots import as_svg, curve_axes, label_values
 from litpolicy.runtime.storage.formats import replacing
 
 from .history import Curves, curves_of
@@ -41,14 +41,16 @@ def _render(comparison: Comparison) -> str:
     groups = [[curves[run.folder] for run in group.runs] for group in comparison.groups]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["pieces"] = re.compile(r"(?<=[/_])|(?<=[a-z]\.)").split  # where a long name may wrap
-    environment.filters["value_and_spread"] = re.compile(r" (?=± [\d.e+-]+$|\((?:sd [^ ]+, )?n \d+\)$)").split
+    environment.filters["value_and_spread"] = re.compile(r" (?=± [\d.,e+-]+%?$|\((?:sd [^ ]+, )?n \d+\)$)").split
     template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
     return template.render(
         mark=MARK,
         report_style=REPORT_TEMPLATE.read_text("utf-8").partition("<style>")[2].partition("</style>")[0],
         comparison=comparison,
         styles=[_style(index) for index in range(len(groups))],
-        sections={title: _pictures(groups, f"{split}/") for split, title in SECTIONS.items()},
+        sections={
+            title: _pictures(groups, f"{split}/", comparison.percent_metrics) for split, title in SECTIONS.items()
+        },
         without_curves=[folder for folder, found in curves.items() if not found],
     )
 
@@ -58,7 +60,7 @@ def _style(index: int) -> dict[str, str]:
     return {"color": COLOURS[colour], "linestyle": LINES[lap % len(LINES)]}
 
 
-def _pictures(groups: list[list[Curves]], prefix: str) -> dict[str, str]:
+def _pictures(groups: list[list[Curves]], prefix: str, percent_metrics: set[str]) -> dict[str, str]:
     """Draw each metric of a split that is not one constant, as an SVG in base64."""
     values: dict[str, set[float]] = {}
     for run in (run for runs in groups for run in runs):
@@ -66,12 +68,14 @@ def _pictures(groups: list[list[Curves]], prefix: str) -> dict[str, str]:
             if name.startswith(prefix):
                 values.setdefault(name.removeprefix(prefix), set()).update(points.values())
     names = sorted((name for name in values if len(values[name]) > 1), key=lambda name: name.startswith(LAST))
-    return {name: base64.b64encode(_draw(groups, prefix + name)).decode() for name in names}
+    drawn = {name: _draw(groups, prefix + name, as_percentages=name in percent_metrics) for name in names}
+    return {name: base64.b64encode(picture).decode() for name, picture in drawn.items()}
 
 
-def _draw(groups: list[list[Curves]], name: str) -> bytes:
+def _draw(groups: list[list[Curves]], name: str, *, as_percentages: bool) -> bytes:
     """Draw each group's mean, in a band from its lowest to its highest run."""
     axes = curve_axes(max(update for runs in groups for run in runs for update in run.get(name, ())), height=2)
+    label_values(axes, as_percentages=as_percentages)
     for index, runs in enumerate(groups):
         curves = [run[name] for run in runs if name in run]
         updates = sorted({update for curve in curves for update in curve})

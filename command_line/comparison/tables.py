@@ -7,7 +7,7 @@ from functools import cached_property
 from string import ascii_uppercase
 
 from litpolicy.errors import listing, require
-from litpolicy.runtime.messages import number
+from litpolicy.runtime.messages import score, spread
 from litpolicy.runtime.types import Metrics
 
 from .stored_run import SEEDS, StoredRun
@@ -65,11 +65,13 @@ class Comparison:
 
     Attributes:
         notices: What a reader should know before trusting the tables.
+        percent_metrics: The metrics that are shown as percentages.
     """
 
     def __init__(self, runs: list[StoredRun], notices: list[str]) -> None:
         self.runs = runs
         self.groups = _pool(runs)
+        self.percent_metrics = {name for run in runs for name in run.report.get("percent_metrics", ())}
         self.notices = [*notices, *self._notices_on_algorithms(), *self._notices_on_data()]
 
     @cached_property
@@ -139,7 +141,7 @@ class Comparison:
         for column, group in enumerate(self.groups):
             errors = group.runs[0].numbers("standard_errors", split) if len(group.runs) == 1 else {}
             for name in errors.keys() & group.runs[0].numbers(split).keys():
-                rows[name][column] += f" ± {errors[name]:.2g}"
+                rows[name][column] += f" ± {spread(name, errors[name], self.percent_metrics)}"
         sizes = [{run.numbers("rows").get(split) for run in group.runs} for group in self.groups]
         cells = [", ".join(f"{size:,}" for size in sorted(filter(None, found))) for found in sizes]
         if rows and any(cells):
@@ -153,8 +155,20 @@ class Comparison:
         """Make a row for each metric of any run, beginning with those that all groups have."""
         rows = {}
         for name in dict.fromkeys(name for runs in groups for metrics in runs for name in metrics):
-            rows[name] = [_summary([run[name] for run in runs if name in run], len(runs)) for runs in groups]
+            metric = name.rpartition(": ")[2]  # a baseline's row has its name first
+            rows[name] = [self._cell(metric, [run[name] for run in runs if name in run], len(runs)) for runs in groups]
         return dict(sorted(rows.items(), key=lambda row: ABSENT in row[1]))
+
+    def _cell(self, metric: str, values: list[float], runs: int) -> str:
+        """Show a run's value, or the mean, the spread and the count of those pooled runs that have one."""
+        if not values:
+            return ABSENT
+        mean = score(metric, statistics.fmean(values), self.percent_metrics)
+        if runs == 1:
+            return mean
+        if len(values) == 1:
+            return f"{mean} (n 1)"
+        return f"{mean} (sd {spread(metric, statistics.stdev(values), self.percent_metrics)}, n {len(values)})"
 
 
 def _training(run: StoredRun) -> Metrics:
@@ -168,15 +182,3 @@ def _first_scores_of_baselines(run: StoredRun) -> Metrics:
         for metric, value in list(run.numbers("baselines", name).items())[:1]:
             scores[f"{name}: {metric}"] = value
     return scores
-
-
-def _summary(values: list[float], runs: int) -> str:
-    """Show a run's value, or the mean, the spread and the count of those pooled runs that have one."""
-    if not values:
-        return ABSENT
-    mean = number(statistics.fmean(values))
-    if runs == 1:
-        return mean
-    if len(values) == 1:
-        return f"{mean} (n 1)"
-    return f"{mean} (sd {number(float(f'{statistics.stdev(values):.2g}'))}, n {len(values)})"

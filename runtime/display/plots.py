@@ -17,12 +17,16 @@ def curve_axes(last_update: int, height: float = 1.5) -> "Axes":
     axes = Figure(figsize=(4, height)).add_axes((0.18, 0.16, 0.78, 0.8), frameon=False)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(3))
-    axes.yaxis.set_major_formatter("{x:.6g}")
     axes.tick_params(colors=GREY, labelsize=9, length=0)
     axes.grid(axis="y", color=GREY, alpha=0.25)
     span = max(last_update, 1)
     axes.set_xlim(-0.02 * span, 1.02 * span)
     return axes
+
+
+def label_values(axes: "Axes", *, as_percentages: bool) -> None:
+    """Write the vertical axis in plain numbers, or its shares as percentages."""
+    axes.yaxis.set_major_formatter((lambda share, _: f"{100 * share:.6g}%") if as_percentages else "{x:.6g}")
 
 
 def as_svg(axes: "Axes") -> bytes:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from litpolicy.data.decisions import Act
+from litpolicy.data.decisions import TrainedPolicy
+from litpolicy.data.offline_splits import ROWS_AT_ONCE
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import Warnings
@@ -16,12 +17,13 @@ from litpolicy.runtime.types import Array
 from .market import Market
 from .prepared import market_table
 from .reading.schema import MarketSchema
+from .series.states import States
 from .settings import MarketSettings
 from .simulator import as_trader, simulate
 
 
-def decide(settings: MarketSettings, schema: MarketSchema, policy: Act) -> pd.DataFrame:
-    """Run one account through the table. A row that cannot be acted on stays out, and says why."""
+def decide(settings: MarketSettings, schema: MarketSchema, policy: TrainedPolicy) -> pd.DataFrame:
+    """Run one account through the table. A row that cannot be acted on stays out, and says why. It has no values."""
     table, _ = market_table(settings, schema)
     warnings = settings.file_options.warnings
     reading = schema.read(table, settings.time_format, warnings, to_act=True)
@@ -31,7 +33,8 @@ def decide(settings: MarketSettings, schema: MarketSchema, policy: Act) -> pd.Da
     length = schema.layout.history_length
     ready = market.ready(length)
     require(ready.any(), f"{table.name} is too short: a decision needs {length} resolved markets before it.")
-    trace = simulate(market, rules, range(len(market)), ready, as_trader(schema.layout.states(market), policy))
+    states = schema.layout.states(market)
+    trace = simulate(market, rules, range(len(market)), ready, as_trader(states, policy.act))
 
     count = len(table.frame)
     action = np.zeros(count, np.int64)
@@ -40,7 +43,8 @@ def decide(settings: MarketSettings, schema: MarketSchema, policy: Act) -> pd.Da
     action[reading.rows] = trace.action
     stake[reading.rows] = trace.outlay
     note[reading.rows] = np.where(ready, "", "too little history")
-    return pd.DataFrame(
+    values = _values(policy, states, np.flatnonzero(ready), trace.account).set_axis(reading.rows[ready])
+    decisions = pd.DataFrame(
         {
             "row": np.arange(count),
             "time": pd.to_datetime(reading.time.view("datetime64[ns]"), utc=True),
@@ -50,6 +54,16 @@ def decide(settings: MarketSettings, schema: MarketSchema, policy: Act) -> pd.Da
             "note": note,
         }
     )
+    return decisions.join(values)
+
+
+def _values(policy: TrainedPolicy, states: States, rows: Array, accounts: Array) -> pd.DataFrame:
+    """Value each action at some ready rows, each with the account that the policy had there."""
+    tables = []
+    for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
+        observations = np.hstack([states.features(part), accounts[part]])
+        tables.append(pd.DataFrame(policy.value_columns(observations), index=part))
+    return pd.concat(tables)
 
 
 def market_observation(

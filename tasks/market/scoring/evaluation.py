@@ -11,6 +11,7 @@ from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.market.prepared import PreparedMarket
 from litpolicy.tasks.market.series.backtest import Backtest, equity_figure, pooled
+from litpolicy.tasks.market.series.gains import gains
 from litpolicy.tasks.market.series.verdict import t_statistic, verdict
 from litpolicy.tasks.market.simulator import ACCOUNT, Trader, as_trader
 
@@ -50,12 +51,15 @@ def pooled_test(prepared: PreparedMarket, folds: list[FoldResult]) -> Evaluation
     results = {name: pooled([fold.backtests[name] for fold in folds], periods_per_year) for name in folds[-1].backtests}
     policy = results["policy"]
     suspects = {name: reason for fold in folds for name, reason in fold.suspects.items()}
-    found = verdict(policy, derive_seed(prepared.settings.seed, "bootstrap"), may_leak=bool(suspects))
+    seed = derive_seed(prepared.settings.seed, "bootstrap")
+    found = verdict(policy, seed, may_leak=bool(suspects))
+    could_be_run = {name: result for name, result in results.items() if name != "planted_rule"}  # that knows the truth
     findings: Json = {
         "verdict": found.word,
         "doubt": found.doubt,
         "suspects": suspects if found.doubt == "leak" else {},
         "baselines": {name: _scores(result, prepared) for name, result in results.items() if name != "policy"},
+        "gains": gains(could_be_run, seed),
     }
     if len(folds) > 1:
         findings["folds"] = [fold.backtests["policy"].period() | fold.backtests["policy"].metrics for fold in folds]

@@ -1,12 +1,15 @@
 """Put a backtest's results into words."""
 
+import math
+
 from litpolicy.errors import listing
-from litpolicy.runtime.messages import counted, number
+from litpolicy.runtime.messages import counted, number, percentage
 from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
 
 LOWER_IS_BETTER = ("max_drawdown", "fees")
 COMPARED_METRICS = ("total_return", "log_return", "sharpe", "sortino", "max_drawdown", "trades", "hit_rate", "fees")
+PERCENT_METRICS = ("total_return", "max_drawdown", "hit_rate", "fees")
 LARGEST_PERCENTAGE = 100  # a return of more than 10,000% is easier to read as a logarithm
 SHOWN_INPUTS = 8
 _DOUBTS = {
@@ -15,52 +18,72 @@ _DOUBTS = {
     "flat bars": " The return rests on flat bars, which count as Up.",
     "one side": " Taking the same sides at other moments would have done as well, as it does when the price drifts.",
 }
-_VERDICTS = {"edge": ": more than luck explains", "no edge": ": no edge is shown, so do not trade on it"}
+_VERDICTS = {"edge": "That return is more than luck explains", "no edge": "No edge is shown, so do not trade on it"}
 
 
 def headline(outcome: Outcome, assumed_ask: float | None) -> str | None:
-    """Say what the policy returned, and whether that is more than luck. Return None without a backtest."""
+    """Say what the policy made, whether that is an edge, and whether a baseline beat it. None without a backtest."""
     scores = outcome.scores
     if "total_return" not in scores:
         return None
-    result = f"the policy {_returned(scores)}"
+    sentences = [f"the policy made {_result(scores)}"]
     if outcome.results.get("takes_default_action") and not scores["trades"]:
-        result = "the policy stayed out, since validation showed no gain"
+        sentences = ["the policy stayed out, since validation showed no gain"]
     if outcome.split == "test":
-        result += _verdict(outcome)
-        logistic = outcome.baselines.get("logistic")
-        if logistic and logistic["trades"] and logistic["log_return"] > scores["log_return"]:
-            result = f"the logistic baseline did better, and {_returned(logistic)}; {result}"
-    if assumed_ask is None:
-        return result
-    return f"with bets on up or down at an assumed ask of {assumed_ask:g} (not by holding the asset), {result}"
+        sentences += [*_verdict(outcome), *outcome.winning_baseline("log_return", _result)]
+    if assumed_ask is not None:
+        sentences.append(
+            f"Returns are those of bets on up or down at an assumed ask of {assumed_ask:g}, not of holding the asset"
+        )
+    return ". ".join(sentences)
 
 
-def _verdict(outcome: Outcome) -> str:
-    suspects = outcome.results.get("suspects")
-    if suspects:
-        return f": check for leaks, because {listing(suspects, 4)} may know the future"
-    return _VERDICTS.get(outcome.results.get("verdict", ""), "")
+def _verdict(outcome: Outcome) -> list[str]:
+    results = outcome.results
+    if results.get("suspects"):
+        return [
+            f"Before you trust that, check for leaks, because {listing(results['suspects'], 4)} may know the future"
+        ]
+    return [_VERDICTS[results["verdict"]]] if results.get("verdict") in _VERDICTS else []
 
 
-def _returned(scores: Metrics) -> str:
-    result = f"returned {scores['total_return']:+,.1%} after fees in {scores['trades']:,.0f} trades"
+def _result(scores: Metrics) -> str:
+    """Describe a backtest, as in `+4.2% after fees in 310 trades`."""
+    if not scores["trades"]:
+        return "no trades"
+    result = f"{_signed(scores['total_return'])} after fees in {counted(round(scores['trades']), 'trade')}"
     if scores["total_return"] > LARGEST_PERCENTAGE:
-        result = f"had a log return of {number(scores['log_return'])} after fees"
+        result = f"a log return of {number(scores['log_return'])} after fees"
     if scores["log_return"] > 0 and "break_even_ask" in scores:
         result += f" (the gain is gone at an ask of {scores['break_even_ask']:.3f})"
     return result
 
 
+def _signed(share: float) -> str:
+    return f"+{percentage(share)}" if share > 0 else percentage(share)
+
+
+def _as_returns(*log_returns: float) -> list[str]:
+    """Format log returns as percentages, unless one of them is too large for that."""
+    if max(log_returns) > math.log1p(LARGEST_PERCENTAGE):
+        return [f"{value:.3g} in log return" for value in log_returns]
+    return [_signed(math.expm1(value)) for value in log_returns]
+
+
 def remarks(outcome: Outcome) -> list[str]:
-    """State the test's verdict with the interval that it rests on, and the inputs that the policy uses."""
+    """State the test's verdict and the gap to the strongest baseline, with their intervals, and the inputs in use."""
     results = outcome.results
     if outcome.split != "test" or "verdict" not in results:
         return []
-    low = outcome.scores["log_return_low"]
-    high = outcome.scores["log_return_high"]
-    interval = f"95% interval of the test log return: {low:.3g} to {high:.3g}"
+    low, high = _as_returns(outcome.scores["log_return_low"], outcome.scores["log_return_high"])
+    interval = f"95% interval of the test return: {low} to {high}"
     lines = [f"Verdict: {results['verdict']} ({interval}).{_DOUBTS.get(results.get('doubt') or 'luck', '')}"]
+    rival = outcome.strongest_baseline("log_return")
+    if rival is not None:
+        gain, low, high = _as_returns(*(results["gains"][rival][name] for name in ("gain", "gain_low", "gain_high")))
+        lines.append(
+            f"The policy's final equity differs from that of {rival} by {gain} (95% interval {low} to {high})."
+        )
     lines += [
         f"'{name}' may know the future: {reason}. If it is known in time, add it to data.trusted_columns."
         for name, reason in results.get("suspects", {}).items()

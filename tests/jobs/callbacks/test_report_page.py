@@ -54,6 +54,9 @@ def test_a_market_run_shows_its_baselines_and_a_command_that_repeats_it():
     page, results = Page(run), report(run)["results"]
     assert all(name in page.text for name in (*results["baselines"], "Verdict", "market is generated", "In the log"))
     assert page.pictures["equity"].startswith("data:image/png;base64,")
+    curves = {name: base64.b64decode(page.pictures[name].partition(",")[2]) for name in ("total_return", "q_loss")}
+    assert (b"%</text>" in curves["total_return"], b"%</text>" in curves["q_loss"]) == (True, False)
+    assert set(results["baselines"]) - set(results["gains"]) == {"planted_rule"}
     cli(*shlex.split(re.search(r"litpolicy (fit .*)", page.text)[1]))
     assert report(Path("runs/my run/version_1"))["results"] == results
 

@@ -57,6 +57,21 @@ def test_the_run_folder_holds_what_is_promised(run):
     assert (list(scalars(run, "train/lr")), list(scalars(run, "test/sharpe"))) == ([4, 5, 8, 10], [10])
 
 
+def test_shares_are_percentages_for_people_and_fractions_in_json(run, capsys):
+    scores = report(run)["results"]["test"]
+    assert 0.1 < scores["hit_rate"] < 1
+    shown = [f"{scores[name]:.1%}" for name in ("total_return", "max_drawdown", "hit_rate", "fees")]
+    texts = [(run / name).read_text() for name in ("report.html", "export/README.md")]
+    for command in (("test", "--config", run / "config.yaml"), ("compare", run)):
+        capsys.readouterr()
+        cli(*command)
+        texts.append(capsys.readouterr().out)
+    for text in texts:
+        assert all(cell in text for cell in shown)
+        assert re.search(rf"{scores['sharpe']:.4g}(?!%)", text)
+    assert re.search(r"stay_out: total_return +0%", texts[-1])
+
+
 def test_the_saved_config_repeats_the_run_in_a_new_folder(run):
     again = fit("--config", run / "config.yaml")
     assert again.name == "version_1"
@@ -85,6 +100,7 @@ def test_predict_writes_an_action_for_each_row_in_the_tables_order(run, output):
     assert (pd.to_datetime(actions["time"]) == pd.to_datetime(new["time"][::-1].to_numpy(), unit="s", utc=True)).all()
     assert actions["note"].tolist() == [""] * 29 + ["row left out"] + [""] * 27 + ["too little history"] * 3
     assert (actions["side"][actions["note"] != ""] == "stay_out").all()
+    assert ((actions["value_stay_out"] == "") == (actions["note"] != "")).all()
 
 
 def test_the_export_acts_as_predict_does_with_or_without_litpolicy(run):
@@ -108,6 +124,8 @@ def test_the_export_acts_as_predict_does_with_or_without_litpolicy(run):
     expected = predicted["action"][150:].tolist()
     assert len(set(expected)) > 1
     assert [policy.act(observation) for observation in observations] == expected
+    values = predicted[[f"value_{name}" for name in policy.action_names]][150:]
+    np.testing.assert_allclose(values, policy.values(np.array(observations)), atol=1e-6)
 
     scaler, tensors = np.load(run / "export/scaler.npz"), load_file(run / "export/model.safetensors")
     x = ((np.array(observations) - scaler["mean"]) / scaler["std"]).clip(-10, 10)

@@ -48,18 +48,27 @@ def test_the_trades_add_up_to_the_result_and_point_at_the_tables_rows():
     trades, rows, test = pd.read_csv(run / "trades.csv"), pd.read_csv("market.csv"), report(run)["results"]["test"]
     assert len(trades) == test["trades"] > 400
     assert np.log1p(trades["profit"]).sum() == pytest.approx(test["log_return"], rel=1e-4)
+    results = report(run)["results"]
+    gaps = {name: test["log_return"] - scores["log_return"] for name, scores in results["baselines"].items()}
+    assert {name: found["gain"] for name, found in results["gains"].items()} == pytest.approx(gaps)  # over both folds
     traded = rows.loc[trades["row"]]
     assert (pd.to_datetime(trades["time"]) == pd.to_datetime(traded["time"].to_numpy(), unit="s", utc=True)).all()
     assert (trades["won"] == (trades["side"] == traded["outcome"].to_numpy())).all()
     assert trades["profit"].tolist() == pytest.approx((trades["stake"] * (trades["won"] / 0.527493 - 1)).tolist(), 1e-4)
 
 
-def test_without_evidence_the_export_stays_out_and_a_winning_baseline_is_named_first(capsys):
+def test_without_evidence_the_export_stays_out_and_the_gap_to_a_winning_baseline_is_tested(capsys):
     untrained = (*SMALL_EDGE, *market(linear, rows=1500), "--model.lr=0", "--trainer.max_steps=2")
     run = fit(*untrained)
     results = report(run)["results"]
     assert (results["test"]["trades"], results["verdict"], results["takes_default_action"]) == (0, "no edge", True)
-    assert "On the test split, the logistic baseline did better" in capsys.readouterr().out
+    logistic, gap = results["baselines"]["logistic"], results["gains"]["logistic"]
+    assert gap["gain_low"] < gap["gain"] == pytest.approx(-logistic["log_return"])
+    assert (
+        "On the test split, the policy stayed out, since validation showed no gain. No edge is shown, so do not trade "
+        f"on it. The logistic baseline did better, with {logistic['total_return']:+.1%} after fees in "
+        f"{logistic['trades']:.0f} trades. That gap is more than luck explains."
+    ) in capsys.readouterr().out
     assert "stayed out" in (run / "report.html").read_text()
     assert pd.read_csv(run / "trades.csv").empty
     policy = load_policy(run / "export")
@@ -70,6 +79,15 @@ def test_without_evidence_the_export_stays_out_and_a_winning_baseline_is_named_f
     assert set(pd.read_json(run / "predictions.jsonl", lines=True)["side"]) == {"stay_out"}
     ungated = fit(*untrained, "--data.evidence_level=null", name="ungated")
     assert report(ungated)["results"]["test"]["trades"] > 0
+
+
+def test_predict_values_each_action_as_a_share_of_equity():
+    run = fit(*SMALL_EDGE, *market(linear))
+    cli("predict", f"--config={run}/config.yaml")
+    predicted, rows = pd.read_json(run / "predictions.jsonl", lines=True).dropna(), pd.read_csv("market.csv")
+    expected = 0.002 * (linear(rows["signal"][predicted["row"]], 0) / 0.527493 - 1)
+    assert np.polyfit(expected, predicted["value_up_0.002"], 1)[0] == pytest.approx(1, abs=0.35)
+    assert predicted["value_stay_out"].abs().mean() < expected.std() / 4
 
 
 def test_a_drifting_price_is_traded_but_is_no_edge(capsys):
