@@ -5,7 +5,7 @@ to the first states' values gives a doubly robust estimate (Kallus and Uehara 20
 mean over episodes and so has a standard error. The interval spans both that estimate and the fitted one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -57,13 +57,22 @@ def estimate_return(log: FQEInputs, actions: int, gamma: float, seed: int, group
     `actions` counts the discrete ones, or is 0. Episodes that share a number in `group` are not independent.
     """
     q = FittedQ(log, actions, gamma, seed)
-    weight = _weights(q)
-    first_values, td_errors = _held_out_errors(q, seed)
+    first_values, td_errors = _held_out_errors(q, log, seed)
+    result = doubly_robust_return(q, log, first_values, td_errors, group)
+    return replace(result, value=q.first_values(log).mean().item())
+
+
+def doubly_robust_return(
+    q: FittedQ, log: FQEInputs, first_values: Tensor, td_errors: Tensor, group: Array | None
+) -> FQEResult:
+    """Correct one policy's first values by its weighted TD errors. Both must be by networks that never saw the rows."""
+    weight = _weights(q, log)
     episodes = len(first_values)
-    scores = first_values + episodes * np.bincount(log.episode.numpy(), weight * td_errors, episodes)
-    covered = weight @ (1 - gamma * ~log.terminal.numpy())  # 1, if the log can stand in for all that the policy does
+    corrections = np.bincount(log.episode.numpy(), weight * td_errors.double().numpy(), episodes)
+    scores = first_values.double().numpy() + episodes * corrections
+    covered = weight @ (1 - q.gamma * ~log.terminal.numpy())  # 1, if the log can stand in for all that the policy does
     return FQEResult(
-        value=q.first_values().mean().item(),
+        value=float(scores.mean()),
         scores=by_group(scores, group),
         bounds=q.bounds,
         effective_rows=effective_rows(weight),
@@ -78,23 +87,21 @@ def _interval(value: float, scores: Array, bounds: Bounds) -> Interval:
     return Interval(value, min(value, mean) - (mean - low), max(value, mean) + (high - mean))
 
 
-def _held_out_errors(q: FittedQ, seed: int) -> tuple[Array, Array]:
+def _held_out_errors(q: FittedQ, log: FQEInputs, seed: int) -> tuple[Tensor, Tensor]:
     """Return the first values and the TD errors by networks that never saw their episodes, as `q` may know its own."""
-    log = q.log
-    first_values = q.first_values()
-    td_errors = q.td_errors()
+    first_values = q.first_values(log)
+    td_errors = q.td_errors(log)
     if len(first_values) > 1:
         for half in (0, 1):
             is_held_out = log.episode % 2 == half
             other = FittedQ(log, q.actions, q.gamma, derive_seed(seed, half), (~is_held_out).nonzero()[:, 0])
-            first_values[half::2] = other.first_values()[half::2]
-            td_errors[is_held_out] = other.td_errors()[is_held_out]
-    return first_values.double().numpy(), td_errors.double().numpy()
+            first_values[half::2] = other.first_values(log)[half::2]
+            td_errors[is_held_out] = other.td_errors(log)[is_held_out]
+    return first_values, td_errors
 
 
-def _weights(q: FittedQ) -> Array:
+def _weights(q: FittedQ, log: FQEInputs) -> Array:
     """Find how much each transition's reward adds to the estimate, taking Q to be linear in its last hidden layer."""
-    log = q.log
     hidden = q.features(log.observation, log.action).double()
     centre = hidden.mean(0)
     variances, directions = torch.linalg.eigh((hidden - centre).T.cov(correction=0))

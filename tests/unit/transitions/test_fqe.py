@@ -84,4 +84,4 @@ def test_the_estimate_matches_the_exact_value_of_a_continuous_action_over_a_long
     state, action, never = torch.randn(5000, 2), torch.rand(5000, 1) * 2 - 1, torch.zeros(5000, dtype=torch.bool)
     choice = torch.full_like(action, 0.5)
     log = FQEInputs(state, action, action[:, 0] - 2, never, state.roll(1, 0), choice, state, choice, torch.arange(5000))
-    assert FittedQ(log, 0, 0.99, seed=0).first_values().mean().item() == pytest.approx(-150, rel=0.05)
+    assert FittedQ(log, 0, 0.99, seed=0).first_values(log).mean().item() == pytest.approx(-150, rel=0.05)
