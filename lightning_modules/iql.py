@@ -17,7 +17,7 @@ from litpolicy.tasks.policy.layers import weighted_sum
 from .core.placement import rows_per_update
 from .offline.algorithm import OfflineAlgorithm
 from .offline.grid import Grid
-from .offline.networks import Actor, Critics, Spread
+from .offline.networks import Actor, Critics, Spread, of_actions, smaller_twin
 from .offline.sparsity import InputSparsity, ramp
 
 EXPECTILES = [0.7, 0.9, 0.97]
@@ -28,6 +28,20 @@ def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
     """Move V to an upper expectile of Q over the logged actions (equation 5)."""
     weight = torch.where(advantage < 0, 1 - expectile, expectile)
     return (weight * advantage.square()).mean()
+
+
+def exact_expectile(q: Tensor, chances: Tensor, expectile: float) -> Tensor:
+    """Return the minimiser of `expectile_loss` for discrete actions with these values and chances (..., actions).
+
+    It is a mean that weighs the best few actions by `expectile`, and the rest by its complement. Of all the places
+    to make that cut, the right one gives the mean that is furthest from the plain one.
+    """
+    q, order = q.sort(-1, descending=True)
+    chances = chances.expand_as(q).gather(-1, order)
+    extra = (2 * expectile - 1) / (1 - expectile)
+    sums = (chances * q).cumsum(-1)
+    means = (sums[..., -1:] + extra * sums) / (1 + extra * chances.cumsum(-1))
+    return means.amax(-1) if expectile >= 0.5 else means.amin(-1)
 
 
 def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, gamma: float) -> Tensor:
@@ -58,8 +72,8 @@ class IQL(OfflineAlgorithm):
         temperature: The β in the policy's weight exp(β * advantage), with advantages in units of their own spread; 0
             is behaviour cloning. Of several, validation chooses. Unset: 1, 3, 10 and 30 for logs, or 3 if plain; 10
             for markets.
-        plain: IQL as in its paper: advantages are in units of the scaled rewards, Q is not duelling, and a discrete
-            policy too is fitted by weighted regression. Unset: true for markets alone.
+        plain: IQL as in its paper: advantages are in units of the scaled rewards, and with discrete actions too,
+            V and the policy are fitted by regression and Q is not duelling. Unset: true for markets alone.
         max_weight: The cap on the policy's weight exp(β * advantage), where it is fitted by weighted regression.
         policy_update_freq: The policy is trained in one update out of this many. Unset: 2 for logs, and else 1.
         sparsity: The strength of a group lasso on the inputs, in standard errors; 2 drops most chance inputs.
@@ -102,19 +116,21 @@ class IQL(OfflineAlgorithm):
 
     @property
     def is_closed_form(self) -> bool:
-        """Whether the policy is the optimum of equation 7, so that the actor has only to clone the log."""
+        """Whether V and the policy are the exact optima of their losses, given Q and the log's chance of each action."""
         return self.spaces.discrete and not self.plain
 
     def make_networks(self) -> None:
         """Make twin Q with its target and V for each critic of the grid, and the actors."""
         self.grid = grid = Grid.of(self.temperature, self.expectile, self.sparsity)
         self.try_side_by_side(grid.candidates(), grid.middle)
-        actors = len(self.candidates)
-        if self.is_closed_form:
-            actors = grid.critics if grid.strengths else 1  # each sees only the inputs that its critic keeps
         self.q = Critics(self.sizes, self.spaces, self.dropout, grid.critics, duelling=self.is_closed_form)
-        self.value = MLPs(grid.critics, [*self.sizes, 1])
-        self.actor = Actor(self.sizes, self.spaces, self.dropout, actors)
+        if self.is_closed_form:
+            # Both clone the log. The actor is told each state's mask, which no batch has for the next state.
+            self.behaviour = self.new_actor()
+            self.actor = Actor(self.sizes, self.spaces, self.dropout, grid.critics if grid.strengths else 1)
+        else:
+            self.value = MLPs(grid.critics, [*self.sizes, 1])
+            self.actor = Actor(self.sizes, self.spaces, self.dropout, len(self.candidates))
         self.spread = None if self.plain else Spread(grid.critics)
         self.target_q = self.target_of(self.q)
 
@@ -127,28 +143,46 @@ class IQL(OfflineAlgorithm):
         state, action, reward, next_state, terminal, _ = scaled
         grid = self.grid
 
-        # V learns an upper expectile of the smaller target twin.
-        with torch.no_grad():
-            target_q = self.target_q.of(state, action).view(grid.critics, 2, -1).amin(1)
-        value = self.value(state).expand(-1, -1, len(reward) // len(state)).flatten(1)
-        advantage = target_q - value
-        v_losses = map(expectile_loss, advantage.chunk(len(grid.expectiles)), grid.expectiles)
-        results = {
-            "v_loss": torch.stack(list(v_losses)).mean(),
-            "advantage": advantage.detach().mean(),
-            "value": value.detach().mean(),
-        }
+        # V is an upper expectile of the smaller target twin.
+        value, advantage, v_loss = self._exact_v(state, action) if self.is_closed_form else self._fit_v(state, action)
+        results = {"v_loss": v_loss, "advantage": advantage.mean(), "value": value.mean()}
 
         # Q learns the reward, plus the next state's V.
         target = reward.expand(grid.critics, -1)
         if self.gamma > 0:
             with torch.no_grad():
-                target = td_target(reward, terminal, self.value(next_state).flatten(1), self.gamma)
+                target = td_target(reward, terminal, self._next_value(next_state), self.gamma)
         q_losses = q_loss(self.q.of(state, action).view(grid.critics, 2, -1), target)
         results["q_loss"] = q_losses.mean()
         results |= grid.by_strength(q_losses.detach())
 
-        return results | self._policy_losses(batch, scaled, advantage.detach()) if with_policy else results
+        return results | self._policy_losses(batch, scaled, advantage) if with_policy else results
+
+    def _fit_v(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return V, the actions' advantages, and the loss of V's network."""
+        with torch.no_grad():
+            target_q = smaller_twin(self.target_q.of(state, action))
+        value = self.value(state).expand(-1, -1, target_q.shape[1] // len(state)).flatten(1)
+        advantage = target_q - value
+        losses = map(expectile_loss, advantage.chunk(len(self.grid.expectiles)), self.grid.expectiles)
+        return value.detach(), advantage.detach(), torch.stack(list(losses)).mean()
+
+    def _exact_v(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Do the same in closed form. A network for V errs by more than good actions differ, so only chances are fit."""
+        log_chances = self.behaviour(state).log_softmax(2)
+        with torch.no_grad():
+            target_q = smaller_twin(self.target_q.of_all(state))
+            value = self._expectiles(target_q, log_chances.exp())
+        return value, of_actions(target_q - value[..., None], action), -of_actions(log_chances, action).mean()
+
+    def _next_value(self, state: Tensor) -> Tensor:
+        if self.is_closed_form:
+            return self._expectiles(smaller_twin(self.target_q.of_all(state)), self.behaviour(state).softmax(2))
+        return self.value.forward(state).flatten(1)
+
+    def _expectiles(self, q: Tensor, chances: Tensor) -> Tensor:
+        pairs = zip(q.chunk(len(self.grid.expectiles)), self.grid.expectiles, strict=True)
+        return torch.cat([exact_expectile(part, chances, expectile) for part, expectile in pairs])
 
     def _policy_losses(self, batch: Batch, scaled: Transitions, advantage: Tensor) -> dict[str, Tensor]:
         """Extract the policies by advantage-weighted regression, or clone the log for the closed form."""
@@ -190,12 +224,14 @@ class IQL(OfflineAlgorithm):
         self.learn(batches, partial(self.losses, with_policy=with_policy), weights, graph=with_policy)
         if self.grid.strengths:
             step_size = self.lr * self.lr_factor(self.global_step) * ramp(self.global_step, self.total_updates)
-            self._penalty.shrink(self.q, [self.value, self.actor], step_size)
+            others = [self.actor] if self.is_closed_form else [self.value, self.actor]
+            self._penalty.shrink(self.q, others, step_size)
 
     def on_train_start(self) -> None:
         """List the weights once, with and without the policy's, and set up the penalty on the inputs."""
         super().on_train_start()
-        self._critic_weights: list[Tensor] = [*self.q.parameters(), *self.value.parameters()]
+        for_v = self.behaviour if self.is_closed_form else self.value
+        self._critic_weights: list[Tensor] = [*self.q.parameters(), *for_v.parameters()]
         self._all_weights = self.trained_parameters()
         if self.grid.strengths:
             share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()

@@ -13,6 +13,16 @@ SPREAD_SPEED = 10  # the spread has to cross orders of magnitude at the learning
 SMALLEST_SPREAD = 1e-6
 
 
+def of_actions(outputs: Tensor, action: Tensor) -> Tensor:
+    """Take some discrete actions (batch, n) from each network's outputs for all, as (networks, batch × n)."""
+    return outputs.gather(2, action.expand(len(outputs), -1, -1)).flatten(1)
+
+
+def smaller_twin(values: Tensor) -> Tensor:
+    """Take the smaller value of each pair of twins, along the first axis."""
+    return values.unflatten(0, (-1, 2)).amin(1)
+
+
 class Critics(MLPs):
     """Pairs of twin Q. Each has an output for every discrete action, or takes a continuous one as input.
 
@@ -36,9 +46,12 @@ class Critics(MLPs):
         """
         if not self.discrete:
             return self.forward(torch.cat([state, action], 1)).flatten(1)
+        return of_actions(self.of_all(state), action)
+
+    def of_all(self, state: Tensor) -> Tensor:
+        """Return each network's value (networks, batch, actions) of every discrete action."""
         outputs = self.forward(state)
-        values = outputs.gather(2, action.expand(len(outputs), -1, -1))
-        return (values + outputs[..., -1:] if self.duelling else values).flatten(1)
+        return outputs[..., :-1] + outputs[..., -1:] if self.duelling else outputs
 
     def twins(self, pair: int) -> list[Layers]:
         """Copy a pair of discrete critics, with one output for each action."""
@@ -89,8 +102,7 @@ class Actor(MLPs):
         if self.log_std is None:
             logits = output if mask is None else output.masked_fill(~mask, -torch.inf)
             agrees = logits.argmax(2) == action[:, 0]
-            log_prob = logits.log_softmax(2).gather(2, action.expand(len(output), -1, -1))
-            return log_prob.flatten(1), agrees.float().mean()
+            return of_actions(logits.log_softmax(2), action), agrees.float().mean()
         error = action - output.tanh()
         log_std = self.log_std.clamp(-5, 2).view(len(output), 1, -1)
         log_prob = -((error / log_std.exp()).square() / 2 + log_std + math.log(math.tau) / 2).sum(2)
