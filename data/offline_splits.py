@@ -19,7 +19,6 @@ from .splits import SPLITS
 from .trained_rows import RowRecord, TrainedRows
 
 PREVIEWED_ROWS = 2
-EXAMPLES = 6  # in the report
 ROWS_AT_ONCE = 8192
 
 
@@ -137,26 +136,6 @@ class OfflineSplits(Generic[Prepared]):
         raise NotImplementedError
 
     # Showing transitions
-
-    def examples(self, split: str, policy: Act, device: torch.device) -> list[dict[str, str]]:
-        """Show a few held-out transitions for the report: what the log did, and what the policy does."""
-        size = self.size(split)
-        if not size:
-            return []
-        batch = self.fetch(split, torch.linspace(0, size - 1, EXAMPLES).long().unique().to(device))
-        spaces = self.spaces()
-
-        def named(names: list[str], values: Array) -> str:
-            return "\n".join(f"{name} = {value:.3g}" for name, value in zip(names, values, strict=True))
-
-        def shown(action: Array) -> str:
-            return spaces.actions[int(action)] if spaces.discrete else named(spaces.actions, action)
-
-        columns = batch.observation.cpu().numpy(), batch.action.cpu().numpy(), _chosen(policy, batch)
-        return [
-            {"Observation": named(spaces.observations, x), "In the log": shown(was), "After training": shown(now)}
-            for x, was, now in zip(*columns, strict=True)
-        ]
 
     def scored_rows(self, split: str, policy: Act, share: float, device: torch.device) -> pd.DataFrame:
         """Make a table of the first `share` of a split: what the log did and earned, and what the policy does."""

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
 
+from litpolicy.errors import brief
+
 from .types import Json
 
 T = TypeVar("T")
@@ -61,6 +63,13 @@ def spread(metric: str, error: float, percent_metrics: Collection[str]) -> str:
 
 def _two_digits(value: float) -> str:
     return number(float(f"{value:.2g}"))
+
+
+def abridged(text: str, width: int) -> str:
+    """Make text one printable line. A long one loses its middle, since paths and names mostly differ at their end."""
+    line = brief(text, len(text) + 1)
+    half = width // 2
+    return line if len(line) <= width else f"{line[: half - 1]}…{line[-half:]}"
 
 
 def counted(count: int, one: str, several: str | None = None) -> str:

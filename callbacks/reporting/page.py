@@ -16,13 +16,16 @@ from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 
 from .curves import curve_pictures
+from .policy_section import PolicySection
 from .summary import headline, remarks, score_table, setback
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def write_page(folder: Path, report: Json, module: Algorithm, command: str | None) -> None:
+def write_page(
+    folder: Path, report: Json, module: Algorithm, command: str | None, policy: PolicySection | None
+) -> None:
     """Write a run's page. The template escapes every value."""
     results = report["results"]
     record = module.record
@@ -41,6 +44,7 @@ def write_page(folder: Path, report: Json, module: Algorithm, command: str | Non
         moved=redacted(record.details_of(Outcome.of(results).split).get("moved", {})),
         curves=curve_pictures(record.history, monitor, record.best_update, module.data.percent_metrics),
         pictures=pictures,
+        policy=policy,
         account=module.data.account(),
         examples=redacted(record.examples.get("test") or record.examples.get("val") or []),
         command=command,

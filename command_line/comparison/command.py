@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from litpolicy.errors import UsageError, brief
+from litpolicy.runtime.messages import abridged
 
 from .stored_run import find_runs
 from .tables import Comparison
@@ -53,7 +54,4 @@ def as_text(comparison: Comparison) -> str:
 
 
 def _cell(text: str) -> str:
-    """Make text one printable line. A long one loses its middle, since paths mostly differ at their end."""
-    line = brief(text, len(text) + 1)
-    half = CELL_WIDTH // 2
-    return line if len(line) <= CELL_WIDTH else f"{line[: half - 1]}…{line[-half:]}"
+    return abridged(text, CELL_WIDTH)

@@ -8,15 +8,13 @@ from pathlib import Path
 import jinja2
 
 from litpolicy.errors import UsageError, require
-from litpolicy.runtime.display.plots import as_svg, curve_axes, label_values
+from litpolicy.runtime.display.plots import COLOURS, as_svg, curve_axes, label_values
 from litpolicy.runtime.storage.formats import replacing
 
 from .history import Curves, curves_of
 from .tables import Comparison
 
-# Legible on a light page and on a dark one. Further groups take them again, with another kind of line.
-COLOURS = ("#2f86e0", "#e07b1a", "#1fa37a", "#d6548e", "#9570dd", "#a39316", "#e0524a", "#8a96a3")
-LINES = ("solid", "dashed", "dotted")
+LINES = ("solid", "dashed", "dotted")  # further groups take the colours again, with another kind of line
 SECTIONS = {"val": "Validation curves", "train": "Training curves"}
 LAST = ("lr", "grad_norm", "seconds/")
 MARK = '<meta name="generator" content="litpolicy compare">'

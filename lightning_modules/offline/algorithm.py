@@ -408,7 +408,6 @@ class OfflineAlgorithm(Algorithm):
     def _keep_for_report(self, split: str, evaluation: Evaluation) -> None:
         self.tables.update(evaluation.tables)
         self.figures.update(evaluation.figures)
-        self.record.examples[split] = evaluation.examples
         if isinstance(self.logger, TensorBoardLogger):
             for name, figure in evaluation.figures.items():
                 self.logger.experiment.add_figure(f"{split}/{name}", figure, self.global_step, close=False)

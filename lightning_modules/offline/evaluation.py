@@ -63,8 +63,7 @@ class PolicyEvaluator:
 
     def _run(self, split: str, choice: Choice, baselines: dict[str, Act]) -> Evaluation:
         act = choice.of(self.policies[choice.candidate]).act
-        evaluation = self.data.evaluate(split, act, baselines, self.share)
-        return replace(evaluation, examples=self.data.splits.examples(split, act, self.data.device))
+        return self.data.evaluate(split, act, baselines, self.share)
 
 
 def clone_behaviour(data: OfflineData[Any], scaler: ObservationScaler, sizes: list[int], seed: int) -> Actor:

@@ -52,7 +52,9 @@ def test_a_language_run_shows_before_and_after_and_its_text_stays_text(line, mea
 def test_a_market_run_shows_its_baselines_and_a_command_that_repeats_it():
     run = fit(*SMALL_IQL, name="my run")
     page, results = Page(run), report(run)["results"]
-    assert all(name in page.text for name in (*results["baselines"], "Verdict", "market is generated", "In the log"))
+    assert all(
+        name in page.text for name in (*results["baselines"], "Verdict", "market is generated", "Most important")
+    )
     assert page.pictures["equity"].startswith("data:image/png;base64,")
     curves = {name: base64.b64decode(page.pictures[name].partition(",")[2]) for name in ("total_return", "q_loss")}
     assert (b"%</text>" in curves["total_return"], b"%</text>" in curves["q_loss"]) == (True, False)

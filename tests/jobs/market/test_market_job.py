@@ -52,7 +52,7 @@ def test_the_run_folder_holds_what_is_promised(run):
     for split, metrics in {"train": losses | {"lr", "grad_norm"}, "val": losses | market, "test": market}.items():
         assert metrics <= set(facts["results"][split])
         assert {f"{split}/{name}" for name in metrics} <= set(tags["scalars"])
-    assert tags["images"] == ["test/equity"]
+    assert set(tags["images"]) == {"test/equity", "policy/decisions", "policy/actions"}
     assert events(run).PluginTagToContent("hparams")
     assert (list(scalars(run, "train/lr")), list(scalars(run, "test/sharpe"))) == ([4, 5, 8, 10], [10])
 

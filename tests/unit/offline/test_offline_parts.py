@@ -68,7 +68,6 @@ def test_the_candidate_with_the_lowest_loss_is_chosen_and_tested_beside_cloning(
     test = evaluator.test(choice, ObservationScaler(torch.zeros(1), torch.ones(1)), sizes=[1, 4], seed=0)
     assert (test.findings["candidate"], test.findings["inputs"]) == ("high", {"observation_0": 1.0})
     assert set(test.findings["baselines"]) == {"behaviour", "behaviour_cloning", "fitted_q"}
-    assert len(test.examples) == 6
 
 
 @pytest.mark.parametrize(("needed", "chosen", "door"), [(2, Choice(1), 3), (4, Choice(1, 2), 2)])
