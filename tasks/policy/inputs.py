@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class NamedInput:
 def varying_inputs(names: list[str], observations: Array) -> list[NamedInput]:
     """List the inputs that vary over some observations (rows, size).
 
-    Categories are recognised by their values, whether this package, an environment or the user encoded them.
+    A category is recognised by its names or its values, so an environment or the user may have encoded it too.
     """
     places = np.flatnonzero(np.ptp(observations, axis=0) > 0).tolist()
     columns = observations.T[places]
@@ -38,7 +39,7 @@ def varying_inputs(names: list[str], observations: Array) -> list[NamedInput]:
     start = 0
     while start < len(places):
         name = names[places[start]]
-        width = _one_hot_width(columns[start:])
+        width = _named_width(names, places[start:], columns[start:]) or _one_hot_width(columns[start:])
         if width:
             own = places[start : start + width]
             inputs.append(_category([names[place] for place in own], own, columns[start : start + width]))
@@ -49,6 +50,24 @@ def varying_inputs(names: list[str], observations: Array) -> list[NamedInput]:
             inputs.append(NamedInput(name, [places[start]], columns[start]))
         start += len(inputs[-1].places)
     return inputs
+
+
+def _named_width(names: list[str], places: list[int], columns: Array) -> int:
+    """Count the first columns that are named `X is …` and exclude each other, or return 0.
+
+    All of them may be 0, as the flags of an earlier action are at the start of an episode.
+    """
+    stem, is_named, _ = names[places[0]].partition(" is ")
+    lag = _lag(names[places[0]])
+    alike = takewhile(lambda place: names[place].startswith(f"{stem} is ") and _lag(names[place]) == lag, places)
+    width = len(list(alike)) if is_named else 0
+    return width if width > 1 and columns[:width].min() >= 0 and columns[:width].sum(0).max() < 1 + ROUNDING else 0
+
+
+def _lag(name: str) -> str:
+    """Return the end of a name that says which step it is of, such as `[-1]`."""
+    found = re.search(r"\[-?\d+\]$", name)
+    return found[0] if found else ""
 
 
 def _one_hot_width(columns: Array) -> int:
@@ -73,8 +92,8 @@ def _category(names: list[str], places: list[int], columns: Array) -> NamedInput
     else:
         start = max(map(shared.rfind, _SEPARATORS)) + 1
         name = shared[:start].rstrip(_SEPARATORS) or " / ".join(names)
-    lag = re.search(r"\[-?\d+\]$", names[0])
-    suffix = lag[0] if lag and all(each.endswith(lag[0]) for each in names) else ""
+    suffix = _lag(names[0]) if len(set(map(_lag, names))) == 1 else ""
     categories = [each[start:].removesuffix(suffix) for each in names]
-    values = np.where(columns.max(0) < 1, len(names), columns.argmax(0))
-    return NamedInput(name + suffix, places, values, [*categories, "(unknown)"])
+    largest = columns.max(0)
+    values = np.select([largest == 0, largest < 1], [len(names) + 1, len(names)], columns.argmax(0))
+    return NamedInput(name + suffix, places, values, [*categories, "(unknown)", "(none)"])

@@ -35,6 +35,7 @@ def run(trained, tmp_path):
 def test_the_run_folder_holds_what_is_promised(run):
     names = {re.sub(r"tfevents.*", "", str(f.relative_to(run))) for f in run.rglob("[!.]*") if f.is_file()}
     export = {"model.safetensors", "config.json", "scaler.npz", "policy.onnx", "README.md", "train_report.json"}
+    export |= {"values.safetensors"}
     expected = {"config.yaml", "events.out.", "train_report.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt"}
     expected |= {"checkpoints/previous.ckpt", "report.html", "trades.csv"}
     assert names == expected | {f"export/{name}" for name in export}

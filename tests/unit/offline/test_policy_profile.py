@@ -95,6 +95,14 @@ def test_any_one_hot_numbers_are_a_category_but_shares_that_add_up_to_one_are_no
     assert found[2].categories[:3] == ["10", "11", "12"]
 
 
+def test_each_earlier_action_is_one_input_though_an_episode_starts_without_any():
+    taken = np.random.default_rng(0).integers(3, size=(2, ROWS))
+    names = [f"action is {side}[-{back}]" for back in (1, 2) for side in ("left", "right")]
+    found = varying_inputs(names, np.hstack(np.eye(3)[taken, :2]))
+    assert [each.name for each in found] == ["action[-1]", "action[-2]"]
+    assert (np.take(found[1].categories, found[1].values) == np.take(["left", "right", "(none)"], taken[1])).all()
+
+
 @pytest.mark.filterwarnings("error")
 def test_users_names_stay_text_and_many_actions_and_categories_are_pooled():
     cities = ["$5 to $x^", "<b>東京</b>", *(f"town {number}" for number in range(18))]
