@@ -1,12 +1,16 @@
 """Logged decisions as an offline algorithm gets them: their batches, spaces and statistics."""
 
+import math
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import product
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from litpolicy.errors import listing, require
 from litpolicy.runtime.types import Array, Json, Metrics
 
 if TYPE_CHECKING:
@@ -59,13 +63,20 @@ Batch = Transitions | AllActions
 
 
 class Spaces(NamedTuple):
-    """The name of each number in an observation, and of each discrete action or each number in a continuous one."""
+    """The name of each number in an observation, and of each discrete action or each number in a continuous one.
+
+    Attributes:
+        parts: The choices of each part, where a discrete action has several. `actions` are then their combinations.
+        history_length: The steps of an episode that `observations` spans.
+    """
 
     observations: list[str]
     actions: list[str]
     low: list[float] | None = None  # the bounds of continuous actions
     high: list[float] | None = None
     masked: bool = False
+    parts: dict[str, list[str]] | None = None
+    history_length: int = 1
 
     @property
     def discrete(self) -> bool:
@@ -84,6 +95,65 @@ class Spaces(NamedTuple):
         low = _on_device(tuple(self.low or ()), action.device)
         high = _on_device(tuple(self.high or ()), action.device)
         return (2 * action.view(-1, len(low)) - low - high) / (high - low).clamp(min=1e-12)
+
+
+class ActionParts:
+    """An action of several discrete parts, as a MultiDiscrete is. Training sees only the index of their combination.
+
+    Elsewhere an action is a number for each part: the choice itself where all of the part's choices are whole numbers,
+    and else its index among them.
+    """
+
+    def __init__(self, choices: dict[str, list[str]]) -> None:
+        self.choices = choices
+        self.sizes = [len(part) for part in choices.values()]
+        self.choice_numbers = [
+            np.array(part, np.int64) if are_whole_numbers(part) else np.arange(len(part)) for part in choices.values()
+        ]
+
+    @cached_property
+    def combinations(self) -> Array:
+        """Each action's choices (actions, parts), by name. The last part changes fastest."""
+        return np.array(list(product(*self.choices.values())), object)
+
+    @cached_property
+    def choice_places(self) -> Array:
+        """Each action's choices (actions, parts), as places among the choices of all parts, end to end."""
+        places: Array = np.indices(self.sizes).reshape(len(self.sizes), -1).T + np.cumsum([0, *self.sizes[:-1]])
+        return places
+
+    @cached_property
+    def numbers(self) -> Array:
+        """Each action's numbers (actions, parts)."""
+        numbers: Array = np.concatenate(self.choice_numbers)[self.choice_places]
+        return numbers
+
+    def index(self, numbers: Array) -> Array:
+        """Find the actions that have some numbers (..., parts). Numbers that are no action get -1."""
+        matches = [numbers[..., part, None] == known for part, known in enumerate(self.choice_numbers)]
+        index = np.ravel_multi_index([match.argmax(-1) for match in matches], self.sizes)
+        return np.where(np.all([match.any(-1) for match in matches], 0), index, -1)
+
+    def allowed(self, mask: Array) -> Array:
+        """Flag the actions (..., actions) that a mask allows. It flags each part's choices in turn, or each action."""
+        choices, actions = sum(self.sizes), math.prod(self.sizes)
+        require(
+            mask.shape[-1] in (choices, actions),
+            f"A mask has {mask.shape[-1]} flags, but the action's parts have {listing(self.sizes)} choices. It needs "
+            f"one for each choice ({choices}), or for each combination ({actions}).",
+        )
+        allowed = np.asarray(mask, bool)
+        if mask.shape[-1] != choices:
+            return allowed
+        combined = np.ones((*mask.shape[:-1], actions), bool)
+        for places in self.choice_places.T:
+            combined &= allowed[..., places]
+        return combined
+
+
+def are_whole_numbers(names: list[str]) -> bool:
+    """Whether names are whole numbers, written as Python writes them."""
+    return all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
 
 
 @lru_cache(16)

@@ -32,11 +32,14 @@ class TransitionData(OfflineData[LogSplits]):
         use_env: False scores by fitted Q evaluation, even where the data names an environment.
         columns: A table's column or columns for a role, where they are not found by name; null for none. The roles
             are episode, step, observation, action, reward, terminal, timeout, done, next_observation, mask, split,
-            propensity, outcome and id.
+            propensity, outcome, id, and candidate: the actions of your own rule, which is scored as a baseline.
+        history_length: The steps in a state, at most 32: the current observation, and earlier ones of its episode
+            with their actions.
         time_format: A strptime format, where a table's steps are ordered by times.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
-        action_type: auto takes one column of whole numbers or of words as discrete.
+        action_type: auto takes whole numbers or words as discrete, and several such columns as the parts of one
+            action. no_parts is auto, but takes several columns as continuous.
         exact_actions: Words that differ only in case or spacing, such as Bxc3 and bxc3, are different actions.
         exact_categories: The same for the categories of raw columns, such as the genotypes AA and Aa.
         trust_columns: In a one-step log, vouch that all observations were known before the decision and that the
@@ -66,6 +69,7 @@ class TransitionData(OfflineData[LogSplits]):
         env_id: str | None = None,
         use_env: bool = True,
         columns: dict[str, str | list[str] | None] | None = None,
+        history_length: int = 1,
         time_format: str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
@@ -97,6 +101,7 @@ class TransitionData(OfflineData[LogSplits]):
             env_id=env_id,
             use_env=use_env,
             columns=columns or {},
+            history_length=history_length,
             time_format=time_format,
             action_type=action_type,
             exact_actions=exact_actions,
@@ -155,4 +160,6 @@ class TransitionData(OfflineData[LogSplits]):
             bool(schema.raw_columns) == self.settings.raw_columns,
             "data.one_step and data.raw_columns must be as the policy was trained with them.",
         )
+        length = schema.spaces.history_length
+        require(length == self.settings.history_length, f"The policy was trained with data.history_length={length}.")
         self.trained_schema = schema

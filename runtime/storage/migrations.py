@@ -91,7 +91,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
 def _export(export: Json) -> None:
     if "layer_sizes" in export:  # an offline policy, whose actions were at first always discrete
         export.update({"action_low": None, "action_high": None, "masked": False, "data": {}} | export)
-        export["has_values"] = False
+        export.update(has_values=False, action_parts=None, history_length=1)
     _data_state(export.get("data"))
 
 
@@ -136,6 +136,8 @@ def _write_out_settings(model: Json, data: Json) -> None:
     elif "estimate_gamma" in data:  # TransitionData
         old = {"exact_categories": True, "trust_columns": True, "done_means": "terminal"}
         data["columns"] = {"id": None, **(data.get("columns") or {})}
+        if data.get("action_type", "auto") == "auto":  # several columns of whole numbers were continuous
+            data["action_type"] = "no_parts"
     elif "nguyen" in data:  # SymbolicData
         old = {"keep_totals": True}
     for key, value in old.items():

@@ -28,7 +28,9 @@ class LogMetadata:
 
     observation_names: list[str] | None = None
     action_names: list[str] | None = None  # of the action columns
+    mask_names: list[str] | None = None
     labels: list[str] | None = None  # where actions were words: action i is labels[i]
+    part_labels: list[list[str] | None] | None = None  # the same for each of several columns, where all are discrete
     discrete: bool | None = None
     action_space: "Space | None" = None
     environment: GymEnvironment | None = None  # to evaluate in
@@ -58,6 +60,8 @@ class Log:
     account: Account
     propensity: Array | None = None  # the chance that the log gave each action
     ids: Array | None = None  # a number that the rows of one customer share
+    candidate: Array | None = None  # what the user's own rule does, in the form of `action`
+    next_candidate: Array | None = None  # the same in the next state; NaN where the log does not say
 
     @cached_property
     def first(self) -> Array:
@@ -80,6 +84,11 @@ class Log:
         """Whether a row can be learned from: a timeout needs the state that followed it, and a terminal does not."""
         complete: Array = self.terminal | ~np.isnan(self.next_observation[:, 0])
         return complete
+
+    def choices(self, rows: Array) -> Array:
+        """Give the actions of some rows as one number each: the first, or a code for the combination of parts."""
+        action = self.action[rows]
+        return action[:, 0] if self.metadata.part_labels is None else np.unique(action, axis=0, return_inverse=True)[1]
 
     def episode_returns(self, chosen: Array | slice) -> tuple[Array, Array]:
         """Compute the return and the length of each episode among some rows."""

@@ -50,6 +50,13 @@ def flatten(space: "Space", batch: Nested, source: str) -> Array:
     return np.asarray(batch, np.float32).reshape(len(batch), -1)
 
 
+def end_to_end(parts: Nested) -> Array:
+    """Put the numbers of nested lists or tuples in one row. They may differ in length, as the parts of a mask do."""
+    if isinstance(parts, list | tuple) or (isinstance(parts, np.ndarray) and parts.dtype == np.object_):
+        return np.concatenate([end_to_end(part) for part in parts])
+    return np.ravel(parts)
+
+
 def batch_of_one(observation: Nested) -> Nested:
     """Add a leading dimension to each part of one observation."""
     if isinstance(observation, dict):

@@ -7,6 +7,7 @@ from litpolicy.data.readers.files import FileOptions
 from litpolicy.errors import require
 from litpolicy.runtime.types import Json
 
+from .history import MAX_HISTORY
 from .raw_columns import RawColumn, columns_as_json, stored_columns
 from .reading.actions import ActionType
 from .reading.time_limits import DoneMeans
@@ -25,6 +26,7 @@ class LogSettings:
     env_id: str | None
     use_env: bool
     columns: dict[str, str | list[str] | None]
+    history_length: int
     time_format: str | None
     action_type: ActionType
     exact_actions: bool
@@ -45,6 +47,12 @@ class LogSettings:
         require(self.generated_steps >= 1, "data.generated_steps must be at least 1.")
         require(0 <= self.estimate_gamma < 1, "data.estimate_gamma must be at least 0 and below 1.")
         require(bounds is None or bounds[0] < bounds[1], "data.action_range must be [low, high].")
+        require(1 <= self.history_length <= MAX_HISTORY, f"data.history_length must be from 1 to {MAX_HISTORY}.")
+        require(
+            self.history_length == 1 or not self.one_step,
+            "With data.one_step each row is a whole episode, which has no earlier steps. Unset data.history_length.",
+        )
+        require(self.path or not self.columns.get("candidate"), "data.columns.candidate needs a table in data.path.")
         if self.raw_columns:
             require(self.path is not None, "data.one_step and data.raw_columns need a table in data.path.")
             require(self.env_id is None, "An environment gives no raw columns. Unset data.env_id.")

@@ -10,16 +10,26 @@ import torch
 from torch import Tensor
 
 from litpolicy.data.account import Account
-from litpolicy.data.decisions import AllActions, Spaces, Statistics, TrainedPolicy, Transitions
+from litpolicy.data.decisions import (
+    ActionParts,
+    AllActions,
+    Spaces,
+    Statistics,
+    TrainedPolicy,
+    Transitions,
+    are_whole_numbers,
+)
 from litpolicy.data.offline_splits import Holdout, OfflineSplits
 from litpolicy.data.splits import SPLITS, TRAIN
 from litpolicy.data.trained_rows import RowRecord
-from litpolicy.errors import listing, require
+from litpolicy.errors import brief, listing, require
 from litpolicy.runtime import messages
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.messages import counted
+from litpolicy.runtime.types import Array, Json
 
-from .prepared import PreparedLog, prepare_log
-from .reading.sources import read_observations
+from .history import StepHistory
+from .prepared import PreparedLog, prepare_log, table_settings
+from .reading.undecided import read_undecided
 from .scoring.episodes import EnvironmentScorer, EpisodeEstimator
 from .scoring.one_step import OneStepEstimator
 from .settings import LogSchema, LogSettings
@@ -95,6 +105,12 @@ class LogSplits(OfflineSplits[PreparedLog]):
             return_range=float(np.ptp(returns)),
         )
 
+    def past_inputs(self) -> list[bool]:
+        """Flag the numbers in a state that are from earlier steps."""
+        spaces = self.spaces()
+        size = StepHistory(spaces).size
+        return [place >= size for place in range(len(spaces.observations))]
+
     def record_training_rows(self) -> RowRecord:
         """Record the training episodes."""
         return record_episodes(self.prepared)
@@ -115,22 +131,43 @@ class LogSplits(OfflineSplits[PreparedLog]):
 
     def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
         """Choose an action for each row: in the log's own terms beside each action's value, or else its numbers."""
-        path = self.settings.path
+        spaces = self.spaces()
+        if self.settings.path is None:
+            states, mask = self.prepared.log.observation, self.prepared.log.mask
+        else:
+            states, mask = self._undecided_states(self.settings.path, policy)
+        action = policy.act(states, mask)
+        columns = _action_columns(spaces, action) | policy.value_columns(states, mask)
+        return pd.DataFrame({"row": np.arange(len(action)), **columns})
+
+    def _undecided_states(self, path: str, policy: TrainedPolicy) -> tuple[Array, Array | None]:
+        """Read the state of each row of a file, and the actions that it allows."""
+        settings = self.settings
         schema = self.schema
         spaces = schema.spaces
-        if path is None:
-            observation = self.prepared.log.observation
-            mask = self.prepared.log.mask
-        else:
-            options = self.settings.file_options
-            observation, mask = read_observations(path, options, spaces, schema.mask_columns, schema.raw_columns)
+        reading = table_settings(settings, schema)
+        observation, mask, episodes = read_undecided(
+            path, settings.file_options, settings.columns, reading, schema.mask_columns
+        )
         require(mask is not None or not spaces.masked, f"{path} has no action masks, as the training log had.")
         mask = mask if spaces.masked else None
-        action = policy.act(observation, mask)
-        are_numbers = spaces.numbered and all(str(int(name)) == name for name in spaces.actions)
-        names = np.array(spaces.actions, int if are_numbers else object)
-        columns = {"action": names[action]} if spaces.discrete else dict(zip(names, action.T, strict=True))
-        return pd.DataFrame({"row": np.arange(len(action)), **columns, **policy.value_columns(observation, mask)})
+        if mask is not None and spaces.parts:
+            mask = ActionParts(spaces.parts).allowed(mask)
+        if episodes is None:
+            return observation, mask
+        history = StepHistory(spaces)
+        size = observation.shape[1]
+        require(size == history.size, f"The policy takes {history.size} numbers, but {path} has {size}.")
+        order, first, action = episodes
+        if action is not None:
+            return history.states(observation[order], action, first)[order.argsort()], mask
+        if not first.all():
+            self._warnings.add(
+                f"{path} has no actions, so each state holds the policy's own earlier choices. If others were taken, "
+                "add them as in the training log."
+            )
+        states = history.states_of_policy(observation[order], None if mask is None else mask[order], first, policy.act)
+        return states[order.argsort()], mask
 
     # Reporting
 
@@ -193,7 +230,25 @@ class LogSplits(OfflineSplits[PreparedLog]):
         for name in roles.get("id", []):
             say(f"  the rows of one {name} share a split; data.columns.id chooses that column")
         raw_names = [column.name for column in self.schema.raw_columns]
-        say(f"  observations: {listing(raw_names) or listing(self.spaces().observations, 8)}")
+        history = StepHistory(self.spaces())
+        say(f"  observations: {listing(raw_names) or listing(history.observation_names, 8)}")
+        if history.length > 1:
+            say(f"  a state also has {counted(history.length - 1, 'earlier step')}, with the action taken")
         say(f"  {facts['action_type']} actions: {listing(facts['actions'], 8)}")
+        for part, choices in (self.spaces().parts or {}).items():
+            say(f"    part {brief(part, 40)}: {listing(choices, 8)}")
+        if roles.get("candidate"):
+            say(f"  the baseline candidate: {listing(roles['candidate'], 8)}")
         for warning in self.scorer.warnings():
             self._warnings.add(warning)
+
+
+def _action_columns(spaces: Spaces, action: Array) -> dict[str, Array]:
+    """Write encoded actions as a log would: in one column, or in one for each part or number."""
+    if not spaces.discrete:
+        columns = dict(zip(spaces.actions, action.T, strict=True))
+    else:
+        parts = ActionParts(spaces.parts or {"action": spaces.actions})
+        cells = zip(parts.choices.items(), parts.combinations[action].T, strict=True)
+        columns = {part: one.astype(int) if are_whole_numbers(choices) else one for (part, choices), one in cells}
+    return {"action_row" if name == "row" else name: column for name, column in columns.items()}  # `row` is taken

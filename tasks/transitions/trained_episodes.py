@@ -19,6 +19,7 @@ from litpolicy.errors import require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 
+from .history import StepHistory
 from .prepared import PreparedLog
 
 DISTINCT_SHARE = 0.9  # of a log's steps, above which one step tells its episode
@@ -64,7 +65,8 @@ def without_trained_rows(prepared: PreparedLog, holdout: Holdout, seed: int, war
 def _digests(prepared: PreparedLog) -> tuple[Array, Array]:
     """Digest each step and each episode."""
     log = prepared.log
-    numbers = np.column_stack([log.observation, prepared.action, log.reward]).astype(np.float32)
+    observed = log.observation[:, : StepHistory(prepared.spaces).size]  # earlier steps are lost where an episode is cut
+    numbers = np.column_stack([observed, prepared.action, log.reward]).astype(np.float32)
     steps = pd.util.hash_pandas_object(pd.DataFrame(numbers), index=False).to_numpy().astype(np.int64)
     return steps, np.add.reduceat(steps, np.flatnonzero(log.first))
 

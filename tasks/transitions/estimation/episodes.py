@@ -29,6 +29,14 @@ class LoggedEpisodes:
     group: Array | None = None  # a number that the episodes of one customer share
 
 
+@dataclass(frozen=True, eq=False)
+class StatedPolicy:
+    """A policy of which only this is known: its action in each row of some episodes, and in each next state."""
+
+    action: Array
+    next_action: Array
+
+
 class FittedQEvaluation:
     """Estimates a policy's discounted return from the episodes' first states, with Q networks fitted for it."""
 
@@ -37,25 +45,28 @@ class FittedQEvaluation:
         self.spaces = spaces
         self.gamma = gamma
         self.seed = seed
-        self._results: dict[Act, FQEResult] = {}
+        self._results: dict[Act | StatedPolicy, FQEResult] = {}
 
     def logged(self) -> Interval:
         """Estimate the return of the policy that made the log."""
         return self._behaviour.interval()
 
-    def assess(self, policy: Act) -> Assessment:
+    def assess(self, policy: Act | StatedPolicy) -> Assessment:
         """Estimate a policy's return, and its gain over the policy that made the log."""
         return self._result(policy).beside(self._behaviour)
 
-    def difference(self, policy: Act, baseline: Act) -> Interval:
+    def difference(self, policy: Act, baseline: Act | StatedPolicy) -> Interval:
         """Estimate how much more a policy earns than a baseline."""
         return self._result(policy).gain_over(self._result(baseline))
 
-    def _result(self, policy: Act) -> FQEResult:
+    def _result(self, policy: Act | StatedPolicy) -> FQEResult:
         if policy not in self._results:
             log = self.log
-            next_action = policy(log.next_observation, log.next_mask)
-            first_action = policy(log.observation[log.first], None if log.mask is None else log.mask[log.first])
+            if isinstance(policy, StatedPolicy):
+                next_action, first_action = policy.next_action, policy.action[log.first]
+            else:
+                next_action = policy(log.next_observation, log.next_mask)
+                first_action = policy(log.observation[log.first], None if log.mask is None else log.mask[log.first])
             count = len(self.spaces.actions) if self.spaces.discrete else 0
             actions = self._unit(log.action), self._unit(next_action), self._unit(first_action)
             self._results[policy] = self._estimate(*actions, count)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ import pyarrow.parquet
 from litpolicy.data.readers.sources import find_files
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import progress
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.types import Array, Json
 from litpolicy.tasks.transitions.environment import GymEnvironment
 from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log, join_logs
 from litpolicy.tasks.transitions.observations import Nested, flatten, refuse_images
@@ -103,10 +103,19 @@ def _episode_log(episode: NamedArrays, space: "Space", name: str) -> Log:
     if stored_masks is None:
         log = build_log(name, states[:-1], action, reward, terminal, timeout, next_observation=states[1:])
         return log.with_unread(unread)
-    masks = load_array(stored_masks, name)
+    masks = _load_masks(stored_masks, name)
     log = build_log(name, states[:-1], action, reward, terminal, timeout, next_observation=states[1:], mask=masks[:-1])
     allows_nothing = ~masks[1:].any(1, keepdims=True)
     return replace(log, next_mask=(masks[1:] > 0) | allows_nothing).with_unread(unread)
+
+
+def _load_masks(node: Node, name: str) -> Array:
+    """Load masks as (states, flags). Those of a MultiDiscrete may be a tuple, with an array for each part."""
+    if isinstance(node, Mapping):
+        in_order = sorted(node, key=lambda key: (len(key), key))
+        return np.concatenate([_load_masks(node[key], name) for key in in_order], 1)
+    masks = load_array(node, name)
+    return masks.reshape(len(masks), -1)
 
 
 def _space(stated: Json, name: str) -> "Space":
@@ -120,7 +129,12 @@ def _space(stated: Json, name: str) -> "Space":
         return spaces.Tuple([_space(part, name) for part in stated.get("subspaces") or ()])
     if kind == "Discrete":
         return spaces.Discrete(stated["n"], start=stated.get("start", 0))
-    require(kind == "Box", f"{name} has a {brief(kind, 20)} space. Box and Discrete are read, within Dicts and Tuples.")
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(stated["nvec"], start=stated.get("start"))
+    require(
+        kind == "Box",
+        f"{name} has a {brief(kind, 20)} space. Box, Discrete and MultiDiscrete are read, within Dicts and Tuples.",
+    )
     refuse_images(stated["shape"], np.dtype(stated["dtype"]), name)
     low = np.array(stated["low"], stated["dtype"])
     high = np.array(stated["high"], stated["dtype"])

@@ -12,22 +12,30 @@ from litpolicy.data.readers.files import TABLE_FILES, FileOptions
 from litpolicy.data.readers.sources import ending, find_files
 from litpolicy.data.readers.tables import TOTALS_REASON, Table, read_table, total_rows
 from litpolicy.data.splits import SPLITS
-from litpolicy.errors import listing, require
+from litpolicy.errors import require
 from litpolicy.runtime.messages import progress
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.environment import GymEnvironment
+from litpolicy.tasks.transitions.history import StepHistory
 from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log, join_logs
-from litpolicy.tasks.transitions.raw_columns import RawColumn, as_text, encode_rows
+from litpolicy.tasks.transitions.raw_columns import RawColumn, as_text
 
-from .arrays import ARRAY_FILES, log_from_arrays, opened_arrays, optional_array, required_array
+from .arrays import ARRAY_FILES, log_from_arrays, opened_arrays
 from .minari import minari_folder, read_minari
-from .tables.cells import read_matrix
-from .tables.features import unknown_cells
 from .tables.lists import spread_lists
-from .tables.roles import GivenRoles, Roles, find_raw_roles, find_roles, require_end_flags, require_roles
+from .tables.roles import (
+    GivenRoles,
+    Roles,
+    find_raw_roles,
+    find_roles,
+    in_order_of_parts,
+    require_end_flags,
+    require_own_candidate,
+    require_roles,
+)
 from .tables.settings import TableSettings
 from .tables.steps import log_from_table
-from .tables.unrolling import unroll_log, unroll_observations
+from .tables.unrolling import unroll_log
 
 
 class SourceLog(NamedTuple):
@@ -38,27 +46,23 @@ class SourceLog(NamedTuple):
     columns: list[RawColumn]
 
 
-def read_log(
-    path: str, options: FileOptions, given: GivenRoles, settings: TableSettings, trained: Spaces | None
-) -> SourceLog:
-    """Read a log. A table's observations and actions are read as a `trained` policy knows them, if there is one."""
+def read_log(path: str, options: FileOptions, given: GivenRoles, settings: TableSettings) -> SourceLog:
+    """Read a log. A table's observations and actions are read as any trained policy of `settings` knows them."""
+    trained = settings.trained
     folder = minari_folder(path)
-    files = {} if folder else _array_files(path)
+    files = {} if folder else array_files(path)
     if folder or files:
         require(not settings.raw, f"{path} is no table, which data.one_step and data.raw_columns are for.")
+        require(not given.get("candidate"), f"{path} is no table, which data.columns.candidate is for.")
         is_mapped = trained is None and any(given.values())
         require(not is_mapped, f"{path} is no table, which data.columns is for. Unset it, and rename the arrays.")
-        return SourceLog(read_minari(folder, path) if folder else _read_array_files(files), {}, [])
+        return SourceLog(read_minari(folder, path) if folder else read_array_files(files), {}, [])
     if trained is not None:
-        given = {**given, "observation": _observed(trained, settings.columns)}
-        if trained.discrete and (settings.one_step or not trained.numbered):
-            settings = replace(settings, labels=trained.actions, action_type="discrete")
-        elif not trained.discrete:
-            settings = replace(settings, action_type="continuous")
+        given = {**given, "observation": observed_columns(trained, settings.columns)}
     if settings.one_step:
-        table = spread_lists(read_table(path, replace(options, keeps_words=True)), given)
+        table = spread_lists(read_table(path, replace(options, keeps_words=True)), given, settings)
     else:
-        table = spread_lists(unroll_log(read_table(path, options), given), given)
+        table = spread_lists(unroll_log(read_table(path, options), given), given, settings)
     roles = _roles(table, given, settings)
     totals = _totals(table, roles, settings)
     log, columns = log_from_table(table.without(totals), roles, settings)
@@ -74,7 +78,7 @@ def _totals(table: Table, roles: Roles, settings: TableSettings) -> Array:
         return np.zeros(len(table.frame), bool)
     flags = total_rows(table)
     actions = as_text(table.frame[roles["action"][0]])
-    totals: Array = flags & ~actions.isin([*actions[~flags].unique(), *(settings.labels or ())]).to_numpy()
+    totals: Array = flags & ~actions.isin([*actions[~flags].unique(), *(settings.labels(0) or ())]).to_numpy()
     return totals
 
 
@@ -83,52 +87,13 @@ def _roles(table: Table, given: GivenRoles, settings: TableSettings) -> Roles:
     require_roles(table, roles, ("action", "reward"))
     if not settings.one_step:
         require_end_flags(table, roles)
-    return roles
+    require_own_candidate(roles)
+    return in_order_of_parts(roles, (settings.trained and settings.trained.parts) or ())
 
 
-def _observed(trained: Spaces, columns: list[RawColumn]) -> list[str]:
+def observed_columns(trained: Spaces, columns: list[RawColumn]) -> list[str]:
     """List the columns of a table that a trained policy reads."""
-    return [column.name for column in columns] or trained.observations
-
-
-def read_observations(
-    path: str, options: FileOptions, trained: Spaces, mask_columns: list[str], columns: list[RawColumn]
-) -> tuple[Array, Array | None]:
-    """Read observations to act on, with their masks. A table or a single array file needs nothing else."""
-    folder = minari_folder(path)
-    files = {} if folder else _array_files(path)
-    if not folder and not files:
-        return _table_observations(path, options, _observed(trained, columns), mask_columns, columns)
-    require(not columns, f"{path} is no table, and the policy was trained on a table's raw columns.")
-    if folder:
-        log = read_minari(folder, path)
-        return log.observation, log.mask
-    if len(files) == 1:
-        with opened_arrays(next(iter(files))) as arrays:
-            if "version" not in arrays:  # d3rlpy's files are read as whole logs
-                observation = required_array(arrays, "observation", path)
-                return observation.reshape(len(observation), -1), optional_array(arrays, "mask", path)
-    log = _read_array_files(files)
-    return log.observation, log.mask
-
-
-def _table_observations(
-    path: str, options: FileOptions, names: list[str], mask_columns: list[str], columns: list[RawColumn]
-) -> tuple[Array, Array | None]:
-    given = {"observation": names, "mask": mask_columns}
-    table = spread_lists(unroll_observations(read_table(path, options), given), given)
-    missing = [name for name in (*names, *mask_columns) if name not in table.frame]
-    require(not missing, f"{path} lacks {listing(missing)}, which the policy was trained with.")
-    after_blanks = np.flatnonzero(np.diff(table.places) > 1) + 1
-    if columns and len(after_blanks):
-        options.warnings.add(
-            f"Rows in which every cell is empty get no action and no number, as before {table.where(after_blanks[0])}. "
-            "To keep them, add a column such as an id."
-        )
-    for entry in unknown_cells(table, columns, np.arange(len(table.frame))):
-        options.warnings.add(f"{entry}.")
-    observation = encode_rows(table.frame, columns) if columns else read_matrix(table, names)
-    return observation, read_matrix(table, mask_columns) if mask_columns else None
+    return [column.name for column in columns] or StepHistory(trained).observation_names
 
 
 def record_random_play(environment: GymEnvironment, count: int, seed: int) -> Log:
@@ -151,7 +116,7 @@ def record_random_play(environment: GymEnvironment, count: int, seed: int) -> Lo
     )
 
 
-def _array_files(path: str) -> dict[Path, str | None]:
+def array_files(path: str) -> dict[Path, str | None]:
     """Find a path's HDF5 and NPZ files. Where a folder has tables as well, those are taken to be notes."""
     require(
         Path(path).suffix.lower() not in (".pkl", ".pickle", ".pt", ".npy"),
@@ -161,7 +126,8 @@ def _array_files(path: str) -> dict[Path, str | None]:
     return {file: split for file, split in files.items() if ending(file) in ARRAY_FILES}
 
 
-def _read_array_files(files: dict[Path, str | None]) -> Log:
+def read_array_files(files: dict[Path, str | None]) -> Log:
+    """Join the logs of some files, each of which may be named after a split."""
     parts = []
     for file, split in files.items():
         with opened_arrays(file) as arrays:

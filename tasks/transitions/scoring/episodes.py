@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json
 from litpolicy.tasks.transitions.environment import GymEnvironment, return_metrics
 from litpolicy.tasks.transitions.estimation.comparison import best_supported, compare_policies
-from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes
+from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes, StatedPolicy
 from litpolicy.tasks.transitions.estimation.estimates import interval_of_mean
 from litpolicy.tasks.transitions.estimation.q_iteration import FittedQIteration
 from litpolicy.tasks.transitions.prepared import PreparedLog
@@ -36,7 +37,17 @@ class EpisodeEstimator:
     def warnings(self) -> list[str]:
         """Say what is to be known before training."""
         rows = self.prepared.rows
-        return [wording.ESTIMATE_WARNING] if len(rows["val"]) or len(rows["test"]) else []
+        return ([wording.ESTIMATE_WARNING] if len(rows["val"]) or len(rows["test"]) else []) + self.candidate_warnings()
+
+    def candidate_warnings(self) -> list[str]:
+        """Say which of the test's rows the user's own rule cannot be scored on."""
+        candidate = self.prepared.candidate
+        if candidate is None:
+            return []
+        is_scored = candidate.is_scored[self.prepared.rows["test"]]
+        if not is_scored.any():
+            return [wording.UNSCORED_CANDIDATE]
+        return [] if is_scored.all() else [wording.candidate_cut_short(int((~is_scored).sum()))]
 
     def choose(self, policies: Sequence[Act], share: float) -> int:
         """Choose by the validation episodes, allowing for the error of each estimate."""
@@ -52,7 +63,25 @@ class EpisodeEstimator:
 
     def test(self, policy: Act, baselines: dict[str, Act]) -> Evaluation:
         """Score a policy on the test split, beside the log's own and some baselines."""
-        return estimated_test(self._scorer("test"), policy, baselines, "fitted Q evaluation", "unused")
+        result = estimated_test(self._scorer("test"), policy, baselines, "fitted Q evaluation", "unused")
+        self.add_candidate(result.findings, policy)
+        return result
+
+    def add_candidate(self, findings: Json, policy: Act) -> None:
+        """Add the user's own rule to a test's findings, if there is one. It and the policy are fitted to equal rows."""
+        candidate = self.prepared.candidate
+        rows = self.prepared.rows["test"]
+        if candidate is None or not candidate.is_scored[rows].any():
+            return
+        is_scored = candidate.is_scored[rows]
+        scorer = self._scorer("test")
+        if not is_scored.all():
+            kept = {name: part[is_scored] for name, part in vars(scorer.log).items() if part is not None}
+            scorer = FittedQEvaluation(replace(scorer.log, **kept), self.prepared.spaces, self.gamma, self.seed)
+        rule = StatedPolicy(candidate.action[rows[is_scored]], candidate.next_action[rows[is_scored]])
+        findings["baselines"]["candidate"] = scorer.assess(rule).metrics()
+        findings["gains"]["candidate"] = scorer.difference(policy, rule).metrics("gain")
+        findings["policy_beside_candidate"] = scorer.assess(policy).metrics()
 
     @cached_property
     def rivals(self) -> dict[str, Act]:
@@ -95,8 +124,8 @@ class EnvironmentScorer:
         self._estimator = EpisodeEstimator(prepared, settings)
 
     def warnings(self) -> list[str]:
-        """Return none: a measured return needs no caution."""
-        return []
+        """Say what is to be known of the user's own rule. A measured return needs no caution."""
+        return self._estimator.candidate_warnings()
 
     def choose(self, policies: Sequence[Act], share: float) -> int:
         """Choose the highest return, less its standard error. Of equals, take the middle one."""
@@ -117,14 +146,9 @@ class EnvironmentScorer:
             "baselines": {name: return_metrics(*result) for name, result in ({"behaviour": logged} | played).items()},
             "gains": {name: interval_of_mean(returns - other).metrics("gain") for name, (other, _) in played.items()},
         }
+        self._estimator.add_candidate(findings, policy)  # a column cannot be played
         return Evaluation(return_metrics(returns, lengths), findings)
 
     def _play(self, split: str, policy: Act, share: float) -> tuple[Array, Array]:
-        is_masked = self.prepared.spaces.masked
-
-        def player(observations: Array, masks: Array | None) -> Array:
-            actions: Array = policy(observations, masks if is_masked else None)
-            return actions
-
         episodes = self.settings.test_episodes if split == "test" else self.settings.val_episodes
-        return self.environment.play(player, split, math.ceil(episodes * share))
+        return self.environment.play(policy, self.prepared.spaces, split, math.ceil(episodes * share))

@@ -39,6 +39,7 @@ class OneStepEstimator:
             wording.PROPENSITY_WARNING if train.propensity is None else None,
             checks.rare_actions(train, self.names),
             checks.too_few_rows(self._rows("test"), len(self.names)),
+            wording.UNSCORED_CANDIDATE if self.prepared.candidate and not len(self._rows("test")) else None,
         ]
         return [warning for warning in found if warning is not None]
 
@@ -67,6 +68,9 @@ class OneStepEstimator:
             return Evaluation(scorer.assess(policy).metrics() | {"modelled_return": modelled})
         propensities = "estimated" if log.propensity is None else "logged"
         method = f"the doubly robust method with {propensities} propensities"
+        candidate = self.prepared.candidate
+        if candidate is not None:  # the scorer asks a policy about the test's rows alone
+            baselines = baselines | {"candidate": lambda *_: candidate.action[self.prepared.rows[split]]}
         if not len(self.prepared.rows["train"]):
             return estimated_test(scorer, policy, baselines, method, propensities)
         means = self._scorer("train").action_means()

@@ -1,8 +1,10 @@
 """Put a policy's measured or estimated return into words."""
 
+from dataclasses import replace
+
 from litpolicy.errors import brief
-from litpolicy.runtime.messages import number
-from litpolicy.runtime.types import Metrics
+from litpolicy.runtime.messages import counted, number
+from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.transitions.estimation.estimates import overlap
 
@@ -19,11 +21,20 @@ HIDDEN_CAUSES = (
     "biases the estimate, and the interval does not allow for that."
 )
 PROPENSITY_WARNING = f"The log has no propensities, so they are estimated. {HIDDEN_CAUSES}"
+UNSCORED_CANDIDATE = "The test split has no rows to score data.columns.candidate on. Raise data.test_fraction."
 _VERDICTS = {
     "better": "It is better than the log's",
     "worse": "It is worse than the log's",
     "cannot tell": "The log cannot tell which is better",
 }
+
+
+def candidate_cut_short(count: int) -> str:
+    """Say that the user's own rule is scored without some timeouts."""
+    return (
+        f"data.columns.candidate has no action for the state after {counted(count, 'timeout')} of the test split, so "
+        "the rule and the policy are compared without those steps. A last row without an action can hold it."
+    )
 
 
 def headline(outcome: Outcome, *, one_step: bool) -> str | None:
@@ -33,7 +44,10 @@ def headline(outcome: Outcome, *, one_step: bool) -> str | None:
         result = f"the policy's mean return is {number(scores['return'])}"
         if outcome.baselines:
             result += f", against {number(outcome.baselines['behaviour']['return'])} for the log's own"
-        return ". ".join([result, *outcome.winning_baseline("return", lambda scores: number(scores["return"]))])
+        gains = outcome.results.get("gains", {})
+        played = _with_gains(outcome, {name: gain for name, gain in gains.items() if name != "candidate"})
+        rival = played.winning_baseline("return", lambda scores: number(scores["return"]))
+        return ". ".join([result, *rival, *_winning_candidate(outcome)])
     if "estimated_return" not in scores:
         return None
     measure = "mean reward" if one_step else "discounted return"
@@ -60,7 +74,7 @@ def remarks(outcome: Outcome) -> list[str]:
     lines = [f"The score is {results['evaluation']}. `behaviour` is the policy that made the log."]
     scores = outcome.scores
     if "estimated_gain" not in scores:
-        return lines
+        return lines + _candidate_remarks(outcome)
     lines.append(f"Verdict: {results['verdict']}. The gain over the log is {_with_interval(scores, 'estimated_gain')}.")
     single = results.get("best_single_action")
     if single is not None:
@@ -70,8 +84,48 @@ def remarks(outcome: Outcome) -> list[str]:
             f"gain over that is {_with_interval(single, 'gain')}."
         )
     lines.append(_overlap(scores))
+    lines += _candidate_remarks(outcome)
     if results["propensities"] != "logged":
         lines.append(f"The estimate rests on no logged propensities. {HIDDEN_CAUSES}")
+    return lines
+
+
+def _with_gains(outcome: Outcome, gains: Json) -> Outcome:
+    return replace(outcome, results=outcome.results | {"gains": gains})
+
+
+def _winning_candidate(outcome: Outcome) -> list[str]:
+    """Say so if the user's own rule, which an environment cannot play, has a higher estimate than the policy."""
+    results = outcome.results
+    if "policy_beside_candidate" not in results:
+        return []
+    ours = results["policy_beside_candidate"]
+    estimated = replace(_with_gains(outcome, {"candidate": results["gains"]["candidate"]}), scores=ours)
+    return estimated.winning_baseline(
+        "estimated_return",
+        lambda scores: (
+            f"an estimated discounted return of {number(scores['estimated_return'])} against the policy's "
+            f"{number(ours['estimated_return'])}"
+        ),
+    )
+
+
+def _candidate_remarks(outcome: Outcome) -> list[str]:
+    """Compare the policy with the user's own rule, if that was scored."""
+    rule = outcome.baselines.get("candidate")
+    if rule is None:
+        return []
+    lines = [
+        f"`candidate` is your own rule. It is estimated at {_with_interval(rule, 'estimated_return')}, with "
+        f"{overlap(rule)} overlap. The policy's gain over it is "
+        f"{_with_interval(outcome.results['gains']['candidate'], 'gain')}."
+    ]
+    if "return" in outcome.scores:
+        ours = _with_interval(outcome.results["policy_beside_candidate"], "estimated_return")
+        lines.append(
+            "A column cannot be played in the environment, so that gain compares discounted returns, estimated for "
+            f"both by fitted Q evaluation on the test episodes. The policy's is {ours}."
+        )
     return lines
 
 

@@ -1,11 +1,19 @@
 """Small logs, and environments whose answers are known."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import gymnasium
 import numpy as np
+import onnxruntime
 import pandas as pd
 import torch
 
 from litpolicy.datamodules import TransitionData
+from litpolicy.runtime.networks import MLPs
+from litpolicy.tasks.policy.export import load_policy, save_policy
+from litpolicy.tasks.policy.greedy import Policy
+from litpolicy.tasks.policy.layers import copy_layers
 
 SMALL_LOGS = (
     *("--config=iql_logs.yaml", "--model.hidden_dim=32", "--trainer.max_steps=4", "--trainer.val_check_interval=2"),
@@ -48,6 +56,35 @@ class Aim(gymnasium.Env):
         return self.reset()[0], -float(miss), False, False, {}
 
 
+class Recall(gymnasium.Env):
+    """Pays 1 if the first part repeats the cue of the step before, and 1 if the second differs from its last choice.
+
+    The first part's 0 is often forbidden, and so is a second part of 6 at an episode's first step.
+    """
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
+    action_space = gymnasium.spaces.MultiDiscrete([3, 2], start=[-1, 5])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.choice = None
+        return self._observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert all(mask[place] for mask, place in zip(self.mask, action - [-1, 5], strict=True))
+        reward = float(action[0] == self.earlier_cue) + float(self.choice not in (None, action[1]))
+        self.choice = action[1]
+        observation, info = self._observe()
+        return observation, reward, False, False, info
+
+    def _observe(self):
+        self.earlier_cue, self.cue = self.cue, self.np_random.choice([-1, 1])
+        self.mask = np.int8([1, self.np_random.integers(2), 1]), np.int8([1, self.choice is not None])
+        return np.float32([self.cue]), {"action_mask": self.mask}
+
+
+gymnasium.register("Recall-v0", f"{__name__}:Recall", max_episode_steps=6)
 gymnasium.register("Doors-v0", f"{__name__}:Doors")
 gymnasium.register("Aim-v0", f"{__name__}:Aim", max_episode_steps=5)
 
@@ -110,6 +147,33 @@ def step(state, action, reward, following, terminal):
 def loaded(path, **settings):
     data = TransitionData(str(path), val_fraction=0, test_fraction=0, **settings)
     return [step(*row) for row in zip(*data.fetch("train", torch.arange(data.size("train")))[:5], strict=True)]
+
+
+def read_csv_log(frame, **settings):
+    frame.to_csv("log.csv", index=False)
+    return TransitionData("log.csv", **{"val_fraction": 0, "test_fraction": 0, **settings})
+
+
+def all_rows(data, split="train"):
+    return data.fetch(split, torch.arange(data.size(split)))
+
+
+def random_export(data):
+    """Export a policy with random weights for some data. Return it as in training, as loaded, and as ONNX."""
+    spaces, statistics = data.spaces(), data.splits.statistics()
+    torch.manual_seed(0)
+    networks = MLPs(2, [len(spaces.observations), 32, len(spaces.actions)])
+    policy = Policy.of(networks, 0, statistics.mean.float(), statistics.std.float() / 3 + 0.01, spaces)
+    policy = replace(policy, value_layers=copy_layers(networks, 1) if spaces.discrete else None)
+    save_policy(policy, Path(), "IQL", statistics.rewards, data.state_dict())
+    return policy, load_policy("."), onnxruntime.InferenceSession("policy.onnx")
+
+
+def predicted(trained, policy, path):
+    """What `predict` makes of a file, and its warnings."""
+    data = TransitionData(**trained.arguments | {"path": path})
+    data.load_state_dict(trained.state_dict())
+    return data.decide(policy), list(data.warnings)
 
 
 def assert_short(error):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -143,7 +144,9 @@ def test_a_policy_trained_on_episodes_predicts_for_each_step_of_them():
     for name in ("log.json", "only.json", "steps.json"):
         data = TransitionData(name)
         data.load_state_dict(trained.state_dict())
-        actions[name] = data.decide(lambda x, mask: x.argmax(1))["action"].tolist()
+        actions[name] = data.decide(SimpleNamespace(act=lambda x, mask: x.argmax(1), value_columns=lambda x, mask: {}))[
+            "action"
+        ].tolist()
     assert actions["log.json"] == FLAT["observations"].argmax(1).tolist()
     assert actions["only.json"] == actions["steps.json"] == actions["log.json"][:8]
 

@@ -158,6 +158,33 @@ def test_data_sets_written_by_minari_give_its_own_transitions(env_id, data_forma
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_a_minari_data_set_with_multi_discrete_actions_has_their_parts_and_masks(data_format, monkeypatch):
+    import minari
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
+    env, buffers, actions, masks = gymnasium.make("Recall-v0"), [], [], []
+    for seed in range(4):
+        seen, steps = [env.reset(seed=seed)], []
+        for _ in range(6):
+            actions.append(env.action_space.sample(seen[-1][1]["action_mask"]))
+            masks.append(np.outer(*seen[-1][1]["action_mask"]).ravel().tolist())
+            state, *outcome, info = env.step(actions[-1])
+            seen.append((state, info))
+            steps.append((actions[-1], *outcome))
+        parts = tuple(np.array([info["action_mask"][part] for _, info in seen]) for part in (0, 1))
+        infos = {"action_mask": parts if data_format == "hdf5" else np.hstack(parts)}
+        taken = zip(("actions", "rewards", "terminations", "truncations"), zip(*steps, strict=True), strict=True)
+        content = {"observations": np.array([state for state, _ in seen]), **{k: np.array(v) for k, v in taken}}
+        buffers.append(minari.data_collector.EpisodeBuffer(**content, infos=infos))
+    minari.create_dataset_from_buffers("tests/log-v0", buffers, env, data_format=data_format)
+    data = TransitionData("tests/log-v0", val_fraction=0, test_fraction=0, history_length=2)
+    batch = data.fetch("train", torch.arange(24))
+    assert [data.spaces().actions[index] for index in batch.action] == [f"{a}_{b}" for a, b in actions]
+    assert batch.mask.tolist() == masks
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_minari_id_is_fetched_from_the_hub_and_its_code_is_never_imported(hub, monkeypatch):
     collect("CartPole-v1", "hdf5", monkeypatch)
     folder = Path("minari/tests/log-v0/data")

@@ -58,7 +58,7 @@ def _usable_columns(
     table: Table, roles: Roles, frame: pd.DataFrame, log: Log, is_training: Array, settings: TableSettings
 ) -> list[str]:
     """List the columns without a role that a policy can learn from, judged by the training rows in `frame`."""
-    action = log.action[is_training, 0]
+    action = log.choices(is_training)
     columns = []
     left_out = [f"{brief(name, 40)} (an identifier)" for name in roles["id"]]
     for name in unused_columns(table, roles):

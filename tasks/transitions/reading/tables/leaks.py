@@ -106,8 +106,8 @@ def check_columns(
 
 def _sample(log: Log, rows: Array) -> tuple[DependenceTests, Array]:
     """Gather the rows to test, with their actions' names. A continuous action is tested as low, middling or high."""
-    action = log.action[rows, 0]
-    labels = log.metadata.labels
+    action = log.choices(rows)
+    labels = log.metadata.labels if log.metadata.part_labels is None else _combinations(log, rows)
     is_discrete = labels is not None or log.mask is not None
     values, codes = np.unique(
         action if is_discrete else kinds_of_numbers(action, CONTINUOUS_LEVELS), return_inverse=True
@@ -115,6 +115,17 @@ def _sample(log: Log, rows: Array) -> tuple[DependenceTests, Array]:
     propensity = log.propensity[rows] if is_discrete and log.propensity is not None else None
     names = np.array(labels, object)[values.astype(int)] if labels else values.astype(int)
     return DependenceTests(codes, log.reward[rows], propensity, log.group[rows]), names
+
+
+def _combinations(log: Log, rows: Array) -> list[str]:
+    """Name the combinations of parts that some rows take, in the order of `Log.choices`."""
+    labels = log.metadata.part_labels or []
+    return [
+        "_".join(
+            f"{number:g}" if words is None else words[int(number)] for number, words in zip(one, labels, strict=True)
+        )
+        for one in np.unique(log.action[rows], axis=0)
+    ]
 
 
 def _kinds(column: RawColumn, cells: pd.Series) -> Array:

@@ -11,9 +11,10 @@ from litpolicy.data.readers.records import structured
 from litpolicy.data.readers.tables import Table
 from litpolicy.errors import UsageError, brief
 from litpolicy.runtime.types import Array
-from litpolicy.tasks.transitions.observations import refuse_images
+from litpolicy.tasks.transitions.observations import end_to_end, refuse_images
 
 from .roles import GivenRoles, named_roles
+from .settings import TableSettings
 
 # In brackets alone, a number may be a negative one as accountants write it. So a tuple has Python's own commas.
 _PRINTED = re.compile(r"\s*(\[|[\w.]+\(\[|\(.*,[\s)])", re.DOTALL)
@@ -60,13 +61,14 @@ def first_list(cells: pd.Series) -> Any:
     return None if row is None else list_in(cells[row])
 
 
-def spread_lists(table: Table, given: GivenRoles) -> Table:
+def spread_lists(table: Table, given: GivenRoles, settings: TableSettings) -> Table:
     """Turn each column of lists into a column for each place: `obs` gives `obs_0`, `obs_1` and so on.
 
     A column that cannot have a role is left as it is, whatever its lists hold.
     """
     roles = named_roles(list(table.frame.columns), given)
     columns: dict[str, pd.Series | Array] = {}
+    are_words = any(_are_words(table, name, settings) for name, role in roles.items() if role == "action")
     for name in table.frame.columns:
         cells = table.frame[name]
         first = first_list(cells)
@@ -74,13 +76,11 @@ def spread_lists(table: Table, given: GivenRoles) -> Table:
         is_needed = name in roles or is_part_of_action or "observation" not in roles.values()
         if name in roles:
             _refuse_shortened(table, name)
-        if first is None or not is_needed or (name not in roles and not _is_numbers(first)):
-            columns[name] = cells
-            continue
-        values = _list_values(table, name)
-        if roles.get(name) == "action" and _are_words(cells, values):
+        is_word = are_words and roles.get(name) in ("action", "candidate")
+        if first is None or is_word or not is_needed or (name not in roles and not _is_numbers(first)):
             columns[name] = cells
         else:
+            values = _list_values(table, name, is_mask=roles.get(name) == "mask")
             columns |= {f"{name}_{index}": column for index, column in enumerate(values.T)}
     return replace(table, frame=pd.DataFrame(columns))
 
@@ -91,10 +91,16 @@ def _refuse_shortened(table: Table, name: str) -> None:
         raise UsageError(f"{table.where(0)}: '{name}' was printed with '...' in its middle. Save it with .tolist().")
 
 
-def _are_words(cells: pd.Series, values: Array) -> bool:
-    """Whether actions are printed choices, such as the move `(0, 1)`, and not amounts."""
-    is_printed = isinstance(structured(cells.dropna().iloc[0]), str)
-    return is_printed and not (np.nan_to_num(values) % 1).any()
+def _are_words(table: Table, name: str, settings: TableSettings) -> bool:
+    """Whether actions are printed choices, such as the move `(0, 1)`, and not amounts or the parts of an action."""
+    cells = table.frame[name]
+    if first_list(cells) is None:
+        return False
+    first = structured(cells.dropna().iloc[0])
+    if not isinstance(first, str) or (settings.splits_printed_actions and not first.lstrip().startswith("(")):
+        return False
+    _refuse_shortened(table, name)
+    return not (np.nan_to_num(_list_values(table, name)) % 1).any()
 
 
 def _is_numbers(cell: object) -> bool:
@@ -104,14 +110,15 @@ def _is_numbers(cell: object) -> bool:
         return False
 
 
-def _list_values(table: Table, name: str) -> Array:
-    """Read a column of lists as (rows, size), with NaN in the rows that are empty."""
+def _list_values(table: Table, name: str, *, is_mask: bool = False) -> Array:
+    """Read a column of lists as (rows, size), with NaN in the rows that are empty. A mask may have uneven parts."""
     values = None
     cells = table.frame[name].dropna()
     for row, cell in zip(cells.index, cells, strict=True):
         found = list_in(cell)
         try:
-            numbers = _as_array(structured(cell) if found is None else found)
+            found = structured(cell) if found is None else found
+            numbers = _as_array(end_to_end(found) if is_mask else found)
         except (TypeError, ValueError, OverflowError):
             raise UsageError(f"{table.where(row)}: '{name}' is '{brief(cell, 40)}', not a list of numbers.") from None
         if values is None:

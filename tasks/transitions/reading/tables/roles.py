@@ -1,13 +1,14 @@
 """Find what each column of a log's table is for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from string import digits
 
 import pandas as pd
 
 from litpolicy.data.readers.cells import is_mostly_numbers
+from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.tables import Table
 from litpolicy.data.roles import KnownNames, RoleFinder, first_of, only_one_of, require_role
 from litpolicy.errors import listing, require
@@ -92,7 +93,7 @@ ROLES: dict[str, KnownNames] = {
     **ONE_COLUMN,
     **{role: partial(_flag_column, role) for role in ("reward", *END_FLAGS)},
     **{role: partial(_columns_by_stem, role) for role in SEVERAL_COLUMNS},
-    **dict.fromkeys(("propensity", "outcome", "id"), ()),
+    **dict.fromkeys(("propensity", "outcome", "id", "candidate"), ()),
 }
 
 
@@ -147,6 +148,47 @@ def require_roles(table: Table, roles: Roles, needed: tuple[str, ...]) -> None:
     """Refuse a table that has no column for one of some roles."""
     for role in needed:
         require_role(table, role, roles[role])
+
+
+def require_own_candidate(roles: Roles) -> None:
+    """Refuse a candidate that does not have a column for each of the action's, or that has another role too."""
+    names = roles["candidate"]
+    require(
+        len(names) in (0, len(roles["action"])),
+        f"data.columns.candidate has {listing(names, 8)}, but needs one column for each of the action's: "
+        f"{listing(roles['action'], 8)}.",
+    )
+    for role, others in roles.items():
+        shared = [name for name in names if name in others and role != "candidate"]
+        require(not shared, f"{listing(shared, 8)} cannot be both the {role} and data.columns.candidate.")
+
+
+def find_order_roles(table: Table, given: GivenRoles) -> Roles:
+    """Find the roles of a table that may hold only what a state is made of. It needs any mapped episode and step."""
+    finder = RoleFinder(ROLES, given, numbered=True)
+    finder.require_mapped(table.name, table.frame.columns, ("episode", "step"))
+    roles = finder.find_several(table.frame.columns)
+    return {role: [name for name in names if name in table.frame] for role, names in roles.items()}
+
+
+def in_order_of_parts(roles: Roles, trained: Collection[str]) -> Roles:
+    """Put several action columns in the order in which a trained policy has them, if it has those very ones."""
+    return roles | {"action": list(trained)} if set(trained) == set(roles["action"]) else roles
+
+
+def masks_by_part(roles: Roles, part_labels: list[list[str] | None]) -> list[str]:
+    """Order mask columns by the part and the word that each names, as `mask_move_left` does. Others stay in order."""
+    parts = [re.sub(r"^(actions?|act)_(?=\D)", "", name) for name in roles["action"]]
+    places = {}
+    for mask in roles["mask"]:
+        named = [place for place, part in enumerate(parts) if f"_{part}_" in f"_{mask}_"]
+        if not named:
+            return roles["mask"]
+        part = max(named, key=lambda place: len(parts[place]))
+        words = [column_key(word) for word in part_labels[part] or ()]
+        word = f"_{mask}".partition(f"_{parts[part]}_")[2]
+        places[mask] = part, words.index(word) if word in words else 0
+    return sorted(places, key=places.__getitem__)
 
 
 def require_end_flags(table: Table, roles: Roles) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from litpolicy.data.decisions import Spaces, are_whole_numbers
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.transitions.log import Log
@@ -29,4 +30,21 @@ class TableSettings:
     splits_of: Callable[[Log], Array]
     warnings: Warnings
     columns: list[RawColumn]  # those of a trained policy, or none
-    labels: list[str] | None = None  # the action words of a trained policy
+    trained: Spaces | None
+
+    def labels(self, column: int) -> list[str] | None:
+        """List the words by which a trained policy knows the choices in an action's column. Numbers have none."""
+        trained = self.trained
+        if trained is None or not trained.discrete:
+            return None
+        if trained.parts is None:
+            return trained.actions if self.one_step or not trained.numbered else None
+        choices = list(trained.parts.values())[column]
+        return None if are_whole_numbers(choices) else choices
+
+    @property
+    def splits_printed_actions(self) -> bool:
+        """Whether whole numbers that NumPy printed, such as `[0 1]`, are an action's parts and not its name."""
+        if self.trained is None:
+            return self.action_type in ("auto", "continuous")
+        return self.trained.parts is not None or not self.trained.discrete

@@ -16,10 +16,10 @@ from litpolicy.tasks.transitions.log import Log, LogMetadata, build_log
 from litpolicy.tasks.transitions.raw_columns import RawColumn, as_text, encode_rows
 from litpolicy.tasks.transitions.reading.arrays import NAMES, end_flags
 
-from .cells import read_actions, read_matrix, read_propensities
+from .cells import read_actions, read_candidate, read_matrix, read_propensities
 from .features import choose_columns, unknown_cells
 from .ids import read_ids
-from .roles import Roles, unused_columns
+from .roles import Roles, masks_by_part, unused_columns
 from .settings import TableSettings
 from .unrolling import row_ends
 
@@ -38,7 +38,12 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
     split = stated_splits(table, roles["split"][0] if roles["split"] else None)
     final = _final_rows(table, roles["action"], settings)
     order, id_ends = _order(table, roles, split, final, settings.time_format)
-    action, labels, respelt = read_actions(table, roles, final, settings)
+    actions = read_actions(table, roles, final, settings)
+    candidate = None
+    respelt = actions.respelt
+    if roles["candidate"]:
+        candidate, more = read_candidate(table, roles["candidate"], actions, final, settings)
+        respelt = [*respelt, *more]
     if settings.one_step:
         terminal = np.ones(len(order))
         timeout = np.zeros(len(order))
@@ -48,7 +53,8 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
         has_only_done = not roles["terminal"] and stated[1] is None
         terminal, timeout = _ordered_flags(table, roles, stated, order, id_ends, final[order])
     reward = read_matrix(table, roles["reward"], final)[order]
-    mask = read_matrix(table, roles["mask"], final)[order] if roles["mask"] else None
+    mask_names = masks_by_part(roles, actions.part_labels) if actions.part_labels else roles["mask"]
+    mask = read_matrix(table, mask_names, final)[order] if mask_names else None
     propensity = read_propensities(table, roles["propensity"][0], final)[order] if roles["propensity"] else None
     ids = read_ids(table.frame[roles["id"][0]])[order] if roles["id"] else None
 
@@ -56,17 +62,22 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
         log = build_log(
             table.name,
             observation=observation[order],
-            action=action[order],
+            action=actions.values[order],
             reward=reward,
             terminal=terminal,
             timeout=np.maximum(timeout, id_ends),
             next_observation=None if next_observation is None else next_observation[order],
             mask=mask,
             where=lambda row: table.where(order[row]),
-            metadata=LogMetadata(names, roles["action"], labels, has_only_done=has_only_done),
+            metadata=LogMetadata(
+                names, roles["action"], mask_names, actions.labels, actions.part_labels, has_only_done=has_only_done
+            ),
         )
         account = replace(log.account, partly_used=respelt)
         log = replace(log, split=split[order], propensity=propensity, ids=ids, account=account)
+        if candidate is not None:
+            following = np.where(log.last[:, None], np.nan, np.roll(candidate[order], -1, 0))
+            log = replace(log, candidate=candidate[order], next_candidate=following)
         return log.without_final_rows(final[order])
 
     columns: list[RawColumn] = []
@@ -81,6 +92,16 @@ def log_from_table(table: Table, roles: Roles, settings: TableSettings) -> tuple
         log = log_of(read_matrix(table, roles["observation"]), following, roles["observation"])
     idle = [] if roles["episode"] else roles["step"]  # steps order the rows only within an episode's id
     return log.with_unread([*idle, *roles["outcome"], *unused_columns(table, roles)]), columns
+
+
+def order_episodes(table: Table, roles: Roles, final: Array, time_format: str | None) -> tuple[Array, Array]:
+    """Return the rows in order, and flag those of them that end an episode. The `final` rows have no action."""
+    split = stated_splits(table, roles["split"][0] if roles["split"] else None)
+    order, id_ends = _order(table, roles, split, final, time_format)
+    terminal, timeout = _ordered_flags(table, roles, _read_flags(table, roles), order, id_ends, final[order])
+    last = id_ends | (terminal > 0) | (timeout > 0)
+    last[-1] = True
+    return order, last
 
 
 def _final_rows(table: Table, names: list[str], settings: TableSettings) -> Array:

@@ -15,6 +15,8 @@ from litpolicy.runtime.types import Array
 from .lists import first_list, list_in
 from .roles import END_FLAGS, GivenRoles, named_roles
 
+NEVER_REPEATED = ("action", "candidate", "observation")  # in the row of an episode's last state
+
 
 @dataclass(frozen=True, kw_only=True)
 class UnrolledTable(Table):
@@ -123,7 +125,7 @@ def _unrolled(table: Table, roles: dict[str, str], counts: Array) -> Table:
     for name in frame.columns:
         role = roles.get(name)
         if name in fitting:
-            frame[name] = pd.Series(_items(lists[name], totals, repeat_last=role not in ("action", "observation")))
+            frame[name] = pd.Series(_items(lists[name], totals, repeat_last=role not in NEVER_REPEATED))
         elif name in lists:
             frame[name] = None  # it is neither one value nor one for each step
         elif role in END_FLAGS:
