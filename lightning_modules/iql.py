@@ -20,7 +20,7 @@ from .offline.grid import Grid
 from .offline.networks import Actor, Critics, Spread, of_actions, smaller_twin
 from .offline.sparsity import InputSparsity, ramp
 
-EXPECTILES = [0.7, 0.9, 0.97]
+EXPECTILES = [0.7, 0.9, 0.99]
 TEMPERATURES = [1.0, 3.0, 10.0, 30.0]
 
 
@@ -67,7 +67,7 @@ class IQL(OfflineAlgorithm):
         dropout: Dropout in the Q networks and the policy. Targets and advantages never use it. Unset: 0.1 for logs,
             and else 0.
         expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action. Several are
-            trained side by side, and validation chooses. Unset: 0.7, 0.9 and 0.97 for logs, or 0.7 if plain; 0.9 for
+            trained side by side, and validation chooses. Unset: 0.7, 0.9 and 0.99 for logs, or 0.7 if plain; 0.9 for
             markets.
         temperature: The β in the policy's weight exp(β * advantage), with advantages in units of their own spread; 0
             is behaviour cloning. Of several, validation chooses. Unset: 1, 3, 10 and 30 for logs, or 3 if plain; 10
