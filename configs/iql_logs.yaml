@@ -8,16 +8,15 @@ model:
     hidden_dim: 128
     dropout: 0.0
     gamma: 0.99
-    policy_update_freq: 1
     # Ten times the paper's rate. Q must fit rare states more finely than one action changes their value.
     lr: 3.0e-3
-    tau: 0.1
+    tau: 0.05
 data:
   class_path: litpolicy.datamodules.TransitionData
   init_args:
     batch_size: 256
 trainer:
-  max_steps: 6000
+  max_steps: 9000
   check_val_every_n_epoch: null
-  val_check_interval: 1500
+  val_check_interval: 3000
   log_every_n_steps: 100

@@ -67,8 +67,8 @@ class IQL(OfflineAlgorithm):
         dropout: Dropout in the Q networks and the policy. Targets and advantages never use it. Unset: 0.1 for logs,
             and else 0.
         expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action. Several are
-            trained side by side, and validation chooses. Unset: 0.7, 0.9 and 0.99 for logs, or 0.7 if plain; 0.9 for
-            markets.
+            trained side by side, and validation chooses. Unset: 0.7 and 0.9 for logs, and 0.99 too with discrete
+            actions; 0.7 for logs if plain; 0.9 for markets.
         temperature: The β in the policy's weight exp(β * advantage), with advantages in units of their own spread; 0
             is behaviour cloning. Of several, validation chooses. Unset: 1, 3, 10 and 30 for logs, or 3 if plain; 10
             for markets.
@@ -116,11 +116,14 @@ class IQL(OfflineAlgorithm):
 
     @property
     def is_closed_form(self) -> bool:
-        """Whether V and the policy are the exact optima of their losses, given Q and the log's chance of each action."""
+        """Whether V and the policy are the exact optima of their losses, given Q and the log's action chances."""
         return self.spaces.discrete and not self.plain
 
     def make_networks(self) -> None:
         """Make twin Q with its target and V for each critic of the grid, and the actors."""
+        if "expectile" in self.defaults.unset and self.expectile == EXPECTILES and not self.spaces.discrete:
+            self.expectile = EXPECTILES[:-1]  # a network for V diverges at the highest
+            self.remember_arguments({"expectile": self.expectile})
         self.grid = grid = Grid.of(self.temperature, self.expectile, self.sparsity)
         self.try_side_by_side(grid.candidates(), grid.middle)
         self.q = Critics(self.sizes, self.spaces, self.dropout, grid.critics, duelling=self.is_closed_form)
@@ -168,8 +171,8 @@ class IQL(OfflineAlgorithm):
         return value.detach(), advantage.detach(), torch.stack(list(losses)).mean()
 
     def _exact_v(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Do the same in closed form. A network for V errs by more than good actions differ, so only chances are fit."""
-        log_chances = self.behaviour(state).log_softmax(2)
+        """Do the same in closed form. Only the chances are fitted: a fitted V errs by more than actions differ."""
+        log_chances = self.behaviour.forward(state).log_softmax(2)
         with torch.no_grad():
             target_q = smaller_twin(self.target_q.of_all(state))
             value = self._expectiles(target_q, log_chances.exp())

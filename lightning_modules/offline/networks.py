@@ -20,7 +20,7 @@ def of_actions(outputs: Tensor, action: Tensor) -> Tensor:
 
 def smaller_twin(values: Tensor) -> Tensor:
     """Take the smaller value of each pair of twins, along the first axis."""
-    return values.unflatten(0, (-1, 2)).amin(1)
+    return torch.minimum(values[0::2], values[1::2])
 
 
 class Critics(MLPs):
