@@ -192,4 +192,3 @@ class Evaluation:
     findings: Json = field(default_factory=dict)  # go straight under the report's `results`
     figures: dict[str, "Figure"] = field(default_factory=dict)
     tables: dict[str, "pd.DataFrame"] = field(default_factory=dict)  # each becomes a CSV file in the run's folder
-    examples: list[dict[str, str]] = field(default_factory=list)  # a few decisions, for the report

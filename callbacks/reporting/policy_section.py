@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from litpolicy.lightning_modules.offline.algorithm import OfflineAlgorithm
-from litpolicy.lightning_modules.offline.choice import Choice
 from litpolicy.runtime.display.plots import as_svg, without_glyph_warnings
 from litpolicy.tasks.policy.pictures import profile_figures
 from litpolicy.tasks.policy.profile import ROWS, PolicyProfile
@@ -28,8 +27,7 @@ def show_policy(module: OfflineAlgorithm) -> PolicySection | None:
     limits = {"test": trainer.limit_test_batches, "val": trainer.limit_val_batches}
     split = next((split for split, limit in limits.items() if limit and data.size(split)), "train")
     rows = torch.randperm(data.size(split), generator=torch.Generator().manual_seed(0))[:ROWS]
-    choice = Choice(*module.choice.tolist())
-    profile = PolicyProfile.of(choice.of(module.candidate_policy(choice.candidate)), split, data.fetch(split, rows))
+    profile = PolicyProfile.of(module.chosen_policy(), split, data.fetch(split, rows))
     if not np.isfinite(profile.actions).all():  # the weights have blown up
         return None
     pictures = {}

@@ -429,9 +429,10 @@ class OfflineAlgorithm(Algorithm):
         """Copy the greedy policy as it is now. One that has shown no gain takes the data's default action."""
         self._require_same_spaces()
         action = self.data.default_action if self._is_withheld else None
-        return self._chosen_policy() if action is None else self._chosen_policy().always(action)
+        return self.chosen_policy() if action is None else self.chosen_policy().always(action)
 
-    def _chosen_policy(self) -> Policy:
+    def chosen_policy(self) -> Policy:
+        """Copy the policy that is scored, whatever its test has shown."""
         choice = self._choice()
         return choice.of(self.candidate_policy(choice.candidate))
 
@@ -440,7 +441,7 @@ class OfflineAlgorithm(Algorithm):
 
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of what the scored policy does at each row of a split, whatever its test has shown."""
-        act = self._chosen_policy().act
+        act = self.chosen_policy().act
         return self.data.splits.scored_rows(split, act, self._evaluated_share(split), self.data.device)
 
     def preview(self, rows: Sequence[int] | None) -> list[str]:

@@ -84,6 +84,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
     if "iql" in checkpoint:
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
         checkpoint["iql"]["rewards"].setdefault("range", 0.0)
+        stored["record"]["examples"] = {}  # they were raw observations, for a table that reports no longer have
     for state in checkpoint.values():
         _data_state(state)
 
@@ -102,12 +103,14 @@ def upgrade_generation_config(settings: Json, export: Json | None) -> None:
 
 
 def _report(report: Json) -> None:
-    """Hide the text arguments of users' classes, and any key among them that a warning repeats."""
+    """Hide the text arguments of users' classes, and any key that a warning repeats. Say which metrics are shares."""
     if isinstance(report.get("config"), dict):
         model = report["config"].get("model", {})
         _remember_arguments(model.get("init_args", model))
         report["config"] = public_config(report["config"], _TEXT_KEYS)
         report["warnings"] = redacted(report.get("warnings", []))
+    is_market = isinstance(report.get("dataset"), dict) and "markets" in report["dataset"]
+    report["percent_metrics"] = ["total_return", "max_drawdown", "hit_rate", "fees"] if is_market else []
 
 
 def _with_public_paths(entry: object) -> object:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from litpolicy.data.decisions import Act, Spaces
-from litpolicy.runtime.types import Array
 
 from .episodes import LoggedEpisodes
 from .estimates import FEW_ROWS, Assessment
@@ -42,16 +41,15 @@ class PolicyComparison:
 
     @cached_property
     def _behaviour(self) -> FQEResult:
-        logs = self.train, self.held_out
-        train, held_out = (_stacked([log.as_one_action()]) for log in logs)
+        train, held_out = (_stacked([log.under_behaviour()]) for log in (self.train, self.held_out))
         return self._estimate(train, held_out, 1)[0]
 
     def _inputs(self, log: LoggedEpisodes, policies: Sequence[Act]) -> FQEInputs:
-        return _stacked([log.inputs(self.spaces, *log.actions_of(policy)) for policy in policies])
+        return _stacked([log.under(policy, self.spaces) for policy in policies])
 
     def _estimate(self, train: FQEInputs, held_out: FQEInputs, actions: int) -> list[FQEResult]:
         q = FittedQ(train, actions, self.gamma, self.seed, torch.arange(len(train.reward)))
-        group: Array | None = self.held_out.episode_groups()
+        group = self.held_out.episode_groups()
         parts = held_out.next_action, held_out.first_action, q.first_values(held_out), q.td_errors(held_out)
         return [
             doubly_robust_return(q, replace(held_out, next_action=after, first_action=first), values, errors, group)

@@ -1,6 +1,6 @@
 """Score any policy on logged episodes, by fitted Q evaluation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,6 +12,14 @@ from litpolicy.runtime.types import Array
 from .estimates import Assessment, Interval
 from .fqe import FQEInputs
 from .fqe_interval import FQEResult, estimate_return
+
+
+@dataclass(frozen=True, eq=False)
+class StatedPolicy:
+    """A policy of which only this is known: its action in each row of some episodes, and in each next state."""
+
+    action: Array
+    next_action: Array
 
 
 @dataclass(frozen=True)
@@ -28,13 +36,42 @@ class LoggedEpisodes:
     next_mask: Array | None = None
     group: Array | None = None  # a number that the episodes of one customer share
 
+    def at(self, rows: Array) -> "LoggedEpisodes":
+        """Select some rows."""
+        return replace(self, **{name: column[rows] for name, column in vars(self).items() if column is not None})
 
-@dataclass(frozen=True, eq=False)
-class StatedPolicy:
-    """A policy of which only this is known: its action in each row of some episodes, and in each next state."""
+    def episode_groups(self) -> Array | None:
+        """Return each episode's group."""
+        return None if self.group is None else self.group[self.first]
 
-    action: Array
-    next_action: Array
+    def under(self, policy: Act | StatedPolicy, spaces: Spaces) -> FQEInputs:
+        """Add what a policy would do in the first states, and after each transition."""
+        if isinstance(policy, StatedPolicy):
+            next_action, first_action = policy.next_action, policy.action[self.first]
+        else:
+            next_action = policy(self.next_observation, self.next_mask)
+            first_action = policy(self.observation[self.first], None if self.mask is None else self.mask[self.first])
+        dtype = torch.int64 if spaces.discrete else torch.float32
+        actions = self.action, next_action, first_action
+        return self._inputs(*(spaces.unit(torch.as_tensor(action, dtype=dtype)) for action in actions))
+
+    def under_behaviour(self) -> FQEInputs:
+        """Count all actions as one, so that the fitted values are those of whatever the log did."""
+        action = torch.zeros(len(self.reward), 1, dtype=torch.int64)
+        return self._inputs(action, action, action[: self.first.sum()])
+
+    def _inputs(self, action: Tensor, next_action: Tensor, first_action: Tensor) -> FQEInputs:
+        return FQEInputs(
+            observation=torch.as_tensor(self.observation, dtype=torch.float32),
+            action=action,
+            reward=torch.as_tensor(self.reward, dtype=torch.float32),
+            terminal=torch.as_tensor(self.terminal, dtype=torch.bool),
+            next_observation=torch.as_tensor(self.next_observation, dtype=torch.float32),
+            next_action=next_action,
+            first_observation=torch.as_tensor(self.observation[self.first], dtype=torch.float32),
+            first_action=first_action,
+            episode=torch.as_tensor(self.first.cumsum() - 1),
+        )
 
 
 class FittedQEvaluation:
@@ -61,38 +98,13 @@ class FittedQEvaluation:
 
     def _result(self, policy: Act | StatedPolicy) -> FQEResult:
         if policy not in self._results:
-            log = self.log
-            if isinstance(policy, StatedPolicy):
-                next_action, first_action = policy.next_action, policy.action[log.first]
-            else:
-                next_action = policy(log.next_observation, log.next_mask)
-                first_action = policy(log.observation[log.first], None if log.mask is None else log.mask[log.first])
             count = len(self.spaces.actions) if self.spaces.discrete else 0
-            actions = self._unit(log.action), self._unit(next_action), self._unit(first_action)
-            self._results[policy] = self._estimate(*actions, count)
+            self._results[policy] = self._estimate(self.log.under(policy, self.spaces), count)
         return self._results[policy]
 
     @cached_property
     def _behaviour(self) -> FQEResult:
-        """When all actions count as one, the fitted values are those of whatever the log did."""
-        action = torch.zeros(len(self.log.reward), 1, dtype=torch.int64)
-        return self._estimate(action, action, action[: self.log.first.sum()], 1)
+        return self._estimate(self.log.under_behaviour(), 1)
 
-    def _unit(self, action: Array) -> Tensor:
-        return self.spaces.unit(torch.as_tensor(action, dtype=torch.int64 if self.spaces.discrete else torch.float32))
-
-    def _estimate(self, action: Tensor, next_action: Tensor, first_action: Tensor, actions: int) -> FQEResult:
-        log = self.log
-        inputs = FQEInputs(
-            observation=torch.as_tensor(log.observation, dtype=torch.float32),
-            action=action,
-            reward=torch.as_tensor(log.reward, dtype=torch.float32),
-            terminal=torch.as_tensor(log.terminal, dtype=torch.bool),
-            next_observation=torch.as_tensor(log.next_observation, dtype=torch.float32),
-            next_action=next_action,
-            first_observation=torch.as_tensor(log.observation[log.first], dtype=torch.float32),
-            first_action=first_action,
-            episode=torch.as_tensor(log.first.cumsum() - 1),
-        )
-        group = None if log.group is None else log.group[log.first]
-        return estimate_return(inputs, actions, self.gamma, self.seed, group)
+    def _estimate(self, inputs: FQEInputs, actions: int) -> FQEResult:
+        return estimate_return(inputs, actions, self.gamma, self.seed, self.log.episode_groups())

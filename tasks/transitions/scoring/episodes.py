@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +10,9 @@ from litpolicy.data.decisions import Act, Evaluation
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json
 from litpolicy.tasks.transitions.environment import GymEnvironment, return_metrics
-from litpolicy.tasks.transitions.estimation.comparison import best_supported, compare_policies
+from litpolicy.tasks.transitions.estimation.comparison import PolicyComparison, best_supported
 from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes, StatedPolicy
-from litpolicy.tasks.transitions.estimation.estimates import interval_of_mean
+from litpolicy.tasks.transitions.estimation.estimates import Assessment, interval_of_mean
 from litpolicy.tasks.transitions.estimation.q_iteration import FittedQIteration
 from litpolicy.tasks.transitions.prepared import PreparedLog
 from litpolicy.tasks.transitions.settings import LogSettings
@@ -23,7 +22,7 @@ from .findings import estimated_test
 
 
 class EpisodeEstimator:
-    """Estimates discounted returns by fitted Q evaluation on the episodes of one split alone."""
+    """Estimates discounted returns by fitted Q evaluation on held-out episodes."""
 
     monitor = "val/estimated_return"
 
@@ -51,14 +50,12 @@ class EpisodeEstimator:
 
     def choose(self, policies: Sequence[Act], share: float) -> int:
         """Choose by the validation episodes, allowing for the error of each estimate."""
-        spaces = self.prepared.spaces
-        found = compare_policies(policies, self._rows("train"), self._rows("val"), spaces, self.gamma, self.seed)
-        return best_supported(found)
+        return best_supported(self._validate(policies))
 
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float) -> Evaluation:
         """Score a policy beside the log's own. The test adds the baselines and a verdict."""
         if split != "test":
-            return Evaluation(self._scorer(split).assess(policy).metrics())
+            return Evaluation(self._validate([policy])[0].metrics())
         return self.test(policy, baselines | self.rivals)
 
     def test(self, policy: Act, baselines: dict[str, Act]) -> Evaluation:
@@ -76,8 +73,7 @@ class EpisodeEstimator:
         is_scored = candidate.is_scored[rows]
         scorer = self._scorer("test")
         if not is_scored.all():
-            kept = {name: part[is_scored] for name, part in vars(scorer.log).items() if part is not None}
-            scorer = FittedQEvaluation(replace(scorer.log, **kept), self.prepared.spaces, self.gamma, self.seed)
+            scorer = FittedQEvaluation(scorer.log.at(is_scored), self.prepared.spaces, self.gamma, self.seed)
         rule = StatedPolicy(candidate.action[rows[is_scored]], candidate.next_action[rows[is_scored]])
         findings["baselines"]["candidate"] = scorer.assess(rule).metrics()
         findings["gains"]["candidate"] = scorer.difference(policy, rule).metrics("gain")
@@ -89,6 +85,17 @@ class EpisodeEstimator:
         if not len(self.prepared.rows["train"]):
             return {}
         return {self._rival_name: FittedQIteration(self._rows("train"), self.prepared.spaces, self.gamma, self.seed)}
+
+    def _validate(self, policies: Sequence[Act]) -> list[Assessment]:
+        """Fit to the training rows, unless the validation split has more rows to fit to."""
+        rows = self.prepared.rows
+        if len(rows["train"]) < len(rows["val"]):
+            return [self._scorer("val").assess(policy) for policy in policies]
+        return self._comparison.assess(policies)
+
+    @cached_property
+    def _comparison(self) -> PolicyComparison:
+        return PolicyComparison(self._rows("train"), self._rows("val"), self.prepared.spaces, self.gamma, self.seed)
 
     def _scorer(self, split: str) -> FittedQEvaluation:
         if split not in self._scorers:
