@@ -88,7 +88,7 @@ def _roles(table: Table, given: GivenRoles, settings: TableSettings) -> Roles:
     if not settings.one_step:
         require_end_flags(table, roles)
     require_own_candidate(roles)
-    return in_order_of_parts(roles, (settings.trained and settings.trained.parts) or ())
+    return in_order_of_parts(roles, settings.trained)
 
 
 def observed_columns(trained: Spaces, columns: list[RawColumn]) -> list[str]:

@@ -116,7 +116,7 @@ def _table_rows(
 
 
 def _table_episodes(table: Table, given: GivenRoles, settings: TableSettings, spaces: Spaces) -> RowEpisodes:
-    roles = in_order_of_parts(find_order_roles(table, given), spaces.parts or spaces.actions)
+    roles = in_order_of_parts(find_order_roles(table, given), spaces)
     require(
         isinstance(table, UnrolledTable) or any(roles[role] for role in ("episode", *END_FLAGS)),
         f"{table.name} {NEEDS_EPISODES} Add a column named episode, or name one with data.columns.episode.",

@@ -38,7 +38,7 @@ def as_words(frame):
 
 def as_parts(frame):
     action, stated = frame.pop("action"), frame.pop("rule")
-    return frame.assign(action_0=action, action_1=action * 0 + 7, rule_0=stated, rule_1=7)
+    return frame.assign(action_0=action, action_1=action * 0 + 7, rule_1=7, rule_0=stated)  # paired by name
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """Find what each column of a log's table is for."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from string import digits
 
 import pandas as pd
 
+from litpolicy.data.decisions import Spaces
 from litpolicy.data.readers.cells import is_mostly_numbers
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.tables import Table
@@ -42,6 +43,7 @@ END_FLAGS = ("terminal", "timeout", "done")
 _POLICY_OUTPUTS = re.compile(
     r"(actions?_(logp|(log_?)?probs?|probability|logits|dist_inputs)|state_(in|out)_\d+)(_\d+)*"
 )
+_ACTION_STEM = re.compile(rf"^({'|'.join(NAMES['action'])})_")
 _HINDSIGHT = re.compile(
     r"(episode|ep|final|future|discounted|mc)_(returns?|rewards?|length|len)|(returns?|rewards?)_to_go|rtg"
     r"|advantages|value_targets?"
@@ -171,14 +173,23 @@ def find_order_roles(table: Table, given: GivenRoles) -> Roles:
     return {role: [name for name in names if name in table.frame] for role, names in roles.items()}
 
 
-def in_order_of_parts(roles: Roles, trained: Collection[str]) -> Roles:
-    """Put several action columns in the order in which a trained policy has them, if it has those very ones."""
-    return roles | {"action": list(trained)} if set(trained) == set(roles["action"]) else roles
+def in_order_of_parts(roles: Roles, trained: Spaces | None) -> Roles:
+    """Order several action columns as a trained policy has them, and a candidate's as the ones that they are named for.
+
+    So `rule_size` goes with `action_size`, wherever each stands. Columns with other names keep their order.
+    """
+    known = [] if trained is None else list(trained.parts or trained.actions)
+    actions = known if set(known) == set(roles["action"]) else roles["action"]
+    ends = [f"_{_ACTION_STEM.sub('', name)}" for name in actions]
+    paired = [name for end in ends for name in roles["candidate"] if f"_{name}".endswith(end)]
+    is_paired = sorted(paired) == sorted(roles["candidate"])
+    return roles | {"action": actions, "candidate": paired if is_paired else roles["candidate"]}
 
 
 def masks_by_part(roles: Roles, part_labels: list[list[str] | None]) -> list[str]:
     """Order mask columns by the part and the word that each names, as `mask_move_left` does. Others stay in order."""
-    parts = [re.sub(r"^(actions?|act)_(?=\D)", "", name) for name in roles["action"]]
+    stripped = (_ACTION_STEM.sub("", name) for name in roles["action"])
+    parts = [name if part.isdecimal() else part for name, part in zip(roles["action"], stripped, strict=True)]
     places = {}
     for mask in roles["mask"]:
         named = [place for place, part in enumerate(parts) if f"_{part}_" in f"_{mask}_"]
