@@ -68,6 +68,7 @@ class Spaces(NamedTuple):
     Attributes:
         parts: The choices of each part, where a discrete action has several. `actions` are then their combinations.
         history_length: The steps of an episode that `observations` spans.
+        unlogged: The discrete actions that no training row takes, if there are any. Nothing is known of them.
     """
 
     observations: list[str]
@@ -77,6 +78,7 @@ class Spaces(NamedTuple):
     masked: bool = False
     parts: dict[str, list[str]] | None = None
     history_length: int = 1
+    unlogged: list[int] | None = None
 
     @property
     def discrete(self) -> bool:

@@ -92,7 +92,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
 def _export(export: Json) -> None:
     if "layer_sizes" in export:  # an offline policy, whose actions were at first always discrete
         export.update({"action_low": None, "action_high": None, "masked": False, "data": {}} | export)
-        export.update(has_values=False, action_parts=None, history_length=1)
+        export.update(has_values=False, action_parts=None, history_length=1, unlogged_actions=None)
     _data_state(export.get("data"))
 
 

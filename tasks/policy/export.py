@@ -55,6 +55,7 @@ def save_policy(policy: Policy, folder: Path, algorithm: str, rewards: Metrics, 
         "actions": policy.action_names,
         "action_parts": policy.spaces.parts,
         "history_length": policy.history_length,
+        "unlogged_actions": policy.spaces.unlogged,
         "data": data,
         "observations": policy.observation_names,
     }
@@ -72,9 +73,8 @@ def load_policy(folder: str | Path) -> Policy:
         values = _load_layers(folder / "values.safetensors") if config["has_values"] else None
         bounds = config["action_low"], config["action_high"]
         choices = config["action_parts"]
-        spaces = Spaces(
-            config["observations"], config["actions"], *bounds, config["masked"], choices, config["history_length"]
-        )
+        extras = choices, config["history_length"], config["unlogged_actions"]
+        spaces = Spaces(config["observations"], config["actions"], *bounds, config["masked"], *extras)
         columns = stored_columns(config["data"])
         parts = ActionParts(choices) if choices else None
         with np.load(folder / "scaler.npz", allow_pickle=False) as scaler:

@@ -22,6 +22,7 @@ from litpolicy.tasks.transitions.raw_columns import RawColumn, encode_rows
 
 from .layers import Floats, Layers, copy_layers, run_layers
 
+NEVER = -1e30  # below any output, and above that of a forbidden action
 Rows = Mapping[str, object] | Sequence[Mapping[str, object]] | pd.DataFrame
 Steps = Sequence[tuple[ArrayLike | Rows, ArrayLike]]  # observations, each with the action taken in it
 
@@ -48,8 +49,11 @@ class Policy:
 
     @classmethod
     def of(cls, networks: MLPs, index: int, mean: Tensor, std: Tensor, spaces: Spaces) -> "Policy":
-        """Copy one of some networks."""
-        return cls(copy_layers(networks, index), mean.cpu().numpy(), std.cpu().numpy(), spaces)
+        """Copy one of some networks. An action that was never logged has an untrained output, so it is put last."""
+        layers = copy_layers(networks, index)
+        _, bias = layers[-1]
+        bias[spaces.unlogged or []] = NEVER
+        return cls(layers, mean.cpu().numpy(), std.cpu().numpy(), spaces)
 
     def always(self, action: int) -> "Policy":
         """Return a policy of the same shape, whose last layer takes one discrete action everywhere."""
@@ -112,11 +116,13 @@ class Policy:
     ) -> Floats:
         """Estimate each discrete action's discounted return (..., actions), in the units of the log's rewards.
 
-        They are in the order of `action_names`, and the arguments are those of `act`. A forbidden action gets NaN.
+        They are in the order of `action_names`, and the arguments are those of `act`. An action that is forbidden,
+        or that the training log never takes, gets NaN.
         """
         if self.value_layers is None:
             raise UsageError("This policy has no values. IQL learns them for discrete actions; export its run again.")
         values = run_layers(self.value_layers, self._standardised(observations, history))
+        values[..., self.spaces.unlogged or []] = np.nan
         return self._where_allowed(values, mask, np.nan)
 
     def value_columns(self, observations: Array, mask: Array | None = None) -> dict[str, Floats]:

@@ -112,6 +112,9 @@ def prepare_log(settings: LogSettings, fractions: dict[str, float], trained: Log
     action = encode_actions(log.action, log.metadata, spaces, log.where)
     log = with_action_masks(log, spaces)
     require_allowed(action, log.mask, log.where)
+    if trained is None and spaces.discrete:
+        unlogged = np.setdiff1d(np.arange(len(spaces.actions)), action[train & log.is_transition]).tolist()
+        schema = replace(schema, spaces=spaces._replace(unlogged=unlogged or None))
     candidate = encode_candidate(log, spaces)
     return PreparedLog(_with_states(log, action, history), schema, action, split, environment, roles, candidate)
 

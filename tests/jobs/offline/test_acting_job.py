@@ -82,6 +82,14 @@ def test_one_step_values_are_expected_rewards():
     np.testing.assert_allclose(load_policy(run / "export").values(new), values, rtol=1e-5)
 
 
+def test_an_action_that_was_never_logged_is_not_chosen_where_all_others_lose():
+    frame = table(episodes(count=60))
+    frame.assign(action=3 * frame["action"], reward=frame["reward"] - 5).to_csv("log.csv", index=False)
+    short = "--trainer.max_steps=60", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"
+    policy = load_policy(fit(*LEARNS, "--data.path=log.csv", *short) / "export")
+    assert set(policy.act(frame.filter(like="obs_"))) <= {0, 3, 6}
+
+
 def test_a_run_with_history_and_parts_resumes_exactly_and_starts_another(refused, capsys):
     frame = table(episodes(count=60))
     frame.rename(columns={"action": "action_0"}).assign(action_1=frame["step"] % 2).to_csv("log.csv", index=False)

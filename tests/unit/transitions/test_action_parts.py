@@ -110,6 +110,23 @@ def test_the_export_and_predict_give_the_parts_back():
     np.testing.assert_allclose(decided.filter(like="value_"), loaded.values(x, flat))
 
 
+def test_a_combination_that_was_never_logged_has_no_value_and_is_the_last_resort():
+    frame = STEPS.assign(action_0=MOVE, action_1=MOVE % 2, mask=[[1] * 5] * len(MOVE))
+    data = read_csv_log(frame)
+    data.setup("fit")
+    assert any("allows no other: 0_1, 1_0, 2_1. No training row" in warning for warning in data.warnings)
+    _, loaded, session = random_export(data)
+    x, mask = RANDOM.normal(size=(200, 3)).astype(np.float32), np.ones((200, 5), bool)
+    for actions in (loaded.act(x, mask), session.run(["action"], {"observation": x, "mask": mask})[0]):
+        assert (actions[:, 1] == actions[:, 0] % 2).all()
+    assert np.isnan(loaded.values(x[0], mask[0])).tolist() == [False, True, True, False, False, True]
+    assert loaded.act(x[0], ([0, 1, 0], [1, 0])).tolist() == [1, 0]
+    later = read_csv_log(frame.assign(action_1=FIRE))
+    later.load_state_dict(data.state_dict())
+    later.setup("fit")
+    assert any("train anew without model.init_from" in warning for warning in later.warnings)
+
+
 def test_a_part_named_row_does_not_displace_the_row_numbers():
     data = read_csv_log(STEPS.assign(row=MOVE, col=FIRE), columns={"action": ["row", "col"]})
     decided, _ = predicted(data, random_export(data)[0], "log.csv")
