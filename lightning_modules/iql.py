@@ -16,7 +16,8 @@ from litpolicy.tasks.policy.layers import weighted_sum
 
 from .core.placement import rows_per_update
 from .offline.algorithm import OfflineAlgorithm
-from .offline.grid import Grid
+from .offline.candidates.grid import Grid
+from .offline.exact_value import ExactValue, cloning_loss, support_loss
 from .offline.networks import Actor, Critics, Spread, of_actions, smaller_twin
 from .offline.sparsity import InputSparsity, ramp
 
@@ -28,20 +29,6 @@ def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
     """Move V to an upper expectile of Q over the logged actions (equation 5)."""
     weight = torch.where(advantage < 0, 1 - expectile, expectile)
     return (weight * advantage.square()).mean()
-
-
-def exact_expectile(q: Tensor, chances: Tensor, expectile: float) -> Tensor:
-    """Return the minimiser of `expectile_loss` for discrete actions with these values and chances (..., actions).
-
-    It is a mean that weighs the best few actions by `expectile`, and the rest by its complement. Of all the places
-    to make that cut, the right one gives the mean that is furthest from the plain one.
-    """
-    q, order = q.sort(-1, descending=True)
-    chances = chances.expand_as(q).gather(-1, order)
-    extra = (2 * expectile - 1) / (1 - expectile)
-    sums = (chances * q).cumsum(-1)
-    means = (sums[..., -1:] + extra * sums) / (1 + extra * chances.cumsum(-1))
-    return means.amax(-1) if expectile >= 0.5 else means.amin(-1)
 
 
 def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, gamma: float) -> Tensor:
@@ -81,7 +68,10 @@ class IQL(OfflineAlgorithm):
             1.3, 1.8 and 2.4 for markets, and no lasso for logs.
     """
 
-    metric_names = ("q_loss", "v_loss", "policy_loss", "spread_loss", "advantage", "action_agreement", "value")
+    metric_names = (
+        *("q_loss", "v_loss", "policy_loss", "spread_loss", "support_loss"),
+        *("advantage", "action_agreement", "value"),
+    )
     network_settings = ("plain", "expectile", "temperature")
     learns_from_all_actions = True
 
@@ -128,12 +118,12 @@ class IQL(OfflineAlgorithm):
         self.try_side_by_side(grid.candidates(), grid.middle)
         self.q = Critics(self.sizes, self.spaces, self.dropout, grid.critics, duelling=self.is_closed_form)
         if self.is_closed_form:
-            # Both clone the log. The actor is told each state's mask, which no batch has for the next state.
-            self.behaviour = self.new_actor()
-            self.actor = Actor(self.sizes, self.spaces, self.dropout, grid.critics if grid.strengths else 1)
+            self.value: MLPs = ExactValue(self.sizes, self.spaces, grid.expectiles)
+            actors = grid.critics if grid.strengths else 1  # clones of the log, each with the inputs of its critic
         else:
             self.value = MLPs(grid.critics, [*self.sizes, 1])
-            self.actor = Actor(self.sizes, self.spaces, self.dropout, len(self.candidates))
+            actors = len(self.candidates)
+        self.actor = Actor(self.sizes, self.spaces, self.dropout, actors)
         self.spread = None if self.plain else Spread(grid.critics)
         self.target_q = self.target_of(self.q)
 
@@ -142,69 +132,74 @@ class IQL(OfflineAlgorithm):
 
         Values have the shape (critics, batch). Where every action's result is known, each is an entry of the batch.
         """
+        if isinstance(self.value, ExactValue):
+            return self._closed_form_losses(batch, self.value, with_policy=with_policy)
         scaled = self.scaled(batch)
-        state, action, reward, next_state, terminal, _ = scaled
-        grid = self.grid
+        state, action, *_ = scaled
 
-        # V is an upper expectile of the smaller target twin.
-        value, advantage, v_loss = self._exact_v(state, action) if self.is_closed_form else self._fit_v(state, action)
-        results = {"v_loss": v_loss, "advantage": advantage.mean(), "value": value.mean()}
-
-        # Q learns the reward, plus the next state's V.
-        target = reward.expand(grid.critics, -1)
-        if self.gamma > 0:
-            with torch.no_grad():
-                target = td_target(reward, terminal, self._next_value(next_state), self.gamma)
-        q_losses = q_loss(self.q.of(state, action).view(grid.critics, 2, -1), target)
-        results["q_loss"] = q_losses.mean()
-        results |= grid.by_strength(q_losses.detach())
-
-        return results | self._policy_losses(batch, scaled, advantage) if with_policy else results
-
-    def _fit_v(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return V, the actions' advantages, and the loss of V's network."""
+        # V learns an upper expectile of the smaller target twin.
         with torch.no_grad():
             target_q = smaller_twin(self.target_q.of(state, action))
-        value = self.value(state).expand(-1, -1, target_q.shape[1] // len(state)).flatten(1)
+        value = self.value(state).expand(-1, -1, len(scaled.reward) // len(state)).flatten(1)
         advantage = target_q - value
-        losses = map(expectile_loss, advantage.chunk(len(self.grid.expectiles)), self.grid.expectiles)
-        return value.detach(), advantage.detach(), torch.stack(list(losses)).mean()
+        v_losses = map(expectile_loss, advantage.chunk(len(self.grid.expectiles)), self.grid.expectiles)
+        results = {"v_loss": torch.stack(list(v_losses)).mean(), "value": value.detach().mean()}
+        advantage = advantage.detach()
+        results["advantage"] = advantage.mean()
 
-    def _exact_v(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Do the same in closed form. Only the chances are fitted: a fitted V errs by more than actions differ."""
-        log_chances = self.behaviour.forward(state).log_softmax(2)
+        # Q learns the reward, plus the next state's V.
+        results |= self._q_losses(self.q.of(state, action), scaled)
+
+        # The policies are extracted by advantage-weighted regression.
+        if with_policy:
+            if self.spread is not None:
+                results["spread_loss"] = self.spread.loss(advantage)
+                advantage = advantage / self.spread().detach()
+            log_prob, agreement = self.actor.log_probs(state, action, scaled.mask)
+            if isinstance(batch, AllActions):
+                agreement = (log_prob.view(len(log_prob), len(state), -1).argmax(2) == batch.action).float().mean()
+            pairs = zip(log_prob.chunk(len(self.grid.temperatures)), self.grid.temperatures, strict=True)
+            policy_losses = [policy_loss(part, advantage, temperature, self.max_weight) for part, temperature in pairs]
+            results |= {"policy_loss": torch.stack(policy_losses).mean(), "action_agreement": agreement}
+        return results
+
+    def _closed_form_losses(self, batch: Batch, exact: ExactValue, *, with_policy: bool) -> dict[str, Tensor]:
+        """Learn Q as above. V and the policy follow from it, so their networks only clone the log."""
+        scaled = self.scaled(batch)
+        state, action, *_, mask = scaled
+        q = self.q.of_all(state)
+        results = self._q_losses(of_actions(q, action), scaled)
+        if not with_policy:
+            return results
+        assert self.spread is not None
         with torch.no_grad():
             target_q = smaller_twin(self.target_q.of_all(state))
-            value = self._expectiles(target_q, log_chances.exp())
-        return value, of_actions(target_q - value[..., None], action), -of_actions(log_chances, action).mean()
+        log_chances = exact.log_chances(state)
+        value = exact.of(target_q, log_chances)
+        advantage = of_actions(target_q - value[..., None], action)
+        log_prob, agreement = self.actor.log_probs(state, self.spaces.unit(batch.action), mask)
+        return results | {
+            "v_loss": cloning_loss(log_chances, action),
+            "policy_loss": -log_prob.mean(),
+            "spread_loss": self.spread.loss(advantage),
+            "support_loss": support_loss(q, value - self.spread().detach(), log_chances, mask),
+            "value": value.mean(),
+            "advantage": advantage.mean(),
+            "action_agreement": agreement,
+        }
 
+    def _q_losses(self, q: Tensor, scaled: Transitions) -> dict[str, Tensor]:
+        target = scaled.reward.expand(self.grid.critics, -1)
+        if self.gamma > 0:
+            target = td_target(scaled.reward, scaled.terminal, self._next_value(scaled.next_observation), self.gamma)
+        losses = q_loss(q.view(self.grid.critics, 2, -1), target)
+        return {"q_loss": losses.mean()} | self.grid.by_strength(losses.detach())
+
+    @torch.no_grad()
     def _next_value(self, state: Tensor) -> Tensor:
-        if self.is_closed_form:
-            return self._expectiles(smaller_twin(self.target_q.of_all(state)), self.behaviour(state).softmax(2))
+        if isinstance(self.value, ExactValue):
+            return self.value.of(smaller_twin(self.target_q.of_all(state)), self.value.log_chances(state))
         return self.value.forward(state).flatten(1)
-
-    def _expectiles(self, q: Tensor, chances: Tensor) -> Tensor:
-        pairs = zip(q.chunk(len(self.grid.expectiles)), self.grid.expectiles, strict=True)
-        return torch.cat([exact_expectile(part, chances, expectile) for part, expectile in pairs])
-
-    def _policy_losses(self, batch: Batch, scaled: Transitions, advantage: Tensor) -> dict[str, Tensor]:
-        """Extract the policies by advantage-weighted regression, or clone the log for the closed form."""
-        results = {}
-        if self.spread is not None:
-            results["spread_loss"] = self.spread.loss(advantage)
-            advantage = advantage / self.spread().detach()
-        action = self.spaces.unit(batch.action) if self.is_closed_form else scaled.action
-        log_prob, agreement = self.actor.log_probs(scaled.observation, action, scaled.mask)
-        if self.is_closed_form:
-            return results | {"policy_loss": -log_prob.mean(), "action_agreement": agreement}
-        if isinstance(batch, AllActions):
-            agreement = (log_prob.view(len(log_prob), len(action), -1).argmax(2) == batch.action).float().mean()
-        temperatures = self.grid.temperatures
-        losses = [
-            policy_loss(part, advantage, temperature, self.max_weight)
-            for part, temperature in zip(log_prob.chunk(len(temperatures)), temperatures, strict=True)
-        ]
-        return results | {"policy_loss": torch.stack(losses).mean(), "action_agreement": agreement}
 
     def candidate_policy(self, candidate: int) -> Policy:
         """Copy a policy, with Q as its values. The closed form takes the best of log π_log + β · Q / spread."""
@@ -212,7 +207,8 @@ class IQL(OfflineAlgorithm):
             return super().candidate_policy(candidate)
         temperature, critic = self.grid.place(candidate)
         twins = self.target_q.twins(critic)
-        values = weighted_sum(twins, [0.5 / self.reward_scaler.scale] * 2)
+        rewards = self.reward_scaler  # a shift cannot be undone, since it counts for as long as an episode lasts
+        values = None if rewards.shift else weighted_sum(twins, [0.5 / rewards.scale] * 2)
         if self.spread is None:
             return replace(super().candidate_policy(candidate), value_layers=values)
         clone = super().candidate_policy(critic if self.grid.strengths else 0)
@@ -233,8 +229,8 @@ class IQL(OfflineAlgorithm):
     def on_train_start(self) -> None:
         """List the weights once, with and without the policy's, and set up the penalty on the inputs."""
         super().on_train_start()
-        for_v = self.behaviour if self.is_closed_form else self.value
-        self._critic_weights: list[Tensor] = [*self.q.parameters(), *for_v.parameters()]
+        critics = [self.q] if self.is_closed_form else [self.q, self.value]
+        self._critic_weights: list[Tensor] = [weight for network in critics for weight in network.parameters()]
         self._all_weights = self.trained_parameters()
         if self.grid.strengths:
             share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()

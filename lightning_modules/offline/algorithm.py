@@ -25,8 +25,8 @@ from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 from litpolicy.tasks.policy.export import save_policy, usage
 from litpolicy.tasks.policy.greedy import Policy
 
+from .candidates.choice import Candidate, Choice
 from .captured import CapturedSteps, StepMetrics
-from .choice import Candidate, Choice
 from .defaults import DataDefaults
 from .earlier_run import EarlierRun
 from .evaluation import PolicyEvaluator
@@ -467,4 +467,5 @@ class OfflineAlgorithm(Algorithm):
 
     def usage(self) -> str:
         """Write the model card's section on acting."""
-        return usage(self.data.spaces(), self.data.state_dict())
+        has_values = self.chosen_policy().value_layers is not None
+        return usage(self.data.spaces(), self.data.state_dict(), has_values=has_values)

@@ -13,7 +13,7 @@ from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.policy.greedy import Policy
 from litpolicy.tasks.policy.layers import copy_layers
 
-from .choice import Candidate, Choice, shortlist
+from .candidates.choice import Candidate, Choice, shortlist
 from .networks import Actor
 from .scalers import ObservationScaler
 

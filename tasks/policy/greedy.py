@@ -120,7 +120,10 @@ class Policy:
         or that the training log never takes, gets NaN.
         """
         if self.value_layers is None:
-            raise UsageError("This policy has no values. IQL learns them for discrete actions; export its run again.")
+            raise UsageError(
+                "This policy has no values. IQL exports them for discrete actions, unless model.reward_normalisation "
+                "shifts the rewards. For an earlier release's run, export it again."
+            )
         values = run_layers(self.value_layers, self._standardised(observations, history))
         values[..., self.spaces.unlogged or []] = np.nan
         return self._where_allowed(values, mask, np.nan)

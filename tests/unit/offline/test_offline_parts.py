@@ -12,7 +12,7 @@ from litpolicy.data.decisions import Evaluation, Spaces
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.datamodules import TransitionData
 from litpolicy.errors import UsageError
-from litpolicy.lightning_modules.offline.choice import Candidate, Choice
+from litpolicy.lightning_modules.offline.candidates.choice import Candidate, Choice
 from litpolicy.lightning_modules.offline.earlier_run import EarlierRun
 from litpolicy.lightning_modules.offline.evaluation import PolicyEvaluator
 from litpolicy.lightning_modules.offline.scalers import ObservationScaler, RewardScaler

@@ -44,6 +44,7 @@ def test_the_estimate_matches_the_exact_value_of_a_small_mdp(monkeypatch):
     best, worst = rewards.argmax(1), rewards.argmin(1)
     data = TransitionData("log.npz", val_fraction=0, test_fraction=0.9, estimate_gamma=GAMMA)
     result = data.evaluate("test", acting(best), {"worst": acting(worst)})
+    assert result.findings["baselines"].pop("fitted_q")["estimated_return"] > 0.97 * exact(np.eye(2)[best])
     found = [part["estimated_return"] for part in (result.metrics, *result.findings["baselines"].values())]
     truth = [exact(np.eye(2)[best]), exact(np.full((STATES, 2), 0.5)), exact(np.eye(2)[worst])]
     assert truth[0] > 1.2 * truth[1] > 1.44 * truth[2]

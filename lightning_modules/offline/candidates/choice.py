@@ -1,4 +1,4 @@
-"""The policies that an algorithm trains side by side, and which of them acts."""
+"""A candidate policy, and the choice among several."""
 
 import math
 from collections.abc import Sequence
