@@ -4,8 +4,7 @@ from litpolicy.tasks.market.acting import market_observation
 
 from .market import MarketData
 from .pairs import PairData
-from .sql import SQLData
-from .sql_agent import SQLAgentData
+from .sql import SQLAgentData, SQLData
 from .symbolic import SymbolicData
 from .text import TextData
 from .trader import TraderData

@@ -1,7 +1,8 @@
-"""`SQLData`: questions about SQLite databases, each with its gold query."""
+"""`SQLData` and `SQLAgentData`: questions about SQLite databases, each with its gold query."""
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from litpolicy.data.text.paths import DataPath, Source
 from litpolicy.data.text.splits.text_splits import TextSplits
@@ -14,7 +15,7 @@ from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.prompts import OTHER_TEXT
 from litpolicy.tasks.sql.databases import SHOP
 from litpolicy.tasks.sql.prompt import SchemaStyle
-from litpolicy.tasks.sql.task import ROLES, SQLSettings, SQLTask
+from litpolicy.tasks.sql.task import ROLES, SQLAgentTask, SQLSettings, SQLTask
 
 from .text_rows import TextRows
 
@@ -120,3 +121,24 @@ class SQLData(TextRows):
 @lru_cache(1)
 def _scorer(task: SQLTask, splits: TextSplits) -> Callable[[Example, Answer], Metrics]:
     return task.scorer(splits.all_examples)
+
+
+class SQLAgentData(SQLData):
+    """The model lists the tables, runs queries, and answers with the values. The prompt holds only the question.
+
+    Args:
+        path: Rows of question and sql, or Spider's or BIRD's; any source that TextData takes. Unset: generated
+            questions about a generated shop.
+        max_answer_rows: A question whose gold query returns more rows is dropped and counted.
+        use_tools: Without them the model must answer from memory, which is the baseline for the agent.
+    """
+
+    metric_names = (SQLAgentTask.metric,)
+    headline_metric = SQLAgentTask.metric
+    max_turns = 5
+
+    def __init__(
+        self, path: DataPath = None, *, max_answer_rows: int = 5, use_tools: bool = True, **settings: Any
+    ) -> None:
+        super().__init__(path, **settings)
+        self.task = SQLAgentTask(self.task.settings, max_answer_rows=max_answer_rows, use_tools=use_tools)
