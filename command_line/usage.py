@@ -21,6 +21,7 @@ OTHER_NAMES = {"train": "fit", "eval": "test", "evaluate": "test", "generate": "
 EXAMPLES = """examples:
   litpolicy fit --config iql.yaml                        train on generated data
   litpolicy fit --config iql.yaml --data.path bars.csv   train on your own table
+  litpolicy fit --config positions.yaml --data.path bars.csv --data.cost_bps 5
   litpolicy fit --config iql_logs.yaml --data.path log.h5 --data.env_id Pendulum-v1
   litpolicy preview --config sft.yaml --data TextData --data.path chat.jsonl
   litpolicy fit --config sft.yaml --data TextData --data.path chat.jsonl

@@ -119,6 +119,10 @@ class OfflineSplits(Generic[Prepared]):
         """Flag the numbers in an observation that are earlier values of others."""
         return [False] * len(self.spaces().observations)
 
+    def kept_inputs(self) -> list[int]:
+        """List the places in an observation that are known to matter, so that no test should drop them."""
+        return []
+
     def distinct_rows(self) -> int:
         """Count the training examples that have an outcome of their own."""
         return self.size("train")

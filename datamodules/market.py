@@ -1,4 +1,4 @@
-"""`MarketData`: a market table as an offline-RL problem."""
+"""`MarketData`: a market table as an offline-RL problem, and what it shares with `PositionData`."""
 
 from dataclasses import replace
 
@@ -6,13 +6,13 @@ import pandas as pd
 
 from litpolicy.data.decisions import Act, Evaluation, TrainedPolicy
 from litpolicy.data.offline_splits import Holdout
-from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.sources import require_one_path
 from litpolicy.runtime.types import Json, Metrics
 from litpolicy.tasks.market import acting
 from litpolicy.tasks.market.reading.schema import MarketSchema
 from litpolicy.tasks.market.scoring import evaluation, wording
 from litpolicy.tasks.market.series import verdict
+from litpolicy.tasks.market.series.settings import SeriesSettings, column_keys
 from litpolicy.tasks.market.series.walk_forward import WalkForward
 from litpolicy.tasks.market.settings import MarketSettings
 from litpolicy.tasks.market.simulator import Rules
@@ -20,10 +20,48 @@ from litpolicy.tasks.market.splits import MarketSplits
 from litpolicy.tasks.outcome import Outcome
 
 from .base import Data
-from .offline import OfflineData
+from .offline import OfflineData, TaskSplits
 
 
-class MarketData(OfflineData[MarketSplits]):
+class BacktestedData(OfflineData[TaskSplits]):
+    """A time series on which a policy is backtested: in walk-forward folds, and staying out unless it shows an edge."""
+
+    monitor = "val/log_return"
+    settings: SeriesSettings
+    _earlier_folds: tuple[evaluation.FoldResult, ...] = ()
+    _own_fold: evaluation.FoldResult | None = None
+
+    def decisions(self, split: str) -> int:
+        """Count the rows of a split at which a policy decides."""
+        return self.size(split)
+
+    def with_earlier_folds(self, own: evaluation.FoldResult) -> list[evaluation.FoldResult]:
+        """Keep this run's test for a later fold, and list it after those of the earlier ones."""
+        self._own_fold = own
+        return [*self._earlier_folds, own]
+
+    def earlier_folds(self) -> list[Json]:
+        """List the folds before this run, which is the last fold and is trained on the most rows."""
+        return [{"fold": fold} for fold in self.settings.walk_forward.earlier_folds]
+
+    def pool(self, earlier: Data) -> None:
+        """Keep an earlier fold's result for this run's test. Only the main process has one."""
+        assert isinstance(earlier, BacktestedData)
+        if earlier._own_fold is not None:
+            self._earlier_folds += (earlier._own_fold,)
+
+    def is_convincing(self, metrics: Metrics, settings_tried: int) -> bool:
+        """Whether a validation's return is more than luck would give the best of some settings."""
+        level = self.settings.evidence_level
+        assert level is not None
+        return verdict.is_convincing(metrics["evidence"], level, settings_tried, self.decisions("val"), self.warnings)
+
+    def has_passed(self, findings: Json) -> bool:
+        """Whether the test's verdict is `edge`."""
+        return bool(findings["verdict"] == "edge")
+
+
+class MarketData(BacktestedData[MarketSplits]):
     """Up/down markets or OHLCV bars, traded by a behaviour policy in a simulator with fees.
 
     Args:
@@ -67,7 +105,7 @@ class MarketData(OfflineData[MarketSplits]):
         seed: Seeds the generated market, the behaviour policy and the order. Unset: the run's seed.
     """
 
-    monitor = "val/log_return"
+    settings: MarketSettings
     kind = "markets"
     actions_shape_the_future = False  # they change only the account
     lower_is_better = wording.LOWER_IS_BETTER
@@ -121,10 +159,10 @@ class MarketData(OfflineData[MarketSplits]):
             path=path,
             file_options=replace(self.file_options, decimal=decimal),
             columns=columns or {},
-            features=_column_keys(features),
-            known_at_decision=_column_keys(known_at_decision),
-            trusted_columns=_column_keys(trusted_columns) or [],
-            level_columns=_column_keys(level_columns),
+            features=column_keys(features),
+            known_at_decision=column_keys(known_at_decision),
+            trusted_columns=column_keys(trusted_columns) or [],
+            level_columns=column_keys(level_columns),
             time_format=time_format,
             history_length=history_length,
             show_costs=show_costs,
@@ -143,8 +181,6 @@ class MarketData(OfflineData[MarketSplits]):
             planted_edge=planted_edge,
             seed=self.seed,
         )
-        self._earlier_folds: list[evaluation.FoldResult] = []
-        self._own_fold: evaluation.FoldResult | None = None
 
     def make_splits(self, holdout: Holdout) -> MarketSplits:
         """Split the table by time."""
@@ -155,33 +191,13 @@ class MarketData(OfflineData[MarketSplits]):
         prepared = self.splits.prepared
         if split == "val":
             return evaluation.validation(prepared, policy, share)
-        self._own_fold = evaluation.backtest_fold(prepared, policy, baselines, share)
-        return evaluation.pooled_test(prepared, [*self._earlier_folds, self._own_fold])
-
-    def earlier_folds(self) -> list[Json]:
-        """List the folds before this run, which is the last fold and is trained on the most rows."""
-        return [{"fold": fold} for fold in self.settings.walk_forward.earlier_folds]
-
-    def pool(self, earlier: Data) -> None:
-        """Keep an earlier fold's result for this run's test. Only the main process has one."""
-        assert isinstance(earlier, MarketData)
-        if earlier._own_fold is not None:
-            self._earlier_folds.append(earlier._own_fold)
+        own = evaluation.backtest_fold(prepared, policy, baselines, share)
+        return evaluation.pooled_test(prepared, self.with_earlier_folds(own))
 
     @property
     def default_action(self) -> int | None:
         """Staying out, where a policy must displace it on evidence."""
         return None if self.settings.evidence_level is None else 0
-
-    def is_convincing(self, metrics: Metrics, settings_tried: int) -> bool:
-        """Whether a validation's return is more than luck would give the best of some settings."""
-        level = self.settings.evidence_level
-        assert level is not None
-        return verdict.is_convincing(metrics["evidence"], level, settings_tried, self.size("val"), self.warnings)
-
-    def has_passed(self, findings: Json) -> bool:
-        """Whether the test's verdict is `edge`."""
-        return bool(findings["verdict"] == "edge")
 
     def decide(self, policy: TrainedPolicy) -> pd.DataFrame:
         """Run one account through the table."""
@@ -202,7 +218,3 @@ class MarketData(OfflineData[MarketSplits]):
     def load_state_dict(self, state_dict: Json) -> None:
         """Adopt a trained policy's way of reading tables."""
         self.trained_schema = MarketSchema.from_dict(state_dict["schema"]).under(self.settings)
-
-
-def _column_keys(names: list[str] | None) -> list[str] | None:
-    return None if names is None else [column_key(name) for name in names]

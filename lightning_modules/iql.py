@@ -36,6 +36,17 @@ def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, gamma: float
     return reward + gamma * (1 - terminal.float()) * next_value
 
 
+def above_their_mean(next_value: Tensor, actions: int) -> Tensor:
+    """Take from the values (critics, batch × actions) that follow each state's actions their mean over the actions.
+
+    Where no action moves the world, as no trade moves a price, that mean is the same whatever was done before, so the
+    best policy stays. It is far larger and noisier than the differences, and would take up Q's capacity.
+    """
+    by_action = next_value.unflatten(1, (-1, actions))
+    relative: Tensor = by_action - by_action.mean(2, keepdim=True)
+    return relative.flatten(1)
+
+
 def q_loss(q: Tensor, target: Tensor) -> Tensor:
     """Fit each pair of twins (pairs, 2, batch) to its target, and return the pairs' summed losses (equation 6)."""
     return (q - target[:, None]).square().mean(2).sum(1)
@@ -55,17 +66,19 @@ class IQL(OfflineAlgorithm):
             and else 0.
         expectile: Which expectile of Q the value is; 0.5 is the mean, and near 1 the best logged action. Several are
             trained side by side, and validation chooses. Unset: 0.7 and 0.9 for logs, and 0.99 too with discrete
-            actions; 0.7 for logs if plain; 0.9 for markets.
+            actions; 0.7 for logs if plain; 0.9 for markets, and 0.9999 for positions.
         temperature: The β in the policy's weight exp(β * advantage), with advantages in units of their own spread; 0
             is behaviour cloning. Of several, validation chooses. Unset: 1, 3, 10 and 30 for logs, or 3 if plain; 10
-            for markets.
+            for markets, and 300 for positions.
         plain: IQL as in its paper: advantages are in units of the scaled rewards, and with discrete actions too,
             V and the policy are fitted by regression and Q is not duelling. Unset: true for markets alone.
         max_weight: The cap on the policy's weight exp(β * advantage), where it is fitted by weighted regression.
-        policy_update_freq: The policy is trained in one update out of this many. Unset: 2 for logs, and else 1.
+        policy_update_freq: The policy is trained in one update out of this many. Unset: 2 for logs, 1 for markets,
+            and 8 for positions.
         sparsity: The strength of a group lasso on the inputs, in standard errors; 2 drops most chance inputs.
-            Several strengths are trained side by side, and the one with the lowest validation loss is kept. auto is
-            1.3, 1.8 and 2.4 for markets, and no lasso for logs.
+            Several strengths are trained side by side, and the one with the lowest validation loss is kept; for
+            positions, that with the best return. auto is 1.3, 1.8 and 2.4 for markets, 1.2 for positions, and no lasso
+            for logs.
     """
 
     metric_names = (
@@ -74,6 +87,7 @@ class IQL(OfflineAlgorithm):
     )
     network_settings = ("plain", "expectile", "temperature")
     learns_from_all_actions = True
+    _values_are_relative = False  # see `above_their_mean`
 
     def __init__(
         self,
@@ -91,14 +105,16 @@ class IQL(OfflineAlgorithm):
         choose = self.defaults.choose
         strengths = None if sparsity == "auto" else [] if sparsity is None else sparsity
         self.dropout = choose("dropout", dropout, logs=0.1, markets=0.0, positions=0.0)
-        self.expectile = choose("expectile", expectile, logs=0.7 if plain else EXPECTILES, markets=0.9, positions=0.97)
+        self.expectile = choose(
+            "expectile", expectile, logs=0.7 if plain else EXPECTILES, markets=0.9, positions=0.9999
+        )
         self.temperature = choose(
-            "temperature", temperature, logs=3.0 if plain else TEMPERATURES, markets=10.0, positions=30.0
+            "temperature", temperature, logs=3.0 if plain else TEMPERATURES, markets=10.0, positions=300.0
         )
         self.plain = choose("plain", plain, logs=False, markets=True, positions=False)
         self.max_weight = max_weight
-        self.policy_update_freq = choose("policy_update_freq", policy_update_freq, logs=2, markets=1, positions=1)
-        self.sparsity = choose("sparsity", strengths, logs=[], markets=[1.3, 1.8, 2.4], positions=[1.3, 1.8, 2.4])
+        self.policy_update_freq = choose("policy_update_freq", policy_update_freq, logs=2, markets=1, positions=8)
+        self.sparsity = choose("sparsity", strengths, logs=[], markets=[1.3, 1.8, 2.4], positions=[1.2])
         self.grid = Grid.of(self.temperature, self.expectile, self.sparsity)
         require(0 <= self.dropout < 1, "model.dropout must be at least 0 and below 1.")
         require(max_weight > 0, "model.max_weight must be above 0.")
@@ -109,13 +125,21 @@ class IQL(OfflineAlgorithm):
         """Whether V and the policy are the exact optima of their losses, given Q and the log's action chances."""
         return self.spaces.discrete and not self.plain
 
+    def prepare(self, stage: str) -> None:
+        """Learn only how positions' values differ."""
+        self._values_are_relative = self.data.kind == "positions"
+        super().prepare(stage)
+
     def make_networks(self) -> None:
         """Make twin Q with its target and V for each critic of the grid, and the actors."""
         if "expectile" in self.defaults.unset and self.expectile == EXPECTILES and not self.spaces.discrete:
             self.expectile = EXPECTILES[:-1]  # a network for V diverges at the highest
             self.remember_arguments({"expectile": self.expectile})
         self.grid = grid = Grid.of(self.temperature, self.expectile, self.sparsity)
-        self.try_side_by_side(grid.candidates(), grid.middle)
+        candidates = grid.candidates()
+        if self._values_are_relative:  # a Q that drops the signal has steadier targets, and so a lower loss
+            candidates = [candidate._replace(loss="") for candidate in candidates]
+        self.try_side_by_side(candidates, grid.middle)
         self.q = Critics(self.sizes, self.spaces, self.dropout, grid.critics, duelling=self.is_closed_form)
         if self.is_closed_form:
             self.value: MLPs = ExactValue(self.sizes, self.spaces, grid.expectiles)
@@ -191,9 +215,13 @@ class IQL(OfflineAlgorithm):
     def _q_losses(self, q: Tensor, scaled: Transitions) -> dict[str, Tensor]:
         target = scaled.reward.expand(self.grid.critics, -1)
         if self.gamma > 0:
-            target = td_target(scaled.reward, scaled.terminal, self._next_value(scaled.next_observation), self.gamma)
+            next_value = self._next_value(scaled.next_observation)
+            if self._values_are_relative:
+                next_value = above_their_mean(next_value, scaled.action.shape[1])
+            target = td_target(scaled.reward, scaled.terminal, next_value, self.gamma)
         losses = q_loss(q.view(self.grid.critics, 2, -1), target)
-        return {"q_loss": losses.mean()} | self.grid.by_strength(losses.detach())
+        by_strength = {} if self._values_are_relative else self.grid.by_strength(losses.detach())
+        return {"q_loss": losses.mean()} | by_strength
 
     @torch.no_grad()
     def _next_value(self, state: Tensor) -> Tensor:
@@ -235,7 +263,8 @@ class IQL(OfflineAlgorithm):
         if self.grid.strengths:
             share = rows_per_update(self.trainer, self.data.batch_size) / self.data.splits.distinct_rows()
             strengths = self.grid.strengths * len(self.grid.expectiles)
-            self._penalty = InputSparsity(strengths, share, self.data.splits.past_inputs(), self.device)
+            splits = self.data.splits
+            self._penalty = InputSparsity(strengths, share, splits.past_inputs(), self.device, splits.kept_inputs())
 
     def default_monitor(self) -> tuple[str, Mode]:
         """On markets, select by the Q loss. It is far less noisy than the return, which then judges the choice."""

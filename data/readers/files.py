@@ -51,12 +51,14 @@ class FileOptions:
 
     Attributes:
         keeps_words: In a text table, `None` and `NA` are words like any other, and only an empty cell is missing.
+        verbatim: The columns of a text table whose cells are names, such as `NA` or `0700`, by their `column_key`.
     """
 
     encoding: str | None = None
     warnings: Warnings = field(default_factory=Warnings)
     decimal: str | None = None
     keeps_words: bool = False
+    verbatim: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require(self.decimal in (None, ".", ","), f"data.decimal is '.' or ',', not '{brief(self.decimal, 40)}'.")

@@ -42,16 +42,18 @@ class OfflineAlgorithm(Algorithm):
     """Learns a policy from logged decisions. A subclass writes `make_networks` and `losses`.
 
     Args:
-        hidden_dim: The width of every network. Unset: 32 for markets, and 256 for logs.
+        hidden_dim: The width of every network. Unset: 32 for markets and positions, and 256 for logs.
         num_layers: Hidden layers in every network.
-        gamma: The discount. Unset: 0 for markets, which a trade does not change, and 0.99 for logs.
-        tau: How far the target networks move towards their sources in each update. Unset: 0.01 for markets, and 0.005
+        gamma: The discount. Unset: 0 for markets, which a trade does not change, 0.995 for positions, and 0.99
             for logs.
+        tau: How far the target networks move towards their sources in each update. Unset: 0.01 for markets, 0.2 for
+            positions, and 0.005 for logs.
         reward_normalisation: By the training split. std divides by the deviation, and standard also subtracts the
             mean; returns makes the episodes' returns span 1,000 and minus_one subtracts 1, as in IQL's paper.
         reward_scale: What rewards are multiplied by, in place of the normalisation's own factor.
-        lr: The peak learning rate, which decays to 0 along a cosine. Unset: 0.003 for markets, and 0.0003 for logs.
-        weight_decay: AdamW's weight decay. Unset: 0.5 for markets, and 0.0001 for logs.
+        lr: The peak learning rate, which decays to 0 along a cosine. Unset: 0.003 for markets, 0.02 for
+            positions, and 0.0003 for logs.
+        weight_decay: AdamW's weight decay. Unset: 0.5 for markets, 0 for positions, and 0.0001 for logs.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
         allow_changed_data: Resume from a checkpoint although the rows are no longer those that it was trained on.
         init_from: An earlier run's folder or checkpoint, whose weights, scaler and columns this run starts from. The
@@ -80,12 +82,12 @@ class OfflineAlgorithm(Algorithm):
         init_from: str | None = None,
     ) -> None:
         defaults = DataDefaults()
-        super().__init__(defaults.choose("lr", lr, logs=3e-4, markets=3e-3, positions=3e-3), max_grad_norm)
+        super().__init__(defaults.choose("lr", lr, logs=3e-4, markets=3e-3, positions=2e-2), max_grad_norm)
         self.defaults = defaults
         hidden_dim = defaults.choose("hidden_dim", hidden_dim, logs=256, markets=32, positions=32)
-        gamma = defaults.choose("gamma", gamma, logs=0.99, markets=0.0, positions=0.95)
-        tau = defaults.choose("tau", tau, logs=0.005, markets=0.01, positions=0.05)
-        weight_decay = defaults.choose("weight_decay", weight_decay, logs=1e-4, markets=0.5, positions=0.5)
+        gamma = defaults.choose("gamma", gamma, logs=0.99, markets=0.0, positions=0.995)
+        tau = defaults.choose("tau", tau, logs=0.005, markets=0.01, positions=0.2)
+        weight_decay = defaults.choose("weight_decay", weight_decay, logs=1e-4, markets=0.5, positions=0.0)
         require(hidden_dim > 0, "model.hidden_dim must be above 0.")
         require(num_layers > 0, "model.num_layers must be above 0.")
         require(reward_scale is None or reward_scale > 0, "model.reward_scale must be above 0.")

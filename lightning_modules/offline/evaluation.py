@@ -52,7 +52,7 @@ class PolicyEvaluator:
         """Score a policy on the test split, beside behaviour cloning with a network of these sizes and this seed."""
         policy = self.policies[choice.candidate]
         baselines: dict[str, Act] = {}
-        if self.data.size("train"):
+        if self.data.size("train") and self.data.cloning_epochs:
             clone = clone_behaviour(self.data, scaler, sizes, seed)
             baselines["behaviour_cloning"] = replace(policy, layers=copy_layers(clone, 0)).act
         evaluation = self._run("test", choice, baselines)

@@ -24,13 +24,20 @@ class InputSparsity:
         strengths: One for each pair of twin critics.
         batch_share: The share of the training rows in one update.
         is_past: For each number in an observation, whether it is from an earlier row.
+        kept: The places of the numbers that are known to matter, which are not shrunk.
     """
 
     def __init__(
-        self, strengths: Sequence[float], batch_share: float, is_past: list[bool], device: torch.device
+        self,
+        strengths: Sequence[float],
+        batch_share: float,
+        is_past: list[bool],
+        device: torch.device,
+        kept: Sequence[int] = (),
     ) -> None:
         by_network = torch.tensor(strengths, device=device).repeat_interleave(2)
-        by_input = torch.where(torch.tensor(is_past, device=device), PAST_PENALTY, 1.0)
+        penalties = [0.0 if place in kept else PAST_PENALTY if flag else 1.0 for place, flag in enumerate(is_past)]
+        by_input = torch.tensor(penalties, device=device)
         statistic = by_network[:, None] * by_input * math.sqrt(min(batch_share, 1))
         self._thresholds = (statistic / (1 + statistic.square()).sqrt())[..., None]  # Adam's steps level off at 1
 

@@ -12,7 +12,7 @@ from litpolicy.data.readers.files import FileOptions
 from litpolicy.errors import listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.storage.migrations import upgrade
-from litpolicy.runtime.types import Array
+from litpolicy.runtime.types import Array, Json
 
 from .market import Market
 from .prepared import market_table
@@ -43,7 +43,7 @@ def decide(settings: MarketSettings, schema: MarketSchema, policy: TrainedPolicy
     action[reading.rows] = trace.action
     stake[reading.rows] = trace.outlay
     note[reading.rows] = np.where(ready, "", "too little history")
-    values = _values(policy, states, np.flatnonzero(ready), trace.account).set_axis(reading.rows[ready])
+    values = action_values(policy, states, np.flatnonzero(ready), trace.account).set_axis(reading.rows[ready])
     decisions = pd.DataFrame(
         {
             "row": np.arange(count),
@@ -57,7 +57,7 @@ def decide(settings: MarketSettings, schema: MarketSchema, policy: TrainedPolicy
     return decisions.join(values)
 
 
-def _values(policy: TrainedPolicy, states: States, rows: Array, accounts: Array) -> pd.DataFrame:
+def action_values(policy: TrainedPolicy, states: States, rows: Array, accounts: Array) -> pd.DataFrame:
     """Value each action at some ready rows, each with the account that the policy had there."""
     tables = []
     for part in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
@@ -94,7 +94,7 @@ def market_observation(
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: As `data.decimal`.
     """
-    schema = _exported_schema(export)
+    schema = MarketSchema.from_dict(exported_schema(export, "schema", "a market"))
     options = FileOptions(encoding, decimal=decimal)
     rows = schema.table(table if isinstance(table, pd.DataFrame) else str(table), time_format, options)
     reading = schema.read(rows, time_format, options.warnings, to_act=True)
@@ -121,10 +121,12 @@ def _with_open_market(market: Market, schema: MarketSchema, place: str, warnings
     return market
 
 
-def _exported_schema(export: str | Path) -> MarketSchema:
+def exported_schema(export: str | Path, key: str, task: str) -> Json:
+    """Read what an export's DataModule stored under a key. An export that was not trained on the `task` is refused."""
     file = Path(export) / "config.json"
     require(file.is_file(), f"{export} is not an export: it has no config.json.")
     config = json.loads(file.read_text("utf-8"))
     upgrade("export", config, file)
-    require("schema" in config["data"], f"{export} was not trained on a market.")
-    return MarketSchema.from_dict(config["data"]["schema"])
+    require(key in config["data"], f"{export} was not trained on {task}.")
+    schema: Json = config["data"][key]
+    return schema

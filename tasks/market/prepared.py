@@ -15,7 +15,7 @@ from litpolicy.runtime.types import Array
 
 from . import generator
 from .market import ASSUMED_ASK, Market
-from .reading.accounting import market_account
+from .reading.accounting import market_account, require_decisions
 from .reading.discovery import discover_market
 from .reading.headerless import with_bar_names
 from .reading.schema import MarketSchema
@@ -23,8 +23,6 @@ from .reading.table import MarketReading
 from .series.states import States
 from .series.walk_forward import episodes
 from .settings import MarketSettings
-
-MIN_DECISIONS = 10  # in each split
 
 
 @dataclass(frozen=True)
@@ -82,13 +80,7 @@ def prepare_market(settings: MarketSettings, schema: MarketSchema | None, traine
     cuts = plan.cut(market, trained, lambda row: table.where(reading.rows[row]), warnings, stated)
     splits = {split: plan.purge(market, rows) for split, rows in cuts.items()}
     for split, rows in splits.items():
-        usable = int(ready[rows.start : rows.stop].sum())
-        require(
-            usable >= MIN_DECISIONS,
-            f"{table.name} has too few rows: of {len(market):,}, the {split} split keeps {usable} with a full "
-            f"history and needs {MIN_DECISIONS}. Add rows, or change data.history_length ({settings.history_length}), "
-            "data.embargo, data.max_gap, data.val_fraction, data.test_fraction or data.folds.",
-        )
+        require_decisions(table, len(market), split, int(ready[rows.start : rows.stop].sum()), settings)
     if schema is None:
         require("train" in splits, "No rows are left to train on. Lower data.val_fraction or data.test_fraction.")
         schema = MarketSchema.choose(reading, splits["train"].stop, settings)

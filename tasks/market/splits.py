@@ -1,7 +1,6 @@
 """A market's splits as an offline algorithm gets them."""
 
 import hashlib
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,8 +40,7 @@ class MarketSplits(OfflineSplits[PreparedMarket]):
         self, settings: MarketSettings, holdout: Holdout, schema: MarketSchema | None = None, *, is_trained_on: bool
     ) -> None:
         super().__init__(holdout, schema)
-        plan = settings.walk_forward.holding_out(holdout.fractions["val"], holdout.fractions["test"])
-        self.settings = replace(settings, walk_forward=plan)
+        self.settings = settings.holding_out(holdout.fractions)
         self._schema = schema
         self._is_trained_on = is_trained_on
         self._logs: dict[str, MarketLog] = {}

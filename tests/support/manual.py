@@ -114,6 +114,8 @@ def small(arguments):
         return arguments
     if config.startswith("iql"):
         flags = (*SMALL_LOGS[1:], "--data.generated_steps=500") if "logs" in config else SMALL_IQL[2:]
+    elif config == "positions.yaml":
+        flags = "--trainer.max_steps=2", "--data.generated_rows=500"
     elif config == "formula.yaml":
         flags = "--trainer.max_steps=2", "--model.num_generations=20"
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from litpolicy.data.readers.dialect import Dialect, find_dialect
-from litpolicy.data.readers.files import HEAD_BYTES, FileOptions, chunks, file_encoding, opened
+from litpolicy.data.readers.files import HEAD_BYTES, FileOptions, chunks, column_key, file_encoding, opened
 from litpolicy.errors import UsageError, listing, require
 
 from .decimals import Origin, use_decimal_points
@@ -27,7 +27,7 @@ def read_delimited(file: Path, options: FileOptions) -> pd.DataFrame:
             "of data, add a header above it."
         )
 
-    def read(as_text: list[int] | None = None) -> pd.DataFrame:
+    def read(as_text: list[int] | None = None, *, keeps_words: bool = options.keeps_words) -> pd.DataFrame:
         """Read all the columns, or else those at some positions as text."""
         with opened(file) as stream, warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are dealt with cell by cell
@@ -42,7 +42,7 @@ def read_delimited(file: Path, options: FileOptions) -> pd.DataFrame:
                     dtype=dict.fromkeys(as_text or (), "string"),
                     encoding=encoding,
                     encoding_errors="replace",  # a damaged cell is then no number, and is dealt with as such
-                    keep_default_na=not options.keeps_words,
+                    keep_default_na=not keeps_words,
                     na_values=[""],
                     skip_blank_lines=False,
                     skipinitialspace=True,
@@ -54,6 +54,9 @@ def read_delimited(file: Path, options: FileOptions) -> pd.DataFrame:
         return frame if as_text is None else frame[as_text]
 
     frame = read()
+    verbatim = [place for place, name in enumerate(header.names) if column_key(name) in options.verbatim]
+    if verbatim:
+        frame[verbatim] = read(verbatim, keeps_words=True)
     frame.columns = pd.Index(header.names)
     use_decimal_points(frame, Origin(f"{file}, line", dialect.delimiter, read), options)
     return frame

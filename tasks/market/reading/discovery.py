@@ -12,14 +12,8 @@ from .unmapped import hides_outcomes, later_times, named_end, refuse_unread_quot
 
 def discover_market(table: Table, settings: MarketSettings) -> MarketReading:
     """Find the roles and the features of a table, and read it."""
-    listed = {
-        "features": settings.features,
-        "known_at_decision": settings.known_at_decision,
-        "trusted_columns": settings.trusted_columns,
-        "level_columns": settings.level_columns,
-    }
-    for key, names in listed.items():
-        require_columns(table, names or [], f"data.{key} names")
+    settings.require_listed_columns(table)
+    require_columns(table, settings.known_at_decision or [], "data.known_at_decision names")
     given = settings.columns
     roles = with_asks(table, find_roles(table, given), given)
     require(

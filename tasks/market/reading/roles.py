@@ -15,6 +15,7 @@ from litpolicy.tasks.market.market import are_payouts
 Roles = dict[str, str]  # role -> column
 ASKS = ("up_ask", "down_ask")
 BAR = ("open", "high", "low", "close", "volume")
+ASSET_NAMES = ("asset", "symbol", "ticker")
 # For each role, the names that are tried in turn.
 ROLES = {
     "time": ("time", "timestamp", "datetime", "date_time", "ts", "time_utc", "timestamp_utc", "open_time", "date"),
@@ -57,11 +58,13 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
     finder = RoleFinder(ROLES, given)
     finder.check(table)
     roles = finder.find(columns)
-    roles = _time_roles(table, roles, given) | roles
+    roles = time_roles(table, roles, given) | roles
     if "outcome" not in roles and not ("open" in roles and "close" in roles):
-        roles |= _bar_roles(table, roles, given)
+        roles |= bar_roles(table, roles, given)
 
     hint = "For logged episodes, use iql_logs.yaml." if "action" in columns or "reward" in columns else ""
+    if not hint and "close" in roles and "time" in roles:
+        hint = "To hold positions on closes alone, use positions.yaml."
     require_role(table, "time", "time" in roles, hint=hint)
     require(
         "outcome" in roles or ("open" in roles and "close" in roles),
@@ -71,7 +74,7 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
     return roles
 
 
-def _time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
+def time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
     """Find by their cells a time whose name is not known, and the date that belongs to a time of day."""
     frame = table.frame
     free = free_columns(table, roles)
@@ -87,7 +90,7 @@ def _time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Rol
     return {} if date is None else {"date": date}
 
 
-def _bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
+def bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
     """Find a bar's columns by a word, as in `Close/Last`, `AAPL.Open` or `Vol.`, where just one column has it."""
     free = {name: set(name.split("_")) for name in free_columns(table, roles)}
     free = {name: words for name, words in free.items() if not words & _NOT_A_BARS_OWN}

@@ -10,12 +10,13 @@ import pandas as pd
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.tables import Table, read_table
 from litpolicy.data.roles import require_columns
-from litpolicy.errors import listing, require
+from litpolicy.errors import listing
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.market.market import ASSUMED_ASK, Market
 from litpolicy.tasks.market.series.calendar import Closure
 from litpolicy.tasks.market.series.states import OUTCOME, Layout, States, choose_layout
+from litpolicy.tasks.market.series.timeline import warn_of_new_closures
 from litpolicy.tasks.market.settings import MarketSettings
 from litpolicy.tasks.market.simulator import ACCOUNT, share_cost
 
@@ -77,8 +78,7 @@ class MarketSchema:
 
     def under(self, settings: MarketSettings) -> "MarketSchema":
         """Fit a trained policy's schema to a later command. The costs in its states are those of today's fee."""
-        length = self.layout.history_length
-        require(length == settings.history_length, f"The checkpoint was trained with data.history_length={length}.")
+        settings.require_history_length(self.layout.history_length)
         return replace(self, layout=replace(self.layout, fee=settings.shown_fee)) if self.layout.fee else self
 
     @property
@@ -118,11 +118,7 @@ class MarketSchema:
             trained_closures=self.closures,
             needed_now=list(self.layout.known) if to_act else None,
         )
-        if not self.closures and (reading.market.after_pause != reading.market.after_gap).any():
-            warnings.add(
-                "This market closes regularly, but the policy was trained without closures, so each one cuts its "
-                "history as a gap does. Train anew to act on the rows after nights, weekends and holidays."
-            )
+        warn_of_new_closures([reading.market], warnings)
         return reading
 
 

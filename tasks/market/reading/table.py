@@ -6,29 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from litpolicy.data.account import Entry
 from litpolicy.data.readers.cells import read_numbers
-from litpolicy.data.readers.tables import Table, first_row
-from litpolicy.data.readers.times import MISSING, in_one_unit, read_times
-from litpolicy.errors import UsageError, brief, require
-from litpolicy.runtime.messages import Warnings
+from litpolicy.data.readers.tables import Table
+from litpolicy.data.readers.times import MISSING, read_times
+from litpolicy.errors import UsageError, brief
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.market import ASSUMED_ASK, Market
 from litpolicy.tasks.market.series.calendar import Closure
 from litpolicy.tasks.market.series.guards import LeakGuard
 
 from .roles import ASKS, Roles, read_outcomes
+from .rows import RowFilter, TableReading, other_column, read_features, repeated_rows
+from .symbols import refuse_several_symbols
 
 
 @dataclass(frozen=True)
-class MarketReading:
+class MarketReading(TableReading):
     """A market, and how it was found in its table."""
 
     market: Market
-    roles: Roles
-    rows: Array  # each market row's row in the table
-    time: Array  # of every row of the table, those left out included
-    left_out: list[Entry]
     are_consecutive_bars: bool  # each market is one bar, which opens where the one before it closed
 
     @property
@@ -39,32 +35,6 @@ class MarketReading:
     def guard(self, trusted: Collection[str]) -> LeakGuard:
         """Make the checks for knowledge of the future, which the `trusted` columns are exempt from."""
         return LeakGuard(self.market, self.roles, trusted, self.asks, self.are_consecutive_bars)
-
-    def warn(self, warnings: Warnings) -> None:
-        """Say what was left out, for a command that prints no account of its input."""
-        for entry in self.left_out:
-            share = f"{entry.count:,} of {len(self.time):,} rows"
-            warnings.add(f"{share} are left out: {entry.reason} (first at {entry.first}).")
-
-
-class _RowFilter:
-    """Counts the bad rows that are left out, and refuses a table of which under half is left."""
-
-    def __init__(self, table: Table) -> None:
-        self.keep = np.ones(len(table.frame), bool)
-        self.left_out: list[Entry] = []
-        self._table = table
-
-    def leave_out(self, bad: Array, reason: str, remedy: str = "") -> None:
-        """Drop the flagged rows. A row is counted under the first reason that it meets."""
-        bad = bad & self.keep
-        if not bad.any():
-            return
-        self.keep[bad] = False
-        first = self._table.where(bad.argmax())
-        share = f"{bad.sum():,} of {len(bad):,} rows"
-        require(self.keep.mean() >= 0.5, f"{first}: {reason}, as in {share}. Too few are left. {remedy}".strip())
-        self.left_out.append(Entry(int(bad.sum()), reason, first, remedy))
 
 
 def read_market(
@@ -83,30 +53,27 @@ def read_market(
     """
     time = read_times(table, roles["time"], time_format, roles.get("date"))
     outcome = read_outcomes(table, roles)
-    columns = {name: read_numbers(table.frame[name]) for name in features}
-    columns |= {name: in_one_unit(values) for name, values in columns.items() if "time" in name.split("_")}
+    columns = read_features(table, features)
     asks = {roles[role]: read_numbers(table.frame[roles[role]]) for role in ASKS if role in roles}
     ids = pd.factorize(table.frame[roles["market"]])[0] if "market" in roles else pd.factorize(time)[0]
 
-    usable = _RowFilter(table)
-    usable.leave_out(time == MISSING, f"there is no time in '{roles['time']}'", _other_column("time"))
-    usable.leave_out(ids < 0, f"there is no market in '{roles.get('market')}'", _other_column("market"))
+    usable = RowFilter(table)
+    usable.leave_out(time == MISSING, f"there is no time in '{roles['time']}'", other_column("time"))
+    usable.leave_out(ids < 0, f"there is no market in '{roles.get('market')}'", other_column("market"))
     # Ends come from all rows, so that leaving one out never makes a market resolve sooner.
     end = _ends(table, roles, time, ids, usable.keep, time_format)
     usable.leave_out(_copies(table, roles, time, ids, usable.keep), "they are exact copies of earlier rows")
-    usable.leave_out(time >= end, "the market had already ended", _other_column("end"))
+    usable.leave_out(time >= end, "the market had already ended", other_column("end"))
     outcome = _market_outcomes(table, roles, outcome, ids, usable.keep)
     if needed_now is None:
         cause = f"'{roles['outcome']}' is empty" if "outcome" in roles else "open or close is not a number"
-        usable.leave_out(outcome == 0, f"there is no outcome, since {cause}", _other_column("outcome"))
+        usable.leave_out(outcome == 0, f"there is no outcome, since {cause}", other_column("outcome"))
     for name, values in asks.items():
         remedy = "Set data.columns.up_ask and .down_ask to other columns, or to null."
         is_price = (values > 0) & (values < 1)
         usable.leave_out(~is_price, f"the ask in '{name}' is not a price strictly between 0 and 1", remedy)
     for name, values in columns.items():
-        matters = (outcome != 0) | (name in (needed_now or ()))
-        remedy = f"List the features without '{name}' in data.features."
-        usable.leave_out(~(np.abs(values) < 1e30) & matters, f"'{name}' is empty, infinite or not a number", remedy)
+        usable.require_number(name, values, matters=(outcome != 0) | (name in (needed_now or ())))
 
     rows = np.flatnonzero(usable.keep)
     rows = rows[np.lexsort((end[rows], time[rows]))]
@@ -134,9 +101,8 @@ def read_market(
         down_ask=down_ask,
         is_flat=is_flat,
     )
-    return MarketReading(
-        market, roles, rows, time, usable.left_out, bars is not None and _are_consecutive(*bars, market)
-    )
+    are_consecutive = bars is not None and _are_consecutive(*bars, market)
+    return MarketReading(roles, rows, time, usable.left_out, market, are_consecutive)
 
 
 def _opens_and_closes(table: Table, roles: Roles, rows: Array) -> tuple[Array, Array] | None:
@@ -153,10 +119,6 @@ def _are_consecutive(opens: Array, closes: Array, market: Market) -> bool:
     follows = np.diff(market.time) <= 1.5 * market.step  # a price may jump over a pause
     is_joined = np.nansum(np.abs(opens[1:] - closes[:-1])[follows]) <= np.nansum(np.abs(moves)) / 3
     return bool(is_joined and np.mean(moves * market.outcome < 0) < 0.1)
-
-
-def _other_column(role: str) -> str:
-    return f"Correct them, or name another column with data.columns.{role}."
 
 
 def _number_markets(ids: Array, end: Array) -> Array:
@@ -185,13 +147,10 @@ def _ends(table: Table, roles: Roles, time: Array, ids: Array, keep: Array, time
 
 def _copies(table: Table, roles: Roles, time: Array, ids: Array, keep: Array) -> Array:
     """Flag the rows that copy an earlier one. Rows that differ at one time in one market are refused."""
-    keys = pd.DataFrame({"time": time, "market": ids})[keep]
-    suspects = keys.index[keys.duplicated(keep=False)]
-    copies = np.zeros(len(time), bool)
-    copies[suspects] = table.frame.loc[suspects].astype(str).duplicated()
-    clashes = keys.loc[suspects][~copies[suspects]].duplicated()
+    copies, clashes = repeated_rows(table, time, ids, keep)
+    refuse_several_symbols(table, roles, time, keep & ~copies, has_clashes=bool(clashes.any()))
     if clashes.any():
-        row = first_row(clashes)
+        row = clashes.argmax()
         raise UsageError(
             f"{table.where(row)}: duplicate time {pd.Timestamp(time[row])} in column '{roles['time']}', with other "
             "values than its first row. Keep one, or name the right columns with data.columns.time and .market."
@@ -210,7 +169,8 @@ def _market_outcomes(table: Table, roles: Roles, outcome: Array, ids: Array, kee
         row = int(contradicted.argmax())
         raise UsageError(
             f"{table.where(row)}: market '{brief(table.frame[roles['market']][row], 40)}' ends Up in some rows and "
-            f"Down in others. If '{roles['market']}' is not the id of one market, set data.columns.market to null."
+            f"Down in others. If '{roles['market']}' is not the id of one market, set data.columns.market to null. "
+            "If it holds the symbols of several assets, trade those with --config positions.yaml."
         )
     filled: Array = (up - down)[ids]
     return filled

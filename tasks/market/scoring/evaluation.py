@@ -1,6 +1,8 @@
 """Evaluate a policy on a prepared market: by its evidence in validation, and by a verdict in the test."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -47,24 +49,31 @@ def backtest_fold(prepared: PreparedMarket, policy: Act, baselines: dict[str, Ac
 
 def pooled_test(prepared: PreparedMarket, folds: list[FoldResult]) -> Evaluation:
     """Join the test periods of all folds, and decide whether the policy has an edge."""
-    periods_per_year = prepared.market.periods_per_year
+    scores = partial(_scores, prepared=prepared)
+    return judged_test(folds, prepared.market.periods_per_year, prepared.settings.seed, scores)
+
+
+def judged_test(
+    folds: list[FoldResult], periods_per_year: float, run_seed: int, scores: Callable[[Backtest], Metrics]
+) -> Evaluation:
+    """Pool and judge the folds of any trading task. `scores` gives the metrics that are reported for a backtest."""
     results = {name: pooled([fold.backtests[name] for fold in folds], periods_per_year) for name in folds[-1].backtests}
     policy = results["policy"]
     suspects = {name: reason for fold in folds for name, reason in fold.suspects.items()}
-    seed = derive_seed(prepared.settings.seed, "bootstrap")
+    seed = derive_seed(run_seed, "bootstrap")
     found = verdict(policy, seed, may_leak=bool(suspects))
     could_be_run = {name: result for name, result in results.items() if name != "planted_rule"}  # that knows the truth
     findings: Json = {
         "verdict": found.word,
         "doubt": found.doubt,
         "suspects": suspects if found.doubt == "leak" else {},
-        "baselines": {name: _scores(result, prepared) for name, result in results.items() if name != "policy"},
+        "baselines": {name: scores(result) for name, result in results.items() if name != "policy"},
         "gains": gains(could_be_run, seed),
     }
     if len(folds) > 1:
         findings["folds"] = [fold.backtests["policy"].period() | fold.backtests["policy"].metrics for fold in folds]
     low, high = found.interval
-    metrics = {**_scores(policy, prepared), "log_return_low": low, "log_return_high": high}
+    metrics = {**scores(policy), "log_return_low": low, "log_return_high": high}
     figures = {"equity": equity_figure(results, f"Test period: {found.word}")}
     return Evaluation(metrics, findings, figures, {"trades": policy.trades})
 
@@ -115,4 +124,4 @@ def _suspects(prepared: PreparedMarket, policy: Act) -> dict[str, str]:
         return taken
 
     guard = prepared.reading.guard(settings.trusted_columns)
-    return guard.suspects(prepared.schema.layout, prepared.states, sides, prepared.ready_rows("test"))
+    return guard.suspects(prepared.schema.layout, prepared.states.features, sides, prepared.ready_rows("test"))

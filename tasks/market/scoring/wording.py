@@ -1,6 +1,7 @@
 """Put a backtest's results into words."""
 
 import math
+from collections.abc import Callable
 
 from litpolicy.errors import listing
 from litpolicy.runtime.messages import counted, number, percentage
@@ -23,19 +24,24 @@ _VERDICTS = {"edge": "That return is more than luck explains", "no edge": "No ed
 
 def headline(outcome: Outcome, assumed_ask: float | None) -> str | None:
     """Say what the policy made, whether that is an edge, and whether a baseline beat it. None without a backtest."""
-    scores = outcome.scores
-    if "total_return" not in scores:
+    if "total_return" not in outcome.scores:
         return None
-    sentences = [f"the policy made {_result(scores)}"]
-    if outcome.results.get("takes_default_action") and not scores["trades"]:
-        sentences = ["the policy stayed out, since validation showed no gain"]
-    if outcome.split == "test":
-        sentences += [*_verdict(outcome), *outcome.winning_baseline("log_return", _result)]
+    sentences = backtest_sentences(outcome, _result)
     if assumed_ask is not None:
         sentences.append(
             f"Returns are those of bets on up or down at an assumed ask of {assumed_ask:g}, not of holding the asset"
         )
     return ". ".join(sentences)
+
+
+def backtest_sentences(outcome: Outcome, describe: Callable[[Metrics], str]) -> list[str]:
+    """Write a headline's sentences on the policy's result, its verdict, and any baseline that beat it."""
+    sentences = [f"the policy made {describe(outcome.scores)}"]
+    if outcome.results.get("takes_default_action") and not outcome.scores["trades"]:
+        sentences = ["the policy stayed out, since validation showed no gain"]
+    if outcome.split == "test":
+        sentences += [*_verdict(outcome), *outcome.winning_baseline("log_return", describe)]
+    return sentences
 
 
 def _verdict(outcome: Outcome) -> list[str]:
@@ -49,21 +55,26 @@ def _verdict(outcome: Outcome) -> list[str]:
 
 def _result(scores: Metrics) -> str:
     """Describe a backtest, as in `+4.2% after fees in 310 trades`."""
-    if not scores["trades"]:
-        return "no trades"
-    result = f"{_signed(scores['total_return'])} after fees in {counted(round(scores['trades']), 'trade')}"
-    if scores["total_return"] > LARGEST_PERCENTAGE:
-        result = f"a log return of {number(scores['log_return'])} after fees"
+    result = net_result(scores, "fees")
     if scores["log_return"] > 0 and "break_even_ask" in scores:
         result += f" (the gain is gone at an ask of {scores['break_even_ask']:.3f})"
     return result
+
+
+def net_result(scores: Metrics, costs: str) -> str:
+    """Give a backtest's return after its `costs`, which is the task's word for them, and its trades."""
+    if not scores["trades"]:
+        return "no trades"
+    if scores["total_return"] > LARGEST_PERCENTAGE:
+        return f"a log return of {number(scores['log_return'])} after {costs}"
+    return f"{_signed(scores['total_return'])} after {costs} in {counted(round(scores['trades']), 'trade')}"
 
 
 def _signed(share: float) -> str:
     return f"+{percentage(share)}" if share > 0 else percentage(share)
 
 
-def _as_returns(*log_returns: float) -> list[str]:
+def as_returns(*log_returns: float) -> list[str]:
     """Format log returns as percentages, unless one of them is too large for that."""
     if max(log_returns) > math.log1p(LARGEST_PERCENTAGE):
         return [f"{value:.3g} in log return" for value in log_returns]
@@ -75,12 +86,12 @@ def remarks(outcome: Outcome) -> list[str]:
     results = outcome.results
     if outcome.split != "test" or "verdict" not in results:
         return []
-    low, high = _as_returns(outcome.scores["log_return_low"], outcome.scores["log_return_high"])
+    low, high = as_returns(outcome.scores["log_return_low"], outcome.scores["log_return_high"])
     interval = f"95% interval of the test return: {low} to {high}"
     lines = [f"Verdict: {results['verdict']} ({interval}).{_DOUBTS.get(results.get('doubt') or 'luck', '')}"]
     rival = outcome.strongest_baseline("log_return")
     if rival is not None:
-        gain, low, high = _as_returns(*(results["gains"][rival][name] for name in ("gain", "gain_low", "gain_high")))
+        gain, low, high = as_returns(*(results["gains"][rival][name] for name in ("gain", "gain_low", "gain_high")))
         lines.append(
             f"The policy's final equity differs from that of {rival} by {gain} (95% interval {low} to {high})."
         )
@@ -97,4 +108,4 @@ def _inputs(shares: Metrics) -> str:
     if not shares:
         return "The policy uses no input."
     largest = ", ".join(f"{name} {share:.0%}" for name, share in list(shares.items())[:SHOWN_INPUTS])
-    return f"The policy uses {counted(len(shares), 'input')}. The largest shares of its first layer: {largest}."
+    return f"The first layer's weights rest on {counted(len(shares), 'input')}. The largest shares: {largest}."

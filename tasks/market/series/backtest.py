@@ -1,14 +1,14 @@
 """A trader's returns and trades over a stretch of time, and the metrics of those."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from litpolicy.runtime.types import Array, Metrics
+from litpolicy.runtime.types import Array, Json, Metrics
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,6 +24,11 @@ class Backtest:
     timing: Array  # (periods,): what its choice of moments earned, beyond the same stakes spread evenly over all rows
     trades: pd.DataFrame  # one row for each, with whether it `won` and its `fee` among the columns
     periods_per_year: float
+
+    @property
+    def bets(self) -> int:
+        """The number of outcomes that it had a stake in."""
+        return len(self.trades)
 
     def period(self) -> dict[str, str | float]:
         """Return the first and last moments, in UTC."""
@@ -59,14 +64,10 @@ def _ratio(top: float, bottom: float) -> float:
 
 def pooled(parts: list[Backtest], periods_per_year: float) -> Backtest:
     """Join backtests end to end, as if each took over the equity of the one before."""
-    return Backtest(
-        time=np.concatenate([part.time for part in parts]),
-        log_returns=np.concatenate([part.log_returns for part in parts]),
-        decided_returns=np.concatenate([part.decided_returns for part in parts]),
-        timing=np.concatenate([part.timing for part in parts]),
-        trades=pd.concat([part.trades for part in parts], ignore_index=True),
-        periods_per_year=periods_per_year,
-    )
+    by_period = [field.name for field in fields(parts[0]) if isinstance(getattr(parts[0], field.name), np.ndarray)]
+    joined: Json = {name: np.concatenate([getattr(part, name) for part in parts]) for name in by_period}
+    trades = pd.concat([part.trades for part in parts], ignore_index=True)
+    return replace(parts[0], **joined, trades=trades, periods_per_year=periods_per_year)
 
 
 def timing_terms(stake: Array, gain: Array, counts: Array) -> Array:
@@ -77,8 +78,13 @@ def timing_terms(stake: Array, gain: Array, counts: Array) -> Array:
     return np.where(counts, centred_stake * (gain - gain[counts].mean()), 0.0)
 
 
+def _percent_label(share: float) -> str:
+    percent = round(100 * share, 8) + 0.0  # a tick at 0 may be off by a rounding error, to either side
+    return f"{percent:,.7g}%" if abs(percent) < 1e7 else f"{percent:.2g}%"
+
+
 def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
-    """Plot equity curves on a logarithmic scale, with the first one stressed."""
+    """Plot each trader's return so far, as a percentage on a plain axis, with the first one stressed."""
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.figure import Figure
 
@@ -86,11 +92,12 @@ def equity_figure(results: dict[str, Backtest], title: str) -> "Figure":
     axes = figure.subplots()
     for rank, (name, result) in enumerate(results.items()):
         every = max(1, len(result.time) // 2000)
-        equity = np.exp(np.cumsum(result.log_returns).clip(-200, 200))
+        so_far = np.expm1(np.cumsum(result.log_returns).clip(max=200))
         time = result.time.astype("datetime64[ns]")
         label = name.replace("_", " ")
-        axes.plot(time[::every], equity[::every], label=label, linewidth=1.3 if rank else 2.8, zorder=2 if rank else 3)
-    axes.set(yscale="log", ylabel="Equity after fees (start = 1)", title=title)
+        axes.plot(time[::every], so_far[::every], label=label, linewidth=1.3 if rank else 2.8, zorder=2 if rank else 3)
+    axes.set(ylabel="Return after costs", title=title)
+    axes.yaxis.set_major_formatter(lambda share, _: _percent_label(share))
     ticks = AutoDateLocator(minticks=3, maxticks=7)  # with 6, no step fits some spans
     axes.xaxis.set_major_locator(ticks)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))

@@ -22,22 +22,32 @@ SAMPLES_PER_HORIZON = 30  # a longer horizon would fit a slow column by chance
 HORIZONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 144, 192, 288, 384, 512)  # in events
 BLOCKS = 5  # each is predicted from the others
 FEW_LEVELS = 8
+LASTING_MARGIN = 0.07  # for the error of the two shares
 
 
-def foresight(timeline: Timeline, layout: Layout, stop: int, names: Collection[str]) -> dict[str, float]:
+def foresight(
+    timeline: Timeline, layout: Layout, stop: int, names: Collection[str], *, signals_last: bool = False
+) -> dict[str, float]:
     """Return the share of each column that later prices explain, of what earlier prices leave unexplained.
 
     Only the rows before `stop` are looked at. A column is taken as the policy sees it at each event's first row.
+    With `signals_last`, a share counts as 0 if a real signal that earlier prices show as clearly would have it too.
     """
     decisions = _Decisions(timeline, layout, stop)
-    if len(decisions.rows) < MIN_SAMPLES or not names:
+    if decisions.distinct_times < MIN_SAMPLES or not names:
         return {}
     everywhere = _Regression(decisions, np.arange(len(decisions.rows)))
     shares = {}
     for name in names:
         regressions = [everywhere, *(_Regression(decisions, places) for places in decisions.period_starts(name))]
-        shares[name] = max(fit.share(values) for values in decisions.readings(name) for fit in regressions)
+        found = [fit.shares(values) for values in decisions.readings(name) for fit in regressions]
+        shares[name] = max(0.0 if signals_last and _is_lasting(*pair) else pair[1] for pair in found)
     return shares
+
+
+def _is_lasting(earlier: float, later: float) -> bool:
+    """Whether later prices tell no more of a column than earlier ones. They then explain this much of the rest."""
+    return later < earlier / (1 + earlier) + LASTING_MARGIN
 
 
 class _Decisions:
@@ -50,6 +60,8 @@ class _Decisions:
         self.rows = rows[timeline.resolved[rows] > 0]
         self._latest = timeline.resolved[self.rows] - 1
         self.lean = timeline.lean[self.rows]
+        self.tick = timeline.tick[self.rows]
+        self.distinct_times = len(np.unique(self.tick))
 
     def seen(self, name: str, form: str) -> Array:
         """Return the latest value of a column that each decision sees."""
@@ -131,12 +143,14 @@ class _Regression:
     """Predicts a series at some decisions by least squares: from earlier prices, and from later ones as well."""
 
     def __init__(self, decisions: _Decisions, places: Array) -> None:
+        places = places[np.argsort(decisions.tick[places], kind="stable")]  # so that each block is a period
         self._places = places = places[:: -(-len(places) // MAX_SAMPLES)]
-        has_many = len(places) >= MANY_SAMPLES
-        horizons = np.array(HORIZONS if len(places) >= 4 * MIN_SAMPLES else HORIZONS[::3])
+        samples = len(np.unique(decisions.tick[places]))
+        has_many = samples >= MANY_SAMPLES
+        horizons = np.array(HORIZONS if samples >= 4 * MIN_SAMPLES else HORIZONS[::3])
         if has_many:
             horizons = np.union1d(horizons, np.arange(1, min(decisions.layout.history_length, 32) + 1))
-        horizons = horizons[horizons <= max(1, len(decisions.rows) // SAMPLES_PER_HORIZON)]
+        horizons = horizons[horizons <= max(1, decisions.distinct_times // SAMPLES_PER_HORIZON)]
 
         def terms(sums: Array) -> list[Array]:
             sizes, directions = sums[..., 0], sums[..., 1]
@@ -151,8 +165,8 @@ class _Regression:
         earlier_width = 2 + sum(term.shape[1] for term in before)
         self._inverses = [np.linalg.inv(others[:, :width, :width]) for width in (earlier_width, design.shape[1])]
 
-    def share(self, series: Array) -> float:
-        """Return the share of the error from earlier prices that later prices remove, on rows that were not fitted."""
+    def shares(self, series: Array) -> tuple[float, float]:
+        """Return the share that earlier prices explain, and the share of the rest that later ones do, out of sample."""
         values = series[self._places].astype(np.float64)
         values = values.clip(*np.quantile(values, [0.002, 0.998]))  # a filler such as -999 would be all the variance
         values -= values.mean()
@@ -166,4 +180,6 @@ class _Regression:
             errors.append(float(np.square(values - fitted).sum()))
         total = float(np.square(values).sum())
         unexplained = min(errors[0], total)
-        return max(0.0, 1 - errors[1] / unexplained) if unexplained > 1e-4 * total else 0.0
+        if unexplained <= 1e-4 * total:
+            return 1.0, 0.0
+        return 1 - unexplained / total, max(0.0, 1 - errors[1] / unexplained)

@@ -10,8 +10,8 @@ from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 
 from .foresight import foresight
-from .leaks import Reliance, Sides, giveaway, outcome_runs
-from .states import OUTCOME, Layout, States, stationary
+from .leaks import Features, Reliance, Sides, giveaway, outcome_runs
+from .states import OUTCOME, Layout, stationary
 from .timeline import Timeline
 
 # The shares of a column that later prices may explain.
@@ -33,6 +33,7 @@ class LeakGuard:
         trusted: Columns to accept although they seem to know the future.
         quotes: The columns that hold the prices on offer at a row. They may know as much as they do.
         are_consecutive_bars: Whether each event is a bar that is over when the next begins.
+        signals_last: Whether the task trades on signals that last for many events, which later prices explain in part.
     """
 
     timeline: Timeline
@@ -40,6 +41,7 @@ class LeakGuard:
     trusted: Collection[str] = ()
     quotes: Collection[str] = ()
     are_consecutive_bars: bool = False
+    signals_last: bool = False
 
     @property
     def _outcome_column(self) -> str:
@@ -85,11 +87,11 @@ class LeakGuard:
         """Find the columns of which later prices explain too much, the worst first. The prices themselves are none."""
         exempt = (OUTCOME, self.roles.get("open"), self.roles.get("close"), *self.quotes, *self.trusted)
         names = [name for name in (*layout.known, *layout.past) if name not in exempt]
-        shares = foresight(self.timeline, layout, stop, names)
+        shares = foresight(self.timeline, layout, stop, names, signals_last=self.signals_last)
         worst_first = sorted(shares, key=shares.__getitem__)[::-1]
         return {name: shares[name] for name in worst_first if shares[name] >= SUSPECT_SHARE}
 
-    def suspects(self, layout: Layout, states: States, policy: Sides, rows: Array) -> dict[str, str]:
+    def suspects(self, layout: Layout, features: Features, policy: Sides, rows: Array) -> dict[str, str]:
         """Name the columns that a policy's gain at some rows may owe to a leak, each with the reason."""
         shares = self._foreseeing(layout, int(np.max(rows)) + 1)
         if shares:
@@ -101,7 +103,7 @@ class LeakGuard:
             sound |= {OUTCOME, *(self.roles.get(role, "") for role in ("open", "high", "low", "close"))}
         unlisted = [name for name in layout.past if name not in sound]
         listed = [name for name in layout.known if name not in sound]
-        reliance = Reliance(self.timeline, layout, states, policy, rows)
+        reliance = Reliance(self.timeline, layout, features, policy, rows)
         for names, limit in ((unlisted, UNLISTED_GAIN), (listed + unlisted, LISTED_GAIN)):
             blamed = _raising_the_hit_rate(reliance, names, limit)
             if blamed:
@@ -110,7 +112,7 @@ class LeakGuard:
 
         is_first = np.isin(rows, self.timeline.first_row)
         if listed and not self.quotes and 0 < is_first.mean() < 1:
-            early, late = (Reliance(self.timeline, layout, states, policy, rows[at]) for at in (is_first, ~is_first))
+            early, late = (Reliance(self.timeline, layout, features, policy, rows[at]) for at in (is_first, ~is_first))
             if late.of_the_policy(listed) > max(0, early.of_the_policy(listed)) + LATE_GAIN:
                 name = max(listed, key=lambda name: late.of_the_policy([name]))
                 return {name: "it shows how a market has moved since it opened, which the assumed ask ignores"}

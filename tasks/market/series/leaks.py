@@ -6,7 +6,7 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 
-from .states import Layout, States
+from .states import Layout
 from .timeline import Timeline
 
 MIN_ROWS = 100
@@ -14,6 +14,7 @@ BINS = 64
 OVERLAP_CORRELATION = 0.24  # 62% of repeats at even odds; events that share half of their time have 67%
 MAX_CELLS = 1 << 24  # of the states that are shuffled
 
+Features = Callable[[Array], Array]  # rows -> their states without an account
 Sides = Callable[[Array], Array]  # states without an account -> the side that a policy takes in each: +1, -1 or 0
 
 
@@ -71,11 +72,11 @@ def outcome_runs(timeline: Timeline, history_length: int) -> float | None:
 class Reliance:
     """Measures how far columns raise the hit rate at some rows, beyond the quotes. Each measure is less two errors."""
 
-    def __init__(self, timeline: Timeline, layout: Layout, states: States, policy: Sides, rows: Array) -> None:
+    def __init__(self, timeline: Timeline, layout: Layout, features: Features, policy: Sides, rows: Array) -> None:
         rows = rows[:: -(-len(rows) * len(layout.names) // MAX_CELLS)]
         self._layout = layout
         self._policy = policy
-        self._states = states.features(rows)
+        self._states = features(rows)
         self._surprise = timeline.surprise[rows] / 2
         self._order = np.random.default_rng(0).permutation(len(rows))
         self._sides = self._policy(self._states)

@@ -93,12 +93,12 @@ def _form(values: Array, role: str | None, is_level: bool | None, *, has_open: b
         return "vs_open"
     if role == "volume" and (values >= 0).all():
         return "log_change"
-    if role in ("open", "close") or is_level or (is_level is None and _wanders(values)):
+    if role in ("open", "close") or is_level or (is_level is None and wanders(values)):
         return "return" if positive else "change"
     return "value"
 
 
-def _wanders(values: Array) -> bool:
+def wanders(values: Array) -> bool:
     """Whether a series is a level, such as a price: most of its variance lies between distant periods."""
     periods = min(20, len(values) // 10)
     if periods < 2 or values.var() == 0:

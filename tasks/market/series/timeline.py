@@ -1,10 +1,12 @@
 """Decisions in time order, and what can be known at each of them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 
 from .calendar import YEAR, Closure, Pauses, are_closures, find_closures, periods_per_year
@@ -45,6 +47,11 @@ class Timeline:
         """For each event, its first row."""
         first: Array = np.unique(self.event, return_index=True)[1]
         return first
+
+    @cached_property
+    def tick(self) -> Array:
+        """Each row's place in time. Rows that share one, as a panel's do, are not independent."""
+        return np.arange(len(self))
 
     @property
     def lean(self) -> Array:
@@ -119,3 +126,12 @@ class Timeline:
         opened_before_gap = opened_before_row[self.stretch_start]
         ready: Array = self.resolved - opened_before_gap >= history_length
         return ready
+
+
+def warn_of_new_closures(timelines: Iterable[Timeline], warnings: Warnings) -> None:
+    """Say so where a policy that was trained without closures meets some."""
+    if any(one.trained_closures == () and (one.after_pause != one.after_gap).any() for one in timelines):
+        warnings.add(
+            "This market closes regularly, but the policy was trained without closures, so each one cuts its "
+            "history as a gap does. Train anew to act on the rows after nights, weekends and holidays."
+        )

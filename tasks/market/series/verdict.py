@@ -42,7 +42,7 @@ def verdict(result: Backtest, seed: int, *, may_leak: bool = False) -> Verdict:
         doubt = "luck"
     elif may_leak:
         doubt = "leak"
-    elif result.metrics["trades"] < MIN_TRADES:
+    elif result.bets < MIN_TRADES:
         doubt = "few trades"
     elif bootstrap_interval(result.decided_returns, seed)[0] <= 0:
         doubt = "flat bars"
@@ -68,7 +68,7 @@ def bootstrap_interval(log_returns: Array, seed: int) -> tuple[float, float]:
 def t_statistic(result: Backtest) -> float:
     """Measure in standard errors how far the return lies above that of staying out, flat bars aside."""
     returns = result.decided_returns
-    if result.metrics["trades"] < MIN_TRADES or not returns.any():
+    if result.bets < MIN_TRADES or not returns.any():
         return 0.0
     return float(returns.sum() / math.sqrt(np.square(returns).sum()))
 

@@ -62,17 +62,30 @@ class WalkForward:
         return replace(self, val_fraction=val_fraction, test_fraction=test_fraction, folds=1, fold=None)
 
     def cut(
-        self, timeline: Timeline, trained: TrainedRows, where: Where, warnings: Warnings, stated: Array | None = None
+        self,
+        timeline: Timeline,
+        trained: TrainedRows,
+        where: Where,
+        warnings: Warnings,
+        stated: Array | None = None,
+        recognise: Callable[[RowRecord], bool] | None = None,
     ) -> dict[str, range]:
         """Cut the rows into splits that adjoin, so that no `trained` row is held out. An empty split is left out.
 
-        `stated` is each row's index into `SPLITS`, where the table has a split column.
+        `stated` is each row's index into `SPLITS`, where the table has a split column. `recognise` says whether a
+        record is of this series, where the timeline's own outcomes cannot.
         """
+        is_own = recognise or partial(is_recorded, timeline)
         count = len(timeline)
         val_start, test_start, stop = self._usual_cuts(count, stated, where)
 
         def labels(val_start: int, test_start: int) -> Array:
             return np.repeat(np.arange(len(SPLITS)), np.diff([0, val_start, test_start, stop]))
+
+        def in_period(record: RowRecord) -> Array:
+            time, recorded = timeline.time[:stop], record["time"].numpy()
+            flags: Array = (time >= recorded.min()) & (time <= recorded.max()) & is_own(record)
+            return flags
 
         def split_again(is_trained: Array) -> Array:
             first_new = int(np.flatnonzero(is_trained)[-1]) + 1
@@ -85,7 +98,7 @@ class WalkForward:
 
         split = trained.kept_out_of(
             labels(val_start, test_start),
-            partial(_recognise, timeline, stop),
+            in_period,
             split_again,
             warnings,
             scores_all=1 in (self.val_fraction, self.test_fraction),
@@ -135,15 +148,15 @@ def _stated_cuts(stated: Array, where: Where) -> tuple[int, int]:
     return int(np.sum(stated < SPLITS.index("val"))), int(np.sum(stated < SPLITS.index("test")))
 
 
-def record_rows(timeline: Timeline, rows: range) -> RowRecord:
+def record_rows(timeline: Timeline, rows: range, count: int = RECORDED_ROWS) -> RowRecord:
     """Record a period by the times and the outcomes of some of its rows, the first and the last among them."""
-    sample = np.union1d(rows[:: max(1, len(rows) // RECORDED_ROWS)], rows[-RECORDED_ROWS:])
+    sample = np.union1d(rows[:: max(1, len(rows) // count)], rows[-count:])
     is_up = timeline.outcome[sample] > 0
     return {"time": torch.from_numpy(timeline.time[sample]), "is_up": torch.from_numpy(is_up)}
 
 
-def _recognise(timeline: Timeline, stop: int, record: RowRecord) -> Array:
-    """Flag which of the first rows lie in a recorded period, unless their outcomes show them to be another market's.
+def is_recorded(timeline: Timeline, record: RowRecord) -> bool:
+    """Whether a timeline has rows of a recorded period, whose outcomes do not show them to be another market's.
 
     Features are not compared, because a new download may have revised or rounded them.
     """
@@ -153,10 +166,7 @@ def _recognise(timeline: Timeline, stop: int, record: RowRecord) -> Array:
     as_down = np.isin(time, timeline.time[timeline.outcome < 0])
     agrees = np.where(is_up, as_up, as_down)[as_up | as_down]
     by_chance = is_up.mean() ** 2 + (1 - is_up.mean()) ** 2
-    if not len(agrees) or agrees.mean() < (1 + by_chance) / 2:
-        return np.zeros(stop, bool)
-    flags: Array = (timeline.time[:stop] >= time[0]) & (timeline.time[:stop] <= time[-1])
-    return flags
+    return bool(len(agrees) and agrees.mean() >= (1 + by_chance) / 2)
 
 
 def episodes(timeline: Timeline, rows: range, ready: Array, span_days: float, stride_days: float) -> Iterator[range]:

@@ -51,7 +51,8 @@ def first_release(tmp_path):
 
 def test_a_policy_of_the_first_release_sees_the_states_that_it_was_trained_on(first_release, capsys):
     cli("predict", "--config=run/config.yaml", "--output=now.csv")
-    assert Path("now.csv").read_text() == Path("predicted.csv").read_text()
+    then = pd.read_csv("predicted.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv")[then.columns], then)
     said = capsys.readouterr()
     assert "trained without closures" in said.out + said.err
     assert "ticks is read with the decimal mark '.'" in said.out + said.err

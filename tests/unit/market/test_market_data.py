@@ -1,4 +1,5 @@
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from support.tables.markets import bars, load, table
 def states_seen(data):
     """Every observation that a policy is given along the whole table."""
     seen = []
-    data.decide(lambda observation: seen.append(observation) or len(seen) % 7)
+    data.decide(SimpleNamespace(act=lambda state: seen.append(state) or len(seen) % 7, value_columns=lambda states: {}))
     return np.array(seen)
 
 

@@ -1,0 +1,197 @@
+"""How a table of bars becomes splits, states and transitions."""
+
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from litpolicy.data.offline_splits import OfflineRequest
+from litpolicy.data.trained_rows import TrainedRows
+from litpolicy.datamodules import MarketData, PositionData
+from litpolicy.errors import UsageError
+from support.tables import markets
+from support.tables.positions import load, ragged_panel, slow_bars
+
+
+def everything(data, split="train"):
+    return data.splits.fetch_all_actions(split, torch.arange(data.size(split)))
+
+
+def test_a_transition_earns_the_next_move_less_its_cost_in_past_volatilities():
+    frame = slow_bars()
+    data = load(frame, positions=(1, 0, -0.5), level_columns=[])
+    batch, names = everything(data), data.spaces().observations
+    assert data.spaces().actions == ["-0.5", "0", "1"]
+    moves = np.log(frame["close"]).diff().to_numpy()
+    for index in (0, 100, 302):
+        row, held = 20 + index // 3, [-0.5, 0, 1][index % 3]
+        weights = 0.5 ** (np.arange(row)[::-1] / 64)
+        volatility = np.sqrt(np.average(moves[1 : row + 1] ** 2, weights=weights))
+        earned = frame["close"][row + 1] / frame["close"][row] - 1
+        expected = [(position * earned - 0.002 * abs(position - held)) / volatility for position in (-0.5, 0, 1)]
+        assert batch.reward[index].tolist() == pytest.approx(expected, abs=1e-5)
+        state = dict(zip(names, batch.observation[index].tolist(), strict=True))
+        assert state[f"held={held:g}"] == 1
+        assert state["signal:value[0]"] == pytest.approx(frame["signal"][row])
+        assert state["close:return[0]"] == pytest.approx(moves[row] / volatility, rel=1e-4)
+        first = index - index % 3
+        assert torch.equal(batch.next_observation[index], batch.observation[first + 3 : first + 6])
+    logged = data.fetch("train", torch.arange(len(batch.action)))
+    assert torch.equal(logged.reward, batch.reward.gather(1, logged.action[:, None])[:, 0])
+    assert logged.action.bincount().tolist() == [len(batch.action) // 3] * 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_later_bars_and_other_assets_change_no_state(seed):
+    frame = ragged_panel(seed=seed)
+    data = load(frame, history_length=3)
+    prepared = data.splits.prepared
+    rows = np.flatnonzero(prepared.ready)
+    whole = pd.DataFrame(prepared.states.features(rows), index=prepared.reading.rows[rows])
+    part = frame[(frame["symbol"] == "HOLES") & (frame["time"] < "2024-01-11")]
+    alone = load(part, history_length=3)
+    alone.load_state_dict(data.state_dict())
+    other = alone.splits.prepared
+    rows = np.flatnonzero(other.ready)
+    assert len(rows) > 150
+    assert other.states.features(rows) == pytest.approx(whole.loc[part.index[other.reading.rows[rows]]].to_numpy())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_ragged_panel_is_cut_at_the_same_times_and_every_row_is_accounted_for(seed):
+    frame = ragged_panel(seed=seed)
+    frame.loc[7, "signal"], frame.loc[8, "close"], frame.loc[9, "symbol"] = np.nan, 0, None
+    frame = pd.concat([frame, frame[20:22]], ignore_index=True)
+    data = load(frame, history_length=1 + seed % 3, folds=1 + seed % 2, fold=1)
+    prepared, account = data.splits.prepared, data.account()
+    panel = prepared.panel
+    decided = [prepared.traded_rows(split) for split in ("train", "val", "test")]
+    for earlier, later in pairwise(decided):
+        assert panel.time[earlier + 1].max() < panel.time[later].min()
+    learned = prepared.learned_rows("train")
+    assert (panel.asset[learned] == panel.asset[learned + 1]).all()
+    assert (panel.time[learned + 1] - panel.time[learned]).max() <= 3 * 3600e9
+    assert account.used + sum(entry.count for entry in account.dropped) == account.read == len(frame)
+    text = "\n".join(account.lines())
+    for said in ("start late", "end early", "lack bars", "follow a gap", "2 rows: they are exact copies", "no asset"):
+        assert said in text
+    assets = {asset["name"]: asset for asset in data.describe()["assets"]}
+    assert assets["LATE"]["from"] > assets["WHOLE"]["from"]
+    assert assets["EARLY"]["to"] < assets["WHOLE"]["to"]
+    assert assets["HOLES"]["gaps"] > 0 == assets["WHOLE"]["gaps"]
+
+
+def test_blank_rows_outside_an_assets_listing_read_as_if_they_were_not_there():
+    assets = [slow_bars(seed=seed).assign(ticker=f"T{seed}") for seed in range(4)]
+    padded = pd.concat([assets[0], *(asset.assign(close=asset["close"][250:]) for asset in assets[1:])])
+    data = load(padded)
+    assert data.account().dropped[0].count == 750
+    assert data.describe()["fingerprint"] == load(padded.dropna()).describe()["fingerprint"]
+
+
+@pytest.mark.parametrize("symbols", [["NA", "TRUE"], ["0700", "700"]])
+def test_symbols_stay_text_in_a_csv(symbols):
+    pd.concat(slow_bars(seed=seed).assign(Symbol=name) for seed, name in enumerate(symbols)).to_csv(
+        "b.csv", index=False
+    )
+    assert [asset["name"] for asset in PositionData("b.csv", cost_bps=1).describe()["assets"]] == sorted(symbols)
+
+
+def test_nights_and_weekends_are_no_gaps_even_for_an_asset_with_a_few_bars():
+    times = markets.stock(end="2023-03-31")
+    frame = pd.concat([markets.bars_at(times).assign(symbol="OLD"), markets.bars_at(times[-10:]).assign(symbol="NEW")])
+    facts = load(frame).describe()
+    assert (facts["has_closures"], facts["gaps"]) == (True, 0)
+    assert facts["bars_per_year"] == pytest.approx(7 * 252, rel=0.05)
+
+
+def test_the_adjusted_close_is_the_price():
+    frame = slow_bars().assign(adj_close=lambda f: f["close"])
+    frame.loc[:100, "close"] *= 2  # before a split
+    assert load(frame).splits.prepared.panel.price == pytest.approx(frame["adj_close"].to_numpy())
+
+
+def test_a_price_becomes_a_return_but_a_very_slow_signal_stays_as_it_is():
+    frame = slow_bars(20_000, edge=0.02, persistence=0.997).assign(other=slow_bars(20_000, 1, edge=0)["close"])
+    features = load(frame).describe()["features"]
+    assert (features["signal"], features["idle"], features["other"]) == ("value", "value", "return")
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [lambda close: close.shift(-1) / close - 1, lambda close: close.rolling(21, center=True).mean()],
+    ids=["next return", "centred average"],
+)
+def test_a_column_from_later_bars_is_refused_in_a_panel(leak):
+    frame = ragged_panel(600).sort_values("time")
+    frame = frame.assign(x=frame.groupby("symbol")["close"].transform(leak)).dropna()
+    with pytest.raises(UsageError, match="'x' seems to be computed from later rows"):
+        load(frame).describe()
+    assert "x" in load(frame, trusted_columns=["x"]).describe()["features"]
+
+
+def test_a_strong_signal_that_lasts_is_no_suspect_but_a_blurred_look_ahead_is():
+    frame = slow_bars(10_000, edge=0.45, persistence=0.995)
+    data = load(frame, features=["signal"])
+    data.describe()
+    assert data.warnings == []
+    close = slow_bars(10_000, edge=0)["close"]
+    ahead = np.log(close.shift(-16) / close) + np.random.default_rng(0).normal(0, 0.043, len(close))
+    data = load(frame.assign(close=close, signal=ahead).dropna(), features=["signal"])
+    data.describe()
+    assert "'signal' seems to be computed from later rows" in data.warnings[0]
+
+
+def test_trained_bars_are_not_held_out_again_unless_they_are_other_assets():
+    frame = ragged_panel()
+    first = load(frame, val_fraction=0.05, test_fraction=0.05)
+    trained_to = first.describe()["splits"]["train"]["to"]
+    request = OfflineRequest(trained_rows=TrainedRows(earlier={"first": first.splits.record_training_rows()}))
+
+    def validated_from(table):
+        return load(table).prepare(request).describe()["splits"]["val"]["from"]
+
+    assert validated_from(frame) > trained_to
+    assert validated_from(frame[frame["symbol"] == "WHOLE"].drop(columns="symbol")) > trained_to
+    assert validated_from(ragged_panel(seed=1)) < trained_to
+
+
+TWO = pd.concat([slow_bars().assign(coin="BTC"), slow_bars(seed=1).assign(coin="ETH")], ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    ("frame", "settings", "expected"),
+    [
+        (slow_bars(), {"cost_bps": None}, "data.cost_bps is not set"),
+        (slow_bars(), {"cost_bps": -1}, "data.cost_bps is in basis points"),
+        (slow_bars(), {"cost_bps": float("nan")}, "data.cost_bps is in basis points"),
+        (slow_bars(), {"positions": (-1, 1)}, "must include 0"),
+        (slow_bars(), {"positions": (0, 1, 1)}, "different numbers"),
+        (slow_bars().drop(columns="close"), {}, "no close column"),
+        (slow_bars().assign(close=-1.0), {}, "'close' is not a price above 0"),
+        (slow_bars().assign(close=5.0), {}, "never moves"),
+        (slow_bars(40), {}, "too few rows"),
+        (slow_bars(1), {}, "too few rows"),
+        (TWO, {}, "If 'coin' tells the assets apart, set data.columns.asset"),
+        (TWO.assign(symbol="X").drop(columns="coin"), {}, "duplicate time .* of 'X'"),
+        (TWO.assign(split=["train"] * 300 + ["test"] * 300), {"columns": {"asset": "coin"}}, "in different splits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named(frame, settings, expected):
+    with pytest.raises(UsageError, match=expected):
+        load(frame, **settings).describe()
+
+
+@pytest.mark.parametrize(("column", "offset"), [("symbol", "0s"), ("ticker", "1min"), ("coin", "0s")])
+def test_two_symbols_are_named_as_the_cause_for_up_and_down_markets(column, offset):
+    other = markets.bars(seed=1).assign(date=lambda f: f["date"] + pd.Timedelta(offset))
+    pd.concat([markets.bars().assign(**{column: "BTC"}), other.assign(**{column: "ETH"})]).to_parquet("two.parquet")
+    with pytest.raises(UsageError, match=rf"2 symbols in column '{column}' \(BTC, ETH\).*positions\.yaml"):
+        MarketData("two.parquet").describe()
+
+
+def test_contracts_that_follow_each_other_are_one_up_and_down_market():
+    assert len(markets.prepare(markets.bars().assign(symbol=["ESH4"] * 200 + ["ESM4"] * 200)).market) == 400
