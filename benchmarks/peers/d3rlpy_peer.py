@@ -1,14 +1,16 @@
-"""Train one of d3rlpy's algorithms on one of its files, selected and tested on the episodes that we use.
+"""Train one of d3rlpy's algorithms on one of its files or a Minari folder, selected and tested on the episodes that we use.
 
-python benchmarks/peers/d3rlpy_peer.py FILE ENV_ID ALGORITHM UPDATES
+python benchmarks/peers/d3rlpy_peer.py FILE ENV_ID ALGORITHM UPDATES [SEED]
 """
 
 import json
 import sys
 import time
+from pathlib import Path
 
 import d3rlpy
 import gymnasium
+import h5py
 import numpy as np
 
 VAL_SEEDS, TEST_SEEDS = range(1_000_000, 1_000_020), range(2_000_000, 2_000_100)
@@ -26,11 +28,23 @@ def mean_return(algorithm, env_id, seeds):
     return total / len(seeds)
 
 
-def main(file, env_id, name, updates):
+def read_episodes(path):
+    if Path(path).is_file():
+        with open(path, "rb") as stream:
+            return d3rlpy.dataset.load_v1(stream)
+    episodes = []
+    with h5py.File(next(Path(path).rglob("main_data.hdf5"))) as file:
+        for episode in file.values():
+            parts = episode["observations"][:-1], episode["actions"][:], episode["rewards"][:][:, None]
+            ended = bool(episode["terminations"][-1])
+            episodes.append(d3rlpy.dataset.Episode(*(part.astype(np.float32) for part in parts), terminated=ended))
+    return episodes
+
+
+def main(file, env_id, name, updates, seed=42):
     start = time.perf_counter()
-    d3rlpy.seed(42)
-    with open(file, "rb") as stream:
-        data = d3rlpy.dataset.ReplayBuffer(d3rlpy.dataset.InfiniteBuffer(), episodes=d3rlpy.dataset.load_v1(stream))
+    d3rlpy.seed(seed)
+    data = d3rlpy.dataset.ReplayBuffer(d3rlpy.dataset.InfiniteBuffer(), episodes=read_episodes(file))
     scalers = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
     if data.dataset_info.action_space.name == "CONTINUOUS":
         scalers["action_scaler"] = d3rlpy.preprocessing.MinMaxActionScaler()
@@ -52,4 +66,4 @@ def weights(algorithm):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4], int(sys.argv[4]))
+    main(*sys.argv[1:4], *map(int, sys.argv[4:]))

@@ -11,6 +11,7 @@ PEERS = {
     "torchrl": ["torchrl==0.15.*"],
     "llama.cpp": ["cmake", "gguf", "ninja", "scikit-build-core"],
     "d3rlpy": ["d3rlpy==2.8.1"],
+    "door": ["d3rlpy==2.8.1", "gymnasium-robotics==1.3.1"],
 }
 
 

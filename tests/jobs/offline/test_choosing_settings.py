@@ -39,7 +39,7 @@ def test_validation_leaves_the_log_where_looking_ahead_pays_and_the_plain_algori
     assert results["baselines"]["fitted_q"]["estimated_gain_low"] > 0
     plain = fit(*LEARNS, "--model.plain=true", "--trainer.limit_val_batches=0", name="plain")
     assert (load_policy(plain / "export").act(states) == policy.action_names.index("save")).mean() < 0.05
-    assert "The fitted_q baseline did better" in (plain / "export/README.md").read_text().replace("\\", "")
+    assert "The fitted_q baseline did better" in (plain / "report.html").read_text()
 
 
 @pytest.mark.usefixtures("brief_estimates")
