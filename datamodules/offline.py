@@ -67,6 +67,9 @@ class OfflineData(Data, Generic[TaskSplits]):
         """Make a table of the policy's action for each row of the data."""
         raise NotImplementedError
 
+    def begin_training(self) -> None:
+        """Take note that the training rows are about to be learned from. That may change the `spaces`."""
+
     @property
     def default_action(self) -> int | None:
         """The action that is taken everywhere unless a validation `is_convincing`. None where there is no such rule."""

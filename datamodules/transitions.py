@@ -141,6 +141,14 @@ class TransitionData(OfflineData[LogSplits]):
         """Choose an action for each row."""
         return self.splits.decide(policy)
 
+    def begin_training(self) -> None:
+        """Let an earlier run's policy learn the actions that its own log lacked, and warn of those that none has."""
+        schema = self.splits.schema_after_training()
+        if schema != self.splits.schema:
+            self.trained_schema = schema
+        for warning in wording.action_warnings(schema.spaces):
+            self.warnings.add(warning)
+
     def headline(self, outcome: Outcome) -> str:
         """Compare the policy's return with that of the log."""
         return wording.headline(outcome, one_step=self.settings.one_step) or super().headline(outcome)

@@ -76,7 +76,7 @@ class Outcome:
             return []
         return [
             f"The {best} baseline did better, with {describe(self.baselines[best])}",
-            "That gap is more than luck explains" if self._clearly_wins(best, metric) else "That gap could be luck",
+            luck(is_clear=self._clearly_wins(best, metric)),
         ]
 
     def strongest_baseline(self, metric: str) -> str | None:
@@ -90,8 +90,17 @@ class Outcome:
         )
 
     def _clearly_wins(self, baseline: str, metric: str) -> bool:
-        high = self.results["gains"][baseline]["gain_high"]
-        return high is not None and high < 0 and self.baselines[baseline][metric] > self.scores[metric]
+        return is_clear_loss(self.results["gains"][baseline]) and self.baselines[baseline][metric] > self.scores[metric]
+
+
+def is_clear_loss(gain: Json) -> bool:
+    """Whether all of the interval of a gain over a baseline is below 0. A stored report has null for no bound."""
+    return gain["gain_high"] is not None and gain["gain_high"] < 0
+
+
+def luck(*, is_clear: bool) -> str:
+    """Say whether luck can explain a baseline's lead."""
+    return "That gap is more than luck explains" if is_clear else "That gap could be luck"
 
 
 def decline(results: Json, metrics: Sequence[str], minimised: Collection[str]) -> str | None:

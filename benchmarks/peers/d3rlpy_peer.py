@@ -1,4 +1,4 @@
-"""Train one of d3rlpy's algorithms on one of its files or a Minari folder, selected and tested on the episodes that we use.
+"""Train one of d3rlpy's algorithms on its own file or a Minari folder, selected and tested on our episodes.
 
 python benchmarks/peers/d3rlpy_peer.py FILE ENV_ID ALGORITHM UPDATES [SEED]
 """

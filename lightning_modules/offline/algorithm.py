@@ -272,6 +272,8 @@ class OfflineAlgorithm(Algorithm):
         """Record the training rows, and set up the step on the training device."""
         super().on_train_start()
         assert self._shape is not None
+        self.data.begin_training()
+        self._spaces = self.data.spaces()
         own = self._trained_rows.own | {self._shape.fingerprint: self.data.splits.record_training_rows()}
         self._trained_rows = replace(self._trained_rows, own=own)
         self._is_withheld = self.data.default_action is not None and not self._is_validated()
@@ -324,7 +326,8 @@ class OfflineAlgorithm(Algorithm):
         adopted = {key: was for key, was in changed.items() if key in self.defaults.unset}
         for key, was in changed.items():
             are_numbers = {type(was), type(vars(self)[key])} <= {int, float}
-            require(key in adopted or are_numbers, f"The checkpoint has model.{key}={was}, which cannot change.")
+            message = f"The checkpoint has model.{key}={was}, which cannot change. Leave that key unset."
+            require(key in adopted or are_numbers, message)
         vars(self).update(adopted)
         self.remember_arguments(adopted)
         return bool(adopted)

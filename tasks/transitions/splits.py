@@ -239,18 +239,16 @@ class LogSplits(OfflineSplits[PreparedLog]):
             say(f"    part {brief(part, 40)}: {listing(choices, 8)}")
         if roles.get("candidate"):
             say(f"  the baseline candidate: {listing(roles['candidate'], 8)}")
-        for warning in (*self._unlogged_warning(), *self.scorer.warnings()):
+        for warning in self.scorer.warnings():
             self._warnings.add(warning)
 
-    def _unlogged_warning(self) -> list[str]:
+    def schema_after_training(self) -> LogSchema:
+        """Return the schema in which only those actions are unlogged that these training rows lack too."""
         spaces = self.spaces()
         if not spaces.unlogged:
-            return []
-        names = listing((spaces.actions[action] for action in spaces.unlogged), 8)
-        warning = f"These actions have no value, and are chosen only where a mask allows no other: {names}."
-        if np.isin(self.prepared.action[self.prepared.rows["train"]], spaces.unlogged).any():
-            return [f"{warning} The policy's first log lacked them. To learn them, train anew without model.init_from."]
-        return [f"{warning} No training row takes them."]
+            return self.schema
+        unlogged = np.setdiff1d(spaces.unlogged, self.prepared.action[self.prepared.rows["train"]]).tolist()
+        return replace(self.schema, spaces=spaces._replace(unlogged=unlogged or None))
 
 
 def _action_columns(spaces: Spaces, action: Array) -> dict[str, Array]:

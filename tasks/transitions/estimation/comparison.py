@@ -62,16 +62,18 @@ def _stacked(each: list[FQEInputs]) -> FQEInputs:
     return replace(each[0], next_action=next_action, first_action=torch.stack([one.first_action for one in each]))
 
 
-def best_supported(found: Sequence[Assessment]) -> int:
-    """Return the place of the policy to keep. They come in order, with the nearest to the log first.
+def supported_gain(found: Assessment) -> float:
+    """Score a policy by its gain over the log, allowing for the error of that.
 
-    Of those that are shown to beat the log, it is the one that gains most, once each gain is shrunk by its own error:
-    to half where it is only just shown. Where none is, it is the one that can lose least.
+    A gain that is shown is shrunk by its own margin, to half where it is only just shown. Otherwise the score is what
+    the policy may lose, which is least for one that stays near the log.
     """
-    is_covered = np.array([one.effective_rows >= FEW_ROWS for one in found])
-    gain, low, _ = np.array([one.gain for one in found]).T
-    is_shown = is_covered & (low > 0)
-    if not is_shown.any():
-        return int(np.where(is_covered, low, -np.inf).argmax())
-    shrunk = gain - (gain - low) ** 2 / (2 * np.where(is_shown, gain, 1))
-    return int(np.where(is_shown, shrunk, -np.inf).argmax())
+    gain, low, _ = found.gain
+    if low <= 0 or found.effective_rows < FEW_ROWS:
+        return min(low, 0.0)
+    return gain - (gain - low) ** 2 / (2 * gain)
+
+
+def best_supported(found: Sequence[Assessment]) -> int:
+    """Return the place of the policy to keep. If the log covers none, that is the first, which is nearest to it."""
+    return int(np.argmax([supported_gain(one) if one.effective_rows >= FEW_ROWS else -np.inf for one in found]))

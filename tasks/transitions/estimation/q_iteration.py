@@ -14,7 +14,9 @@ PENALTIES = np.logspace(-1, 5, 7)
 TUNED_ROUNDS = (0, 5, 15)  # in which the penalty is chosen anew, since the targets change their shape early on
 TYPICAL_ACTIONS = 12  # that stand for continuous ones
 MAX_ROWS = 100_000
-MAX_VALUES = 2_000_000  # rows times actions
+MAX_VALUES = 100_000_000  # rows times actions
+MAX_INPUTS = 256  # a larger observation is reduced to this many principal components
+ROWS_PER_FEATURE = 5  # that an average action needs
 
 
 class FittedQIteration:
@@ -34,9 +36,11 @@ class FittedQIteration:
         self._is_logged = np.bincount(action, minlength=count) > 0
         self._mean = log.observation.mean(0)
         self._std = log.observation.std(0).clip(1e-6)
-        size = len(self._mean)
-        self._directions = (random.normal(size=(size, BENT_FEATURES)) / np.sqrt(size)).astype(np.float32)
-        self._offsets = random.normal(size=BENT_FEATURES).astype(np.float32)
+        self._components = _principal_components(self._standardised(log.observation[rows[:: 1 + len(rows) // 5000]]))
+        size = len(self._mean) if self._components is None else self._components.shape[1]
+        bent = min(BENT_FEATURES, len(rows) // count // ROWS_PER_FEATURE)
+        self._directions = (random.normal(size=(size, bent)) / np.sqrt(size)).astype(np.float32)
+        self._offsets = random.normal(size=bent).astype(np.float32)
 
         ends = np.searchsorted(action, np.arange(1, count))
         ridges = [_Ridge(part, size + 1) for part in np.split(self._features(log.observation[rows]), ends)]
@@ -57,8 +61,14 @@ class FittedQIteration:
         best: Array = self._values(self._features(observations), mask).argmax(1)
         return best if self._typical is None else self._typical[best]
 
+    def _standardised(self, observations: Array) -> Array:
+        x: Array = ((observations - self._mean) / self._std).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        return x.astype(np.float32)
+
     def _features(self, observations: Array) -> Array:
-        x = ((observations - self._mean) / self._std).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP).astype(np.float32)
+        x = self._standardised(observations)
+        if self._components is not None:
+            x = x @ self._components
         return np.hstack([np.ones_like(x[:, :1]), x, np.maximum(x @ self._directions + self._offsets, 0)])
 
     def _values(self, features: Array, mask: Array | None) -> Array:
@@ -92,6 +102,16 @@ class _Ridge:
         residual = target - self._x @ (inverse @ moments).astype(np.float32)
         freedom = len(target) - (inverse * self._gram).sum()
         return float(residual @ residual / max(freedom, 1e-6) ** 2)
+
+
+def _principal_components(x: Array) -> Array | None:
+    """Find the directions (size, components) in which a large observation varies most. A small one needs none."""
+    from sklearn.utils.extmath import randomized_svd
+
+    if x.shape[1] <= MAX_INPUTS:
+        return None
+    directions: Array = randomized_svd(x, min(MAX_INPUTS, len(x)), random_state=0)[2]
+    return directions.T
 
 
 def _typical_actions(actions: Array, seed: int) -> Array:

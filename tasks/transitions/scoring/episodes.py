@@ -10,7 +10,7 @@ from litpolicy.data.decisions import Act, Evaluation
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Array, Json
 from litpolicy.tasks.transitions.environment import GymEnvironment, return_metrics
-from litpolicy.tasks.transitions.estimation.comparison import PolicyComparison, best_supported
+from litpolicy.tasks.transitions.estimation.comparison import PolicyComparison, best_supported, supported_gain
 from litpolicy.tasks.transitions.estimation.episodes import FittedQEvaluation, LoggedEpisodes, StatedPolicy
 from litpolicy.tasks.transitions.estimation.estimates import Assessment, interval_of_mean
 from litpolicy.tasks.transitions.estimation.q_iteration import FittedQIteration
@@ -24,7 +24,7 @@ from .findings import estimated_test
 class EpisodeEstimator:
     """Estimates discounted returns by fitted Q evaluation on held-out episodes."""
 
-    monitor = "val/estimated_return"
+    monitor = "val/supported_gain"
 
     def __init__(self, prepared: PreparedLog, settings: LogSettings) -> None:
         self.prepared = prepared
@@ -55,7 +55,8 @@ class EpisodeEstimator:
     def evaluate(self, split: str, policy: Act, baselines: dict[str, Act], share: float) -> Evaluation:
         """Score a policy beside the log's own. The test adds the baselines and a verdict."""
         if split != "test":
-            return Evaluation(self._validate([policy])[0].metrics())
+            (found,) = self._validate([policy])
+            return Evaluation(found.metrics() | {"supported_gain": supported_gain(found)})
         return self.test(policy, baselines | self.rivals)
 
     def test(self, policy: Act, baselines: dict[str, Act]) -> Evaluation:

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from litpolicy.errors import brief
+from litpolicy.data.decisions import Spaces
+from litpolicy.errors import brief, listing
 from litpolicy.runtime.messages import counted, number
-from litpolicy.runtime.types import Json, Metrics
-from litpolicy.tasks.outcome import Outcome
+from litpolicy.runtime.types import Metrics
+from litpolicy.tasks.outcome import Outcome, is_clear_loss, luck
 from litpolicy.tasks.transitions.estimation.estimates import overlap
 
+MANY_COMBINATIONS = 256
 COMPARED_METRICS = (
     *("return", "return_error", "episode_length"),
     *("estimated_return", "estimated_return_low", "estimated_return_high", "effective_rows"),
@@ -29,6 +31,23 @@ _VERDICTS = {
 }
 
 
+def action_warnings(spaces: Spaces) -> list[str]:
+    """Warn of actions that no training row takes, and of parts with very many combinations."""
+    found = []
+    if spaces.unlogged:
+        names = listing((spaces.actions[action] for action in spaces.unlogged), 8)
+        found.append(
+            f"These actions have no value, and are chosen only where a mask allows no other: {names}. No training row "
+            "takes them."
+        )
+    if spaces.parts and len(spaces.actions) > MANY_COMBINATIONS:
+        found.append(
+            f"The parts of an action have {len(spaces.actions):,} combinations, each of which is learned from its own "
+            "rows, and slowly. If they are amounts, set data.action_type to continuous."
+        )
+    return found
+
+
 def candidate_cut_short(count: int) -> str:
     """Say that the user's own rule is scored without some timeouts."""
     return (
@@ -44,9 +63,7 @@ def headline(outcome: Outcome, *, one_step: bool) -> str | None:
         result = f"the policy's mean return is {number(scores['return'])}"
         if outcome.baselines:
             result += f", against {number(outcome.baselines['behaviour']['return'])} for the log's own"
-        gains = outcome.results.get("gains", {})
-        played = _with_gains(outcome, {name: gain for name, gain in gains.items() if name != "candidate"})
-        rival = played.winning_baseline("return", lambda scores: number(scores["return"]))
+        rival = _without_candidate(outcome).winning_baseline("return", lambda scores: number(scores["return"]))
         return ". ".join([result, *rival, *_winning_candidate(outcome)])
     if "estimated_return" not in scores:
         return None
@@ -62,8 +79,10 @@ def headline(outcome: Outcome, *, one_step: bool) -> str | None:
     verdict = outcome.results["verdict"]
     is_at_risk = verdict != "cannot tell" and outcome.results["propensities"] != "logged"
     judged = f"{_VERDICTS[verdict]}{', unless a hidden cause biases the estimate' if is_at_risk else ''}"
-    rival = outcome.winning_baseline("estimated_return", lambda scores: _with_interval(scores, "estimated_return"))
-    return ". ".join([result, judged, *rival])
+    rival = _without_candidate(outcome).winning_baseline(
+        "estimated_return", lambda scores: _with_interval(scores, "estimated_return")
+    )
+    return ". ".join([result, judged, *rival, *_winning_candidate(outcome)])
 
 
 def remarks(outcome: Outcome) -> list[str]:
@@ -90,24 +109,17 @@ def remarks(outcome: Outcome) -> list[str]:
     return lines
 
 
-def _with_gains(outcome: Outcome, gains: Json) -> Outcome:
+def _without_candidate(outcome: Outcome) -> Outcome:
+    gains = {name: gain for name, gain in outcome.results.get("gains", {}).items() if name != "candidate"}
     return replace(outcome, results=outcome.results | {"gains": gains})
 
 
 def _winning_candidate(outcome: Outcome) -> list[str]:
-    """Say so if the user's own rule, which an environment cannot play, has a higher estimate than the policy."""
-    results = outcome.results
-    if "policy_beside_candidate" not in results:
+    """Say so if the user's own rule beat the policy. That is always an estimate, and may be of fewer rows."""
+    gain = outcome.results.get("gains", {}).get("candidate") if outcome.split == "test" else None
+    if gain is None or gain["gain"] >= 0:
         return []
-    ours = results["policy_beside_candidate"]
-    estimated = replace(_with_gains(outcome, {"candidate": results["gains"]["candidate"]}), scores=ours)
-    return estimated.winning_baseline(
-        "estimated_return",
-        lambda scores: (
-            f"an estimated discounted return of {number(scores['estimated_return'])} against the policy's "
-            f"{number(ours['estimated_return'])}"
-        ),
-    )
+    return [f"Your own rule did better, by an estimated {number(-gain['gain'])}", luck(is_clear=is_clear_loss(gain))]
 
 
 def _candidate_remarks(outcome: Outcome) -> list[str]:

@@ -91,3 +91,32 @@ def test_without_validation_the_middle_settings_act_and_the_run_says_so():
     found = report(fit(*LOG, "--data.val_fraction=0"))
     assert found["results"]["candidate"] == "temperature_10, expectile_0.9"
     assert any("temperature_10, expectile_0.9 acts" in warning for warning in found["warnings"])
+
+
+@pytest.mark.usefixtures("brief_estimates")
+def test_new_data_teaches_an_action_that_the_first_log_lacked():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"obs_x": random.normal(size=900), "action": random.integers(3, size=900), "terminal": 1})
+    frame["reward"] = (frame["action"] == 1) * 1.0
+    frame[frame["action"] != 1][:300].assign(reward=frame["obs_x"] / 9).to_csv("log.csv", index=False)
+    first = fit(*LOG, name="first")
+    assert any("No training row takes them" in warning for warning in report(first)["warnings"])
+    frame[500:].to_csv("log.csv", index=False)
+    second = fit(*LEARNS, f"--model.init_from={first}", "--trainer.max_steps=100", "--trainer.val_check_interval=100")
+    assert not any("No training row takes them" in warning for warning in report(second)["warnings"])
+    assert load_policy(second / "export").act([0.0]) == 1
+    cli("predict", f"--config={second}/config.yaml", "--output=actions.csv")
+    assert (pd.read_csv("actions.csv")["action"] == 1).all()
+
+
+@pytest.mark.usefixtures("brief_estimates")
+def test_an_offer_that_is_seldom_allowed_keeps_its_value():
+    random = np.random.default_rng(0)
+    is_allowed = random.random(1500) < 0.15
+    offer = random.integers(2 + is_allowed)
+    frame = pd.DataFrame({"age": random.normal(size=1500), "offer": offer, "reward": np.array([1.0, 1.2, 2.0])[offer]})
+    frame.assign(mask_0=1, mask_1=1, mask_2=is_allowed * 1).to_csv("log.csv", index=False)
+    run = fit(*LEARNS, "--data.one_step=true", "--trainer.max_steps=200", "--trainer.val_check_interval=200")
+    policy = load_policy(run / "export")
+    assert policy.values([0.0], [1, 1, 1]) == pytest.approx([1, 1.2, 2], abs=0.1)
+    assert policy.act([0.0], [1, 1, 1]) == 2

@@ -66,7 +66,7 @@ def test_without_an_environment_the_estimate_selects_and_says_what_it_is(capsys)
         "log.csv"
     )
     run = fit(*LEARNS, "--data.path=log.csv", "--data.estimate_gamma=0.5", "--model.gamma=0.5", *BRIEFLY)
-    results, estimates = report(run)["results"], scalars(run, "val/estimated_return")
+    results, estimates = report(run)["results"], scalars(run, "val/supported_gain")
     assert report(run)["best_update"] == max(estimates, key=estimates.get)
     assert results["test"]["estimated_return"] > 2 * results["baselines"]["behaviour"]["estimated_return"]
     assert "an estimate" in results["evaluation"]

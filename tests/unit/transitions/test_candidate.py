@@ -92,7 +92,7 @@ def test_with_an_environment_both_are_estimated_and_the_words_say_so(monkeypatch
     result = data.evaluate("test", always(0), {})
     assert result.findings["gains"]["candidate"]["gain"] == pytest.approx(-3, abs=0.1)
     outcome = Outcome.of({"test": result.metrics, **result.findings})
-    assert "candidate baseline did better, with an estimated discounted return" in data.headline(outcome)
+    assert "Your own rule did better, by an estimated" in data.headline(outcome)
     assert "cannot be played in the environment" in data.remarks(outcome)[-1]
 
 

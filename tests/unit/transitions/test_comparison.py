@@ -69,3 +69,17 @@ def test_fitted_q_iteration_takes_no_action_that_is_forbidden_or_was_never_logge
     policy = FittedQIteration(log, DISCRETE._replace(actions=["spend", "save", "borrow"]), GAMMA, seed=0)
     masks = np.array([[1, 1, 1], [1, 0, 1], [0, 0, 1]], bool)
     assert policy(log.observation[:3], masks).tolist() == [1, 0, 2]
+
+
+def test_fitted_q_iteration_learns_from_a_large_observation_and_among_many_actions():
+    random = np.random.default_rng(0)
+    hidden, action = random.normal(size=(6000, 1)), random.integers(300, size=6000)
+    reward, ends = hidden[:, 0] * (action - 150), np.ones(6000, bool)
+    log = LoggedEpisodes(hidden, action, reward, hidden, ends, ends)
+    many = FittedQIteration(log, Spaces(["x"], list(map(str, range(300)))), 0, seed=0)
+    assert many(np.array([[-1.0], [1.0]])).tolist() == pytest.approx([0, 299], abs=10)
+    wide = hidden[:2000] + random.normal(size=(2000, 300))
+    log = LoggedEpisodes(
+        wide, action[:2000] % 2, hidden[:2000, 0] * (action[:2000] % 2), wide, ends[:2000], ends[:2000]
+    )
+    assert (FittedQIteration(log, DISCRETE, 0, seed=0)(wide) == (hidden[:2000, 0] > 0)).mean() > 0.9

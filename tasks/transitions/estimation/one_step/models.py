@@ -94,12 +94,20 @@ class Models:
         return rewards
 
     def supported_rewards(self, observation: Array, mask: Array | None = None) -> Array:
-        """Estimate rewards to learn from. An action that the log hardly takes in such a row is put below the others."""
+        """Estimate rewards to learn from. An action that the log hardly takes in such a row is put below the others.
+
+        One that is only forbidden in this row keeps its reward, since a network that sees no mask learns from all.
+        """
         rewards = self.rewards(observation)
-        chances = self.propensities(observation, mask)
-        is_supported = (chances * self._rows >= MIN_SUPPORT) | (chances >= chances.max(1, keepdims=True) / 2)
+        is_supported = self._is_supported(self.propensities(observation, mask))
+        if mask is not None:
+            is_supported |= ~mask & self._is_supported(self.propensities(observation))
         lowest = np.where(is_supported, rewards, np.inf).min(1, keepdims=True)
         return np.where(is_supported, rewards, lowest - 0.1 * self._reward_std)
+
+    def _is_supported(self, chances: Array) -> Array:
+        flags: Array = (chances * self._rows >= MIN_SUPPORT) | (chances >= chances.max(1, keepdims=True) / 2)
+        return flags
 
     def _standardised(self, observation: Array) -> Array:
         x: Array = ((observation - self._mean) / self._deviation).clip(-CLIP, CLIP)

@@ -187,7 +187,7 @@ def in_order_of_parts(roles: Roles, trained: Spaces | None) -> Roles:
 
 
 def masks_by_part(roles: Roles, part_labels: list[list[str] | None]) -> list[str]:
-    """Order mask columns by the part and the word that each names, as `mask_move_left` does. Others stay in order."""
+    """Order mask columns by the part and the choice that each names, as `mask_move_left` does. Others stay in order."""
     stripped = (_ACTION_STEM.sub("", name) for name in roles["action"])
     parts = [name if part.isdecimal() else part for name, part in zip(roles["action"], stripped, strict=True)]
     places = {}
@@ -198,7 +198,8 @@ def masks_by_part(roles: Roles, part_labels: list[list[str] | None]) -> list[str
         part = max(named, key=lambda place: len(parts[place]))
         words = [column_key(word) for word in part_labels[part] or ()]
         word = f"_{mask}".partition(f"_{parts[part]}_")[2]
-        places[mask] = part, words.index(word) if word in words else 0
+        place = int(word) if not words and word.isdecimal() else 0
+        places[mask] = part, words.index(word) if word in words else place
     return sorted(places, key=places.__getitem__)
 
 
