@@ -22,7 +22,8 @@ SAMPLES_PER_HORIZON = 30  # a longer horizon would fit a slow column by chance
 HORIZONS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 144, 192, 288, 384, 512)  # in events
 BLOCKS = 5  # each is predicted from the others
 FEW_LEVELS = 8
-LASTING_MARGIN = 0.07  # for the error of the two shares
+LASTING_MARGIN = 0.05  # for a signal that does not fade evenly
+CERTAIN_SHARE = 0.8  # no real signal has it, however slow
 
 
 def foresight(
@@ -40,14 +41,22 @@ def foresight(
     shares = {}
     for name in names:
         regressions = [everywhere, *(_Regression(decisions, places) for places in decisions.period_starts(name))]
-        found = [fit.shares(values) for values in decisions.readings(name) for fit in regressions]
-        shares[name] = max(0.0 if signals_last and _is_lasting(*pair) else pair[1] for pair in found)
+        shares[name] = 0.0
+        for values in decisions.readings(name):
+            for earlier, later in (fit.shares(values) for fit in regressions):
+                if not signals_last or later > _lasting_share(earlier, values, decisions.distinct_times):
+                    shares[name] = max(shares[name], later)
     return shares
 
 
-def _is_lasting(earlier: float, later: float) -> bool:
-    """Whether later prices tell no more of a column than earlier ones. They then explain this much of the rest."""
-    return later < earlier / (1 + earlier) + LASTING_MARGIN
+def _lasting_share(earlier: float, values: Array, times: int) -> float:
+    """Bound the share that later prices explain of a real signal, of which earlier prices explain `earlier`.
+
+    They tell as much of it as earlier ones do. A slow column has few independent values, so chance may add much more.
+    """
+    values = values.astype(np.float64)
+    independent = times * np.square(np.diff(values)).mean() / max(4 * values.var(), 1e-300)
+    return float(min(earlier / (1 + earlier) + LASTING_MARGIN + 1 / np.sqrt(max(independent, 1)), CERTAIN_SHARE))
 
 
 class _Decisions:
