@@ -181,10 +181,11 @@ def _account(
 
 
 def _uneven_assets(table: Table, reading: PanelReading) -> list[Entry]:
-    """Count the assets that start late, end early or lack some of the others' bars, and the gaps."""
+    """Count the assets that start late, end early, lack some of the others' bars or may be misspelt, and the gaps."""
     panel = reading.panel
     is_last = np.append(panel.is_first[1:], True)
     skips = np.flatnonzero(~panel.is_first & (np.diff(panel.tick, prepend=0) > 1))
+    is_alike = pd.Series([name.casefold().rstrip(".") for name in panel.names]).duplicated().to_numpy()
     kinds = [
         (np.flatnonzero(panel.is_first & (panel.tick > 0)), "asset", "they start late, and are traded from then on"),
         (
@@ -196,6 +197,11 @@ def _uneven_assets(table: Table, reading: PanelReading) -> list[Entry]:
             skips[np.unique(panel.asset[skips], return_index=True)[1]],
             "asset",
             "they lack bars that others have, and their positions are held meanwhile",
+        ),
+        (
+            np.flatnonzero(panel.is_first)[is_alike],
+            "asset",
+            "they are traded by themselves, though another's name differs only in case or in a final point",
         ),
         (
             np.flatnonzero(panel.starts_stretch & ~panel.is_first),

@@ -1,5 +1,6 @@
 """Turn a user's table of bars into a checked `Panel`."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -135,7 +136,8 @@ def _assets(table: Table, roles: Roles) -> tuple[Array, list[str]]:
 
 def asset_name(cell: object) -> str:
     """Spell a symbol. One that is a whole number is the same whether or not its column has blanks."""
-    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()
+    is_whole = isinstance(cell, float) and cell.is_integer()
+    return f"{cell:.0f}" if is_whole else unicodedata.normalize("NFKC", str(cell)).strip()
 
 
 def _copies(table: Table, roles: Roles, time: Array, asset: Array, keep: Array) -> Array:
@@ -146,7 +148,7 @@ def _copies(table: Table, roles: Roles, time: Array, asset: Array, keep: Array) 
     row = clashes.argmax()
     whose = f" of '{brief(table.frame[roles['asset']][row], 40)}'" if "asset" in roles else ""
     column = separating_column(table, roles, time, keep & ~copies)
-    remedy = "Keep one, or name the right columns with data.columns.time and .asset."
+    remedy = "Keep one or, in a panel, name the column of symbols with data.columns.asset."
     if column is not None:
         remedy = f"If '{column}' tells the assets apart, set data.columns.asset to it."
     raise UsageError(

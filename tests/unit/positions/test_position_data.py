@@ -99,6 +99,13 @@ def test_symbols_stay_text_in_a_csv(symbols):
     assert [asset["name"] for asset in PositionData("b.csv", cost_bps=1).describe()["assets"]] == sorted(symbols)
 
 
+def test_a_symbol_is_the_same_in_any_unicode_form_and_another_case_is_pointed_out():
+    frame = slow_bars().assign(symbol=["Caf\u00e9", " Cafe\u0301"] * 149 + ["Ｃａｆé", "café"])
+    data = load(frame)
+    assert [(asset["name"], asset["rows"]) for asset in data.describe()["assets"]] == [("Café", 299), ("café", 1)]
+    assert any("differs only in case" in line and "café" in line for line in data.account().lines())
+
+
 def test_nights_and_weekends_are_no_gaps_even_for_an_asset_with_a_few_bars():
     times = markets.stock(end="2023-03-31")
     frame = pd.concat([markets.bars_at(times).assign(symbol="OLD"), markets.bars_at(times[-10:]).assign(symbol="NEW")])
