@@ -30,12 +30,15 @@ class OfflineData(Data, Generic[TaskSplits]):
         cloning_epochs: How long the behaviour-cloning baseline is trained.
         kind: What an algorithm's defaults follow.
         actions_shape_the_future: Whether an action matters beyond its own reward.
+        world_ignores_actions: Whether a next state is the same whatever was done, but for showing the last action.
+            Only the differences between the actions' values then count.
         trained_schema: How a trained policy reads its rows. `load_state_dict` takes it from a checkpoint.
     """
 
     cloning_epochs = 5
     kind: DataKind = "logs"
     actions_shape_the_future = True
+    world_ignores_actions = False
     trained_schema: Any = None
     _request = OfflineRequest()
     _splits: TaskSplits | None = None

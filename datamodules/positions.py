@@ -53,6 +53,7 @@ class PositionData(BacktestedData[PositionSplits]):
 
     settings: PositionSettings
     kind = "positions"
+    world_ignores_actions = True  # no trade moves the price
     cloning_epochs = 0  # the logged actions are random
     lower_is_better = wording.LOWER_IS_BETTER
     compared_metrics = wording.COMPARED_METRICS

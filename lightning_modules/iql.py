@@ -126,8 +126,8 @@ class IQL(OfflineAlgorithm):
         return self.spaces.discrete and not self.plain
 
     def prepare(self, stage: str) -> None:
-        """Learn only how positions' values differ."""
-        self._values_are_relative = self.data.kind == "positions"
+        """Learn only how the actions' values differ, where the data says that nothing else counts."""
+        self._values_are_relative = self.data.world_ignores_actions
         super().prepare(stage)
 
     def make_networks(self) -> None:

@@ -1,7 +1,7 @@
 """A market's splits as an offline algorithm gets them."""
 
 import hashlib
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from litpolicy.data.account import Account
 from litpolicy.data.decisions import Act, AllActions, Spaces, Statistics, Transitions
-from litpolicy.data.offline_splits import Holdout, OfflineSplits
 from litpolicy.data.splits import SPLITS
 from litpolicy.data.trained_rows import RowRecord
 from litpolicy.errors import listing
@@ -23,39 +22,22 @@ from .log import MarketLog, behaviour
 from .prepared import PreparedMarket, prepare_market
 from .reading.schema import MarketSchema
 from .scoring.evaluation import scored_rows
+from .series.splits import SeriesSplits, period_of
 from .series.walk_forward import record_rows
 from .settings import MarketSettings
 from .simulator import payoff_terms, simulate
 
 
-class MarketSplits(OfflineSplits[PreparedMarket]):
-    """A market's periods, and the behaviour policy's log of each.
+class MarketSplits(SeriesSplits[PreparedMarket, MarketSettings, MarketSchema]):
+    """A market's periods, and the behaviour policy's log of each."""
 
-    Args:
-        is_trained_on: Whether the rows are read for training, which prints an account of them. If not, rows that are
-            left out are warned of.
-    """
+    @cached_property
+    def _logs(self) -> dict[str, MarketLog]:
+        return {}
 
-    def __init__(
-        self, settings: MarketSettings, holdout: Holdout, schema: MarketSchema | None = None, *, is_trained_on: bool
-    ) -> None:
-        super().__init__(holdout, schema)
-        self.settings = settings.holding_out(holdout.fractions)
-        self._schema = schema
-        self._is_trained_on = is_trained_on
-        self._logs: dict[str, MarketLog] = {}
-
-    def read(self) -> PreparedMarket:
+    def prepare_series(self) -> PreparedMarket:
         """Read, check and split the market."""
-        prepared = prepare_market(self.settings, self._schema, self.holdout.trained_rows)
-        if not self._is_trained_on:
-            prepared.reading.warn(self.settings.file_options.warnings)
-        return prepared
-
-    @property
-    def schema(self) -> MarketSchema:
-        """How tables are read: as by the trained policy, if there is one."""
-        return self._schema or self.prepared.schema
+        return prepare_market(self.settings, self._schema, self.holdout.trained_rows)
 
     def record_training_rows(self) -> RowRecord:
         """Record the training period."""
@@ -169,8 +151,7 @@ class MarketSplits(OfflineSplits[PreparedMarket]):
             split: {
                 "rows": len(rows),
                 "transitions": self.size(split),
-                "from": pd.Timestamp(market.time[rows[0]], tz="UTC").isoformat(),
-                "to": pd.Timestamp(market.time[rows[-1]], tz="UTC").isoformat(),
+                **period_of(market.time[rows.start : rows.stop]),
             }
             for split, rows in prepared.splits.items()
         }

@@ -5,6 +5,7 @@ transition for each pair of a bar and a position that is held. Its logged action
 """
 
 import hashlib
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +15,14 @@ from torch import Tensor
 
 from litpolicy.data.account import Account
 from litpolicy.data.decisions import OBSERVATION_CLIP, Act, AllActions, Spaces, Statistics, Transitions
-from litpolicy.data.offline_splits import Holdout, OfflineSplits
 from litpolicy.data.splits import SPLITS
 from litpolicy.data.trained_rows import RowRecord
 from litpolicy.errors import listing
 from litpolicy.runtime import messages
 from litpolicy.runtime.messages import counted
 from litpolicy.runtime.seeds import derive_seed
-from litpolicy.runtime.types import Array, Json
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.market.series.splits import SeriesSplits, period_of
 from litpolicy.tasks.market.series.states import OUTCOME
 
 from .evaluation import scored_rows
@@ -43,34 +44,16 @@ class _PositionLog(NamedTuple):
     held: Tensor  # (positions, positions): how a state shows each
 
 
-class PositionSplits(OfflineSplits[PreparedPanel]):
-    """A panel's periods, and the transitions of each.
+class PositionSplits(SeriesSplits[PreparedPanel, PositionSettings, PositionSchema]):
+    """A panel's periods, and the transitions of each."""
 
-    Args:
-        is_trained_on: Whether the rows are read for training, which prints an account of them. If not, rows that are
-            left out are warned of.
-    """
+    @cached_property
+    def _logs(self) -> dict[str, _PositionLog]:
+        return {}
 
-    def __init__(
-        self, settings: PositionSettings, holdout: Holdout, schema: PositionSchema | None = None, *, is_trained_on: bool
-    ) -> None:
-        super().__init__(holdout, schema)
-        self.settings = settings.holding_out(holdout.fractions)
-        self._schema = schema
-        self._is_trained_on = is_trained_on
-        self._logs: dict[str, _PositionLog] = {}
-
-    def read(self) -> PreparedPanel:
+    def prepare_series(self) -> PreparedPanel:
         """Read, check and split the bars."""
-        prepared = prepare_panel(self.settings, self._schema, self.holdout.trained_rows)
-        if not self._is_trained_on:
-            prepared.reading.warn(self.settings.file_options.warnings)
-        return prepared
-
-    @property
-    def schema(self) -> PositionSchema:
-        """How tables are read: as by the trained policy, if there is one."""
-        return self._schema or self.prepared.schema
+        return prepare_panel(self.settings, self._schema, self.holdout.trained_rows)
 
     def spaces(self) -> Spaces:
         """Name the numbers of a state, and the positions."""
@@ -204,7 +187,11 @@ class PositionSplits(OfflineSplits[PreparedPanel]):
             digest.update(tensor.cpu().numpy().tobytes())
         is_after_gap = panel.starts_stretch & ~panel.is_first
         splits = {
-            split: {"rows": self.decisions(split), "transitions": self.size(split), **_period(panel.clock.time[ticks])}
+            split: {
+                "rows": self.decisions(split),
+                "transitions": self.size(split),
+                **period_of(panel.clock.time[ticks]),
+            }
             for split, ticks in prepared.splits.items()
         }
         assets = [
@@ -212,7 +199,7 @@ class PositionSplits(OfflineSplits[PreparedPanel]):
                 "name": name,
                 "rows": len(panel.time[own]),
                 "gaps": int(is_after_gap[own].sum()),
-                **_period(panel.time[own]),
+                **period_of(panel.time[own]),
             }
             for name, own in zip(panel.names, panel.spans, strict=True)
         ]
@@ -234,7 +221,3 @@ class PositionSplits(OfflineSplits[PreparedPanel]):
             "state_size": len(schema.names),
             "splits": splits,
         }
-
-
-def _period(time: Array) -> dict[str, str]:
-    return {"from": pd.Timestamp(time[0], tz="UTC").isoformat(), "to": pd.Timestamp(time[-1], tz="UTC").isoformat()}

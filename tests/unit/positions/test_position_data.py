@@ -11,6 +11,7 @@ from litpolicy.data.offline_splits import OfflineRequest
 from litpolicy.data.trained_rows import TrainedRows
 from litpolicy.datamodules import MarketData, PositionData
 from litpolicy.errors import UsageError
+from litpolicy.lightning_modules.iql import above_their_mean
 from support.tables import markets
 from support.tables.positions import load, ragged_panel, slow_bars
 
@@ -202,3 +203,20 @@ def test_two_symbols_are_named_as_the_cause_for_up_and_down_markets(column, offs
 
 def test_contracts_that_follow_each_other_are_one_up_and_down_market():
     assert len(markets.prepare(markets.bars().assign(symbol=["ESH4"] * 200 + ["ESM4"] * 200)).market) == 400
+
+
+def test_relative_values_keep_the_differences_of_the_whole_returns():
+    rng = np.random.default_rng(0)
+    chances, positions = torch.tensor(rng.dirichlet(np.ones(6) / 3, 6)), torch.tensor([-1.0, 0, 1])
+    move = torch.tensor(rng.normal(0, 0.2, 6))[:, None, None]
+    reward = move * positions - 0.3 * (positions - positions[:, None]).abs()  # (signal, held, taken)
+
+    def solved(transform):
+        q = reward
+        for _ in range(300):
+            q = reward + 0.9 * (chances @ transform(q.amax(2).view(1, -1)).view(6, 3))[:, None]
+        return q
+
+    whole, relative = solved(lambda value: value), solved(lambda value: above_their_mean(value, 3))
+    torch.testing.assert_close(relative.diff(dim=2), whole.diff(dim=2))
+    assert (whole - relative).min() > 0.1
