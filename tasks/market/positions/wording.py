@@ -20,7 +20,7 @@ def headline(outcome: Outcome, cost_bps: float) -> str | None:
     sentences = wording.backtest_sentences(outcome, _result)
     if scores["break_even_bps"] > 0:
         sentences.append(
-            f"The policy's gain is gone at a cost of {scores['break_even_bps']:,.1f} basis points, "
+            f"What the policy gained before costs is gone at a cost of {scores['break_even_bps']:,.1f} basis points, "
             f"where {cost_bps:g} were charged"
         )
     return ". ".join(sentences)

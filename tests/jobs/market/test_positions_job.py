@@ -115,3 +115,9 @@ def test_folds_are_pooled_and_a_random_walk_stays_flat():
     results = report(run)["results"]
     assert (results["verdict"], len(results["folds"]), results["baselines"]["holding"]["trades"]) == ("no edge", 2, 2)
     assert not predict(run, slow_bars())["position"].any()
+
+
+def test_real_bars_run_through(real_data):
+    facts = report(fit(*BRIEF, f"--data.path={real_data}/btcusdt_5m_2024/BTC_USDT-5m.feather", "--data.cost_bps=5"))
+    assert (facts["dataset"]["rows"], facts["dataset"]["gaps"], facts["warnings"]) == (71_769, 0, [])
+    assert facts["results"]["baselines"]["holding"]["total_return"] == pytest.approx(-0.126, abs=1e-3)
