@@ -64,7 +64,7 @@ def mask_columns(names, flags):
         {"action_mask": [[move.tolist(), fire.tolist()] for move, fire in zip(MAY_MOVE, MAY_FIRE, strict=True)]},
         {"action_mask": [repr((np.int8(move), np.int8(fire))) for move, fire in zip(MAY_MOVE, MAY_FIRE, strict=True)]},
         {"mask_fire": MAY_FIRE.tolist(), "mask_move": MAY_MOVE.tolist()},
-        mask_columns(["mask_fire_0", "mask_fire_1"], MAY_FIRE)
+        mask_columns(["mask_fire_1", "mask_fire_0"], MAY_FIRE[:, ::-1])
         | mask_columns(["mask_move_left", "mask_move_down", "mask_move_up"], MAY_MOVE[:, ::-1]),
     ],
 )
