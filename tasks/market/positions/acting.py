@@ -12,7 +12,7 @@ from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.acting import action_values, exported_schema
 
 from .panel import VOLATILITY_BARS, latest
-from .prepared import panel_table, reward_unit
+from .prepared import panel_table, reward_unit, warn_of_jumps
 from .reading import PanelReading, asset_name, read_bars
 from .schema import TREND_HALF_LIVES, PositionSchema
 from .settings import PositionSettings, position_names
@@ -27,6 +27,7 @@ def decide(settings: PositionSettings, schema: PositionSchema, policy: TrainedPo
     warnings = settings.file_options.warnings
     reading = schema.read(table, settings.time_format, warnings)
     reading.warn(warnings)
+    warn_of_jumps(table, reading, warnings)
     panel = reading.panel
     ready = panel.ready(schema.layout.history_length)
     require(ready.any(), f"{table.name} is too short: {_needs(schema)}.")
@@ -89,6 +90,7 @@ def position_observation(
     rows = read_bars(table if isinstance(table, pd.DataFrame) else str(table), schema.roles, time_format, options)
     reading = schema.read(rows, time_format, options.warnings)
     reading.warn(options.warnings)
+    warn_of_jumps(rows, reading, options.warnings)
     panel = reading.panel
 
     name = panel.names[0] if asset is None and len(panel.names) == 1 else asset_name(asset)

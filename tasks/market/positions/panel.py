@@ -83,6 +83,12 @@ class Panel:
         return _timeline(time, np.zeros(len(time), np.int8), self.max_gap)
 
     @cached_property
+    def bar_length(self) -> float:
+        """The usual time from an asset's bar to its next, in nanoseconds. It is 0 if none has two."""
+        lengths = np.diff(self.time)[~self.is_first[1:]]
+        return float(np.median(lengths)) if len(lengths) else 0.0
+
+    @cached_property
     def tick(self) -> Array:
         """Each bar's place on the clock."""
         return np.searchsorted(self.clock.time, self.time)

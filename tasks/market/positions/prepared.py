@@ -14,6 +14,7 @@ from litpolicy.data.readers.tables import Table
 from litpolicy.data.splits import stated_splits
 from litpolicy.data.trained_rows import RowRecord, TrainedRows
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.messages import Warnings, counted
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.reading import accounting
 from litpolicy.tasks.market.series.states import States
@@ -27,6 +28,8 @@ from .settings import PositionSettings
 
 RECORDED_BARS = 50  # at least, of each asset
 LARGEST_COST = 10  # in the units of `reward_unit`
+JUMP_FACTOR = 1.4  # under that of a split of three for two
+JUMP_VOLATILITIES = 10
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ def prepare_panel(settings: PositionSettings, schema: PositionSchema | None, tra
         f"{table.name}: the price in '{reading.roles['close']}' never moves within an asset. Name the right columns "
         "with data.columns.close and .asset.",
     )
+    warn_of_jumps(table, reading, warnings)
 
     def where(tick: int) -> str:
         return table.where(reading.rows[np.argmax(panel.tick == tick)])
@@ -111,6 +115,20 @@ def prepare_panel(settings: PositionSettings, schema: PositionSchema | None, tra
         schema = PositionSchema.choose(reading, np.flatnonzero(_within(panel, splits["train"])), settings)
     account = _account(table, reading, settings, cuts, splits)
     return PreparedPanel(settings, reading, account, schema, schema.states(panel), ready, splits)
+
+
+def warn_of_jumps(table: Table, reading: PanelReading, warnings: Warnings) -> None:
+    """Point out the moves that look like a stock split or a wrong price. They could be real, so they are kept."""
+    panel = reading.panel
+    usual = np.roll(panel.volatility, 1)
+    jumps = np.flatnonzero((abs(panel.move) > np.maximum(np.log(JUMP_FACTOR), JUMP_VOLATILITIES * usual)) & (usual > 0))
+    if len(jumps):
+        row = jumps[abs(panel.move[jumps]).argmax()]
+        warnings.add(
+            f"'{reading.roles['close']}' has {counted(len(jumps), 'jump')} far beyond its volatility, such as from "
+            f"{panel.price[row - 1]:g} to {panel.price[row]:g} at {table.where(reading.rows[row])}. A jump counts as "
+            "a real return: if it is a stock split or a wrong price, give adjusted closes."
+        )
 
 
 def _within(panel: Panel, ticks: range) -> Array:

@@ -1,5 +1,6 @@
 """Turn a user's table of bars into a checked `Panel`."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,15 +26,21 @@ from litpolicy.tasks.market.reading.rows import (
     repeated_rows,
     separating_column,
 )
+from litpolicy.tasks.market.reading.symbols import FILES, hidden_symbols
 from litpolicy.tasks.market.series.calendar import Closure
 
 from .panel import Panel
 from .settings import PositionSettings
 
 ROLES = {role: market_roles.ROLES[role] for role in ("time", "date", "split", *market_roles.BAR)}
-ROLES["close"] = ("adj_close", "adjclose", "adjusted_close", "close")  # a holder gets the dividends, and no split hurts
+ADJUSTED = ("adj_close", "adjclose", "adjusted_close", "adjustedclose", "close_adj", "closeadj", "adjusted")
+ROLES["close"] = (*ADJUSTED, "close")  # a holder gets the dividends, and no split hurts
 ROLES["asset"] = market_roles.ASSET_NAMES
 NO_ASSET = -1
+_LONG_FORM = (
+    "A panel has one row for each asset and time. Reshape a table with columns for each asset first, as pandas' melt "
+    "and stack do."
+)
 
 
 @dataclass(frozen=True)
@@ -69,14 +76,31 @@ def discover_panel(table: Table, settings: PositionSettings) -> PanelReading:
     roles = market_roles.time_roles(table, roles, given) | roles
     if "close" not in roles:
         roles |= market_roles.bar_roles(table, roles, given)
+    if "close" not in given and roles.get("close") not in ADJUSTED:
+        roles |= _adjusted_close(table, roles)
     require_role(table, "time", "time" in roles)
-    require_role(table, "close", "close" in roles, hint="A panel has one row for each asset and time.")
+    require_role(table, "close", "close" in roles, hint=_LONG_FORM)
 
     listed = market_roles.find_features(table, roles) if settings.features is None else settings.features
     others = {column for role, column in roles.items() if role not in market_roles.BAR}
     features = [name for name in dict.fromkeys([roles["close"], *listed]) if name not in others]
     roles = {role: name for role, name in roles.items() if name in others or name in features}
-    return read_panel(table, roles, features, time_format=settings.time_format, max_gap=settings.max_gap)
+    return read_panel(
+        table,
+        roles,
+        features,
+        time_format=settings.time_format,
+        max_gap=settings.max_gap,
+        is_one_asset=settings.is_one_asset,
+    )
+
+
+def _adjusted_close(table: Table, roles: Roles) -> Roles:
+    """Find an adjusted close that is named like the close, as in `AAPL.Adjusted` or `5. adjusted close`."""
+    stem = roles.get("close", "").removesuffix("close")
+    names = market_roles.free_columns(table, roles)
+    own = [name for name in names if re.sub(r"^\d_", "", name).removeprefix(stem) in ADJUSTED]
+    return {"close": own[0]} if len(own) == 1 else {}
 
 
 def read_panel(
@@ -86,6 +110,7 @@ def read_panel(
     *,
     time_format: str | None,
     max_gap: float,
+    is_one_asset: bool,
     trained_closures: tuple[Closure, ...] | None = None,
 ) -> PanelReading:
     """Check the rows, and sort them by asset and time. The features include the close."""
@@ -93,6 +118,8 @@ def read_panel(
     time = read_times(table, roles["time"], time_format, roles.get("date"))
     columns = read_features(table, features)
     price = read_numbers(table.frame[close])
+    if "asset" not in roles and not is_one_asset:
+        table, roles = _with_files_as_assets(table, roles, time)
     asset, names = _assets(table, roles)
 
     usable = RowFilter(table)
@@ -121,6 +148,19 @@ def read_panel(
         trained_closures=trained_closures,
     )
     return PanelReading(roles, rows, time, usable.left_out, panel, np.array([*names, ""], object)[asset])
+
+
+def _with_files_as_assets(table: Table, roles: Roles, time: Array) -> tuple[Table, Roles]:
+    """Name the assets after the files, if those hold different ones. Symbols in an unknown column are refused."""
+    symbols = hidden_symbols(table, roles, time, time != MISSING)
+    if symbols is None:
+        return table, roles
+    require(
+        symbols.name == FILES,
+        f"{table.name} seems to hold the prices of several assets. If '{symbols.name}' tells the assets apart, set "
+        "data.columns.asset to it, and else to null.",
+    )
+    return replace(table, frame=table.frame.assign(**{FILES: symbols})), roles | {"asset": FILES}
 
 
 def _assets(table: Table, roles: Roles) -> tuple[Array, list[str]]:

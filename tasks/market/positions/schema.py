@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
+import pandas as pd
 from scipy.signal import lfilter
 
 from litpolicy.data.readers.files import column_key
@@ -14,7 +15,7 @@ from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array, Json
 from litpolicy.tasks.market.reading.roles import ASSET_NAMES, Roles
 from litpolicy.tasks.market.series.calendar import Closure
-from litpolicy.tasks.market.series.guards import LeakGuard
+from litpolicy.tasks.market.series.guards import LeakGuard, refuse_far_sight
 from litpolicy.tasks.market.series.states import OUTCOME, Layout, States, choose_layout, stationary, wanders
 from litpolicy.tasks.market.series.timeline import Timeline, warn_of_new_closures
 
@@ -26,6 +27,7 @@ TREND_HALF_LIVES = (2, 4, 8, 16, 32, 64, 128)  # in bars
 PRICE_FORMS = ("return", "vs_open")  # of the columns that are divided by the asset's volatility
 JUDGED_ASSETS = 25  # those with the most bars decide whether a column is a level
 JUDGED_POINTS = 200
+OTHER_BAR_LENGTH = 1.5  # times longer or shorter
 WALK_REVERSION = 10  # a little over the median `_reversion` of random walks
 
 
@@ -39,6 +41,8 @@ class PositionSchema:
         layout: The columns' forms. All are `past`: a bar is seen once it has closed.
         volatility_range: That of the training bars. A state shows none beyond it, since the policy has seen none.
         closures: Those of the training table.
+        bar_length: That of the training table, in nanoseconds.
+        is_one_asset: Whether symbols are ignored, as those of futures contracts that follow each other may be.
     """
 
     roles: Roles
@@ -47,6 +51,8 @@ class PositionSchema:
     volatility_range: tuple[float, float]
     max_gap: float
     closures: tuple[Closure, ...]
+    bar_length: float
+    is_one_asset: bool
 
     @classmethod
     def choose(cls, reading: PanelReading, rows: Array, settings: PositionSettings) -> "PositionSchema":
@@ -57,9 +63,23 @@ class PositionSchema:
         layout = choose_layout(timeline, roles, len(rows), settings.history_length, levels=levels)
         layout = replace(layout, past=layout.past | {roles["close"]: "return"})
         leak_guard(timeline, roles, settings).refuse_leaks(layout, len(rows), settings.file_options.warnings)
+        longest = _longest_first(panel, rows)[0]
+        checked = {
+            name: values[longest] for name, values in panel.columns.items() if name not in settings.trusted_columns
+        }
+        refuse_far_sight(checked, panel.move[longest])
         volatility = panel.volatility[rows]
         low, high = np.quantile(volatility[volatility > 0], [0.001, 0.999]).tolist()
-        return cls(roles, layout, settings.positions, (low, high), panel.max_gap, panel.closures)
+        return cls(
+            roles,
+            layout,
+            settings.positions,
+            (low, high),
+            panel.max_gap,
+            panel.closures,
+            panel.bar_length,
+            settings.is_one_asset,
+        )
 
     def under(self, settings: PositionSettings) -> "PositionSchema":
         """Refuse a later command's settings where they do not fit the trained policy. They may name other assets."""
@@ -67,7 +87,9 @@ class PositionSchema:
         trained = listing(position_names(self.positions))
         require(self.positions == settings.positions, f"The checkpoint was trained with data.positions=[{trained}].")
         column = settings.columns.get("asset")
-        return self if column is None else replace(self, roles=self.roles | {"asset": column_key(column)})
+        if column is None:
+            return self
+        return replace(self, roles=self.roles | {"asset": column_key(column)}, is_one_asset=False)
 
     def as_dict(self) -> Json:
         """Convert to plain values, for a checkpoint or an export."""
@@ -77,9 +99,13 @@ class PositionSchema:
     def from_dict(cls, stored: Json) -> "PositionSchema":
         """Restore what `as_dict` returned."""
         low, high = stored["volatility_range"]
-        closures = tuple(Closure(**closure) for closure in stored["closures"])
-        layout = Layout(**stored["layout"])
-        return cls(stored["roles"], layout, tuple(stored["positions"]), (low, high), stored["max_gap"], closures)
+        restored: Json = {
+            "layout": Layout(**stored["layout"]),
+            "positions": tuple(stored["positions"]),
+            "volatility_range": (low, high),
+            "closures": tuple(Closure(**closure) for closure in stored["closures"]),
+        }
+        return cls(**stored | restored)
 
     def read(self, table: Table, time_format: str | None, warnings: Warnings) -> PanelReading:
         """Read a table as the training table was read. It may hold other assets, and more or fewer of them."""
@@ -87,13 +113,26 @@ class PositionSchema:
         features = [name for name in self.layout.past if name != OUTCOME]
         roles = {role: name for role, name in self.roles.items() if role not in ("split", "asset") or name in columns}
         symbols = first_of(ASSET_NAMES, set(columns) - set(features))
-        if "asset" not in roles and symbols:
+        if "asset" not in roles and symbols and not self.is_one_asset:
             roles["asset"] = symbols[0]
         require_columns(table, list(dict.fromkeys([*roles.values(), *features])), "the policy was trained with")
         reading = read_panel(
-            table, roles, features, time_format=time_format, max_gap=self.max_gap, trained_closures=self.closures
+            table,
+            roles,
+            features,
+            time_format=time_format,
+            max_gap=self.max_gap,
+            is_one_asset=self.is_one_asset,
+            trained_closures=self.closures,
         )
         warn_of_new_closures(reading.panel.timelines, warnings)
+        length = reading.panel.bar_length
+        if length and not 1 / OTHER_BAR_LENGTH < length / self.bar_length < OTHER_BAR_LENGTH:
+            found, trained = (pd.Timedelta(int(one)).to_pytimedelta() for one in (length, self.bar_length))
+            warnings.add(
+                f"{table.name} has bars of {found}, but the policy was trained on bars of {trained}, so its verdict "
+                "says nothing of these. Resample them, or train anew."
+            )
         return reading
 
     # States
@@ -152,13 +191,17 @@ def _trends(returns: Array, starts_stretch: Array) -> Array:
     return trends
 
 
+def _longest_first(panel: Panel, rows: Array) -> list[Array]:
+    """Cut some ascending bars into those of each asset."""
+    by_asset = [rows[span] for span in spans_from(np.diff(panel.asset[rows], prepend=-1) > 0)]
+    return sorted(by_asset, key=len, reverse=True)
+
+
 def _levels(panel: Panel, rows: Array) -> list[str]:
     """List the columns that wander as a price does. A slow signal wanders too, but keeps coming back to its mean."""
-    by_asset = [rows[span] for span in spans_from(np.diff(panel.asset[rows], prepend=-1) > 0)]
-    judged = sorted(by_asset, key=len, reverse=True)[:JUDGED_ASSETS]
-    limit = WALK_REVERSION * 4 ** (
-        1 / math.sqrt(len(judged))
-    )  # the median of so many random walks stays below it 99 times in 100
+    judged = _longest_first(panel, rows)[:JUDGED_ASSETS]
+    # The median of so many random walks stays below this 99 times in 100.
+    limit = WALK_REVERSION * 4 ** (1 / math.sqrt(len(judged)))
     levels = []
     for name, values in panel.columns.items():
         is_centred = 0.1 < np.mean(values[rows] > 0) < 0.9  # as signals are, and few levels

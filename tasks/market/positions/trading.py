@@ -57,11 +57,12 @@ class PositionBacktest(Backtest):
 
     gross_returns: Array  # (periods,): before costs
     turnover: Array  # (periods,): what was bought and sold, as a share of the equity
+    is_invested: Array  # (periods,): whether it held any position
 
     @property
     def bets(self) -> int:
-        """The number of bars over which it held a position."""
-        return int(self.trades["bars"].sum())
+        """The number of periods in which it held a position. Assets move together, so each period counts once."""
+        return int(self.is_invested.sum())
 
     @cached_property
     def metrics(self) -> Metrics:
@@ -143,6 +144,7 @@ class Ledger:
             periods_per_year=self._reading.panel.clock.periods_per_year,
             gross_returns=gross,
             turnover=turnover,
+            is_invested=np.bincount(self._period, position != 0) > 0,
         )
 
     def _trades(self, position: Array) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from litpolicy.runtime.types import Array
 
@@ -24,6 +25,8 @@ BLOCKS = 5  # each is predicted from the others
 FEW_LEVELS = 8
 LASTING_MARGIN = 0.05  # for a signal that does not fade evenly
 CERTAIN_SHARE = 0.8  # no real signal has it, however slow
+MIN_PAIRS = 100  # of a column's step and a later move
+LEAD_CORRELATION = 0.55  # of their ranks; a return or an average over later bars has about 0.69
 
 
 def foresight(
@@ -57,6 +60,28 @@ def _lasting_share(earlier: float, values: Array, times: int) -> float:
     values = values.astype(np.float64)
     independent = times * np.square(np.diff(values)).mean() / max(4 * values.var(), 1e-300)
     return float(min(earlier / (1 + earlier) + LASTING_MARGIN + 1 / np.sqrt(max(independent, 1)), CERTAIN_SHARE))
+
+
+def lead(values: Array, moves: Array) -> int:
+    """Find how many bars later, from 2 on, the move comes that a series' steps follow. It is 0 if there is none.
+
+    A window over later bars takes in one new move at each step. This shows a window that is too long for `foresight`.
+    """
+    moves = moves[-MAX_SAMPLES:]
+    for order in (1, 2):  # a return shows the new move in its steps, and an average of prices in the steps of those
+        steps, later = np.diff(values[-MAX_SAMPLES:], order), moves[order:]
+        count = len(steps)
+        if count <= MIN_PAIRS + 2:
+            break
+        first, second = (pd.Series(part).rank().to_numpy() - (count + 1) / 2 for part in (steps, later))
+        products = np.fft.irfft(np.fft.rfft(first, 2 * count).conj() * np.fft.rfft(second, 2 * count))
+        lags = np.arange(2, count - MIN_PAIRS)
+        lag = int(lags[np.argmax(abs(products[lags]) / np.sqrt(count - lags))])
+        first, second = first[:-lag], second[lag:]
+        is_clear = abs(first @ second) > LEAD_CORRELATION * np.linalg.norm(first) * np.linalg.norm(second)
+        if is_clear and np.count_nonzero(steps[:-lag] * later[lag:]) >= MIN_PAIRS / 2:
+            return lag
+    return 0
 
 
 class _Decisions:

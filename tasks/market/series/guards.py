@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from litpolicy.errors import UsageError
+from litpolicy.errors import UsageError, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 
-from .foresight import foresight
+from .foresight import foresight, lead
 from .leaks import Features, Reliance, Sides, giveaway, outcome_runs
 from .states import OUTCOME, Layout, stationary
 from .timeline import Timeline
@@ -22,6 +22,7 @@ UNLISTED_GAIN = 0.15
 LISTED_GAIN = 0.3
 LATE_GAIN = 0.1  # further than at an event's first row, where a single ask is assumed for all of its rows
 _WAY_OUT = "Take it off data.known_at_decision or, if it really is known in time, add it to data.trusted_columns."
+_SHIFT_IT = "Shift it, leave it out of data.features or, if it is known in time, add it to data.trusted_columns."
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,10 @@ class LeakGuard:
         for name in layout.known:
             if name not in (*self.trusted, *self.quotes):
                 self._refuse_giveaway(layout, stop, name)
-        way_out = "Shift it, leave it out of data.features or, if it is known in time, add it to data.trusted_columns."
         for name, share in self._foreseeing(layout, stop).items():
             cause = f"Column '{name}' seems to be computed from later rows: later prices explain {share:.0%} of it."
             if share >= REFUSED_SHARE:
-                raise UsageError(f"{cause} {_WAY_OUT if name in layout.known else way_out}")
+                raise UsageError(f"{cause} {_WAY_OUT if name in layout.known else _SHIFT_IT}")
             warnings.add(f"{cause} With it, the verdict will probably not be edge.")
 
     def _refuse_giveaway(self, layout: Layout, stop: int, name: str) -> None:
@@ -117,6 +117,19 @@ class LeakGuard:
                 name = max(listed, key=lambda name: late.of_the_policy([name]))
                 return {name: "it shows how a market has moved since it opened, which the assumed ask ignores"}
         return {}
+
+
+def refuse_far_sight(columns: dict[str, Array], moves: Array) -> None:
+    """Refuse a column of one asset's bars that steps with one later move, however far ahead that lies."""
+    if lead(np.cumsum(moves), moves):  # a price that repeats itself makes its past look like its future
+        return
+    for name, values in columns.items():
+        bars = lead(values, moves)
+        require(
+            not bars,
+            f"Column '{name}' seems to be computed from later rows: it moves with the price {bars:,} bars later. "
+            f"{_SHIFT_IT}",
+        )
 
 
 def _raising_the_hit_rate(reliance: Reliance, names: list[str], limit: float) -> list[str]:

@@ -77,6 +77,16 @@ def test_copies_of_an_asset_do_not_narrow_the_interval():
     assert scores(5) == pytest.approx(scores(1))
 
 
+def test_a_few_lucky_times_in_many_assets_are_too_few_trades():
+    frame = slow_bars(1000, edge=0)
+    lucky = frame["close"].diff().shift(-1)[810:].loc[lambda move: move > 0].index[::12]
+    frame["signal"] = np.where(frame.index.isin(lucky), 1.0, 0.0)
+    copies = pd.concat(frame.assign(symbol=f"S{number}") for number in range(8))
+    data = load(copies, cost_bps=0, positions=(-1, -0.5, 0, 1), trusted_columns=["signal"])
+    findings = data.evaluate("test", banded(data), {}).findings
+    assert (findings["verdict"], findings["doubt"]) == ("no edge", "few trades")
+
+
 def test_holding_a_drifting_asset_is_no_edge():
     frame = slow_bars(1000, edge=0).assign(close=lambda f: f["close"] * np.exp(0.005 * np.arange(1000)))
     result = load(frame).evaluate("test", lambda states, mask=None: np.full(len(states), 2), {})

@@ -1,6 +1,7 @@
 """How a table of bars becomes splits, states and transitions."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -115,10 +116,90 @@ def test_nights_and_weekends_are_no_gaps_even_for_an_asset_with_a_few_bars():
     assert facts["bars_per_year"] == pytest.approx(7 * 252, rel=0.05)
 
 
-def test_the_adjusted_close_is_the_price():
-    frame = slow_bars().assign(adj_close=lambda f: f["close"])
-    frame.loc[:100, "close"] *= 2  # before a split
-    assert load(frame).splits.prepared.panel.price == pytest.approx(frame["adj_close"].to_numpy())
+@pytest.mark.parametrize(
+    ("close", "adjusted"),
+    [("Close", "Adj Close"), ("close", "adjusted"), ("AAPL.Close", "AAPL.Adjusted"), ("4. close", "5. adjusted close")],
+)
+def test_the_adjusted_close_is_the_price_and_a_split_without_it_is_pointed_out(close, adjusted):
+    frame = slow_bars().assign(**{adjusted: lambda f: f["close"]}).rename(columns={"close": close})
+    frame.loc[:100, close] *= 2  # before a split
+    data = load(frame)
+    assert data.splits.prepared.panel.price == pytest.approx(frame[adjusted].to_numpy())
+    assert data.warnings == []
+    data = load(frame.drop(columns=adjusted))
+    data.describe()
+    assert "1 jump far beyond its volatility" in data.warnings[0]
+    assert "row 102" in data.warnings[0]
+
+
+def test_another_assets_adjusted_close_is_only_a_feature():
+    assert load(slow_bars().assign(spy_adj_close=slow_bars(seed=1)["close"])).describe()["price"] == "close"
+
+
+def save(files):
+    for name, frame in files.items():
+        Path("bars", name).parent.mkdir(parents=True, exist_ok=True)
+        frame.to_csv(Path("bars", name), index=False)
+    return PositionData("bars", cost_bps=20)
+
+
+@pytest.mark.parametrize("offset", ["0s", "30min"])
+@pytest.mark.parametrize("pattern", ["{}.csv", "{}-2024-0{}.csv.gz", "symbol={}/part-{}.csv"])
+def test_files_for_each_asset_read_as_a_panel(pattern, offset):
+    other = slow_bars(seed=1).assign(time=lambda f: f["time"] + pd.Timedelta(offset), close=lambda f: 2 * f["close"])
+    assets = {"0700": slow_bars(), "BRK.B": other}
+    parts = [slice(None)] if pattern == "{}.csv" else [slice(150), slice(150, None)]
+    data = save(
+        {pattern.format(name, n): bars[part] for name, bars in assets.items() for n, part in enumerate(parts, 1)}
+    )
+    panel = load(pd.concat(bars.assign(symbol=name) for name, bars in assets.items()))
+    assert data.describe()["assets"] == panel.describe()["assets"]
+    assert data.splits.prepared.panel.price == pytest.approx(panel.splits.prepared.panel.price)
+    again = PositionData("bars", cost_bps=20)
+    again.load_state_dict(data.state_dict())
+    assert again.describe()["fingerprint"] == data.describe()["fingerprint"]
+
+
+def test_overlapping_downloads_and_named_sessions_are_one_asset():
+    frame = slow_bars().assign(session=lambda f: np.where(f["time"].dt.hour % 4 < 2, "day", "night"))
+    assert [asset["rows"] for asset in save({"old.csv": frame[:200], "new.csv": frame[100:]}).describe()["assets"]] == [
+        300
+    ]
+
+
+def test_files_of_two_assets_are_named_as_the_cause_for_up_and_down_markets():
+    save({"BTC.csv": markets.bars(), "ETH.csv": markets.bars().assign(close=lambda f: 2 * f["close"])})
+    with pytest.raises(UsageError, match=r"2 symbols in the names of its files \(BTC, ETH\).*positions\.yaml"):
+        MarketData("bars").describe()
+
+
+def test_a_trained_policy_ignores_symbols_as_its_training_did_and_notices_other_bars():
+    frame = slow_bars().assign(symbol=["ESH4"] * 150 + ["ESM4"] * 150)
+    trained = load(frame, columns={"asset": None}).state_dict()
+    for table, warnings in [(frame, []), (frame.assign(time=pd.date_range("2024", periods=300)), [True])]:
+        data = load(table)
+        data.load_state_dict(trained)
+        assert len(data.describe()["assets"]) == 1
+        assert ["trained on bars of 1:00:00" in warning for warning in data.warnings] == warnings
+
+
+@pytest.mark.parametrize(
+    ("leak", "bars"),
+    [(lambda close: close.shift(-250) / close - 1, 250), (lambda close: close.rolling(401, center=True).mean(), 200)],
+)
+def test_a_column_that_looks_far_ahead_is_refused(leak, bars):
+    frame = slow_bars(1500, edge=0).assign(x=lambda f: leak(f["close"])).dropna()
+    with pytest.raises(UsageError, match=f"'x' seems .* {bars} bars later"):
+        load(frame).describe()
+    assert "x" in load(frame, trusted_columns=["x"]).describe()["features"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_columns_that_look_far_back_are_not_refused(seed):
+    frame = slow_bars(450 + 500 * seed, seed)
+    close = frame["close"]
+    frame = frame.assign(momentum=close.pct_change(250), average=close.rolling(200).mean(), rare=frame.index % 97 == 0)
+    assert "momentum" in load(frame.dropna()).describe()["features"]
 
 
 def test_a_price_becomes_a_return_but_a_very_slow_signal_stays_as_it_is():
@@ -175,6 +256,8 @@ TWO = pd.concat([slow_bars().assign(coin="BTC"), slow_bars(seed=1).assign(coin="
         (slow_bars(), {"cost_bps": None}, "data.cost_bps is not set"),
         (slow_bars(), {"cost_bps": -1}, "data.cost_bps is in basis points"),
         (slow_bars(), {"cost_bps": float("nan")}, "data.cost_bps is in basis points"),
+        (slow_bars(), {"cost_bps": 0.0005}, "For that share of a trade, give 5"),
+        (TWO.assign(time=TWO["time"] + pd.to_timedelta(TWO.index // 300, "min")), {}, "If 'coin' tells the assets"),
         (slow_bars(), {"positions": (-1, 1)}, "must include 0"),
         (slow_bars(), {"positions": (0, 1, 1)}, "different numbers"),
         (slow_bars().drop(columns="close"), {}, "no close column"),
