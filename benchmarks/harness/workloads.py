@@ -146,7 +146,7 @@ DPO = (
 )
 IQL = (
     *("--config=iql_logs.yaml", f"--model.hidden_dim={HIDDEN}", f"--data.batch_size={BATCH}", "--model.lr=3e-4"),
-    *("--model.tau=0.005", "--early_stopping.patience=null"),
+    *("--model.tau=0.005", "--model.plain=true", "--model.policy_update_freq=1"),
 )
 
 # A product costs 2 operations for each weight and token. Backward adds as much for the input, and again for the weight.

@@ -14,12 +14,14 @@ from scipy.stats import spearmanr
 from litpolicy.datamodules import TransitionData
 from litpolicy.lightning_modules import IQL
 
+SETTINGS = {"plain": True, "hidden_dim": 64, "dropout": 0, "lr": 3e-3, "tau": 0.02, "policy_update_freq": 1}
+
 
 def main(path):
     played, estimated, pairs = TransitionData(path, env_id="CartPole-v1", seed=0), TransitionData(path, seed=0), []
     for seed, (updates, temperature) in enumerate(product((50, 150, 400, 1000, 2500), (0.0, 0.3, 3.0))):
         seed_everything(seed, verbose=False)
-        module = IQL(hidden_dim=64, dropout=0, lr=3e-3, tau=0.02, policy_update_freq=1, temperature=temperature)
+        module = IQL(**SETTINGS, temperature=temperature)
         Trainer(max_steps=updates, limit_val_batches=0, barebones=True).fit(module, datamodule=played)
         true, estimate = (data.evaluate("val", module.policy().act, {}).metrics for data in (played, estimated))
         pairs.append((true["return"], estimate["estimated_return"]))
