@@ -1,6 +1,6 @@
 """A language model as an algorithm holds it: its files, its tokeniser, its weights, and what it can compute."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
@@ -15,7 +15,7 @@ from torch import Tensor
 from litpolicy.errors import require
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.machine.process import hand_back_freed_memory, stop_keeping_freed_memory
-from litpolicy.runtime.machine.shards import shard_of
+from litpolicy.runtime.machine.shards import gathered, own_rows, shard_of
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
 
@@ -33,6 +33,7 @@ from .memory.estimate import MemoryDemand, MemoryPlan, Workload, empty_model
 from .memory.plan import CPU_PASS, MemoryPlanner
 from .memory.sharding import Recipe, ShardedNetwork
 from .packing import Pass, Tokens, empty_pass, with_short_rows
+from .sampling.answers import AnswerRules
 from .sampling.draws import Sampling
 from .sampling.requests import Stops
 from .sampling.sampler import BatchSampler
@@ -228,7 +229,20 @@ class LanguageModel:
 
     def trained_weights(self) -> list[Tensor]:
         """Return all the weights, or under LoRA the adapter's. Of a sharded model, they are this process's shards."""
-        return [shard_of(weight) for weight in self.network.parameters() if weight.requires_grad]
+        return list(self._trained_by_name().values())
+
+    def _trained_by_name(self) -> dict[str, Tensor]:
+        return {name: shard_of(weight) for name, weight in self.network.named_parameters() if weight.requires_grad}
+
+    def whole_trained(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each trained weight whole, with its name. With a sharded model, all processes must take them all."""
+        for name, weight in self._trained_by_name().items():
+            yield name, gathered(weight, weight.dtype) if self.engine.sharded_units else weight.detach()
+
+    def load_trained(self, tensors: Mapping[str, Tensor]) -> None:
+        """Give the trained weights the values that `whole_trained` once yielded."""
+        for name, weight in self._trained_by_name().items():
+            weight.detach().copy_(own_rows(tensors[name], weight))
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -309,6 +323,12 @@ class LanguageModel:
         """Run one pass, and return the log-probability of each of its targets."""
         return self.engine.score(inputs, temperature=temperature, router_loss=router_loss)
 
+    def answer_rules(self, stops: Stops, max_tokens: int | None = None) -> AnswerRules:
+        """Return what ends and reads an answer. `max_tokens` is the most with its prompt; unset, the model's limit."""
+        if self.grammar is not None:  # it alone says where an answer may end
+            stops = replace(stops, strings=[])
+        return AnswerRules(self.tokeniser, stops, max_tokens or self.source.max_positions, self.grammar)
+
     @contextmanager
     def writing(
         self, stops: Stops, sampling: Sampling, max_tokens: int | None = None, *, in_turns: bool = False
@@ -322,10 +342,10 @@ class LanguageModel:
         check_decoding(self.engine)
         if in_turns:
             check_continuing(self.engine)
-        if self.grammar is not None:  # it alone says where an answer may end
-            stops = replace(stops, strings=[])
-        limit = max_tokens or self.source.max_positions
-        plain = BatchSampler(self.engine, self.tokeniser, stops, sampling, self.budget, limit, grammar=self.grammar)
+        rules = self.answer_rules(stops, max_tokens)
+        plain = BatchSampler(
+            self.engine, self.tokeniser, rules.stops, sampling, self.budget, rules.max_positions, grammar=self.grammar
+        )
         with explaining_out_of_memory(), plain.for_turns() if in_turns else nullcontext(plain) as sampler:
             yield sampler
         if sampler.cache is not None and sampler.cache.has_overflowed:

@@ -5,7 +5,8 @@ from litpolicy.lm.tokenising import Example
 
 from .agents.world import AgentSettings, World
 from .collector import Collector, CollectorSettings
-from .sampler import LocalSampler, Sampler
+from .samplers.local import LocalSampler
+from .samplers.protocol import Sampler, Snapshot
 
 __all__ = [
     "AgentSettings",
@@ -15,5 +16,6 @@ __all__ = [
     "LanguageModel",
     "LocalSampler",
     "Sampler",
+    "Snapshot",
     "World",
 ]

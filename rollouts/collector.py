@@ -27,7 +27,7 @@ from .rewards.finding import find_rewards
 from .rewards.models import ModelReward
 from .rewards.runner import Completion, RewardResult, RewardRunner
 from .rewards.signature import NamedReward, Reward
-from .sampler import Decoding, Sampler
+from .samplers.protocol import Decoding, Sampler
 from .samples import Group, Sample
 from .user_code.guard import what_happened
 

@@ -11,7 +11,7 @@ from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.time_limits import in_a_thread
 
 from .episode import Episode
-from .sampler import Sampler
+from .samplers.protocol import Sampler
 from .user_code.guard import restoring_the_process
 
 

@@ -37,7 +37,8 @@ from litpolicy.rollouts.agents.world import AgentSettings, World
 from litpolicy.rollouts.collector import Collector, CollectorSettings
 from litpolicy.rollouts.columns import is_given_away
 from litpolicy.rollouts.rewards.runner import RewardRunner
-from litpolicy.rollouts.sampler import LocalSampler
+from litpolicy.rollouts.samplers.local import LocalSampler
+from litpolicy.rollouts.samplers.protocol import Snapshot
 from litpolicy.rollouts.user_code.importing import Importer
 from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
@@ -427,7 +428,7 @@ class LanguageAlgorithm(Algorithm):
             needs_every_answer=self.answers_every_row,
         )
         evaluator = Evaluator(self.data, self.lm, self.collector, self.answer_counts)
-        self.collector.sampler.take_weights(self.evaluated_moment[1])
+        self.collector.sampler.take_weights(Snapshot(self.evaluated_moment[1]))
         with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
             result = evaluator.evaluate(held_out, self.measure_held_out(held_out))
         self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)

@@ -25,12 +25,13 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.agents.world import AgentSettings, World
 from litpolicy.rollouts.columns import check_columns
-from litpolicy.rollouts.drawing import GroupDrawer
 from litpolicy.rollouts.monitoring.failures import count_failures
 from litpolicy.rollouts.monitoring.metrics import held_out_metrics, passing_total
 from litpolicy.rollouts.monitoring.monitor import RolloutMonitor, best_and_worst
 from litpolicy.rollouts.rewards.runner import RewardRunner
+from litpolicy.rollouts.samplers.protocol import Snapshot
 from litpolicy.rollouts.samples import Draw, as_ranked, as_scored, kept_groups
+from litpolicy.rollouts.updates.drawing import GroupDrawer
 from litpolicy.rollouts.user_code.importing import describe, listed
 from litpolicy.runtime.metrics import mean_by_name
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
@@ -166,7 +167,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         for number, batch in enumerate(batches):
             first_slot = (number * self.trainer.world_size + self.global_rank) * self.data.batch_size
             rows.update({slot: row.number for slot, row in enumerate(batch, first_slot)})
-        self.collector.sampler.take_weights(self.global_step)
+        self.collector.sampler.take_weights(Snapshot(self.global_step))
         with self.lm.whole():
             draws = self._drawer().for_update(self.global_step, rows, self.num_generations, resamples)
         self._finished.append((draws, self._control_answers(draws)))
@@ -204,7 +205,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         if search is None or not search.has_control:
             return []
         assert self.lm.reference is not None
-        self.collector.sampler.take_weights(0)
+        self.collector.sampler.take_weights(Snapshot(0))
         with self.lm.reference.active(in_place=True), self.lm.whole():
             return self._drawer().control(self.global_step, draws)
 

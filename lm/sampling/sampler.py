@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.runtime.machine.memory import available_bytes, is_out_of_memory
 from litpolicy.runtime.messages import progress
 
+from .answers import AnswerRules
 from .batch import DecodingBatch
 from .decoder import Decoder
 from .draws import Sampling, draw
@@ -90,9 +91,8 @@ class BatchSampler:
         with self._decoding() if self.cache is None else nullcontext():
             for members in self._batches(requests):
                 asked = [requests[i] for i in members]
-                ends = partial(self.stops.reached, tokeniser=self.tokeniser)
-                limits = [self._limit(request) for request in asked]
-                batch = DecodingBatch(asked, limits, self.sampling, ends, self.grammar)
+                limits = [self._rules.limit(request) for request in asked]
+                batch = DecodingBatch(asked, limits, self.sampling, self._rules.ends, self.grammar)
                 if not self._is_fast(asked[0]):
                     _generate(engine, batch)
                 elif engine.static_decoding:
@@ -101,6 +101,10 @@ class BatchSampler:
                     _decode(engine, batch, PREFILLED_PER_TRAINED_TOKEN * self.budget, cache)
                 answers |= {member: self._answer(batch, index) for index, member in enumerate(members)}
         return [answers[index] for index in range(len(requests))]
+
+    @cached_property
+    def _rules(self) -> AnswerRules:
+        return AnswerRules(self.tokeniser, self.stops, self.max_positions, self.grammar)
 
     @cached_property
     def _capacity(self) -> int:
@@ -117,13 +121,8 @@ class BatchSampler:
             return Shape.holding(rows, prompts, stem, longest, self.stops.max_new_tokens).tokens
         return stem + prompts * (longest - stem) + rows * self.stops.max_new_tokens
 
-    def _limit(self, request: Request) -> int:
-        if self.max_positions is None:
-            return self.stops.max_new_tokens
-        return min(self.stops.max_new_tokens, self.max_positions - len(request.prompt))
-
     def _is_fast(self, request: Request) -> bool:
-        return self.engine.decodes and len(request.prompt) + self._limit(request) <= self.engine.packs_up_to
+        return self.engine.decodes and len(request.prompt) + self._rules.limit(request) <= self.engine.packs_up_to
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         """Group requests that fit in memory together. Sorting puts those that share their opening side by side."""
@@ -151,21 +150,9 @@ class BatchSampler:
             members.append(index)
         yield members
 
-    def _knows_no_reasoning(self, text: str) -> bool:
-        """Whether a grammar has kept reasoning out. Its text is then the answer, even where the prompt opens some."""
-        if self.grammar is None:
-            return False
-        form = self.tokeniser.template.reasoning
-        return not any(marker in part for marker in (form.start, form.end) for part in (text, str(self.grammar.spec)))
-
     def _answer(self, batch: DecodingBatch, index: int) -> Answer:
-        ids = batch.ids[index]
-        text = self.stops.text(ids, self.tokeniser, special=True)
-        plain_text = self.stops.text(ids, self.tokeniser, special=False)
-        parts = self.tokeniser.parted(batch.requests[index].prompt, self.tokeniser.quoted(text, ids))
-        if parts is not None and not parts[1] and batch.stopped[index] and self._knows_no_reasoning(text):
-            parts = None
-        return Answer(text, plain_text, batch.stopped[index], ids, batch.log_probs[index], batch.entropy[index], parts)
+        drawn = batch.ids[index], batch.log_probs[index], batch.entropy[index]
+        return self._rules.answer(batch.requests[index], *drawn, stopped=batch.stopped[index])
 
 
 @torch.inference_mode()  # a tenth less time for each small operation

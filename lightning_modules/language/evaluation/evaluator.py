@@ -11,8 +11,8 @@ from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.collector import Collector
-from litpolicy.rollouts.drawing import from_all_processes
 from litpolicy.rollouts.monitoring.failures import warn_of_faults
+from litpolicy.rollouts.updates.drawing import from_all_processes
 from litpolicy.runtime.machine.distributed import ONE_PROCESS, Processes
 from litpolicy.runtime.messages import in_batches, log
 from litpolicy.runtime.metrics import mean_by_name

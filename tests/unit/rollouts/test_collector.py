@@ -6,7 +6,7 @@ import pytest
 
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Tokeniser
-from litpolicy.rollouts import AgentSettings, Collector, CollectorSettings, Example, World
+from litpolicy.rollouts import AgentSettings, Collector, CollectorSettings, Example, Snapshot, World
 from support.models import chat, tokenizer
 
 
@@ -20,8 +20,8 @@ class StandIn:
         self.sessions = []
         self.waiting = {}
 
-    def take_weights(self, update):
-        self.update = update
+    def take_weights(self, weights):
+        self.update = weights.update
 
     @contextmanager
     def session(self, decoding):
@@ -64,7 +64,7 @@ def tokeniser():
 @pytest.mark.parametrize("one_at_a_time", [False, True])
 def test_each_seed_gets_a_rewarded_answer_whatever_order_they_come_in(tokeniser, one_at_a_time):
     sampler = StandIn(tokeniser, one_at_a_time)
-    sampler.take_weights(7)
+    sampler.take_weights(Snapshot(7))
     prompts = [Example(chat("a"), columns={"wanted": "2"}), Example(chat("bb"), columns={"wanted": "greedy"})]
     groups = Collector(sampler, tokeniser, [is_wanted]).collect(prompts, [[1, 2, 3], [None]])
     assert [[sample.answer.text for sample in group] for group in groups] == [["1", "2", "3"], ["greedy"]]
@@ -81,7 +81,7 @@ def test_each_seed_gets_a_rewarded_answer_whatever_order_they_come_in(tokeniser,
 def test_episodes_take_the_same_path_and_do_not_depend_on_the_order_of_the_answers(tokeniser):
     def play(one_at_a_time):
         sampler = StandIn(tokeniser, one_at_a_time)
-        sampler.take_weights(3)
+        sampler.take_weights(Snapshot(3))
         collector = Collector(sampler, tokeniser, world=World(AgentSettings(environment=Countdown)))
         groups = collector.collect([Example(chat("go"), columns={"turns": turns}) for turns in (1, 3)], [[1, 2], [3]])
         assert [session.in_turns for session in sampler.sessions] == [True]

@@ -8,16 +8,15 @@ from typing import TypeVar
 from litpolicy.data.text.splits.text_splits import TextSplits
 from litpolicy.errors import RunError, UsageError, brief, mark_as_between_updates, summary_of
 from litpolicy.lm.sampling.requests import Answer
+from litpolicy.rollouts.collector import Collector, Seeds
+from litpolicy.rollouts.rewards.failures import applying_rewards
+from litpolicy.rollouts.rewards.signature import NamedReward
+from litpolicy.rollouts.samples import Draw, Group, as_ranked, has_signal
 from litpolicy.runtime.machine.distributed import ONE_PROCESS, Processes, all_gather
 from litpolicy.runtime.messages import in_batches
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.redaction import redacted_message
 from litpolicy.runtime.time_limits import as_failure
-
-from .collector import Collector, Seeds
-from .rewards.failures import applying_rewards
-from .rewards.signature import NamedReward
-from .samples import Draw, Group, as_ranked, has_signal
 
 T = TypeVar("T")
 PROMPTS_AT_ONCE = 64  # in evaluation, whatever data.batch_size is

@@ -1,0 +1,1 @@
+"""What writes answers for a collector: the protocol, a model in this process, and vLLM servers."""

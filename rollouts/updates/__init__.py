@@ -1,0 +1,1 @@
+"""Draw the groups of each update, perhaps while earlier updates train."""
