@@ -150,6 +150,11 @@ class LanguageModel:
         is_continued = self.source.adapter_needs_4_bits and self.settings.lora is not None
         return self.settings.quantization is not None or self.source.is_quantised or is_continued
 
+    @property
+    def computes_in_fp32(self) -> bool:
+        """Whether the run that its memory was planned for has no lower precision."""
+        return self._workload is None or self._workload.dtype == torch.float32
+
     def require_mergeable(self, need: str) -> None:
         """Refuse an adapter that could not be merged after training, before any weights are downloaded."""
         lora = self.settings.lora

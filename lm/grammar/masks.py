@@ -8,7 +8,7 @@ from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Json
 
 from .shortest import fewest_tokens
-from .spec import grammar_source
+from .spec import grammar_source, with_its_ending
 from .vocabulary import vocabulary_for
 
 if TYPE_CHECKING:
@@ -35,6 +35,9 @@ class Grammar:
         spec: A mapping with one of the keys regex, json_schema and lark.
         name: What messages call it.
         stop_token_ids: The tokens that end an answer. They are allowed wherever it is complete.
+
+    Attributes:
+        portable: Lark text that gives the same masks on a server, which knows only its tokenizer's stop token.
     """
 
     def __init__(self, spec: Json, name: str, tokenizer: "PreTrainedTokenizerBase", stop_token_ids: list[int]) -> None:
@@ -43,7 +46,9 @@ class Grammar:
         require(stop_token_ids, f"{name} needs a token that ends an answer, so model.stop_token_ids cannot be empty.")
         self.spec = spec
         self.name = name
+        self.stop_token_ids = stop_token_ids
         self._source = grammar_source(spec, name)
+        self.portable = with_its_ending(self._source, stop_token_ids)
         try:
             self._vocabulary = vocabulary_for(spec, tokenizer, stop_token_ids)
         except ValueError as error:

@@ -37,6 +37,15 @@ def grammar_source(spec: Json, name: str) -> str:
     return source
 
 
+def with_its_ending(source: str, stop_token_ids: list[int]) -> str:
+    """Write a `grammar_source` as Lark text in which a stop token follows the answer. Only llguidance can read it."""
+    if source.startswith("{"):
+        grammar = json.loads(source)["grammars"][0]
+        source = grammar.get("lark_grammar") or f"start: %json {json.dumps(grammar['json_schema'])}"
+    ending = ",".join(map(str, stop_token_ids))
+    return f"%llguidance {{}}\nstart: answer <[{ending}]>\nanswer: %lark {{\n{source}\n}}\n"
+
+
 def _schema(content: object, name: str) -> str:
     """Take a schema as a mapping or as JSON text."""
     try:

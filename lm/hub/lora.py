@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from peft import PeftConfig
     from transformers import PreTrainedModel
 
+DEFAULT_RANK = 16
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _NEVER_MERGED = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 _PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
@@ -75,7 +76,7 @@ def add_adapter(
 
     It records the commit, so that its export finds this very base.
     """
-    settings = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}
+    settings = {"r": DEFAULT_RANK, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}
     settings.setdefault("lora_alpha", 2 * settings["r"])
     layers = dict(model.named_modules())
     if settings["target_modules"] == "all-linear" and is_recurrent(model):

@@ -1,0 +1,1 @@
+"""Sampling on stock vLLM servers, over HTTP. vLLM itself is never imported."""

@@ -1,0 +1,160 @@
+"""HTTP calls to one server. Whatever goes wrong becomes a `ServerError` that holds no credentials."""
+
+import asyncio
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx2
+
+from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.types import Json
+
+KEY_VARIABLE = "VLLM_API_KEY"
+MAX_REPLY_BYTES = 1 << 27
+KEEP_ALIVE_SECONDS = 2  # vLLM closes an idle connection after 5, perhaps just as we use it again
+
+
+class ServerError(Exception):
+    """A server has failed, and may do better later. The message goes on from the server's name."""
+
+
+class StatusError(ServerError):
+    """A server has answered with an error."""
+
+
+class SilenceError(ServerError):
+    """A server has not answered in time."""
+
+
+class UnsuitableError(ServerError):
+    """A server works, but is not the one that this run needs. Asking again would not help."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a server is. `url` is safe to show."""
+
+    url: str
+    login: tuple[str, str] | None = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, given: str) -> "Address":
+        """Read a URL, which may end in / or /v1."""
+        form = "model.vllm_url takes addresses such as http://127.0.0.1:8000"
+        try:
+            url = httpx2.URL(given.strip())
+        except httpx2.InvalidURL:
+            raise UsageError(f"{form}, and one of them is no URL.") from None
+        require(url.scheme in ("http", "https") and url.host, f"{form}, and one of them lacks the scheme or the host.")
+        require(not url.query and not url.fragment, f"{form}, without a ? or a #. A key goes in {KEY_VARIABLE}.")
+        require(0 < (1 if url.port is None else url.port) < 1 << 16, f"{form}, and one of them has no valid port.")
+        path = url.path.rstrip("/").removesuffix("/v1")
+        return cls(
+            f"{url.scheme}://{url.netloc.decode()}{path}", (url.username, url.password) if url.userinfo else None
+        )
+
+
+class Connection:
+    """Calls one server directly, whatever proxies the environment names.
+
+    Args:
+        seconds: The time limit of a call.
+    """
+
+    def __init__(self, address: Address, seconds: float) -> None:
+        self.url = address.url
+        self._seconds = seconds
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        require(key.isascii() and key.isprintable(), f"{KEY_VARIABLE} must be one line of ASCII.")
+        self._secrets = [secret for secret in (key, address.login and address.login[1]) if secret]
+        self._client = httpx2.AsyncClient(
+            auth=address.login,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=None,
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
+            trust_env=False,
+        )
+
+    async def get(self, path: str) -> Any:
+        """Return the JSON at a path."""
+        return _parsed(await self.text(path), path)
+
+    async def text(self, path: str) -> str:
+        """Return the text at a path."""
+        return await self._timed("GET", path, None)
+
+    async def post(self, path: str, body: Json | None = None) -> None:
+        """Have the server do something."""
+        await self._timed("POST", path, body)
+
+    async def ask(self, path: str, body: Json, *, timed: bool = True) -> Any:
+        """Post a question, and return the JSON of the reply. Without `timed`, the caller must bound the wait."""
+        return _parsed(await (self._timed if timed else self._call)("POST", path, body), path)
+
+    async def close(self) -> None:
+        """Close the sockets."""
+        await self._client.aclose()
+
+    async def _timed(self, method: str, path: str, body: Json | None) -> str:
+        try:
+            async with asyncio.timeout(self._seconds):
+                return await self._call(method, path, body)
+        except TimeoutError:
+            raise SilenceError(f"did not answer {_route(path)} within {self._seconds:g} seconds") from None
+
+    async def _call(self, method: str, path: str, body: Json | None) -> str:
+        content = bytearray()
+        try:
+            async with self._client.stream(method, self.url + path, json=body) as reply:
+                async for part in reply.aiter_bytes():
+                    content += part
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise ServerError(f"sent an endless reply to {_route(path)}")
+        except httpx2.ConnectError as error:
+            raise ServerError(f"cannot be reached ({self._quoted(error)})") from None
+        except (httpx2.HTTPError, OSError):
+            raise ServerError(f"broke off during {_route(path)}") from None
+        text = content.decode(errors="replace")
+        if reply.status_code in (401, 403):
+            raise UnsuitableError(f"refuses our credentials. Set {KEY_VARIABLE} to its key")
+        if reply.status_code == 404 and method == "GET":
+            raise UnsuitableError(f"has no {_route(path)}, so it is no vLLM 0.32 or later in its development mode")
+        if not reply.is_success:
+            raise StatusError(f"answered {_route(path)} with {reply.status_code} ({self._quoted(_complaint(text))})")
+        return text
+
+    def _quoted(self, foreign: object) -> str:
+        text = str(foreign)
+        for secret in self._secrets:
+            text = text.replace(secret, "…")
+        return brief(text, 160)
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Blame the server for a reply that the block cannot take apart."""
+    try:
+        yield
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
+        raise ServerError(f"sent a malformed reply to {_route(path)}") from None
+
+
+def _parsed(text: str, path: str) -> Any:
+    with reading(path):
+        return json.loads(text)
+
+
+def _route(path: str) -> str:
+    return path.partition("?")[0]
+
+
+def _complaint(text: str) -> object:
+    """Pick the message out of vLLM's form of an error."""
+    try:
+        return json.loads(text)["error"]["message"]
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return text
