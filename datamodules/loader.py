@@ -50,10 +50,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[object]:
         # As a generator, this reads the position at the first batch, after any checkpoint has been restored.
+        yield from self.batches(*((0, 0) if self.shuffle is None else self.shuffle.position()))
+
+    def batches(self, epoch: int, first: int) -> Iterator[object]:
+        """Yield this process's batches of an epoch, without the `first` ones."""
         order = torch.arange(self.count)
-        first = 0
         if self.shuffle is not None:
-            epoch, first = self.shuffle.position()
             if self.shuffle.order is None:
                 generator = torch.Generator().manual_seed(derive_seed(self.shuffle.seed, "order", epoch))
                 order = torch.randperm(self.count, generator=generator)

@@ -86,12 +86,11 @@ class GRPO(RolloutAlgorithm):
         ratio_level: `sequence` gives every token its sequence's geometric mean ratio, as in GSPO.
         num_iterations: Epochs over each rollout.
         max_resamples: Dynamic sampling: how often a group with equal rewards is replaced by a new prompt's.
-        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. Unset: do not.
-            In bf16, try 3.
         top_share: For searches in which only the best answer counts: train on this top share of each group alone,
             against that quantile. Unset: on all, against the mean.
     """
 
+    applies_importance_weights = True
     metric_names = ("reward", "kl", "entropy", "completion_length", "clipped", "sampler_gap")
 
     def __init__(
@@ -107,7 +106,6 @@ class GRPO(RolloutAlgorithm):
         ratio_level: Literal["token", "sequence"] = "token",
         num_iterations: int = 1,
         max_resamples: int = 0,
-        importance_cap: float | None = None,
         top_share: float | None = None,
         **settings: Any,
     ) -> None:
@@ -120,12 +118,10 @@ class GRPO(RolloutAlgorithm):
         self.ratio_level = ratio_level
         self.num_iterations = num_iterations
         self.max_resamples = max_resamples
-        self.importance_cap = importance_cap
         self.top_share = top_share
         require(min(epsilon, self.epsilon_high) >= 0, "model.epsilon and model.epsilon_high must be at least 0.")
         require(num_iterations >= 1, "model.num_iterations must be at least 1.")
         require(max_resamples >= 0, "model.max_resamples must be at least 0.")
-        require(importance_cap is None or importance_cap >= 1, "model.importance_cap must be at least 1, or null.")
         require(top_share is None or 0 < top_share <= 1, "model.top_share must be above 0 and at most 1, or null.")
 
     def update(self, batches: list[list[Row]]) -> None:
@@ -175,13 +171,11 @@ class GRPO(RolloutAlgorithm):
         sequence = rollout.sequence[piece.places]
         old = log_probs.detach() if old is None else old[piece.places]  # before any step, π_old is π
         log_ratio = log_probs - old
-        sampler_gap = old - rollout.sampled[piece.places]
 
         compared = sequence_means(log_ratio, sequence) if self.ratio_level == "sequence" else log_ratio
         losses, clipped = clipped_loss(compared, advantages[sequence], self.epsilon_low, self.epsilon_high)
-        if self.importance_cap is not None:
-            losses = losses * sampler_gap.exp().clamp(max=self.importance_cap)
-        metrics = {"clipped": clipped.float().mean(), "sampler_gap": sampler_gap.abs().mean()}
+        losses = losses * self.importance_weights(old, piece.sampled)
+        metrics = {"clipped": clipped.float().mean(), "sampler_gap": (old - piece.sampled).abs().mean()}
         if reference is not None:
             # The factor ρ is 1 in value at the first step, but makes this the gradient of the KL itself.
             kl = k3(log_probs, reference[piece.places])

@@ -74,6 +74,7 @@ class Targets:
     values: Tensor
     advantages: Tensor
     returns: Tensor
+    importance: Tensor
 
 
 class PPO(RolloutAlgorithm):
@@ -97,6 +98,7 @@ class PPO(RolloutAlgorithm):
         missing_eos_penalty: Taken off the score of an answer that did not stop by itself.
     """
 
+    applies_importance_weights = True
     metric_names = (
         *("reward", "kl", "sequence_kl", "kl_coef", "entropy", "completion_length", "policy_loss", "value_loss"),
         *("explained_variance", "ratio", "clipped", "sampler_gap"),
@@ -203,7 +205,8 @@ class PPO(RolloutAlgorithm):
             if self.kl_target and math.isfinite(sequence_kl):
                 self.kl_factor *= kl_step(sequence_kl, self.kl_target, len(scores), self.kl_horizon)
         self.train_means.update(metrics, len(scores))
-        return Targets(log_probs, values, whitened(advantages), returns), measured if is_reused else []
+        importance = self.importance_weights(log_probs, rollout.sampled)
+        return Targets(log_probs, values, whitened(advantages), returns, importance), measured if is_reused else []
 
     def token_losses(self, log_probs: Tensor, values: Tensor, places: Tensor, targets: Targets) -> Tensor:
         """Compute the loss of each token in one pass. `places` is where they are in the rollout."""
@@ -212,7 +215,7 @@ class PPO(RolloutAlgorithm):
         value = value_loss(values, targets.values[places], targets.returns[places], self.value_clip)
         metrics = {"policy_loss": policy, "value_loss": value, "ratio": log_ratio.exp(), "clipped": clipped.float()}
         self.train_means.update({name: tensor.mean() for name, tensor in metrics.items()}, len(places))
-        return policy + self.value_coef * value
+        return targets.importance[places] * policy + self.value_coef * value
 
     def log_probs_and_values(self, piece: Piece) -> tuple[Tensor, Tensor]:
         """Run the policy and the critic on one pass. With a shared backbone, one forward gives both."""

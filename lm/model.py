@@ -1,5 +1,6 @@
 """A language model as an algorithm holds it: its files, its tokeniser, its weights, and what it can compute."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
 
 from .auxiliary.reference import Reference
+from .auxiliary.replica import replicate
 from .engine import Engine, Scores
 from .grammar.masks import Grammar
 from .hub import saving, scratch
@@ -267,6 +269,20 @@ class LanguageModel:
             finally:
                 self.engine = self.sharded.engine
                 self.network = self.engine.model
+
+    def replica(self) -> "LanguageModel":
+        """Make a second model to sample from while this one trains. All processes must call this together."""
+        replica = copy.copy(self)
+        with explaining_out_of_memory(), torch.inference_mode(False):
+            if self.sharded is None:
+                replica.engine = replicate(self.engine)
+            else:
+                with self.sharded.gathered(keep=False) as whole:
+                    replica.engine = replicate(whole, take_all=True)
+        replica.network = replica.engine.model
+        replica.sharded = None
+        replica.reference = None
+        return replica
 
     def keep_reference(self) -> None:
         """Keep a copy of the trained weights as they are now, unless there is one already."""

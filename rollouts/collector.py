@@ -1,10 +1,11 @@
 """Play an episode for each prompt and seed, and have it rewarded. A plain answer is an episode of one turn."""
 
+import copy
 import math
 import sys
+import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -17,6 +18,7 @@ from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Stops
 from litpolicy.lm.tokenising import Example, Tokeniser
+from litpolicy.runtime.metrics import Timings
 from litpolicy.runtime.seeds import derive_seed
 
 from . import loop
@@ -27,7 +29,7 @@ from .rewards.finding import find_rewards
 from .rewards.models import ModelReward
 from .rewards.runner import Completion, RewardResult, RewardRunner
 from .rewards.signature import NamedReward, Reward
-from .samplers.protocol import Decoding, Sampler
+from .samplers.protocol import Decoding, Sampler, Snapshot
 from .samples import Group, Sample
 from .user_code.guard import what_happened
 
@@ -69,7 +71,7 @@ class Collector:
 
     Attributes:
         stops: Where a turn ends.
-        seconds: The time spent so far on `sampling`, on `tools` and on the `reward`.
+        seconds: The time spent so far on `sampling`, on `tools`, on the `reward` and on the `sync` of weights.
     """
 
     def __init__(
@@ -89,19 +91,39 @@ class Collector:
         self.settings = settings = settings or CollectorSettings()
         stop_ids = tokeniser.stop_token_ids if settings.stop_token_ids is None else settings.stop_token_ids
         self.stops = Stops(settings.max_new_tokens, list(stop_ids), list(settings.stop_strings))
-        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.seconds = Timings()
+        self._weights: Snapshot | None = None
+        self._rewards_in_use = threading.Lock()
         self._reader = ReplyReader(tokeniser)
         self._max_length = settings.max_length or tokeniser.max_positions
         if self.world.has_tools:
             self._reader.require_tools()
 
-    def collect(self, examples: Sequence[Example], seeds: Seeds, trainer_state: object = None) -> list[Group]:
+    def using(self, sampler: Sampler, weights: Snapshot) -> "Collector":
+        """Return a collector with this world and these rewards, which gives a sampler some weights to write with."""
+        other = copy.copy(self)
+        other.sampler = sampler
+        other.seconds = Timings()
+        other._weights = weights
+        return other
+
+    def collect(
+        self,
+        examples: Sequence[Example],
+        seeds: Seeds,
+        trainer_state: object = None,
+        before_rewards: Callable[[], None] | None = None,
+    ) -> list[Group]:
         """Return a group of samples for each prompt. An episode that could not start has no tokens, and no reward.
 
-        `trainer_state` goes to the rewards that ask for it.
+        `trainer_state` goes to the rewards that ask for it. `before_rewards` is called once the sampler is free.
         """
+        if not examples:
+            return []
         with self._playing(examples, seeds, self.stops) as episodes:
             completions = [self._completion(one.example, one.prompt, one.answer(), one.environment) for one in episodes]
+            if before_rewards is not None:
+                before_rewards()
             with self._rewarding():
                 results = iter(self.rewards([one for one in completions if one.answer.log_probs], trainer_state))
         samples = [_sample(one, next(results) if one.answer.log_probs else RewardResult()) for one in completions]
@@ -111,6 +133,8 @@ class Collector:
         self, examples: Sequence[Example], seeds: Seeds, max_new_tokens: int | None = None
     ) -> list[list[Answer]]:
         """Play the same episodes without their rewards, perhaps with shorter turns."""
+        if not examples:
+            return []
         stops = replace(self.stops, max_new_tokens=min(self.stops.max_new_tokens, max_new_tokens or sys.maxsize))
         with self._playing(examples, seeds, stops) as episodes:
             return _grouped([episode.answer() for episode in episodes], seeds)
@@ -129,12 +153,17 @@ class Collector:
     ) -> list[bool]:
         """Tell for each sample whether a reward would give a number to another answer to its prompt."""
         swapped = [self._completion(one.example, one.prompt, answer) for one in samples if one.example]
+        if not swapped:
+            return []
         with self._rewarding():
             return self.rewards.gives_numbers(reward, swapped, trainer_state)
 
     @contextmanager
     def _playing(self, examples: Sequence[Example], seeds: Seeds, stops: Stops) -> Iterator[list[Episode]]:
         """Play episodes to their ends. Their environments stay as the episodes left them until the block ends."""
+        if self._weights is not None:
+            with self.seconds.timing("sync"):
+                self.sampler.take_weights(self._weights)
         begun = time.perf_counter()
         world = self.world
         episodes = []
@@ -155,7 +184,7 @@ class Collector:
             self.seconds["sampling"] += time.perf_counter() - begun - waited
             yield episodes
         finally:
-            world.take_back()
+            world.take_back([episode.instance for episode in episodes if episode.instance])
 
     def _require_a_start(self, episodes: Sequence[Episode], groups: int) -> None:
         """Stop where nothing can be played from the outset. Later, an episode that cannot start is only counted."""
@@ -182,13 +211,13 @@ class Collector:
     @contextmanager
     def _rewarding(self) -> Iterator[None]:
         """Get reward models ready, and time the block."""
-        for reward in self.rewards.rewards:
-            if isinstance(reward.function, ModelReward):
-                reward.function.load(self.settings.reward_device)
-                reward.function.day = self.tokeniser.day
-        begun = time.perf_counter()
-        yield
-        self.seconds["reward"] += time.perf_counter() - begun
+        with self._rewards_in_use:
+            for reward in self.rewards.rewards:
+                if isinstance(reward.function, ModelReward):
+                    reward.function.load(self.settings.reward_device)
+                    reward.function.day = self.tokeniser.day
+            with self.seconds.timing("reward"):
+                yield
 
 
 def _sample(completion: Completion, reward: RewardResult) -> Sample:

@@ -1,7 +1,10 @@
-"""Means of metrics that are plain numbers."""
+"""Metrics that are plain numbers: their means, and timings."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from .types import Metrics
 
@@ -13,3 +16,22 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
         for name, value in row.items():
             columns.setdefault(name, []).append(value)
     return {name: statistics.fmean(values) for name, values in columns.items()}
+
+
+class Timings(defaultdict[str, float]):
+    """The seconds that have been spent on each phase of some work."""
+
+    def __init__(self) -> None:
+        super().__init__(float)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Count the time of a block towards a phase."""
+        begun = time.perf_counter()
+        yield
+        self[phase] += time.perf_counter() - begun
+
+    def add(self, others: "Timings") -> None:
+        """Count other timings towards these."""
+        for phase, seconds in others.items():
+            self[phase] += seconds

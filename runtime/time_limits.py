@@ -81,12 +81,18 @@ class TimedCall:
     def result(self) -> object:
         """Return what the call returns, or raise what it does. At the deadline, stop it and raise `TimeLimitError`."""
         self.wait()
-        if not self.future.cancel():
+        if not self.stop():
             return self.future.result()
+        raise TimeLimitError(self.seconds)
+
+    def stop(self) -> bool:
+        """Give the call up and interrupt it, unless it has ended. Returns whether it is given up."""
+        if not self.future.cancel():
+            return False
         thread, self._thread = self._thread, None
         if thread is not None:
             thread.interrupt()
-        raise TimeLimitError(self.seconds)
+        return True
 
     def run(self, function: _Function) -> None:
         """Make the call in the current thread."""
@@ -152,7 +158,7 @@ class Worker:
 
     Args:
         seconds: The time limit of a call that is given none of its own.
-        own_thread: Otherwise calls run in the caller's thread.
+        own_thread: Otherwise calls from the main thread run there.
     """
 
     def __init__(self, seconds: float, *, own_thread: bool) -> None:
@@ -171,7 +177,7 @@ class Worker:
     def start(self, function: _Function, seconds: float | None = None) -> TimedCall:
         """Start a call, once the previous one's result has been taken. `seconds` may be infinite."""
         self._has_given_up = self.has_hung
-        if self._own_thread:
+        if self._own_thread or not _is_main_thread():
             if self._thread is None or self._thread.is_interrupted:
                 self._thread = _Thread()
             call = self._thread.start(function, seconds or self.seconds)

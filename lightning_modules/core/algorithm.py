@@ -6,10 +6,12 @@ so it can weigh its loss by the global count. A stock Trainer thus keeps `accumu
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -202,6 +204,20 @@ class Algorithm(LightningModule):
             yield
         finally:
             self._as_of = None
+
+    def later_updates(self, count: int) -> list[tuple[int, list[Any]]]:
+        """Look ahead from within an update: return the epoch and this process's batches of up to `count` next ones."""
+        trainer = self.trainer
+        size = trainer.accumulate_grad_batches
+        in_epoch = int(trainer.num_training_batches)
+        epoch = self.position.epoch
+        first = self.position.batches_in_epoch // trainer.world_size
+        updates = []
+        for _ in range(min(count, (self.total_updates or sys.maxsize) - self.global_step - 1)):
+            epoch, first = (epoch, first + size) if first + size < in_epoch else (epoch + 1, 0)
+            batches = self.data.train_dataloader().batches(epoch, first)
+            updates.append((epoch, list(islice(batches, min(size, in_epoch - first)))))
+        return updates
 
     def remember_arguments(self, arguments: Json) -> None:
         """Record constructor arguments for the report, for checkpoints, and for a subclass that looks them up."""

@@ -1,8 +1,8 @@
 """What the language-model algorithms share: their keys, and the order in which their parts are made and used."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -38,7 +38,6 @@ from litpolicy.rollouts.collector import Collector, CollectorSettings
 from litpolicy.rollouts.columns import is_given_away
 from litpolicy.rollouts.rewards.runner import RewardRunner
 from litpolicy.rollouts.samplers.local import LocalSampler
-from litpolicy.rollouts.samplers.protocol import Snapshot
 from litpolicy.rollouts.user_code.importing import Importer
 from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
@@ -205,6 +204,9 @@ class LanguageAlgorithm(Algorithm):
     def check_rows(self) -> None:
         """Refuse or warn of anything in `text_splits`, which have just been tokenised."""
 
+    def check_sampler(self) -> None:
+        """Refuse whatever else is to write the answers, if it cannot."""
+
     def add_networks(self) -> list[Engine]:
         """Make whatever is trained beside the language model, and return any engines that it has."""
         return []
@@ -216,6 +218,12 @@ class LanguageAlgorithm(Algorithm):
     def remarks_on(self, example: Example) -> list[str]:
         """Add lines to the preview of a row."""
         return []
+
+    @contextmanager
+    def answering(self) -> Iterator[Collector]:
+        """Yield a collector that writes with the weights as they are now. All processes enter this together."""
+        with self.lm.whole():
+            yield self.collector
 
     # Getting ready
 
@@ -257,6 +265,8 @@ class LanguageAlgorithm(Algorithm):
             warn_of_reasoning(self.lm, self.data)
         if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
             log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
+        if stage != "predict" or self.trainer.limit_predict_batches:  # an export only loads the weights
+            self.check_sampler()
         workload = self.workload(stage)
         if not self.lm.is_loaded:
             self.lm.plan_memory(workload, self.trainer.num_devices)
@@ -428,7 +438,6 @@ class LanguageAlgorithm(Algorithm):
             needs_every_answer=self.answers_every_row,
         )
         evaluator = Evaluator(self.data, self.lm, self.collector, self.answer_counts)
-        self.collector.sampler.take_weights(Snapshot(self.evaluated_moment[1]))
         with evaluating(self.lm.network), torch.no_grad(), explaining_out_of_memory():
             result = evaluator.evaluate(held_out, self.measure_held_out(held_out))
         self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
@@ -469,9 +478,9 @@ class LanguageAlgorithm(Algorithm):
     # Prediction
 
     def on_predict_start(self) -> None:
-        """Check the fast paths, and gather a sharded model."""
+        """Check the fast paths, and get ready to answer."""
         self.trained_weights.check_fast_paths(self.trainer.world_size)
-        self._predicting.enter_context(self.lm.whole())
+        self.collector = self._predicting.enter_context(self.answering())
 
     def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
         """Answer each row's prompt, unless the task makes its own predictions."""

@@ -87,7 +87,8 @@ class Rollout:
         if masks:
             passes = [_with_masks(inputs, masks) for inputs in passes]
         none = self.sequence[:0]  # for an empty pass
-        return [Piece(inputs, torch.cat([none, *(places[index] for index in inputs.sequences)])) for inputs in passes]
+        targets = [torch.cat([none, *(places[index] for index in inputs.sequences)]) for inputs in passes]
+        return [Piece(inputs, own, self.sampled[own]) for inputs, own in zip(passes, targets, strict=True)]
 
     @cached_property
     def _places(self) -> list[Tensor]:
@@ -105,3 +106,4 @@ class Piece:
 
     inputs: Pass
     places: Tensor  # of its targets, within the rollout's (tokens,)
+    sampled: Tensor  # the sampler's log-probabilities of them

@@ -1,13 +1,16 @@
 """What GRPO and PPO share: the update's rollout, its passes, and the reference policy."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -24,16 +27,19 @@ from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.agents.world import AgentSettings, World
+from litpolicy.rollouts.collector import Collector
 from litpolicy.rollouts.columns import check_columns
 from litpolicy.rollouts.monitoring.failures import count_failures
-from litpolicy.rollouts.monitoring.metrics import held_out_metrics, passing_total
+from litpolicy.rollouts.monitoring.metrics import held_out_metrics, passing_total, phase_metrics
 from litpolicy.rollouts.monitoring.monitor import RolloutMonitor, best_and_worst
 from litpolicy.rollouts.rewards.runner import RewardRunner
-from litpolicy.rollouts.samplers.protocol import Snapshot
 from litpolicy.rollouts.samples import Draw, as_ranked, as_scored, kept_groups
-from litpolicy.rollouts.updates.drawing import GroupDrawer
+from litpolicy.rollouts.updates.drawing import GroupDrawer, UpdateRequest
+from litpolicy.rollouts.updates.schedule import RolloutSchedule, ScheduleSettings
 from litpolicy.rollouts.user_code.importing import describe, listed
-from litpolicy.runtime.metrics import mean_by_name
+from litpolicy.runtime.internals.lightning_internals import when_the_stage_ends
+from litpolicy.runtime.machine.distributed import Processes
+from litpolicy.runtime.metrics import Timings, mean_by_name
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from .algorithm import LanguageAlgorithm
@@ -41,10 +47,11 @@ from .evaluation.evaluator import HeldOut, Measurement
 from .evaluation.scores import ScoredRow
 from .reference_rewards import gold_warnings, reference_rewards
 from .rollout import Piece, Rollout
-from .task_rules import RewardSettings, find_reward_runner
+from .task_rules import RewardSettings, find_reward_runner, require_overlap_to_be_safe
 
 Entry = str | Json
 CODE_KEYS = ("rewards", "tools", "environment_factory", "environment")  # whose values name a user's code
+IMPORTANCE_CAP = 3.0  # where the sampler can differ from the trainer
 
 
 class RolloutAlgorithm(LanguageAlgorithm):
@@ -78,8 +85,18 @@ class RolloutAlgorithm(LanguageAlgorithm):
         parallel_tools: Run different episodes' calls at the same time, in threads. Otherwise they take turns in the
             main thread.
         max_observation_length: The most characters that the model is shown of a result or a step's observation.
+        vllm_url: One or a list of vLLM servers to sample from. Unset: sample in this process.
+        vllm_timeout: The seconds that a server may go without any progress, and that all of them may be down.
+        max_staleness: How many updates a sample's weights may lag. Above 0, later updates are sampled and rewarded in
+            other threads while this one trains.
+        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this; 0 does not. Unset:
+            3 with vllm_url or max_staleness, and otherwise 0. In bf16, try 3.
+
+    Attributes:
+        applies_importance_weights: Whether `update` does so itself. Otherwise `score` weighs each token's gradient.
     """
 
+    applies_importance_weights: ClassVar[bool] = False
     code_arguments = CODE_KEYS
     grammar_use = "trained"
     lr_for_all_weights = 2e-6
@@ -110,6 +127,10 @@ class RolloutAlgorithm(LanguageAlgorithm):
         tool_timeout: float = 60.0,
         parallel_tools: bool = True,
         max_observation_length: int = 10_000,
+        vllm_url: str | list[str] | None = None,
+        vllm_timeout: float = 120.0,
+        max_staleness: int = 0,
+        importance_cap: float | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
@@ -141,10 +162,15 @@ class RolloutAlgorithm(LanguageAlgorithm):
         described = {key: None if entry is None else describe(entry) for key, entry in environments.items()}
         self.remember_arguments({"tools": list(map(describe, listed(tools))) or None, **described})
 
+        urls = [vllm_url] if isinstance(vllm_url, str) else vllm_url or []
+        self.schedule = RolloutSchedule(self.lm, ScheduleSettings(urls, vllm_timeout, max_staleness), self.autocast)
+        require(not importance_cap or importance_cap >= 1, "model.importance_cap must be at least 1, or 0 for none.")
+        if importance_cap is None and self.schedule.settings.can_differ:
+            importance_cap = IMPORTANCE_CAP
+        self.importance_cap = importance_cap
+
         self.turn_dropout_off("distort the ratio")  # it would differ from 1 before a step is taken
-        self.train_means.include(
-            ["resampled", "seconds/sampling", "seconds/tools", "seconds/reward", "seconds/training"]
-        )
+        self.train_means.include(["resampled", *phase_metrics(Timings(), 0, has_tools=True)])
         self.rollout_monitor = RolloutMonitor(self.warnings, pass_reward, rollout_log_mb)
         self.latest_rollout: Rollout | None = None
         self._reward_runner: RewardRunner | None = None
@@ -163,18 +189,17 @@ class RolloutAlgorithm(LanguageAlgorithm):
 
         A group whose rewards are all equal is replaced by a new prompt's, up to `resamples` times.
         """
-        rows = {}  # by their slots in the global batch
-        for number, batch in enumerate(batches):
-            first_slot = (number * self.trainer.world_size + self.global_rank) * self.data.batch_size
-            rows.update({slot: row.number for slot, row in enumerate(batch, first_slot)})
-        self.collector.sampler.take_weights(Snapshot(self.global_step))
-        with self.lm.whole():
-            draws = self._drawer().for_update(self.global_step, rows, self.num_generations, resamples)
-        self._finished.append((draws, self._control_answers(draws)))
+        with self.collector.seconds.timing("trainer_idle"):
+            later = self.later_updates(self.schedule.settings.max_staleness)
+            updates = enumerate([(self.current_epoch, batches), *later], self.global_step)
+            requests = [self._request(update, epoch, own, resamples) for update, (epoch, own) in updates]
+            draws = self.schedule.draw(self._drawer(self.collector), requests)
+            self._finished.append((draws, self._control_answers(draws)))
         groups = kept_groups(draws, as_ranked([draw.group for draw in draws], self.collector.rewards.weights))
         if resamples:
             self.train_means.update({"resampled": len(draws) / len(groups) - 1}, 1)
-        self.latest_rollout = Rollout([sample for group in groups for sample in group], self.device)
+        rollout = Rollout([sample for group in groups for sample in group], self.device)
+        self.latest_rollout = self._rescored(rollout) if self._is_renormalised else rollout
         return self.latest_rollout
 
     def minibatches(self, order: Tensor) -> list[Tensor]:
@@ -189,7 +214,17 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def score(self, piece: Piece) -> Scores:
         """Compute the log-probability of each of a piece's targets, at the sampling temperature."""
         with self.autocast():
-            return self.lm.score(piece.inputs, temperature=self.sampling.temperature)
+            scores = self.lm.score(piece.inputs, temperature=self.sampling.temperature)
+        if self.importance_cap and not self.applies_importance_weights and scores.log_probs.requires_grad:
+            weights = self.importance_weights(scores.log_probs.detach(), piece.sampled)
+            scores.log_probs.register_hook(weights.mul)
+        return scores
+
+    def importance_weights(self, log_probs: Tensor, sampled: Tensor) -> Tensor:
+        """Return what makes up for each token's having been drawn from another policy: min(π / π_sampler, cap)."""
+        if not self.importance_cap:
+            return torch.ones_like(sampled)
+        return (log_probs - sampled).exp().clamp(max=self.importance_cap)
 
     def log_probs(self, rollout: Rollout, pieces: Sequence[Piece], reference: Reference | None = None) -> Tensor:
         """Compute (tokens,) without a gradient, under the policy or a reference. Tokens outside the pieces get 0."""
@@ -205,18 +240,59 @@ class RolloutAlgorithm(LanguageAlgorithm):
         if search is None or not search.has_control:
             return []
         assert self.lm.reference is not None
-        self.collector.sampler.take_weights(Snapshot(0))
-        with self.lm.reference.active(in_place=True), self.lm.whole():
-            return self._drawer().control(self.global_step, draws)
+        with self.lm.reference.active(in_place=True), self.schedule.with_current_weights(self.collector, 0) as control:
+            return self._drawer(control).control(self.global_step, draws)
 
-    def _drawer(self) -> GroupDrawer:
+    def _request(self, update: int, epoch: int, batches: list[list[Row]], resamples: int) -> UpdateRequest:
+        rows = {}  # by their slots in the global batch
+        for number, batch in enumerate(batches):
+            first_slot = (number * self.trainer.world_size + self.global_rank) * self.data.batch_size
+            rows.update({slot: row.number for slot, row in enumerate(batch, first_slot)})
+        state = self._trainer_state(epoch, update)
+        return UpdateRequest(update, self._samplers.taken(rows), self.num_generations, resamples, state)
+
+    def _drawer(self, collector: Collector) -> GroupDrawer:
+        state = self._trainer_state(*self.evaluated_moment)
+        return GroupDrawer(collector, self.text_splits, self.seed, self._samplers, state)
+
+    def _trainer_state(self, epoch: int, update: int) -> object:
         from transformers import TrainerState
 
-        epoch, update = self.evaluated_moment
-        state = TrainerState(epoch, update, self.total_updates or max(self.trainer.max_steps, 1))
-        return GroupDrawer(self.collector, self.text_splits, self.seed, self.run_processes, state)
+        return TrainerState(epoch, update, self.total_updates or max(self.trainer.max_steps, 1))
+
+    @property
+    def _samplers(self) -> Processes:
+        """The processes that play episodes. Servers have one client, so nothing changes their weights midway."""
+        return replace(self.run_processes, main_takes_all=bool(self.schedule.settings.vllm_url))
+
+    @property
+    def _is_renormalised(self) -> bool:
+        """Whether the sampler's log-probabilities are of the tokens that top-k and top-p leave, as a server's are."""
+        return bool(self.schedule.settings.vllm_url and (self.sampling.top_k or self.sampling.top_p < 1))
+
+    def _rescored(self, rollout: Rollout) -> Rollout:
+        """Replace the sampler's log-probabilities by our own, under the weights that wrote the samples."""
+        pieces = self.pieces(rollout, torch.arange(len(rollout.samples)))
+        with self.schedule.as_writer_of(self.global_step):
+            log_probs = self.global_sum(self.log_probs(rollout, pieces)).split(rollout.lengths.tolist())
+        samples = [replace(one, log_probs=own.tolist()) for one, own in zip(rollout.samples, log_probs, strict=True)]
+        return Rollout(samples, self.device)
+
+    def answering(self) -> AbstractContextManager[Collector]:
+        """Lend the collector the run's sampler, with the weights as they are now."""
+        return self.schedule.with_current_weights(self.collector, self.evaluated_moment[1])
 
     # Getting ready
+
+    def prepare(self, stage: str) -> None:
+        """Check any servers before the weights are loaded, and see that the stage leaves nothing behind."""
+        is_training = stage == "fit"
+        name = ".vllm-weights" if is_training else f".vllm-weights-{os.getpid()}"  # a run may be tested as it trains
+        folder = Path(self.trainer.log_dir or self.trainer.default_root_dir).absolute() / name
+        self.schedule.open(folder, is_training=is_training)
+        self.schedule.snapshots.needs_tensors = self._samplers.takes_work or self._is_renormalised
+        when_the_stage_ends(self.trainer, self.schedule.close)
+        super().prepare(stage)
 
     def row_request(self, stage: str) -> RowRequest:
         """Ask for prompts. An environment may give rows theirs, and with tools the model makes its own calls."""
@@ -255,6 +331,13 @@ class RolloutAlgorithm(LanguageAlgorithm):
             for warning in gold_warnings(self.collector.rewards.rewards, self.text_splits):
                 self.warnings.add(warning)
             self._checked_data = self.data
+            if self.schedule.overlaps:
+                require_overlap_to_be_safe(self.data, self.collector.rewards)
+
+    def check_sampler(self) -> None:
+        """Refuse servers that cannot serve this run."""
+        if self.schedule.servers is not None:
+            self.schedule.servers.check()
 
     def workload(self, stage: str) -> Workload:
         """Describe the worst case for the memory plan: all answers are of full length, and share only their prompt."""
@@ -273,7 +356,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
             workload,
             longest_row=episode_length or longest,
             has_reference=stage == "fit" and (self.kl_coef > 0 or (search is not None and search.has_control)),
-            samples=True,
+            samples=self.schedule.servers is None,
+            max_staleness=self.schedule.settings.max_staleness if self.schedule.overlaps else 0,
             samples_in_updates=stage == "fit",
             updates=updates,
         )
@@ -292,8 +376,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def measure_held_out(self, held_out: HeldOut) -> Measurement:
         """Reward a greedy answer to each prompt, and `eval_generations` sampled ones."""
         rewards = self.collector.rewards
-        with self.lm.whole():
-            groups = self._drawer().held_out(held_out.split, held_out.count, self.eval_generations)
+        with self.answering() as collector:
+            groups = self._drawer(collector).held_out(held_out.split, held_out.count, self.eval_generations)
         failures = count_failures(groups, self.warnings, are_skipped=rewards.skip_failures)
         passing = passing_total(rewards.weights, self.pass_reward)
         rows = [
@@ -309,6 +393,10 @@ class RolloutAlgorithm(LanguageAlgorithm):
         baselines = {} if search is None else search.baselines()
         if baselines:
             self.record.results["baselines"] = baselines
+
+    def predict_step(self, batch: list[Row], batch_idx: int) -> pd.DataFrame:
+        """Answer the rows that fall to this process."""
+        return super().predict_step(list(self._samplers.taken({row.number: row for row in batch}).values()), batch_idx)
 
     # Observing the finished rollouts
 
@@ -331,10 +419,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
             metrics = self.rollout_monitor.observe(self.global_step + 1, draws, self.collector)
             metrics |= self._show_to_search(draws, control)
             self.log_mean(metrics, sum(len(draw.group) for draw in draws if draw.retry == 0))
-        names = ("sampling", "reward") if self.collector.world.is_empty else ("sampling", "tools", "reward")
-        phases = {f"seconds/{phase}": seconds[phase] for phase in names}
-        phases["seconds/training"] = time.perf_counter() - start - sum(phases.values())
-        self.train_means.update(phases, 1)
+        phases = phase_metrics(seconds, time.perf_counter() - start, has_tools=not self.collector.world.is_empty)
+        self.train_means.update(phases, self._samplers.takes_work)
 
     def _show_to_search(self, draws: list[Draw], control: list[Answer]) -> Metrics:
         """Show a search the answers, and those of its control. Stop once it is solved."""
@@ -355,15 +441,22 @@ class RolloutAlgorithm(LanguageAlgorithm):
         if self.latest_rollout is not None:
             for title, page in best_and_worst(self.latest_rollout.samples, self.lm.tokeniser).items():
                 self.show_text(f"train/{title}", page)
+        if self._is_renormalised and not self.schedule.overlaps:  # ours have only been compared with themselves
+            means.pop("sampler_gap", None)
+        if "seconds/sampler_idle" in means:  # one update's sampling may have been done during the ones before
+            means["seconds/sampler_idle"] = max(means["seconds/sampler_idle"], 0.0)
         self.rollout_monitor.check_means(means, self.trainer.precision, self.reward_settings.workers)
         return means
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Save the monitor's state."""
+        """Save the monitor's state, and the earlier weights that are to write the next updates."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["litpolicy"]["health"] = self.rollout_monitor.state_dict()
+        checkpoint["litpolicy"]["snapshots"] = self.schedule.snapshots.stored(self.global_step)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Restore the monitor's state."""
+        """Restore the monitor's state, and any earlier weights."""
         super().on_load_checkpoint(checkpoint)
         self.rollout_monitor.load_state_dict(checkpoint["litpolicy"]["health"])
+        if self.schedule.overlaps:
+            self.schedule.snapshots.restore(checkpoint["litpolicy"].get("snapshots", {}))

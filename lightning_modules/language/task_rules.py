@@ -91,3 +91,17 @@ def warn_of_reasoning(lm: LanguageModel, data: TextRows) -> None:
             f"The chat template opens the model's reasoning, and {grammar.name} never closes it with {form.end}, so "
             "the model cannot reason first. Allow that, or set model.chat_template_kwargs to {enable_thinking: false}."
         )
+
+
+def require_overlap_to_be_safe(data: TextRows, rewards: RewardRunner) -> None:
+    """Refuse rewards that would make a run depend on timing, if they ran beside training."""
+    require(
+        data.search_task() is None,
+        f"{type(data).__name__} rewards an answer by what earlier updates have found. Set model.max_staleness to 0.",
+    )
+    for reward in rewards.rewards:
+        require(
+            reward.folder is None,
+            f"Importing the reward {reward.name} changes the working folder, which it cannot have beside training. "
+            "Use absolute paths there, or set model.max_staleness to 0.",
+        )

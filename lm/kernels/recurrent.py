@@ -5,6 +5,7 @@ state. While the layer runs, each is replaced by one that calls the original on 
 segment's last state to its children. So no model is rewritten, and its own kernels still do the arithmetic.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ from .attention.tree import Tree
 from .segments import CHUNK, ROOT
 
 Function = Callable[..., Any]
+_ONE_AT_A_TIME = threading.RLock()  # the functions that are replaced serve every model of a family, in every thread
 
 
 class Scan(NamedTuple):
@@ -71,7 +73,13 @@ def follow_layout(layer: nn.Module, layout: RecurrentLayout) -> None:
 
 
 def _forward(layer: nn.Module, layout: RecurrentLayout, *arguments: Any, **options: Any) -> Any:
-    current = layout.current
+    with _ONE_AT_A_TIME:
+        return _forward_on(layout.current, layer, arguments, options)
+
+
+def _forward_on(
+    current: Tree | DecodingStep | None, layer: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
     if current is None:
         return type(layer).forward(layer, *arguments, **options)
     options = {name: value for name, value in options.items() if value is not current}  # meant for attention

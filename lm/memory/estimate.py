@@ -53,6 +53,7 @@ class Workload:
     has_reference: bool = False
     samples: bool = True  # at any time
     samples_in_updates: bool = False
+    max_staleness: int = 0
     shards: int = 1
     processes: int = 1
     updates: Sequence[Sequence[Tokens]] = ()  # the sequences of a few, which show how full a pass gets
@@ -170,10 +171,15 @@ class Estimator:
         training += max(1, workload.trained_networks) * self._working_weights() + logits
         prompts = PREFILLED_PER_TRAINED_TOKEN * (budget if self._on_gpu else tokens)
         prefill = max(prompts, tokens) * (self._layer_bytes() + 2 * self._cache_bytes()) if workload.samples else 0
-        activations = max(training, prefill)
+        has_replica = workload.samples and workload.max_staleness > 0  # which samples during training's passes
+        activations = training + prefill if has_replica else max(training, prefill)
 
         sampler = self._sampler(budget) if workload.samples else 0
         is_kept = self._on_gpu and (workload.shards == 1 or workload.samples_in_updates)  # for its CUDA graphs
+        if has_replica and workload.shards == 1:
+            sampler += 4 * counts.trained
+        if workload.max_staleness and not self._on_gpu:  # the snapshots, which are in main memory
+            state += (workload.max_staleness + 1) * 4 * counts.trained
         return MemoryPlan(
             weights=self._weights(),
             training_state=state,
@@ -181,7 +187,7 @@ class Estimator:
             sampler=sampler,
             activations=activations,
             program=0 if self._on_gpu else PROGRAM,
-            shared=0 if is_kept else min(sampler, activations + gradients),
+            shared=0 if is_kept or has_replica else min(sampler, activations + gradients),
             available=self.available,
             budget=budget,
             largest_pass=tokens,

@@ -100,11 +100,12 @@ class World:
             )
         return instance
 
-    def take_back(self) -> None:
-        """Free all instances, once the rewards have seen them."""
-        while self._lent:
-            _, (pool, instance) = self._lent.popitem()
-            pool.give_back(instance)
+    def take_back(self, instances: Sequence[EnvironmentInstance]) -> None:
+        """Free some instances, once the rewards have seen them."""
+        for instance in reversed(instances):
+            if id(instance.environment) in self._lent:  # a factory may have given several episodes one object
+                pool, holder = self._lent.pop(id(instance.environment))
+                pool.give_back(holder)
 
     def row_for_reset(self, example: Example) -> Json:
         """Return a row's columns, without the one that chose its environment."""

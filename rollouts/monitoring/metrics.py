@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from litpolicy.rollouts.samples import Group, Sample, has_signal
-from litpolicy.runtime.metrics import mean_by_name
+from litpolicy.runtime.metrics import Timings, mean_by_name
 from litpolicy.runtime.types import Metrics
 
 
@@ -41,6 +41,14 @@ def training_metrics(scored: Sequence[Group], ranked: Sequence[Group]) -> Metric
     if len(ranked[0]) > 1:
         metrics["no_signal"] = statistics.fmean(not has_signal(group) for group in ranked)
     return metrics
+
+
+def phase_metrics(seconds: Timings, whole: float, *, has_tools: bool) -> Metrics:
+    """Return the seconds of an update's phases, given those of the whole. With overlap, they add up to more."""
+    phases = {name: seconds[name] for name in ("sampling", "tools", "reward", "sync", "trainer_idle")}
+    phases["training"] = whole - seconds["trainer_idle"]
+    phases["sampler_idle"] = whole - seconds["sampling"] - seconds["sync"]
+    return {f"seconds/{name}": value for name, value in phases.items() if has_tools or name != "tools"}
 
 
 def held_out_metrics(group: Group, pass_reward: float) -> Metrics:

@@ -16,6 +16,7 @@ from .metrics import passing_total, training_metrics
 from .rollout_log import RolloutLog
 
 MAX_GAP = {"32-true": 0.01, "bf16-mixed": 0.25}  # a mean difference in log-probability that rounding cannot explain
+MAX_DRIFT = 1.0  # the same, beyond which most importance weights are near 0 or at their cap
 
 
 class RolloutMonitor:
@@ -53,6 +54,8 @@ class RolloutMonitor:
         first = [draw.group for draw in draws if draw.retry == 0]
         metrics = training_metrics(as_scored(first, rewards.weights), as_ranked(first, rewards.weights))
         metrics |= count_failures(first, self._warnings, are_skipped=rewards.skip_failures)
+        lags = [update - 1 - sample.update for group in first for sample in group if sample.length]
+        metrics["staleness"] = max(lags, default=0)
 
         ranked = as_ranked([draw.group for draw in draws], rewards.weights)
         can_stop = bool(collector.stops.token_ids or collector.stops.strings)
@@ -69,10 +72,17 @@ class RolloutMonitor:
 
     def check_means(self, means: Metrics, precision: str, reward_workers: int) -> None:
         """Warn of what the means over some updates reveal."""
-        if means.get("sampler_gap", 0) > MAX_GAP[precision]:
+        gap = means.get("sampler_gap", 0)
+        if means.get("staleness") and gap > MAX_DRIFT:
+            self._warnings.add(
+                "The policy has moved far from the weights that wrote its samples (train/sampler_gap). Lower "
+                "model.max_staleness or model.lr."
+            )
+        elif gap > MAX_GAP[precision] and not means.get("staleness"):
             self._warnings.add(
                 "The sampler's log-probabilities differ from the trainer's by more than rounding explains "
-                "(train/sampler_gap). Set trainer.precision to 32-true, or GRPO's model.importance_cap to 3."
+                "(train/sampler_gap). Set trainer.precision to 32-true and any server's dtype to float32, or rely on "
+                "model.importance_cap=3."
             )
         others = means.get("seconds/sampling", 0) + means.get("seconds/training", 0)
         if means.get("seconds/reward", 0) > max(others, 2) and reward_workers == 1:

@@ -1,14 +1,15 @@
 """Draw the groups of an update or of a held-out split, with the same result on any number of processes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import TypeVar
 
 from litpolicy.data.text.splits.text_splits import TextSplits
 from litpolicy.errors import RunError, UsageError, brief, mark_as_between_updates, summary_of
 from litpolicy.lm.sampling.requests import Answer
-from litpolicy.rollouts.collector import Collector, Seeds
+from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.collector import Collector
 from litpolicy.rollouts.rewards.failures import applying_rewards
 from litpolicy.rollouts.rewards.signature import NamedReward
 from litpolicy.rollouts.samples import Draw, Group, as_ranked, has_signal
@@ -23,8 +24,25 @@ PROMPTS_AT_ONCE = 64  # in evaluation, whatever data.batch_size is
 
 
 @dataclass(frozen=True)
+class UpdateRequest:
+    """What one process is to sample for an update.
+
+    Attributes:
+        rows: The training row of each of its slots.
+        resamples: How often a group whose rewards are all equal is followed by a new prompt's.
+        trainer_state: Goes to the rewards that ask for it.
+    """
+
+    update: int
+    rows: Mapping[int, int]
+    generations: int
+    resamples: int = 0
+    trainer_state: object = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
 class GroupDrawer:
-    """Gives a collector rows and their seeds. All processes call each method together, and get the groups of all.
+    """Gives a collector rows and their seeds. But for `own_draws`, all processes call each method together.
 
     Attributes:
         seed: The run's. Every draw depends on it, on its place and on nothing else.
@@ -37,12 +55,32 @@ class GroupDrawer:
     processes: Processes = ONE_PROCESS
     trainer_state: object = None
 
-    def for_update(self, update: int, rows: Mapping[int, int], generations: int, resamples: int = 0) -> list[Draw]:
-        """Draw a group for each slot of an update. `rows` gives this process's slots their training rows.
+    def for_update(self, request: UpdateRequest) -> list[Draw]:
+        """Draw a group for each slot of an update, and return those of all processes."""
+        return self.joined(lambda: self.own_draws(request))
 
-        A group whose rewards are all equal is followed by a new prompt's, up to `resamples` times.
-        """
-        draws = from_all_processes(self.processes, lambda: self._draw_slots(update, rows, generations, resamples))
+    def own_draws(self, request: UpdateRequest, before_rewards: Callable[[], None] | None = None) -> list[Draw]:
+        """Draw this process's groups. That needs no other process, so any thread may do it."""
+        key = self.seed, "train", request.update
+        file_rows = self.splits.file_rows("train")
+        weights = self.collector.rewards.weights
+        rows = request.rows
+        draws = []
+        for retry in range(request.resamples + 1):
+            seeds = [[derive_seed(*key, slot, retry, index) for index in range(request.generations)] for slot in rows]
+            examples = self._examples("train", list(rows.values()))
+            collected = self.collector.collect(examples, seeds, request.trainer_state, before_rewards)
+            groups = dict(zip(rows, collected, strict=True))
+            draws += [Draw(slot, retry, int(file_rows[rows[slot]]), group) for slot, group in groups.items()]
+            tied = [slot for slot, group in groups.items() if not has_signal(*as_ranked([group], weights))]
+            if not tied:
+                break
+            rows = {slot: self.splits.random_row(derive_seed(*key, slot, retry)) for slot in tied}
+        return draws
+
+    def joined(self, own_draws: Callable[[], list[Draw]]) -> list[Draw]:
+        """Get this process's draws, and join them with those of the others."""
+        draws = from_all_processes(self.processes, own_draws)
         draws.sort(key=lambda draw: (draw.slot, draw.retry))
         self._find_withheld([draw.group for draw in draws])
         return draws
@@ -55,7 +93,7 @@ class GroupDrawer:
             groups = []
             for rows in in_batches(mine, PROMPTS_AT_ONCE, f"Answering {split}"):
                 seeds = [[None, *(derive_seed(self.seed, split, row, n) for n in range(generations))] for row in rows]
-                groups += self._collect(split, rows, seeds)
+                groups += self.collector.collect(self._examples(split, rows), seeds, self.trainer_state)
             return list(zip(mine, groups, strict=True))
 
         by_row = dict(from_all_processes(self.processes, draw))
@@ -71,24 +109,8 @@ class GroupDrawer:
         asked = [examples[index] for index in mine]
         return [answer for (answer,) in from_all_processes(self.processes, lambda: self.collector.answer(asked, seeds))]
 
-    def _collect(self, split: str, rows: Sequence[int], seeds: Seeds) -> list[Group]:
-        examples = [example for example in self.splits.examples(split, rows) if example]
-        return self.collector.collect(examples, seeds, self.trainer_state)
-
-    def _draw_slots(self, update: int, rows: Mapping[int, int], generations: int, resamples: int) -> list[Draw]:
-        key = self.seed, "train", update
-        file_rows = self.splits.file_rows("train")
-        weights = self.collector.rewards.weights
-        draws = []
-        for retry in range(resamples + 1):
-            seeds = [[derive_seed(*key, slot, retry, index) for index in range(generations)] for slot in rows]
-            groups = dict(zip(rows, self._collect("train", list(rows.values()), seeds), strict=True))
-            draws += [Draw(slot, retry, int(file_rows[rows[slot]]), group) for slot, group in groups.items()]
-            tied = [slot for slot, group in groups.items() if not has_signal(*as_ranked([group], weights))]
-            if not tied:
-                break
-            rows = {slot: self.splits.random_row(derive_seed(*key, slot, retry)) for slot in tied}
-        return draws
+    def _examples(self, split: str, rows: Sequence[int]) -> list[Example]:
+        return [example for example in self.splits.examples(split, rows) if example]
 
     def _find_withheld(self, groups: Sequence[Group]) -> None:
         for reward in self.collector.rewards.rewards:

@@ -174,6 +174,19 @@ def amend_teardown(trainer: Trainer) -> None:
     vars(strategy)["teardown"] = teardown
 
 
+def when_the_stage_ends(trainer: Trainer, function: Callable[[], None]) -> None:
+    """Call a function once, at the end of this stage. Unlike a module's `teardown`, it follows a failure too."""
+
+    def teardown() -> None:
+        del vars(trainer)["_teardown"]
+        try:
+            function()
+        finally:
+            trainer._teardown()
+
+    vars(trainer)["_teardown"] = teardown
+
+
 # The command line
 
 

@@ -14,19 +14,38 @@ BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
 
 @dataclass(frozen=True)
 class Processes:
-    """This process's place among those of a run."""
+    """This process's place among those of a run.
+
+    Attributes:
+        main_takes_all: Whether the work is left to the main process, in place of being shared.
+    """
 
     rank: int
     count: int
+    main_takes_all: bool = False
+
+    @property
+    def takes_work(self) -> bool:
+        """Whether this process gets any."""
+        return self.rank == 0 or not self.main_takes_all
 
     def share(self, items: int) -> range:
-        """Return the numbers of the items that this process takes: every `count`-th."""
+        """Return the numbers of the items that this process takes: every `count`-th, or else all or none."""
+        if self.main_takes_all:
+            return range(items if self.takes_work else 0)
         return range(self.rank, items, self.count)
 
     def merged(self, mine: dict[int, T]) -> dict[int, T]:
         """Join the numbered results of all processes, in the order of their numbers."""
         every = {number: value for share in all_gather(mine, self.count) for number, value in share.items()}
         return {number: every[number] for number in sorted(every)}
+
+    def taken(self, dealt: dict[int, T]) -> dict[int, T]:
+        """Return the numbered items that this process works on, given those that were dealt to it. All call this."""
+        if not self.main_takes_all:
+            return dealt
+        every = self.merged(dealt)
+        return every if self.takes_work else {}
 
 
 ONE_PROCESS = Processes(0, 1)

@@ -1,7 +1,7 @@
 """Replay functions of CUDA tensors as graphs, which saves launching their kernels one by one."""
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,13 @@ class Graphs:
 
     It keeps no reference to the captured functions. So it is in no reference cycle, and the garbage collector never
     frees a graph at a moment of its own choosing, while another is being captured or replayed.
+
+    Attributes:
+        exclusive: Is held during a capture. Another thread that waited for the device meanwhile would fail.
     """
 
     def __init__(self) -> None:
+        self.exclusive: AbstractContextManager[object] = nullcontext()
         self._captured: dict[Hashable, _Captured] = {}
         self._stream: torch.cuda.Stream | None = None
         self._pool: Any = None
@@ -31,6 +35,10 @@ class Graphs:
 
     def capture(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Run a function once as it is, then record it. Returns the result of that plain run."""
+        with self.exclusive:
+            return self._capture(key, function, inputs)
+
+    def _capture(self, key: Hashable, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
         if self._stream is None:
             self._stream = torch.cuda.Stream()
             with suppress(RuntimeError):  # where there are no shared pools, each graph gets its own

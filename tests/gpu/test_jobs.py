@@ -87,6 +87,18 @@ def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_op
         assert list(rows) == list(range(facts["dataset"]["rows"]))
 
 
+def test_overlapped_updates_stop_and_resume_with_every_fast_path_open():
+    line = *gpu_job("grpo"), BF16, "--model.max_staleness=1", "--model.num_iterations=1", "--model.kl_coef=0"
+    line += ("--model.evaluate_before=false", "--model.eval_generations=0", "--trainer.limit_test_batches=0")
+    succeeds(*line, "--name=whole", devices=1)
+    facts = report(run_folder("whole"))
+    assert other_warnings(facts) == []
+    assert facts["results"]["train"]["staleness"] == 1
+    assert finish(start(*line, *terminate_after(1), "--name=stopped"), 400) == [143]
+    succeeds(*line, "--name=stopped", devices=1)
+    assert_same_weights("stopped", "whole")
+
+
 @pytest.mark.parametrize(
     ("algorithm", "devices", "template"), [("grpo", 1, CHATML), ("ppo", 2, REWRITING)], ids=["grpo", "ppo"]
 )

@@ -54,6 +54,7 @@ class Steps(Callback):
                 "weights": {name: weight.detach().clone() for name, weight in trained.items()},
                 "gradients": {name: w.grad.clone() for name, w in trained.items() if w.grad is not None},
                 "samples": [(sample.prompt, sample.answer.ids, sample.reward.total) for sample in samples],
+                "sampled": [sample.log_probs for sample in samples],
             }
         )
 
