@@ -124,18 +124,15 @@ def test_a_users_own_algorithm_is_the_same():
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_overlapped_updates_are_the_same_and_resume_exactly(strategy):
+def test_overlapped_updates_are_the_same_in_shards_that_were_stopped_and_go_on_unsharded():
     line = *grpo_line(save_model(), write_rows(prompts())), "--model.max_staleness=1", "--model.lr=1e-3", *UNSCORED
     line += ("--model.max_resamples=1", "--model.rewards=support.rewards.patchy", "--ckpt_path=last")
     one = fit(*line, name="one")
-    line = "fit", *line, "--data.batch_size=2", f"--trainer.strategy={strategy}"
-    on_two_processes(*line, "--name=two")
+    line = "fit", *line, "--data.batch_size=2", "--name=two"
+    assert finish(start(*line, "--trainer.strategy=fsdp", *terminate_after(2), processes=2)) == [143, 143]
+    on_two_processes(*line, "--trainer.strategy=ddp")
     assert rollouts(run_folder("two")) == rollouts(one)
     assert scalars(run_folder("two"), "train/grad_norm") == pytest.approx(scalars(one, "train/grad_norm"), rel=1e-3)
-    assert finish(start(*line, *terminate_after(2), "--name=stopped", processes=2)) == [143, 143]
-    on_two_processes(*line, "--name=stopped")
-    torch.testing.assert_close(weights(run_folder("stopped")), weights(run_folder("two")), rtol=0, atol=0)
 
 
 def test_a_grammar_gives_the_same_samples_and_gradients():

@@ -129,7 +129,13 @@ def test_each_token_is_weighed_by_its_capped_ratio_by_default(algorithm):
     line = {
         "grpo": (*grpo_line(), "--model.scale_rewards=none"),
         "rloo": (*grpo_line(), "--model=rloo.RLOO"),
-        "ppo": (*ppo_line(), "--model.ppo_epochs=1", "--model.num_minibatches=1", "--model.value_coef=0"),
+        "ppo": (
+            *ppo_line(),
+            "--model.ppo_epochs=1",
+            "--model.num_minibatches=1",
+            "--model.value_coef=0",
+            "--model.lam=1",
+        ),
     }[algorithm]
     line += (
         STALE,
@@ -140,8 +146,7 @@ def test_each_token_is_weighed_by_its_capped_ratio_by_default(algorithm):
         "--model.temperature=1",
         "--model.kl_coef=0",
     )
-    if algorithm == "ppo":  # without a discount on later rewards, an advantage is the reward less the value
-        line += ("--model.lam=1", "--model.lr=1e-2")
+    line += ("--model.lr=3e-2",)
     _, step = torch.load(fit(*line) / "steps.pt")
     model = AutoModelForCausalLM.from_pretrained("model")
     log_probs = plain_log_probs(model, step, step["samples"])
