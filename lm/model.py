@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -38,7 +38,7 @@ from .packing import Pass, Tokens, empty_pass, with_short_rows
 from .sampling.answers import AnswerRules
 from .sampling.draws import Sampling
 from .sampling.requests import Stops
-from .sampling.sampler import BatchSampler
+from .sampling.sampler import BatchSampler, SamplingSession
 from .self_check import check_continuing, check_decoding, check_passes
 from .tokenising import Tokeniser
 
@@ -353,8 +353,8 @@ class LanguageModel:
     @contextmanager
     def writing(
         self, stops: Stops, sampling: Sampling, max_tokens: int | None = None, *, in_turns: bool = False
-    ) -> Iterator[BatchSampler]:
-        """Yield what writes a batch of answers. The weights must not change meanwhile.
+    ) -> Iterator[SamplingSession]:
+        """Yield what writes answers. The weights must not change meanwhile.
 
         Args:
             max_tokens: The most in a prompt with its answer. Unset: the model's limit.
@@ -364,12 +364,12 @@ class LanguageModel:
         if in_turns:
             check_continuing(self.engine)
         rules = self.answer_rules(stops, max_tokens)
-        plain = BatchSampler(
+        sampler = BatchSampler(
             self.engine, self.tokeniser, rules.stops, sampling, self.budget, rules.max_positions, grammar=self.grammar
         )
-        with explaining_out_of_memory(), plain.for_turns() if in_turns else nullcontext(plain) as sampler:
-            yield sampler
-        if sampler.cache is not None and sampler.cache.has_overflowed:
+        with explaining_out_of_memory(), sampler.session(in_turns=in_turns) as session:
+            yield session
+        if session.history is not None and session.history.has_overflowed:
             self.warnings.add(
                 "The episodes' history did not fit in a tenth of the memory, so some was computed again. That costs "
                 "only time. A lower data.batch_size avoids it in training."

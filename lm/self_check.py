@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,10 +23,12 @@ from .kernels.fused import fuse
 from .kernels.head import Head
 from .kernels.llama_step import LlamaStep
 from .packing import Tokens, padded_passes, tree_passes
-from .sampling.decoder import Decoder
+from .sampling.decoders.base import Decoder
+from .sampling.decoders.shared_rows import SharedRowDecoder
+from .sampling.decoders.static import StaticDecoder
+from .sampling.drafts import Draft
 from .sampling.prefill import prefill
 from .sampling.prefix_cache import PrefixCache
-from .sampling.static_decoder import StaticDecoder
 from .sampling.weights import decoding_weights
 
 if TYPE_CHECKING:
@@ -36,6 +39,8 @@ FP32_TOLERANCE = 5e-4
 BF16_TOLERANCE = 0.1
 SPREADS = 3  # in bf16, so is this many times the plain path's own spread
 ALL_IN_ONE = 10**6  # a budget of tokens
+NEW_TOKENS = 4
+CACHED_TOKENS = 1024
 
 
 def self_check(engine: Engine) -> list[str]:
@@ -190,19 +195,8 @@ class _Check:
         return None
 
     def decoding(self) -> str | None:
-        """Decode three prompts, whose rows branch, change places and end."""
-        rows = self._prompts()
-        sequences = list(rows)
-        with closing(Decoder(self.engine, rows, [3] * 3, 3)) as decoder, decoding_weights(self.engine):
-            found = [decoder.prefill(ALL_IN_ONE)]
-            self.engine.state_bytes = sum(state[0].nbytes for state in decoder.states)
-            for parents in ([0, 0, 1, 2], [3, 3, 1, 0], [1, 2]):
-                tokens = self.batch[4].ids[: len(parents)].tolist()
-                rows = [(*rows[parent], token) for parent, token in zip(parents, tokens, strict=True)]
-                found.append(decoder.step(parents, tokens))
-                sequences += rows
         self.engine.decodes = True
-        return self._compare_decoded(torch.cat(found), sequences)
+        return self._decode(SharedRowDecoder(self.engine, NEW_TOKENS, CACHED_TOKENS, ALL_IN_ONE))
 
     def compiled_decoding(self) -> str | None:
         self.engine.compiles = True
@@ -220,24 +214,34 @@ class _Check:
         return self._compare_decoded(prefill(self.engine, later, ALL_IN_ONE, cache).logits, later)
 
     def static_decoding(self) -> str | None:
-        """Decode five answers to three prompts, of which two end early."""
         if self.engine.state_bytes:
             return "it has recurrent layers"
-        prompts = self._prompts()
-        owners = [0, 0, 1, 2, 2]
-        rows = [prompts[owner] for owner in owners]
-        sequences = list(rows)
         self.engine.static_decoding = True
-        with decoding_weights(self.engine), torch.inference_mode():
-            decoder = StaticDecoder(self.engine, prompts, owners, 3, max(map(len, prompts)) + 2)
-            found = [decoder.prefill(ALL_IN_ONE)]
-            for kept in ([0, 1, 2, 3, 4], [1, 2, 4]):
-                decoder.keep(kept)
-                tokens = self.batch[4].ids[: len(kept)].tolist()
-                rows = [(*rows[row], token) for row, token in zip(kept, tokens, strict=True)]
-                found.append(decoder.step(torch.tensor(tokens, device=self.engine.device)).clone())
-                sequences += rows
-        return self._compare_decoded(torch.cat(found), sequences)
+        return self._decode(StaticDecoder(self.engine, NEW_TOKENS, CACHED_TOKENS, ALL_IN_ONE))
+
+    def _decode(self, decoder: Decoder) -> str | None:
+        """Decode answers that branch, end and change places, while others join them and shorten the stem."""
+        a, b, c, d = (self.batch[index].ids.tolist() for index in range(4))
+        x, y, z = self.batch[4].ids[:3].tolist()
+        asked = [(a[:11], [x, y]), (a[:11], [x, z, y]), (b[:10], [y]), (c[:9], [z, x]), (c[:9], [y]), (d, [x])]
+        scripts = {Draft(tuple(prompt), np.zeros(NEW_TOKENS)): script for prompt, script in asked}
+        drafts = list(scripts)
+        found = []
+        sequences = []
+
+        def note(logits: Tensor, row_of: dict[Draft, int]) -> None:
+            for draft, row in row_of.items():
+                found.append(logits[row].clone())
+                sequences.append((*draft.prompt, *draft.ids))
+                draft.is_finished = draft.ids == scripts[draft]
+                draft.ids = scripts[draft][: len(draft.ids) + 1]
+
+        with closing(decoder), decoding_weights(self.engine), torch.inference_mode():
+            for joining in (drafts[:3], drafts[3:], []):
+                if joining:
+                    note(*decoder.admit(joining, rows=5))
+                note(*decoder.step([draft for draft in drafts if draft.ids and not draft.is_finished]))
+        return self._compare_decoded(torch.stack(found), sequences)
 
     def _prompts(self) -> list[tuple[int, ...]]:
         return sorted(tuple(self.batch[index].ids[:9].tolist()) for index in (0, 2, 3))

@@ -15,7 +15,8 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 
 from litpolicy.datamodules import SQLData
 from litpolicy.lightning_modules import SFT
-from litpolicy.lm.sampling.decoder import Decoder
+from litpolicy.lm.sampling.decoders.shared_rows import SharedRowDecoder
+from litpolicy.lm.sampling.drafts import Draft
 from litpolicy.lm.sampling.weights import decoding_weights
 
 from harness.workloads import SMOL
@@ -34,13 +35,19 @@ def without_adapter(model):
 
 def sampler_logits(engine, prompts, answers=None):
     """(prompts, steps, vocabulary) along the given answers, or along greedy ones, and those answers."""
-    rows, logits, written = list(range(len(prompts))), [], []
+    drafts, logits, written = [Draft(tuple(prompt), [0] * STEPS) for prompt in prompts], [], []
     with torch.autocast(engine.device.type, torch.bfloat16, cache_enabled=False), decoding_weights(engine):
-        decoder = Decoder(engine, prompts, [1] * len(prompts), STEPS)
-        logits.append(decoder.prefill(4096))
+
+        def note(found, row_of):
+            logits.append(found[[row_of[draft] for draft in drafts]])
+
+        decoder = SharedRowDecoder(engine, STEPS, 10**6, 4096)
+        note(*decoder.admit(drafts, len(drafts)))
         for step in range(STEPS - 1):
             written.append(answers[step] if answers else logits[-1].argmax(1).tolist())
-            logits.append(decoder.step(rows, written[-1]))
+            for draft, token in zip(drafts, written[-1], strict=True):
+                draft.ids.append(token)
+            note(*decoder.step(drafts))
     return torch.stack(logits, 1).float(), written
 
 

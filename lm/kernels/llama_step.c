@@ -53,7 +53,7 @@ typedef struct {
 
 typedef struct {
     Size rows, head_size, stem, rest, own;
-    Size column; /* where this step writes in `own` */
+    const Size *column; /* where each row writes in `own` */
     const Size *prompt, *prompt_length;
     const float *cos, *sin; /* (rows, size) */
     float *hidden, *logits;
@@ -196,12 +196,12 @@ static void attend(const Block *block, const Cache *cache, const Step *step, Siz
 
     Size stem = head * step->stem * size;
     Size rest = (step->prompt[row] * heads + head) * step->rest * size;
-    Size own = slot * step->own * size;
-    memcpy(cache->own_keys + own + step->column * size, step->keys + slot * size, size * sizeof(float));
-    memcpy(cache->own_values + own + step->column * size, step->values + slot * size, size * sizeof(float));
+    Size own = slot * step->own * size, column = step->column[row];
+    memcpy(cache->own_keys + own + column * size, step->keys + slot * size, size * sizeof(float));
+    memcpy(cache->own_values + own + column * size, step->values + slot * size, size * sizeof(float));
     const float *keys[] = {cache->stem_keys + stem, cache->rest_keys + rest, cache->own_keys + own};
     const float *values[] = {cache->stem_values + stem, cache->rest_values + rest, cache->own_values + own};
-    Size length = step->prompt_length[row] + step->column + 1;
+    Size length = step->prompt_length[row] + column + 1;
     Size starts[] = {0, step->stem, step->prompt_length[row], length};
 
     float *scores = step->scores + omp_get_thread_num() * group * (step->stem + step->rest + step->own);

@@ -31,8 +31,8 @@ class _Block(Structure):
 
 class _Step(Structure):
     _fields_ = (
-        *fields(c_int64, "rows head_size stem rest own column"),
-        *fields(c_void_p, "prompt prompt_length cos sin hidden logits"),
+        *fields(c_int64, "rows head_size stem rest own"),
+        *fields(c_void_p, "column prompt prompt_length cos sin hidden logits"),
         *fields(c_void_p, "normed narrow queries keys values attended gate up scores"),
     )
 
@@ -81,12 +81,12 @@ class LlamaStep:
         cos, sin = self._decoder.rotary_emb(hidden, positions[None])
         logits: Tensor = hidden.new_empty(rows, self._head.outputs)
         prompts = step.cell_of_row // step.row_of_cell.shape[1]
-        given = [part.contiguous() for part in (prompts, step.prompt_length, cos, sin, hidden, logits)]
+        given = [part.contiguous() for part in (step.column, prompts, step.prompt_length, cos, sin, hidden, logits)]
         queries, keys, gates = block.query.outputs, block.key.outputs, block.gate.outputs
         widths = block.query.inputs, self._widest_rank, queries, keys, keys, queries, gates, gates
         room = [hidden.new_empty(rows, width) for width in widths]
         room.append(hidden.new_empty(threads, queries // keys, stem + rest + own))
-        described = _Step(rows, self._head_size, stem, rest, own, int(step.column), *map(address, given + room))
+        described = _Step(rows, self._head_size, stem, rest, own, *map(address, given + room))
         stores = [address(store) for layer in step.layers for store in (*layer.stem, *layer.rest, *layer.own)]
         caches = (c_void_p * len(stores))(*stores)
         depth = c_int64(len(self._blocks))

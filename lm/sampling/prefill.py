@@ -25,13 +25,25 @@ class Prefilled:
     states: list[Tensor]  # for each convolution and scan of a recurrent layer, (prompts, …)
 
 
+@dataclass(frozen=True)
+class Stem:
+    """An opening that all the prompts share, and whose keys and values are known."""
+
+    length: int
+    layers: list[Pair]  # (heads, length, size)
+
+    def find(self, inputs: Pass) -> list[int]:
+        """Return where in `layers` each token of a packed pass is, or `UNKNOWN`."""
+        return [*range(self.length), *[UNKNOWN] * (inputs.ids.shape[1] - self.length)]
+
+
 def stem_length(prompts: Sequence[tuple[int, ...]]) -> int:
     """Count the tokens that all of some sorted prompts start with."""
     return shared_length(prompts[0], prompts[-1])
 
 
 def prefill(
-    engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int, cache: PrefixCache | None = None
+    engine: Engine, prompts: Sequence[tuple[int, ...]], budget: int, cache: PrefixCache | Stem | None = None
 ) -> Prefilled:
     """Run distinct, sorted prompts in passes of at most `budget` tokens. What a cache holds of them is not run."""
     stem = stem_length(prompts)
@@ -51,7 +63,7 @@ def prefill(
         with engine.intercepting_head(partial(torch.index_select, dim=1, index=outputs)):
             logits.append(engine.forward(inputs, tree).logits[0])
         states_by_pass.append(tree.states)
-        if cache is not None:
+        if isinstance(cache, PrefixCache):
             cache.add_pass(inputs, [(keys[0], values[0]) for keys, values in tree.kept])
         index = torch.arange(len(tree.end), device=engine.device)
         off_path = (index > last[:, None]) | (tree.end <= last[:, None])
@@ -67,7 +79,7 @@ def prefill(
     return Prefilled(torch.cat(logits), stems, rests, [torch.cat(parts) for parts in zip(*states_by_pass, strict=True)])
 
 
-def _past(cache: PrefixCache, inputs: Pass, device: torch.device) -> Past | None:
+def _past(cache: PrefixCache | Stem, inputs: Pass, device: torch.device) -> Past | None:
     """Find what a cache holds of a pass. A prompt's last token always runs, since its logits are needed."""
     slots = torch.tensor(cache.find(inputs))
     slots[inputs.predictor] = UNKNOWN

@@ -10,6 +10,7 @@ from litpolicy.lm.packing import Pass
 
 ROOT = -1  # the slot before a first token
 UNKNOWN = -2
+KEPT_SHARE = 0.75  # of a full cache, so that room need not be made again at once
 
 
 class PrefixCache:
@@ -55,11 +56,32 @@ class PrefixCache:
         if new:
             self._store(used, layers, slice(new[0], new[-1] + 1))
 
-    def keep_only(self, prompts: Iterable[Sequence[int]]) -> None:
-        """Make room, once the cache is half full, by forgetting what none of these prompts starts with."""
-        if 2 * len(self._slots) <= self.capacity or not self.layers:
+    def make_room(
+        self,
+        prompts: Sequence[Sequence[int]],
+        tokens: int,
+        *,
+        needed: Iterable[Sequence[int]],
+        wanted: Iterable[Sequence[int]],
+    ) -> None:
+        """If some prompts and so many further tokens would not fit, forget all but these and some other sequences.
+
+        Args:
+            needed: Sequences that are kept in any case.
+            wanted: Sequences that are kept, first ones first, until only a margin is left.
+        """
+        paths = [self._path(prompt) for prompt in prompts]
+        room = self.capacity - tokens - sum(map(len, prompts)) + sum(map(len, paths))
+        if len(self._slots) <= room or not self.layers:
             return
-        kept = sorted({slot for prompt in prompts for slot in self._path(prompt)})
+        slots = set().union(*paths, *map(self._path, needed))
+        for sequence in wanted:
+            if len(slots) >= KEPT_SHARE * self.capacity:
+                break
+            slots.update(self._path(sequence))
+        kept = sorted(slots)
+        if len(kept) == len(self._slots):
+            return
         moved = {old: new for new, old in enumerate(kept)} | {ROOT: ROOT}
         self._slots = {
             (moved[parent], token): moved[slot] for (parent, token), slot in self._slots.items() if slot in moved

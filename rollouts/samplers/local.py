@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.sampling.requests import Answer, Request
-from litpolicy.lm.sampling.sampler import BatchSampler
+from litpolicy.lm.sampling.sampler import SamplingSession
 
 from .protocol import Decoding, Snapshot
 
@@ -22,8 +22,7 @@ class LocalSampler:
         self._lm = lm
         self._precision = precision
         self._weights = Snapshot(0)
-        self._write: BatchSampler | None = None
-        self._queued: dict[int, Request] = {}
+        self._session: SamplingSession | None = None
 
     def take_weights(self, weights: Snapshot) -> None:
         """Note which update the weights have reached, and copy any that are given into the model."""
@@ -36,23 +35,22 @@ class LocalSampler:
         """Put the model into the form that suits decoding."""
         writing = self._lm.writing(decoding.stops, decoding.sampling, decoding.max_tokens, in_turns=decoding.in_turns)
         try:
-            with self._precision(), writing as self._write:
+            with writing as self._session:
                 yield
         finally:
-            self._write = None
-            self._queued = {}
+            self._session = None
 
     def submit(self, requests: Mapping[int, Request]) -> None:
-        """Queue requests. They are written together, since those that start alike share their tokens."""
-        self._queued.update(requests)
+        """Queue requests, which join those under way as soon as there is room."""
+        assert self._session is not None, "answers are written within a session"
+        self._session.submit(requests)
 
     def results(self) -> dict[int, Answer]:
-        """Write all that is queued."""
-        assert self._write is not None, "answers are written within a session"
-        requests, self._queued = self._queued, {}
-        answers = self._write(list(requests.values()))
-        update = self._weights.update
-        return {number: replace(answer, update=update) for number, answer in zip(requests, answers, strict=True)}
+        """Run some prompts or decode a few tokens, and hand over the answers that this has finished."""
+        assert self._session is not None, "answers are written within a session"
+        with self._precision():
+            answers = self._session.results()
+        return {number: replace(answer, update=self._weights.update) for number, answer in answers.items()}
 
     def close(self) -> None:
         """Do nothing: all that it keeps belongs to the model."""

@@ -1,14 +1,17 @@
 """FlexAttention and captured decoding: against the plain paths, and when they fail on a shape that is new."""
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 
 from litpolicy.lm.kernels.attention import flex
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.sampling import static_decoder
+from litpolicy.lm.sampling.decoders.static import StaticDecoder
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
-from support.lm.engines import converse, engine_for, sampler_for, stock
+from support.lm.engines import assert_as_alone, converse, engine_for, sampler_for, stock, trickle
 from support.lm.gpus import BF16, WIDE_HEADS, gpu_engine, gpu_job
 from support.models import VOCABULARY
 from support.running import cli
@@ -77,17 +80,29 @@ def test_decoding_waits_for_the_device_less_than_once_for_each_token(simulated, 
 
 
 def test_each_shape_is_captured_once_in_a_run_on_one_stream(simulated, monkeypatch):
-    shapes, replay = set(), static_decoder.StaticDecoder._replay
+    shapes, replay = set(), StaticDecoder._replay
 
     def noted(decoder):
-        shapes.add((decoder._shape, decoder._cells))
+        shapes.add((replace(decoder._shape, rows=len(decoder._ids)), decoder._cells))
         return replay(decoder)
 
-    monkeypatch.setattr(static_decoder.StaticDecoder, "_replay", noted)
+    monkeypatch.setattr(StaticDecoder, "_replay", noted)
     cli(*gpu_job("grpo"), BF16, "--trainer.max_steps=8", "--model.max_new_tokens=6", "--model.num_iterations=1")
     assert simulated.captures == len(shapes) <= 6
     assert simulated.replays > 10 * simulated.captures
     assert simulated.streams == 1
+
+
+def test_requests_join_a_replayed_batch_without_a_capture_for_each(simulated, monkeypatch):
+    monkeypatch.setattr("litpolicy.lm.sampling.sampler.MAX_ROWS", 8)
+    admissions, admit = [], StaticDecoder.admit
+    engine, rng = gpu_engine("gemma2"), random.Random(0)
+    monkeypatch.setattr(StaticDecoder, "admit", lambda *given: admissions.append(1) or admit(*given))
+    sampler = sampler_for(engine, stop_ids=OFTEN, max_positions=24)
+    asked = [Request([9, 8, 30 + prompt, *[5] * (prompt % 4)], seed) for prompt in range(20) for seed in (prompt, 99)]
+    assert_as_alone(sampler, asked, trickle(sampler, asked, rng))
+    assert (engine.replays, engine.disabled) == (True, {})
+    assert 0 < simulated.captures <= 4 < len(admissions) / 2
 
 
 def test_a_router_that_waits_for_the_device_decodes_without_graphs():
@@ -155,7 +170,7 @@ def test_later_turns_run_only_what_is_new_and_draw_what_they_would_without_the_c
     prefilled = []
     embeddings = engine.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, inputs: prefilled.append(inputs[0].numel() * (len(inputs[0]) == 1)))
-    with sampler.for_turns() as sample:
+    with sampler.session(in_turns=True) as sample:
         played = converse(sample)
     assert engine.disabled == {}
     for (_, found), (_, plain) in zip(played, expected, strict=True):

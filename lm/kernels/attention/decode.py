@@ -5,7 +5,9 @@ what it has written so far.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,9 +30,9 @@ class DecodingStep:
     """One decoding step's layout. A prompt's rows meet its keys in a grid of (prompts, rows of the busiest one)."""
 
     layers: list[LayerCache]
-    column: Tensor  # (1,): where in `own` this step writes
+    column: Tensor  # (rows,): where in `own` this step writes
     width: int  # how much of `own` is read
-    padded: bool  # whether that goes beyond what is written, or the stem's store beyond the stem
+    padded: bool  # whether that goes beyond what any row has written, or the stem's store beyond the stem
     stem_length: Tensor | int  # (1,)
     prompt_length: Tensor  # (rows,)
     cell_of_row: Tensor  # (rows,)
@@ -39,6 +41,11 @@ class DecodingStep:
     calls: int = 0
     state_calls: int = 0
     _hidden: dict[int | None, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The rows' numbers."""
+        return torch.arange(len(self.column), device=self.column.device)
 
     def take_state(self) -> Tensor:
         """Return the state that the next convolution or scan goes on from."""
@@ -54,25 +61,26 @@ class DecodingStep:
         if window not in self._hidden:
             layer = self.layers[0]
             length = self.prompt_length[:, None]
+            column = self.column[:, None]
             stem = torch.arange(layer.stem[0].shape[1], device=length.device).expand(len(length), -1)
             rest = self.stem_length + torch.arange(layer.rest[0].shape[2], device=length.device).expand(len(length), -1)
             written = torch.arange(self.width, device=length.device).expand(len(length), -1)
-            hidden = torch.cat([stem >= self.stem_length, rest >= length, written > self.column], 1)
+            hidden = torch.cat([stem >= self.stem_length, rest >= length, written > column], 1)
             if window is not None:
                 position = torch.cat([stem, rest, length + written], 1)
-                hidden |= length + self.column - position >= window
+                hidden |= length + column - position >= window
             self._hidden[window] = hidden[:, None, None]
         return self._hidden[window]
 
 
-def grid(owners: list[int], prompts: int, cells: int) -> tuple[list[int], list[int]]:
-    """Compute a step's `cell_of_row` and, flattened, its `row_of_cell`, given the number of each row's prompt."""
-    cell_of_row = []
+def grid(owners: Mapping[int, int], rows: int, prompts: int, cells: int) -> tuple[list[int], list[int]]:
+    """Compute a step's `cell_of_row` and, flattened, its `row_of_cell`, given the number of each used row's prompt."""
+    cell_of_row = [0] * rows
     row_of_cell = [0] * (prompts * cells)
     used = Counter[int]()
-    for row, prompt in enumerate(owners):
-        cell_of_row.append(prompt * cells + used[prompt])
-        row_of_cell[cell_of_row[-1]] = row
+    for row, prompt in owners.items():
+        cell_of_row[row] = prompt * cells + used[prompt]
+        row_of_cell[cell_of_row[row]] = row
         used[prompt] += 1
     return cell_of_row, row_of_cell
 
@@ -95,7 +103,7 @@ def decode_attention(
     (rows, heads, _, size) = key.shape
     step.calls += 1
     for store, new in zip(layer.own, (key, value), strict=True):
-        store[:rows].index_copy_(2, step.column, new.to(store.dtype))
+        store[step.rows, :, step.column] = new[:, :, 0].to(store.dtype)
     with torch.autocast(query.device.type, enabled=False):
         scale = size**-0.5 if scaling is None else scaling
         queries = query.float().reshape(rows, heads, -1, size) * scale

@@ -79,7 +79,7 @@ class StaticCache:
         self._made_for = model_state
 
     def layers(self, shape: Shape) -> list[LayerCache]:
-        """View the memory as a cache of this shape. A row's place does not depend on the number of rows."""
+        """View the memory as a cache of this shape. Rows come first and prompts last, so neither moves the other."""
         layers = []
         for keys, values in self._blocks:
             stem, rest, own = zip(_parts(keys, shape), _parts(values, shape), strict=True)
@@ -101,9 +101,8 @@ def _block(stem: Tensor, tokens: int) -> Tensor:
 
 def _parts(block: Tensor, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     _, heads, size = block.shape
-    stem, rest, own = block[: shape.tokens].split(
-        [shape.stem, shape.prompts * shape.rest, shape.rows * shape.new_tokens]
-    )
+    sizes = [shape.rows * shape.new_tokens, len(block) - shape.tokens, shape.stem, shape.prompts * shape.rest]
+    own, _, stem, rest = block.split(sizes)
     return (
         stem.view(heads, shape.stem, size),
         rest.view(shape.prompts, heads, shape.rest, size),

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from litpolicy.lm.sampling.batch import DecodingBatch
-from litpolicy.lm.sampling.sampler import BatchSampler
+from litpolicy.lm.sampling.answers import AnswerRules
 from support.lm.templates import stock_tokenizer
 from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import SMALL_IQL, cli, fit, report
@@ -36,15 +35,14 @@ def model_with(template, **attributes):
 @pytest.fixture
 def always_writes(monkeypatch):
     """Make every answer the same text, which no random model would write."""
-    own = BatchSampler._answer
+    own = AnswerRules.answer
 
     def arrange(text):
-        def answer(sampler, batch: DecodingBatch, index):
-            batch.ids[index] = sampler.tokeniser.tokenizer.encode(text, add_special_tokens=False)
-            batch.log_probs[index] = [-1.0] * len(batch.ids[index])
-            return own(sampler, batch, index)
+        def answer(rules, request, ids, log_probs, entropy, *, stopped):
+            ids = rules.tokeniser.tokenizer.encode(text, add_special_tokens=False)
+            return own(rules, request, ids, [-1.0] * len(ids), entropy, stopped=stopped)
 
-        monkeypatch.setattr(BatchSampler, "_answer", answer)
+        monkeypatch.setattr(AnswerRules, "answer", answer)
 
     return arrange
 

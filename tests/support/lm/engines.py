@@ -3,6 +3,8 @@
 import copy
 import random
 
+import numpy as np
+import pytest
 import torch
 
 from litpolicy.lm.engine import Engine
@@ -54,3 +56,40 @@ def converse(sample, rewrite=False):
             for request, answer in zip(requests[1:], answers[1:], strict=True)
         ]
     return played
+
+
+def mixed_requests(rng, count=8):
+    """Groups of unlike sizes, whose prompts have unlike lengths and share more or less of their opening."""
+    opening = [9, 8, 30, 41, 7, 7, 12]
+    prompts = [opening[: rng.randrange(8)] + rng.choices([4, 5, 6], k=rng.randint(1, 9)) for _ in range(count)]
+    return [Request(prompt, rng.choice([None, *range(9)])) for prompt in prompts for _ in range(rng.randint(1, 5))]
+
+
+def trickle(sampler, requests, rng, *, in_turns=False):
+    """Submit requests a few at a time, while others are under way, and return their answers."""
+    unsent, answers = dict(enumerate(requests)), {}
+    with sampler.session(in_turns=in_turns) as session:
+        while len(answers) < len(requests):
+            numbers = list(unsent)[: rng.choice([0, 0, 1, 3, 8])]
+            session.submit({number: unsent.pop(number) for number in numbers})
+            answers |= session.results()
+    return [answers[number] for number in range(len(requests))]
+
+
+def assert_as_alone(sampler, requests, answers):
+    """Each token is what the request's own numbers draw from a plain forward, and the first that may end it does."""
+    model, stops = stock(sampler.engine).eval(), sampler.stops
+    for request, answer in zip(requests, answers, strict=True):
+        with torch.no_grad():
+            ids = torch.tensor([request.prompt + answer.ids], device=sampler.engine.device)
+            logits = model(ids).logits[0, len(request.prompt) - 1 : -1].cpu()
+        log_probs = (logits.double() / sampler.sampling.temperature).log_softmax(-1)
+        expected = log_probs.argmax(-1)
+        if request.seed is not None:
+            points = torch.tensor(np.random.default_rng(request.seed).random(len(logits)))
+            expected = (log_probs.exp().cumsum(-1) <= points[:, None]).sum(-1)
+        assert answer.ids == expected.tolist()
+        assert answer.log_probs == pytest.approx(log_probs[range(len(logits)), expected].tolist(), abs=3e-4)
+        limit = min(stops.max_new_tokens, (sampler.max_positions or 10**9) - len(request.prompt))
+        ends = [length for length, token in enumerate(answer.ids, 1) if token in stops.token_ids]
+        assert len(answer.ids) == min([*ends, limit])

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from litpolicy.lm.kernels import llama_step
-from litpolicy.lm.sampling.decoder import Decoder
+from litpolicy.lm.sampling.decoders.shared_rows import SharedRowDecoder
+from litpolicy.lm.sampling.drafts import Draft
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.sampling.weights import decoding_weights
 from litpolicy.lm.self_check import check_continuing
@@ -63,13 +64,14 @@ def test_a_row_s_logits_depend_neither_on_the_other_rows_nor_on_the_threads():
 
     def logits(rows, threads):
         with torch.inference_mode(), decoding_weights(engine):
-            decoder = Decoder(engine, [(5, 6, 7), (5, 9)], [rows, 1], 1)
-            decoder.prefill(99)
+            decoder = SharedRowDecoder(engine, 2, 99, 99)
+            drafts = [Draft((5, 6, 7), [0, 0], ids=[token]) for token in reversed(range(rows))]
+            decoder.admit([*drafts, Draft((5, 9), [0, 0])], rows)
             before = torch.get_num_threads()
             torch.set_num_threads(threads)
-            found = decoder.step([0] * rows, list(range(rows))[::-1])[-1]
+            found, row_of = decoder.step(drafts)
             torch.set_num_threads(before)
-            return found
+            return found[row_of[drafts[-1]]]
 
     assert torch.equal(logits(1, 1), logits(6, 3))
 
@@ -77,7 +79,7 @@ def test_a_row_s_logits_depend_neither_on_the_other_rows_nor_on_the_threads():
 def test_an_episode_s_turns_go_on_from_the_keys_that_it_stored():
     engine, _ = engine_for("llama", WIDE)
     check_continuing(engine)
-    with sampler_for(engine, new_tokens=4).for_turns() as sample:
+    with sampler_for(engine, new_tokens=4).session(in_turns=True) as sample:
         found = [answer.ids for _, answer in converse(sample)]
     assert (engine.compiles, engine.continues) == (True, True)
     engine.disable("compiles", "to compare")

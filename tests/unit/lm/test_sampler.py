@@ -9,7 +9,6 @@ from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.packing import Tokens
-from litpolicy.lm.sampling import sampler
 from litpolicy.lm.sampling import sizes as sizes_of
 from litpolicy.lm.sampling.draws import Sampling, draw
 from litpolicy.lm.sampling.requests import Request
@@ -131,21 +130,6 @@ def test_each_distinct_token_is_computed_once_and_finished_rows_go():
     }
     assert seen[0] == (1, len(read))
     assert sum(shape.numel() for shape in seen[1:]) == len(written) < sum(len(a.ids) - 1 for a in answers)
-
-
-def test_a_large_rollout_is_split_to_fit_the_memory_bound(monkeypatch):
-    (engine, _), sizes = engine_for("llama"), []
-
-    class Measured(sampler.Decoder):
-        def close(self):
-            layer = self.layers[0]
-            sizes.append(sum(part[0].numel() for part in (layer.stem, layer.rest, layer.own)) // 16)
-            super().close()
-
-    monkeypatch.setattr(sampler, "Decoder", Measured)
-    assert len(sampler_for(engine, budget=10)(requests(20))) == 100
-    assert len(sizes) > 5
-    assert max(sizes) <= 10 * sizes_of.CACHED_PER_TRAINED_TOKEN
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba"])

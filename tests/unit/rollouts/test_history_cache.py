@@ -26,7 +26,7 @@ def test_turns_from_the_cache_have_the_log_probabilities_of_a_plain_forward(fami
     check_continuing(engine)
     assert engine.continues == (family in FAST)
     model = stock(engine).eval()
-    with sampler_for(engine, 6, OFTEN, budget=8).for_turns() as sample:
+    with sampler_for(engine, 6, OFTEN, budget=8).session(in_turns=True) as sample:
         played = converse(sample, rewrite=len(family) % 2)
     for request, answer in played:
         logits = model(torch.tensor([request.prompt + answer.ids])).logits[0, len(request.prompt) - 1 : -1]
@@ -39,7 +39,7 @@ def test_each_distinct_token_of_history_is_computed_once(rewrite):
     engine, _ = engine_for("llama")
     check_continuing(engine)
     seen = tokens_run(engine)
-    with sampler_for(engine, 6, OFTEN).for_turns() as sample:
+    with sampler_for(engine, 6, OFTEN).session(in_turns=True) as sample:
         played = converse(sample, rewrite)
     fed = [tuple(request.prompt + answer.ids[:-1]) for request, answer in played]
     distinct = {ids[:end] for ids in fed for end in range(1, len(ids) + 1)}
@@ -54,9 +54,9 @@ def test_a_cache_that_overflows_changes_no_draw(monkeypatch, capacity):
     sampler = sampler_for(engine, 6, OFTEN)
     expected = [answer.ids for _, answer in converse(sampler)]
     monkeypatch.setattr(sampler_module, "history_tokens", lambda *_: capacity)
-    with sampler.for_turns() as sample:
+    with sampler.session(in_turns=True) as sample:
         assert [answer.ids for _, answer in converse(sample)] == expected
-    assert sample.cache.has_overflowed
+    assert sample.history.has_overflowed
 
 
 @pytest.mark.parametrize("packed", [True, False])

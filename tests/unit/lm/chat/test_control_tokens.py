@@ -185,7 +185,7 @@ def answer_of(reader, ids, monkeypatch):
     script = iter(ids)
     zeros = torch.zeros(1, 1)
     monkeypatch.setattr(
-        "litpolicy.lm.sampling.batch.draw", lambda *_: (torch.tensor([[next(script)]]), zeros, zeros[0])
+        "litpolicy.lm.sampling.drafts.draw", lambda *_: (torch.tensor([[next(script)]]), zeros, zeros[0])
     )
     sampler = sampler_for(engine_for("llama")[0], new_tokens=len(ids), stop_ids=reader.stop_token_ids)
     return replace(sampler, tokeniser=reader)([Request([9, 8], 0)])[0]
