@@ -99,10 +99,10 @@ def test_requests_join_a_replayed_batch_without_a_capture_for_each(simulated, mo
     engine, rng = gpu_engine("gemma2"), random.Random(0)
     monkeypatch.setattr(StaticDecoder, "admit", lambda *given: admissions.append(1) or admit(*given))
     sampler = sampler_for(engine, stop_ids=OFTEN, max_positions=24)
-    asked = [Request([9, 8, 30 + prompt, *[5] * (prompt % 4)], seed) for prompt in range(20) for seed in (prompt, 99)]
+    asked = [Request([9, 8, 30 + prompt, *[5] * (prompt % 4)], seed) for prompt in range(40) for seed in (prompt, 99)]
     assert_as_alone(sampler, asked, trickle(sampler, asked, rng))
     assert (engine.replays, engine.disabled) == (True, {})
-    assert 0 < simulated.captures <= 4 < len(admissions) / 2
+    assert 0 < simulated.captures <= 4 < 10 <= len(admissions)
 
 
 def test_a_router_that_waits_for_the_device_decodes_without_graphs():
