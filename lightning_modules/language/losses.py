@@ -1,4 +1,4 @@
-"""Losses that several algorithms share. Each is a function of tensors, and runs no model."""
+"""Losses of a policy's sampled tokens. Each is a function of tensors, and runs no model."""
 
 import torch
 from torch import Tensor
@@ -15,3 +15,12 @@ def clipped_loss(log_ratio: Tensor, advantages: Tensor, low: float, high: float)
     plain = ratio * advantages
     clipped = ratio.clamp(1 - low, 1 + high) * advantages
     return -torch.minimum(plain, clipped), clipped < plain
+
+
+def cispo_loss(log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """Compute the objective of CISPO (MiniMax 2025), in which the ratio is a weight without a gradient.
+
+    Returns each token's −min(ρ, cap) A log π, and whether the cap was what counted.
+    """
+    ratio = log_ratio.detach().clamp(max=MAX_LOG_RATIO).exp()
+    return -ratio.clamp(max=cap) * advantages * log_probs, ratio > cap

@@ -41,6 +41,16 @@ class Rollout:
         return torch.tensor([sample.length for sample in self.samples], device=self.device)
 
     @cached_property
+    def longest_turns(self) -> Tensor:
+        """(sequences,), on the CPU: the sampled tokens of each one's longest turn. A plain answer is one turn."""
+        return torch.tensor([max(_turn_lengths(sample), default=0) for sample in self.samples])
+
+    @cached_property
+    def stopped(self) -> Tensor:
+        """(sequences,), on the CPU: whether every turn ended by itself, and the context was not filled."""
+        return torch.tensor([sample.answer.stopped for sample in self.samples])
+
+    @cached_property
     def sequence(self) -> Tensor:
         """(tokens,): the sequence that each is in."""
         return torch.repeat_interleave(self.lengths)
@@ -93,6 +103,11 @@ class Rollout:
     @cached_property
     def _places(self) -> list[Tensor]:
         return list(torch.arange(len(self.sequence), device=self.device).split(self.lengths.tolist()))
+
+
+def _turn_lengths(sample: Sample) -> list[int]:
+    episode = sample.answer.episode
+    return [sample.length] if episode is None else episode.turn_lengths
 
 
 def _with_masks(inputs: Pass, masks: list[list[bytes]]) -> Pass:

@@ -8,7 +8,7 @@ import torch
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.rollouts.collector import Collector
 from support.callbacks import SAVE_STEPS
-from support.models import chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
+from support.models import VOCABULARY, chat, chats, grpo_line, prompts, save_model, sft_line, write_rows
 from support.running import UNSCORED, cli, events, fit, last_update, report, scalars, weights
 
 
@@ -27,6 +27,20 @@ def test_a_random_model_learns_a_rule_that_depends_on_the_prompt():
     assert results["test"]["reward"] > 0.9
     assert results["test"]["pass_at_k"] > results["test_before"]["pass_at_k"]
     assert scalars(run, "val/reward")[0] == pytest.approx(results["val_before"]["reward"])
+
+
+def test_the_overlong_penalty_shortens_answers_and_stays_out_of_the_reward():
+    line = grpo_line(save_model(), write_rows(prompts()), "support.rewards.constant")
+    recipes = "--model.loss_type=cispo", "--model.mask_truncated=true", "--model.overlong_buffer=5"
+    flags = f"--model.stop_token_ids={list(range(0, VOCABULARY, 6))}", "--model.lora=null", "--model.num_generations=8"
+    run = fit(*line, *recipes, *flags, "--model.num_iterations=2", "--model.max_resamples=1", "--trainer.max_steps=8")
+    lengths, penalties = scalars(run, "train/completion_length"), scalars(run, "train/overlong_penalty")
+    assert lengths[8] < 0.6 * lengths[1]
+    assert penalties[8] < 0.5 * penalties[1]
+    assert set(scalars(run, "train/resampled").values()) == {1}  # the task's own rewards are tied
+    results = report(run)["results"]
+    reported = results["train"]["reward"], results["test"]["reward"], results["test_before"]["sampled_reward"]
+    assert reported == pytest.approx([0.1] * 3)
 
 
 def test_what_a_run_logs_and_leaves(line, capsys):
