@@ -6,7 +6,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from harness.processes import peak_gigabytes
-from harness.turns import update_ended
+from harness.turns import training_begins, update_ended
 
 
 def phase_seconds(module):
@@ -22,10 +22,15 @@ class Clock(Callback):
 
 
 class SamplingClock(Callback):
-    """Takes turns, and tells how much of each went to sampling."""
+    """Takes turns, and tells how much of each went to sampling, and how many tokens were sampled."""
+
+    def on_train_start(self, trainer, module):
+        training_begins()
 
     def on_train_batch_end(self, trainer, module, *arguments):
-        update_ended(sampling=phase_seconds(module).get("sampling", 0))
+        rollout = getattr(module, "latest_rollout", None)
+        tokens = 0 if rollout is None else sum(sample.length for sample in rollout.samples)
+        update_ended(sampling=phase_seconds(module).get("sampling", 0), tokens=tokens)
 
 
 class Peaks(Callback):

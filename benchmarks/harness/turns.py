@@ -21,11 +21,17 @@ def update_ended(**facts):
         sys.stdin.readline()
 
 
+def training_begins():
+    """For a trainer to call. Where it gets no update to warm up, it waits here for its first turn."""
+    if os.environ.get("NO_WARM_UP"):
+        update_ended()
+
+
 class Player:
     """A trainer's process, timed from outside, with all that happens between two updates."""
 
-    def __init__(self, command, updates_in_a_turn, env=None):
-        env = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")} | (env or {})
+    def __init__(self, command, updates_in_a_turn, env=None, warm_up=True):
+        env = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks"), "NO_WARM_UP": "" if warm_up else "1"} | (env or {})
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self.seconds, self.facts, self._size, start = [], [], updates_in_a_turn, time.perf_counter()
         self._process = subprocess.Popen(command, env=env | {"UPDATES_IN_A_TURN": str(self._size)}, **pipes)
@@ -61,10 +67,10 @@ class Player:
         raise SystemExit(f"{self._process.args} ended early:\n{output[-3000:]}")
 
 
-def our_player(line, updates_in_a_turn, checkout=ROOT, clock="SamplingClock"):
+def our_player(line, updates_in_a_turn, checkout=ROOT, clock="SamplingClock", warm_up=True):
     """A checkout's `fit` command, with one of the callbacks of `clock.py`."""
     command = [sys.executable, checkout / "cli.py", "fit", *line, f"--trainer.callbacks+=harness.clock.{clock}"]
-    return Player(command, updates_in_a_turn)
+    return Player(command, updates_in_a_turn, warm_up=warm_up)
 
 
 def spread(values, unit, scale=1):

@@ -1,8 +1,10 @@
 """The jobs that speed is measured on: their data, our command line, and the arithmetic that each needs."""
 
 import json
+import os
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 WORDS = "time year people way day man thing woman life child world school state family student group country".split()
@@ -10,6 +12,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 PPO_PROMPT = '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'  # 22 tokens
 ROWS, GENERATIONS, GRPO_TOKENS, PPO_ANSWERS, PPO_TOKENS = 8, 8, 64, 16, 20
 TURNS, TURN_TOKENS, OBSERVATION_TOKENS = 4, 16, 40
+QUESTIONS, UNEVEN_TOKENS = 16, 256
 FEATURES, ACTIONS, HIDDEN, BATCH = 256, 8, 256, 512
 COMMON = ("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelerator=cpu", "--trainer.precision=32-true")
 
@@ -26,6 +29,7 @@ class Workload:
     decoded_bytes: float = 0  # of weights that its sampling must read
     turn: int = 1  # updates that are timed together
     write_model: object = None  # (folder) -> the model, where it is not one that downloads
+    per_token: bool = False  # whether times are divided by the tokens that were sampled, since their number varies
 
     def prepare(self, folder, updates):
         """Write the data for that many updates, and any model. Returns the data file, and our flags for a run there."""
@@ -36,6 +40,8 @@ class Workload:
     @property
     def unit(self):
         """The name and the scale of the unit in which an update's time is shown."""
+        if self.per_token:
+            return " ms/token", 1e3
         return (" ms", 1e3) if self.turn > 1 else (" s", 1)
 
 
@@ -44,10 +50,16 @@ def words(rng, count):
     return "".join(f" {rng.choice(WORDS)}" for _ in range(count))
 
 
-def reward(completion_ids, **columns):
+def uneven_reward(completion_ids, **columns):
     """Free, and different for every answer, so that no pass is skipped."""
-    assert len({len(ids) for ids in completion_ids}) == 1, [len(ids) for ids in completion_ids]
+    assert all(completion_ids)
     return [sum(ids) % 9973 / 9973 for ids in completion_ids]
+
+
+def reward(completion_ids, **columns):
+    """The same, for answers that must all be of one length."""
+    assert len({len(ids) for ids in completion_ids}) == 1, [len(ids) for ids in completion_ids]
+    return uneven_reward(completion_ids)
 
 
 def observation(text):
@@ -92,6 +104,16 @@ def schema_pair(rng):
     return {"prompt": schema_row(rng)["prompt"], **answers}
 
 
+def questions(folder, updates):
+    """The first questions of GSM8K. They are one batch, so every update of either side has the same."""
+    source = Path(os.environ.get("LITPOLICY_TEST_DATA", ""), "gsm8k/train.jsonl")
+    if not source.is_file():
+        raise SystemExit("Set LITPOLICY_TEST_DATA to a folder that holds gsm8k/train.jsonl.")
+    asked = [json.loads(line)["question"] for line in source.read_text("utf-8").splitlines()[:QUESTIONS]]
+    (folder / "rows.json").write_text(json.dumps([{"prompt": [{"role": "user", "content": one}]} for one in asked]))
+    return folder / "rows.json"
+
+
 def hybrid_model(folder):
     """Random weights in Qwen3.5's layout, at SmolLM2-135M's width: three layers of linear attention to one of full."""
     import torch
@@ -132,6 +154,11 @@ AGENT = (
         f"--model.max_turns={TURNS}",
         f"--model.max_new_tokens={TURN_TOKENS}",
     ),
+)
+UNEVEN = (
+    *GRPO,
+    *(f"--model.rewards={__file__}:uneven_reward", "--model.stop_token_ids=null"),
+    *(f"--data.batch_size={QUESTIONS}", f"--model.max_new_tokens={UNEVEN_TOKENS}"),
 )
 PPO = (
     *("--config=ppo.yaml", *RL, f"--data.batch_size={PPO_ANSWERS}", f"--model.max_new_tokens={PPO_TOKENS}"),
@@ -177,4 +204,6 @@ WORKLOADS = {
     ),
     "dpo": Workload(rows(schema_pair, ROWS), DPO, _dpo),
     "iql": Workload(transitions, IQL, 26 * 2 * BATCH * HIDDEN**2, turn=100),  # 14 products forward, 12 backward
+    "uneven": Workload(questions, UNEVEN, 0, per_token=True),
 }
+USUAL = [name for name in WORKLOADS if name != "uneven"]  # which needs data, and takes minutes for an update

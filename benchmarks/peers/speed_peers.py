@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from harness import workloads as w
-from harness.turns import update_ended
+from harness.turns import training_begins, update_ended
 
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
 
@@ -19,6 +19,9 @@ def train(trainer, note_update=update_ended):
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *arguments, **keywords):
+            training_begins()
+
         def on_step_end(self, *arguments, **keywords):
             note_update()
 
@@ -70,6 +73,31 @@ def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, mode
     settings = GRPOConfig(file.parent, **split(w.GENERATIONS, batch), **PLAIN, **others)
     extras = {"train_dataset": rows(file), "peft_config": lora(), "rollout_func": rollout_func}
     train(GRPOTrainer(load(model), w.reward, settings, **extras))
+
+
+def uneven(file, updates, batch, continuous=False, new_tokens=w.UNEVEN_TOKENS, **others):
+    """`continuous` switches continuous batching on: true for its defaults, or else its settings."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    lengths = []
+
+    def reward(completion_ids, **columns):
+        lengths.extend(map(len, completion_ids))
+        return w.uneven_reward(completion_ids)
+
+    def note_update():
+        assert len(lengths) == answers  # continuous batching only logs the requests that it loses
+        update_ended(tokens=sum(lengths))
+        lengths.clear()
+
+    dataset = rows(file)
+    answers = len(dataset) * w.GENERATIONS
+    others |= {"max_steps": updates, "learning_rate": 2e-5, "num_generations": w.GENERATIONS}
+    if continuous:
+        others["use_transformers_continuous_batching"] = True
+        others["transformers_continuous_batching_config"] = None if continuous is True else continuous
+    settings = GRPOConfig(file.parent, max_completion_length=new_tokens, **split(answers, batch), **PLAIN, **others)
+    train(GRPOTrainer(load(w.SMOL), reward, settings, train_dataset=dataset, peft_config=lora()), note_update)
 
 
 def play(prompts, trainer):
@@ -163,6 +191,7 @@ def torchrl_update(file, compiled, whole_step, device="cpu"):
 
 def iql(file, updates, compiled, whole_step=False):
     data, update = torchrl_update(file, compiled, whole_step)
+    training_begins()
     for _ in range(updates):
         update(data[torch.randint(len(data), (w.BATCH,))])
         update_ended()

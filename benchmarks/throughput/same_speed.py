@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.processes import ROOT
 from harness.turns import our_player, spread
-from harness.workloads import WORKLOADS
+from harness.workloads import USUAL, WORKLOADS
 
 
 def compare(name, other, turns):
@@ -23,7 +23,7 @@ def compare(name, other, turns):
             player.take_turn()
         for player in (before, now):
             player.stop()
-    unit = workload.unit
+    unit = (" s", 1) if workload.per_token else workload.unit  # its clock counts no tokens
     ratios = [ours / theirs for ours, theirs in zip(now.seconds, before.seconds, strict=True)]
     print(
         f"{name}: before {spread(before.seconds, *unit)}, now {spread(now.seconds, *unit)}, {spread(ratios, '%', 100)}"
@@ -33,7 +33,7 @@ def compare(name, other, turns):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("other", type=Path)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=USUAL)
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     for workload_name in arguments.workloads:
