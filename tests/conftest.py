@@ -137,3 +137,20 @@ def hub(monkeypatch, tmp_path):
         for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", **quiet}.items():
             monkeypatch.setenv(name, value)
         yield server
+
+
+@pytest.fixture
+def servers(monkeypatch):
+    """Two vLLM servers on loopback, as if they had just been started. They are stand-ins, except in `vllm-check`."""
+    from support.rollouts.servers.front import Front, engines
+
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    fronts = [Front(engine) for engine in engines()]
+    yield fronts
+    for front in fronts:
+        front.close()
+
+
+@pytest.fixture
+def server(servers):
+    return servers[0]
