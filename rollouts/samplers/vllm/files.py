@@ -1,11 +1,13 @@
 """Write a snapshot as files that vLLM reads, in the folder that it shares with us."""
 
 import copy
+import fcntl
 import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 PEFT_PREFIX = "base_model.model."
+LOCK_FILE = "in-use"
 
 
 class WeightFiles:
@@ -36,6 +39,7 @@ class WeightFiles:
         self._lm = lm
         self._folder = folder
         self._latest: Path | None = None
+        self._lock: IO[bytes] | None = None
         source = lm.source
         self._skeleton = text = empty_model(source, None)
         self._buffers = [name for name, _ in text.named_buffers() if name in text.state_dict()]
@@ -48,12 +52,13 @@ class WeightFiles:
 
     def write(self, tensors: Mapping[str, Tensor], update: int) -> Path:
         """Write the trained weights. The files before these stay, since a server may still be using them."""
-        for old in self._folder.glob("*"):
+        for old in self._folder.glob("*/"):
             if old != self._latest:
                 shutil.rmtree(old, ignore_errors=True)
         folder = self._folder / f"{update}-{uuid.uuid4().hex[:8]}"
         try:
             folder.mkdir(parents=True)
+            self._lock = self._lock or _locked(self._folder / LOCK_FILE)
             if self._lm.settings.lora is None:
                 self._write_model(tensors, folder)
             else:
@@ -67,9 +72,10 @@ class WeightFiles:
 
     def delete(self) -> None:
         """Delete the folder, if this has written to it."""
-        if self._latest is not None:
+        if self._lock is not None:
+            self._lock.close()
             shutil.rmtree(self._folder, ignore_errors=True)
-        self._latest = None
+        self._latest = self._lock = None
 
     def _write_model(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
         """Have transformers undo its own renaming and fusing. A server keeps the frozen towers that it has."""
@@ -92,6 +98,25 @@ class WeightFiles:
     def _renamed(self, name: str) -> str:
         ours, theirs = self._prefixes
         return theirs + name.removeprefix(ours) if name.startswith(ours) else name
+
+
+def is_abandoned(folder: Path) -> bool:
+    """Whether a shared folder is there, and the process that wrote to it is gone."""
+    try:
+        if not (folder / LOCK_FILE).is_file():
+            return False
+        with (folder / LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _locked(path: Path) -> IO[bytes]:
+    file = path.open("ab")
+    with suppress(OSError):  # on a file system without locks, no folder counts as abandoned
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return file
 
 
 def _decoder_prefix(model: "PreTrainedModel", text: "PreTrainedModel") -> str:

@@ -4,7 +4,10 @@ import hashlib
 import uuid
 from pathlib import Path
 
+from litpolicy.errors import brief
+
 from .connection import Connection, ServerError, StatusError, UnsuitableError, reading
+from .files import is_abandoned
 from .requirements import ServerFacts
 
 MARK = "litpolicy-"
@@ -22,13 +25,20 @@ class WeightLoader:
 
     def __init__(self, connection: Connection, folder: Path) -> None:
         self._connection = connection
+        self._folder = folder
         self._prefix = f"{MARK}{hashlib.sha256(bytes(folder)).hexdigest()[:12]}-"
 
     async def require_free(self) -> None:
         """Refuse a server whose own weights another run has replaced."""
-        version = await self._version()
-        if version.startswith(MARK) and not version.startswith(self._prefix):
-            raise UnsuitableError("holds the weights of another run. If that run was killed, restart the server")
+        label, folder = await self._version()
+        if label.startswith(MARK) and not self._may_replace(folder):
+            raise UnsuitableError(
+                f"holds the weights of another run, {brief(folder.parent, 100)}. If that has ended, restart the server"
+            )
+
+    def _may_replace(self, folder: Path) -> bool:
+        """Whether this can do away with all the weights that came through a folder."""
+        return False
 
     async def load(self, files: Path) -> str:
         """Load weights, and return their label."""
@@ -54,10 +64,12 @@ class WeightLoader:
         """Leave the server as it was started."""
         raise NotImplementedError
 
-    async def _version(self) -> str:
+    async def _version(self) -> tuple[str, Path]:
+        """Return the label of the server's own weights, and the folder of the run that they are from."""
         reply = await self._connection.get("/weight_info")
         with reading("/weight_info"):
-            return str(reply["weight_version"])
+            label, _, folder = str(reply["weight_version"]).partition(" ")
+        return label, Path(folder)
 
     async def _read_files(self, path: str, body: dict[str, object]) -> None:
         try:
@@ -107,8 +119,11 @@ class ModelLoader(WeightLoader):
         super().__init__(connection, folder)
         self._base_files = base_files
 
+    def _may_replace(self, folder: Path) -> bool:
+        return folder == self._folder or is_abandoned(folder)
+
     async def _load(self, files: Path, label: str) -> None:
-        await self._set_version(label)  # first, so that the old label never stands for other weights
+        await self._set_version(f"{label} {self._folder}")  # first, so the old label never means other weights
         await self._reload(str(files))
 
     def model_name(self, facts: ServerFacts, label: str) -> str:
@@ -117,7 +132,7 @@ class ModelLoader(WeightLoader):
 
     async def holds(self, label: str) -> bool:
         """Whether the server's version is the label."""
-        return await self._version() == label
+        return await self._version() == (label, self._folder)
 
     async def confirm(self, label: str) -> None:
         """Raise if the server has been restarted. It would have answered all the same, with its starting weights."""
@@ -126,8 +141,8 @@ class ModelLoader(WeightLoader):
 
     async def remove(self, facts: ServerFacts) -> None:
         """Have the server load its own files again. A revision on the Hub cannot be named, so our copy stands in."""
-        if (await self._version()).startswith(self._prefix):
-            await self._set_version(self._prefix)
+        if (await self._version())[0].startswith(self._prefix):
+            await self._set_version(f"{self._prefix} {self._folder}")
             await self._reload(str(self._base_files) if facts.has_revision else facts.files)
             await self._set_version(UNMARKED)
 

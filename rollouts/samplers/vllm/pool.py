@@ -30,7 +30,7 @@ class _Member:
     slots: asyncio.Semaphore
     fault: ServerError | None = None  # why it gets no work, until it has been checked again
     last_fault: ServerError | None = None
-    failures: int = 0  # since its last answer
+    retries: int = 0  # since its last answer
     is_due: asyncio.Event = field(default_factory=asyncio.Event)  # for a sync
 
 
@@ -68,7 +68,7 @@ class ServerPool:
                     if not inspected and not any(other.fault for other in self._members):
                         log.info(f"The vLLM server {member.server.url} {error}.")
                     self._note_fault(member, error)
-                    await asyncio.sleep(self._pause(member))
+                    await self._back_off(member)
                 else:
                     member.fault = None
                     inspected.add(member)
@@ -114,7 +114,7 @@ class ServerPool:
                 if attempt >= len(self._members) and time.monotonic() - first_failure > self._seconds:
                     break
             else:
-                member.failures = 0
+                member.retries = 0
                 return answer
             finally:
                 member.slots.release()
@@ -168,7 +168,7 @@ class ServerPool:
         await self._until(lambda: all(is_good(one) or one.fault for one in self._members), LAGGARD_SHARE)
         for member in self._members:
             if not is_good(member) and member.fault is None:
-                member.fault = member.last_fault = SilenceError("lags behind the others")
+                self._note_fault(member, SilenceError("lags behind the others"))
         await self._wait_for_one(is_good, kind)
 
     async def _wait_for_one(self, is_good: Callable[[_Member], bool], kind: type[Exception]) -> None:
@@ -196,26 +196,26 @@ class ServerPool:
         """Sync a server whenever there are new weights, and after each failure."""
         while True:
             await member.is_due.wait()
+            if member.fault is not None:
+                await self._back_off(member)
             member.is_due.clear()
+            known_fault = member.fault
             assert self._weights is not None
             try:
                 await member.server.sync(self._weights)
             except ServerError as error:
                 self._note_fault(member, error)
-                await asyncio.sleep(self._pause(member))
             else:
-                if member.fault is not None:
-                    await asyncio.sleep(self._pause(member))
-                if not isinstance(member.fault, UnsuitableError):
+                if member.fault is known_fault and not isinstance(known_fault, UnsuitableError):
                     member.fault = None
                 self._changed.set()
 
-    def _pause(self, member: _Member) -> float:
-        return min(0.02 * 2.0 ** min(member.failures, 7), self._seconds / 10)
+    async def _back_off(self, member: _Member) -> None:
+        member.retries += 1
+        await asyncio.sleep(min(0.01 * 2.0 ** min(member.retries, 8), self._seconds / 10))
 
     def _note_fault(self, member: _Member, error: ServerError) -> None:
         member.fault = member.last_fault = error
-        member.failures += 1
         if not isinstance(error, UnsuitableError):
             member.is_due.set()
         if self._has_started:

@@ -47,7 +47,7 @@ def test_each_snapshot_writes_with_its_own_weights_at_the_temperature(servers, l
             answers = write(sampler, requests, sampling=Sampling(0.7))
             assert_written_by(lm, answers, requests, temperature=0.7)
             assert {answer.update for answer in answers} == {update}
-            assert len(list(Path("shared").iterdir())) <= 2
+            assert len(list(Path("shared").glob("*/"))) <= 2
     assert lm.warnings == []
 
 

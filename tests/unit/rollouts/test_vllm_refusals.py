@@ -13,7 +13,7 @@ from litpolicy.rollouts.samplers.vllm import probe
 from litpolicy.rollouts.samplers.vllm.connection import UnsuitableError
 from litpolicy.rollouts.samplers.vllm.sampler import ServerSampler
 from support.models import save_model
-from support.rollouts.servers.front import SHAPE, served_model
+from support.rollouts.servers.front import HANG_UP, SHAPE, served_model
 from support.rollouts.servers.sampling import (
     LORA,
     assert_written_by,
@@ -174,7 +174,7 @@ def test_a_server_that_says_yes_and_keeps_its_old_weights_is_refused(server, lor
     with sampler_for(lm, [server]) as sampler:
         sampler.take_weights(moved(lm))
         sampler.take_weights(moved(lm, by=0))  # equal weights are not stale
-        old = shutil.copytree(next(Path("shared").iterdir()), "old").resolve()
+        old = shutil.copytree(next(Path("shared").glob("*/")), Path("old").resolve())
         server.rule = loading_the_old_files
         with pytest.raises(UsageError, match="has stale weights"):
             sampler.take_weights(moved(lm, by))
@@ -195,25 +195,33 @@ def test_rounding_on_either_side_is_no_alarm_and_hides_a_stale_server_only_for_a
 
 
 @both_ways
-def test_a_killed_run_finds_its_own_weights_and_another_run_leaves_them_alone(server, lora):
+def test_the_weights_of_a_living_run_are_left_alone(server, lora):
     lm = loaded(lora)
-    with sampler_for(lm, [server]) as killed:
+    with sampler_for(lm, [server]) as living:
+        living.take_weights(moved(lm))
+        held = server.adapters(), server.version()
+        with sampler_for(loaded(lora), [server], folder="another run") as other:
+            if lora:
+                other.take_weights(moved(loaded(lora)))
+            else:
+                with pytest.raises(UsageError, match="holds the weights of another run"):
+                    other.check()
+        assert (server.adapters(), server.version()) == held
+
+
+@pytest.mark.parametrize(("lora", "folder"), [(LORA, "shared"), (None, "shared"), (None, "another run")])
+def test_what_a_killed_run_has_left_is_replaced(server, lora, folder, monkeypatch):
+    lm = loaded(lora)
+    with monkeypatch.context() as patch, sampler_for(lm, [server]) as killed:
         killed.take_weights(moved(lm))
-        server.rule = lambda call: None  # it gets no chance to clean up
+        server.rule = lambda call: HANG_UP
+        patch.setattr(shutil, "rmtree", lambda *arguments, **options: None)
     server.rule = server.forward
-    left = server.adapters()
-    assert left or server.version() != "default"
-    with sampler_for(lm, [server], folder="another run") as other:
-        if lora:
-            other.take_weights(moved(lm))
-        else:
-            with pytest.raises(UsageError, match="holds the weights of another run"):
-                other.check()
-    assert server.adapters() == left
-    with sampler_for(lm, [server]) as resumed:
-        resumed.check()
-        resumed.take_weights(moved(lm))
-        assert_written_by(lm, write(resumed))
+    assert server.adapters() or server.version() != "default"
+    with sampler_for(lm, [server], folder=folder) as later:
+        later.check()
+        later.take_weights(moved(lm))
+        assert_written_by(lm, write(later))
     assert (server.adapters(), server.version()) == ([], "default")
 
 

@@ -1,6 +1,5 @@
-"""What vLLM 0.32 does with the calls that we make, in plain transformers. `make vllm-check` compares the two."""
+"""What vLLM 0.32 does with the calls that we make, for one small Llama. `make vllm-check` compares the two."""
 
-import copy
 import json
 import threading
 import uuid
@@ -10,7 +9,8 @@ import llguidance
 import llguidance.hf
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.nn import functional
+from transformers import AutoConfig, AutoTokenizer
 
 MAX_LENGTH = 1024
 MAX_RANK = 16
@@ -25,9 +25,10 @@ class StandIn:
 
     def __init__(self, folder):
         self.folder = str(folder)
-        self.model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+        self.config = AutoConfig.from_pretrained(folder)
+        self.weights = load_file(Path(folder, "model.safetensors"))
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.vocabulary = llguidance.hf.from_tokenizer(self.tokenizer, self.model.config.vocab_size)
+        self.vocabulary = llguidance.hf.from_tokenizer(self.tokenizer, self.config.vocab_size)
         self.instance = uuid.uuid4().hex
         self.adapters = {}
         self.version = "default"
@@ -72,13 +73,13 @@ class StandIn:
             return error(404, f"No adapter found for {lora_path}")
         config = json.loads(Path(lora_path, "adapter_config.json").read_text())
         tensors = load_file(Path(lora_path, "adapter_model.safetensors"))
-        model = copy.deepcopy(self.model)
+        weights = dict(self.weights)
         for name, down in tensors.items():
             if name.endswith(".lora_A.weight"):
-                layer = model.get_submodule(name.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
+                adapted = name.removeprefix("base_model.model.").replace(".lora_A", "")
                 scale = config["lora_alpha"] / config["r"] ** (0.5 if config["use_rslora"] else 1)
-                layer.weight += scale * tensors[name.replace("lora_A", "lora_B")] @ down
-        self.adapters[lora_name] = model
+                weights[adapted] = weights[adapted] + scale * tensors[name.replace("lora_A", "lora_B")] @ down
+        self.adapters[lora_name] = weights
         return f"Success: LoRA adapter '{lora_name}' added successfully."
 
     def post_unload_lora_adapter(self, lora_name):
@@ -111,27 +112,23 @@ class StandIn:
             return error(500, "Cannot find any model weights")
         for file in files:
             for name, tensor in load_file(file).items():
-                self.model.get_parameter(name).copy_(tensor)
+                self.weights[name] = tensor.to(torch.float32, copy=True)
         return {"results": [None]}
 
     def post_completions(self, model, prompt, max_tokens, **options):
-        network = self.model if model == self.folder else self.adapters.get(model)
-        if network is None:
+        weights = self.weights if model == self.folder else self.adapters.get(model)
+        if weights is None:
             return error(404, f"The model `{model}` does not exist.")
         if len(prompt) + max_tokens > MAX_LENGTH or options["temperature"] > 2 or len(options.get("stop", ())) > 4:
             return error(400, "The request is out of range.")
         self.running.wait(60)
-        with torch.no_grad():
-            choice = self._write(network, prompt, max_tokens, options) | {"prompt_token_ids": prompt}
-            if "prompt_logprobs" in options:
-                scores = network(torch.tensor([prompt])).logits[0].log_softmax(-1)
-                places = [
-                    {str(token): {"logprob": row[token].item()}} for row, token in zip(scores, prompt[1:], strict=False)
-                ]
-                choice["prompt_logprobs"] = [None, *places]
+        choice = self._write(weights, prompt, max_tokens, options) | {"prompt_token_ids": prompt}
+        if "prompt_logprobs" in options:
+            rows = zip(_logits(self.config, weights, prompt).log_softmax(-1), prompt[1:], strict=False)
+            choice["prompt_logprobs"] = [None, *({str(token): {"logprob": row[token].item()}} for row, token in rows)]
         return {"model": model, "choices": [choice]}
 
-    def _write(self, network, prompt, max_tokens, options):
+    def _write(self, weights, prompt, max_tokens, options):
         random = torch.Generator().manual_seed(options.get("seed", 0))
         stops = [*options.get("stop_token_ids", ()), *([] if options["ignore_eos"] else [self.tokenizer.eos_token_id])]
         matcher = None
@@ -140,12 +137,12 @@ class StandIn:
             matcher = llguidance.LLMatcher(self.vocabulary, source)
         ids, log_probs, listed, reason = [], [], [], "length"
         while len(ids) < max_tokens and reason == "length":
-            logits = network(torch.tensor([prompt + ids]), use_cache=False).logits[0, -1]
-            allowed = options.get("allowed_token_ids", range(len(logits)))
+            logits = _logits(self.config, weights, prompt + ids)[-1]
+            allowed = options.get("allowed_token_ids", slice(None))
             if matcher is not None:
                 mask = int.from_bytes(matcher.compute_bitmask(), "little")
-                allowed = [token for token in allowed if mask >> token & 1]
-            scores = _processed(logits, list(allowed), options)
+                allowed = [token for token in range(len(logits)) if mask >> token & 1]
+            scores = _processed(logits, allowed, options)
             token = int(
                 torch.multinomial(scores.exp(), 1, generator=random) if options["temperature"] else scores.argmax()
             )
@@ -161,6 +158,38 @@ class StandIn:
                 matcher.consume_token(token)
         logprobs = {"token_logprobs": log_probs, "top_logprobs": listed}
         return {"token_ids": ids, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _logits(config, weights, ids):
+    """A Llama with a tied head. Unlike transformers' own, it can run in any thread, and is quick at this size."""
+
+    def normed(x, name):
+        return functional.rms_norm(x, x.shape[-1:], weights[f"{name}.weight"], config.rms_norm_eps)
+
+    def linear(x, name):
+        return functional.linear(x, weights[f"{name}.weight"])
+
+    def turned(x):
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    size = config.head_dim
+    angles = torch.arange(len(ids))[:, None] * config.rope_parameters["rope_theta"] ** (
+        -torch.arange(0, size, 2) / size
+    )
+    cos, sin = angles.cos(), angles.sin()
+    x = weights["model.embed_tokens.weight"][torch.tensor(ids)]
+    for layer in (f"model.layers.{number}" for number in range(config.num_hidden_layers)):
+        h = normed(x, f"{layer}.input_layernorm")
+        q, k, v = (
+            linear(h, f"{layer}.self_attn.{n}_proj").unflatten(1, (-1, size)).transpose(0, 1)[None] for n in "qkv"
+        )
+        h = functional.scaled_dot_product_attention(turned(q), turned(k), v, is_causal=True, enable_gqa=True)
+        x = x + linear(h[0].transpose(0, 1).flatten(1), f"{layer}.self_attn.o_proj")
+        h = normed(x, f"{layer}.post_attention_layernorm")
+        h = functional.silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")
+        x = x + linear(h, f"{layer}.mlp.down_proj")
+    return linear(normed(x, "model.norm"), "model.embed_tokens")
 
 
 def _processed(logits, allowed, options):
