@@ -8,7 +8,7 @@ SIMULATED := $(BIN)/python tests/simulated_cuda/run.py
 # A file stays on one worker, since its tests may share a trained run. The slow folders go first.
 BY_FILE := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup iql test test-cpu test-gpu gpu-check lint quick docs
+.PHONY: setup iql test test-cpu test-gpu gpu-check vllm-check lint quick docs
 
 setup: .venv/product
 
@@ -27,6 +27,14 @@ test-gpu: .venv/dev
 # It installs nothing, since GPU nodes are often offline: it takes .venv if there is one, or else $(PYTHON).
 gpu-check:
 	$(if $(wildcard .venv/product),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
+# The tests of the vLLM sampler against the real server, on a CPU. It is installed in the folder VLLM if it is not there.
+VLLM ?= .venv/vllm
+vllm-check: .venv/dev
+	test -f "$(VLLM)"/lib/python3*/site-packages/vllm/_C_AVX2.abi3.so || \
+		PYTHON=$(PYTHON) tests/support/rollouts/servers/install.sh "$(VLLM)"
+	LITPOLICY_TEST_VLLM="$$(cd "$(VLLM)" && pwd)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest \
+		tests/*/rollouts/test_vllm_*.py $(ARGS)
 
 # Lint, types, and the tests that train no job through the command line.
 quick: lint

@@ -204,7 +204,7 @@ class LanguageAlgorithm(Algorithm):
     def check_rows(self) -> None:
         """Refuse or warn of anything in `text_splits`, which have just been tokenised."""
 
-    def check_sampler(self) -> None:
+    def check_sampler(self, workload: Workload) -> None:
         """Refuse whatever else is to write the answers, if it cannot."""
 
     def add_networks(self) -> list[Engine]:
@@ -265,9 +265,9 @@ class LanguageAlgorithm(Algorithm):
             warn_of_reasoning(self.lm, self.data)
         if stage == "test" and self.data.scored_split is None:  # otherwise the data has said so
             log.info(f"Testing on {counted(self.evaluated_rows('test'), 'row')}.")
-        if stage != "predict" or self.trainer.limit_predict_batches:  # an export only loads the weights
-            self.check_sampler()
         workload = self.workload(stage)
+        if stage != "predict" or self.trainer.limit_predict_batches:  # an export only loads the weights
+            self.check_sampler(workload)
         if not self.lm.is_loaded:
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)

@@ -334,10 +334,10 @@ class RolloutAlgorithm(LanguageAlgorithm):
             if self.schedule.overlaps:
                 require_overlap_to_be_safe(self.data, self.collector.rewards)
 
-    def check_sampler(self) -> None:
+    def check_sampler(self, workload: Workload) -> None:
         """Refuse servers that cannot serve this run."""
         if self.schedule.servers is not None:
-            self.schedule.servers.check()
+            self.schedule.servers.check(workload.longest_row)
 
     def workload(self, stage: str) -> Workload:
         """Describe the worst case for the memory plan: all answers are of full length, and share only their prompt."""
