@@ -1,35 +1,57 @@
-"""How long 32 episodes wait in each turn for a tool that sleeps for a second.
+"""How long 48 episodes of six turns take, if in each a different step sleeps for a second.
 
 python benchmarks/run.py agent_waits
 
-The model's turns come from a script, since a small model makes no steady calls. The loop is that of training.
+A tiny random model writes the turns. Episodes that waited for one another would take over six seconds.
 """
 
 import asyncio
+import tempfile
 import time
+from pathlib import Path
 
-from litpolicy.lm.tokenising import Tokeniser
-from support.models import tokenizer
-from support.rollouts.agents import play
+from litpolicy.rollouts import AgentSettings, Collector, CollectorSettings, Example, LanguageModel, LocalSampler, World
+from support.models import chat, save_model
 
-EPISODES = 32
-TURNS = 3
-
-
-def sleep() -> None:
-    """Wait."""
-    time.sleep(1)
+EPISODES = 48
+TURNS = 6
+TURN_TOKENS = 16
+REPEATS = 3
 
 
-async def sleep_async() -> None:
-    """Wait."""
-    await asyncio.sleep(1)
+class Sleeper:
+    def reset(self, slow_turn):
+        self.seconds = [float(turn == slow_turn) for turn in range(TURNS)]
+
+    def step(self, text):
+        time.sleep(self.seconds.pop(0))
+        return "go on", 0.0, not self.seconds
+
+
+class AsyncSleeper(Sleeper):
+    async def step(self, text):
+        await asyncio.sleep(self.seconds.pop(0))
+        return "go on", 0.0, not self.seconds
+
+
+def seconds_to_play(collector, slow_turns):
+    examples = [Example(chat(f"Episode {row}"), columns={"slow_turn": turn}) for row, turn in enumerate(slow_turns)]
+    begun = time.perf_counter()
+    answers = collector.answer(examples, [[seed] for seed in range(len(examples))])
+    seconds = time.perf_counter() - begun
+    assert {(answer.episode.ending, len(answer.episode.turn_lengths)) for (answer,) in answers} == {("done", TURNS)}
+    return seconds
 
 
 if __name__ == "__main__":
-    for tool in (sleep, sleep_async):
-        script = [f'<call>{{"name": "{tool.__name__}", "arguments": {{}}}}</call><|im_end|>']
-        episodes, waited = play(Tokeniser(tokenizer(), [0]), [script] * EPISODES, tools=[tool], max_turns=TURNS)
-        metrics = [episode.answer().episode.metrics for episode in episodes]
-        succeeded = sum(counts["tool_calls"] - counts["failed_calls"] for counts in metrics)
-        print(f"{tool.__name__}: {succeeded} calls, {waited / TURNS:.2f} s in each turn")
+    with tempfile.TemporaryDirectory() as folder:
+        lm = LanguageModel.from_pretrained(save_model(folder=str(Path(folder, "model")), max_position_embeddings=1024))
+        for environment in (Sleeper, AsyncSleeper):
+            world = World(AgentSettings(environment=environment))
+            settings = CollectorSettings(max_new_tokens=TURN_TOKENS)
+            collector = Collector(LocalSampler(lm), lm.tokeniser, world=world, settings=settings)
+            seconds_to_play(collector, [None])  # the self-check runs once
+            quick = seconds_to_play(collector, [None] * EPISODES)
+            slow = [seconds_to_play(collector, [row % TURNS for row in range(EPISODES)]) for _ in range(REPEATS)]
+            times = ", ".join(f"{seconds:.2f}" for seconds in slow)
+            print(f"{environment.__name__}: {times} s, and {quick:.2f} s without any slow step")

@@ -1,13 +1,15 @@
 /* One decoding step of a model in Llama's layout, in fp32. compiled.py builds it, and llama_step.py calls it.
  *
  * With few rows, a step's cost is that of reading the weights once. They are read in place, so nothing is laid out or
- * merged before a rollout. Each row's sums are made in one order, whatever the other rows and the number of threads.
+ * merged before a rollout. With many rows the cost is the arithmetic, and the inputs are laid out in panels to suit it.
+ * In each of the two ways, a row's sums are made in one order, whatever the other rows and the number of threads.
  * Every thread runs `decode_step`'s whole body, and the threads share each loop that is marked `omp for`.
  */
 
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #if defined(__AVX512F__)
@@ -19,6 +21,9 @@
 #endif
 #define TILE_ROWS 4 /* times TILE_COLUMNS sums, with their factors, fill AVX2's 16 registers */
 #define TILE_COLUMNS 3
+#define PANELS 2 /* of LANES rows each. Times PANEL_COLUMNS sums, they fill the registers too. */
+#define PANEL_COLUMNS 6
+#define MANY_ROWS (LANES == 16 ? 32 : 8) /* from which panels are used. Wider vectors need more rows to fill them. */
 #define BLOCK_ROWS 64 /* whose inputs stay in the cache while the weights stream past */
 #define LINE 16       /* numbers in a cache line */
 #define INLINE static inline __attribute__((always_inline))
@@ -58,6 +63,7 @@ typedef struct {
     const float *cos, *sin; /* (rows, size) */
     float *hidden, *logits;
     float *normed, *narrow, *queries, *keys, *values, *attended, *gate, *up, *scores; /* room to work in */
+    float *panels, *narrow_panels; /* a layer's inputs, and its LoRA's, as (rows / LANES, inputs, LANES) */
 } Step;
 
 INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
@@ -121,18 +127,89 @@ static void tile(const Linear *layer, const float *x, const float *narrow, Size 
         }
 }
 
-/* y = W x + B A x + bias, or that added to y. */
-static void linear(const Linear *layer, const Step *step, const float *x, float *y, int accumulate) {
-    if (layer->rank) {
-        Linear down = {.weight = layer->down, .inputs = layer->inputs, .outputs = layer->rank};
-        linear(&down, step, x, step->narrow, 0);
+/* Lay rows out so that one vector holds the same input of LANES rows. Past the edge, the last row is used again. */
+static void make_panels(const float *restrict x, float *restrict panels, Size rows, Size length) {
+#pragma omp for schedule(static) collapse(2)
+    for (Size first = 0; first < rows; first += LANES)
+        for (Size start = 0; start < length; start += LANES)
+            for (Size lane = 0; lane < LANES; lane++)
+                for (Size k = start; k < start + LANES; k++)
+                    panels[first * length + k * LANES + lane] = x[smaller(first + lane, rows - 1) * length + k];
+}
+
+/* Add the products of `count` panels and some rows of w. For each input, fetch `pace` more numbers from `ahead`. */
+INLINE void add_panel_products(Vector sums[PANEL_COLUMNS][PANELS], const float *panels, int count, const float *w,
+                               Size columns, Size length, const float *ahead, Size pace) {
+    for (Size k = 0; k < length; k++) {
+        __builtin_prefetch(ahead + k * pace, 0, 2);
+        Vector inputs[PANELS];
+        for (int i = 0; i < count; i++) inputs[i] = *(const Vector *)(panels + (i * length + k) * LANES);
+        for (int j = 0; j < PANEL_COLUMNS; j++) {
+            float weight = w[smaller(j, columns - 1) * length + k];
+            for (int i = 0; i < count; i++) sums[j][i] += inputs[i] * weight;
+        }
     }
+}
+
+/* Compute a tile of `count` panels. Each lane is one row's whole sum, so nothing is left to add up across lanes. */
+INLINE void panel_tile(const Linear *layer, const Step *step, int count, Size row, Size column, float *y,
+                       int accumulate) {
+    Size inputs = layer->inputs, rank = layer->rank, width = smaller(PANEL_COLUMNS, layer->outputs - column);
+    /* The tiles of a block of rows share the fetching of the next columns' weights. */
+    Size tiles = (smaller(BLOCK_ROWS, step->rows - row / BLOCK_ROWS * BLOCK_ROWS) - 1) / (PANELS * LANES) + 1;
+    Size pace = (PANEL_COLUMNS - 1) / tiles + 1, turn = row % BLOCK_ROWS / (PANELS * LANES);
+    const float *weight = layer->weight + column * inputs, *ahead = weight + (PANEL_COLUMNS + turn * pace) * inputs;
+    Vector sums[PANEL_COLUMNS][PANELS] = {0};
+    add_panel_products(sums, step->panels + row * inputs, count, weight, width, inputs, ahead, pace);
+    if (rank) {
+        const float *up = layer->up + column * rank;
+        ahead = up + PANEL_COLUMNS * rank;
+        add_panel_products(sums, step->narrow_panels + row * rank, count, up, width, rank, ahead, PANEL_COLUMNS);
+    }
+    float totals[PANEL_COLUMNS][PANELS * LANES];
+    for (int j = 0; j < PANEL_COLUMNS; j++) {
+        float bias = layer->bias && j < width ? layer->bias[column + j] : 0;
+        for (int i = 0; i < count; i++) *(Vector *)(totals[j] + i * LANES) = sums[j][i] + bias;
+    }
+    for (Size i = 0; i < smaller(count * LANES, step->rows - row); i++) {
+        float *cells = y + (row + i) * layer->outputs + column;
+        for (Size j = 0; j < width; j++) cells[j] = totals[j][i] + (accumulate ? cells[j] : 0);
+    }
+}
+
+static void multiply_panels(const Linear *layer, const Step *step, float *y, int accumulate) {
+    for (Size first = 0; first < step->rows; first += BLOCK_ROWS) {
+#pragma omp for schedule(static)
+        for (Size column = 0; column < layer->outputs; column += PANEL_COLUMNS)
+            for (Size row = first; row < smaller(first + BLOCK_ROWS, step->rows); row += PANELS * LANES)
+                if (step->rows - row > LANES) panel_tile(layer, step, PANELS, row, column, y, accumulate);
+                else panel_tile(layer, step, 1, row, column, y, accumulate);
+    }
+}
+
+static void multiply_rows(const Linear *layer, const Step *step, const float *x, float *y, int accumulate) {
     for (Size first = 0; first < step->rows; first += BLOCK_ROWS) {
 #pragma omp for schedule(static)
         for (Size column = 0; column < layer->outputs; column += TILE_COLUMNS)
             for (Size row = first; row < smaller(first + BLOCK_ROWS, step->rows); row += TILE_ROWS)
                 tile(layer, x, step->narrow, step->rows, row, column, y, layer->outputs, accumulate);
     }
+}
+
+/* y = W x + B A x + bias, or that added to y. */
+static void linear(const Linear *layer, const Step *step, const float *x, float *y, int accumulate) {
+    Linear down = {.weight = layer->down, .inputs = layer->inputs, .outputs = layer->rank};
+    if (step->rows < MANY_ROWS || !step->panels) {
+        if (layer->rank) multiply_rows(&down, step, x, step->narrow, 0);
+        multiply_rows(layer, step, x, y, accumulate);
+        return;
+    }
+    make_panels(x, step->panels, step->rows, layer->inputs);
+    if (layer->rank) {
+        multiply_panels(&down, step, step->narrow, 0);
+        make_panels(step->narrow, step->narrow_panels, step->rows, layer->rank);
+    }
+    multiply_panels(layer, step, y, accumulate);
 }
 
 static void normalise(const Norm *norm, const float *x, float *y, Size length) {
@@ -262,8 +339,11 @@ void decode_step(const Block *blocks, const Cache *caches, Size depth, const Nor
 /* One product alone, for a model of any other layout. */
 void product(const Linear *layer, const float *x, float *y, int rows, int threads) {
     Step step = {.rows = rows};
+    size_t bytes = (rows + LANES) * layer->inputs * sizeof(float);
+    if (rows >= MANY_ROWS) step.panels = aligned_alloc(LINE * sizeof(float), bytes);
 #pragma omp parallel num_threads(threads)
     linear(layer, &step, x, y, 0);
+    free(step.panels);
 }
 
 /* (rows, columns) -> (columns, rows), in blocks that stay in the cache. Rows are a multiple of LINE. */

@@ -33,7 +33,7 @@ class _Step(Structure):
     _fields_ = (
         *fields(c_int64, "rows head_size stem rest own"),
         *fields(c_void_p, "column prompt prompt_length cos sin hidden logits"),
-        *fields(c_void_p, "normed narrow queries keys values attended gate up scores"),
+        *fields(c_void_p, "normed narrow queries keys values attended gate up scores panels narrow_panels"),
     )
 
 
@@ -86,6 +86,7 @@ class LlamaStep:
         widths = block.query.inputs, self._widest_rank, queries, keys, keys, queries, gates, gates
         room = [hidden.new_empty(rows, width) for width in widths]
         room.append(hidden.new_empty(threads, queries // keys, stem + rest + own))
+        room += [hidden.new_empty(rows + LANES, width) for width in (max(widths), self._widest_rank)]
         described = _Step(rows, self._head_size, stem, rest, own, *map(address, given + room))
         stores = [address(store) for layer in step.layers for store in (*layer.stem, *layer.rest, *layer.own)]
         caches = (c_void_p * len(stores))(*stores)

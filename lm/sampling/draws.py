@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from litpolicy.errors import require
 
 SHORT_LISTS = (128, 2048)  # how many tokens top-p looks at, before it sorts the whole vocabulary
+BLOCK = 128  # tokens. A draw picks a block and then a token, since a running sum over all of them would be slow.
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,42 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
 
     logits: (rows, vocabulary); uniforms: (rows, draws), in [0, 1), or negative for the likeliest token.
     """
-    scaled = logits if sampling.temperature == 1 else logits.float() / sampling.temperature
-    log_probs = scaled.log_softmax(-1, torch.float32)
-    probs = log_probs.exp()
-    entropy = -log_probs.clamp(min=-1e4).mul_(probs).sum(-1)
+    scores = logits - logits.amax(-1, keepdim=True).float()
+    if sampling.temperature != 1:
+        scores /= sampling.temperature
+    weights = scores.clamp_(min=-1e4).exp()  # the probabilities, up to a factor
+    total = weights.sum(-1, keepdim=True)
     can_look = uniforms.is_cpu  # on a GPU, to skip the kind of draw that no row wants would cost a wait
     tokens = uniforms.long()
     if not can_look or (uniforms < 0).any():
         tokens = logits.argmax(-1, keepdim=True).expand(uniforms.shape)
     if not can_look or (uniforms >= 0).any():
-        # In the vocabulary's own order: sorted by probability, rounding could swap two tokens of like probability.
-        cdf = _truncated(probs, sampling).cumsum(-1, dtype=uniforms.dtype)
-        total = cdf[:, -1:]
-        points = torch.minimum(uniforms * total, total * (1 - torch.finfo(total.dtype).eps))
-        drawn = torch.searchsorted(cdf, points, right=True).clamp(max=cdf.shape[1] - 1)
-        tokens = torch.where(uniforms >= 0, drawn, tokens)
-    return tokens, log_probs.gather(-1, tokens), entropy
+        tokens = torch.where(uniforms >= 0, _sampled(_truncated(weights, sampling), uniforms), tokens)
+    log_total = total.log()
+    log_probs = scores.gather(-1, tokens) - log_total
+    entropy = log_total - scores.mul_(weights).sum(-1, keepdim=True) / total
+    return tokens, log_probs, entropy[:, 0]
+
+
+def _sampled(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Draw in the vocabulary's own order: sorted by probability, rounding could swap two tokens of like probability."""
+    vocabulary = weights.shape[1]
+    if vocabulary % BLOCK:
+        weights = functional.pad(weights, (0, -vocabulary % BLOCK))
+    blocks = weights.unflatten(1, (-1, BLOCK))
+    sums = blocks.sum(-1)
+    block, beyond = _inverse_cdf(sums, uniforms)
+    within = (1 - beyond / sums.gather(1, block)).clamp(min=0)  # uniform again
+    token, _ = _inverse_cdf(blocks.gather(1, block[..., None].expand(-1, -1, BLOCK)), within[..., None])
+    return (block * BLOCK + token[..., 0]).clamp(max=vocabulary - 1)
+
+
+def _inverse_cdf(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the entry at each share of the weights' sum, and how much of that entry's weight lies beyond."""
+    cdf = weights.cumsum(-1, dtype=uniforms.dtype)
+    points = cdf[..., -1:] * uniforms.clamp(max=1 - torch.finfo(cdf.dtype).eps)
+    index = torch.searchsorted(cdf, points, right=True).clamp(max=cdf.shape[-1] - 1)
+    return index, cdf.gather(-1, index) - points
 
 
 def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:

@@ -74,6 +74,8 @@ def test_a_row_s_logits_depend_neither_on_the_other_rows_nor_on_the_threads():
             return found[row_of[drafts[-1]]]
 
     assert torch.equal(logits(1, 1), logits(6, 3))
+    assert torch.equal(logits(33, 1), logits(75, 3))  # many rows are summed in another order than few
+    torch.testing.assert_close(logits(1, 1), logits(33, 1))
 
 
 def test_an_episode_s_turns_go_on_from_the_keys_that_it_stored():

@@ -99,6 +99,22 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p, lists, monke
     assert (found[expected == 0] == 0).all()
 
 
+@pytest.mark.parametrize("vocabulary", [5, 256, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_draw_inverts_the_plain_cdf_and_never_gives_a_forbidden_token(vocabulary, dtype):
+    generator = torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(4, vocabulary, generator=generator)).to(dtype)
+    logits[1:, : vocabulary // 2] = logits[2:, -2:] = -torch.inf
+    points = torch.rand(4, 200, generator=generator, dtype=torch.float64)
+    points[:, 0] = 0
+    tokens, log_probs, entropy = draw(logits, points, Sampling(0.7))
+    plain = torch.distributions.Categorical(logits=logits.double() / 0.7)
+    assert torch.equal(tokens, (plain.probs.cumsum(-1)[:, None] <= points[..., None]).sum(-1))
+    torch.testing.assert_close(log_probs, plain.logits.gather(1, tokens).float())
+    torch.testing.assert_close(entropy, plain.entropy().float())
+    assert draw(logits, torch.full((4, 1), 1 - 2**-53, dtype=torch.float64), Sampling())[1].min() > -100
+
+
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 @pytest.mark.parametrize("seed", range(4))
 def test_an_answer_is_the_same_alone_in_any_batch_and_on_any_path(family, seed):
