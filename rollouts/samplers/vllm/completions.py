@@ -107,7 +107,7 @@ class AnswerWriter:
 
 async def score(ids: list[int], complete: Complete) -> list[float]:
     """Return a server's log-probability of each token but the first, and require those that it draws from."""
-    forced = {"max_tokens": 1, "allowed_token_ids": ids[:1], "seed": 0}
+    forced = {"max_tokens": 1, "allowed_token_ids": ids[:1]}
     choice = await complete(NEUTRAL | forced | {"prompt": ids, "prompt_logprobs": 0})
     with reading(PATH):
         places = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)

@@ -44,6 +44,7 @@ class ServerFacts:
     max_length: int
     is_in_fp32: bool
     is_quantised: bool
+    takes_seeds: bool  # on a CPU, vLLM 0.32 crashes on a seeded request whose prompt it reads in chunks
     replicas: int
     max_rank: int  # 0 if it cannot be given adapters
 
@@ -56,6 +57,7 @@ class ServerFacts:
             config = info["vllm_config"]
             model, parallel, lora = config["model_config"], config["parallel_config"], config["lora_config"]
             first, *others = (str(card["id"]) for card in models["data"] if not card["parent"])
+            is_on_cpu = config["device_config"]["device"] == "cpu"
             return cls(
                 instance=str(config["instance_id"]),
                 names=[first, *others],
@@ -65,6 +67,7 @@ class ServerFacts:
                 max_length=int(model["max_model_len"]),
                 is_in_fp32=model["dtype"] == "torch.float32",
                 is_quantised=model["quantization"] is not None,
+                takes_seeds=not (is_on_cpu and config["scheduler_config"]["enable_chunked_prefill"]),
                 replicas=max(int(parallel["data_parallel_size"]), int(parallel.get("_api_process_count", 1))),
                 max_rank=int(lora["max_lora_rank"]) if lora and info["vllm_env"].get(LORA_VARIABLE) else 0,
             )

@@ -69,6 +69,11 @@ class Server:
         self.facts = await self._requirements.inspect(self._connection)
         await self._loader.require_free()
         self._is_grammar_checked = False
+        if not self.facts.takes_seeds:
+            self._lm.warnings.add(
+                f"The vLLM server {self.url} gets no seeds, so its draws do not repeat: on a CPU they would crash it. "
+                "Start it with --no-enable-chunked-prefill to use them."
+            )
         return self.facts
 
     async def sync(self, weights: SharedWeights) -> None:
@@ -149,7 +154,10 @@ class Server:
 
     async def _complete(self, facts: ServerFacts, label: str, body: Json, *, timed: bool) -> Any:
         name = self._loader.model_name(facts, label)
-        reply = await self._connection.ask(completions.PATH, body | {"model": name, "cache_salt": label}, timed=timed)
+        body = body | {"model": name, "cache_salt": label}
+        if not facts.takes_seeds:
+            body.pop("seed", None)
+        reply = await self._connection.ask(completions.PATH, body, timed=timed)
         with reading(completions.PATH):
             (choice,) = reply["choices"]
             if reply["model"] != name:

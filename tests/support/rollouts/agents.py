@@ -33,6 +33,17 @@ class Secret:
         return "", float(bool(text) and ord(text[0]) % 2 == self.side), True
 
 
+class TwoTurns:
+    """Pays for each turn that starts with a character of ASCII, which a random model soon learns."""
+
+    def reset(self):
+        self.turn = 0
+
+    def step(self, text):
+        self.turn += 1
+        return f"turn {self.turn}", (bool(text) and text[0].isascii()) / 2, self.turn == 2
+
+
 class Uneven:
     """Episodes of unlike lengths, with a reward at each step, whose steps finish in any order."""
 

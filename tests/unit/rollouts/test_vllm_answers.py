@@ -22,6 +22,7 @@ from litpolicy.rollouts.samplers.vllm.files import WeightFiles
 from support.lm.multimodal import save_multimodal
 from support.models import chat, save_model
 from support.rollouts.agents import Uneven
+from support.rollouts.servers.front import SHORT
 from support.rollouts.servers.sampling import (
     REQUESTS,
     assert_written_by,
@@ -233,7 +234,7 @@ def test_other_masks_are_refused_at_the_start_and_a_forbidden_token_never_comes_
     with sampler_for(lm, [server]) as sampler, pytest.raises(UsageError, match=r"other tokens than model\.grammar"):
         sampler.take_weights(moved(lm))
     server.spoil("sampling", lambda reply: reply["choices"][0]["token_ids"].__setitem__(0, 100))
-    with sampler_for(lm, [server], seconds=1) as sampler:
+    with sampler_for(lm, [server], seconds=SHORT) as sampler:
         sampler.take_weights(moved(lm))
         with pytest.raises(RunError, match=r"drew a token that model\.grammar forbids"):
             write(sampler, REQUESTS[:1])

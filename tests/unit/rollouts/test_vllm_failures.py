@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from litpolicy.errors import RunError
-from support.rollouts.servers.front import HANG_UP
+from support.rollouts.servers.front import HANG_UP, SHORT
 from support.rollouts.servers.sampling import REQUESTS, assert_written_by, both_ways, loaded, moved, sampler_for, write
 
-SHORT = 1.0  # seconds, for a test that must see the limit pass
 LOADING = ("/v1/load_lora_adapter", "/collective_rpc")
 
 

@@ -234,6 +234,16 @@ def test_a_request_that_the_server_would_cut_short_is_refused(server):
             write(sampler, stops=Stops(100, [], []))
 
 
+def test_a_server_that_a_seed_would_crash_gets_none(server):
+    claim(server, "scheduler_config", enable_chunked_prefill=True)
+    lm = loaded()
+    with sampler_for(lm, [server]) as sampler:
+        sampler.take_weights(moved(lm))
+        assert_written_by(lm, write(sampler))
+    assert not [call for call in server.calls if "seed" in (call.body or {})]
+    assert "--no-enable-chunked-prefill" in lm.warnings[0]
+
+
 def test_weights_that_are_not_finite_are_not_blamed_on_the_server(server):
     lm = loaded()
     with sampler_for(lm, [server]) as sampler, pytest.raises(UsageError, match=r"Lower model\.lr"):

@@ -19,6 +19,7 @@ from support.rollouts.servers.stand_in import StandIn
 
 INSTALLED = os.environ.get("LITPOLICY_TEST_VLLM")
 SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+SHORT = 3.0 if INSTALLED else 1.0  # seconds, for a test that must see the time limit pass
 HANG_UP = None  # what a rule returns to close the connection without a reply
 
 
@@ -56,7 +57,7 @@ class Front:
     """Passes each call to `rule`, which by default is `forward`. `released` is set when the test ends."""
 
     def __init__(self, engine):
-        if INSTALLED:
+        if isinstance(engine, RealVllm):
             engine.start()
             engine.wait()
         self.engine = engine

@@ -30,7 +30,7 @@ ENVIRONMENT = {
 FLAGS = (
     *("--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--enable-lora", "--max-lora-rank=16"),
     *("--host=127.0.0.1", "--dtype=float32", "--enforce-eager"),
-    *("--max-model-len=1024", "--max-num-batched-tokens=512", "--max-num-seqs=32"),
+    *("--max-model-len=1024", "--no-enable-chunked-prefill", "--max-num-seqs=32"),
 )
 START_SECONDS = 600
 
@@ -60,7 +60,7 @@ class RealVllm:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx2.TransportError):
-                return self("GET", "/health", None)
+                return self("GET", "/server_info", None)  # which is slow the first time
             time.sleep(0.5)
         raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
 

@@ -59,6 +59,8 @@ class StandIn:
             "instance_id": self.instance,
             "model_config": model | {"max_model_len": MAX_LENGTH, "logprobs_mode": "processed_logprobs"},
             "parallel_config": {"data_parallel_size": 1, "_api_process_count": 1},
+            "device_config": {"device": "cpu"},
+            "scheduler_config": {"enable_chunked_prefill": False},
             "lora_config": {"max_lora_rank": MAX_RANK},
         }
         return {"vllm_config": config, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}}
