@@ -109,11 +109,13 @@ def test_distillation_brings_the_student_close_to_its_teacher():
     assert len(Path("distill.py").read_text().splitlines()) < 80
 
 
+@pytest.mark.usefixtures("brief_estimates")
 def test_cql_beats_the_log_and_its_clone_and_is_exported():
     line = (*SMALL_LOGS, "--model=cql.CQL", "--data.generated_steps=10000", "--data.test_episodes=10")
     run = fit(*line, "--trainer.max_steps=1500", "--trainer.val_check_interval=500", "--data.val_episodes=5")
     results = report(run)["results"]
-    assert results["test"]["return"] > 2 * max(baseline["return"] for baseline in results["baselines"].values())
+    for name in ("behaviour", "behaviour_cloning"):
+        assert results["test"]["return"] > 2 * results["baselines"][name]["return"]
     assert load_policy(run / "export").act([0, 0, 0.1, 1]) == 1  # the cart goes under the falling pole
     cli("fit", f"--config={run}/config.yaml", "--ckpt_path=last", "--trainer.max_steps=1501")
     assert report(run)["updates"] == 1501

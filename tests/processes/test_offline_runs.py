@@ -45,12 +45,14 @@ def test_a_run_that_is_terminated_within_an_update_and_at_an_epochs_end_resumes_
     assert report(resumed)["results"]["test"] == report(unbroken)["results"]["test"]
 
 
-def test_a_continuous_run_is_the_same_when_split_or_resumed():
-    line = (*SMALL_LOGS, "--data.env_id=Aim-v0", "--data.generated_steps=1000", "--trainer.max_steps=8")
+@pytest.mark.usefixtures("brief_estimates")
+@pytest.mark.parametrize("environment", ["support.tables.logs:Aim-v0", "CartPole-v1"], ids=["continuous", "discrete"])
+def test_a_run_on_episodes_is_the_same_when_split_or_resumed(environment):
+    line = (*SMALL_LOGS, f"--data.env_id={environment}", "--data.generated_steps=1000", "--trainer.max_steps=8")
     whole = fit(*line, name="whole")
     stop_after(5, *line)  # in the second epoch
     torch.testing.assert_close(weights(fit(*line, "--ckpt_path=last")), weights(whole), rtol=0, atol=0)
-    on_two_processes("fit", *line, "--data.env_id=support.tables.logs:Aim-v0", "--data.batch_size=128", "--name=ddp")
+    on_two_processes("fit", *line, "--data.batch_size=128", "--name=ddp")
     torch.testing.assert_close(weights(TWO), weights(whole), rtol=0, atol=1e-4)
 
 

@@ -146,7 +146,7 @@ def test_each_token_is_weighed_by_its_capped_ratio_by_default(algorithm):
         "--model.temperature=1",
         "--model.kl_coef=0",
     )
-    line += ("--model.lr=3e-2",)
+    line += ("--model.lr=3e-2", "--model.max_new_tokens=16")
     _, step = torch.load(fit(*line) / "steps.pt")
     model = AutoModelForCausalLM.from_pretrained("model")
     log_probs = plain_log_probs(model, step, step["samples"])

@@ -32,7 +32,7 @@ def test_a_run_predicts_and_trains_on_as_that_release_did(stored, name):
     run = Path(name)
     cli("predict", f"--config={run}/config.yaml", "--output=now.jsonl")
     now, then = (pd.read_json(file, lines=True) for file in ("now.jsonl", run / "predicted.jsonl"))
-    pd.testing.assert_frame_equal(now, then, atol=1e-5)
+    pd.testing.assert_frame_equal(now.filter(regex="^(?!value_)"), then, atol=1e-5)
     cli("fit", f"--config={run}/config.yaml", *MAKER["LONGER"])
     expected = json.loads((run / "resumed.json").read_text())
     assert {key: report(run)["results"]["train"][key] for key in expected} == pytest.approx(expected, 1e-3, 1e-5)

@@ -114,6 +114,7 @@ def test_a_combination_that_was_never_logged_has_no_value_and_is_the_last_resort
     frame = STEPS.assign(action_0=MOVE, action_1=MOVE % 2, mask=[[1] * 5] * len(MOVE))
     data = read_csv_log(frame)
     data.setup("fit")
+    data.begin_training()
     assert any("allows no other: 0_1, 1_0, 2_1. No training row" in warning for warning in data.warnings)
     _, loaded, session = random_export(data)
     x, mask = RANDOM.normal(size=(200, 3)).astype(np.float32), np.ones((200, 5), bool)
@@ -124,7 +125,8 @@ def test_a_combination_that_was_never_logged_has_no_value_and_is_the_last_resort
     later = read_csv_log(frame.assign(action_1=FIRE))
     later.load_state_dict(data.state_dict())
     later.setup("fit")
-    assert any("train anew without model.init_from" in warning for warning in later.warnings)
+    later.begin_training()
+    assert later.trained_schema.spaces.unlogged is None
 
 
 def test_a_part_named_row_does_not_displace_the_row_numbers():

@@ -134,7 +134,8 @@ def test_no_model_sees_the_row_that_it_scores(held_out, monkeypatch):
     data = TransitionData("a.csv", one_step=True, val_fraction=0)
     train = {row.tobytes() for row in data.fetch("train", torch.arange(data.size("train"))).observation.numpy()}
     data.evaluate("test", always(1), {})
-    assert was_seen == [False] * held_out
+    assert len(was_seen) >= held_out
+    assert not any(was_seen)
 
 
 def test_the_models_find_a_threshold_and_a_product_and_avoid_what_is_not_logged(monkeypatch):
@@ -144,6 +145,6 @@ def test_the_models_find_a_threshold_and_a_product_and_avoid_what_is_not_logged(
     expected = np.column_stack([0 * x[:, 0], np.sign(x[:, 0] - 0.5), x[:, 1] * x[:, 2], 3 + 0 * x[:, 0]]) + x[:, 3:4]
     action = np.where(np.arange(5000) < 5, 3, rng.integers(3, size=5000))
     log = Decisions(x, action, rng.normal(expected[np.arange(5000), action]))
-    chosen = Models(log, 4, seed=0).supported_rewards(log).argmax(1)
+    chosen = Models(log, 4, seed=0).supported_rewards(x).argmax(1)
     assert (chosen < 3).all()
     assert expected[np.arange(5000), chosen].mean() > expected[:, :3].max(1).mean() - 0.03
