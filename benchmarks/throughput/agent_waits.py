@@ -15,7 +15,7 @@ from support.models import chat, save_model
 
 EPISODES = 48
 TURNS = 6
-TURN_TOKENS = 16
+TURN_TOKENS = 8
 REPEATS = 3
 
 

@@ -57,14 +57,15 @@ def prefill(
         tree.kept = []
         tree.kept_at = inputs.predictor.tolist()
         last = inputs.predictor.to(engine.device)
-        tree.past = None if cache is None else _past(cache, inputs, engine.device)
+        found = [] if cache is None else cache.find(inputs)
+        tree.past = None if cache is None else _past(cache.layers, found, inputs, engine.device)
         tree.flex = tree.flex and tree.past is None
         outputs = last if tree.past is None else torch.searchsorted(tree.past.fresh, last)
         with engine.intercepting_head(partial(torch.index_select, dim=1, index=outputs)):
             logits.append(engine.forward(inputs, tree).logits[0])
         states_by_pass.append(tree.states)
         if isinstance(cache, PrefixCache):
-            cache.add_pass(inputs, [(keys[0], values[0]) for keys, values in tree.kept])
+            cache.add_pass(inputs, found, [(keys[0], values[0]) for keys, values in tree.kept])
         index = torch.arange(len(tree.end), device=engine.device)
         off_path = (index > last[:, None]) | (tree.end <= last[:, None])
         # A prompt's own tokens come first, in order. What follows them is padding, and never seen.
@@ -79,11 +80,11 @@ def prefill(
     return Prefilled(torch.cat(logits), stems, rests, [torch.cat(parts) for parts in zip(*states_by_pass, strict=True)])
 
 
-def _past(cache: PrefixCache | Stem, inputs: Pass, device: torch.device) -> Past | None:
-    """Find what a cache holds of a pass. A prompt's last token always runs, since its logits are needed."""
-    slots = torch.tensor(cache.find(inputs))
+def _past(layers: list[Pair], found: list[int], inputs: Pass, device: torch.device) -> Past | None:
+    """Describe what a cache holds of a pass. A prompt's last token always runs, since its logits are needed."""
+    slots = torch.tensor(found)
     slots[inputs.predictor] = UNKNOWN
     fresh = (slots == UNKNOWN).nonzero()[:, 0]
     if len(fresh) == len(slots):
         return None
-    return Past(cache.layers, slots.clamp(min=0).to(device), fresh.to(device))
+    return Past(layers, slots.clamp(min=0).to(device), fresh.to(device))

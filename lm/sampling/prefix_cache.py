@@ -32,12 +32,23 @@ class PrefixCache:
 
     def find(self, inputs: Pass) -> list[int]:
         """Return the slot of each token of a packed pass, or `UNKNOWN`."""
-        return self._walk_tree(inputs, add=False)
+        assert inputs.depth is not None
+        slots = []
+        parents = [ROOT] * (len(inputs.depth) + 1)  # the latest slot before each depth
+        for token, depth in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), strict=True):
+            parents[depth + 1] = slot = self._slots.get((parents[depth], token), UNKNOWN)
+            slots.append(slot)
+        return slots
 
-    def add_pass(self, inputs: Pass, layers: Sequence[Pair]) -> None:
-        """Keep a packed pass's new tokens. Its keys and values are of shape (heads, length, size)."""
+    def add_pass(self, inputs: Pass, found: list[int], layers: Sequence[Pair]) -> None:
+        """Keep the tokens of a packed pass that `find` has not found. Keys and values are (heads, length, size)."""
+        assert inputs.depth is not None
         used = len(self._slots)
-        slots = self._walk_tree(inputs, add=True)
+        slots = []
+        parents = [ROOT] * (len(found) + 1)
+        for token, depth, slot in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), found, strict=True):
+            parents[depth + 1] = self._add(parents[depth], token) if slot == UNKNOWN else slot
+            slots.append(parents[depth + 1])
         new = torch.tensor([index for index, slot in enumerate(slots) if slot >= used], device=layers[0][0].device)
         self._store(used, layers, new)
 
@@ -50,7 +61,7 @@ class PrefixCache:
         slot = path[-1]
         new = []
         for index, token in enumerate(written):
-            slot = self._child(slot, token, add=True)
+            slot = self._add(slot, token)
             if slot >= used:
                 new.append(index)
         if new:
@@ -70,9 +81,11 @@ class PrefixCache:
             needed: Sequences that are kept in any case.
             wanted: Sequences that are kept, first ones first, until only a margin is left.
         """
+        room = self.capacity - len(self._slots) - tokens - sum(map(len, prompts))
+        if room >= 0 or not self.layers:
+            return
         paths = [self._path(prompt) for prompt in prompts]
-        room = self.capacity - tokens - sum(map(len, prompts)) + sum(map(len, paths))
-        if len(self._slots) <= room or not self.layers:
+        if room + sum(map(len, paths)) >= 0:
             return
         slots = set().union(*paths, *map(self._path, needed))
         for sequence in wanted:
@@ -91,9 +104,10 @@ class PrefixCache:
             for store in pair:
                 store[:, : len(kept)] = store[:, index]
 
-    def _child(self, parent: int, token: int, *, add: bool) -> int:
+    def _add(self, parent: int, token: int) -> int:
+        """Return a token's slot, which is a new one unless it is here already or the cache is full."""
         slot = self._slots.get((parent, token), UNKNOWN)
-        if slot != UNKNOWN or parent == UNKNOWN or not add:
+        if slot != UNKNOWN or parent == UNKNOWN:
             return slot
         if len(self._slots) >= self.capacity:
             self.has_overflowed = True
@@ -109,16 +123,6 @@ class PrefixCache:
                 break
             path.append(slot)
         return path[1:]
-
-    def _walk_tree(self, inputs: Pass, *, add: bool) -> list[int]:
-        assert inputs.depth is not None
-        slots = []
-        ancestors = [ROOT]
-        for token, depth in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), strict=True):
-            del ancestors[depth + 1 :]
-            ancestors.append(self._child(ancestors[-1], token, add=add))
-            slots.append(ancestors[-1])
-        return slots
 
     def _store(self, start: int, layers: Sequence[Pair], tokens: Tensor | slice) -> None:
         """Fill the slots from `start` on with some of the tokens of `layers`."""

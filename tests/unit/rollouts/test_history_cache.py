@@ -7,6 +7,7 @@ import torch
 
 from litpolicy.lm.packing import Tokens, bundled_passes
 from litpolicy.lm.sampling import sampler as sampler_module
+from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
 from support.lm.engines import converse, engine_for, sampler_for, stock
 from support.models import FAST, VOCABULARY
@@ -57,6 +58,23 @@ def test_a_cache_that_overflows_changes_no_draw(monkeypatch, capacity):
     with sampler.session(in_turns=True) as sample:
         assert [answer.ids for _, answer in converse(sample)] == expected
     assert sample.history.has_overflowed
+
+
+def test_a_full_cache_forgets_the_oldest_turn_and_keeps_that_of_an_episode_whose_tool_is_running(monkeypatch):
+    engine, _ = engine_for("llama")
+    check_continuing(engine)
+    monkeypatch.setattr(sampler_module, "history_tokens", lambda *_: 80)
+    with sampler_for(engine, 1).session(in_turns=True) as session:
+
+        def tokens_run_for(number, prompt):
+            seen = tokens_run(engine)
+            session.submit({number: Request(prompt)})
+            assert list(session.results()) == [number]
+            return sum(seen)
+
+        assert [tokens_run_for(number, [10 + number] * 15) for number in range(6)] == [15] * 6
+        assert tokens_run_for(4, [14] * 15 + [7]) == 1
+        assert tokens_run_for(0, [10] * 15 + [7]) == 16
 
 
 @pytest.mark.parametrize("packed", [True, False])
