@@ -107,6 +107,7 @@ def test_an_agent_trains_stops_resumes_and_predicts_with_every_fast_path_open(al
         *gpu_job(algorithm, devices),
         BF16,
         "--model.environment=support.rollouts.agents.Uneven",
+        "--model.parallel_tools=false",  # in bf16, other batches would draw other tokens
         "--trainer.max_steps=2",
     )
     line = *line, "--model.max_turns=3", "--model.evaluate_before=false", "--model.eval_generations=0"
