@@ -82,7 +82,7 @@ class SamplingSession:
         """Queue requests, each under a number that no other open request has."""
         self._open.update(requests)
         self._queued.update(requests)
-        self._bar.total += sum(map(self._chooser.rules.limit, requests.values()))
+        self._bar.total = (self._bar.total or 0) + sum(map(self._chooser.rules.limit, requests.values()))
 
     def results(self) -> dict[int, Answer]:
         """Run some prompts or decode a few tokens, and hand over the answers that this has finished."""

@@ -33,6 +33,14 @@ class SharedRowDecoder(Decoder):
         """Count the tokens that it holds for so many rows, and prompts of up to `longest` tokens that share `stem`."""
         return stem + prompts * (longest - stem) + rows * self.new_tokens
 
+    def admit(self, drafts: Sequence[Draft], rows: int) -> tuple[Tensor, dict[Draft, int]]:
+        """Free what finished drafts have left, before the new prompts take their memory."""
+        self._forget_finished_prompts()
+        if not self._prompts:
+            self._cleared = 0
+            self._resize(0)
+        return super().admit(drafts, rows)
+
     def step(self, drafts: list[Draft]) -> tuple[Tensor, dict[Draft, int]]:
         """Feed each draft's newest token. Returns logits, and each draft's row."""
         self._forget_finished_prompts()
@@ -71,18 +79,14 @@ class SharedRowDecoder(Decoder):
         return self.engine.decode(ids, lengths + column, step)
 
     def _store(self, parts: PromptParts, found: Prefilled, row_of: dict[Draft, int], rows: int) -> None:
-        size = self.size(self._rows, len(self._prompts), len(self._stem), max(map(len, self._prompts)))
-        if rows > self._rows or size > self.capacity:
-            self._rows = rows
-        if not self._row_of:
-            self._cleared = 0
         for number, (stem, rest) in enumerate(parts):
             if number == len(self.layers):
-                self.layers.append(LayerCache(stem, rest, (self._room(stem[0]), self._room(stem[1]))))
-            layer = self.layers[number]
-            layer.stem = stem
-            layer.rest = rest
-            layer.own = self._resized(layer.own[0]), self._resized(layer.own[1])
+                self.layers.append(LayerCache(stem, rest, (self._room(stem[0], 0), self._room(stem[1], 0))))
+            self.layers[number].stem = stem
+            self.layers[number].rest = rest
+        size = self.size(self._rows, len(self._prompts), len(self._stem), max(map(len, self._prompts)))
+        if rows > self._rows or size > self.capacity:
+            self._resize(rows)
         if found.states:
             self.engine.state_bytes = sum(state[0].nbytes for state in found.states)
             own = [[state[row].clone() for state in found.states] for row in range(len(found.logits))]
@@ -90,16 +94,17 @@ class SharedRowDecoder(Decoder):
             self._first_states = waiting | {draft: own[row] for draft, row in row_of.items()}
             self._states = self._states or [state[None] for state in own[0]]
 
-    def _room(self, like: Tensor) -> Tensor:
-        return like.new_empty(self._rows, like.shape[-3], self.new_tokens, like.shape[-1])
+    def _room(self, like: Tensor, rows: int) -> Tensor:
+        return like.new_empty(rows, like.shape[-3], self.new_tokens, like.shape[-1])
 
-    def _resized(self, store: Tensor) -> Tensor:
-        if len(store) == self._rows:
-            return store
-        resized = self._room(store)
-        resized[: len(store), :, : self._cleared] = store[: self._rows, :, : self._cleared]
-        resized[len(store) :, :, : self._cleared] = 0
-        return resized
+    def _resize(self, rows: int) -> None:
+        for layer in self.layers:
+            resized = self._room(layer.own[0], rows), self._room(layer.own[1], rows)
+            for new, old in zip(resized, layer.own, strict=True):
+                new[: len(old), :, : self._cleared] = old[:rows, :, : self._cleared]
+                new[len(old) :, :, : self._cleared] = 0
+            layer.own = resized
+        self._rows = rows
 
     def _clear(self, width: int) -> None:
         """Zero the columns as they come into use. Those that no answer reaches then take no memory."""

@@ -33,6 +33,7 @@ class StaticDecoder(Decoder):
     _shape = Shape(0, 0, 0, 0, 0)
     _planned: tuple[Draft, ...] = ()  # the drafts that the layout on the device is for
     _steps = 0  # since that was sent
+    _uniforms: Tensor  # (rows, PLANNED_STEPS)
 
     def size(self, rows: int, prompts: int, stem: int, longest: int) -> int:
         """Count the tokens that it holds for so many rows, and prompts of up to `longest` tokens that share `stem`."""
