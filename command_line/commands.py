@@ -143,6 +143,8 @@ class Commands(CommandsCLI):
         settings = self.config[self.subcommand]
         objects = self.config_init[self.subcommand]
         root = Path(settings.trainer.default_root_dir or "runs").expanduser()
+        if settings.model.get("init_args.max_staleness"):  # a reward may change the working folder beside training
+            root = root.absolute()
         return Job(
             trainer=self.trainer,
             model=self.model,

@@ -43,7 +43,7 @@ from .self_check import check_continuing, check_decoding, check_passes
 from .tokenising import Tokeniser
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass
@@ -132,6 +132,11 @@ class LanguageModel:
             if not tokeniser.template.mentions(name):
                 self.warnings.add(f"model.chat_template_kwargs.{name} has no effect: the template does not read it.")
         return tokeniser
+
+    @cached_property
+    def tokenizer_for_users(self) -> "PreTrainedTokenizerBase":
+        """A copy, for rewards and tools. A call with `truncation` changes a tokenizer, while ours may be at work."""
+        return copy.deepcopy(self.source.tokenizer)
 
     @property
     def day(self) -> date:

@@ -3,10 +3,9 @@
 import copy
 import math
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
@@ -93,18 +92,24 @@ class Collector:
         self.stops = Stops(settings.max_new_tokens, list(stop_ids), list(settings.stop_strings))
         self.seconds = Timings()
         self._weights: Snapshot | None = None
-        self._rewards_in_use = threading.Lock()
+        self._rewards_turn: AbstractContextManager[object] = nullcontext()
         self._reader = ReplyReader(tokeniser)
         self._max_length = settings.max_length or tokeniser.max_positions
         if self.world.has_tools:
             self._reader.require_tools()
 
-    def using(self, sampler: Sampler, weights: Snapshot) -> "Collector":
-        """Return a collector with this world and these rewards, which gives a sampler some weights to write with."""
+    def using(
+        self, sampler: Sampler, weights: Snapshot, rewards_turn: AbstractContextManager[object] | None = None
+    ) -> "Collector":
+        """Return a collector with this world and these rewards, which gives a sampler some weights to write with.
+
+        `rewards_turn` is held while the rewards run, where collectors work in several threads.
+        """
         other = copy.copy(self)
         other.sampler = sampler
         other.seconds = Timings()
         other._weights = weights
+        other._rewards_turn = rewards_turn or nullcontext()
         return other
 
     def collect(
@@ -158,6 +163,13 @@ class Collector:
         with self._rewarding():
             return self.rewards.gives_numbers(reward, swapped, trainer_state)
 
+    def load_reward_models(self) -> None:
+        """Load the rewards that are models now, and not at their first call."""
+        for reward in self.rewards.rewards:
+            if isinstance(reward.function, ModelReward):
+                reward.function.load(self.settings.reward_device)
+                reward.function.day = self.tokeniser.day
+
     @contextmanager
     def _playing(self, examples: Sequence[Example], seeds: Seeds, stops: Stops) -> Iterator[list[Episode]]:
         """Play episodes to their ends. Their environments stay as the episodes left them until the block ends."""
@@ -210,12 +222,9 @@ class Collector:
 
     @contextmanager
     def _rewarding(self) -> Iterator[None]:
-        """Get reward models ready, and time the block."""
-        with self._rewards_in_use:
-            for reward in self.rewards.rewards:
-                if isinstance(reward.function, ModelReward):
-                    reward.function.load(self.settings.reward_device)
-                    reward.function.day = self.tokeniser.day
+        """Get the rewards ready, and time the block."""
+        with self._rewards_turn:
+            self.load_reward_models()
             with self.seconds.timing("reward"):
                 yield
 

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -18,11 +17,11 @@ def mean_by_name(rows: Iterable[Mapping[str, float]]) -> Metrics:
     return {name: statistics.fmean(values) for name, values in columns.items()}
 
 
-class Timings(defaultdict[str, float]):
+class Timings(dict[str, float]):
     """The seconds that have been spent on each phase of some work."""
 
-    def __init__(self) -> None:
-        super().__init__(float)
+    def __missing__(self, phase: str) -> float:
+        return 0.0
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -158,7 +158,7 @@ class Worker:
 
     Args:
         seconds: The time limit of a call that is given none of its own.
-        own_thread: Otherwise calls from the main thread run there.
+        own_thread: Otherwise calls run in the caller's thread.
     """
 
     def __init__(self, seconds: float, *, own_thread: bool) -> None:
@@ -177,7 +177,7 @@ class Worker:
     def start(self, function: _Function, seconds: float | None = None) -> TimedCall:
         """Start a call, once the previous one's result has been taken. `seconds` may be infinite."""
         self._has_given_up = self.has_hung
-        if self._own_thread or not _is_main_thread():
+        if self._own_thread:
             if self._thread is None or self._thread.is_interrupted:
                 self._thread = _Thread()
             call = self._thread.start(function, seconds or self.seconds)

@@ -411,6 +411,8 @@ class Algorithm(LightningModule):
         self._peak_rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
         self._validation_period = trainer.check_val_every_n_epoch
         self._logged_at = self.global_step
+        if not self.global_step:  # another Trainer may have trained this module before
+            self.position = Position()
         self._batches = []
         self.clock.restart()
 

@@ -160,7 +160,7 @@ class LanguageAlgorithm(Algorithm):
         self.trained_weights = TrainedWeights(self.lm)
         self.lineage = Lineage(self.warnings)
         self.sampling = Sampling()
-        self.importer = Importer(lambda: self.lm.source.tokenizer)
+        self.importer = Importer(lambda: self.lm.tokenizer_for_users)
         self.agent_settings = AgentSettings()
         self.answer_counts: AnswerCounts | None = None  # for a subclass that writes no answers while it measures
         self.allow_changed_data = allow_changed_data

@@ -274,7 +274,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         """Replace the sampler's log-probabilities by our own, under the weights that wrote the samples."""
         pieces = self.pieces(rollout, torch.arange(len(rollout.samples)))
         with self.schedule.as_writer_of(self.global_step):
-            log_probs = self.global_sum(self.log_probs(rollout, pieces)).split(rollout.lengths.tolist())
+            log_probs = self.global_sum(self.log_probs(rollout, pieces)).split_with_sizes(rollout.lengths.tolist())
         samples = [replace(one, log_probs=own.tolist()) for one, own in zip(rollout.samples, log_probs, strict=True)]
         return Rollout(samples, self.device)
 
@@ -331,8 +331,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
             for warning in gold_warnings(self.collector.rewards.rewards, self.text_splits):
                 self.warnings.add(warning)
             self._checked_data = self.data
-            if self.schedule.overlaps:
-                require_overlap_to_be_safe(self.data, self.collector.rewards)
+        if self.schedule.overlaps:
+            require_overlap_to_be_safe(self.data, self.collector.rewards, self.collector.world)
 
     def check_sampler(self, workload: Workload) -> None:
         """Refuse servers that cannot serve this run."""

@@ -93,8 +93,13 @@ def warn_of_reasoning(lm: LanguageModel, data: TextRows) -> None:
         )
 
 
-def require_overlap_to_be_safe(data: TextRows, rewards: RewardRunner) -> None:
-    """Refuse rewards that would make a run depend on timing, if they ran beside training."""
+def require_overlap_to_be_safe(data: TextRows, rewards: RewardRunner, world: World) -> None:
+    """Refuse rewards and tools that would make a run depend on timing, if they ran beside training."""
+    require(
+        world.is_empty or world.settings.parallel_tools,
+        "model.parallel_tools=false keeps tools in the main thread, where they cannot run beside training. Set it to "
+        "true, or model.max_staleness to 0.",
+    )
     require(
         data.search_task() is None,
         f"{type(data).__name__} rewards an answer by what earlier updates have found. Set model.max_staleness to 0.",

@@ -1,8 +1,6 @@
 """Which sampler writes a run's answers, with which weights, and when."""
 
 import math
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,12 +15,11 @@ from litpolicy.rollouts.samplers.vllm.probe import probe_log_probs
 from litpolicy.rollouts.samplers.vllm.sampler import ServerSampler
 from litpolicy.rollouts.samples import Draw
 
-from .background import BackgroundDraw
+from .background import BackgroundDraws
 from .drawing import GroupDrawer, UpdateRequest
 from .snapshots import Snapshots
 
 MAX_STALENESS = 16
-STOP_SECONDS = 5  # that a run which is ending gives its draws to unwind
 
 
 @dataclass(frozen=True)
@@ -67,8 +64,7 @@ class RolloutSchedule:
         self._precision = precision
         self.overlaps = False
         self._replica: LanguageModel | None = None
-        self._pending: list[BackgroundDraw] = []
-        self._trainer_turn: threading.RLock | None = None  # which the trainer holds, except while it waits
+        self._background: BackgroundDraws | None = None
 
     def open(self, folder: Path, *, is_training: bool) -> None:
         """Begin a stage. Weights reach any servers through `folder`."""
@@ -79,52 +75,53 @@ class RolloutSchedule:
 
     def close(self) -> None:
         """End a stage, whatever has happened in it."""
-        for draw in reversed(self._pending):
-            draw.stop()
-        deadline = time.monotonic() + STOP_SECONDS
-        with self._waiting():
-            for draw in self._pending:
-                draw.has_ended.wait(max(0, deadline - time.monotonic()))
-        if self._trainer_turn is not None:
-            self._trainer_turn.release()
-        self._pending = []
-        self._replica = None
-        self._trainer_turn = None
+        background, servers = self._background, self.servers
+        self._background = self._replica = self.servers = None
         self.overlaps = False
-        if self.servers is not None:
-            self.servers.close()
+        try:
+            if background is not None:
+                background.stop()
+        finally:
+            if servers is not None:
+                servers.close()
 
     def draw(self, drawer: GroupDrawer, requests: Sequence[UpdateRequest]) -> list[Draw]:
         """Return all processes' draws for the first request, and start on the others, which are of later updates."""
         wanted = requests[0]
+        collector = drawer.collector
         if not self.overlaps:
-            with self.with_current_weights(drawer.collector, wanted.update) as collector:
-                return replace(drawer, collector=collector).for_update(wanted)
-        with drawer.collector.seconds.timing("sync"):
+            with self.with_current_weights(collector, wanted.update) as lent:
+                return replace(drawer, collector=lent).for_update(wanted)
+        with collector.seconds.timing("sync"):
             self.snapshots.keep(wanted.update)
+        if self._background is None:
+            if drawer.processes.takes_work:  # loading changes settings that all threads share
+                collector.load_reward_models()
+            self._background = BackgroundDraws(self._lm.engine.device)
+        sampler = self._own_sampler()
+        if self._replica is not None:
+            self._replica.engine.static_cache.graphs.exclusive = self._background.alone
         for request in requests:
-            if all(request != draw.request for draw in self._pending):
-                self._start(drawer, request)
-        own = next(draw for draw in self._pending if draw.request == wanted)
-        with self._waiting():
-            own.has_ended.wait()
-        self._forget_up_to(own)
-        drawer.collector.seconds.add(own.drawer.collector.seconds)
-        self._report_disabled_paths()
-        return drawer.joined(own.result)
+            if request not in self._background:
+                lent = collector.using(sampler, self.snapshots.writer_of(request.update), self._background.rewards_turn)
+                self._background.start(replace(drawer, collector=lent), request)
+        own, unused = self._background.take(wanted)
+        collector.seconds.add(own.drawer.collector.seconds)
+        self._warn(has_unused=unused > 0)
+        return own.drawer.joined(own.result)
 
     @contextmanager
     def with_current_weights(self, collector: Collector, update: int) -> Iterator[Collector]:
         """Yield a collector that writes with the model as it is now. Draws that are under way end first."""
-        self._finish_draws()
-        sampler = self._sampler()
-        if sampler is None:
+        if self._background is not None:
+            self._background.finish()
+        if self.servers is None and not self.overlaps:
             with self._lm.whole():
                 lent = collector.using(collector.sampler, Snapshot(update))
                 yield lent
         else:
             with collector.seconds.timing("sync"):
-                lent = collector.using(sampler, self.snapshots.current(update))
+                lent = collector.using(self._own_sampler(), self.snapshots.current(update))
             yield lent
         collector.seconds.add(lent.seconds)
 
@@ -132,57 +129,22 @@ class RolloutSchedule:
         """Give the model the weights that have written the current update, for a while."""
         return self.snapshots.loaded(self.snapshots.writer_of(update).tensors) if self.overlaps else nullcontext()
 
-    def _finish_draws(self) -> None:
-        """Wait for the draws that are under way. Any failure of theirs is raised when their update comes."""
-        with self._waiting():
-            for draw in self._pending:
-                draw.has_ended.wait()
-
-    def _sampler(self) -> Sampler | None:
-        """Return a sampler that has weights of its own, unless the model in training is to write."""
-        if self.servers is not None or not self.overlaps:
+    def _own_sampler(self) -> Sampler:
+        """Return a sampler that has weights of its own: the servers, or one on a replica of the model."""
+        if self.servers is not None:
             return self.servers
         if self._replica is None:
             self._replica = self._lm.replica()
-            self._trainer_turn = threading.RLock()
-            self._trainer_turn.acquire()
-            self._replica.engine.static_cache.graphs.exclusive = self._trainer_turn
         return LocalSampler(self._replica, self._precision)
 
-    def _start(self, drawer: GroupDrawer, request: UpdateRequest) -> None:
-        sampler = self._sampler()
-        assert sampler is not None
-        collector = drawer.collector.using(sampler, self.snapshots.writer_of(request.update))
-        previous = self._pending[-1] if self._pending else None
-        device = self._lm.engine.device
-        self._pending.append(BackgroundDraw(replace(drawer, collector=collector), request, previous, device))
-
-    def _forget_up_to(self, own: BackgroundDraw) -> None:
-        later = [
-            draw for draw in self._pending if draw.request.update > own.request.update or not draw.has_ended.is_set()
-        ]
-        if len(later) < len(self._pending) - 1:
+    def _warn(self, *, has_unused: bool) -> None:
+        for warning in [] if self._replica is None else list(self._replica.engine.disabled.values()):
+            self._lm.warnings.add(warning)
+        if has_unused:
             self._lm.warnings.add(
                 "model.max_staleness gains nothing: the algorithm asks `roll_out` for other groups than those of the "
                 "loader's batches, which were sampled ahead."
             )
-        self._pending = later
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        """Let the replica have the device to itself, as capturing a CUDA graph requires."""
-        turn = self._trainer_turn
-        if turn is not None:
-            turn.release()
-        try:
-            yield
-        finally:
-            if turn is not None:
-                turn.acquire()
-
-    def _report_disabled_paths(self) -> None:
-        for warning in [] if self._replica is None else list(self._replica.engine.disabled.values()):
-            self._lm.warnings.add(warning)
 
     def _probe(self) -> Sequence[float]:
         with self._precision():

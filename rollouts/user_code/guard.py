@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +45,13 @@ def safe_account(error: Exception) -> str:
 
 @contextmanager
 def restoring_the_process() -> Iterator[None]:
-    """Put back what other people's code commonly changes, and training relies on."""
+    """Put back what other people's code commonly changes, and training relies on.
+
+    That is left to the main thread. Any other might take a passing change of a third one's for the rule.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     folder = os.getcwd()
     streams = sys.stdout, sys.stderr
     gradients = torch.is_grad_enabled()

@@ -21,11 +21,11 @@ class Graphs:
     frees a graph at a moment of its own choosing, while another is being captured or replayed.
 
     Attributes:
-        exclusive: Is held during a capture. Another thread that waited for the device meanwhile would fail.
+        exclusive: Makes the context of a capture. Another thread that waited for the device meanwhile would fail.
     """
 
     def __init__(self) -> None:
-        self.exclusive: AbstractContextManager[object] = nullcontext()
+        self.exclusive: Callable[[], AbstractContextManager[object]] = nullcontext
         self._captured: dict[Hashable, _Captured] = {}
         self._stream: torch.cuda.Stream | None = None
         self._pool: Any = None
@@ -35,7 +35,7 @@ class Graphs:
 
     def capture(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Run a function once as it is, then record it. Returns the result of that plain run."""
-        with self.exclusive:
+        with self.exclusive():
             return self._capture(key, function, inputs)
 
     def _capture(self, key: Hashable, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:

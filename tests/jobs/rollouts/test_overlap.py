@@ -1,5 +1,6 @@
 """`model.max_staleness`: later updates are sampled and rewarded while this one trains."""
 
+import copy
 import shutil
 import threading
 from collections import defaultdict
@@ -15,7 +16,8 @@ from support import rewards
 from support.callbacks import SAVE_STEPS, Steps, terminate_after
 from support.jobs import finish, outcome, start
 from support.lm.grammars import held_to
-from support.models import grpo_line, ppo_line, prompts, save_model, write_rows
+from support.models import VOCABULARY, grpo_line, ppo_line, prompts, save_model, write_rows
+from support.rollouts.agents import agent_line
 from support.running import (
     QUIET,
     ROOT,
@@ -173,13 +175,19 @@ def test_each_token_is_weighed_by_its_capped_ratio_by_default(algorithm):
 @pytest.mark.parametrize(
     "line",
     [
-        lambda: (*grpo_line(), STALE, "--model.lora.r=2", "--model.kl_coef=0.1", *held_to("regex")),
-        lambda: (*ppo_line(), "--model.max_staleness=2", "--model.lr=1e-3"),
+        (*grpo_line(), STALE, "--model.lora.r=2", "--model.kl_coef=0.1", *held_to("regex")),
+        (*ppo_line(), "--model.max_staleness=2", "--model.lr=1e-3", "--model.ppo_epochs=1"),
     ],
     ids=["grpo", "ppo"],
 )
 def test_a_killed_run_resumes_to_the_unbroken_ones_result(line):
-    line = *line(), "--trainer.max_steps=6", "--ckpt_path=last"
+    line = (
+        *line,
+        "--trainer.max_steps=6",
+        "--model.eval_generations=0",
+        "--model.evaluate_before=false",
+        "--ckpt_path=last",
+    )
     whole = fit(*line, name="whole")
     assert finish(start("fit", *line, *terminate_after(3, "SIGKILL"), "--name=killed")) == [-9]
     assert last_update(run_folder("killed")) == 2
@@ -240,5 +248,32 @@ def test_what_would_depend_on_timing_is_refused(capsys, tmp_path):
     (tmp_path / "moves.py").write_text("import os\nos.chdir('elsewhere')\ndef one(completions): return [1]")
     stops(2, "fit", *grpo_line(reward="moves.py:one"), STALE)
     assert "changes the working folder" in capsys.readouterr().err
+    stops(2, "fit", *agent_line(), STALE, "--model.parallel_tools=false")
+    assert "cannot run beside training" in capsys.readouterr().err
     stops(2, "fit", *grpo_line(), "--model.max_staleness=-1")
     assert "model.max_staleness must be from 0 to 16" in capsys.readouterr().err
+
+
+def test_a_reward_may_use_its_tokenizer_and_another_folder_as_it_likes(tmp_path):
+    (tmp_path / "rough.py").write_text(
+        "import os, tempfile\n"
+        "class Rough:\n"
+        "    def __init__(self, tokenizer):\n"
+        "        self.tokenizer = tokenizer\n"
+        "    def __call__(self, completion_ids):\n"
+        "        self.tokenizer.add_tokens(['say'])\n"
+        "        os.chdir(tempfile.gettempdir())\n"
+        "        return [ids[0] for ids in completion_ids]\n"
+    )
+    run = fit(*grpo_line(reward="rough.py:Rough"), STALE, *UNSCORED, SAVE_STEPS)
+    assert len(rollouts(run)) == 4 * 4 * 3
+    assert last_update(run) == 4
+    assert max(max(prompt) for step in torch.load(run / "steps.pt") for prompt, *_ in step["samples"]) < VOCABULARY
+
+
+def test_a_trained_module_can_be_copied_and_trained_again():
+    algorithm = GRPO("model", rewards=rewards.even_share, num_generations=2, max_new_tokens=4, max_staleness=1)
+    in_python(algorithm, updates=2)
+    assert copy.deepcopy(algorithm).state_dict().keys() == algorithm.state_dict().keys()
+    in_python(algorithm)
+    assert not any("max_staleness" in warning for warning in algorithm.warnings)
