@@ -66,7 +66,7 @@ class ServerPool:
                     await member.server.inspect()
                 except ServerError as error:
                     if not inspected and not any(other.fault for other in self._members):
-                        log.info(f"The vLLM server {member.server.url} {error}.")
+                        log.info(f"{member.server.url} {error}. Waiting up to {self._seconds:g} s for a vLLM server.")
                     self._note_fault(member, error)
                     await self._back_off(member)
                 else:

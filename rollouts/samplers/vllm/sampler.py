@@ -91,8 +91,9 @@ class ServerSampler:
         assert weights.tensors, "a server needs the weights themselves"
         require(all(map(math.isfinite, weights.probe)), "The model's logits are not finite. Lower model.lr.")
         self._taken = None
+        files = self._files
         running = self._running = self._running or self._start()
-        running.run(running.pool.sync(SharedWeights(self._files.write(weights.tensors, weights.update), weights.probe)))
+        running.run(running.pool.sync(SharedWeights(files.write(weights.tensors, weights.update), weights.probe)))
         self._taken = weakref.ref(weights)
         self._update = weights.update
 
@@ -182,9 +183,9 @@ class _RunningPool:
             self._loop.close()
 
     async def _close(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:  # one that is connecting may miss a cancel
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=0.1)
         await self.pool.release()
         await self._loop.shutdown_asyncgens()

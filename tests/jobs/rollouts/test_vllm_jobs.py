@@ -1,12 +1,16 @@
 """Whole jobs that sample on servers."""
 
 import math
+import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 from support.callbacks import SAVE_STEPS, assert_same_steps
 from support.jobs import FSDP, finish, on_two_processes, start
@@ -48,6 +52,15 @@ def test_a_run_trains_tests_and_predicts_on_servers_as_it_would_without(servers,
     assert not [warning for warning in report(run)["warnings"] if "vLLM" in warning]
     assert_nothing_is_left(run, *servers)
     assert all(server.bodies("sampling") for server in servers)
+
+    for server in servers:
+        server.calls.clear()
+    cli("test", f"--config={run}/config.yaml")
+    assert (
+        re.findall(r"\breward +(\S+) ± ", capsys.readouterr().out)[-1]
+        == f"{report(run)['results']['test']['reward']:.4g}"
+    )
+    assert servers[0].bodies("sampling")
 
     texts = []
     for where in ((), ("--model.vllm_url=null",)):
@@ -91,7 +104,7 @@ def test_importance_ratios_are_of_single_tokens_and_so_do_not_vanish_on_long_ans
     assert scalars(fit(*line), "train/grad_norm")[1] == pytest.approx(exact * math.exp(-0.5), rel=1e-3)
 
 
-def test_no_update_is_lost_with_a_server_or_with_all_of_them_or_with_the_trainer(servers, refused, capsys):
+def test_no_update_is_lost_with_a_server_or_with_all_of_them_or_with_the_trainer(servers, refused):
     first, second = servers
     line = *served_line(*servers), ALL_WEIGHTS, "--model.lr=1e-3", "--trainer.val_check_interval=1"
     line += "--trainer.limit_val_batches=0", "--ckpt_path=last"
@@ -116,6 +129,36 @@ def test_no_update_is_lost_with_a_server_or_with_all_of_them_or_with_the_trainer
     cli("fit", *line, "--name=broken")
     torch.testing.assert_close(weights(broken), weights(unbroken), rtol=0, atol=1e-4)
     assert_nothing_is_left(broken, second)
+
+
+def test_a_password_in_an_address_reaches_only_the_private_config(servers, capsys):
+    servers[1].kill()
+    for server in servers:
+        server.url = server.url.replace("//", "//me:hunter2@")
+    run = fit(*served_line(*servers), *UNSCORED, "--trainer.max_steps=1")
+    assert [warning for warning in report(run)["warnings"] if "cannot be reached" in warning]
+    assert [file.name for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()] == [
+        "config.yaml"
+    ]
+    assert "hunter2" not in "".join(capsys.readouterr())
+
+
+def test_the_slurm_script_starts_the_servers_that_its_run_asks_for(monkeypatch):
+    for program in ("vllm", "curl", "srun"):
+        Path(program).write_text(f'#!/bin/sh\necho "$@" >> {program}.txt\n')
+        Path(program).chmod(0o755)
+    Path("curl").write_text('#!/bin/sh\nuntil [ "$(cat vllm.txt | wc -l)" = 4 ]; do sleep 0.01; done 2> /dev/null\n')
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    variables = {name: value for name, value in os.environ.items() if name not in ("VLLM", "MODEL")}
+    script = ["bash", ROOT / "examples/grpo_vllm.sbatch", "--name=mine"]
+    subprocess.run(script, env=variables | {"SLURM_JOB_ID": "1"}, check=True, timeout=60)
+    recipe = yaml.safe_load((ROOT / "configs/grpo_qwen.yaml").read_text())["model"]["init_args"]
+    started, trained = Path("vllm.txt").read_text(), Path("srun.txt").read_text()
+    assert started.count(f"serve {recipe['model_name_or_path']} --host 127.0.0.1 ") == 4
+    assert started.count(f"--max-lora-rank {recipe['lora']['r']}\n") == 4
+    urls = [f"http://127.0.0.1:{port}" for port in sorted(re.findall(r"--port (\d+)", started))]
+    assert yaml.safe_load(re.search(r"--model.vllm_url (\S+)", trained)[1]) == urls
+    assert trained.endswith("--name=mine --ckpt_path last\n")
 
 
 def test_a_server_that_is_too_short_is_refused_before_the_weights_load(server, refused, monkeypatch):

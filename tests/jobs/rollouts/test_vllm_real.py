@@ -23,7 +23,7 @@ from support.running import cli, report, run_folder, scalars
 
 pytestmark = pytest.mark.skipif(not INSTALLED, reason="`make vllm-check` runs these against the real vLLM")
 
-UPDATES = 15
+UPDATES = 12
 TWO_TURNS = "--model.environment=support.rollouts.agents.TwoTurns"
 TASKS = {  # the algorithm, the prompts in an update, and flags
     "grpo": ("grpo", 4, ("--model.num_generations=8",)),
@@ -35,10 +35,10 @@ TASKS = {  # the algorithm, the prompts in an update, and flags
 def learn(server, task, *flags, processes=1, capsys):
     """Teach a random model to write tokens with even numbers, or ASCII in an episode. Returns the run."""
     algorithm, batch, own = TASKS[task]
-    line = *served_line(server, algorithm=algorithm, rows=200), *own, "--name=run", "--model.temperature=1"
+    line = *served_line(server, algorithm=algorithm, rows=200), *own, "--name=run", "--model.temperature=0.3"
     line += "--model.max_new_tokens=2", "--model.evaluate_before=true", "--model.eval_generations=4"
     line += f"--trainer.max_steps={UPDATES}", "--trainer.limit_val_batches=0", f"--data.batch_size={batch // processes}"
-    line += "--model.lr=3e-3", "--trainer.log_every_n_steps=1", *flags
+    line += "--model.lr=5e-3", "--trainer.log_every_n_steps=1", *flags
     (cli if processes == 1 else on_two_processes)("fit", *line)
     run = run_folder("run")
     results = report(run)["results"]

@@ -4,7 +4,7 @@ from support.models import grpo_line, ppo_line, prompts, write_rows
 from support.rollouts.servers.front import served_model
 from support.running import scalars
 
-ADAPTER, ALL_WEIGHTS = "--model.lora={r: 4}", "--model.lora=null"
+ADAPTER, ALL_WEIGHTS = "--model.lora={r: 16}", "--model.lora=null"
 MAX_GAP = 1e-3
 
 
