@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from litpolicy.errors import require
 from litpolicy.lm.model import LanguageModel
@@ -12,12 +13,14 @@ from litpolicy.rollouts.collector import Collector
 from litpolicy.rollouts.samplers.local import LocalSampler
 from litpolicy.rollouts.samplers.protocol import Sampler, Snapshot
 from litpolicy.rollouts.samplers.vllm.probe import probe_log_probs
-from litpolicy.rollouts.samplers.vllm.sampler import ServerSampler
 from litpolicy.rollouts.samples import Draw
 
 from .background import BackgroundDraws
 from .drawing import GroupDrawer, UpdateRequest
 from .snapshots import Snapshots
+
+if TYPE_CHECKING:
+    from litpolicy.rollouts.samplers.vllm.sampler import ServerSampler
 
 MAX_STALENESS = 16
 
@@ -71,6 +74,8 @@ class RolloutSchedule:
         self.overlaps = is_training and self.settings.max_staleness > 0
         self.snapshots.restore({})
         if self.settings.vllm_url:
+            from litpolicy.rollouts.samplers.vllm.sampler import ServerSampler  # it needs Unix, as vLLM does
+
             self.servers = ServerSampler(self.settings.vllm_url, self._lm, folder, self.settings.vllm_timeout)
 
     def close(self) -> None:
