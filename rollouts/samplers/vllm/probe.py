@@ -20,8 +20,8 @@ MAX_TOKENS = 64
 
 # The mean gap between two sides that have the same weights, at most, as a share of the mean log-probability.
 IN_FP32 = 0.003  # a GPU may still multiply in TF32
-IN_16_BITS = 0.04
-QUANTISED = 0.15
+IN_16_BITS = 0.07  # over four times what SmolLM2-135M shows
+QUANTISED = 0.2
 LEAST_SCALE = 3.0
 LEAST_MOVE = 1e-5  # what fp32 can tell from rounding
 

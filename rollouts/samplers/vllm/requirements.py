@@ -62,7 +62,7 @@ class ServerFacts:
                 instance=str(config["instance_id"]),
                 names=[first, *others],
                 files=str(model["model"]),
-                has_revision=model["revision"] is not None,
+                has_revision=model["revision"] not in (None, "main"),
                 mode=str(model["logprobs_mode"]),
                 max_length=int(model["max_model_len"]),
                 is_in_fp32=model["dtype"] == "torch.float32",

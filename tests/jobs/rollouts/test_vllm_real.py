@@ -45,7 +45,7 @@ def learn(server, task, *flags, processes=1, capsys):
     before, after = (results[split]["sampled_reward"] for split in ("test_before", "test"))
     with capsys.disabled():
         print(f"\n{task} {flags} on {processes}: {before:.2f} to {after:.2f}, sampler_gap {worst_gap(run):.1e}")
-    assert after > before + 0.2
+    assert before < 0.75 < 0.95 < after
     assert list(scalars(run, "train/reward")) == list(range(1, UPDATES + 1))
     return run
 
@@ -60,7 +60,7 @@ def test_a_tiny_model_learns(server, task, trained, processes, capsys):
 
 
 def test_it_learns_under_a_grammar(server, capsys):
-    grammar = "--model.grammar={regex: '[A-Z]{3}'}", "--model.max_new_tokens=4"
+    grammar = "--model.grammar={regex: '[A-Z]{5}'}", "--model.max_new_tokens=6", "--model.temperature=0.6"
     assert worst_gap(learn(server, "grpo", ADAPTER, *grammar, capsys=capsys)) < MAX_GAP
 
 
@@ -87,8 +87,9 @@ def test_the_stand_in_answers_as_the_real_server_does(server, lora):
             sampler.check()
             for _ in range(2):
                 sampler.take_weights(moved(lm))
-                first, *_ = write(sampler, requests, Stops(6, [0, 2], []))
-                write(sampler, requests, Stops(6, [0, 2], [first.text[:1]]))
+                text = "".join(answer.text for answer in write(sampler, requests, Stops(6, [0, 2], [])))
+                whole = [character for character in text if character.isascii()]  # vLLM holds back a broken one
+                write(sampler, requests, Stops(6, [0, 2], whole[:1]))
     body = server.bodies("sampling")[0] | {"model": served_model()}
     for change in ({"model": "unknown"}, {"max_tokens": 2000}, {"temperature": 3}, {"stop": list("abcde")}):
         both(Call("POST", "/v1/completions", body | change))
@@ -114,7 +115,8 @@ def assert_is_part_of(ours, real, call, drawn=False):
             if not (drawn and key.startswith("token_id:")):
                 assert_is_part_of(value, real[key], call, drawn or key in ("instance_id", "message"))
     elif isinstance(ours, list):
-        for mine, theirs in zip(ours, real, strict=not drawn):
+        assert drawn or len(ours) == len(real), call
+        for mine, theirs in zip(ours, real, strict=False):
             assert_is_part_of(mine, theirs, call, drawn)
     elif not drawn:
         assert ours == (pytest.approx(real, abs=1e-4) if isinstance(real, float) else real), call

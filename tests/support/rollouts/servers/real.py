@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "-1",  # when this is empty, vLLM expects a GPU to come later, and uses Triton
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -49,7 +50,7 @@ class RealVllm:
         self.start()
 
     def start(self):
-        if self.process is None:
+        if self.process is None or self.process.poll() is not None:
             environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"} | ENVIRONMENT
             with self.log.open("a") as log:
                 self.process = subprocess.Popen(
