@@ -4,8 +4,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -278,9 +278,11 @@ class RolloutAlgorithm(LanguageAlgorithm):
         samples = [replace(one, log_probs=own.tolist()) for one, own in zip(rollout.samples, log_probs, strict=True)]
         return Rollout(samples, self.device)
 
-    def answering(self) -> AbstractContextManager[Collector]:
+    @contextmanager
+    def answering(self) -> Iterator[Collector]:
         """Lend the collector the run's sampler, with the weights as they are now."""
-        return self.schedule.with_current_weights(self.collector, self.evaluated_moment[1])
+        with self.schedule.with_current_weights(self.collector, self.evaluated_moment[1]) as collector:
+            yield collector
 
     # Getting ready
 
