@@ -64,5 +64,5 @@ def test_a_step_that_cannot_be_replayed_runs_as_it_is():
             return super().losses(batch, **options) | {"advantage": batch.reward.mean() * self.calls}
 
     fallen_back = train(Drifting, replayed=True)
-    assert "not replayed as a CUDA graph" in fallen_back.warnings[0]
+    assert any("not replayed as a CUDA graph" in warning for warning in fallen_back.warnings)
     torch.testing.assert_close(fallen_back.state_dict(), train(replayed=False).state_dict(), rtol=1e-5, atol=1e-6)

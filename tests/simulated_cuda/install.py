@@ -15,7 +15,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_map_only
 
-from . import flex, graphs, nccl
+from . import flex, graphs, nccl, threads
 from .state import STATE
 
 
@@ -27,7 +27,7 @@ def install():
     _patch_torch()
     _add_products_into_fp32()
     nccl.install()
-    operations.CudaRules().__enter__()
+    threads.install()
     STATE.installed = True
 
 
@@ -58,7 +58,7 @@ def _devices():
         "device_count": lambda: 2,
         "current_device": lambda: STATE.device,
         "set_device": set_device,
-        "device": lambda device: nullcontext(),
+        "device": threads.on_the_device,
         "get_device_name": lambda device=None: "simulated GPU",
         "get_device_capability": lambda device=None: (8, 0),
         "get_device_properties": lambda device=None: SimpleNamespace(total_memory=STATE.memory, major=8, minor=0),
@@ -151,8 +151,6 @@ def _patch_torch():
     torch.compile = lambda function, **options: flex.flex_attention if function is flex_attention else function
     torch.optim.Optimizer._accelerator_graph_capture_health_check = _nothing
     torch.optim.Optimizer._cuda_graph_capture_health_check = _nothing
-    torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(device=...) is a copy that can be seen
-    torch.autograd.set_multithreading_enabled(False)  # the rules hold in this thread alone
 
 
 def _add_products_into_fp32():
