@@ -23,7 +23,6 @@ from litpolicy.runtime.types import Json
 from .auxiliary.reference import Reference
 from .auxiliary.replica import replicate
 from .engine import Engine, Scores
-from .grammar.masks import Grammar
 from .hub import saving, scratch
 from .hub.fingerprints import weights_fingerprint
 from .hub.loading import LoadOptions, load_model
@@ -37,6 +36,7 @@ from .memory.sharding import Recipe, ShardedNetwork
 from .packing import Pass, Tokens, empty_pass, with_short_rows
 from .sampling.answers import AnswerRules
 from .sampling.draws import Sampling
+from .sampling.grammar.masks import Grammar
 from .sampling.requests import Stops
 from .sampling.sampler import BatchSampler, SamplingSession
 from .self_check import check_continuing, check_decoding, check_passes

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 

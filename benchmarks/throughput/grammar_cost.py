@@ -11,10 +11,10 @@ from statistics import median
 import torch
 
 from litpolicy.lightning_modules.language.rollout import Rollout
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Request, Stops
 from litpolicy.lm.self_check import check_passes
 from litpolicy.lm.tokenising import Example

@@ -26,12 +26,12 @@ from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables, with_plain_values
 from litpolicy.lm.engine import Engine, evaluating
-from litpolicy.lm.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.agents.world import AgentSettings, World
 from litpolicy.rollouts.collector import Collector, CollectorSettings

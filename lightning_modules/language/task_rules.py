@@ -6,8 +6,8 @@ from typing import Literal
 
 from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.model import LanguageModel
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.rollouts.agents.world import AgentSettings, World
 from litpolicy.rollouts.rewards.finding import find_rewards

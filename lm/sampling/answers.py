@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from litpolicy.lm.grammar.masks import Grammar
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.tokenising import Tokeniser
 
 from .requests import Answer, Request, Stops

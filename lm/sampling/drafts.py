@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from litpolicy.errors import require
-from litpolicy.lm.grammar.masks import Cursor
 from litpolicy.lm.kernels.allowed import Allowed
+from litpolicy.lm.sampling.grammar.masks import Cursor
 from litpolicy.runtime.types import Array
 
 from .answers import AnswerRules

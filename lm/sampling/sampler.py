@@ -9,8 +9,8 @@ from tqdm.auto import tqdm
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.engine import Engine, evaluating
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.runtime.machine.memory import available_bytes, is_out_of_memory
 from litpolicy.runtime.messages import bar_options

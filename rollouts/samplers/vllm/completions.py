@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from litpolicy.errors import require
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.sampling.answers import AnswerRules
 from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Json

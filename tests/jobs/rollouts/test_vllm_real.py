@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from litpolicy.lm.grammar.masks import Grammar
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Request, Stops
 from support.jobs import on_two_processes
 from support.rollouts.servers.front import INSTALLED, Call, served_model

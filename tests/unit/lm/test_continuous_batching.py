@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.sampling import sampler as sampler_module
 from litpolicy.lm.sampling.decoders.shared_rows import SharedRowDecoder
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
 from support.lm.engines import assert_as_alone, engine_for, mixed_requests, sampler_for, trickle

@@ -7,12 +7,12 @@ from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
 from litpolicy.errors import UsageError
-from litpolicy.lm.grammar import masks
-from litpolicy.lm.grammar.masks import Grammar
-from litpolicy.lm.grammar.spec import grammar_source
 from litpolicy.lm.kernels import head
 from litpolicy.lm.kernels.allowed import Allowed
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.grammar import masks
+from litpolicy.lm.sampling.grammar.masks import Grammar
+from litpolicy.lm.sampling.grammar.spec import grammar_source
 from litpolicy.lm.sampling.requests import Request
 from support.lm.engines import engine_for, sampler_for, stock
 from support.lm.grammars import GRAMMARS

@@ -9,8 +9,8 @@ import torch
 
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import GRPO
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.tokenising import Tokeniser
 from support.lm.engines import engine_for, sampler_for, stock

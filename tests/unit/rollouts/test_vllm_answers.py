@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from litpolicy.errors import RunError, UsageError
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.kernels.allowed import Allowed
 from litpolicy.lm.sampling.draws import Sampling
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Request, Stops
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.agents.world import AgentSettings, World

@@ -5,9 +5,9 @@ import pytest
 import sympy
 
 from litpolicy.datamodules import SymbolicData
-from litpolicy.lm.grammar.masks import Grammar
 from litpolicy.lm.hub.scratch import new_model
 from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.tasks.symbolic.constants import ConstantFitter
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, parse
 from litpolicy.tasks.symbolic.findings import SampledFindings, SearchFindings
