@@ -48,6 +48,7 @@ class TextRows(Data):
         stop_strings: Where an answer ends, unless the model's key is set.
         max_turns: Where an episode in the task's environment ends, unless the model's key is set.
         column_roles: The keys that a source's own `columns` may have.
+        max_image_size: The longest side of a picture, as the model gets it. None leaves that to its processor.
         sources: The entries of `data.path`. Generated data has none.
         path: The path of the only source, or else a description of the sources.
         split_version: The version of the rule that splits the rows. A stored run keeps its own.
@@ -57,6 +58,7 @@ class TextRows(Data):
     stop_strings: ClassVar[tuple[str, ...]] = ()
     max_turns: ClassVar[int | None] = None
     column_roles: ClassVar[Collection[str]] = ()
+    max_image_size: int | None = None
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,17 +23,23 @@ from .kernels.llama_step import LlamaStep
 from .kernels.long_rope import switching_by_row, switching_point
 from .kernels.recurrent import RecurrentLayout
 from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
+from .pictures import inputs as picture_inputs
+from .pictures.features import PictureEncoder
+from .pictures.picture import FIRST_PICTURE_TOKEN
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 SMALL_PASS = 340  # tokens in a pass, below which a CPU no longer multiplies at its full rate
 
-FastPath = Literal["fused", "head", "packs", "flex", "decodes", "compiles", "continues", "static_decoding", "replays"]
+FastPath = Literal[
+    "fused", "head", "packs", "packs_pictures", "flex", "decodes", "compiles", "continues", "static_decoding", "replays"
+]
 WITHOUT: dict[FastPath, str] = {  # what a run says when one is disabled
     "fused": "This {} model keeps its own norms and activations, which are slower",
     "head": "This {} model computes its full logits, which takes more memory",
     "packs": "This {} model runs on padded rows and `generate`, without sharing prefixes",
+    "packs_pictures": "This {} model takes pictures through its own forward, once for each sequence, which is slower",
     "flex": "FlexAttention is not used, and attention runs block by block",
     "decodes": "This {} model answers through `generate`, which is slower",
     "compiles": "This {} model decodes without compiled code, which is slower",
@@ -42,7 +48,7 @@ WITHOUT: dict[FastPath, str] = {  # what a run says when one is disabled
     "replays": "Decoding is not replayed as CUDA graphs",
 }
 NEEDED_BY: dict[FastPath, tuple[FastPath, ...]] = {
-    "packs": ("flex", "decodes"),
+    "packs": ("packs_pictures", "flex", "decodes"),
     "decodes": ("compiles", "static_decoding", "continues"),
     "static_decoding": ("replays",),
 }
@@ -72,6 +78,8 @@ class Engine:
         state_bytes: What those layers keep for one row while decoding.
         fused: The layers that have been given a faster forward.
         packs: Whether passes are prefix trees.
+        pictures: What encodes pictures for it, if it is to be given any.
+        packs_pictures: Whether sequences with pictures are in those trees too.
         flex: Whether their attention is FlexAttention.
         packs_up_to: Longer sequences run by themselves, because the model changes its behaviour with length.
         switching_point: The length past which a LongRoPE changes its angles.
@@ -101,6 +109,8 @@ class Engine:
         self.layout = RecurrentLayout()
         self.state_bytes = 0
         self.packs = False
+        self.pictures: PictureEncoder | None = None
+        self.packs_pictures = False
         self.flex = False
         self.packs_up_to = math.inf
         self.switching_point = switching_point(self.config)
@@ -182,17 +192,40 @@ class Engine:
         useful = {index: tokens for index, tokens in enumerate(batch) if tokens.count}
         long = {index: tokens for index, tokens in useful.items() if len(tokens.ids) > self.packs_up_to}
         short = {index: tokens for index, tokens in useful.items() if index not in long}
-        if not self.packs:
-            return [*padded_passes(short, budget), *padded_passes(long, 1)]
+        packed = {index: tokens for index, tokens in short.items() if self._can_pack(tokens)}
+        padded = {index: tokens for index, tokens in short.items() if index not in packed}
         layout = smallest_passes if self.device.type == "cpu" else tree_passes
-        return [*layout(short, budget), *padded_passes(long, 1)]
+        return [*layout(packed, budget), *padded_passes(padded, budget), *padded_passes(long, 1)]
 
     def bundled_passes(self, batch: Sequence[Tokens], bundles: Sequence[Sequence[int]], budget: int) -> list[Pass]:
         """Cut a batch into passes without parting any bundle of sequences, such as the forks of an episode."""
         long = [bundle for bundle in bundles if any(len(batch[index].ids) > self.packs_up_to for index in bundle)]
         short = [bundle for bundle in bundles if bundle not in long]
-        passes = bundled_passes(batch, short, budget, packed=self.packs)
-        return [*passes, *bundled_passes(batch, long, 1, packed=False)]
+        padded = [bundle for bundle in short if not all(self._can_pack(batch[index]) for index in bundle)]
+        packed = [bundle for bundle in short if bundle not in padded]
+        return [
+            *bundled_passes(batch, packed, budget, packed=True),
+            *bundled_passes(batch, padded, budget, packed=False),
+            *bundled_passes(batch, long, 1, packed=False),
+        ]
+
+    def _can_pack(self, tokens: Tokens) -> bool:
+        return self.packs_pictures if tokens.pictures else self.packs
+
+    def can_decode(self, prompt: Sequence[int], new_tokens: int) -> bool:
+        """Whether our decoders can answer a prompt. If not, `generate` must."""
+        is_packed = self.packs_pictures or max(prompt, default=0) < FIRST_PICTURE_TOKEN
+        return self.decodes and is_packed and len(prompt) + new_tokens <= self.packs_up_to
+
+    def position_after(self, prompt: Sequence[int]) -> int:
+        """Return the position of an answer's first token."""
+        if self.pictures is None or not self._has_3d_positions:
+            return len(prompt)
+        return picture_inputs.position_after(self.base, self.pictures.processor, prompt)
+
+    @property
+    def _has_3d_positions(self) -> bool:
+        return hasattr(self.base.base_model, "get_rope_index")
 
     def score(
         self, inputs: Pass, *, temperature: float = 1.0, entropy: bool = False, router_loss: bool = False
@@ -253,27 +286,46 @@ class Engine:
 
     def forward(self, inputs: Pass, tree: tree_attention.Tree | None = None, **options: object) -> Any:
         """Call the model's own forward on a pass, and return its output."""
-        ids = inputs.ids.to(self.device)
-        if inputs.mask is not None:
-            mask = inputs.mask.to(ids.device)
-            with switching_by_row(self.base, mask, self.switching_point):
-                return self.plain()(input_ids=ids, attention_mask=mask, use_cache=False, **options)
-        tree = tree or self.tree(inputs)
+        with picture_inputs.reaching_the_tower(self.base) if self.sharded_units else nullcontext():
+            if inputs.mask is None:
+                return self._forward_tree(inputs, tree or self.tree(inputs), options)
+            mask = inputs.mask.to(self.device)
+            with switching_by_row(self.base, mask, self.switching_point), self.stock_inputs(inputs.ids) as given:
+                return self.plain()(**given, attention_mask=mask, use_cache=False, **options)
+
+    def stock_inputs(self, ids: Tensor) -> AbstractContextManager[Json]:
+        """Yield rows of tokens, with any pictures, as the model's own forward and `generate` take them."""
+        if self.pictures is None or ids.max() < FIRST_PICTURE_TOKEN:
+            return nullcontext({"input_ids": ids.to(self.device)})
+        return picture_inputs.stock_inputs(self.base, self.pictures.processor, ids, self.device)
+
+    def _forward_tree(self, inputs: Pass, tree: tree_attention.Tree, options: Json) -> Any:
+        ids = inputs.ids.masked_fill(inputs.ids >= FIRST_PICTURE_TOKEN, 0).to(self.device)
         positions = tree.depth[None]
-        if tree.past is not None:
-            ids = ids[:, tree.past.fresh]
-            positions = positions[:, tree.past.fresh]
+        fresh = None if tree.past is None else tree.past.fresh
+        embedding: AbstractContextManager[None] = nullcontext()
+        if inputs.pictures:
+            assert self.pictures is not None
+            embedding = picture_inputs.embedding_pictures(self.base, self.pictures, inputs.ids[0], fresh)
+            if self._has_3d_positions:
+                layout = inputs.ids[0], tree.depth.cpu(), tree.end.cpu()
+                in_3d = picture_inputs.positions_in_3d(self.base, self.pictures.processor, *layout)
+                positions = in_3d[:, None].to(self.device)
+        if fresh is not None:
+            ids = ids[:, fresh]
+            positions = positions[..., fresh]
         set_attention(self.config, tree_attention.NAME)
         self.layout.current = tree  # which stays for a backward pass, since that may compute layers again
         try:
-            return self.model(input_ids=ids, position_ids=positions, tree=tree, use_cache=False, **options)
+            with embedding:
+                return self.model(input_ids=ids, position_ids=positions, tree=tree, use_cache=False, **options)
         except FlexError as error:
             self.disable("flex", error)
         finally:
             if not torch.is_grad_enabled():
                 self.layout.current = None
         tree.start_again_without_flex()  # all of it, since gradient checkpointing must find each layer as it ran
-        return self.forward(inputs, tree, **options)
+        return self._forward_tree(inputs, tree, options)
 
     def decode(self, ids: Tensor, positions: Tensor, step: decode_attention.DecodingStep) -> Tensor:
         """Compute the logits after one more token in each row: (rows,) -> (rows, vocabulary)."""
@@ -295,6 +347,8 @@ class Engine:
         tree = tree_attention.Tree(
             inputs.depth.to(self.device), inputs.end.to(self.device), self.flex, self._flex_proven
         )
+        if inputs.pictures and self.base.config.model_type in picture_inputs.BOTH_WAYS_TYPES:
+            tree.reach = picture_inputs.reach(inputs.ids[0]).to(self.device)
         if self.sharded_units:
             tree.on_flex_error = partial(self.disable, "flex")
         return tree

@@ -34,6 +34,8 @@ from .memory.estimate import MemoryDemand, MemoryPlan, Workload, empty_model
 from .memory.plan import CPU_PASS, MemoryPlanner
 from .memory.sharding import Recipe, ShardedNetwork
 from .packing import Pass, Tokens, empty_pass, with_short_rows
+from .pictures.features import PictureEncoder, cache_bytes
+from .pictures.processor import PictureProcessor
 from .sampling.answers import AnswerRules
 from .sampling.draws import Sampling
 from .sampling.grammar.masks import Grammar
@@ -99,6 +101,7 @@ class LanguageModel:
     def from_pretrained(cls, name_or_path: str) -> "LanguageModel":
         """Load a model onto the CPU, ready to sample from and to score with."""
         lm = cls(ModelSettings(name_or_path), Warnings())
+        lm.pictures.is_expected = lm.pictures.processor.is_usable
         lm.load(torch.float32, seed=0)
         check_passes(lm.engine)
         return lm
@@ -123,11 +126,27 @@ class LanguageModel:
         )
 
     @cached_property
+    def pictures(self) -> PictureEncoder:
+        """Turns pictures into what the model reads, with its processor."""
+        source = self.source
+        name = self.settings.name_or_path
+        return PictureEncoder(PictureProcessor(name, source.config, source.tokenizer, source.processor_files))
+
+    def limit_pictures(self, max_size: int | None) -> None:
+        """Set the longest side of pictures. None leaves it to the model's processor."""
+        if max_size != self.pictures.processor.max_size:
+            self.pictures.processor = self.pictures.processor.resized(max_size)
+            self.pictures.empty_cache()
+            vars(self).pop("tokeniser", None)
+
+    @cached_property
     def tokeniser(self) -> Tokeniser:
         """Turns text into tokens and back."""
         variables = self.settings.chat_template_kwargs or {}
         source = self.source
-        tokeniser = Tokeniser(source.tokenizer, source.stop_token_ids, self._day, variables, source.max_positions)
+        tokeniser = Tokeniser(
+            source.tokenizer, source.stop_token_ids, self._day, variables, source.max_positions, self.pictures.processor
+        )
         for name in variables:
             if not tokeniser.template.mentions(name):
                 self.warnings.add(f"model.chat_template_kwargs.{name} has no effect: the template does not read it.")
@@ -213,6 +232,11 @@ class LanguageModel:
             network, self.fingerprint = self._read(options, seed)
             self.engine = Engine(network)
         self.network = self.engine.model
+        self.engine.pictures = self.pictures
+        self.pictures.empty_cache()
+        self.pictures.capacity = cache_bytes(
+            sum(weight.numel() * weight.itemsize for weight in self.network.parameters())
+        )
         self.is_loaded = True
         if self.is_in_4_bits:  # the weights that they were made from have left gaps among them
             hand_back_freed_memory()
@@ -266,6 +290,7 @@ class LanguageModel:
         with explaining_out_of_memory(), self.sharded.gathered(keep=keep) as engine:
             if engine is not self.whole_engine:
                 self.whole_engine = engine
+                engine.pictures = self.pictures
                 check_passes(engine)
             self.engine = engine
             self.network = engine.model
@@ -283,6 +308,7 @@ class LanguageModel:
                 replica.engine = replicate(self.engine)
             else:
                 with self.sharded.gathered(keep=False) as whole:
+                    whole.pictures = self.pictures
                     replica.engine = replicate(whole, take_all=True)
         replica.network = replica.engine.model
         replica.sharded = None
@@ -298,8 +324,19 @@ class LanguageModel:
         """Write a folder that transformers or peft loads."""
         grammar = None if self.grammar is None else self.grammar.spec
         saving.save_model(
-            self.plain(), self.source, stops, folder, algorithm=algorithm, merge_lora=merge_lora, grammar=grammar
+            self.plain(),
+            self.exported_source,
+            stops,
+            folder,
+            algorithm=algorithm,
+            merge_lora=merge_lora,
+            grammar=grammar,
         )
+
+    @property
+    def exported_source(self) -> ModelSource:
+        """The small files as an export is to have them, with the processor's settings that were trained with."""
+        return replace(self.source, processor_files=dict(self.pictures.processor.files))
 
     def plain(self) -> "PreTrainedModel":
         """Return the model to save. Of a sharded one, it has the weights that have been gathered on this host."""

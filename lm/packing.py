@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from litpolicy.runtime.types import Array
 
 from .kernels.allowed import Allowed
+from .pictures.picture import Picture, pictures_among
 
 NEIGHBOURS = 16  # sequences of a pass that are searched for what a joining bundle shares with it
 
@@ -22,6 +23,10 @@ class Tokens:
 
     ids: Array
     is_target: Array
+    pictures: list[Picture] = field(init=False)  # those whose tokens are among the ids
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pictures", pictures_among(self.ids))
 
     @classmethod
     def of(cls, prompt: Iterable[int], completion: Iterable[int]) -> "Tokens":
@@ -50,6 +55,7 @@ class Pass:
     # Padded rows have their padding on the right, where no causal model can see it.
     mask: Tensor | None = None  # (rows, length)
     allowed: Allowed | None = None  # under a grammar, the tokens that each target was drawn from
+    pictures: Sequence[Picture] = ()
 
 
 def empty_pass() -> Pass:
@@ -123,6 +129,7 @@ def _tree(members: list[int], inputs: dict[int, Array], batch: dict[int, Tokens]
         target=_joined(targets),
         depth=torch.from_numpy(depth),
         end=torch.from_numpy(end),
+        pictures=pictures_among(ids),
     )
 
 
@@ -143,7 +150,14 @@ def padded_passes(batch: dict[int, Tokens], budget: int) -> Iterator[Pass]:
             mask[row, : len(tokens.ids)] = 1
             predictors.append(row * length + np.flatnonzero(tokens.is_target) - 1)
             targets.append(tokens.ids[tokens.is_target])
-        yield Pass(members, torch.from_numpy(ids), _joined(predictors), _joined(targets), mask=torch.from_numpy(mask))
+        yield Pass(
+            sequences=members,
+            ids=torch.from_numpy(ids),
+            predictor=_joined(predictors),
+            target=_joined(targets),
+            mask=torch.from_numpy(mask),
+            pictures=pictures_among(ids),
+        )
 
 
 def with_short_rows(inputs: Pass, length: float) -> Pass:
@@ -206,7 +220,7 @@ def distinct_tokens(sequences: Iterable[Tokens]) -> int:
 
 def _order(ids: Array) -> bytes:
     """Make a key that sorts sequences token by token."""
-    return ids.astype(">u4").tobytes()
+    return ids.astype(">u8").tobytes()
 
 
 def _joined(parts: list[Array]) -> Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from litpolicy.runtime.internals.transformers_internals import attention_is_replaceable
@@ -23,6 +24,9 @@ from .kernels.fused import fuse
 from .kernels.head import Head
 from .kernels.llama_step import LlamaStep
 from .packing import Tokens, padded_passes, tree_passes
+from .pictures.features import PictureEncoder
+from .pictures.inputs import PACKED_TYPES
+from .pictures.picture import Picture
 from .sampling.decoders.base import Decoder
 from .sampling.decoders.shared_rows import SharedRowDecoder
 from .sampling.decoders.static import StaticDecoder
@@ -41,6 +45,7 @@ SPREADS = 3  # in bf16, so is this many times the plain path's own spread
 ALL_IN_ONE = 10**6  # a budget of tokens
 NEW_TOKENS = 4
 CACHED_TOKENS = 1024
+PICTURE_SIDE = 128
 
 
 def self_check(engine: Engine) -> list[str]:
@@ -64,6 +69,8 @@ def check_passes(engine: Engine) -> None:
         _attempt(engine, "fused", check.fused_layers)
         _attempt(engine, "head", check.head)
         _attempt(engine, "packs", check.packing)
+        if engine.packs and engine.pictures is not None and engine.pictures.is_expected:
+            _attempt(engine, "packs_pictures", check.packing_pictures)
         engine.end_pass()
     engine.flex = engine.device.type == "cuda" and engine.packs and "flex" not in engine.disabled
     # Past these, a row's result depends on the rows beside it, or on a mask that we do not build. A dynamic RoPE
@@ -192,6 +199,38 @@ class _Check:
         sliding = sum(kind == "sliding_attention" for kind in kinds) if kinds else len(windows)
         if window and sum(seen is not None for seen in windows) < sliding:  # it keeps its window in its mask alone
             engine.packs_up_to = window
+        return None
+
+    def packing_pictures(self) -> str | None:
+        """Run a small picture with a text after it, beside a branch that has none."""
+        engine = self.engine
+        own = engine.pictures
+        assert own is not None
+        config = engine.base.config
+        if config.model_type not in PACKED_TYPES:
+            return "no faster way is known for it"
+        side = min(PICTURE_SIDE, getattr(config.vision_config, "image_size", PICTURE_SIDE))
+        processor = own.processor.resized(side)
+        picture = Picture.read(
+            Image.fromarray(np.random.default_rng(0).integers(256, size=(side, 2 * side, 3), dtype="u1"))
+        )
+        shown = [picture.token if token == processor.token_id else token for token in processor.expansion(picture).ids]
+        text = self.batch[0].ids.tolist()
+        batch = {0: Tokens.of(text[:4] + shown, text[4:]), 1: Tokens.of(text[:4], text[4:])}
+        (inputs,) = tree_passes(batch, ALL_IN_ONE)
+        (rows,) = padded_passes(batch, ALL_IN_ONE)
+        engine.pictures = PictureEncoder(processor)
+        try:
+            found = engine.forward(inputs).logits[0, inputs.predictor.to(engine.device)].chunk(2)
+            expected = engine.forward(rows).logits.flatten(0, 1)[rows.predictor.to(engine.device)].chunk(2)
+        finally:
+            engine.pictures = own
+        if any(
+            self._differs(found[inputs.sequences.index(index)], expected[rows.sequences.index(index)])
+            for index in batch
+        ):
+            return "a packed row with a picture does not give its own logits"
+        engine.packs_pictures = True
         return None
 
     def decoding(self) -> str | None:

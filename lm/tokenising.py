@@ -22,6 +22,8 @@ from .chat.template import ChatTemplate, Context
 from .chat.tokenizer_state import tokenizer_state
 from .chat.turns import WrittenTurn, write_turn
 from .packing import Tokens, joined_turns
+from .pictures.picture import FIRST_PICTURE_TOKEN, Picture
+from .pictures.processor import PictureProcessor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,6 +48,7 @@ class Example:
     pairs: list[list[int]] = field(default_factory=list)  # each the index of a better answer, and of a worse one
     has_sides: bool = False  # whether the row calls its two answers chosen and rejected
     margin: float = 0.0  # by which a reward model is to score the better answer higher
+    pictures: list[Picture] = field(default_factory=list)  # one for each mark in its texts, in order
 
     @property
     def context(self) -> Context:
@@ -71,6 +74,7 @@ class Tokeniser:
         template_variables: For the chat template. A row's own win.
         max_positions: The model's limit. A text far beyond it is tokenised only to some way past it. A method's
             `most` is a lower limit of the same kind.
+        pictures: The model's processor. Unset, pictures are refused.
     """
 
     def __init__(
@@ -80,12 +84,14 @@ class Tokeniser:
         day: date | None = None,
         template_variables: Json | None = None,
         max_positions: int | None = None,
+        pictures: PictureProcessor | None = None,
     ) -> None:
+        self.pictures = pictures or PictureProcessor(tokenizer.name_or_path, None, tokenizer, {})
         self.max_positions = max_positions
         self.tokenizer = tokenizer
         self._own_stops = stop_token_ids
         self.day = day or date.today()
-        self.template = ChatTemplate(tokenizer, self.day, template_variables or {})
+        self.template = ChatTemplate(tokenizer, self.day, template_variables or {}, self.pictures)
 
     @property
     def prints_the_date(self) -> bool:
@@ -103,12 +109,16 @@ class Tokeniser:
         """Changes whenever the tokens of some text might."""
         day = self.day if self.prints_the_date else None
         parts = tokenizer_state(self.tokenizer), self._own_stops, self._start, day, self.template.variables
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return hashlib.sha256(repr((parts, self.pictures.key)).encode()).hexdigest()
 
     def decode(self, ids: Sequence[int] | Array, *, special: bool = True) -> str:
         """Return the text of some tokens, with or without the special ones."""
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-        return str(self.tokenizer.decode([int(token) for token in ids], **options))
+        return str(self.tokenizer.decode(self.stock_ids(ids), **options))
+
+    def stock_ids(self, ids: Sequence[int] | Array) -> list[int]:
+        """Return tokens as the model's own processor gives them, with one placeholder for all pictures."""
+        return [int(token) if token < FIRST_PICTURE_TOKEN else self.pictures.token_id for token in ids]
 
     def quoted(self, text: str, ids: list[int]) -> str:
         """In the text of some tokens, put stand-ins for the control tokens that are only spelled there."""
@@ -260,13 +270,13 @@ class Tokeniser:
 
     @cached_property
     def _encoder(self) -> TextEncoder:
-        return TextEncoder(self.tokenizer, self.template.controls)
+        return TextEncoder(self.tokenizer, self.template.controls, self.pictures)
 
     def _encode(self, text: str, most: int | None = None) -> list[int]:
         return self._encoder(text, most or self.max_positions)
 
     def _encode_plain(self, text: str, most: int | None = None) -> list[int]:
-        ids = self._encode(text, most)
+        ids = self._encode(self.template.framed(text), most)
         return ids if ids[: len(self._start)] == self._start else self._start + ids
 
     @cached_property

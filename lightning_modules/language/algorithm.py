@@ -68,6 +68,7 @@ class LanguageAlgorithm(Algorithm):
         lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers but
             the head) and any other setting of PEFT's LoraConfig.
         quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
+        train_vision: Also train the tower that reads pictures, and its projector. Under LoRA, they get the adapter.
         lr: The peak learning rate. Unset: one that suits what is trained. For all weights and for an adapter, it is
             2e-5 and 2e-4 in SFT, 1e-6 and 3e-4 in DPO, 2e-5 and 5e-4 in a reward model, and 2e-6 and 3e-4 in GRPO
             and PPO.
@@ -110,6 +111,7 @@ class LanguageAlgorithm(Algorithm):
         revision: str | None = None,
         lora: Json | None = None,
         quantization: Literal["nf4"] | None = None,
+        train_vision: bool = False,
         lr: float | None = None,
         warmup_steps: int = 0,
         lr_decay: Decay = "linear",
@@ -150,6 +152,7 @@ class LanguageAlgorithm(Algorithm):
             revision=revision,
             lora=lora,
             quantization=quantization,
+            train_towers=train_vision,
             max_tokens_per_pass=max_tokens_per_pass,
             gradient_checkpointing=gradient_checkpointing,
             chat_template=chat_template,
@@ -280,6 +283,7 @@ class LanguageAlgorithm(Algorithm):
         data = self.data
         lm = self.lm
         self.check_model()
+        lm.limit_pictures(data.max_image_size)
         if self._episode_world is None or self._episode_world.is_empty:  # other data may bring an environment
             self._episode_world = find_world(self.agent_settings, data, self.importer, self.warnings)
         world = self._episode_world
@@ -342,6 +346,8 @@ class LanguageAlgorithm(Algorithm):
         self.lm.load(frozen_dtype, derive_seed(self.seed, "weights"))
         self.model = self.lm.network  # as a submodule, so that Lightning moves it to the device
         engines = [self.lm.engine, *self.add_networks()]
+        for engine in engines:
+            engine.pictures = self.lm.pictures
         self.trained_weights = TrainedWeights(self.lm, self.named_parameters(), engines)
         # DDP would keep a second copy of every gradient, though we sum them ourselves. It insists on one weight.
         smallest = min(self.trained_parameters(), key=Tensor.numel)

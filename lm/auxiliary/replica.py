@@ -24,6 +24,7 @@ def replicate(engine: Engine, *, take_all: bool = False) -> Engine:
     for layer in engine.fused:  # the replica proves its own fast paths
         del copies[id(layer)].forward
     replica.may_copy_weights = engine.may_copy_weights
+    replica.pictures = engine.pictures
     check_passes(replica)
     replica.flex = False  # compiling it is not safe beside another thread that does
     return replica

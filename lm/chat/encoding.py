@@ -1,9 +1,12 @@
-"""Tokenise a rendered text: its stand-ins as ordinary text, and no more of a huge text than can be used."""
+"""Tokenise a rendered text with its pictures and stand-ins, and no more of a huge text than can be used."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
+
+from litpolicy.lm.pictures.picture import Picture, has_marks, split_at_marks
+from litpolicy.lm.pictures.processor import PictureProcessor
 
 from .controls import ControlTokens
 
@@ -18,9 +21,12 @@ REMEMBERED_CHARACTERS = 1 << 21
 class TextEncoder:
     """Gives the tokenizer's own ids for any text that has no stand-in of `controls`."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", controls: ControlTokens) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", controls: ControlTokens, pictures: PictureProcessor
+    ) -> None:
         self._tokenizer = tokenizer
         self._controls = controls
+        self._pictures = pictures
         self._pieces = PieceEncoder(tokenizer)
         self._spelled: dict[str, list[int]] = {}
 
@@ -29,6 +35,8 @@ class TextEncoder:
 
         Of one with far more than `most` tokens, only a start is tokenised, which still has more than that.
         """
+        if has_marks(text):
+            return self._with_pictures(text, most)
         if most is not None:
             length = CHARACTERS_PER_TOKEN * (most + MARGIN)
             while length < len(text):
@@ -37,6 +45,23 @@ class TextEncoder:
                     return ids
                 length *= 4
         return self._whole(text)
+
+    def _with_pictures(self, text: str, most: int | None) -> list[int]:
+        """Tokenise each text between two pictures together with what the processor puts around those."""
+        parts = split_at_marks(text)
+        pictures = [part for part in parts if isinstance(part, Picture)]
+        expansions = [self._pictures.expansion(picture) for picture in pictures]
+        token_id = self._pictures.token_id
+        edge = str(self._tokenizer.convert_ids_to_tokens(token_id))  # a tokenizer may treat a text's ends otherwise
+        ids: list[int] = []
+        before = ""
+        for between, picture, expansion in zip(parts[::2], pictures, expansions, strict=False):
+            ids += self(f"{before}{between}{expansion.opening}{edge}", most)[bool(before) : -1]
+            if most is not None and len(ids) > most:
+                return ids
+            ids += [picture.token if token == token_id else token for token in expansion.ids]
+            before = edge + expansion.closing
+        return ids + self(f"{before}{parts[-1]}", most)[1:]
 
     def _whole(self, text: str) -> list[int]:
         first, *rest = self._controls.split(text)

@@ -8,6 +8,8 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.pictures.picture import Picture, as_parts, has_marks, pictures_in, split_at_marks
+from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.runtime.types import Json, Messages
 
 from .controls import ControlTokens
@@ -79,8 +81,12 @@ def with_date(template: str, day: date) -> str:
 class ChatTemplate:
     """A tokenizer's chat template, with the run's date and variables. What it needs is found by trying it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", day: date, variables: Json) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", day: date, variables: Json, pictures: PictureProcessor
+    ) -> None:
         self.tokenizer = tokenizer
+        self.pictures = pictures
+        self._takes_parts_from: dict[str, bool] = {}
         self.day = day
         self.variables = variables
         self.source = str(tokenizer.chat_template or "")
@@ -103,7 +109,8 @@ class ChatTemplate:
     def render(self, messages: Messages, context: Context, *, answer_next: bool = False) -> str:
         """Render a conversation, with the generation prompt if an answer is to follow.
 
-        Wherever the messages or their context spell a control token, the result has its stand-in.
+        Wherever the messages or their context spell a control token, the result has its stand-in. A picture's mark is
+        where the template puts that picture.
         """
         require(
             self.source,
@@ -116,9 +123,22 @@ class ChatTemplate:
             context = Context(controls.quoted(context.tools), controls.quoted(context.variables))
         fitted = [self._fitted(message) for message in messages]
         try:
-            return self._apply(fitted, answer_next, context)
+            text = self._apply(fitted, answer_next, context)
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"the model's chat template rejects this conversation: {brief(error)}") from error
+        with_pictures = [message for message in messages if _has_pictures(message)]
+        return self._with_marks(text, with_pictures) if with_pictures else text
+
+    def framed(self, text: str) -> str:
+        """Prepare the pictures of a text that no template will frame."""
+        if not has_marks(text):
+            return text
+        require(
+            self.pictures.placeholder not in text,
+            f"its text has the model's own {self.pictures.placeholder}. Write <image> where a picture belongs.",
+        )
+        parts = split_at_marks(text)
+        return "".join(self.pictures.framed(part.mark) if isinstance(part, Picture) else part for part in parts)
 
     def try_render(self, messages: Messages, context: Context) -> str:
         """Render a conversation, or return "" if the template rejects it."""
@@ -140,7 +160,26 @@ class ChatTemplate:
             message = self._with_reasoning(message)
         if message.get("tool_calls") and self._needs_text_arguments:
             message = _with_text_arguments(message)
+        if _has_pictures(message):
+            if self._takes_picture_parts(message["role"]):
+                return {**message, "content": as_parts(message["content"])}
+            message = {**message, "content": self.framed(message["content"])}
         return _as_parts(message) if self._needs_parts else message
+
+    def _with_marks(self, text: str, messages: Messages) -> str:
+        """Put each picture's mark in place of the placeholder that the template has written for it."""
+        as_given = [
+            (self._takes_picture_parts(message["role"]), pictures_in(message["content"])) for message in messages
+        ]
+        marks = [picture.mark for is_part, pictures in as_given if is_part for picture in pictures]
+        first, *rest = text.split(self.pictures.placeholder)
+        text = first + "".join(mark + following for mark, following in zip(marks, rest, strict=False))
+        require(
+            len(rest) == len(marks) and len(pictures_in(text)) == sum(len(pictures) for _, pictures in as_given),
+            "the model's chat template does not show each of these pictures once. model.chat_template can name one "
+            "that does.",
+        )
+        return text
 
     def _with_reasoning(self, turn: Json) -> Json:
         """Put a turn's reasoning where the template looks for it."""
@@ -166,6 +205,16 @@ class ChatTemplate:
             return self._apply(messages, answer_next, Context([TOOL] if has_calls else None, variables))
         except Exception:
             return ""
+
+    def _takes_picture_parts(self, role: str) -> bool:
+        """Whether the template places a picture in such a message. If not, it is written into the message's text."""
+        if role not in self._takes_parts_from:
+            placeholder = self.pictures.placeholder
+            shown = {**(RESULT if role == "tool" else {}), "role": role, "content": [{"type": "image"}]}
+            others = [_as_parts(other) if self._needs_parts else other for other in (QUESTION, CALLING)]
+            chat = {"tool": [*others, shown], "system": [shown, others[0]]}.get(role, [shown])
+            self._takes_parts_from[role] = self._attempt(chat, True, {}).count(placeholder) == 1
+        return self._takes_parts_from[role]
 
     @cached_property
     def _words(self) -> set[str]:
@@ -193,6 +242,11 @@ class ChatTemplate:
         turn = {**ANSWER, "content": f"{form.opening}REASONING{form.closing}ANSWER"}
         written = self._probe([QUESTION, turn], False, THINKING_ON).partition(QUESTION["content"])[2]
         return written.count(form.end) == 1 and "REASONING" in written
+
+
+def _has_pictures(message: Json) -> bool:
+    content = message.get("content")
+    return isinstance(content, str) and has_marks(content)
 
 
 def _as_parts(message: Json) -> Json:

@@ -56,7 +56,7 @@ class LlamaStep:
     """Decodes from a model's weights where they lie. It is good until they, or their adapter, next change."""
 
     def __init__(self, model: Any) -> None:
-        if not has_llama_layout(model.config):
+        if not has_llama_layout(model.config.get_text_config()):
             raise UnsuitedError(f"its layers are not those of {', '.join(MODEL_TYPES)} without a sliding window")
         self._decoder = model.get_decoder()
         self._head_size = self._decoder.layers[0].self_attn.head_dim

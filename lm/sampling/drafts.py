@@ -28,6 +28,7 @@ class Draft:
         uniforms: One number for each token that it may have. They come from the request's own seed, so no draw depends
             on what else is in the batch.
         cursor: Its place in the grammar, if there is one.
+        first_position: That of its first token, once it is admitted. In some models a picture takes fewer than tokens.
     """
 
     prompt: tuple[int, ...]
@@ -38,6 +39,7 @@ class Draft:
     entropy: float = 0.0
     stopped: bool = False
     is_finished: bool = False
+    first_position: int = 0
 
     @property
     def limit(self) -> int:

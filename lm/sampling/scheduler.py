@@ -49,7 +49,7 @@ class Scheduler:
         engine = self.decoder.engine
         for number, request in sorted(requests.items(), key=lambda item: item[1].prompt):
             self._paused.pop(number, None)
-            if engine.decodes and len(request.prompt) + self.chooser.rules.limit(request) <= engine.packs_up_to:
+            if engine.can_decode(request.prompt, self.chooser.rules.limit(request)):
                 self._waiting.setdefault(tuple(request.prompt), {})[number] = request
             else:
                 self._for_generate.setdefault(len(request.prompt), {})[number] = request

@@ -13,6 +13,7 @@ from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.compiled import LANES, CompiledProduct
 from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
 from litpolicy.lm.kernels.llama_step import LlamaStep
+from litpolicy.lm.pictures.features import tower_layers
 from litpolicy.runtime.internals.torch_internals import onednn_linear, onednn_packed
 from litpolicy.runtime.machine.products import has_onednn
 
@@ -56,8 +57,12 @@ def _copied(engine: Engine) -> Iterator[None]:
     # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
     copies = engine.static_cache.weights if engine.static_decoding else {}
     before: dict[nn.Module, Product | None] = {}
+    # A picture's features are kept for training, so they must not depend on when they were made.
+    towers = {layer for part in tower_layers(engine.base) for layer in part.modules()}
     try:
         for layers in _groups(engine.model):
+            if layers[0] in towers:
+                continue
             own = _base(layers[0]).weight.dtype
             dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else own
             adapted = any(map(is_plain_lora, layers))

@@ -62,6 +62,9 @@ class Decoder(ABC):
         """
         new = sorted({draft.prompt for draft in drafts})
         found = prefill(self.engine, new, self.budget, self.history or self._known_stem(new))
+        position_after = {prompt: self.engine.position_after(prompt) for prompt in new}
+        for draft in drafts:
+            draft.first_position = position_after[draft.prompt]
         earlier = {draft: self._prompts[number] for draft, number in self._prompt_of.items() if not draft.is_finished}
         self._release_rows(rows)
         kept = [number for number in self._numbers_in_use() if self._prompts[number] not in new]

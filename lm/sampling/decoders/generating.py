@@ -25,7 +25,7 @@ def generate(engine: Engine, drafts: Sequence[Draft], chooser: TokenChooser) -> 
         return torch.full((len(ids),), not live(), device=ids.device)
 
     model: Any = engine.plain()  # transformers' types do not know that it can generate
-    ids = torch.tensor([draft.prompt for draft in drafts], device=engine.device)
+    ids = torch.tensor([draft.prompt for draft in drafts])
     limit = max(draft.limit for draft in drafts)
     base = engine.base
     # Whatever a call leaves unset is inherited from the model's own config, so that is put aside.
@@ -36,12 +36,14 @@ def generate(engine: Engine, drafts: Sequence[Draft], chooser: TokenChooser) -> 
             # Past the switching point of a LongRoPE, the cached keys are void, so it starts again from all the tokens.
             before_switch = engine.switching_point + 1 - ids.shape[1]
             steps = int(min(limit, before_switch)) if before_switch > 0 else limit
-            ids = model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                generation_config=GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=True),
-                logits_processor=LogitsProcessorList([choose]),
-                stopping_criteria=StoppingCriteriaList([finished]),
-            )
+            with engine.stock_inputs(ids) as given:
+                written = model.generate(
+                    **given,
+                    attention_mask=torch.ones_like(given["input_ids"]),
+                    generation_config=GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=True),
+                    logits_processor=LogitsProcessorList([choose]),
+                    stopping_criteria=StoppingCriteriaList([finished]),
+                )
+            ids = torch.cat([ids, written[:, ids.shape[1] :].cpu()], 1)
     finally:
         base.generation_config = own

@@ -71,12 +71,13 @@ class SharedRowDecoder(Decoder):
         owners = {row: self._prompt_of[draft] for row, draft in enumerate(drafts)}
         cell_of_row, row_of_cell = grid(owners, rows, len(self._prompts), max(Counter(owners.values()).values()))
         numbers = [draft.ids[-1] for draft in drafts] + [len(draft.prompt) for draft in drafts]
+        numbers += [draft.first_position for draft in drafts]
         inputs = torch.tensor(numbers + columns + cell_of_row + row_of_cell, device=self.device)
-        ids, lengths, column, cell, cells = inputs.split([rows] * 4 + [len(row_of_cell)])
+        ids, lengths, first_position, column, cell, cells = inputs.split([rows] * 5 + [len(row_of_cell)])
         cells = cells.view(len(self._prompts), -1)
         is_padded = min(columns) + 1 < width
         step = DecodingStep(self.layers, column, width, is_padded, len(self._stem), lengths, cell, cells, self._states)
-        return self.engine.decode(ids, lengths + column, step)
+        return self.engine.decode(ids, first_position + column, step)
 
     def _store(self, parts: PromptParts, found: Prefilled, row_of: dict[Draft, int], rows: int) -> None:
         for number, (stem, rest) in enumerate(parts):

@@ -97,8 +97,9 @@ class StaticDecoder(Decoder):
         owners = {row: self._prompt_of[draft] for draft, row in self._row_of.items()}
         cell_of_row, row_of_cell = grid(owners, rows, self._shape.prompts, self._cells)
         numbers = [draft.ids[-1] for draft in by_row] + [0, len(self._stem)]
-        numbers += [len(draft.prompt) for draft in by_row] + [draft.column for draft in by_row]
-        numbers += [draft.limit - 1 for draft in by_row] + cell_of_row + row_of_cell
+        numbers += [len(draft.prompt) for draft in by_row] + [draft.first_position for draft in by_row]
+        numbers += [draft.column for draft in by_row] + [draft.limit - 1 for draft in by_row]
+        numbers += cell_of_row + row_of_cell
         self._ids, self._layout = torch.tensor(numbers, device=self.device).split([rows, len(numbers) - rows])
         self._uniforms = on_device(points, self.device)
         self._planned = tuple(drafts)
@@ -112,12 +113,12 @@ class StaticDecoder(Decoder):
 
     def _forward(self, ids: Tensor, layout: Tensor) -> Tensor:
         shape = self._shape
-        sizes = [1, 1, *[len(ids)] * 4, shape.prompts * self._cells]
-        steps, stem, lengths, first_column, last_column, cell_of_row, row_of_cell = layout.split(sizes)
+        sizes = [1, 1, *[len(ids)] * 5, shape.prompts * self._cells]
+        steps, stem, lengths, first_position, first_column, last_column, cell_of_row, row_of_cell = layout.split(sizes)
         column = torch.minimum(first_column + steps, last_column)  # a finished answer that is stepped on stays there
         cells = row_of_cell.view(shape.prompts, self._cells)
         step = DecodingStep(self.layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
-        logits = self.engine.decode(ids, lengths + column, step)
+        logits = self.engine.decode(ids, first_position + column, step)
         return self.engine.static_cache.logits[: len(ids)].copy_(logits)
 
     def _replay(self) -> Tensor:

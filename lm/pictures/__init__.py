@@ -1,0 +1,1 @@
+"""Pictures: reading them, their tokens, and what a model makes of them."""

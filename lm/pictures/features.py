@@ -1,0 +1,86 @@
+"""Run a model's tower on pictures, and keep the results of a frozen one."""
+
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from litpolicy.errors import require
+
+from .picture import Picture
+from .processor import PictureProcessor
+
+CACHE_SHARE = 0.25  # of the bytes of the model's weights
+SMALLEST_CACHE = 16 << 20
+
+
+def cache_bytes(weight_bytes: int) -> int:
+    """Return how much main memory the features of pictures may take."""
+    return max(SMALLEST_CACHE, int(CACHE_SHARE * weight_bytes))
+
+
+def tower_layers(model: Any) -> list[nn.Module]:
+    """List the parts that lie beside the decoder of a model that takes pictures."""
+    if getattr(model.config, "vision_config", None) is None:
+        return []
+    decoder = model.get_decoder()
+    parts = [] if decoder in (model, model.base_model) else model.base_model.children()
+    return [part for part in parts if decoder not in part.modules()]
+
+
+def trained_tower_weights(model: Any) -> list[Tensor]:
+    """List the weights beside a multimodal model's decoder that are trained."""
+    return [weight for part in tower_layers(model) for weight in part.parameters() if weight.requires_grad]
+
+
+class PictureEncoder:
+    """Turns pictures into what the decoder reads in their places. All copies of a model share one, in any thread.
+
+    Each picture is encoded by itself, so the result never depends on the batch, or on what the cache holds.
+
+    Attributes:
+        capacity: The bytes of the cache. What was used longest ago leaves it first.
+        is_expected: Whether pictures may come, so that the fast path for them is worth its check.
+    """
+
+    def __init__(self, processor: PictureProcessor) -> None:
+        self.processor = processor
+        self.is_expected = False
+        self.capacity = SMALLEST_CACHE
+        self._kept: OrderedDict[tuple[int, bool], Tensor] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def empty_cache(self) -> None:
+        """Forget all features, since the weights or the processor have changed."""
+        with self._lock:
+            self._kept.clear()
+            self._bytes = 0
+
+    def features(self, model: Any, picture: Picture, device: torch.device) -> Tensor:
+        """Return one vector for each of a picture's tokens: (tokens, width)."""
+        if trained_tower_weights(model):
+            return self._encode(model, picture, device)
+        key = picture.token, torch.is_autocast_enabled(device.type)
+        with self._lock:
+            if key not in self._kept:
+                with torch.inference_mode(False), torch.no_grad():
+                    self._kept[key] = self._encode(model, picture, device).cpu()
+                self._bytes += self._kept[key].nbytes
+            self._kept.move_to_end(key)
+            while self._bytes > self.capacity and len(self._kept) > 1:
+                self._bytes -= self._kept.popitem(last=False)[1].nbytes
+            return self._kept[key].to(device)
+
+    def _encode(self, model: Any, picture: Picture, device: torch.device) -> Tensor:
+        inputs = {name: value.to(device) for name, value in self.processor.tower_inputs([picture]).items()}
+        parts = model.base_model.get_image_features(**inputs, return_dict=True).pooler_output
+        features = torch.cat([part.flatten(0, -2) for part in parts])
+        count = self.processor.expansion(picture).count
+        require(
+            len(features) == count,
+            f"The processor of {self.processor.name} gives a picture {count} tokens, and its tower {len(features)}.",
+        )
+        return features
