@@ -63,7 +63,8 @@ class ModelSettings:
     trust_remote_code: bool = False
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
-    train_towers: bool = False  # whether a multimodal model's other parts count as trained
+    train_towers: bool = False  # the image encoder and its projector
+    train_every_tower: bool = False  # for a checkpoint that holds them all
     symbols: tuple[tuple[str, float], ...] = ()  # the task's, with their odds, for a model that starts from nothing
 
 
@@ -195,7 +196,7 @@ class LanguageModel:
         job = MemoryDemand(
             workload, settings.lora, settings.gradient_checkpointing, settings.max_tokens_per_pass, self.is_in_4_bits
         )
-        self._planner = MemoryPlanner(self.source, job, processes)
+        self._planner = MemoryPlanner(self.source, replace(job, train_towers=settings.train_towers), processes)
         plan = self._planner.choose(self.warnings)
         if plan.lasting > plan.available / 4 or workload.shards > 1 or self.is_in_4_bits:
             stop_keeping_freed_memory(strictly=workload.shards > 1)
@@ -224,6 +225,7 @@ class LanguageModel:
             use_dropout=settings.use_dropout,
             adapter_dropout=settings.adapter_dropout,
             train_towers=settings.train_towers,
+            train_every_tower=settings.train_every_tower,
             quantised_on=device if self.is_in_4_bits else None,
         )
         if self._workload is not None and self._workload.shards > 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from litpolicy.lm.engine import Engine, Scores
 from litpolicy.lm.hub.location import require_complete
-from litpolicy.lm.hub.multimodal import tower_weights
+from litpolicy.lm.hub.multimodal import names_as_stored, tower_weights
 from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.memory.sharding import sharded_network_of
 from litpolicy.lm.packing import Pass
@@ -72,6 +72,9 @@ class Critic(nn.Module):
         if self.backbone is not None:  # the file may hold a multimodal model's towers, which are frozen here
             for name in tower_weights(self.backbone, weights) - self._trained().keys():
                 del weights[name]
+            for name, stored in names_as_stored(self.backbone, self._trained(), weights).items():
+                if stored in weights:
+                    weights[name] = weights.pop(stored)
         fits = _shapes(weights) == _shapes(self._trained())
         if fits:
             for name, weight in self._trained().items():

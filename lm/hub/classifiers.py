@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from litpolicy.errors import require
 from litpolicy.runtime.display.markup import block, code
 
-from .loading import noise_settings
+from .loading import set_noise
 from .lora import copy_on_host, is_adapter, merged
 from .reward_format import RewardFormat, pad_token_id
-from .saving import base_name, write_facts
+from .saving import base_name, copy_small_files, write_facts
 from .source import ModelSource, loading, quiet_bars
 
 if TYPE_CHECKING:
@@ -44,17 +44,13 @@ def empty_classifier(config: "PreTrainedConfig", source: ModelSource) -> "PreTra
 
 def stored_head(source: ModelSource) -> Tensor | None:
     """Read the head of a model that is a classifier with one output already."""
-    from safetensors import safe_open
-
     kinds = source.config.architectures or ()
     if source.config.num_labels != 1 or not any(kind.endswith("ForSequenceClassification") for kind in kinds):
         return None
-    index = source.weights.json("model.safetensors.index.json") or {}
-    path = source.weights.file(index.get("weight_map", {}).get(HEAD, "model.safetensors"))
-    require(path, f"model.model_name_or_path: the classifier {source.base} must be stored as safetensors.")
-    with loading(source.base), safe_open(path, "pt") as file:
-        head: Tensor = file.get_tensor(HEAD)
-    return head
+    with loading(source.base):
+        file = source.weights.tensor_files().get(HEAD, "")
+        require(file, f"model.model_name_or_path: the classifier {source.base} must have {HEAD} in safetensors.")
+        return source.weights.tensor(HEAD, file)
 
 
 def save_classifier(
@@ -66,12 +62,13 @@ def save_classifier(
     classifier = empty_classifier(model.config, source)
     setattr(classifier, classifier.base_model_prefix, model.base_model)
     classifier.get_submodule("score").weight = nn.Parameter(head.detach().clone())
-    classifier.config.get_text_config().update(noise_settings(source.config.get_text_config()))
+    set_noise(classifier.config, source.config)
     with quiet_bars():
         classifier.save_pretrained(folder)
     tokenizer = copy.deepcopy(source.tokenizer)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)
+    copy_small_files(source, folder)
     write_facts(folder, source, {"algorithm": algorithm, "reward_format": asdict(form)})
 
 

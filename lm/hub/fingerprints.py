@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .location import Location
+from .multimodal import has_text_class, tower_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -18,13 +19,22 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in whi
 def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
     """Hash a few numbers of every loaded weight. It is the same in fp32 and bf16, and whatever layers are called.
 
-    4-bit weights are left out, since another device may round them otherwise.
+    4-bit weights are left out, since another device may round them otherwise. Where a model has a text class, the
+    hash of the text model comes first, and that of the towers follows a hyphen.
     """
-    samples = []
+    samples = {}
     for name, weight in model.named_parameters():
         if not (new_adapter and "lora_" in name) and not hasattr(weight, "quant_state"):
-            samples.append(_sample(weight))
-    return _digest(samples)
+            samples[name] = _sample(weight)
+    if not has_text_class(model.config):
+        return _digest(samples.values())
+    of_towers = [samples.pop(name) for name in tower_weights(model, samples)]
+    return f"{_digest(samples.values())}-{_digest(of_towers)}"
+
+
+def is_same_fingerprint(stored: str | None, found: str | None) -> bool:
+    """Whether two fingerprints are of the same weights. One that was taken of a text class leaves the towers out."""
+    return stored in (found, found and found.partition("-")[0])
 
 
 def stored_fingerprint(place: Location) -> str | None:

@@ -3,9 +3,11 @@
 import copy
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -17,13 +19,14 @@ from litpolicy.runtime.types import Json
 
 from . import quantisation
 from .lora import add_adapter, copy_on_host, merged, require_same_adapter, using_peft
-from .multimodal import auto_class, put_text_part, towers
+from .multimodal import auto_class, image_towers, moved, text_class_paths, tower_weights, towers, within
 from .source import ModelSource, loading
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-_NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter")
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,26 @@ class LoadOptions:
     gradient_checkpointing: bool = False
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
-    train_towers: bool = False
+    train_towers: bool = False  # the image encoder and its projector
+    train_every_tower: bool = False  # those for sound too, which only a checkpoint of an earlier release holds
     quantised_on: torch.device | None = None  # where the base is to be in 4 bits, if it is
 
 
-def noise_settings(config: "PreTrainedConfig") -> dict[str, float]:
-    """Return a config's dropout rates and router noise."""
-    return {key: value for key, value in vars(config).items() if _NOISE.search(key) and isinstance(value, float)}
+def set_noise(config: "PreTrainedConfig", like: "PreTrainedConfig | None") -> None:
+    """Give a model and its towers the dropout rates and router noise of another config of theirs, or none at all."""
+    same_part = next((part for part in _parts(like or config) if type(part) is type(config)), config)
+    for part, other in zip(_parts(config), _parts(same_part), strict=True):
+        for key, value in list(vars(other).items()):
+            if _NOISE.search(key) and isinstance(value, float):
+                setattr(part, key, 0.0 if like is None else value)
+
+
+def _parts(config: "PreTrainedConfig") -> Iterator["PreTrainedConfig"]:
+    yield config
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
+        if hasattr(part, "sub_configs"):
+            yield from _parts(cast("PreTrainedConfig", part))
 
 
 def embedding_shape(model: "PreTrainedModel") -> tuple[int, int]:
@@ -51,26 +67,52 @@ def embedding_shape(model: "PreTrainedModel") -> tuple[int, int]:
 
 
 def load_model(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
-    """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away.
-
-    The towers of a multimodal model stay as they are, unless a checkpoint that holds them needs `train_towers`.
-    """
+    """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away."""
     lora = options.lora
     if source.adapter_needs_4_bits and options.quantised_on is None:  # it is to be merged into the rounded weights
         options = replace(options, quantised_on=torch.device("cpu"))
     model = _load_base(source, options)
-    left_alone = [] if options.train_towers else towers(model)
+    left_alone = frozen_towers(model, options)
     if source.adapter is not None:
         model = _load_adapter(model, source, lora)
     elif lora is not None:
         model = add_adapter(model, lora, source.weights.commit, left_alone)
     if lora is None:
         train_all_but(model, left_alone)
+    else:
+        _freeze_in_adapter(model, left_alone, source, options)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     prepare_for_training(model, source, options)
     return model
+
+
+def frozen_towers(model: "PreTrainedModel", options: LoadOptions) -> list[str]:
+    """Name the towers of a multimodal model that stay as they are."""
+    if options.train_every_tower:
+        return []
+    trained = image_towers(model) if options.train_towers else []
+    require(trained or not options.train_towers, "model.train_vision: this model has no image tower. Leave it out.")
+    return [name for name in towers(model) if name not in trained]
+
+
+def _freeze_in_adapter(model: "PreTrainedModel", parts: list[str], source: ModelSource, options: LoadOptions) -> None:
+    """Freeze the layers that an adapter has in some towers, and require some in the image tower if that is to train."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    frozen = within(parts, trained)
+    for name in frozen:
+        trained[name].requires_grad_(False)
+    require(
+        len(frozen) < len(trained),
+        f"The adapter {source.named.name} has layers only in the towers. To train them, set model.train_vision.",
+    )
+    if options.train_towers and not within(image_towers(model), trained):
+        require(source.adapter, "model.train_vision: model.lora chooses no layer of the image tower. Add some to it.")
+        raise UsageError(
+            f"model.train_vision: the adapter {source.adapter} has no layers in the image tower. Export it with "
+            "export.merge_lora to start a new one on top."
+        )
 
 
 def prepare_for_training(model: "PreTrainedModel", source: ModelSource, options: LoadOptions) -> None:
@@ -92,22 +134,11 @@ def train_all_but(model: "PreTrainedModel", parts: list[str]) -> None:
         model.get_submodule(name).requires_grad_(False)
 
 
-def with_towers(text: "PreTrainedModel", source: ModelSource) -> "PreTrainedModel":
-    """Load the source's whole multimodal model on the host, with this in place of its text part."""
-    from transformers import AutoModelForImageTextToText
-
-    options = {"trust_remote_code": source.trust_remote_code, "use_kernels": False, **source.weights.options}
-    with loading(source.base):
-        whole: PreTrainedModel = AutoModelForImageTextToText.from_pretrained(source.base, **options)
-    put_text_part(whole, text)
-    return whole
-
-
 def _load_base(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     if not options.use_dropout:
-        text.update(dict.fromkeys(noise_settings(text), 0.0))
+        set_noise(config, None)
     dtype = torch.float32 if options.lora is None else options.frozen_dtype
     given = {"trust_remote_code": source.trust_remote_code, "use_kernels": False, **source.weights.options}
     if getattr(text, "attn_logit_softcapping", None):
@@ -120,18 +151,21 @@ def _load_base(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
             source.base, config=config, dtype=dtype, output_loading_info=True, **given
         )
     model: PreTrainedModel = loaded[0]
-    _require_all_weights(model, loaded[1]["missing_keys"], source)
+    _require_all_weights(model, loaded[1]["missing_keys"], source, options)
     if options.quantised_on is not None:
         quantisation.prepare_layers(model, dtype)
     return model
 
 
-def _require_all_weights(model: "PreTrainedModel", missing: Collection[str], source: ModelSource) -> None:
-    """Refuse files that lack weights of the text model, which transformers would fill with random numbers.
+def _require_all_weights(
+    model: "PreTrainedModel", missing: Collection[str], source: ModelSource, options: LoadOptions
+) -> None:
+    """Refuse files that lack weights of the text model or a trained tower, which would be filled with random numbers.
 
     A classifier has no output head, and may start a reward model all the same.
     """
-    unused = tuple(f"{tower}." for tower in towers(model))
+    used = image_towers(model) if options.train_towers else []
+    unused = tuple(f"{tower}." for tower in towers(model) if tower not in used)
     head = getattr(model.get_output_embeddings(), "weight", None)
     names = [name for name, weight in model.named_parameters() if name in missing and weight is not head]
     names = [name for name in names if not name.startswith(unused)]
@@ -150,13 +184,17 @@ def _load_adapter(base: "PreTrainedModel", source: ModelSource, lora: Json | Non
         f"The weights in {source.base} have changed since the adapter {name} was trained on them. Restore them, or "
         "name a copy of them as base_model_name_or_path in its adapter_config.json.",
     )
+    changes = text_class_changes(base, source)
     with loading(name), using_peft() as peft, warnings.catch_warnings():
-        file = source.named.file("adapter_model.safetensors") or source.named.file("adapter_model.bin")
-        if file is None:
-            raise OSError("it has no adapter_model.safetensors")
+        folder = str(_adapter_file(source).parent)
+        renaming: Json = {}
+        if changes is not None:
+            renaming["config"] = peft.PeftConfig.from_pretrained(folder)
+            vars(renaming["config"]).update(changes)
+            renaming["key_mapping"] = {rf"^{re.escape(old)}(?=\.)": new for old, new in text_class_paths(base).items()}
         warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would go on with an empty adapter
         try:
-            model = peft.PeftModel.from_pretrained(base, str(file.parent), is_trainable=lora is not None)
+            model = peft.PeftModel.from_pretrained(base, folder, is_trainable=lora is not None, **renaming)
         except (UserWarning, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
@@ -169,3 +207,43 @@ def _load_adapter(base: "PreTrainedModel", source: ModelSource, lora: Json | Non
     settings.base_model_name_or_path = source.base
     settings.revision = source.weights.commit
     return cast("PreTrainedModel", model)
+
+
+def _adapter_file(source: ModelSource) -> Path:
+    file = source.named.file("adapter_model.safetensors") or source.named.file("adapter_model.bin")
+    if file is None:
+        raise OSError("it has no adapter_model.safetensors")
+    return file
+
+
+def adapter_tensors(source: ModelSource) -> dict[str, torch.Tensor]:
+    """Read the tensors of the source's adapter, under the names that its file has."""
+    from safetensors.torch import load_file
+
+    with loading(source.named.name):
+        file = _adapter_file(source)
+        return dict(torch.load(file, "cpu", weights_only=True)) if file.suffix == ".bin" else load_file(file)
+
+
+def text_class_changes(model: "PreTrainedModel", source: ModelSource) -> Json | None:
+    """Return the settings with which an adapter that was made on the text class chooses the same layers of the whole.
+
+    Returns None for any other adapter.
+    """
+    paths = text_class_paths(model)
+    stored = [name.removeprefix(PEFT_PREFIX) for name in adapter_tensors(source)] if paths and source.adapter else []
+    if all(moved(name, paths) == name for name in stored):
+        return None
+    with loading(source.named.name), using_peft() as peft:
+        config = peft.PeftConfig.from_pretrained(str(_adapter_file(source).parent))
+        chooses = partial(peft.tuners.tuners_utils.check_target_module_exists, config)
+    layers = {name for name, _ in model.named_modules()}
+    back = {ours: theirs for theirs, ours in paths.items()}
+    chosen = {name for name in layers - tower_weights(model, layers) if chooses(moved(name, back))}
+    changes: Json = {} if chosen == set(filter(chooses, layers)) else {"target_modules": chosen}
+    for key in ("target_parameters", "modules_to_save"):
+        if getattr(config, key):
+            changes[key] = [moved(name, paths) for name in getattr(config, key)]
+    for key in ("rank_pattern", "alpha_pattern"):
+        changes[key] = {moved(name.removeprefix("^"), paths): value for name, value in getattr(config, key).items()}
+    return changes

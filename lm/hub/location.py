@@ -5,12 +5,18 @@ import os
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 CONFIGS = ("adapter_config.json", "config.json")
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 # transformers does without these when their download fails, and so loses stop tokens or the chat template.
 SMALL_FILES = (
     "*config.json",
@@ -47,6 +53,27 @@ class Location:
         """Read one of the files as JSON. Returns None if the model has no such file."""
         file = self.file(name)
         return None if file is None else dict(json.loads(file.read_text("utf-8")))
+
+    def tensor_files(self) -> dict[str, str]:
+        """Name the safetensors file that holds each tensor. It is empty for a model that is stored otherwise."""
+        from safetensors import safe_open
+
+        single = self.file(WEIGHTS)
+        if single is None:
+            return dict((self.json(WEIGHTS_INDEX) or {}).get("weight_map", {}))
+        with safe_open(single, "pt") as file:
+            return dict.fromkeys(file.keys(), WEIGHTS)
+
+    def tensor(self, name: str, file: str) -> "Tensor":
+        """Read one tensor from one of the safetensors files."""
+        from safetensors import safe_open
+
+        path = self.file(file)
+        if path is None:
+            raise OSError(f"it has no {file}")
+        with safe_open(path, "pt") as opened:
+            tensor: Tensor = opened.get_tensor(name)
+        return tensor
 
 
 def locate(name: str, revision: str | None, warnings: Warnings) -> Location:

@@ -1,12 +1,19 @@
-"""Models that also take images or sound. Only their text part is trained; the other parts are called towers."""
+"""Models that also take images or sound. Each is loaded whole, and the parts beside its text model are called towers.
 
-from collections.abc import Iterable, Iterator
+For some, such as Qwen3.5, transformers' causal class is the text model alone. That text class has other names for the
+same weights, and adapters and checkpoints that were made with it are read by renaming them.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+
+_SOUND = re.compile("audio|speech|sound")
 
 
 def is_image_text_only(config: "PreTrainedConfig") -> bool:
@@ -26,15 +33,24 @@ def is_image_text_only(config: "PreTrainedConfig") -> bool:
     )
 
 
+def has_text_class(config: "PreTrainedConfig") -> bool:
+    """Whether transformers' causal class for a model is only its text part."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    mappings = MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return all(type(config) in one for one in mappings) and len({one[type(config)] for one in mappings}) > 1
+
+
 def auto_class(config: "PreTrainedConfig") -> Any:
-    """Return the class of transformers that loads a model for writing text."""
+    """Return the class of transformers that loads a whole model for writing text."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForImageTextToText if is_image_text_only(config) else AutoModelForCausalLM
+    return AutoModelForImageTextToText if is_image_text_only(config) or has_text_class(config) else AutoModelForCausalLM
 
 
 def towers(model: "PreTrainedModel") -> list[str]:
     """Name the largest parts of a model that text never passes through, such as an image encoder and its projector."""
+    model = unwrapped(model)
     if model.config.get_text_config() is model.config:
         return []
     decoder = model.get_decoder()
@@ -50,28 +66,51 @@ def towers(model: "PreTrainedModel") -> list[str]:
     return [] if decoder is model else list(outside(model, ""))
 
 
+def image_towers(model: "PreTrainedModel") -> list[str]:
+    """Name the towers that pictures pass through: the image encoder and its projector."""
+    return [name for name in towers(model) if not _SOUND.search(name)]
+
+
+def within(parts: Collection[str], names: Iterable[str]) -> set[str]:
+    """Pick the names that belong to some parts of a model, whatever wrappers have put before them."""
+    return {name for name in names if any(f".{part}." in f".{name}." for part in parts)}
+
+
 def tower_weights(model: "PreTrainedModel", names: Iterable[str]) -> set[str]:
-    """Pick the names that belong to a model's towers, whatever wrappers have put before them."""
+    """Pick the names that belong to a model's towers."""
+    return within(towers(model), names)
+
+
+def unwrapped(model: "PreTrainedModel") -> "PreTrainedModel":
+    """Return the transformers model, within any PEFT wrapper."""
     unwrap = getattr(model, "get_base_model", None)
-    parts = towers(model if unwrap is None else unwrap())
-    return {name for name in names if any(f".{part}." in f".{name}" for part in parts)}
+    return model if unwrap is None else unwrap()
 
 
-def lacks_its_towers(model: "PreTrainedModel", config: "PreTrainedConfig") -> bool:
-    """Whether transformers has loaded only the text part of the checkpoint with this config, as it does for Qwen3.5."""
-    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+def text_class_paths(model: "PreTrainedModel") -> dict[str, str]:
+    """Map the text class's path of each part of the text model to its path in the whole model, where they differ."""
+    if not towers(model):
+        return {}
+    paths = {module: name for name, module in model.named_modules()}
+    decoder = model.get_decoder()
+    head = model.get_output_embeddings()
+    prefix = "" if head in decoder.children() else "model."  # Llama 4's decoder is the text class itself
+    found = {prefix + name: paths[part] for name, part in decoder.named_children()} | {"lm_head": paths[head]}
+    return {theirs: ours for theirs, ours in found.items() if theirs not in paths.values()}
 
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(model.config) is not type(config)
+
+def moved(name: str, paths: Mapping[str, str]) -> str:
+    """Replace the path that a name begins with, if it is among these."""
+    return next((new + name.removeprefix(old) for old, new in paths.items() if f"{name}.".startswith(f"{old}.")), name)
 
 
-def put_text_part(whole: "PreTrainedModel", text: "PreTrainedModel") -> None:
-    """Give a whole model, on the host, the weights of a text part that was trained by itself."""
-    decoder = next(module for module in whole.modules() if type(module) is type(text.base_model))
-    for target, trained in ((decoder, text.base_model), (whole.get_output_embeddings(), text.get_output_embeddings())):
-        target.load_state_dict({name: weight.cpu() for name, weight in trained.state_dict().items()}, assign=True)
-    if text.get_output_embeddings().weight is text.get_input_embeddings().weight:
-        whole.get_output_embeddings().weight = whole.get_input_embeddings().weight
-    else:
-        whole.config.tie_word_embeddings = False
-        whole.config.get_text_config().tie_word_embeddings = False
-    whole.float()
+def names_as_stored(model: "PreTrainedModel", names: Iterable[str], stored: Collection[str]) -> dict[str, str]:
+    """Map each weight's name to the one that a file has for it, which is the text class's if that wrote the file."""
+    found = {name: name for name in names}
+    if all(name in stored for name in found):
+        return found
+    for theirs, ours in text_class_paths(unwrapped(model)).items():
+        for name in within([ours], found):
+            other = f".{name}".replace(f".{ours}.", f".{theirs}.", 1)[1:]
+            found[name] = other if other in stored else name
+    return found

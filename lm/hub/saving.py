@@ -1,21 +1,28 @@
 """Export a language model as a folder that transformers or peft loads."""
 
+import copy
+import os
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from litpolicy.errors import UsageError, brief
 from litpolicy.lm.kernels.four_bits import is_quantised
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.runtime.display.markup import block, code
+from litpolicy.runtime.messages import log
 from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.types import Json
 
-from .loading import noise_settings, with_towers
+from .loading import set_noise
+from .location import WEIGHTS_INDEX, Location
 from .lora import copy_on_host, is_adapter, merged
-from .multimodal import is_image_text_only, lacks_its_towers
-from .source import EXPORT_FILE, ModelSource, quiet_bars
+from .multimodal import has_text_class, is_image_text_only
+from .source import EXPORT_FILE, SENTENCEPIECE_FILE, ModelSource, quiet_bars
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedModel
 
 UNDER_A_GRAMMAR = (
@@ -39,13 +46,12 @@ def save_model(
     if is_adapter(model) and merge_lora:
         # A copy, since the model is still to be tested; in fp32, since bf16 would round a small adapter away.
         model = merged(copy_on_host(model))
-    if not is_adapter(model) and lacks_its_towers(model, source.config):
-        model = with_towers(model, source)
     _save_weights(model, source, folder)
+    if not is_adapter(model):
+        _add_draft_layers(source, folder)
     write_json(folder / "generation_config.json", _generation_settings(source, stops))
     source.tokenizer.save_pretrained(folder)
-    for name, content in source.processor_files.items():
-        (folder / name).write_bytes(content)
+    copy_small_files(source, folder)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
     facts: Json = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
     if any(map(is_quantised, model.modules())):
@@ -55,6 +61,14 @@ def save_model(
     if grammar is not None:
         facts["grammar"] = grammar
     write_facts(folder, source, facts)
+
+
+def copy_small_files(source: ModelSource, folder: Path) -> None:
+    """Write a processor's files, and the SentencePiece model that llama.cpp's converter reads."""
+    for name, content in source.processor_files.items():
+        (folder / name).write_bytes(content)
+    if source.sentencepiece is not None:
+        (folder / SENTENCEPIECE_FILE).write_bytes(source.sentencepiece)
 
 
 def write_facts(folder: Path, source: ModelSource, facts: Json) -> None:
@@ -71,20 +85,56 @@ def base_name(source: ModelSource) -> str:
 def _save_weights(model: "PreTrainedModel", source: ModelSource, folder: Path) -> None:
     from transformers import GenerationConfig
 
-    config = model.config.get_text_config()
-    in_training = noise_settings(config)
+    in_training = copy.deepcopy(model.config)
     own = model.generation_config
     # The vocabulary never changes, so an adapter needs no copy of the embeddings.
     options: Json = {"save_embedding_layers": False} if is_adapter(model) else {}
     try:
-        config.update(noise_settings(source.config.get_text_config()))  # dropout is the next user's choice
+        set_noise(model.config, source.config)  # dropout is the next user's choice
         model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
         with warnings.catch_warnings(), quiet_bars():
             warnings.filterwarnings("ignore", ".*save_embedding_layers")
             model.save_pretrained(folder, **options)
     finally:
-        config.update(in_training)
+        set_noise(model.config, in_training)
         model.generation_config = own
+
+
+def _add_draft_layers(source: ModelSource, folder: Path) -> None:
+    """Add the base's layers for multi-token prediction as a last shard, unchanged.
+
+    transformers drops them as it loads, but the config still names them, so converters and servers ask for them.
+    """
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    export = Location(str(folder), frozenset(os.listdir(folder)))
+    files = export.tensor_files()
+    try:
+        drafts = {name: tensor for name, tensor in _draft_layers(source).items() if name not in files}
+    except (OSError, ValueError, SafetensorError, UsageError) as error:  # the trained weights matter more
+        log.warning(f"Any layers for multi-token prediction in {source.base} are not exported: {brief(error)}")
+        return
+    if not drafts:
+        return
+    written = sorted(set(files.values()))
+    shards = [f"model-{number + 1:05}-of-{len(written) + 1:05}.safetensors" for number in range(len(written) + 1)]
+    for old, new in zip(written, shards, strict=False):
+        (folder / old).rename(folder / new)
+    save_file(drafts, folder / shards[-1], {"format": "pt"})
+    places = {name: shards[written.index(file)] for name, file in files.items()} | dict.fromkeys(drafts, shards[-1])
+    size = sum((folder / shard).stat().st_size for shard in shards)
+    write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+
+
+def _draft_layers(source: ModelSource) -> dict[str, "Tensor"]:
+    """Read them. Qwen calls them `mtp`, while DeepSeek and GLM number them on from the last layer."""
+    config = source.config.get_text_config()
+    extra = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+    numbered = "".join(rf"|^model\.(?:language_model\.)?layers\.{config.num_hidden_layers + i}\." for i in extra)
+    is_draft = re.compile(rf"^(?:model\.)?mtp[._]{numbered}").search
+    base = source.weights
+    return {name: base.tensor(name, file) for name, file in base.tensor_files().items() if is_draft(name)}
 
 
 def _generation_settings(source: ModelSource, stops: Stops) -> Json:
@@ -113,7 +163,7 @@ def usage(
     `chat` holds the variables of the chat template, and is None where prompts are plain strings.
     """
     base = base_name(source)
-    if is_image_text_only(source.config):
+    if is_image_text_only(source.config) or has_text_class(source.config):
         library, loader = "transformers", "AutoModelForImageTextToText"
     elif adapter:
         library, loader = "peft", "AutoPeftModelForCausalLM"

@@ -16,13 +16,14 @@ from litpolicy.runtime.types import Json
 
 from .fingerprints import stored_fingerprint
 from .location import Location, locate
-from .multimodal import is_image_text_only
+from .multimodal import has_text_class, is_image_text_only
 from .quantisation import is_stored_in_4_bits
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 EXPORT_FILE = "litpolicy.json"
+SENTENCEPIECE_FILE = "tokenizer.model"
 _OUR_TEMPLATE = Path(__file__).parents[1] / "chat" / "chatml_tools.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = (
@@ -48,6 +49,7 @@ class ModelSource:
     trust_remote_code: bool
     generation: Json  # how its makers would have it sample, which an export passes on
     processor_files: dict[str, bytes]  # of a multimodal model; as bytes, since loading them may need torchvision
+    sentencepiece: bytes | None = None  # the tokenizer's own file, which transformers does not write again
     is_reward_model: bool = False  # one of our exports, which has no head to write text with
     is_quantised: bool = False  # whether the full weights are stored in 4 bits
     adapter_needs_4_bits: bool = False  # whether it is one of our exports, and was trained on such a base
@@ -156,6 +158,8 @@ def find_source(
             type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_image_text_only(config) or trust_remote_code,
             f"model.model_name_or_path: {base} is a {config.model_type} model, which is not a causal language model.",
         )
+        if has_text_class(config) and getattr(config.get_text_config(), "tie_word_embeddings", False):
+            config.tie_word_embeddings = True  # the whole class reads only this one, and would make up a head
         is_quantised = is_stored_in_4_bits(config, base)
         place = named if "tokenizer_config.json" in named.files else weights
         tokenizer = AutoTokenizer.from_pretrained(place.name, trust_remote_code=trust_remote_code, **place.options)
@@ -163,6 +167,8 @@ def find_source(
         stated = named.json("generation_config.json") or weights.json("generation_config.json") or {}
         generation = _generation_settings(weights) | _generation_settings(named)
         processor_files = _processor_files(weights) | _processor_files(named)
+        pieces = named.file(SENTENCEPIECE_FILE) or weights.file(SENTENCEPIECE_FILE)
+        sentencepiece = None if pieces is None else pieces.read_bytes()
         if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in processor_files:
             tokenizer.chat_template = json.loads(processor_files[_PROCESSOR_TEMPLATE]).get("chat_template")
     if chat_template is not None:
@@ -185,6 +191,7 @@ def find_source(
         trust_remote_code=trust_remote_code,
         generation=generation,
         processor_files=processor_files,
+        sentencepiece=sentencepiece,
         is_reward_model="reward_format" in (export or {}),
         is_quantised=is_quantised,
         adapter_needs_4_bits=adapter is not None and "quantization" in (export or {}),

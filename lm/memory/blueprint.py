@@ -35,13 +35,16 @@ class Blueprint:
     config: "PreTrainedConfig"
     adapter: "PeftConfig | None"
     tensors: dict[str, Kind]  # the weights and the buffers
+    first_names: dict[str, str]  # for every name of a weight; tied weights have the same
 
     @classmethod
     def of(cls, model: "PreTrainedModel") -> "Blueprint":
         """Describe a model."""
         kinds = {name: Kind(tuple(one.shape), one.dtype, one.requires_grad) for name, one in tensors_of(model).items()}
         adapters: dict[str, PeftConfig] = getattr(model, "peft_config", {}) if is_adapter(model) else {}
-        return cls(model.config, adapters.get("default"), kinds)
+        first = {weight: name for name, weight in model.named_parameters()}
+        names = {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+        return cls(model.config, adapters.get("default"), kinds, names)
 
     def build(self, source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
         """Make the model on the meta device, where it takes no memory."""
@@ -54,11 +57,20 @@ class Blueprint:
                 with using_peft() as peft:
                     model = peft.get_peft_model(model, uninitialised)
                 model.peft_config["default"] = copy.deepcopy(self.adapter)
+        self._tie(model)
         shapes = {(name, tuple(tensor.shape)) for name, tensor in tensors_of(model).items()}
         odd = sorted(name for name, _ in shapes ^ {(name, kind.shape) for name, kind in self.tensors.items()})
         require(not odd, f"{source.base} cannot be sharded: its config does not describe {listing(odd, 3)}. Use ddp.")
         prepare_for_training(model, source, options)
         return cast("PreTrainedModel", model)
+
+    def _tie(self, model: nn.Module) -> None:
+        """Tie the weights that were tied as they were loaded, and no others. The files decide that, not the config."""
+        made: dict[str, nn.Parameter] = {}
+        for name, weight in list(model.named_parameters(remove_duplicate=False)):
+            own = made.setdefault(self.first_names.get(name, name), nn.Parameter(weight.data, weight.requires_grad))
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, own)
 
     def fill(self, model: nn.Module, names: Iterable[str], value_of: Callable[[str], Tensor]) -> None:
         """Give some of a built model's tensors their values, in every layer that shares them."""

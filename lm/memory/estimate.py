@@ -11,9 +11,9 @@ from torch import nn
 
 from litpolicy.lm.engine import smallest_passes
 from litpolicy.lm.hub import quantisation
-from litpolicy.lm.hub.loading import embedding_shape, train_all_but
+from litpolicy.lm.hub.loading import LoadOptions, embedding_shape, frozen_towers, text_class_changes, train_all_but
 from litpolicy.lm.hub.lora import add_adapter, lora_settings
-from litpolicy.lm.hub.multimodal import auto_class, towers
+from litpolicy.lm.hub.multimodal import auto_class
 from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.hub.structure import blocks
 from litpolicy.lm.kernels import llama_step
@@ -68,6 +68,7 @@ class MemoryDemand:
     gradient_checkpointing: bool
     tokens_per_pass: int | None  # the user's choice
     in_4_bits: bool = False
+    train_towers: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ class Estimator:
         self.workload = job.workload
         self.available = available
         self.config = source.config.get_text_config()
-        self.counts = Counts.of(empty_model(source, job.lora))
+        self.counts = Counts.of(empty_model(source, job.lora, train_towers=job.train_towers))
         self._size = job.workload.dtype.itemsize
         self._on_gpu = job.workload.device.type == "cuda"
         self._fullest_pass = cache(self._measure_passes)
@@ -275,14 +276,16 @@ def _with_target(tokens: Tokens) -> Tokens:
     return tokens if tokens.count else Tokens.of(tokens.ids, [0])
 
 
-def empty_model(source: ModelSource, lora: Json | None) -> "PreTrainedModel":
+def empty_model(source: ModelSource, lora: Json | None, *, train_towers: bool = False) -> "PreTrainedModel":
     """Make a model and its adapter on the meta device, from the small files alone."""
     with loading(source.base), torch.device("meta"):
         config = copy.deepcopy(source.config)
         model: PreTrainedModel = auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        frozen = frozen_towers(model, LoadOptions(train_towers=train_towers))
         if lora is None:
-            train_all_but(model, towers(model))
+            train_all_but(model, frozen)
             return model
         settings = source.adapter_settings or lora_settings(lora)
+        settings = settings | (text_class_changes(model, source) or {})
         sizing = {key: settings[key] for key in SIZING_KEYS if settings.get(key) is not None}
-        return add_adapter(model, sizing, left_alone=towers(model) if source.adapter is None else ())
+        return add_adapter(model, sizing, left_alone=frozen if source.adapter is None else ())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions
+from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.hub.source import ModelSource
-from litpolicy.lm.hub.structure import blocks
+from litpolicy.lm.hub.structure import sharded_blocks
 from litpolicy.runtime.machine import shards
 from litpolicy.runtime.machine.process import hand_back_freed_memory
 
@@ -52,7 +54,7 @@ class ShardedNetwork:
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         waiting = list(tensors_of(self.model))
         units: list[Any] = []
-        for name, unit in (*blocks(self.model).items(), ("", self.model)):
+        for name, unit in (*sharded_blocks(self.model).items(), ("", self.model)):
             own = [other for other in waiting if other.startswith(f"{name}.") or not name]
             waiting = [other for other in waiting if name and not other.startswith(f"{name}.")]
             recipe.blueprint.fill(self.model, own, value_of)
@@ -61,6 +63,9 @@ class ShardedNetwork:
             # Each loss is already divided by a count over all processes.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+        trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
+        in_towers = sorted(tower_weights(self.model, trained))
+        self.model.get_input_embeddings().register_forward_pre_hook(partial(_give_gradients, self.model, in_towers))
         self._tensors = tensors_of(self.model)
         for name, weight in self.model.named_parameters():
             self._tensors[name] = shards.make_shard(cast("DTensor", weight))
@@ -130,9 +135,10 @@ class ShardedNetwork:
         self._copy.may_copy_weights = False
         return self._copy
 
-    def weights(self) -> list[Tensor]:
-        """Return the shard of every weight."""
-        return [tensor for tensor in self._tensors.values() if isinstance(tensor, nn.Parameter)]
+    def weights(self, *, of_adapter: bool = False) -> list[Tensor]:
+        """Return the shard of every weight, or of the adapter's alone, whether or not they are trained."""
+        named = {name: tensor for name, tensor in self._tensors.items() if isinstance(tensor, nn.Parameter)}
+        return [tensor for name, tensor in named.items() if not of_adapter or "default" in name.split(".")]
 
     def on_host(self) -> "PreTrainedModel":
         """Build a plain model of the weights that `on_main_host` has gathered. The others stay on the meta device."""
@@ -142,6 +148,17 @@ class ShardedNetwork:
         values = {name: value for name, value in found.items() if value is not None}
         recipe.blueprint.fill(model, values, values.__getitem__)
         return model
+
+
+def _give_gradients(model: nn.Module, names: list[str], *_: object) -> None:
+    """Give the gathered weights of trained towers a zero gradient, as a pass begins.
+
+    A process leaves weights without a gradient out of the sum. One whose pass has no picture would then send fewer
+    numbers than the others, and all would hang.
+    """
+    for weight in map(model.get_parameter, names if torch.is_grad_enabled() else ()):
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
 
 
 def sharded_network_of(model: nn.Module) -> ShardedNetwork | None:

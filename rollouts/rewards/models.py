@@ -152,7 +152,7 @@ class ClassifierReward(ModelReward):
 
     @property
     def _limit(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", None) or 1 << 20
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
         return int(min(self.tokenizer.model_max_length, positions))
 
     def _fitted(self, encode: Encode, example: Example, counts: Metrics) -> tuple[int, ...] | None:

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from litpolicy.errors import require
-from litpolicy.lm.hub.multimodal import tower_weights
+from litpolicy.lm.hub.fingerprints import is_same_fingerprint
+from litpolicy.lm.hub.multimodal import image_towers, tower_weights, within
 from litpolicy.lm.model import LanguageModel
 from litpolicy.runtime.types import Checkpoint, Json
 
@@ -33,21 +34,23 @@ def match_loading(lm: LanguageModel, checkpoint: Checkpoint, trained: Collection
 
     That run may have counted a multimodal model's towers as trained, or put a 4-bit adapter on an unrounded base.
     """
-    has_towers = bool(tower_weights(lm.network, checkpoint["state_dict"]) - set(trained))
-    if has_towers:
+    of_towers = tower_weights(lm.network, checkpoint["state_dict"]) - set(trained)
+    if of_towers - within(image_towers(lm.network), of_towers):
+        lm.settings.train_every_tower = True
+    elif of_towers:
         lm.settings.train_towers = True
     rounds_here = lm.source.adapter_needs_4_bits and not lm.settings.quantization
     is_unrounded = rounds_here and not checkpoint["litpolicy"]["rounds_adapters_base"]
     if is_unrounded:
         lm.source = replace(lm.source, adapter_needs_4_bits=False)
-    return has_towers or is_unrounded
+    return bool(of_towers) or is_unrounded
 
 
 def require_same_start(lm: LanguageModel, checkpoint: Checkpoint) -> None:
     """Refuse another model than the checkpoint's. The weights decide, wherever they lie and however that is typed."""
     stored = checkpoint["litpolicy"]
     found = {"starting_weights": lm.fingerprint, **_rounded_weights(lm)}
-    if all(stored.get(key, value) == value for key, value in found.items()):
+    if all(is_same_fingerprint(stored.get(key, value), value) for key, value in found.items()):
         return
     name = lm.settings.name_or_path
     stored_name = stored["starting_name"]

@@ -16,6 +16,7 @@ from litpolicy.lightning_modules.core.checkpoints.sharded_state import (
 )
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.lora import is_adapter
+from litpolicy.lm.hub.multimodal import names_as_stored
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.self_check import check_passes
 from litpolicy.runtime.machine.distributed import all_gather
@@ -89,19 +90,23 @@ class TrainedWeights:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Load trained weights. Every one must be there, and nothing else."""
-        load_trained(self.by_name, state)
+        load_trained(self._named_as_in(state), state)
+
+    def _named_as_in(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        names = names_as_stored(self._lm.network, self.by_name, state)
+        return {names[name]: weight for name, weight in self.by_name.items()}
 
     def prepare_to_resume(self, checkpoint: Checkpoint, optimizer: torch.optim.Optimizer) -> None:
         """Require that a checkpoint has these weights, and leave in it this process's part of the optimiser's state."""
-        require_fitting(self.by_name, checkpoint["state_dict"])
+        require_fitting(self._named_as_in(checkpoint["state_dict"]), checkpoint["state_dict"])
         optimized = [weight for group in optimizer.param_groups for weight in group["params"]]
         take_own_optimizer_state(checkpoint, shards_of(checkpoint), optimized)
 
     def on_main_host(self, *, merge_lora: bool) -> AbstractContextManager[None]:
-        """Gather a sharded model's trained weights on the main process's host, and for a merge the frozen ones too."""
+        """Gather a sharded model's adapter on the main process's host. Without one, or for a merge, gather it all."""
         lm = self._lm
         needs_base = merge_lora or not is_adapter(lm.network)
-        base = lm.sharded.weights() if lm.sharded is not None and needs_base else []
+        base = [] if lm.sharded is None else lm.sharded.weights(of_adapter=not needs_base)
         return on_main_host(dict.fromkeys([*base, *self.by_name.values()]))
 
 

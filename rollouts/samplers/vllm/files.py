@@ -1,13 +1,12 @@
 """Write a snapshot as files that vLLM reads, in the folder that it shares with us."""
 
-import copy
 import fcntl
 import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,15 +14,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from litpolicy.errors import RunError, brief
-from litpolicy.lm.hub.multimodal import lacks_its_towers
-from litpolicy.lm.hub.source import loading, quiet_bars
+from litpolicy.lm.hub.loading import adapter_tensors
+from litpolicy.lm.hub.multimodal import towers, within
+from litpolicy.lm.hub.source import quiet_bars
 from litpolicy.lm.memory.estimate import empty_model
 from litpolicy.lm.model import LanguageModel
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-PEFT_PREFIX = "base_model.model."
 LOCK_FILE = "in-use"
 
 
@@ -34,20 +30,16 @@ class WeightFiles:
     """
 
     def __init__(self, lm: LanguageModel, folder: Path) -> None:
-        from transformers import AutoModelForImageTextToText, GenerationConfig
+        from transformers import GenerationConfig
 
         self._lm = lm
         self._folder = folder
         self._latest: Path | None = None
         self._lock: IO[bytes] | None = None
-        source = lm.source
-        self._skeleton = text = empty_model(source, None)
-        self._buffers = [name for name, _ in text.named_buffers() if name in text.state_dict()]
-        self._prefixes = ("", "")  # of the decoder's names in our network, and in the server's model
-        if lacks_its_towers(text, source.config):
-            with loading(source.base), torch.device("meta"):
-                self._skeleton = AutoModelForImageTextToText.from_config(copy.deepcopy(source.config))
-            self._prefixes = _decoder_prefix(text, text), _decoder_prefix(self._skeleton, text)
+        self._skeleton = empty_model(lm.source, None)
+        stored = self._skeleton.state_dict()
+        self._buffers = [name for name, _ in self._skeleton.named_buffers() if name in stored]
+        self._frozen_layers = _frozen_adapter_layers(lm)
         self._skeleton.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
 
     def write(self, tensors: Mapping[str, Tensor], update: int) -> Path:
@@ -84,20 +76,25 @@ class WeightFiles:
             is_rounded = tensor.ndim > 1 and not self._lm.computes_in_fp32  # as autocast does; it halves the files
             state[name] = tensor.to("cpu", torch.bfloat16 if is_rounded else tensor.dtype)
         with quiet_bars():
-            self._skeleton.save_pretrained(folder, state_dict={self._renamed(name): state[name] for name in state})
+            self._skeleton.save_pretrained(folder, state_dict=state)
 
     def _write_adapter(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
-        state = {}
+        state = dict(self._frozen_layers)
         for name, tensor in tensors.items():
-            stored = name.removeprefix(PEFT_PREFIX).replace(".default.", ".").removesuffix(".default")
-            state[PEFT_PREFIX + self._renamed(stored)] = tensor.cpu().contiguous()
+            state[name.replace(".default.", ".").removesuffix(".default")] = tensor.cpu().contiguous()
         save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})
         network: Any = self._lm.network
         network.peft_config["default"].save_pretrained(str(folder))
 
-    def _renamed(self, name: str) -> str:
-        ours, theirs = self._prefixes
-        return theirs + name.removeprefix(ours) if name.startswith(ours) else name
+
+def _frozen_adapter_layers(lm: LanguageModel) -> dict[str, Tensor]:
+    """Read the layers that a continued adapter has in towers that are not trained. No snapshot holds them."""
+    if lm.source.adapter is None or lm.settings.lora is None:
+        return {}
+    trained = [name for name, weight in lm.network.named_parameters() if weight.requires_grad]
+    frozen = [tower for tower in towers(lm.network) if not within([tower], trained)]
+    stored = adapter_tensors(lm.source) if frozen else {}
+    return {name: stored[name].clone() for name in within(frozen, stored)}
 
 
 def is_abandoned(folder: Path) -> bool:
@@ -117,7 +114,3 @@ def _locked(path: Path) -> IO[bytes]:
     with suppress(OSError):  # on a file system without locks, no folder counts as abandoned
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     return file
-
-
-def _decoder_prefix(model: "PreTrainedModel", text: "PreTrainedModel") -> str:
-    return next(f"{name}." for name, module in model.named_modules() if type(module) is type(text.base_model))

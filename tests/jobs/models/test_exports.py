@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 
 from litpolicy.lightning_modules import SFT
-from litpolicy.lm.hub import loading
+from litpolicy.lm.hub import loading, multimodal
 from support.lm.multimodal import save_multimodal
 from support.models import CHATML, chat, chats, grpo_line, ppo_line, prompts, save_model, sft_line, write_rows
 from support.running import ROOT, cli, fit, report, weights
@@ -86,7 +86,7 @@ def test_the_limit_that_the_first_release_left_in_an_export_is_not_passed_on():
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        *((family, ["--model.lora.r=2"]) for family in ("gemma3", "gemma4", "mistral3", "qwen2_5_vl")),
+        *((family, ["--model.lora.r=2"]) for family in ("gemma3", "gemma4", "qwen3_5", "qwen2_5_vl")),
         *((family, []) for family in ("gemma3", "mistral3", "qwen3_5")),
         ("gemma4", ["--model.lora={r: 2, target_modules: [q_proj, v_proj]}", "--export.merge_lora=true"]),
         ("llava", ["--model.lora={r: 2, target_modules: '.*_proj', exclude_modules: [o_proj]}"]),
@@ -97,7 +97,7 @@ def test_the_limit_that_the_first_release_left_in_an_export_is_not_passed_on():
 def test_a_multimodal_model_trains_its_text_part_and_exports_whole(family, flags, monkeypatch):
     run = fit(*sft_line(save_multimodal(family), write_rows(chats())), *BRIEF, *flags).resolve()
     assert not list(filter(TOWERS.search, weights(run)))
-    assert not [warning for warning in report(run)["warnings"] if "model" in warning and family != "qwen3_5"]
+    assert not [warning for warning in report(run)["warnings"] if "model" in warning]
     base = AutoModelForImageTextToText.from_pretrained("model")
     exported = AutoModelForImageTextToText.from_pretrained(run / "export")
     trained = SFT.load_from_checkpoint(run / "checkpoints/best.ckpt").model(IDS).logits
@@ -150,3 +150,22 @@ def test_a_checkpoint_that_holds_the_towers_as_the_first_release_did_resumes_and
     torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
     cli("predict", "--config", resumed / "config.yaml", "--output=answers.jsonl")
     assert len(Path("answers.jsonl").read_text().splitlines()) == 24
+
+
+def test_a_run_on_the_text_class_resumes_on_the_whole_model_and_its_export_goes_on(monkeypatch):
+    line = *ppo_line(save_multimodal("qwen3_5"), write_rows(prompts(12))), "--model.lora.r=2", "--model.critic=separate"
+    line += (*BRIEF, "--trainer.val_check_interval=1", "--model.eval_generations=0")
+    with monkeypatch.context() as patch:
+        patch.setattr(multimodal, "has_text_class", lambda config: False)
+        unbroken = fit(*line, name="unbroken")
+        fit(*line, "--trainer.max_steps=1")
+    resumed = weights(fit(*line, "--ckpt_path=last"))
+    renamed = {name.replace(".layers.", ".language_model.layers."): one for name, one in weights(unbroken).items()}
+    torch.testing.assert_close(resumed, renamed, rtol=0, atol=0)
+    flags = f"--model.model_name_or_path={unbroken / 'export'}", "--trainer.max_steps=1", "--model.lr=1e-9"
+    later = fit(*line, *flags, name="later")
+    for file in ("adapter_model.safetensors", "value_head.safetensors"):
+        before, after = (load_file(run / "export" / file) for run in (unbroken, later))
+        for name in filter(re.compile("lora_B").search, before):
+            whole = name.replace(".layers.", ".language_model.layers.")
+            torch.testing.assert_close(after[whole], before[name], rtol=0, atol=1e-3)

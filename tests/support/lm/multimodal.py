@@ -37,6 +37,10 @@ SHAPES = {
     },
     "mistral3": {"text_config": {**_TEXT, "model_type": "mistral"}, "vision_config": {**_PICTURES, "head_dim": 8}},
     "llava": {"text_config": {**_TEXT, "model_type": "llama"}, "vision_config": _PICTURES},
+    "llama4": {
+        "text_config": {**_TEXT, "intermediate_size_mlp": 48, "num_local_experts": 2},
+        "vision_config": {**_PICTURES, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    },
     "paligemma": {"text_config": {**_TEXT, "model_type": "gemma"}, "vision_config": _PICTURES},
     "qwen2_5_vl": {"text_config": _QWEN_TEXT, "vision_config": _QWEN_PICTURES},
     "qwen3_5": {  # of which transformers loads only the text part as a causal model
