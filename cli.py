@@ -92,12 +92,17 @@ def _run(arguments: list[str]) -> None:
     from litpolicy.command_line.commands import Commands
     from litpolicy.command_line.terminal import terminal
     from litpolicy.errors import RunError, UsageError, stop_status, summary_of
-    from litpolicy.runtime.machine.process import flushing_denormals, keep_freed_memory, limit_kernel_caches
+    from litpolicy.runtime.machine.process import (
+        flushing_denormals,
+        keep_freed_memory,
+        limit_kernel_caches,
+        without_cudnn_attention,
+    )
 
     keep_freed_memory()
     limit_kernel_caches()
     try:
-        with terminal(), flushing_denormals():
+        with terminal(), flushing_denormals(), without_cudnn_attention():
             Commands(arguments)
     except SIGTERMException:
         raise SystemExit(143) from None  # Lightning's own exit status for it is 0

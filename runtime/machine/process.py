@@ -61,3 +61,14 @@ def flushing_denormals() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(False)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep `scaled_dot_product_attention` from cuDNN, which builds a plan for every new shape. Ours seldom repeat."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)

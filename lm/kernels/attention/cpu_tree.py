@@ -1,5 +1,6 @@
 """Tree attention on a CPU. Autograd would keep every block's gathered keys, which grows with the length squared."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ class Block(NamedTuple):
 
     queries: slice
     keys: Tensor  # (keys,): those that any of the queries sees
-    bias: Tensor  # (queries, keys): 0, or -inf where a query does not see a key
+    bias: Callable[[], Tensor]  # (queries, keys): 0, or -inf where a query does not see a key
 
 
 class BlockAttention(torch.autograd.Function):
@@ -25,7 +26,7 @@ class BlockAttention(torch.autograd.Function):
         output = query.new_empty(query.shape)
         sums = []
         for block in blocks:
-            found, log_sum = cpu_attention(_inputs(query, key, value, block), block.bias, scale)
+            found, log_sum = cpu_attention(_inputs(query, key, value, block), block.bias(), scale)
             _grouped(output[block.queries], key).copy_(found)
             sums.append(log_sum)
         ctx.save_for_backward(query, key, value, output, *sums)
@@ -43,7 +44,7 @@ class BlockAttention(torch.autograd.Function):
             rows, keys, bias = block
             inputs = _inputs(query, key, value, block)
             found, *parts = cpu_attention_backward(
-                _grouped(grad[rows], key), inputs, _grouped(output[rows], key), log_sum, bias, ctx.scale
+                _grouped(grad[rows], key), inputs, _grouped(output[rows], key), log_sum, bias(), ctx.scale
             )
             _grouped(for_query[rows], key).copy_(found)
             for total, part in zip(totals, parts, strict=True):

@@ -5,14 +5,16 @@ Stock models call `tree_attention` through transformers' `AttentionInterface`, s
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask
+from torch.utils.checkpoint import checkpoint
 
 from litpolicy.lm.kernels.segments import Segments
+from litpolicy.runtime.machine.process import without_cudnn_attention
 
 from . import flex
 from .cpu_tree import Block, BlockAttention
@@ -37,7 +39,12 @@ class Past:
 
 @dataclass
 class Tree:
-    """One pass's layout. Its masks are made once, and serve every layer."""
+    """One pass's layout. Token i sees token j if j <= reach[i] and i < end[j].
+
+    Attributes:
+        reach: (length,), the last place that each token may see. That is its own, except in a picture whose tokens all
+            see each other, where it is the picture's last. Such a run never branches. None: every token's is its own.
+    """
 
     depth: Tensor
     end: Tensor
@@ -46,6 +53,7 @@ class Tree:
     windows_seen: list[int | None] = field(default_factory=list)  # one entry for each call, for the self-check
     kept: list[tuple[Tensor, Tensor]] | None = None  # if a list, it collects each call's keys and values
     past: Past | None = None
+    reach: Tensor | None = None
     # A sharded pass cannot start again. This is then told of a failure, and that kind of layer goes on without.
     on_flex_error: Callable[[Exception], None] | None = None
     failed_windows: set[int | None] = field(default_factory=set)
@@ -73,16 +81,18 @@ class Tree:
         """Cut the row into blocks of queries, each with the keys that it sees."""
         if (dtype, window) not in self._blocks:
             index = torch.arange(len(self.end), device=self.end.device)
+            reach = index if self.reach is None else self.reach
+            sees = partial(_visible, self.depth, self.end, reach, window)
             blocks = []
             asking = index if self.past is None else self.past.fresh
             for number, queries in enumerate(asking.split(QUERY_BLOCK)):
                 # Before the block's first token, only its ancestors.
-                keys = index[(index <= queries[-1]) & (self.end > queries[0])]
-                visible = _visible(self.depth, self.end, window, queries[:, None], keys)
-                needed = visible.any(0)
-                bias = torch.where(visible[:, needed], 0, -torch.inf).to(dtype)
+                keys = index[(index <= reach[queries].max()) & (self.end > queries[0])]
+                keys = keys[sees(queries[:, None], keys).any(0)]
+                # All the biases together grow with the length squared. A GPU makes each anew in no time.
+                bias = partial(_bias, sees, queries, keys, dtype)
                 start = number * QUERY_BLOCK
-                blocks.append(Block(slice(start, start + len(queries)), keys[needed], bias))
+                blocks.append(Block(slice(start, start + len(queries)), keys, cache(bias) if keys.is_cpu else bias))
             self._blocks[dtype, window] = blocks
         return self._blocks[dtype, window]
 
@@ -92,24 +102,31 @@ class Tree:
             length = len(self.end)
             size = flex.bucket(len(self.end))
             depth = functional.pad(self.depth, (0, size - length))
-            end = torch.cat([self.end, torch.arange(length, size, device=self.end.device) + 1])
+            index = torch.arange(size, device=self.end.device)
+            end = torch.cat([self.end, index[length:] + 1])
+            reach = index if self.reach is None else torch.cat([self.reach, index[length:]])
             start = torch.arange(0, size, flex.BLOCK, device=end.device)
             ends = end.view(-1, flex.BLOCK)
-            touched = (start <= start[:, None]) & (ends.amax(1) > start[:, None])  # (query blocks, key blocks)
+            furthest = reach.view(-1, flex.BLOCK).amax(1)
+            touched = (start <= furthest[:, None]) & (ends.amax(1) > start[:, None])  # (query blocks, key blocks)
             whole = (start < start[:, None]) & (ends.amin(1) >= start[:, None] + flex.BLOCK) & (window is None)
             self._flex_masks[window] = BlockMask.from_kv_blocks(
                 *_listed(touched & ~whole),
                 *_listed(whole),
                 BLOCK_SIZE=flex.BLOCK,
-                mask_mod=lambda batch, head, query, key: _visible(depth, end, window, query, key),
+                mask_mod=lambda batch, head, query, key: _visible(depth, end, reach, window, query, key),
                 seq_lengths=(size, size),
             )
         return self._flex_masks[window]
 
 
-def _visible(depth: Tensor, end: Tensor, window: int | None, query: Tensor, key: Tensor) -> Tensor:
-    ancestor = (key <= query) & (query < end[key])
-    return ancestor if window is None else ancestor & (depth[query] - depth[key] < window)
+def _visible(depth: Tensor, end: Tensor, reach: Tensor, window: int | None, query: Tensor, key: Tensor) -> Tensor:
+    on_its_path = (key <= reach[query]) & (query < end[key])
+    return on_its_path if window is None else on_its_path & (depth[query] - depth[key] < window)
+
+
+def _bias(sees: Callable[[Tensor, Tensor], Tensor], queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(sees(queries[:, None], keys), 0, -torch.inf).to(dtype)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,7 +148,7 @@ def tree_attention(
     softcap: float | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    """Attend from each token to its ancestors in the tree.
+    """Attend from each token to its ancestors in the tree, and to the rest of its picture.
 
     (1, heads, length, size) -> (1, length, heads, size). Keys and values may have fewer heads.
     """
@@ -156,22 +173,28 @@ def tree_attention(
             tree.on_flex_error(error)
             tree.failed_windows.add(sliding_window)
     blocks = tree.blocks(sliding_window, query.dtype)
-    outputs = []
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
         rows = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
         return BlockAttention.apply(*rows, blocks, scale)[None], None  # type: ignore[no-untyped-call]
-    for queries, (_, keys, bias) in zip(query.split(QUERY_BLOCK, 2), blocks, strict=True):
-        block = _dense(queries, key.index_select(2, keys), value.index_select(2, keys), bias, scale, softcap, dropout)
-        outputs.append(block.transpose(1, 2))
+    attend: Callable[..., Tensor] = _dense
+    if torch.is_grad_enabled():  # autograd would keep every block's gathered keys, which grows with the length squared
+        attend = partial(checkpoint, _dense, use_reentrant=False, preserve_rng_state=bool(dropout))
+    outputs = [
+        attend(queries, key, value, block, scale, softcap, dropout).transpose(1, 2)
+        for queries, block in zip(query.split(QUERY_BLOCK, 2), blocks, strict=True)
+    ]
     return torch.cat(outputs, 1), None
 
 
 def _dense(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float, cap: float | None, dropout: float
 ) -> Tensor:
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    """Attend from one block of queries to the keys that it sees."""
+    repeats = query.shape[1] // key.shape[1]
+    key, value = (x.index_select(2, block.keys).repeat_interleave(repeats, 1) for x in (key, value))
     if cap is None:
-        return functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
+        with without_cudnn_attention():  # nearly every block has a shape of its own
+            return functional.scaled_dot_product_attention(query, key, value, block.bias(), dropout, scale=scale)
     scores = (query @ key.mT * (scale / cap)).tanh() * cap
-    weights = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype)
+    weights = (scores + block.bias()).softmax(-1, dtype=torch.float32).to(value.dtype)
     return functional.dropout(weights, dropout) @ value
