@@ -13,6 +13,7 @@ from torch import Tensor
 
 from litpolicy.runtime.internals.transformers_internals import attention_is_replaceable
 from litpolicy.runtime.machine.memory import is_out_of_memory
+from litpolicy.runtime.machine.products import may_use_tf32
 from litpolicy.runtime.messages import log
 
 from .engine import WITHOUT, Engine, FastPath, evaluating
@@ -41,7 +42,9 @@ if TYPE_CHECKING:
 # The relative error of a position's logits that is always put down to rounding.
 FP32_TOLERANCE = 5e-4
 BF16_TOLERANCE = 0.1
-SPREADS = 3  # in bf16, so is this many times the plain path's own spread
+BF16_STEP = 2**-7  # between neighbouring numbers, relative to their size
+TF32_STEP = 2**-10
+SPREADS = 3  # in those, so is this many times the plain path's own spread
 ALL_IN_ONE = 10**6  # a budget of tokens
 NEW_TOKENS = 4
 CACHED_TOKENS = 1024
@@ -148,7 +151,9 @@ class _Check:
         self.batch = _branching_batch(engine)
         self.tolerance = FP32_TOLERANCE
         if not engine.is_in_fp32:
-            self.tolerance = max(BF16_TOLERANCE, SPREADS * self._spread())
+            self.tolerance = max(BF16_TOLERANCE, SPREADS * self._spread(BF16_STEP))
+        elif may_use_tf32(engine.device):
+            self.tolerance = max(BF16_TOLERANCE * TF32_STEP / BF16_STEP, SPREADS * self._spread(TF32_STEP))
 
     def fused_layers(self) -> str | None:
         inputs = next(padded_passes(self.batch, 1))
@@ -295,12 +300,12 @@ class _Check:
     def _differs(self, found: Tensor, expected: Tensor) -> bool:
         return not _largest_error(found, expected) <= self.tolerance
 
-    def _spread(self) -> float:
+    def _spread(self, step: float) -> float:
         """Measure how far the plain path is from itself, once nudged embeddings make every later rounding fall anew."""
 
         def nudge(layer: torch.nn.Module, arguments: object, embedded: Tensor) -> Tensor:
             noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0)).to(embedded.device)
-            return (embedded * (1 + noise * torch.finfo(torch.bfloat16).eps / 2)).to(embedded.dtype)
+            return (embedded * (1 + noise * step / 2)).to(embedded.dtype)
 
         (inputs,) = padded_passes(self.batch, ALL_IN_ONE)
         real = inputs.predictor.to(self.engine.device)

@@ -17,6 +17,7 @@ import torch
 from harness.processes import ROOT
 
 PACKAGES = ("torch", "triton", "lightning", "transformers", "peft", "datasets", "trl", "torchrl")
+PACKAGES += ("fla-core", "causal-conv1d", "mamba-ssm", "bitsandbytes")
 DRIVER_QUERY = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
 
 

@@ -1,5 +1,6 @@
 """Large fp32 matrix products on a CPU: by the faster library, and with gradients added up in place."""
 
+import sys
 from typing import Any
 
 import torch
@@ -89,3 +90,12 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, keep: bool) -> Te
         else:
             part.copy_(product)
     return total
+
+
+def may_use_tf32(device: torch.device) -> bool:
+    """Whether products in fp32 may keep only 10 bits of their inputs.
+
+    That is so if torch has been told, and always in the Triton kernels that transformers uses for recurrent layers.
+    """
+    has_triton_scans = any(name in sys.modules for name in ("fla", "mamba_ssm"))
+    return device.type == "cuda" and (has_triton_scans or torch.backends.cuda.matmul.fp32_precision == "tf32")
