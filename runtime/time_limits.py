@@ -1,7 +1,8 @@
 """Call code that may hang or exit, and get its result or an ordinary exception within a time limit.
 
 `in_this_thread`, `in_a_thread`, `on_the_loop` and `Worker.start` differ in where they start a call. Each returns a
-`TimedCall`, whose `result` waits for it. Wherever a call returns an awaitable, the one event loop awaits it.
+`TimedCall`, whose `result` waits for it. Wherever a call returns an awaitable, the one event loop awaits it. Every
+call runs on its caller's GPU.
 """
 
 import asyncio
@@ -9,14 +10,16 @@ import ctypes
 import inspect
 import math
 import signal
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from litpolicy.errors import Stopped, brief
 
@@ -25,6 +28,7 @@ from .storage.redaction import redacted_message
 START_SECONDS = 600  # for a constructor, which may start a container
 _REPEAT_SECONDS = 0.2  # between interruptions of a call that is past its deadline
 _Function = Callable[[], object]
+T = TypeVar("T")
 
 
 class TimeLimitError(Exception):
@@ -102,7 +106,7 @@ class TimedCall:
             finally:
                 self._thread = None
             if inspect.isawaitable(result):
-                task = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
+                task = asyncio.run_coroutine_threadsafe(_awaited(result, _current_gpu()), _event_loop())
                 task.add_done_callback(self._finish_with)
                 self.future.add_done_callback(lambda _: task.cancel())
             else:
@@ -210,7 +214,7 @@ class _Thread:
 
     def start(self, function: _Function, seconds: float) -> TimedCall:
         call = TimedCall(seconds, self)
-        self._jobs.put((call, function))
+        self._jobs.put((call, partial(_on_gpu, _current_gpu(), function)))
         return call
 
     def interrupt(self) -> None:
@@ -228,8 +232,32 @@ def _serve(jobs: _Jobs) -> None:
             del call, function  # they may hold the `_Thread`, whose end is what ends this loop
 
 
-async def _awaited(awaitable: Awaitable[object]) -> object:
+def _current_gpu() -> int | None:
+    """Return this thread's GPU, if the process uses any. Each thread has its own setting, which starts at GPU 0."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda.current_device() if cuda is not None and cuda.is_initialized() else None
+
+
+def _use_gpu(gpu: int | None) -> None:
+    if gpu is not None:
+        sys.modules["torch.cuda"].set_device(gpu)
+
+
+def _on_gpu(gpu: int | None, function: Callable[[], T]) -> T:
+    _use_gpu(gpu)
+    return function()
+
+
+class _LoopExecutor(ThreadPoolExecutor):
+    """Runs what a user's coroutine hands to `asyncio.to_thread`, on the coroutine's GPU."""
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        return super().submit(_on_gpu, _current_gpu(), partial(function, *arguments, **options))
+
+
+async def _awaited(awaitable: Awaitable[object], gpu: int | None) -> object:
     try:
+        _use_gpu(gpu)
         return await awaitable
     except asyncio.CancelledError:
         raise
@@ -241,6 +269,7 @@ async def _awaited(awaitable: Awaitable[object]) -> object:
 @cache
 def _start_event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_LoopExecutor())
 
     def run() -> None:
         while True:
