@@ -1,4 +1,4 @@
-"""Learn at once that another process of the run has failed or died. NCCL would wait for it for half an hour.
+"""Learn at once that another process of the run has failed or died. NCCL would wait for it until its time limit.
 
 Each process holds a TCP connection to the main one, and says on it how it ended. The kernel closes the connection of
 a process that is killed, and keep-alive probes find a node that is gone. A busy process is never taken for a dead one.

@@ -15,7 +15,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from litpolicy.errors import RunError, Stopped, UsageError, brief, require, stop_status, summary_of
-from litpolicy.runtime.internals.lightning_internals import stop_watching_children
+from litpolicy.runtime.internals.lightning_internals import has_default_timeout, stop_watching_children
+from litpolicy.runtime.internals.torch_internals import set_collective_timeout
+from litpolicy.runtime.machine.distributed import LONGEST_WAIT, all_gather
 from litpolicy.runtime.messages import Warnings, log
 
 from .peers import Ending, Peers
@@ -79,7 +81,10 @@ def failing_together(trainer: Trainer, warnings: Warnings) -> Iterator[None]:
         os._exit(failure.status)
 
     peers = Peers(leave)
-    if peers.connect(trainer):
+    is_connected = peers.connect(trainer)
+    if all(all_gather(is_connected, trainer.world_size)) and has_default_timeout(trainer):
+        set_collective_timeout(LONGEST_WAIT)  # a process that is late is then known to be alive
+    if is_connected:
         children += stop_watching_children(trainer)
     else:
         warnings.add("Some processes cannot connect to the main one, so if one dies the others may wait for it.")

@@ -8,6 +8,7 @@ from subprocess import Popen
 from typing import Any
 
 from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.utilities import distributed
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -133,6 +134,11 @@ def cluster_of(trainer: Trainer) -> ClusterEnvironment:
 def starts_processes_as_commands(trainer: Trainer) -> bool:
     """Whether any further process runs the same command line, and is not spawned or forked."""
     return getattr(trainer.strategy, "_start_method", "popen") == "popen"
+
+
+def has_default_timeout(trainer: Trainer) -> bool:
+    """Whether the strategy's time limit for collectives is the one that Lightning gives it."""
+    return getattr(trainer.strategy, "_timeout", None) == default_pg_timeout
 
 
 def stop_watching_children(trainer: Trainer) -> list[Popen[bytes]]:

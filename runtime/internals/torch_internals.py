@@ -5,9 +5,14 @@ A kernel that a later torch renames therefore only closes the fast path that nee
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def has_onednn_linear() -> bool:
@@ -77,3 +82,8 @@ def skipping_step_if(optimizer: torch.optim.Optimizer, condition: Tensor) -> Ite
 def hide_from_ddp(module: torch.nn.Module, names: list[str]) -> None:
     """Keep DistributedDataParallel from broadcasting these parameters, or making buckets for their gradients."""
     vars(module)["_ddp_params_and_buffers_to_ignore"] = names
+
+
+def set_collective_timeout(timeout: timedelta, group: "ProcessGroup | None" = None) -> None:
+    """Change how long the collectives of a connected group wait. Unset, it is the group of all processes."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)

@@ -1,15 +1,23 @@
 """Sums and lists over the processes of a run. With one process they cost nothing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from litpolicy.runtime.internals.torch_internals import set_collective_timeout
+from litpolicy.runtime.messages import log
+
 T = TypeVar("T")
 BUCKET = 1 << 24  # elements sent at once: few messages, and little extra memory
+LONGEST_WAIT = timedelta(days=1)  # in a collective, for a process that is still sampling, rewarding or evaluating
+CONNECTING = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,25 @@ def all_gather(value: T, processes: int) -> list[T]:
     with torch.inference_mode(False):  # gloo writes to its buffers from another thread
         dist.all_gather_object(values, value)
     return values
+
+
+def host_group() -> "dist.ProcessGroup | None":
+    """Return a group of all processes whose messages take no GPU memory, or None for the default one. All call this."""
+    return _gloo_beside(dist.group.WORLD) if dist.get_backend() == "nccl" else None
+
+
+@lru_cache(1)
+def _gloo_beside(world: object) -> "dist.ProcessGroup | None":
+    processes = dist.get_world_size()
+    all_gather(None, processes)  # so that the time to connect starts once all are here
+    group: dist.ProcessGroup | None = None
+    with suppress(RuntimeError):  # gloo may pick an interface that the other nodes cannot reach
+        group = dist.new_group(backend="gloo", timeout=CONNECTING)
+    if not all(all_gather(group is not None, processes)):
+        log.warning("gloo cannot connect the nodes, so checkpoints take some GPU memory. Set GLOO_SOCKET_IFNAME.")
+        return None
+    set_collective_timeout(LONGEST_WAIT, group)
+    return group
 
 
 def sum_in_place(tensors: Sequence[Tensor], processes: int) -> None:

@@ -1,5 +1,6 @@
 """Sharding and 4 bits on GPUs, each against the plain run."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -31,11 +32,13 @@ def test_a_sharded_job_trains_resumes_and_exports_with_every_fast_path_open(algo
     assert list(run_folder("two").glob("export/*.safetensors"))
 
 
-def test_flex_attention_may_fail_on_one_shard():
+def test_flex_attention_may_fail_on_one_shard_whose_checkpoints_are_planned_on_the_host():
     line = *gpu_job("sft", 2), FSDP, "--trainer.max_steps=2", "--trainer.callbacks+=support.lm.gpus.SpoilFlex"
+    line += ("--trainer.callbacks+=support.lm.gpus.NoteCollectives",)
     assert finish(start(*line, "--name=run", processes=2), 400) == [0, 0], Path("process0.log").read_text()
     (warning,) = report(run_folder("run"))["warnings"]
     assert warning.startswith("FlexAttention is not used")
+    assert json.loads(Path("collectives1.json").read_text()) == {"hours": 24, "in_default_group": [False]}
 
 
 def test_grpo_on_4_bits_samples_what_it_trains_with_every_fast_path_open():

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from litpolicy.errors import UsageError, brief, require
-from litpolicy.runtime.machine.distributed import all_gather
+from litpolicy.runtime.machine.distributed import all_gather, host_group
 from litpolicy.runtime.storage.formats import VERSIONS, check_version, checksum, sync_folder
 from litpolicy.runtime.types import Json
 
@@ -40,8 +40,11 @@ def write_shards(tensors: Mapping[str, Tensor], beside: Path, update: int) -> Js
     processes = dist.get_world_size()
     name = all_gather(f"{update}-{secrets.token_hex(4)}", processes)[0]
     folder = beside / SHARDS / name
+    # torch gathers its plans and scatters them again. NCCL would take memory for new connections, when there is least.
+    group = host_group()
     try:
-        index = dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(folder))  # type: ignore[attr-defined]
+        writer = dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
+        index = dcp.save(dict(tensors), storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         (cause, _), *_ = error.failures.values()
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,12 +1,14 @@
 """Tiny jobs and engines on a GPU, real or simulated."""
 
 import importlib
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback
 
 from litpolicy.lm.kernels.attention import flex
@@ -75,3 +77,21 @@ def part_of_the_check(name, cache):
     sys.path.insert(0, str(ROOT / "benchmarks"))
     datasets.config.HF_DATASETS_CACHE = cache
     return importlib.import_module("gpu.part").run(name, toy=True)
+
+
+class NoteCollectives(Callback):
+    """Writes down how long collectives may wait, and which groups a checkpoint's plans are gathered in."""
+
+    def on_train_start(self, trainer, module):
+        gather, self.in_default_group = dist.gather_object, []
+
+        def noting(*arguments, group=None, **options):
+            self.in_default_group.append(group in (None, dist.group.WORLD))
+            return gather(*arguments, group=group, **options)
+
+        dist.gather_object = noting
+
+    def on_train_end(self, trainer, module):
+        wait = dist.group.WORLD._get_backend(torch.device("cuda")).options._timeout
+        facts = {"hours": wait.total_seconds() / 3600, "in_default_group": sorted(set(self.in_default_group))}
+        Path(f"collectives{trainer.global_rank}.json").write_text(json.dumps(facts))
