@@ -53,9 +53,14 @@ lint: .venv/dev
 		--exclude '^litpolicy/(benchmarks|build|dist|docs|examples|runs|tests|venv)/' && \
 	$(BIN)/lint-imports --config litpolicy/pyproject.toml --no-cache
 
+# A .venv whose first installation did not finish is made anew. One that the user has made is kept.
 .venv/product: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/python -a ! -e .venv/unfinished || { \
+		$(PYTHON) -m venv --clear .venv; made=$$?; touch .venv/unfinished; exit $$made; }
+	$(BIN)/python .ci/check_system.py
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
 	$(INSTALL) --editable .
+	rm -f .venv/unfinished
 	touch $@
 
 # Two peers that tests compare with are kept apart: TRL 1.12, the last release with PPO, and d3rlpy, which pins an old
