@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions
-from litpolicy.lm.hub.multimodal import tower_weights
 from litpolicy.lm.hub.source import ModelSource
 from litpolicy.lm.hub.structure import sharded_blocks
 from litpolicy.runtime.machine import shards
@@ -63,9 +61,6 @@ class ShardedNetwork:
             # Each loss is already divided by a count over all processes.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
-        in_towers = sorted(tower_weights(self.model, trained))
-        self.model.get_input_embeddings().register_forward_pre_hook(partial(_give_gradients, self.model, in_towers))
         self._tensors = tensors_of(self.model)
         for name, weight in self.model.named_parameters():
             self._tensors[name] = shards.make_shard(cast("DTensor", weight))
@@ -148,17 +143,6 @@ class ShardedNetwork:
         values = {name: value for name, value in found.items() if value is not None}
         recipe.blueprint.fill(model, values, values.__getitem__)
         return model
-
-
-def _give_gradients(model: nn.Module, names: list[str], *_: object) -> None:
-    """Give the gathered weights of trained towers a zero gradient, as a pass begins.
-
-    A process leaves weights without a gradient out of the sum. One whose pass has no picture would then send fewer
-    numbers than the others, and all would hang.
-    """
-    for weight in map(model.get_parameter, names if torch.is_grad_enabled() else ()):
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
 
 
 def sharded_network_of(model: nn.Module) -> ShardedNetwork | None:

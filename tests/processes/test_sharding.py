@@ -10,11 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support.callbacks import terminate_after
 from support.jobs import FSDP, finish, job, outcome, start
-from support.models import save_model
+from support.lm.multimodal import save_multimodal
+from support.models import chats, save_model, sft_line, write_rows
 from support.rollouts.agents import REWRITING, agent_line
 from support.running import ROOT, cli, report, run_folder, weights
 
@@ -68,6 +71,20 @@ def test_two_shards_with_unequal_work_give_the_weights_and_the_export_of_one_pro
     assert (
         weights(run_folder("two")).keys() == weights(run_folder("one")).keys()
     )  # so under LoRA, no frozen weight is stored
+
+
+def test_an_adapters_frozen_layers_in_a_tower_and_a_head_that_the_files_untie_are_sharded_too():
+    config = AutoConfig.from_pretrained(save_multimodal("llava"))
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = True
+    config.save_pretrained("model")
+    base = AutoModelForImageTextToText.from_pretrained(Path("model").resolve())
+    assert base.lm_head.weight is not base.get_input_embeddings().weight
+    get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).save_pretrained("adapter")
+    flags = "--model.model_name_or_path=adapter", "--trainer.max_steps=2", "--trainer.val_check_interval=2"
+    sharded("fit", *sft_line(rows=write_rows(chats())), "--model.lora={}", "--model.max_new_tokens=1", *flags)
+    before, after = exported(Path("adapter")), exported(run_folder("sft") / "export")
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[key], after[key]) == ("vision" in key[1]) for key in before)
 
 
 def test_a_users_own_loss_trains_sharded_on_episodes_that_fork():

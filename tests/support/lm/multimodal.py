@@ -55,6 +55,8 @@ SHAPES = {
         "vision_config": {**_QWEN_PICTURES, "num_position_embeddings": 16},
     },
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SHAPES["qwen3_5_moe"] = SHAPES["qwen3_5"] | {"text_config": SHAPES["qwen3_5"]["text_config"] | _EXPERTS}
 PROCESSOR = {
     "processor_config.json": {"processor_class": "LlavaProcessor", "patch_size": 4},
     "preprocessor_config.json": {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 8}},

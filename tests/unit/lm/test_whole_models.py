@@ -45,7 +45,7 @@ def edit(path, **changes):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "llama4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "llama4"])
 def test_the_whole_model_has_the_logits_and_the_fast_paths_of_its_text_class(family):
     whole = Engine(loaded(save_multimodal(family)))
     text = Engine(transformers.AutoModelForCausalLM.from_pretrained("model"))
@@ -62,6 +62,7 @@ def test_the_whole_model_has_the_logits_and_the_fast_paths_of_its_text_class(fam
     [
         ("qwen3_5", {"target_modules": "all-linear", "rank_pattern": {"model.layers.1.mlp.up_proj": 3}}),
         ("qwen3_5", {"target_modules": r"model\.layers\.1\..*_proj", "modules_to_save": ["lm_head"]}),
+        ("qwen3_5_moe", {"target_modules": ["q_proj"], "target_parameters": ["model.layers.0.mlp.experts.down_proj"]}),
         ("llama4", {"target_modules": ["q_proj", "lm_head"]}),  # its tower has a q_proj too
     ],
 )

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
 from litpolicy.errors import RunError, UsageError
 from litpolicy.lm.kernels.allowed import Allowed
@@ -257,3 +259,11 @@ def test_an_adapter_on_a_text_part_names_the_layers_of_the_whole_model():
     adapted = {name.partition(".lora_")[0] for name in load_file(files / "adapter_model.safetensors")}
     stored = load_file(Path(lm.source.base, "model.safetensors"))
     assert adapted < {f"base_model.model.{name.removesuffix('.weight')}" for name in stored}
+
+
+def test_an_adapter_is_written_with_its_frozen_layers_in_a_tower():
+    base = AutoModelForImageTextToText.from_pretrained(Path(save_multimodal("llava")).resolve())
+    get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).save_pretrained("adapter")
+    lm = loaded({}, "adapter")
+    files = WeightFiles(lm, Path("shared")).write(dict(lm.whole_trained()), 0)
+    torch.testing.assert_close(*(load_file(Path(folder, "adapter_model.safetensors")) for folder in (files, "adapter")))
