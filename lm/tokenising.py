@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import require
@@ -22,7 +23,7 @@ from .chat.template import ChatTemplate, Context
 from .chat.tokenizer_state import tokenizer_state
 from .chat.turns import WrittenTurn, write_turn
 from .packing import Tokens, joined_turns
-from .pictures.picture import FIRST_PICTURE_TOKEN, Picture
+from .pictures.picture import FIRST_PICTURE_TOKEN, Picture, defused
 from .pictures.processor import PictureProcessor
 
 if TYPE_CHECKING:
@@ -116,6 +117,11 @@ class Tokeniser:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode(self.stock_ids(ids), **options))
 
+    def decode_briefly(self, ids: Sequence[int]) -> str:
+        """Return the text of some tokens, with one placeholder for each run of a picture's."""
+        pairs = pairwise([0, *ids])
+        return self.decode([token for before, token in pairs if token < FIRST_PICTURE_TOKEN or token != before])
+
     def stock_ids(self, ids: Sequence[int] | Array) -> list[int]:
         """Return tokens as the model's own processor gives them, with one placeholder for all pictures."""
         return [int(token) if token < FIRST_PICTURE_TOKEN else self.pictures.token_id for token in ids]
@@ -135,7 +141,7 @@ class Tokeniser:
         """Tokenise a text that follows some tokens, which stay as they are."""
         if not text:
             return []
-        tail = self.quoted(self.decode(ids[-PROMPT_TAIL:]), ids[-PROMPT_TAIL:])
+        tail = defused(self.quoted(self.decode(ids[-PROMPT_TAIL:]), ids[-PROMPT_TAIL:]))
         return self._continuation(self._encode(tail), self._encode(tail + text), text)
 
     def is_chat(self, example: Example) -> bool:
@@ -224,7 +230,9 @@ class Tokeniser:
         if getattr(self.tokenizer, "response_template", None) is None:
             return None
         try:
-            parsed = self.tokenizer.parse_response(answer, prefix=prompt, tools=[*tools] if tools else None)
+            parsed = self.tokenizer.parse_response(
+                answer, prefix=self.stock_ids(prompt), tools=[*tools] if tools else None
+            )
         except (ValueError, TypeError, LookupError, RecursionError):
             return None
         if not isinstance(parsed, dict):

@@ -108,6 +108,11 @@ def without_marks(text: str, stand_in: str = "<image>") -> str:
     return _MARK.sub(lambda match: stand_in, text)
 
 
+def defused(text: str) -> str:
+    """Make a text from a model or a tool safe to mix with marks. Whatever spells one is put in lower case."""
+    return _MARK.sub(lambda match: match[0].lower(), text) if _PREFIX in text else text
+
+
 def as_parts(text: str) -> list[Json]:
     """Write a text with pictures as the parts of a message, in the form that chat templates and TRL take."""
     parts = split_at_marks(text)
