@@ -131,7 +131,10 @@ class Collector:
                 before_rewards()
             with self._rewarding():
                 results = iter(self.rewards([one for one in completions if one.answer.log_probs], trainer_state))
-        samples = [_sample(one, next(results) if one.answer.log_probs else RewardResult()) for one in completions]
+        samples = [
+            _sample(episode.prompt, one, next(results) if one.answer.log_probs else RewardResult())
+            for episode, one in zip(episodes, completions, strict=True)
+        ]
         return _grouped(samples, seeds)
 
     def answer(
@@ -218,7 +221,7 @@ class Collector:
         message = None
         if isinstance(example.prompt, list) and answer.episode is None:
             message = self.tokeniser.parsed_message(prompt, answer.ids, example.tools)
-        return Completion(example, prompt, answer, message, environment)
+        return Completion(example, self.tokeniser.stock_ids(prompt), answer, message, environment)
 
     @contextmanager
     def _rewarding(self) -> Iterator[None]:
@@ -229,9 +232,9 @@ class Collector:
                 yield
 
 
-def _sample(completion: Completion, reward: RewardResult) -> Sample:
+def _sample(prompt: list[int], completion: Completion, reward: RewardResult) -> Sample:
     answer = completion.answer
-    sequences = [Tokens.of(completion.prompt_ids, answer.ids)] if answer.episode is None else answer.episode.sequences
+    sequences = [Tokens.of(prompt, answer.ids)] if answer.episode is None else answer.episode.sequences
     return Sample(sequences, answer.log_probs, answer, reward, completion.example)
 
 

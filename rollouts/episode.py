@@ -6,18 +6,22 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from litpolicy.errors import UsageError
+from litpolicy.lm.chat.calls import Call
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.pictures.messages import observation_for_users, pictures_of
+from litpolicy.lm.pictures.picture import Picture, without_marks
 from litpolicy.lm.sampling.requests import Answer, Trajectory
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.time_limits import TimeLimitError
 from litpolicy.runtime.types import Json, Messages, Metrics
 
 from .agents.environments import ContractError, EnvironmentInstance, EnvironmentPool
-from .agents.tools import Tool, ToolResult, error_result, methods_of, run_call
+from .agents.observations import BadPictureError, Observation
+from .agents.tools import Tool, ToolResult, bad_picture_result, error_result, methods_of, run_call
 from .agents.world import World
 from .dialogue.history import History
 from .dialogue.replies import Reply, ReplyReader
-from .dialogue.transcript import Turn, sequences_of, whole_answer
+from .dialogue.transcript import Turn, marked_text, messages_of, sequences_of, whole_answer
 from .user_code.guard import safe_account
 
 Ending = Literal["answer", "cut_off", "done", "max_turns", "context", "error"]
@@ -59,6 +63,7 @@ class Episode:
         self._worker = world.new_worker()
         self._counts = Counter[str]()
         self._observations: Messages = []
+        self._pictures: list[Picture] = []  # those of the observations, whose marks are good while they are held
         self._added_text = ""
 
     def reset(self, seed: int) -> None:
@@ -76,15 +81,16 @@ class Episode:
         """Reset an instance, and add what it returns to the prompt."""
         try:
             self.instance = self._world.lend(pool)
-            text = self.instance.reset(self._world.row_for_reset(self.example), seed)
+            added = self.instance.reset(self._world.row_for_reset(self.example), seed)
+            self._check_pictures(added, "The environment's reset")
         except Exception as error:
             self._fail("the environment's reset", error)
             return
         self._worker = self.instance.worker
         if not pool.has_steps:
             self._tools |= {tool.__name__: tool for tool in methods_of(self.instance.environment)}
-        self._added_text = _encodable(text)
-        self.example = _with_text(self.example, self._added_text)
+        self._added_text = without_marks(added.text)
+        self.example = _with_observation(self.example, added)
 
     def open(self, prompt: list[int]) -> None:
         """Start from the tokens of `example`, unless they leave the model nothing to answer or no room to."""
@@ -167,42 +173,56 @@ class Episode:
         metrics: Metrics = {"turns": len(self.turns)}
         metrics |= {name: self._counts[name] for name in COUNTS if self._world.has_tools or name == "cut_observations"}
         metrics |= {f"ended/{ending}": float(ending == self.ending) for ending in get_args(Ending)}
+        tokeniser = self._reader.tokeniser
+        messages = messages_of(self.turns)
         trajectory = Trajectory(
             prompt=self.prompt,
             added_text=self._added_text,
             sequences=sequences_of(self.turns) or [Tokens.of(self.prompt, [])],
             turn_lengths=[len(turn.answer.ids) for turn in self.turns],
             step_rewards=[turn.reward for turn in self.turns],
-            messages=[message for turn in self.turns for message in (turn.reply.message, *turn.observations)],
+            messages=list(map(observation_for_users, messages)),
             ending=str(self.ending),
             faults=self.faults,
             metrics=metrics,
+            pictures=pictures_of(messages),
+            marked=messages if isinstance(self.example.asked, list) else marked_text(self.turns),
         )
-        return whole_answer(self.turns, trajectory, is_chat=self._reader.tokeniser.is_chat(self.example))
+        return whole_answer(self.turns, trajectory, tokeniser, is_chat=tokeniser.is_chat(self.example))
 
     def _call_tools(self, reply: Reply) -> Messages:
         """Run a turn's calls in order, since a later one may rest on an earlier one's effect."""
         results = []
         for number, (call, entry) in enumerate(zip(reply.calls, reply.message["tool_calls"], strict=True)):
             if number < MAX_CALLS_IN_A_TURN:
-                outcome = run_call(call, self._tools, self._worker)
+                outcome = self._call(call)
             else:
                 outcome = error_result(f"A turn may have at most {MAX_CALLS_IN_A_TURN} calls.")
             fields = {"name": call.name} | ({"tool_call_id": entry["id"]} if "id" in entry else {})
             results.append(self._result(outcome, fields))
         return results
 
+    def _call(self, call: Call) -> ToolResult:
+        outcome = run_call(call, self._tools, self._worker)
+        try:
+            self._check_pictures(outcome.observation, f"The tool {call.name}")
+        except BadPictureError as error:
+            return bad_picture_result(call.name, error)
+        return outcome
+
     def _result(self, outcome: ToolResult, fields: Json) -> Json:
         self._counts["tool_calls"] += 1
         self._counts["failed_calls"] += outcome.failed
         if outcome.fault is not None:
             self.faults.append(outcome.fault)
-        return {"role": "tool", **fields, "content": self._shortened(outcome.text)}
+        return {"role": "tool", **fields, "content": self._shown(outcome.observation)}
 
     def _step(self, turn: Turn) -> None:
         assert self.instance is not None
         try:
             step = self.instance.step(turn.answer.final_answer)
+            if not step.done:
+                self._check_pictures(step.observation, "The environment's step")
         except Exception as error:
             self._fail("the environment's step", error)
             return
@@ -210,14 +230,30 @@ class Episode:
         if step.done:
             self.ending = "done"
         else:
-            self._observations = [{"role": "user", "content": self._shortened(step.observation)}]
+            self._observations = [{"role": "user", "content": self._shown(step.observation)}]
 
-    def _shortened(self, text: str) -> str:
+    def _check_pictures(self, observation: Observation, code: str) -> None:
+        """Stop the run if the model takes no pictures. One that only its processor refuses is a `BadPictureError`."""
+        processor = self._reader.tokeniser.pictures
+        for picture in observation.pictures:
+            if not processor.takes_pictures:
+                raise ContractError(
+                    f"{code} returns a picture, and {processor.name} is a model of text alone. Return text, or choose "
+                    "a model that takes pictures, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+                )
+            try:
+                processor.expansion(picture)
+            except UsageError as error:
+                raise (BadPictureError if processor.is_usable else ContractError)(str(error)) from error
+
+    def _shown(self, observation: Observation) -> str:
+        """Make the content of an observation's message."""
         limit = self._world.settings.max_observation_length
-        if len(text) > limit:
+        self._pictures += observation.pictures
+        if observation.length > limit:
             self._counts["cut_observations"] += 1
-            text = f"{text[:limit]}\n[{len(text) - limit:,} more characters are not shown]"
-        return _encodable(text)
+            observation = observation.cut_to(limit)
+        return observation.text
 
     def _fail(self, code: str, error: Exception) -> None:
         if isinstance(error, ContractError):
@@ -227,6 +263,8 @@ class Episode:
         self.failed_code = code
         if isinstance(error, TimeLimitError):
             self.faults.append(f"{code.capitalize()} took longer than model.tool_timeout.")
+        elif isinstance(error, BadPictureError):
+            self.faults.append(f"{code.capitalize()} returned what cannot be shown: {safe_account(error)}")
         else:
             self.faults.append(f"{code.capitalize()} raised {safe_account(error)}")
 
@@ -236,18 +274,15 @@ def _is_blank(example: Example) -> bool:
     return not (any(message["content"] for message in asked) if isinstance(asked, list) else asked)
 
 
-def _with_text(example: Example, text: str) -> Example:
-    """Add a text to the end of a row's prompt."""
+def _with_observation(example: Example, added: Observation) -> Example:
+    """Add to the end of a row's prompt."""
     prompt = example.asked
+    text = added.text
     if not text:
         return example
+    example = replace(example, pictures=[*example.pictures, *added.pictures])
     if not isinstance(prompt, list):
         return replace(example, prompt=(prompt or "") + text)
     last = {**prompt[-1], "content": prompt[-1]["content"] + text}
     plain = None if example.plain_prompt is None else example.plain_prompt + text
     return replace(example, prompt=[*prompt[:-1], last], plain_prompt=plain)
-
-
-def _encodable(text: str) -> str:
-    """Replace halves of characters, which a tokenizer refuses."""
-    return text.encode(errors="replace").decode()

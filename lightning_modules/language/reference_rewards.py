@@ -16,6 +16,7 @@ from litpolicy.tasks.rewards.math_answers import GOLD_COLUMNS, math_answer, row_
 from litpolicy.tasks.rewards.maths.comparison import is_understood
 from litpolicy.tasks.rewards.maths.notation import ParsedAnswer
 
+from .evaluation.display import last_words
 from .preview import quoted
 
 ANSWER_COLUMNS = (*GOLD_COLUMNS, "ground_truth", "reference", "target")
@@ -68,7 +69,7 @@ def reference_rewards(runner: RewardRunner, tokeniser: Tokeniser, example: Examp
         return ["  It has no reference answer to try the rewards on. data.columns.completion names its column."]
     functions = [reward for reward in runner.rewards if not isinstance(reward.function, ModelReward)]
     functions = [reward for reward in functions if not (has_episodes and reward.takes("environments"))]
-    prompt = tokeniser.prompt(example)
+    prompt = tokeniser.stock_ids(tokeniser.prompt(example))
     ids = [*tokeniser.tokenizer.encode(text, add_special_tokens=False), *tokeniser.stop_token_ids[-1:]]
     answer = Answer(text, text, stopped=True, ids=ids, parts=tokeniser.parted([], text))
     (result,) = replace(runner, rewards=functions)([Completion(example, prompt, answer)], TrainerState(0, 0, 1))
@@ -87,7 +88,7 @@ def reference_rewards(runner: RewardRunner, tokeniser: Tokeniser, example: Examp
 
 def _reference(example: Example) -> str:
     if example.prompt is not None and example.completion:
-        return example.completion if isinstance(example.completion, str) else str(example.completion[-1]["content"])
+        return last_words(example.completion)
     cells = (example.columns.get(name) for name in ANSWER_COLUMNS)
     cells = (cell[0] if cell and isinstance(cell, list) else cell for cell in cells)
     return next((str(cell) for cell in cells if isinstance(cell, str | int | float)), "")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.runtime.types import Messages, Metrics
 
@@ -46,17 +47,19 @@ class Stops:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """What an answer of many turns has beside its text."""
+    """What an answer of many turns has beside its text. Only `prompt`, `sequences` and `marked` are not for users."""
 
     prompt: list[int]  # of the first turn
     added_text: str  # what an environment added to the row's prompt
     sequences: list[Tokens]  # with the sampled tokens as targets: one sequence, and one more for each fork
     turn_lengths: list[int]  # the sampled tokens of each turn
     step_rewards: list[float]  # for each turn
-    messages: Messages  # all that follows the prompt
+    messages: Messages  # all that follows the prompt; one with a picture is a list of parts
     ending: str
     faults: list[str]  # what went wrong in a tool or the environment
     metrics: Metrics
+    pictures: list[Picture]  # one for each picture in `messages`
+    marked: str | Messages  # what follows the prompt, in the prompt's form and with marks, for a reward model
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Answer:
     text: str
     plain_text: str  # without special tokens, as in a reward's `completions`
     stopped: bool  # by itself, not by running out of tokens
-    ids: list[int] = field(default_factory=list)  # the stop token included
+    ids: list[int] = field(default_factory=list)  # the stop token included; a picture has the model's own placeholders
     log_probs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
     entropy: float = 0.0  # summed over the tokens
     parts: tuple[str, str] | None = None  # the reasoning and what follows it, where the two are set apart

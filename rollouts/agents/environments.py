@@ -2,19 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType
 from typing import Any, NamedTuple
 
 from litpolicy.errors import UsageError, brief, require
-from litpolicy.rollouts.rewards.signature import MAX_REWARD, NamedReward
+from litpolicy.rollouts.rewards.signature import MAX_REWARD, NamedReward, strings_in
 from litpolicy.rollouts.user_code.importing import Importer, describe, loading
 from litpolicy.runtime.time_limits import Worker
 from litpolicy.runtime.types import Json
 
+from .observations import Observation
 from .tools import Tool, instance_maker, methods_of
 
 
@@ -25,7 +25,7 @@ class ContractError(UsageError):
 class StepResult(NamedTuple):
     """What `step` returned."""
 
-    observation: str
+    observation: Observation
     reward: float
     done: bool
 
@@ -42,14 +42,14 @@ class EnvironmentInstance:
     worker: Worker
     step_total: float = 0.0
 
-    def reset(self, row: Json, seed: int) -> str:
-        """Start an episode, and return any text to add to its prompt. `reset` gets the columns that it can take."""
+    def reset(self, row: Json, seed: int) -> Observation:
+        """Start an episode, and return what to add to its prompt. `reset` gets the columns that it can take."""
         self.step_total = 0.0
         reset = NamedReward("reset", self.environment.reset)
         keywords = {name: value for name, value in copy.deepcopy(row).items() if reset.takes(name)}
         if "seed" in inspect.signature(reset.function).parameters:
             keywords.setdefault("seed", seed % 2**31)
-        return _text_of(self.worker.run(partial(reset.function, **keywords)))
+        return _observed(self.worker.run(partial(reset.function, **keywords)))
 
     def step(self, text: str) -> StepResult:
         """Hand over a turn's text."""
@@ -62,7 +62,7 @@ class EnvironmentInstance:
                 f"but it returned {brief(repr(result), 80)}."
             )
         observation, reward, done = result
-        step = StepResult(_text_of(observation), _checked_reward(reward), bool(done))
+        step = StepResult(_observed(observation), _checked_reward(reward), bool(done))
         self.step_total += step.reward
         return step
 
@@ -101,7 +101,7 @@ class EnvironmentPool:
         for parameter in inspect.signature(self.reset.function).parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 for _, method in inspect.getmembers(self.kind, inspect.isfunction):
-                    names.update(_strings_in(inspect.unwrap(method).__code__))
+                    names.update(strings_in(inspect.unwrap(method).__code__))
             else:
                 names.add(parameter.name)
         return names
@@ -141,20 +141,10 @@ def _factory(key: str, entry: object, importer: Importer) -> Callable[[], object
     return target
 
 
-def _strings_in(constant: object) -> Iterator[str]:
-    if isinstance(constant, str):
-        yield constant
-    elif isinstance(constant, CodeType):
-        yield from _strings_in(constant.co_consts)
-    elif isinstance(constant, tuple | frozenset):
-        for part in constant:
-            yield from _strings_in(part)
-
-
-def _text_of(returned: object) -> str:
-    """Turn an observation into text. OpenEnv's clients wrap theirs in a result, from `reset` too."""
+def _observed(returned: object) -> Observation:
+    """Read an observation. OpenEnv's clients wrap theirs in a result, from `reset` too."""
     observation = getattr(returned, "observation", returned)
-    return "" if observation is None else str(observation)
+    return Observation.of("" if observation is None else observation)
 
 
 def _checked_reward(reward: Any) -> float:

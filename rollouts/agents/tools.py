@@ -15,6 +15,8 @@ from litpolicy.runtime.storage.redaction import redacted_message
 from litpolicy.runtime.time_limits import ExitError, TimeLimitError, Worker
 from litpolicy.runtime.types import Json
 
+from .observations import BadPictureError, Observation
+
 Tool = Callable[..., Any]
 KEY = "model.tools"
 NOT_TOOLS = ("reset", "get_reward")
@@ -28,7 +30,7 @@ class InvalidCallError(Exception):
 class ToolResult:
     """What the model is told of a call."""
 
-    text: str
+    observation: Observation
     failed: bool = False
     fault: str | None = None  # for a warning, where the failure may be the tool's and not the model's
 
@@ -123,7 +125,10 @@ def run_call(call: Call, tools: Mapping[str, Tool], worker: Worker) -> ToolResul
         return error_result(f"The arguments do not fit {call.name}: {brief(error)}.")
     try:
         result = worker.run(partial(tool, **copy.deepcopy(call.arguments)))  # the history keeps the originals
-        return ToolResult(result if isinstance(result, str) else str(worker.run(partial(str, result))))
+        read = partial(Observation.of, result)
+        return ToolResult(read() if isinstance(result, str) else worker.run(read))
+    except BadPictureError as error:
+        return bad_picture_result(call.name, error)
     except TimeLimitError as error:
         fault = f"The tool {call.name} took longer than model.tool_timeout={worker.seconds:g} seconds."
         return error_result(f"{call.name} was given up: {error}.", fault)
@@ -136,6 +141,11 @@ def run_call(call: Call, tools: Mapping[str, Tool], worker: Worker) -> ToolResul
         return error_result(text, f"The tool {call.name} raised {safe_account(error)}")
 
 
+def bad_picture_result(tool: str, error: BadPictureError) -> ToolResult:
+    """Tell the model, and the user, why a tool's picture cannot be shown."""
+    return error_result(str(error), f"The tool {tool} returned what cannot be shown: {safe_account(error)}")
+
+
 def error_result(text: str, fault: str | None = None) -> ToolResult:
     """Word an error as TRL does, so that a model or a reward that was made for it finds the same."""
-    return ToolResult(str({"error": redacted_message(text)}), failed=True, fault=fault)
+    return ToolResult(Observation.of(str({"error": redacted_message(text)})), failed=True, fault=fault)

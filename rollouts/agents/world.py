@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from litpolicy.data.text.tool_schemas import COLUMN, ToolSchemas
 from litpolicy.errors import require
+from litpolicy.lm.pictures.messages import PICTURE_COLUMNS, picture_columns, pictures_of
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.signature import Reward
 from litpolicy.rollouts.user_code.importing import Importer
@@ -68,6 +69,7 @@ class World:
                 require(self.pools, f"{key} names no environment.")
         own = {name: pool.tools for name, pool in self.pools.items()} or {None: []}
         self.schemas = ToolSchemas({name: schemas_of([*self.tools.listed, *tools]) for name, tools in own.items()})
+        self._picture_columns = self.columns_read() & set(PICTURE_COLUMNS)
 
     @property
     def is_empty(self) -> bool:
@@ -108,8 +110,11 @@ class World:
                 pool.give_back(holder)
 
     def row_for_reset(self, example: Example) -> Json:
-        """Return a row's columns, without the one that chose its environment."""
-        return {name: cell for name, cell in example.columns.items() if name != COLUMN or None in self.pools}
+        """Return a row's columns without the one that chose its environment, and any pictures that are asked for."""
+        columns = {name: cell for name, cell in example.columns.items() if name != COLUMN or None in self.pools}
+        pictures = pictures_of(example.asked)
+        asked = picture_columns(pictures, self._picture_columns)
+        return columns | asked if pictures else asked | columns
 
     def reads(self, column: str) -> bool:
         """Whether an environment is given a column, or chosen by it."""

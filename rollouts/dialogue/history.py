@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.chat.turns import write_turn
+from litpolicy.lm.pictures.picture import defused
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.types import Json, Messages
@@ -69,7 +70,7 @@ class History:
         """
         if not self._is_rendered or observation["role"] == "tool":
             observation = self._tokeniser.template.controls.quoted_message(observation)
-        return str(observation["content"])
+        return self._tokeniser.template.framed(observation["content"])
 
     def _with_turn(self, answer: Answer, message: Json, observations: Messages) -> tuple[Messages, str]:
         """Render the longer conversation. Some templates refuse two calls in a turn, or a result without a call."""
@@ -78,7 +79,7 @@ class History:
             return messages, self._render(messages)
         except UsageError:
             said = "\n".join(observation["content"] for observation in observations)
-            plain = [{"role": "assistant", "content": answer.plain_text}, {"role": "user", "content": said}]
+            plain = [{"role": "assistant", "content": defused(answer.plain_text)}, {"role": "user", "content": said}]
             messages = [*self._messages, *plain]
             return messages, self._render(messages)
 
@@ -86,7 +87,7 @@ class History:
         """Let a turn's sampled ids stand for it in a text that shows it as sampled, or with other spacing alone."""
         stops = self._tokeniser.stop_token_ids
         ids = answer.ids[:-1] if answer.ids[-1] in stops else answer.ids  # the template writes the turn's end
-        sampled = self._text + self._tokeniser.quoted(self._tokeniser.decode(ids), ids)
+        sampled = self._text + defused(self._tokeniser.quoted(self._tokeniser.decode(ids), ids))
         is_unchanged = text.startswith(sampled) and self._is_followed_by_an_end(text[len(sampled) :])
         shown = sampled if is_unchanged else self._as_the_template_writes(message)
         if shown is not None:

@@ -9,6 +9,8 @@ from litpolicy.lm.chat import omissions
 from litpolicy.lm.chat.calls import Call, CallError, CallFormat, checked_call, find_call_format
 from litpolicy.lm.chat.reasoning import FIELDS, QUESTION
 from litpolicy.lm.chat.template import CALLING, RESULT, TOOL, Context
+from litpolicy.lm.pictures.messages import with_marks_changed
+from litpolicy.lm.pictures.picture import defused
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import PROMPT_TAIL, Tokeniser
 from litpolicy.runtime.types import Json
@@ -51,7 +53,11 @@ class ReplyReader:
         )
 
     def read(self, prompt: list[int], answer: Answer, tools: Sequence[Json], turn: int) -> Reply:
-        """Read a turn. A call within the reasoning is only a thought."""
+        """Read a turn. A call within the reasoning is only a thought, and a picture's mark is only text."""
+        reply = self._read(prompt, answer, tools, turn)
+        return replace(reply, message=with_marks_changed(reply.message, defused))
+
+    def _read(self, prompt: list[int], answer: Answer, tools: Sequence[Json], turn: int) -> Reply:
         answer = replace(answer, text=self.tokeniser.quoted(answer.text, answer.ids))
         message, rest = self._without_reasoning(prompt, answer)
         if not tools:

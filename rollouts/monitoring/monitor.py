@@ -111,4 +111,4 @@ def best_and_worst(samples: Sequence[Sample], tokeniser: Tokeniser) -> dict[str,
 def _sample_page(sample: Sample, tokeniser: Tokeniser) -> str:
     facts = {"total": sample.reward.total, **sample.reward.parts, **sample.reward.extras}
     line = ", ".join(code(f"{name}: {str(value)[:500]}") for name, value in facts.items())
-    return f"{line}\n\n{block(sample.answer.text)}\n\nPrompt\n\n{block(tokeniser.decode(sample.prompt))}"
+    return f"{line}\n\n{block(sample.answer.text)}\n\nPrompt\n\n{block(tokeniser.decode_briefly(sample.prompt))}"

@@ -67,7 +67,7 @@ class RolloutLog:
 def _lines(update: int, draws: Sequence[Draw], totals: Totals, tokeniser: Tokeniser) -> Iterator[Json]:
     remaining = iter(totals)
     for number, draw in enumerate(draws):
-        prompts = cache(tokeniser.decode)  # a group's are the same, unless an environment adds to them
+        prompts = cache(tokeniser.decode_briefly)  # a group's are the same, unless an environment adds to them
         is_replaced = number + 1 < len(draws) and draws[number + 1].retry > 0
         for sample in draw.group:
             reward = sample.reward

@@ -6,21 +6,31 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 from litpolicy.errors import UsageError, summarise
+from litpolicy.lm.pictures.messages import (
+    PICTURE_COLUMNS,
+    picture_columns,
+    pictures_of,
+    prompt_for_users,
+    with_images,
+    with_marks_changed,
+)
+from litpolicy.lm.pictures.picture import Picture, defused
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.user_code.guard import restoring_the_process, safe_account, what_happened
 from litpolicy.runtime.time_limits import TimedCall, TimeLimitError, in_a_thread, in_this_thread, on_the_loop
 from litpolicy.runtime.types import Json, Messages, Metrics
 
-from .models import ModelReward
+from .models import ClassifierReward, ModelReward
 from .signature import NamedReward
 
 # Before each further try of an answer. These seconds are waited only while the reward fails on every answer.
 RETRY_PAUSES = (0.0, 0.5, 2.0)
+OPEN_PICTURES = 16  # of a row, that are decoded once for all its answers
 HANGS_OF_AN_OUTAGE = 5  # answers that each time out on their own, before any has succeeded
 
 
@@ -43,7 +53,7 @@ class Completion:
     """An answer, and what it answers."""
 
     example: Example
-    prompt_ids: list[int]
+    prompt_ids: list[int]  # with the model's own placeholders for pictures
     answer: Answer
     message: Json | None = None  # the answer as the tokenizer's own parser reads it, where it has one
     environment: object | None = None  # the instance that its episode was played in
@@ -136,7 +146,7 @@ class RewardRunner:
     def _start(self, reward: NamedReward, batch: _RewardBatch, rows: range) -> _RewardCall:
         completions = batch.completions[rows.start : rows.stop]
         results = batch.results[rows.start : rows.stop]
-        offered = {**_columns(completions), **_loggers(results), "trainer_state": batch.trainer_state}
+        offered = {**_columns(completions, reward), **_loggers(results), "trainer_state": batch.trainer_state}
         if isinstance(reward.function, ModelReward):
             offered |= {"row_examples": [one.example for one in completions]}
             offered |= {"row_counts": [result.counts for result in results]}
@@ -208,9 +218,18 @@ def _exhausted(returned: object) -> object:
     return later(returned) if inspect.isawaitable(returned) else listed(returned)
 
 
-def _columns(completions: Sequence[Completion]) -> dict[str, list[object]]:
-    """Turn completions into one list for each keyword of a reward."""
-    rows = [_row(completion) for completion in completions]
+def _columns(completions: Sequence[Completion], reward: NamedReward) -> dict[str, list[object]]:
+    """Turn completions into one list for each keyword of a reward. Pictures are opened only if it asks for them."""
+    asked = [name for name in PICTURE_COLUMNS if reward.asks_for(name)]
+    read = lru_cache(OPEN_PICTURES)(Picture.open)
+    rows = []
+    for completion in completions:
+        row = _row(completion)
+        if asked:
+            pictures = pictures_of(completion.example.asked)
+            opened = picture_columns(pictures, asked, read)
+            row = row | opened if pictures else opened | row
+        rows.append(row | _with_marks(completion, row) if isinstance(reward.function, ClassifierReward) else row)
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
@@ -224,17 +243,26 @@ def _row(completion: Completion) -> Json:
     completions: str | Messages = [message] if isinstance(prompt, list) else text
     episode = completion.answer.episode
     if episode is not None:
-        completions = copy.deepcopy(episode.messages) if isinstance(prompt, list) else completion.answer.text
+        completions = (
+            with_images(episode.messages, episode.pictures) if isinstance(prompt, list) else completion.answer.text
+        )
     return {
         "final_answers": completion.answer.final_answer,
         "reasonings": completion.answer.reasoning,
         **copy.deepcopy(example.columns),
-        "prompts": copy.deepcopy(prompt),
+        "prompts": prompt_for_users(prompt),
         "completions": completions,
         "prompt_ids": list(completion.prompt_ids),
         "completion_ids": list(completion.answer.ids),
         **({} if completion.environment is None else {"environments": completion.environment}),
     }
+
+
+def _with_marks(completion: Completion, row: Json) -> Json:
+    """Return the prompt and the completion as a tokeniser takes them, for a reward model."""
+    episode = completion.answer.episode
+    marked = with_marks_changed(row["completions"], defused) if episode is None else episode.marked
+    return copy.deepcopy({"prompts": completion.example.asked, "completions": marked})
 
 
 def _loggers(results: list[RewardResult]) -> dict[str, Callable[..., None]]:

@@ -2,9 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import CodeType
 from typing import Any, TypeVar
 
 from litpolicy.errors import UsageError, brief, require
@@ -33,6 +34,17 @@ def completion_text(completion: Any) -> str:
 def answer_texts(completions: Sequence[Any], final_answers: Sequence[str] | None) -> list[str]:
     """Return the final answers, or for a caller that gives only completions, their texts."""
     return list(map(completion_text, completions) if final_answers is None else final_answers)
+
+
+def strings_in(constant: object) -> Iterator[str]:
+    """Yield the strings that are written in some code."""
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType):
+        yield from strings_in(constant.co_consts)
+    elif isinstance(constant, tuple | frozenset):
+        for part in constant:
+            yield from strings_in(part)
 
 
 def needs_one_of(*columns: str) -> Callable[[Function], Function]:
@@ -85,6 +97,12 @@ class NamedReward:
     def takes(self, name: str) -> bool:
         """Whether it can be given a keyword."""
         return self.names(name) or any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
+
+    def asks_for(self, name: str) -> bool:
+        """Whether it has a parameter of that name, or takes any keyword and has the name as a string in its code."""
+        function = inspect.unwrap(getattr(self.function, "func", self.function))  # within a partial or a decorator
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        return self.names(name) or (self.takes(name) and name in strings_in(code))
 
     def keywords(self, offered: Mapping[str, object], rows: int) -> dict[str, object]:
         """Select what it takes of all that is offered. A needed column that these rows lack is None for each."""

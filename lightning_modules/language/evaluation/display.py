@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from litpolicy.lm.pictures.picture import without_marks
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages, Tokeniser
 from litpolicy.runtime.display.markup import block
@@ -18,7 +19,7 @@ def first_answers(examples: Sequence[Example], answers: Sequence[Answer], tokeni
     parts = []
     for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
         prompt = tokeniser.prompt(example) if answer.episode is None else answer.episode.prompt
-        parts.append(f"Prompt\n\n{block(tokeniser.decode(prompt))}\n\nAnswer\n\n{block(answer.text)}")
+        parts.append(f"Prompt\n\n{block(tokeniser.decode_briefly(prompt))}\n\nAnswer\n\n{block(answer.text)}")
     return "\n\n---\n\n".join(parts)
 
 
@@ -52,9 +53,9 @@ def prompt_text(example: Example, answer: Answer | None) -> str:
 
 def last_words(text: str | Messages | None) -> str:
     """Return a text, or the last turn of a conversation."""
-    return str(text[-1]["content"]) if isinstance(text, list) and text else str(text or "")
+    return without_marks(str(text[-1]["content"]) if isinstance(text, list) and text else str(text or ""))
 
 
 def as_cell(text: str | Messages | None) -> str:
     """Write a prompt for a table: a text as it is, and a conversation as JSON."""
-    return json.dumps(text, ensure_ascii=False) if isinstance(text, list) else text or ""
+    return without_marks(json.dumps(text, ensure_ascii=False) if isinstance(text, list) else text or "")

@@ -8,6 +8,8 @@ from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.record import Record
 from litpolicy.lm.model import LanguageModel
+from litpolicy.lm.pictures.messages import prompt_for_users
+from litpolicy.lm.pictures.picture import without_marks
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.collector import Collector
@@ -155,7 +157,7 @@ class Evaluator:
         def score() -> list[tuple[int, Metrics]]:
             mine = [number for number in held_out.processes.share(held_out.count) if number in answers]
             examples = zip(mine, held_out.splits.examples(held_out.split, mine), strict=True)
-            return [(number, self.task.score(example, answers[number])) for number, example in examples if example]
+            return [(number, self.task.score(_for_users(one), answers[number])) for number, one in examples if one]
 
         by_row = dict(from_all_processes(held_out.processes, score))
         return {number: by_row[number] for number in answers}
@@ -202,3 +204,11 @@ class Evaluator:
 
     def _only_shows(self, held_out: HeldOut) -> bool:
         return held_out.is_before_training and self.counts is not None and not self.counts.scored_before_training
+
+
+def _for_users(example: Example) -> Example:
+    """Take the marks out of a row's texts, since a task may be a user's own. Its `pictures` stay."""
+    if not example.pictures:
+        return example
+    plain = example.plain_prompt and without_marks(example.plain_prompt)
+    return replace(example, prompt=prompt_for_users(example.prompt), plain_prompt=plain)

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from litpolicy.errors import require
 from litpolicy.lm.model import LanguageModel
+from litpolicy.lm.pictures.picture import FIRST_PICTURE_TOKEN
 from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.rollouts.samplers.protocol import Decoding, Snapshot
 
@@ -27,6 +28,7 @@ from .server import Server, SharedWeights, vocabulary_size
 
 T = TypeVar("T")
 RESULT_SECONDS = 0.01
+NO_PICTURES = "model.vllm_url cannot be used with pictures, and {} has one. Set it to null, to sample in this process."
 
 
 @dataclass
@@ -119,6 +121,8 @@ class ServerSampler:
         assert running is not None, "the weights come first"
         assert self._taken is not None, "the latest weights have not reached the servers"
         for number, request in requests.items():
+            is_text = max(request.prompt, default=0) < FIRST_PICTURE_TOKEN
+            require(is_text, NO_PICTURES.format("an episode" if session.in_turns else "a row"))
             if number not in session.group_of or not session.in_turns:
                 session.group_of[number] = session.groups.setdefault(tuple(request.prompt), len(session.groups))
             future = running.start(running.pool.answer(request, session.group_of[number], session.writer))

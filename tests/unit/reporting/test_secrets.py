@@ -40,5 +40,5 @@ def test_a_tools_exception_tells_the_model_everything_but_what_the_tool_was_give
             tool = importer.resolve("model.tools", Search(note))[0].find
         else:
             tool = importer.resolve("model.tools", partial(lambda note: Search(note).find(), note=note))[0]
-        text = run_call(Call("find", {}), {"find": tool}, Worker(10, own_thread=False)).text
+        text = run_call(Call("find", {}), {"find": tool}, Worker(10, own_thread=False)).observation.text
         assert text == str({"error": f"refused {repr(note)[0]}<hidden>{repr(note)[0]} and <hidden>: try again"})

@@ -14,6 +14,7 @@ from litpolicy.datamodules import SQLAgentData
 from litpolicy.errors import UsageError
 from litpolicy.lm.chat.calls import Call
 from litpolicy.lm.tokenising import Tokeniser
+from litpolicy.rollouts.agents.observations import Observation
 from litpolicy.rollouts.agents.tools import run_call
 from litpolicy.rollouts.agents.world import AgentSettings, World
 from support.models import tokenizer
@@ -72,10 +73,12 @@ def test_a_world_is_made_of_plain_tools_or_an_environments_class():
 
     world = World(AgentSettings(tools=[misbehave]))
     assert world.has_tools
-    assert run_call(Call("misbehave", {"way": "none"}), {"misbehave": misbehave}, world.new_worker()).text == "None"
+    result = run_call(Call("misbehave", {"way": "none"}), {"misbehave": misbehave}, world.new_worker())
+    assert result.observation.text == "None"
     world = World(AgentSettings(environment=Echo))
     instance = world.lend(world.pools[None])
-    assert (instance.reset({"word": "hi", "other": 1}, 0), instance.step("ho")) == ("hi", ("ho", 2, True))
+    assert instance.reset({"word": "hi", "other": 1}, 0).text == "hi"
+    assert instance.step("ho") == (Observation(("ho",)), 2, True)
     assert (world.columns_read(), world.rewards()[0]([instance.environment])) == ({"word"}, [2])
 
 
