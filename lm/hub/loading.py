@@ -190,7 +190,8 @@ def _load_adapter(base: "PreTrainedModel", source: ModelSource, lora: Json | Non
         renaming: Json = {}
         if changes is not None:
             renaming["config"] = peft.PeftConfig.from_pretrained(folder)
-            vars(renaming["config"]).update(changes)
+            for key, value in changes.items():
+                setattr(renaming["config"], key, value)
             renaming["key_mapping"] = {rf"^{re.escape(old)}(?=\.)": new for old, new in text_class_paths(base).items()}
         warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would go on with an empty adapter
         try:

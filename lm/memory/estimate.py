@@ -15,7 +15,7 @@ from litpolicy.lm.hub.loading import LoadOptions, embedding_shape, frozen_towers
 from litpolicy.lm.hub.lora import add_adapter, lora_settings
 from litpolicy.lm.hub.multimodal import auto_class
 from litpolicy.lm.hub.source import ModelSource, loading
-from litpolicy.lm.hub.structure import blocks
+from litpolicy.lm.hub.structure import blocks, sharded_blocks
 from litpolicy.lm.kernels import llama_step
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
 from litpolicy.lm.kernels.head import CHUNK_LOGITS
@@ -137,7 +137,7 @@ class Counts:
         from transformers.pytorch_utils import Conv1D
 
         parts = blocks(model).values()
-        sizes = [sum(weight.numel() for weight in block.parameters()) for block in parts]
+        sizes = [sum(weight.numel() for weight in block.parameters()) for block in sharded_blocks(model).values()]
         linear = [layer.weight for block in parts for layer in block.modules() if isinstance(layer, nn.Linear | Conv1D)]
         total = sum(weight.numel() for weight in model.parameters())
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

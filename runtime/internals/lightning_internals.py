@@ -8,10 +8,10 @@ from subprocess import Popen
 from typing import Any
 
 from lightning.fabric.plugins import ClusterEnvironment
-from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.utilities import distributed
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from torch.distributed.constants import default_pg_timeout
 
 from litpolicy.runtime.types import Checkpoint, Json
 
