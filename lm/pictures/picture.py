@@ -40,14 +40,14 @@ class Picture:
     Attributes:
         token: Stands in each of the places that the picture takes in a sequence.
         size: Its width and height, upright.
-        source: Its file, or the bytes of one.
+        source: Its file, or the bytes of one, which may lie in a memory-mapped cache.
     """
 
     token: int
     size: tuple[int, int]
-    source: Path | bytes
+    source: Path | bytes | memoryview
 
-    def __new__(cls, token: int, size: tuple[int, int], source: Path | bytes) -> "Picture":
+    def __new__(cls, token: int, size: tuple[int, int], source: Path | bytes | memoryview) -> "Picture":
         """Return the one object for a token."""
         with _lock:
             picture = _in_use.get(token) or super().__new__(cls)
@@ -58,7 +58,7 @@ class Picture:
         return picture
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Picture, (self.token, self.size, self.source)
+        return Picture, (self.token, self.size, self.source if isinstance(self.source, Path) else bytes(self.source))
 
     def __repr__(self) -> str:
         return f"Picture({self.token:x})"
@@ -138,13 +138,13 @@ def _token_of(pixels: Image.Image) -> int:
     return FIRST_PICTURE_TOKEN + int.from_bytes(content.digest()) % FIRST_PICTURE_TOKEN
 
 
-def _name(source: Path | bytes) -> str:
+def _name(source: Path | bytes | memoryview) -> str:
     return f"the picture {source}" if isinstance(source, Path) else "the picture"
 
 
-def _decoded(source: Path | bytes) -> Image.Image:
+def _decoded(source: Path | bytes | memoryview) -> Image.Image:
     name = _name(source)
-    require(isinstance(source, bytes) or source.is_file(), f"{name} does not exist.")
+    require(not isinstance(source, Path) or source.is_file(), f"{name} does not exist.")
     with (
         _explaining(name),
         Image.open(source if isinstance(source, Path) else io.BytesIO(source), "r", FORMATS) as file,
