@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+import pickle
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from litpolicy.errors import UsageError, brief, require
@@ -23,11 +25,12 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 ROWS_PER_BATCH = 256
+BYTES_PER_BATCH = 8 << 20
 BYTES_PER_PROCESS = 1_000_000  # with less to do, starting another process takes longer than it saves
 FILE = "rows.arrow"
 # What rows and tokens are made by. Any change to these makes every entry anew.
 _OWN_CODE = ("data", "datamodules", "lm", "rollouts", "runtime", "tasks")
-_LIBRARIES = ("chardet", "datasets", "jinja2", "pandas", "pyarrow", "tokenizers", "transformers")
+_LIBRARIES = ("chardet", "datasets", "jinja2", "pandas", "pillow", "pyarrow", "tokenizers", "transformers")
 
 
 @contextmanager
@@ -59,12 +62,54 @@ def fresh_rows(schema: pa.Schema, rows: Callable[[], Iterator[Json]], name: str)
 
 
 def _write_rows(file: Path, schema: pa.Schema, rows: Iterator[Json], name: str) -> None:
-    batch = list(islice(rows, ROWS_PER_BATCH))
+    batch = _next_batch(rows)
     require(batch, f"{name} has no rows.")
     with pa.ipc.new_stream(str(file), schema) as writer:
         while batch:
             writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-            batch = list(islice(rows, ROWS_PER_BATCH))
+            batch = _next_batch(rows)
+
+
+def _next_batch(rows: Iterator[Json]) -> list[Json]:
+    batch = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(cell) for cell in row.values() if isinstance(cell, bytes | np.ndarray))
+        if len(batch) == ROWS_PER_BATCH or size >= BYTES_PER_BATCH:
+            break
+    return batch
+
+
+class Spool:
+    """Keeps values in a nameless file in the cache, and so out of memory, for as long as it lives."""
+
+    def put(self, value: object) -> int:
+        """Store a value, and return its place."""
+        place = self._file.seek(0, os.SEEK_END)
+        pickle.dump(value, self._file)
+        return place
+
+    def get(self, place: int) -> Any:
+        """Read a value that `put` has stored."""
+        self._file.seek(place)
+        return pickle.load(self._file)
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        with cache_folder() as folder:
+            file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+
+def file_state(file: Path | str) -> int:
+    """Return a number that changes whenever a file does, and is 0 if it is gone."""
+    try:
+        stat = os.stat(file)
+    except OSError:
+        return 0
+    return digest(repr((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)))
 
 
 def joined(parts: list["Dataset"]) -> "Dataset":
@@ -75,7 +120,7 @@ def joined(parts: list["Dataset"]) -> "Dataset":
 
 
 def cached_map(
-    key: object, schema: pa.Schema, rows: "Dataset", function: Callable[[Mapping[str, list[Any]]], Json], size: int
+    key: object, schema: pa.Schema, rows: "Dataset", function: Callable[[pa.Table], Json], size: int
 ) -> "Dataset":
     """Like `cached_rows`, for a function of batches of other rows. A large `size`, in bytes, uses all the cores."""
     from datasets import Features
@@ -83,7 +128,7 @@ def cached_map(
     def write(folder: Path) -> None:
         processes = min(size // BYTES_PER_PROCESS, len(rows), _usable_cores())
         with _progress_bars(shown=size >= 4 * BYTES_PER_PROCESS and not bar_options()["disable"]):
-            rows.map(
+            rows.with_format("arrow").map(
                 function,
                 batched=True,
                 batch_size=ROWS_PER_BATCH,

@@ -7,13 +7,14 @@ from typing import Literal
 from litpolicy.data.roles import require_known_roles
 from litpolicy.data.text.conversion import RowConverter, TextOptions
 from litpolicy.data.text.layouts.mapping import require_a_winner, require_used_roles
+from litpolicy.data.text.layouts.pictures import USUAL_NAMES
 from litpolicy.data.text.layouts.shapes import ROLES, RowReader
 from litpolicy.data.text.pairs.ratings import PAIR_ROLES
 from litpolicy.data.text.pairs.winners import WinnerValue, check_winner_values
 from litpolicy.data.text.paths import DataPath, Source
 from litpolicy.data.text.sources import find_rows, generated_rows
 from litpolicy.data.text.stored import Reading, SourceRows
-from litpolicy.errors import UsageError
+from litpolicy.errors import UsageError, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
@@ -32,7 +33,7 @@ class TextData(TextRows):
         subset: The configuration of a Hub data set that has several.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
-            completion, text, instruction, input, system, history, tools, chosen, rejected, label and
+            completion, text, instruction, input, system, history, tools, images, chosen, rejected, label and
             chat_template_kwargs. The role weight names the field or column that is false or 0 in a turn or row that
             is not trained. Preferences also have answers, rating, rank, winner, chosen_rating, rejected_rating and
             margin. A role that would have no effect is refused.
@@ -41,6 +42,9 @@ class TextData(TextRows):
             winner must name an answer's letter, digit or column.
         ignore: Columns, and fields of turns, that are not to be read as any role or mark. Rewards still get them.
         system_prompt: Replaces or adds the system message, or goes before a string prompt. Empty removes it.
+        max_image_size: The longest side of a picture, in pixels, as the model gets it. A smaller one costs fewer
+            tokens or less time. Unset: as the model's processor has it.
+        fetch_images: Download the pictures that rows give as http or https URLs, from whatever hosts those name.
         max_length: The most tokens in a row. Unset: the model's limit, up to 4,096.
         over_length: Whether a longer row loses its end or is dropped. Both are counted. A pair is never cut.
         max_rows: Use at most this many rows, drawn at random.
@@ -66,6 +70,8 @@ class TextData(TextRows):
         winner_values: list[WinnerValue] | None = None,
         ignore: list[str] | None = None,
         system_prompt: str | None = None,
+        max_image_size: int | None = None,
+        fetch_images: bool = False,
         max_length: int | None = None,
         over_length: Literal["cut", "drop"] = "cut",
         max_rows: int | None = None,
@@ -97,6 +103,9 @@ class TextData(TextRows):
         self.winner_values = winner_values
         self.ignore = ignore or []
         self.system_prompt = system_prompt
+        self.max_image_size = max_image_size
+        self.fetch_images = fetch_images
+        require(max_image_size is None or max_image_size >= 1, "data.max_image_size must be at least 1.")
         self._converters: dict[tuple[Source | None, Reading], RowConverter] = {}
         if winner_values is not None:
             check_winner_values(winner_values)
@@ -154,11 +163,17 @@ class TextData(TextRows):
         if source is None:
             rows = generated_rows(self.seed, self.generate)
         else:
-            names = [*self.columns.values(), *(name for names in ROLES.values() for name in names)]
+            names = [*self.columns.values(), *USUAL_NAMES, *(name for names in ROLES.values() for name in names)]
             rows = find_rows(replace(source, subset=source.subset or self.subset), names, self.file_options)
         columns = self.columns if source is None or source.columns is None else source.columns
-        tracks_columns = self._reads_only_known_columns
-        options = TextOptions(columns, self.winner_values, self.ignore, self.system_prompt, tracks_columns)
+        options = TextOptions(
+            columns,
+            self.winner_values,
+            self.ignore,
+            self.system_prompt,
+            tracks_columns=self._reads_only_known_columns,
+            fetch_images=self.fetch_images,
+        )
         return self._converters.setdefault((source, reading), RowConverter(rows, reading, options))
 
     def _used_readers(self, sources: Iterable[Source | None]) -> Iterator[RowReader]:

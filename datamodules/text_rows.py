@@ -34,7 +34,7 @@ from .loader import Loader, Shuffle
 DEFAULT_MAX_LENGTH = 4096
 _NOT_IN_ROWS = (
     *("path", "batch_size", "val_fraction", "test_fraction", "max_length", "over_length", "seed"),
-    *("max_rows", "max_val_rows", "max_test_rows", "score_all"),
+    *("max_rows", "max_val_rows", "max_test_rows", "score_all", "max_image_size"),
 )
 
 

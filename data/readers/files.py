@@ -31,6 +31,7 @@ DATA_FILES = (*JSON_FILES, *TEXT_TABLES, *ARROW_FILES)
 PLAIN_FILES = (".txt", ".dat")  # these may hold anything, so they are read only where a table of numbers is expected
 TABLE_FILES = (*DATA_FILES, *PLAIN_FILES)
 MAX_COLUMNS = 2000
+LONGEST_PATH = 2000
 HEAD_BYTES = 1 << 20  # the header must lie within these
 SEARCHED_CHUNKS = 256  # a file that is ASCII for this many chunks is taken to be UTF-8
 READ_ERRORS = (

@@ -3,13 +3,16 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
-from litpolicy.errors import listing, require
+from litpolicy.errors import UsageError, listing, require
+from litpolicy.lm.pictures.picture import Picture
 from litpolicy.runtime.types import Json
 
 from .records import Struct, rows_of
@@ -53,8 +56,19 @@ def content_hash(table: InMemory) -> str:
         return repr({str(name): content_hash(part) for name, part in table.items()})
     hashed = hashlib.sha256()
     for row in table_rows(table):
-        hashed.update(repr(row).encode())
+        text = repr(row)
+        hashed.update((repr(_with_pixels(row)) if "<PIL." in text else text).encode())
     return hashed.hexdigest()
+
+
+def _with_pixels(value: object) -> object:
+    """Replace each PIL image, which prints as its address in memory, by a hash of what it shows."""
+    if isinstance(value, Image.Image):
+        with suppress(UsageError):  # a broken one is reported with its place, when its turn comes
+            return Picture.read(value).token
+    if isinstance(value, dict):
+        return {key: _with_pixels(item) for key, item in value.items()}
+    return list(map(_with_pixels, value)) if isinstance(value, list) else value
 
 
 def table_rows(table: "pd.DataFrame | Dataset") -> Iterator[Json]:

@@ -20,10 +20,15 @@ from .sources import ending
 
 Record = tuple[str, Json]  # a place, and a row
 MAX_ROW_CHARACTERS = 1 << 24
+MAX_WITH_PICTURES = 1 << 28  # the characters of a row, with those of its pictures in base64
 MAX_NESTING = 64
 TOO_LONG = "is over the limit of 16 Mi characters for a row."
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING}."
 _CHUNK = 1 << 20
+_BYTES_AT_ONCE = 4 << 20  # of the rows of a table, which may have pictures in them
+_ROWS_AT_ONCE = 256
+# A data URL's content, or how a PNG, JPEG, GIF, WebP, TIFF or BMP file starts.
+_BASE64_PICTURE = re.compile(r"(?:;base64,|iVBORw0KGgo|/9j\\?/|R0lGOD|UklGR|SUkqA|TU0AK|\bQk[0-3])[A-Za-z0-9+/=\\]+")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that the encoding lacks
 _WRAPPERS = ("data", "rows", "records", "examples", "items")  # the key of an object that only holds the list of rows
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -71,6 +76,12 @@ def unpadded(value: Any, *, every_object: bool = False) -> Any:
     return {key: unpadded(item, every_object=every_object) for key, item in kept.items()}
 
 
+def _require_row_size(text: str, place: str) -> None:
+    if len(text) > MAX_ROW_CHARACTERS:
+        require(len(text) <= MAX_WITH_PICTURES, f"{place} is over the limit of 256 Mi characters with its pictures.")
+        require(len(_BASE64_PICTURE.sub("", text)) <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
+
+
 def _require_decoded(text: str, place: str) -> None:
     is_decoded = text.isascii() or not _UNDECODED.search(text)
     require(is_decoded, f"{place} mixes two encodings. Save the file as UTF-8, or set data.encoding.")
@@ -86,8 +97,18 @@ def arrow_table(file: Path, stream: IO[bytes]) -> pa.Table:
     return _ipc_reader(stream).read_all()
 
 
-def rows_of(batch: pa.RecordBatch | pa.Table) -> list[Json]:
+def rows_of(batch: pa.RecordBatch | pa.Table) -> Iterator[Json]:
     """Turn Arrow rows into plain values. Maps and cells of the JSON type become objects, and structs `Struct`s."""
+    step = _rows_at_once(batch.num_rows, batch.nbytes)
+    for start in range(0, batch.num_rows, step):
+        yield from _plain_rows(batch.slice(start, step))
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * rows // max(1, size)))
+
+
+def _plain_rows(batch: pa.RecordBatch | pa.Table) -> list[Json]:
     rows: list[Json] = batch.to_pylist()
     for field in batch.schema:
         if pa.types.is_nested(field.type) or isinstance(field.type, pa.JsonType):
@@ -118,7 +139,11 @@ def _arrow_rows(file: Path, stream: IO[bytes]) -> Iterator[Record]:
 
 def _arrow_batches(file: Path, stream: IO[bytes]) -> Iterable[pa.RecordBatch]:
     if ending(file) in PARQUET_FILES:
-        yield from pyarrow.parquet.ParquetFile(stream).iter_batches(256)
+        parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=_CHUNK, pre_buffer=False)
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            step = _rows_at_once(group.num_rows, group.total_byte_size)
+            yield from parquet.iter_batches(step, [number], use_threads=False)
         return
     reader = _ipc_reader(stream)
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
@@ -139,13 +164,23 @@ def _ipc_reader(stream: IO[bytes]) -> pa.ipc.RecordBatchFileReader | pa.ipc.Reco
 
 def _csv_rows(file: Path, text: IO[str], dialect: Dialect, names: Collection[str]) -> Iterator[Record]:
     """Yield the rows below the header. Every cell stays text: `007` and `NA` are prompts like any other."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_WITH_PICTURES))
     line = 1  # where the current row starts
+    row_lines: list[str] = []
+    unchecked = 0  # how many of their characters have come since their size was last checked
 
     def next_line() -> str:
-        found = text.readline(MAX_ROW_CHARACTERS + 1)
-        require(len(found) <= MAX_ROW_CHARACTERS, f"{file}, line {line} {TOO_LONG}")
-        return found
+        nonlocal unchecked
+        start = len(row_lines)
+        while part := text.readline(_CHUNK):
+            row_lines.append(part)
+            unchecked += len(part)
+            if unchecked > MAX_ROW_CHARACTERS:
+                _require_row_size("".join(row_lines), f"{file}, line {line}")
+                unchecked = 0
+            if len(part) < _CHUNK or part.endswith("\n"):
+                break
+        return "".join(row_lines[start:])
 
     header = dialect.header
     keys = list(map(column_key, header))
@@ -164,6 +199,8 @@ def _csv_rows(file: Path, text: IO[str], dialect: Dialect, names: Collection[str
                     require(are_alike, f"{place} has two different cells under the name '{name}'. Rename one column.")
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
             line = reader.line_num + 1
+            row_lines.clear()
+            unchecked = 0
     except csv.Error as error:
         raise UsageError(f"{file}, line {line} is not valid CSV: {error}.") from error
 
@@ -221,7 +258,7 @@ class _JsonReader:
             raise UsageError(f"{place} is not valid JSON: {_json_fault(error, buffer[wrong : wrong + 2])}.") from None
         if not isinstance(value, dict):
             raise UsageError(f'{place} is not a JSON object. Each row must be one, such as {{"text": "…"}}.')
-        require(end - start <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
+        _require_row_size(buffer[start:end], place)
         require(not _is_too_deep(value), f"{place} {_TOO_DEEP}")
         _require_decoded(buffer[start:end], place)
         self._advance(end)
@@ -234,7 +271,7 @@ class _JsonReader:
     def _read_more(self, place: str) -> None:
         """Drop what is used up, and at least double the rest, so that a long row is parsed only a few times."""
         rest = self._buffer[self._position :]
-        require(len(rest) <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
+        _require_row_size(rest, place)
         chunk = self._text.read(max(_CHUNK, len(rest)))
         self._buffer = rest + chunk
         self._position = 0

@@ -8,13 +8,17 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from litpolicy.data.cache import digest
+from litpolicy.data.readers.pictures import PictureLoader
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
 
 from .layouts.completeness import check_answers, check_context, check_prompt, check_weight
 from .layouts.marks import are_verdicts, is_good
+from .layouts.pictures import marked_text, with_marks
 from .layouts.shapes import RowReader
 from .layouts.solutions import without_solution
 from .layouts.survey import ROWS_LOOKED_AT, Survey
@@ -22,7 +26,7 @@ from .pairs.reader import PairReader
 from .pairs.rows import joining_rated_rows, prompt_stems
 from .pairs.winners import WinnerValue
 from .prompts import Prompt, prompt_of
-from .sources import RowSource
+from .sources import RowSource, folder_of
 from .stored import Converted, Reading
 
 _ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
@@ -53,6 +57,7 @@ class TextOptions:
     ignore: list[str] = field(default_factory=list)
     system_prompt: str | None = None
     tracks_columns: bool = True
+    fetch_images: bool = False
 
 
 class RowConverter:
@@ -65,19 +70,46 @@ class RowConverter:
     def __init__(self, rows: RowSource, reading: Reading, options: TextOptions) -> None:
         self._reading = reading
         self._options = options
-        self._survey = Survey(rows.rows)
-        self.rows = joining_rated_rows(rows, self._pair_reader) if reading == "pairs" else rows
+        self._survey = Survey(rows.rows, is_generated=rows.is_generated)
+        self._loader = PictureLoader(may_fetch=options.fetch_images)
+        self.rows = self._surveyed = rows  # the second are read without opening any picture
+        if reading == "pairs":
+            self.rows = joining_rated_rows(rows, self._pair_reader, self._picture_tokens)
+            self._surveyed = joining_rated_rows(rows, self._pair_reader, _pictures_as_given)
 
     def used_readers(self) -> Iterator[RowReader]:
         """Convert the rows once more, and yield each row's reader, which knows the roles that it used."""
-        for _, row, _ in self.rows.rows():
+        for _, row, _ in self._surveyed.rows():
             reader = self._reader(row)
             self._convert(reader)
             yield reader
 
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
-        return self._convert(self._reader(row))
+        reader = self._reader(row)
+        converted = self._convert(reader)
+        if converted.example is not None and (reader.column_of("images") or reader.pictures.given):
+            return self._with_pictures(converted, converted.example, reader)
+        return converted
+
+    def _with_pictures(self, converted: Converted, example: Example, reader: RowReader) -> Converted:
+        """Read a row's pictures, and have their content in all that tells the row from others."""
+        pictures = self._pictures(reader)
+        prompt = converted.prompt or prompt_of(example)
+        request = [marked_text(turn, pictures) for turn in prompt.request]
+        return replace(
+            converted,
+            example=replace(with_marks(example, pictures), columns=reader.columns_for_rewards()),
+            group=marked_text(converted.group, pictures),
+            prompt=Prompt(request, marked_text(prompt.context, pictures)),
+            files=self._loader.take_files(),
+        )
+
+    def _pictures(self, reader: RowReader) -> list[Picture]:
+        return [self._loader.load(given, folder_of(reader.row)) for given in reader.pictures.given]
+
+    def _picture_tokens(self, reader: RowReader) -> list[int]:
+        return [picture.token for picture in self._pictures(reader)]
 
     def _reader(self, row: Json) -> RowReader:
         """Choose the reader. That of pairs also finds the better answer for SFT, and the prompt within two texts."""
@@ -153,7 +185,8 @@ class RowConverter:
         converted = Converted(example)
         problem = reader.problem
         if reader.opening is not None and not reader.opening.is_marked:
-            group = self._prompt_stems.get(reader.opening.text) or json.dumps(reader.row, default=str)
+            stem = self._prompt_stems.get(reader.opening.text) or json.dumps(reader.columns_for_rewards(), default=str)
+            group = "".join(reader.pictures.listed) + stem
             converted = replace(converted, group=group, prompt=Prompt([group]))
         elif example is not None and not "".join(_said(example)).strip():
             problem = problem or Remark("they have no prompt")
@@ -173,7 +206,7 @@ class RowConverter:
 
     @cached_property
     def _prompt_stems(self) -> dict[str, str]:
-        return prompt_stems(self.rows, self._pair_reader)
+        return prompt_stems(self._surveyed, self._pair_reader)
 
     @cached_property
     def _labels(self) -> _Labels:
@@ -184,13 +217,17 @@ class RowConverter:
         """List the labels of the first rows, each with the text of its row's answer."""
         labelled = []
         with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
-            for _, row, _ in islice(self.rows.rows(), ROWS_LOOKED_AT):
+            for _, row, _ in islice(self._surveyed.rows(), ROWS_LOOKED_AT):
                 reader = self._row_reader(row)
                 answer = reader.example(None).completion
                 if answer and reader.peek("label") not in (None, ""):
                     text = answer if isinstance(answer, str) else answer[-1]["content"]
                     labelled.append((reader.peek("label"), text))
         return labelled
+
+
+def _pictures_as_given(reader: RowReader) -> list[int]:
+    return [digest(given if isinstance(given, str | bytes) else repr(given)) for given in reader.pictures.given]
 
 
 def _said(example: Example) -> list[str]:

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from litpolicy.errors import listing, require
 from litpolicy.lm.chat import omissions
 from litpolicy.lm.packing import Tokens
+from litpolicy.lm.pictures.picture import FIRST_PICTURE_TOKEN
 from litpolicy.lm.tokenising import Example, Tokeniser, is_demonstration
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
@@ -117,6 +120,8 @@ class Demonstrations:
             if not _answers(example):
                 return Encoded(problem=_SOME_CALLS._replace(unit="row"))
         sequences = self.tokeniser.demonstration(example, remarks, limit.tokens)
+        if example.prompt is None and example.pictures:
+            sequences = [_after_the_pictures(tokens) for tokens in sequences]
         messages = _messages(example)
         last = max(_trained_places(example), default=0)
         remarks += left_out(self.tokeniser, example, messages[:last])
@@ -213,6 +218,18 @@ def _untrained_turns(example: Example) -> list[Remark]:
     return remarks
 
 
+def _after_the_pictures(tokens: Tokens) -> Tokens:
+    """Train a plain text only from its last picture on. No model writes a picture, or what frames one."""
+    last = np.flatnonzero(tokens.ids >= FIRST_PICTURE_TOKEN).max(initial=0)
+    return Tokens(tokens.ids, np.arange(len(tokens.ids)) > last)
+
+
+def _to_last_target(tokens: Tokens) -> Tokens:
+    """Drop the end that is not trained, which may be a part of a picture."""
+    end = np.flatnonzero(tokens.is_target)[-1] + 1
+    return Tokens(tokens.ids[:end], tokens.is_target[:end])
+
+
 def _within(limit: LengthLimit, sequences: list[Tokens]) -> Encoded:
     if all(len(tokens.ids) <= limit.tokens for tokens in sequences):
         return Encoded(sequences)
@@ -220,7 +237,7 @@ def _within(limit: LengthLimit, sequences: list[Tokens]) -> Encoded:
     if not limit.cut:
         return Encoded(problem=Remark(too_long, LONGER))
     shortened = [Tokens(tokens.ids[: limit.tokens], tokens.is_target[: limit.tokens]) for tokens in sequences]
-    shortened = [tokens for tokens in shortened if tokens.count]
+    shortened = [_to_last_target(tokens) if tokens.pictures else tokens for tokens in shortened if tokens.count]
     if not shortened:
         return Encoded(problem=Remark(f"their answer starts beyond data.max_length={limit.tokens}", LONGER))
     return Encoded(shortened, Remark(f"{too_long}, and lose their end with its stop token", LONGER))

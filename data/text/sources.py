@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from litpolicy.data.readers.files import DATA_FILES, FileOptions
 from litpolicy.data.readers.in_memory import InMemory, content_hash, table_rows
@@ -29,6 +30,34 @@ class RowSource:
 
     key: object
     rows: Callable[[], Iterator[PlacedRow]]
+    is_generated: bool = False
+
+
+class FileRow(dict[str, Any]):
+    """A row that knows the folder of its file."""
+
+    def __init__(self, cells: Json, folder: Path) -> None:
+        super().__init__(cells)
+        self.folder = folder
+
+
+def folder_of(row: Json) -> Path:
+    """Return the folder from which a row's relative paths start."""
+    return row.folder if isinstance(row, FileRow) else Path.cwd()
+
+
+def with_cells(row: Json, cells: Json) -> Json:
+    """Make a row of other cells, which is from the same folder."""
+    return FileRow(cells, row.folder) if isinstance(row, FileRow) else cells
+
+
+@contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Add a row's place to any `UsageError`."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from error
 
 
 def generated_rows(key: object, make: Callable[[], Iterable[Json]]) -> RowSource:
@@ -38,7 +67,7 @@ def generated_rows(key: object, make: Callable[[], Iterable[Json]]) -> RowSource
         for number, row in enumerate(make(), 1):
             yield f"generated row {number}", row, None
 
-    return RowSource(key, rows)
+    return RowSource(key, rows, is_generated=True)
 
 
 def find_rows(source: Source, names: Collection[str], options: FileOptions) -> RowSource:
@@ -54,8 +83,9 @@ def find_rows(source: Source, names: Collection[str], options: FileOptions) -> R
 
     def rows() -> Iterator[PlacedRow]:
         for file, split in files.items():
+            folder = file.absolute().parent
             for place, row in read_records(file, names, options):
-                yield place, row, split
+                yield place, FileRow(row, folder), split
 
     return RowSource([(_state(file), split) for file, split in files.items()], rows)
 
@@ -77,7 +107,7 @@ def with_roles_as_names(found: RowSource, columns: dict[str, str] | None) -> Row
 
 
 def _rows_in_memory(table: InMemory, title: str, warnings: Warnings) -> RowSource:
-    key = title, content_hash(table)
+    key = title, content_hash(table), Path.cwd()
     if isinstance(table, dict):
         splits = _used_splits(table, title, "pass the Dataset of one split", warnings)
         return RowSource(key, lambda: _split_rows(table, splits, title))
@@ -86,7 +116,7 @@ def _rows_in_memory(table: InMemory, title: str, warnings: Warnings) -> RowSourc
 
 def _state(file: Path) -> object:
     stat = file.stat()
-    return str(file), file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return str(file), file.absolute(), file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _hub_rows(path: str, subset: str | None, warnings: Warnings) -> RowSource:
@@ -101,7 +131,7 @@ def _hub_rows(path: str, subset: str | None, warnings: Warnings) -> RowSource:
         ) from error
     splits = _used_splits(parts, path, "use an hf:// URL", warnings)
     files = [_state(Path(file["filename"])) for name in splits for file in parts[name].cache_files]
-    return RowSource((splits, files), lambda: _split_rows(parts, splits, path))
+    return RowSource((splits, files, Path.cwd()), lambda: _split_rows(parts, splits, path))
 
 
 def _used_splits(parts: "DatasetDict", title: str, advice: str, warnings: Warnings) -> dict[str, str]:

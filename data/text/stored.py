@@ -2,26 +2,30 @@
 
 import json
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from litpolicy.data.cache import cached_rows, column, digest, fresh_rows, joined
+from litpolicy.data.cache import cached_rows, column, digest, file_state, fresh_rows, joined
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.records import MAX_ROW_CHARACTERS, TOO_LONG
 from litpolicy.data.splits import split_index
 from litpolicy.errors import UsageError, require
+from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark, progress
 from litpolicy.runtime.types import Array, Json
 
+from .layouts.pictures import MAX_PICTURES, TOO_MANY
 from .paths import Source
 from .prompts import Prompt, PromptKeys, prompt_of
-from .sources import RowSource
+from .sources import RowSource, with_cells
 from .tally import Notes, Tally
 
 if TYPE_CHECKING:
@@ -37,6 +41,10 @@ SCHEMA = pa.schema(
         "context": pa.int64(),
         "split": pa.int8(),
         "notes": pa.string(),
+        "pictures": pa.large_list(pa.int64()),  # the token of each
+        "embedded": pa.large_list(pa.uint8()),  # the bytes of those that have no file. Unlike binary, it is not copied.
+        "files": pa.large_list(pa.large_string()),  # that were read for the row
+        "file_states": pa.large_list(pa.int64()),
     }
 )
 # What a row stands for: itself, a prompt for one answer, a request to be met with tools, the start of an environment's
@@ -56,6 +64,7 @@ class Converted:
     remarks: tuple[str | Remark, ...] = ()  # what the account of the input is to count, though the row is used
     read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
     prompt: Prompt | None = None  # what the row asks, where the task knows that better than its example shows
+    files: Mapping[Path, int] = field(default_factory=dict)  # that were read for it, each with its `file_state`
 
 
 class SourceRows(NamedTuple):
@@ -77,6 +86,7 @@ class StoredRows:
         groups: The key of each row's group, or 0 if the task gives it none.
         stated: The `split_index` that the data gives each row.
         passes: Whether each row is without a problem.
+        has_pictures: Whether each row has any.
     """
 
     def __init__(self, keys: list[int], parts: list["Dataset"], sources: list[Source]) -> None:
@@ -87,6 +97,7 @@ class StoredRows:
         self.groups = column(self.dataset, "group")
         self.stated = column(self.dataset, "split")
         self.passes: Array = ~self.notes.has_problem
+        self.has_pictures: Array = pc.list_value_length(self.dataset.data.column("pictures")).to_numpy() > 0
         self._sources = sources
 
     def __len__(self) -> int:
@@ -94,15 +105,20 @@ class StoredRows:
 
     def place(self, row: int) -> str:
         """Name a row's place in its file, for a message."""
-        return str(self.dataset[row]["place"])
+        return str(self.dataset.data.column("place")[row].as_py())
 
     def example(self, row: int) -> Example | None:
         """Return one row as text."""
-        return unpacked(self.dataset[row]["example"])
+        return example_at(self.dataset.data.table, row)
 
     def examples(self) -> Iterator[Example | None]:
         """Yield every row as text."""
-        return (unpacked(cell.as_py()) for cell in self.dataset.data.column("example"))
+        return map(self.example, range(len(self)))
+
+    def pictures(self, row: int) -> list[Picture]:
+        """List the pictures of one row."""
+        example = self.example(row) if self.has_pictures[row] else None
+        return example.pictures if example else []
 
     def prompts(self, contexts: Array | None = None) -> PromptKeys:
         """Return the rows' prompts. `contexts` stand in for their own."""
@@ -130,21 +146,33 @@ class StoredRows:
 
 
 def store(key: int | None, source: SourceRows, name: str) -> tuple[int, "Dataset"]:
-    """Return a source's converted rows, with the key that they are stored under. `name` is for a message.
+    """Return a source's converted rows, with a key that changes whenever they do. `name` is for a message.
 
-    With a key, they come from the cache if they are there. Without one, they are made anew and named by their content.
+    With a key, they come from the cache if they are there, unless the file of a picture has changed since. Without one,
+    they are made anew and named by their content.
     """
     rows = partial(_converted_rows, source.raw, source.convert)
-    return fresh_rows(SCHEMA, rows, name) if key is None else (key, cached_rows(key, SCHEMA, rows, name))
+    if key is None:
+        return fresh_rows(SCHEMA, rows, name)
+    dataset = cached_rows(key, SCHEMA, rows, name)
+    states = np.fromiter((file_state(file.as_py()) for file in _flattened(dataset, "files")), np.int64)
+    if not np.array_equal(states, _flattened(dataset, "file_states").to_numpy()):
+        dataset = cached_rows((key, digest(states.tobytes())), SCHEMA, rows, name)
+    return digest(repr(key).encode() + _flattened(dataset, "pictures").to_numpy().tobytes()), dataset
+
+
+def _flattened(dataset: "Dataset", name: str) -> pa.ChunkedArray:
+    return pc.list_flatten(dataset.data.column(name))
 
 
 def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> Iterator[Json]:
     """Convert raw rows into the columns of `SCHEMA`."""
     for place, raw, split in progress(source.rows(), "Reading", "row"):
         try:
-            row = {column_key(name): value for name, value in raw.items()} | raw  # `Answer` is `answer` too
+            keyed = {column_key(name): value for name, value in raw.items()}
+            row = with_cells(raw, keyed | raw)  # `Answer` is `answer` too
             result = convert(row)
-            example = _packed(result.example)
+            example, embedded = _packed(result.example)
         except UnicodeEncodeError as error:
             raise UsageError(f"{place} holds half of a Unicode character (a lone surrogate).") from error
         except UsageError as error:
@@ -160,23 +188,49 @@ def _converted_rows(source: RowSource, convert: Callable[[Json], Converted]) -> 
             "context": digest(prompt.context),
             "split": split_index(split or row.get("split"), place),
             "notes": _notes(result, raw).stored(),
+            "pictures": [picture.token for picture in result.example.pictures] if result.example else [],
+            "embedded": np.frombuffer(embedded, np.uint8),
+            "files": list(map(str, result.files)),
+            "file_states": list(result.files.values()),
         }
 
 
-def _packed(example: Example | None) -> bytes:
-    """Write an example as compressed JSON, without its defaults. So the columns that repeat its text are free."""
+def _packed(example: Example | None) -> tuple[bytes, bytearray]:
+    """Write an example as compressed JSON, without its defaults. So the columns that repeat its text are free.
+
+    Also returns the bytes of its embedded pictures, of which the JSON has only the bounds.
+    """
     fields = None
+    embedded = bytearray()
     if example is not None:
         fields = {name: value for name, value in vars(example).items() if name == "prompt" or value != _DEFAULTS[name]}
+        sources: dict[Picture, object] = {}
+        for picture in dict.fromkeys(example.pictures):
+            if isinstance(picture.source, Path):
+                sources[picture] = str(picture.source.absolute())
+            else:
+                sources[picture] = len(embedded), len(embedded) + len(picture.source)
+                embedded += picture.source
+        require(len(sources) <= MAX_PICTURES, TOO_MANY)
+        if sources:
+            fields["pictures"] = [(picture.token, picture.size, sources[picture]) for picture in example.pictures]
     text = json.dumps(fields, ensure_ascii=False, default=str)
     require(len(text) <= 4 * MAX_ROW_CHARACTERS, f"it {TOO_LONG}")  # its text, and its columns again
-    return zlib.compress(text.encode())
+    return zlib.compress(text.encode()), embedded
 
 
-def unpacked(stored: bytes) -> Example | None:
-    """Read a stored example."""
-    fields = json.loads(zlib.decompress(stored))
-    return None if fields is None else Example(**fields)
+def example_at(rows: pa.Table, row: int) -> Example | None:
+    """Read a stored example. The bytes of its pictures stay where they are."""
+    fields = json.loads(zlib.decompress(rows.column("example")[row].as_py()))
+    if fields is None:
+        return None
+    if "pictures" in fields:
+        embedded = rows.column("embedded")[row].values.to_numpy().data
+        fields["pictures"] = [
+            Picture(token, (width, height), Path(source) if isinstance(source, str) else embedded[slice(*source)])
+            for token, (width, height), source in fields["pictures"]
+        ]
+    return Example(**fields)
 
 
 def _notes(result: Converted, raw: Json) -> Notes:

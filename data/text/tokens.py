@@ -1,21 +1,24 @@
 """Rows as tokens: what an algorithm's encoder makes of them, and how that is kept on disk."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from litpolicy.data.cache import digest
-from litpolicy.errors import UsageError, require
+from litpolicy.errors import require
 from litpolicy.lm.packing import Tokens, distinct_tokens, shared_length
+from litpolicy.lm.pictures.picture import FIRST_PICTURE_TOKEN, Picture, pictures_among
 from litpolicy.lm.tokenising import Example, Tokeniser
-from litpolicy.runtime.messages import Remark
-from litpolicy.runtime.types import Json
+from litpolicy.runtime.messages import Remark, counted
+from litpolicy.runtime.types import Array, Json
 
-from .stored import unpacked
+from .layouts.pictures import MAX_PICTURES
+from .sources import at_place
+from .stored import example_at
 from .tally import Notes
 
 SCHEMA = pa.schema(
@@ -29,6 +32,8 @@ SCHEMA = pa.schema(
     }
 )
 _PLACE_VALUES = np.array([1, 1 << 8, 1 << 16], np.int64)
+_FIRST_PICTURE = (1 << 23) - MAX_PICTURES  # the last ids that fit stand for a row's distinct pictures, in their order
+_TOO_MANY_TOKENS = f"the tokenizer has more than the limit of {_FIRST_PICTURE:,} tokens."
 _GREEN = "\x1b[32m"
 _PLAIN = "\x1b[0m"
 
@@ -94,18 +99,17 @@ class Encoder(Protocol):
         """Tokenise one row."""
 
 
-def encode_batch(encoder: Encoder, limit: LengthLimit, batch: Mapping[str, list[Any]]) -> Json:
+def encode_batch(encoder: Encoder, limit: LengthLimit, batch: pa.Table) -> Json:
     """Tokenise stored rows into the columns of `SCHEMA`. A row that is dropped keeps its place."""
     columns: dict[str, list[object]] = {name: [] for name in SCHEMA.names}
-    for place, example in zip(batch["place"], map(unpacked, batch["example"]), strict=True):
+    for row, place in enumerate(batch.column("place").to_pylist()):
+        example = example_at(batch, row)
         assert example is not None
-        try:
+        with at_place(place):
             encoded = encoder.encode(example, limit)
-        except UsageError as error:
-            raise UsageError(f"{place}: {error}") from error
         sequences = encoded.sequences
         content = b"".join(tokens.ids.tobytes() + tokens.is_target.tobytes() for tokens in sequences)
-        packed, spans = _packed(sequences)
+        packed, spans = _packed(sequences, example.pictures)
         columns["tokens"].append(packed)
         columns["spans"].append(spans)
         columns["pairs"].append(json.dumps(encoded.pairs))
@@ -115,14 +119,18 @@ def encode_batch(encoder: Encoder, limit: LengthLimit, batch: Mapping[str, list[
     return columns
 
 
-def _packed(sequences: list[Tokens]) -> tuple[bytes, list[int]]:
+def _packed(sequences: list[Tokens], pictures: Sequence[Picture]) -> tuple[bytes, list[int]]:
     """Write each sequence without what it shares with the one before, as the forks of a chat do."""
     packed = []
     spans = []
     before = np.zeros(0, np.int64)
     for tokens in sequences:
-        require(tokens.ids.max(initial=0) < 1 << 23, "the tokenizer has more than the limit of 8,388,608 tokens.")
-        words = 2 * tokens.ids + tokens.is_target
+        ids = tokens.ids.copy()
+        is_text = ids < FIRST_PICTURE_TOKEN
+        require(ids.max(initial=0, where=is_text) < _FIRST_PICTURE, _TOO_MANY_TOKENS)
+        for number, picture in enumerate(dict.fromkeys(pictures), _FIRST_PICTURE):
+            ids[ids == picture.token] = number
+        words = 2 * ids + tokens.is_target
         shared = shared_length(before, words)
         packed.append(words[shared:].astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3].tobytes())
         spans += [shared, len(words) - shared]
@@ -136,15 +144,18 @@ def _longest(encoded: Encoded) -> int:
     return max(map(distinct_tokens, together or [[tokens] for tokens in encoded.sequences]), default=0)
 
 
-def row_of(number: int, stored: Json) -> Row:
-    """Read one stored row."""
+def row_of(number: int, stored: Json, pictures: Sequence[Picture]) -> Row:
+    """Read one stored row, given the pictures of its example."""
     waiting = np.frombuffer(stored["tokens"], np.uint8).reshape(-1, 3) @ _PLACE_VALUES
     words = waiting[:0]
     sequences = []
     for shared, added in zip(stored["spans"][::2], stored["spans"][1::2], strict=True):
         words = np.concatenate([words[:shared], waiting[:added]])
         waiting = waiting[added:]
-        sequences.append(Tokens(words >> 1, words % 2 == 1))
+        ids = words >> 1
+        for stored_id, picture in enumerate(dict.fromkeys(pictures), _FIRST_PICTURE):
+            ids[ids == stored_id] = picture.token
+        sequences.append(Tokens(ids, words % 2 == 1))
     return Row(number, sequences, [Pair(*fields) for fields in json.loads(stored["pairs"])])
 
 
@@ -154,11 +165,22 @@ def marked(tokens: Tokens, tokeniser: Tokeniser, *, brief: bool = False, colour:
     edges = np.flatnonzero(np.diff(tokens.is_target)) + 1
     parts = []
     for ids, flags in zip(np.split(tokens.ids, edges), np.split(tokens.is_target, edges), strict=True):
-        text = printable(tokeniser.decode(ids))
+        text = printable("".join(_shown(ids, tokeniser)))
         if brief and len(text) > 700:
             text = f"{text[:400]} […] {text[-250:]}"
         parts.append(f"{start}{text}{end}" if flags[0] else text)
     return "".join(parts)
+
+
+def _shown(ids: Array, tokeniser: Tokeniser) -> Iterator[str]:
+    """Decode tokens, with the size of each picture and the number of its tokens in place of those."""
+    while pictures := pictures_among(ids):
+        start = int((ids == pictures[0].token).argmax())
+        length = len(tokeniser.pictures.expansion(pictures[0]).ids)
+        width, height = pictures[0].size
+        yield f"{tokeniser.decode(ids[:start])}[picture {width}×{height}, {counted(length, 'token')}]"
+        ids = ids[start + length :]
+    yield tokeniser.decode(ids)
 
 
 def printable(text: str) -> str:

@@ -303,13 +303,30 @@ class LanguageAlgorithm(Algorithm):
             self._prepare_grammar()
         if stage == "predict":
             self.text_splits = data.prepare(None, self.row_request(stage))
+            if self.trainer.limit_predict_batches and search is None:  # an export reads no rows
+                self.text_splits.check_pictures(lm.pictures.processor)
+                self._expect_pictures(stage, world)
             return
         request = replace(self.row_request(stage), start_columns=world.columns_read())
         if rewards is not None:
             request = replace(request, is_given_away=partial(is_given_away, rewards, world))
         request = self.lineage.added_to(request, lm.source.named, data)
         self.text_splits = data.prepare(self.row_encoder(data.prepare(None, request)), request)
+        self._expect_pictures(stage, world)
         self.check_rows()
+
+    def _expect_pictures(self, stage: str, world: World) -> None:
+        """Note whether the rows have pictures or an episode may bring some, and warn of keys that need any."""
+        pictures = self.lm.pictures
+        if self.text_splits.has_pictures() or (not world.is_empty and pictures.processor.is_usable):
+            pictures.is_expected = True
+        elif stage == "fit":
+            keys = {
+                "data.max_image_size": self.data.max_image_size,
+                "model.train_vision": self.lm.settings.train_towers,
+            }
+            for key in filter(keys.get, keys):
+                self.warnings.add(f"{key} is set, but no row has a picture.")
 
     def _prepare_grammar(self) -> None:
         if self.lm.grammar is None:

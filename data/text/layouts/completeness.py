@@ -17,7 +17,9 @@ from .tools import is_named_for_calls, lost_calls_refusal, require_no_lost_calls
 
 _WRITTEN_CALL = re.compile(r"""\{\s*["']|<\w|\w\(""")
 _FEWEST_WORDS = 5  # of a passage, as against a tag or a topic
-_NO_PICTURE = Remark("their prompt marks the place of a picture, and only text is read")
+_NO_PICTURE = Remark(
+    "their prompt marks the place of a picture that they lack", "data.columns.images names its column."
+)
 _WEIGHTLESS = Remark("their weight is 0", "If that column means something else, list it in data.ignore.")
 
 
@@ -29,7 +31,7 @@ def check_prompt(reader: RowReader, example: Example) -> Remark | None:
     turns = turns_of(example.prompt)
     _check_turns(reader, turns)
     texts = [turn["content"] for turn in turns if turn["role"] == "user"] if turns else [str(example.prompt)]
-    if any(map(has_placeholder, texts)) and not any(holds_media(*cell) for cell in reader.ignored_cells().items()):
+    if any(map(has_placeholder, texts)) and not reader.has_ignored_media():
         return _NO_PICTURE
     return None
 

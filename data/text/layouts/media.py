@@ -1,9 +1,10 @@
-"""Recognise pictures, sound and video, which a model of text would be trained without."""
+"""Recognise pictures, sound and video, so that no row is trained without them."""
 
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 
-from litpolicy.data.readers.files import column_key
+from litpolicy.data.readers.files import LONGEST_PATH, column_key
 from litpolicy.data.readers.records import structured
 from litpolicy.errors import UsageError, brief
 
@@ -14,7 +15,7 @@ _OTHER_NAME = re.compile(r"video|audio|attachment|(?:^|_)(?:frames?|media)(?:\b|
 _DECORATION = re.compile(r"avatar|thumb|icon|logo|profile")  # no prompt is about these
 _FILE_FIELDS = ("bytes", "path", "url", "uri", "src", "data", "file", "file_name", "source")
 _FILE = re.compile(
-    r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|dcm|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)(?:\?\S*)?$",
+    r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|p[bgp]m|jfif|dcm|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)(?:\?\S*)?$",
     re.IGNORECASE,
 )
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
@@ -22,7 +23,6 @@ _ENCODED = ("data:image/", "data:audio/", "data:video/", "iVBORw0KGgo", "/9j/4")
 _LINK_OR_BASE64 = re.compile(r"(?:https?|s3|gs|file)://|[A-Za-z0-9+/]{100}")
 _PLACEHOLDER = re.compile(r"\A<(image|video|audio)>\n(?!.*</\1>)|\n<(?:image|video|audio)>\Z", re.DOTALL)
 _INLINE = re.compile(r"<img>([^<>\n]+)</img>")
-_LONGEST_PATH = 2000
 
 
 def holds_media(name: str, value: object) -> bool:
@@ -61,21 +61,21 @@ def has_placeholder(text: str) -> bool:
 def media_refusal(name: str) -> UsageError:
     """Make the error for a column or a field that holds media."""
     return UsageError(
-        f"'{brief(name, 40)}' holds pictures or other media, which the model would not be shown: only text is read. "
-        "If the text is complete without them, list it in data.ignore."
+        f"'{brief(name, 40)}' holds pictures or other media, which the model would not be shown. "
+        "data.columns.images names the one column of pictures. If the text is complete without them, use data.ignore."
     )
 
 
 def _is_media(cell: object, *, is_expected: bool = False) -> bool:
     """Where a picture is expected, any link, bytes or array is taken for one."""
-    value = structured(cell)
+    value = str(cell) if isinstance(cell, PurePath) else structured(cell)
     if isinstance(value, str):
         text = value.strip()
-        is_file = len(text) < _LONGEST_PATH and "\n" not in text and _FILE.search(text.rstrip("]'\""))
+        is_file = len(text) < LONGEST_PATH and "\n" not in text and _FILE.search(text.rstrip("]'\""))
         return bool(is_file or text.startswith(_ENCODED) or (is_expected and _LINK_OR_BASE64.match(text)))
     if isinstance(value, bytes):
         return value.startswith(_SIGNATURES) or (is_expected and bool(value))
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         is_array = is_expected and any(
             isinstance(item, list) and len(item) > 4 for item in value
         )  # not a box or a size

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from litpolicy.data.readers.records import structured, unpadded
@@ -34,13 +34,15 @@ class MessageReader:
     Args:
         weight: The field that `data.columns.weight` names.
         ignored: Fields that say nothing about training.
+        as_text_parts: Turns the pictures in a message's content into text.
 
     Attributes:
         unclear_marks: Fields of the assistant's turns that may or may not mean "do not train this".
         has_seen_weight_field: Whether a turn had the field that `weight` names.
     """
 
-    def __init__(self, weight: str | None = None, ignored: Collection[str] = ()) -> None:
+    def __init__(self, weight: str | None, ignored: Collection[str], as_text_parts: Callable[[Any], Any]) -> None:
+        self._as_text_parts = as_text_parts
         self._weight_fields = [name for name in (weight, *TURN_WEIGHTS) if name and name not in ignored]
         self._mapped_weight = weight
         self._ignored = ignored
@@ -63,7 +65,7 @@ class MessageReader:
         speaker = fields.pop("role", fields.pop("from", None)) or fields.pop("speaker", None)
         role = SPEAKERS.get(str(speaker).strip().lower())
         require(role, f"unknown role '{brief(speaker, 40)}'. Use system, user, assistant or tool.")
-        content = next((fields.pop(key) for key in _TEXTS if key in fields), "")
+        content = self._as_text_parts(next((fields.pop(key) for key in _TEXTS if key in fields), ""))
         fields = self._with_weight({key: value for key, value in fields.items() if key not in self._ignored}, role)
         calls = read_calls(fields.pop("tool_calls", [])) + read_calls(fields.pop("function_call", []))
         if role == "call":
@@ -164,7 +166,7 @@ def _kind(part: object) -> object:
 
 
 def _text_in(part: object) -> str | None:
-    """Return the text of a part, or None if it is something else, such as an image."""
+    """Return the text of a part, or None if it is something else, such as sound."""
     if not isinstance(part, dict) or is_media_part(part) or any(holds_media(*field) for field in part.items()):
         return None
     keys = ("text", "value", "content") if str(_kind(part)).endswith("text") else ("text",)
@@ -178,7 +180,7 @@ def _call_in(part: Json) -> object:
 def _result(content: object) -> str:
     """Read a tool's result, which may be any JSON."""
     has_media = isinstance(content, list) and any(map(is_media_part, content))
-    require(not has_media, "a tool's result has a picture or other media, but must be text.")
+    require(not has_media, "a tool's result has sound or video, but must be text or pictures.")
     is_parts = isinstance(content, list) and content and all(_text_in(part) is not None for part in content)
     if isinstance(content, dict | list) and not is_parts:
         return json.dumps(content, ensure_ascii=False, default=str)

@@ -15,6 +15,7 @@ from litpolicy.runtime.types import Json, Messages
 
 from .media import holds_media, media_refusal
 from .messages import MessageReader, is_conversation, message, text_of
+from .pictures import RowPictures, holds_pictures, is_named_for_pictures, picture_column, without_pictures
 from .survey import Survey, is_blank
 from .tools import read_tools, without_undeclared_nulls
 from .wrapped import all_wrap_one_reply, chat_in, is_broken_chat, mostly_wrap_one_text, texts_in
@@ -35,7 +36,10 @@ ROLES = {
     "label": ("label", "kto_tag"),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "weight": (),  # a field of a turn, or a column
+    "images": (),  # found by both its name and its cells
 }
+_BESIDE_PICTURES = {"prompt": ("question", "problem"), "completion": ("answer", "caption")}  # further names
+_NO_TEXT = " no text"  # the prompt of a row that has only its pictures. No column's key has a space.
 SHAPES = ("messages", "prompt", "instruction", "text")  # the roles that decide how a row is read
 _BESIDE_MESSAGES = ("system", "tools", "chat_template_kwargs")  # the roles that may share a cell with the messages
 _BROKEN = Remark("a cell starts as a conversation in JSON, but is cut off or malformed")
@@ -53,6 +57,7 @@ class RowReader:
         read: The columns that have been looked at, as `column_key` spells them.
         problem: Why the row is not to be used, once it is read.
         remarks: What else the account of the input is to count.
+        pictures: Those that the row gives. Its texts have references to them, which are not yet marks.
     """
 
     def __init__(
@@ -71,7 +76,9 @@ class RowReader:
         self.read = set(map(column_key, ignored))
         self._cells = {name: cell for name, cell in self._all_cells().items() if name not in self.read}
         self._columns = self._find_columns()
-        self._turns = MessageReader(mapping.get("weight"), ignored)
+        self.pictures = RowPictures(self.cell("images"), ignored, has_ignored_column=self.has_ignored_media())
+        self._find_text_beside_pictures()
+        self._turns = MessageReader(mapping.get("weight"), ignored, self.pictures.as_text_parts)
 
     def cell(self, role: str) -> Any:
         """Return the cell that has a role, or None, and count its column as read."""
@@ -96,9 +103,16 @@ class RowReader:
         """Return the cells that have no role, and are not ignored."""
         return {name: cell for name, cell in self._cells.items() if name not in self._columns.values()}
 
-    def ignored_cells(self) -> Json:
-        """Return the cells that `data.ignore` lists."""
-        return {name: cell for name, cell in self.row.items() if column_key(name) not in self._cells}
+    def has_ignored_media(self) -> bool:
+        """Whether `data.ignore` lists a cell that holds pictures, sound or video."""
+        cells = self.row.items() if self.ignored else ()
+        return any(holds_media(name, cell) for name, cell in cells if column_key(name) not in self._cells)
+
+    def columns_for_rewards(self) -> Json:
+        """Return the row without its pictures, which must count by their content alone."""
+        column = self._columns.get("images")
+        cells = {name: cell for name, cell in self.row.items() if column_key(name) != column}
+        return {name: without_pictures(cell) for name, cell in cells.items()} if self.pictures.given else cells
 
     def used_roles(self) -> set[str]:
         """Name the roles that had a part in reading the row."""
@@ -126,7 +140,7 @@ class RowReader:
         elif self.peek("instruction") is not None:
             example = self._alpaca(system_prompt)
         elif self.peek("prompt") is not None:
-            example = self._pair()
+            example = self._pair(system_prompt)
         elif self.peek("text") is not None:
             return self._plain_text("text", system_prompt)
         elif is_conversation(self.peek("chosen")):
@@ -136,6 +150,7 @@ class RowReader:
         else:
             self._require_a_shape()
             return Example("", columns=self.row)
+        example = self._placed(example)
         self._is_chat = isinstance(example.prompt, list)
         tools = read_tools(unpadded(self.cell("tools")))
         return replace(
@@ -157,7 +172,8 @@ class RowReader:
             return replace(example, columns=self.row)
         self._is_chat = True
         prompt = self._with_system([message("user", "")], system_prompt)
-        return Example(prompt, plain_prompt="", columns=self.row, template_variables=self._template_variables())
+        variables = self._template_variables()
+        return self._placed(Example(prompt, plain_prompt="", columns=self.row, template_variables=variables))
 
     # Columns
 
@@ -178,6 +194,10 @@ class RowReader:
             chats = [name for name, cell in self._cells.items() if name not in mapped and is_conversation(cell)]
             if len(chats) == 1:
                 columns["messages"] = chats[0]
+        if "images" not in self._mapping:
+            free = {name: cell for name, cell in self._cells.items() if name not in columns.values()}
+            if name := picture_column(free, self.survey):
+                columns["images"] = name
         return columns
 
     def _filled_columns(self) -> list[str]:
@@ -196,6 +216,42 @@ class RowReader:
             f"no messages, prompt, instruction or text column. It has: {listing(self.row)}. Map them, as in "
             "--data.columns.prompt question --data.columns.completion answer.",
         )
+
+    # Pictures
+
+    def _is_among_pictures(self) -> bool:
+        """Whether the source has a column of pictures. Its rows without any are read like those with some."""
+        if "images" in self._columns:
+            return True
+        if self.survey.is_generated:
+            return any(is_named_for_pictures(name) and is_blank(cell) for name, cell in self._cells.items())
+        return self.survey.has_cell(holds_pictures, self.ignored)
+
+    def _find_text_beside_pictures(self) -> None:
+        """Find a question and its answer under the names that data with pictures gives them. Pictures may be all."""
+        has_shape = self._columns.keys() & set(SHAPES)
+        if not has_shape:
+            self._find_beside_pictures("prompt")
+            has_shape = self._columns.keys() & {"prompt", "chosen"}
+        needs_answer = not self._columns.keys() & {"completion", "chosen", "text", "messages"}
+        if needs_answer and not holds_turns(self.peek("prompt")):
+            self._find_beside_pictures("completion")
+        if not has_shape and self.pictures.listed and not self._has_other_text():
+            self._columns["prompt"] = _NO_TEXT
+            self._cells[_NO_TEXT] = ""
+
+    def _find_beside_pictures(self, role: str) -> None:
+        for name in _BESIDE_PICTURES[role]:
+            is_free = name not in self._columns.values() and isinstance(self._cells.get(name), str | int | float)
+            if is_free and self._is_among_pictures():
+                self._columns.setdefault(role, name)
+
+    def _placed(self, example: Example) -> Example:
+        return self.pictures.placed(example, self._is_among_pictures)
+
+    def _reads_strings_as_chats(self) -> bool:
+        """Whether a string prompt is a user's turn. A model has seen pictures only within its chat format."""
+        return self._is_among_pictures()
 
     # Cells that wrap their messages or their text
 
@@ -278,7 +334,7 @@ class RowReader:
 
     def _alpaca(self, system_prompt: str | None) -> Example:
         request = "\n\n".join(filter(str.strip, (text_of(self.cell(role), role) for role in ("instruction", "input"))))
-        if not request:
+        if not request and not self.pictures.listed:
             return Example("")
         history: Any = structured(self.cell("history")) or []
         require(
@@ -301,13 +357,16 @@ class RowReader:
             example = replace(self._answered(prompt, answer), learn_prompt_turns=True)
         return replace(example, plain_prompt=None if turns else plain)
 
-    def _pair(self) -> Example:
+    def _pair(self, system_prompt: str | None) -> Example:
         prompt = self.cell("prompt")
         turns = self._turns.read(prompt) if holds_turns(prompt) else [message("user", text_of(prompt, "prompt"))]
         completion = self._answer(turns)
         if holds_turns(prompt) or holds_turns(completion):
             return self._answered(turns, completion)
-        return Example(text_of(prompt, "prompt"), None if completion is None else text_of(completion, "completion"))
+        text = text_of(prompt, "prompt")
+        if self._reads_strings_as_chats():
+            return replace(self._answered(turns, completion), plain_prompt=str(self._with_system(text, system_prompt)))
+        return Example(text, None if completion is None else text_of(completion, "completion"))
 
     def _answer_role(self) -> str:
         """Choose between the completion and the chosen answer. One that is mapped wins."""
@@ -340,7 +399,7 @@ class RowReader:
 
     def _plain_text(self, role: str, system_prompt: str | None) -> Example:
         require(not system_prompt, "data.system_prompt does not apply to plain text, which has no prompt.")
-        return Example(None, text_of(self.cell(role), role), columns=self.row)
+        return self._placed(Example(None, text_of(self.cell(role), role), columns=self.row))
 
     # What any shape may have
 

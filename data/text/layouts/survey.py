@@ -1,6 +1,6 @@
 """Look at a whole column, where one cell can be read in two ways."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar, cast
@@ -14,9 +14,14 @@ Finding = TypeVar("Finding")
 
 
 class Survey:
-    """Answers questions about the columns of one source. Each is answered once, when it is first asked."""
+    """Answers questions about the columns of one source. Each is answered once, when it is first asked.
 
-    def __init__(self, rows: Callable[[], Iterable[PlacedRow]] = tuple) -> None:
+    Attributes:
+        is_generated: Whether a user's code makes the rows, and so might make others if it were run once more.
+    """
+
+    def __init__(self, rows: Callable[[], Iterable[PlacedRow]] = tuple, *, is_generated: bool = False) -> None:
+        self.is_generated = is_generated
         self._rows = rows
         self._findings: dict[object, object] = {}
 
@@ -28,10 +33,20 @@ class Survey:
             self._findings[question, column] = question(self._cells(column, rows))
         return cast("Finding", self._findings[question, column])
 
+    def has_cell(self, test: Callable[[str, object], bool], ignored: Collection[str]) -> bool:
+        """Whether any cell of any row passes a test of its column's key and its value."""
+        if test not in self._findings:
+            left_out = set(map(column_key, ignored))
+            self._findings[test] = any(test(*cell) for cell in self._all_cells(None) if cell[0] not in left_out)
+        return bool(self._findings[test])
+
     def _cells(self, column: str, rows: int | None) -> Iterator[Any]:
+        return (cell for name, cell in self._all_cells(rows) if name == column and not is_blank(cell))
+
+    def _all_cells(self, rows: int | None) -> Iterator[tuple[str, Any]]:
         with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
             for _, row, _ in islice(self._rows(), rows):
-                yield from (cell for name, cell in row.items() if column_key(name) == column and not is_blank(cell))
+                yield from ((column_key(name), cell) for name, cell in row.items())
 
 
 def is_blank(cell: object) -> bool:

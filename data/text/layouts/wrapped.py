@@ -32,7 +32,7 @@ class WrappedChat(NamedTuple):
 
 def chat_in(cell: object, ignored: Collection[str]) -> WrappedChat | None:
     """Find a conversation or a single turn in a cell. It is not looked for under an ignored key."""
-    return _find_chat(_parsed(cell), ignored)
+    return _find_chat(parsed(cell), ignored)
 
 
 def is_broken_chat(cell: object) -> bool:
@@ -40,12 +40,12 @@ def is_broken_chat(cell: object) -> bool:
     if not (isinstance(cell, str) and _OPENS_A_LIST_OF_OBJECTS.match(cell) and _SPEAKER.search(cell)):
         return False
     goes_on = _CLOSES_A_LIST_OF_OBJECTS.search(cell) and not cell.rstrip().endswith(("]", "}"))
-    return not goes_on and isinstance(_parsed(cell), str)
+    return not goes_on and isinstance(parsed(cell), str)
 
 
 def texts_in(cell: object) -> list[str] | None:
     """List the texts of a list of strings, or the one text of `{"text": …}` or of a list of such parts."""
-    value = _parsed(cell)
+    value = parsed(cell)
     if isinstance(value, list) and all(item is None or isinstance(item, str) for item in value):
         return [item or "" for item in value]
     parts = [_text_of_part(part) for part in (value if isinstance(value, list) else [value])]
@@ -70,11 +70,11 @@ def all_wrap_one_reply(cells: Iterable[object]) -> bool:
         if texts is None or len(texts) != 1:
             return False
         is_sentence = len(texts[0].split()) > 2 or texts[0].endswith((".", "!", "?", "。"))
-        are_replies.append(is_sentence or _parsed(cell) != texts)
+        are_replies.append(is_sentence or parsed(cell) != texts)
     return 2 * sum(are_replies) >= len(are_replies) > 0
 
 
-def _parsed(cell: object) -> Any:
+def parsed(cell: object) -> Any:
     """Parse JSON, also if it was encoded twice, and the lists and objects that pandas writes into a CSV."""
     value = structured(cell)
     if not isinstance(value, str):
@@ -99,7 +99,7 @@ def _find_chat(value: Any, ignored: Collection[str]) -> WrappedChat | None:
     fields = items[0]
     keys = [key for key in fields if key.lower() in _WRAPPERS and key not in ignored]
     for key in keys:
-        inner = _find_chat(_parsed(fields[key]), ignored)
+        inner = _find_chat(parsed(fields[key]), ignored)
         if inner is not None:
             beside = {name: field for name, field in fields.items() if name != key and name not in ignored}
             return WrappedChat(inner.turns, beside | inner.beside)

@@ -12,6 +12,7 @@ from litpolicy.data.readers.records import structured
 from litpolicy.data.roles import RoleFinder
 from litpolicy.data.text.layouts.marks import is_good
 from litpolicy.data.text.layouts.messages import is_conversation, message, text_of
+from litpolicy.data.text.layouts.pictures import PLACEHOLDER
 from litpolicy.data.text.layouts.shapes import ROLES, SHAPES, RowReader, holds_turns, last_turn_only, turns_of
 from litpolicy.data.text.layouts.survey import Survey, is_blank
 from litpolicy.errors import brief, listing, require
@@ -290,15 +291,22 @@ class PairReader(RowReader):
 
     def _without_opening(self, texts: list[str]) -> list[object]:
         """Make the common start of whole exchanges the prompt, and return the rest of each."""
-        self.opening = shared_opening(texts)
+        opening = shared_opening(texts)
         require(
-            self.opening.is_marked or not self._has_other_text(),
+            opening.is_marked or not self._has_other_text(),
             f"no column is known to hold the prompt. It has: {listing(self.row)}. Name it, as in "
             "--data.columns.instruction NAME, or list the others in data.ignore.",
         )
+        if opening.is_marked or PLACEHOLDER in opening.text or not self.pictures.listed:
+            self.opening = opening
+        prompt = self.opening.text if self.opening else ""  # the texts answer the pictures alone
         self._columns["prompt"] = "prompt"
-        self._cells["prompt"] = self._as_written["prompt"] = self.opening.text
-        return [text[len(self.opening.text) :] for text in texts]
+        self._cells["prompt"] = self._as_written["prompt"] = prompt
+        return [text[len(prompt) :] for text in texts]
+
+    def _reads_strings_as_chats(self) -> bool:
+        """Keep the start of a transcript as the text that it is."""
+        return self.opening is None and super()._reads_strings_as_chats()
 
     def _answered(self, prompt: Messages, completion: object) -> Example:
         """Read an answer. A whole exchange stands for the prompt, even if that column words it otherwise."""

@@ -68,7 +68,7 @@ class RowStore:
         key = repr((stored.keys, digest(numbers.tobytes()), encoder.key, limit))
         if key not in self._tokens:
             encode = partial(tokens.encode_batch, encoder, limit)
-            size = stored.dataset.data.nbytes * len(numbers) // len(stored)
+            size = stored.dataset.data.table.drop_columns("embedded").nbytes * len(numbers) // len(stored)
             self._tokens[key] = cached_map(key, tokens.SCHEMA, stored.dataset.select(numbers), encode, size)
         return self._tokens[key]
 

@@ -11,10 +11,12 @@ import numpy as np
 from litpolicy.data.account import Account
 from litpolicy.data.cache import column
 from litpolicy.data.text import tokens
+from litpolicy.data.text.sources import at_place
 from litpolicy.data.text.stored import StoredRows
 from litpolicy.data.text.tally import Tally
 from litpolicy.data.text.tokens import Encoded, Encoder, LengthLimit, Row
 from litpolicy.errors import require
+from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Array, Json
@@ -70,8 +72,8 @@ class TextSplits:
         """Return rows of a split as tokens. Those of `predict` are not tokenised, and have only their numbers."""
         if split == "predict":
             return [Row(number, []) for number in numbers]
-        places = self._places(self._rows_of(split, numbers)).tolist()
-        return [tokens.row_of(number, self._tokens[place]) for number, place in zip(numbers, places, strict=True)]
+        rows = self._rows_of(split, numbers).tolist()
+        return [self._token_row(number, row) for number, row in zip(numbers, rows, strict=True)]
 
     def prompt_groups(self, split: str) -> Array:
         """Give each row of a split a number that it shares with the rows which have its prompt."""
@@ -113,6 +115,17 @@ class TextSplits:
                 if until <= columns.keys():
                     break
         return list(columns)
+
+    def has_pictures(self) -> bool:
+        """Whether any row that was read has a picture."""
+        return bool(self._stored.has_pictures.any())
+
+    def check_pictures(self, processor: PictureProcessor) -> None:
+        """Refuse a picture that a model cannot take, as tokenising the rows would."""
+        for row in np.flatnonzero(self._stored.has_pictures).tolist():
+            with at_place(self.place(row)):
+                for picture in self._stored.pictures(row):
+                    processor.expansion(picture)
 
     def longest_row(self) -> int:
         """Return the most tokens in any sequence, or 0 if the rows are not tokenised."""
@@ -162,11 +175,12 @@ class TextSplits:
         return account
 
     def first_row(self) -> str:
-        """Show one row as the model sees it, under the encoder's title."""
+        """Show one row as the model sees it, under the encoder's title. It has a picture, if any row has."""
         encoder, _ = self._encoding
-        places = self._places(self.selection.chosen)
-        first = places[column(self._tokens, "longest")[places] > 0][0]
-        shown = tokens.marked(tokens.row_of(0, self._tokens[int(first)]).sequences[-1], encoder.tokeniser, brief=True)
+        chosen = self.selection.chosen
+        usable = chosen[column(self._tokens, "longest")[self._places(chosen)] > 0]
+        first = int(usable[self._stored.has_pictures[usable].argmax()])
+        shown = tokens.marked(self._token_row(0, first).sequences[-1], encoder.tokeniser, brief=True)
         return f"{encoder.title}:\n{textwrap.indent(shown, '  | ', bool)}"
 
     # Making them
@@ -217,6 +231,9 @@ class TextSplits:
         """Find rows of a split among all those that were read."""
         indices = np.array(list(numbers), np.int64)
         return indices if split == "predict" else self.selection.used[split][indices]
+
+    def _token_row(self, number: int, row: int) -> Row:
+        return tokens.row_of(number, self._tokens[int(self._places(np.array(row)))], self._stored.pictures(row))
 
     def _example(self, row: int) -> Example | None:
         example = self._stored.example(row)

@@ -53,26 +53,22 @@ def refusal(rows, reading="rows", **settings):
 @pytest.mark.parametrize(
     "picture",
     [
-        {"image": "pictures/2.png"},
-        {"Images": ["a.JPG", "b.JPG"]},
-        {"img_url": "https://example.com/pictures/2"},
-        {"photo": {"bytes": None, "path": "2.webp"}},
         {"file_name": "2.jpeg"},
-        {"source_image": "2.png"},
+        {"output_image": "2.png"},
         {"extra": "data:image/png;base64,AAAA"},
         {"videos": '["clip.mp4"]'},
     ],
     ids=str,
 )
-def test_a_row_with_a_picture_is_refused_until_its_column_is_ignored(picture):
+def test_media_without_a_role_are_refused_until_its_column_is_ignored(picture):
     (name,) = picture
     assert f"'{name.lower()}' holds pictures" in refusal([PLAIN | picture])
     assert exchanges([PLAIN | picture], ignore=[name]) == [(ASK, RIGHT)]
 
 
 @pytest.mark.parametrize("reading", ["pairs", "prompts", "requests", "starts"])
-def test_pictures_are_refused_under_every_algorithm(reading):
-    row = {"prompt": ASK, "chosen": RIGHT, "rejected": WRONG, "images": ["2.png"]}
+def test_sound_is_refused_under_every_algorithm(reading):
+    row = {"prompt": ASK, "chosen": RIGHT, "rejected": WRONG, "audio": ["2.wav"]}
     assert "data.ignore" in refusal([row], reading)
 
 
@@ -81,7 +77,7 @@ def test_pictures_as_bytes_or_within_turns_are_not_passed_over():
     with pytest.raises(UsageError, match="'scan' holds pictures"):
         TextData("rows.parquet").check_for_training()
     assert "'images' holds pictures" in refusal([{"messages": [ASK[0] | {"images": ["2.png"]}, *RIGHT]}])
-    part = {"type": "image", "image": "2.png", "text": ""}
+    part = {"type": "audio", "audio": "2.wav", "text": ""}
     assert "must be text" in refusal([{"messages": [{"role": "user", "content": [part]}, *RIGHT]}])
     assert "must be text" in refusal([{"messages": [*ASK, CALL, RESULT | {"content": [part]}, *RIGHT]}])
     assert "place of a picture" in refusal([{"id": 2, "messages": chat("<image>\nHow many?", "2")}])

@@ -145,7 +145,7 @@ def test_the_json_stream_does_not_depend_on_where_its_chunks_end(monkeypatch, se
         ('{"text": "' + "a" * 20_000_000, "over the limit"),
         ('{"text": "\\ud83d"}', "line 1 holds half of a Unicode character"),
         (LINES + '{"messages": [{"role": "narrator", "content": "x"}]}', "line 5: unknown role 'narrator'"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
+        ('{"messages": [{"role": "user", "content": [{"type": "video"}]}]}', "must be text"),
         ('{"question": "q", "answer": "a"}', "It has: question, answer. Map them"),
         ('{"query": "q"}', "No row is left.*no answer"),
         ('{"text": "ab", "split": "holdout"}', "unknown split 'holdout'"),
