@@ -92,7 +92,7 @@ def refusal(*arguments, **settings):
 
 def with_parts(rows, part, column=None):
     return [
-        {"messages": chat([*[text(before)] * bool(before), *map(part, seeds), text(after)], answer)}
+        {"messages": chat([*[text(before)] * bool(before), *map(part, seeds), text(after)], [text(answer)])}
         | ({"images": list(map(column, seeds))} if column else {})
         for seeds, before, after, answer in rows
     ]
