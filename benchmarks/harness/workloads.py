@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORDS = "time year people way day man thing woman life child world school state family student group country".split()
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 PPO_PROMPT = '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'  # 22 tokens
 ROWS, GENERATIONS, GRPO_TOKENS, PPO_ANSWERS, PPO_TOKENS = 8, 8, 64, 16, 20
 TURNS, TURN_TOKENS, OBSERVATION_TOKENS = 4, 16, 40
@@ -19,6 +21,7 @@ COMMON = ("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelera
 # Weights that a token is multiplied by: in the layers, and in the output head.
 SMOL_BODY, SMOL_HEAD, SMOL_LORA = 106_168_320, 28_311_552, 4_884_480
 GPT2_BODY, GPT2_HEAD = 84_934_656, 38_597_376
+GRANITE_BODY, GRANITE_HEAD, GRANITE_LORA = 378_273_792, 50_334_720, 13_762_560  # with 8 of its 32 experts
 
 
 @dataclass(frozen=True)
@@ -205,5 +208,10 @@ WORKLOADS = {
     "dpo": Workload(rows(schema_pair, ROWS), DPO, _dpo),
     "iql": Workload(transitions, IQL, 26 * 2 * BATCH * HIDDEN**2, turn=100),  # 14 products forward, 12 backward
     "uneven": Workload(questions, UNEVEN, 0, per_token=True),
+    "experts": Workload(
+        rows(short_row, ROWS),
+        (*SFT, f"--model.model_name_or_path={GRANITE}", "--model.lora.r=16"),
+        8 * (199 * (4 * GRANITE_BODY + 6 * GRANITE_LORA) + 60 * 4 * GRANITE_HEAD),
+    ),
 }
-USUAL = [name for name in WORKLOADS if name != "uneven"]  # which needs data, and takes minutes for an update
+USUAL = [name for name in WORKLOADS if name not in ("uneven", "experts")]  # which need data, and much memory

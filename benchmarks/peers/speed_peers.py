@@ -45,17 +45,21 @@ def split(total, batch):
     return {"per_device_train_batch_size": batch, "gradient_accumulation_steps": total // batch}
 
 
-def sft(file, updates, batch, **others):
+def sft(file, updates, batch, model=w.SMOL, adapter=None, **others):
     from trl import SFTConfig, SFTTrainer
 
     settings = SFTConfig(file.parent, max_steps=updates, learning_rate=1e-4, **split(w.ROWS, batch), **PLAIN, **others)
-    train(SFTTrainer(load(w.SMOL), settings, train_dataset=rows(file)))
+    train(SFTTrainer(load(model), settings, train_dataset=rows(file), peft_config=adapter))
 
 
-def lora():
+def lora(**others):
     from peft import LoraConfig
 
-    return LoraConfig(r=16, lora_alpha=32, target_modules=w.PROJECTIONS, task_type="CAUSAL_LM")
+    return LoraConfig(r=16, lora_alpha=32, target_modules=w.PROJECTIONS, task_type="CAUSAL_LM", **others)
+
+
+def experts(file, updates, batch, **others):
+    sft(file, updates, batch, w.GRANITE, lora(target_parameters=w.EXPERTS), **others)
 
 
 def dpo(file, updates, batch, **others):

@@ -7,6 +7,8 @@ Run it on a quiet machine. It prints a Markdown table, whose figures docs/result
 
 `uneven` runs only when it is named. It reads gsm8k/train.jsonl in the folder LITPOLICY_TEST_DATA, is timed for each
 sampled token, and also has the baselines `continuous` and `continuous-tuned`. Its updates take minutes, so try --once.
+
+`experts` also runs only when it is named. Its two sides need about 30 GB together, and with --once they run apart.
 """
 
 import argparse
@@ -33,6 +35,7 @@ PEERS = {
     "dpo": ("trl", {"batch": 1}, {"batch": 2}),
     "iql": ("torchrl", {"compiled": True}, {"compiled": True, "whole_step": True}),
     "uneven": ("trl", {"batch": 2}, {"batch": 4}),
+    "experts": ("trl", {"batch": 1}, {"batch": 4}),
 }
 # On a CPU, continuous batching multiplies every query with the keys of all requests, so small batches are faster there.
 SMALL_BATCHES = {"max_requests_per_batch": 16, "max_batch_tokens": 256, "page_size": 32, "num_blocks": 1024}
