@@ -61,7 +61,9 @@ def _devices():
         "device": threads.on_the_device,
         "get_device_name": lambda device=None: "simulated GPU",
         "get_device_capability": lambda device=None: (8, 0),
-        "get_device_properties": lambda device=None: SimpleNamespace(total_memory=STATE.memory, major=8, minor=0),
+        "get_device_properties": lambda device=None: SimpleNamespace(
+            total_memory=STATE.memory, major=8, minor=0, memory_clock_rate=1_215_000, memory_bus_width=5120
+        ),
         "is_bf16_supported": lambda *args, **kwargs: True,
     }
 
