@@ -18,6 +18,7 @@ from .kernels.attention import decode as decode_attention
 from .kernels.attention import tree as tree_attention
 from .kernels.attention.flex import FlexError
 from .kernels.attention.static_cache import StaticCache
+from .kernels.experts.stacks import expert_layers
 from .kernels.head import Head, score_targets
 from .kernels.llama_step import LlamaStep
 from .kernels.long_rope import switching_by_row, switching_point
@@ -126,6 +127,7 @@ class Engine:
         self.disabled: dict[FastPath, str] = {}
         self.static_cache = StaticCache()
         self._flex_proven: dict[int | None, set[Hashable]] = {}
+        self._has_experts = bool(expert_layers(model))  # each gets few of a pass's tokens, so passes should be full
         self._own_attention = attention_of(self.config)
 
     @property
@@ -194,7 +196,7 @@ class Engine:
         short = {index: tokens for index, tokens in useful.items() if index not in long}
         packed = {index: tokens for index, tokens in short.items() if self._can_pack(tokens)}
         padded = {index: tokens for index, tokens in short.items() if index not in packed}
-        layout = smallest_passes if self.device.type == "cpu" else tree_passes
+        layout = smallest_passes if self.device.type == "cpu" and not self._has_experts else tree_passes
         return [*layout(packed, budget), *padded_passes(padded, budget), *padded_passes(long, 1)]
 
     def bundled_passes(self, batch: Sequence[Tokens], bundles: Sequence[Sequence[int]], budget: int) -> list[Pass]:

@@ -43,6 +43,7 @@ from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
+from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
@@ -65,8 +66,8 @@ class LanguageAlgorithm(Algorithm):
     Args:
         model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
         revision: The branch, tag or commit of a Hub model. Unset: main. The report records the commit that was used.
-        lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers but
-            the head) and any other setting of PEFT's LoraConfig.
+        lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers and
+            experts, but not the head or a router) and any other setting of PEFT's LoraConfig.
         quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
         train_vision: Also train the tower that reads pictures, and its projector. Under LoRA, they get the adapter.
         lr: The peak learning rate. Unset: one that suits what is trained. For all weights and for an adapter, it is
@@ -563,11 +564,14 @@ class LanguageAlgorithm(Algorithm):
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Require the checkpoint's starting model, and have it loaded as it was in that run."""
+        upgrade("checkpoint", checkpoint, "The file given as ckpt_path")
+        has_other_layers = starting.match_layers(self.lm, checkpoint)
+        self.remember_arguments({"lora": self.lm.settings.lora})
         super().on_load_checkpoint(checkpoint)
         if not self.lm.is_loaded:  # `load_from_checkpoint` comes here without a Trainer
             self._load(torch.float32)
         open_shards(checkpoint, 1 if self._prepared_stage is None else self.trainer.world_size)
-        if starting.match_loading(self.lm, checkpoint, self.trained_weights.by_name):
+        if starting.match_loading(self.lm, checkpoint, self.trained_weights.by_name) or has_other_layers:
             self._load(self.lm.network.dtype)
         starting.require_same_start(self.lm, checkpoint)
         if self._prepared_stage == "fit":

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.kernels.experts.forward import route_adapters
 from litpolicy.runtime.internals.transformers_internals import reading_unmapped
 from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.types import Json
@@ -116,7 +117,8 @@ def _freeze_in_adapter(model: "PreTrainedModel", parts: list[str], source: Model
 
 
 def prepare_for_training(model: "PreTrainedModel", source: ModelSource, options: LoadOptions) -> None:
-    """Set the adapter's dropout, gradient checkpointing and training mode."""
+    """Set the forward of frozen experts, the adapter's dropout, gradient checkpointing and training mode."""
+    route_adapters(model)
     if not options.adapter_dropout:
         for name, layer in model.named_modules():
             if "lora_dropout" in name and isinstance(layer, torch.nn.Dropout):
@@ -144,7 +146,9 @@ def _load_base(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
     if getattr(text, "attn_logit_softcapping", None):
         given["attn_implementation"] = "eager"  # SDPA cannot cap scores
     if options.quantised_on is not None:
-        given |= quantisation.loading_options(dtype, options.quantised_on, is_stored=source.is_quantised)
+        given |= quantisation.loading_options(
+            dtype, options.quantised_on, is_stored=source.is_quantised, rounds_experts=source.rounds_experts
+        )
     # A mapped file would stay in memory beside the weights that are made from it.
     with loading(source.adapter or source.base), nullcontext() if options.quantised_on is None else reading_unmapped():
         loaded = auto_class(config).from_pretrained(

@@ -12,19 +12,25 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
-from litpolicy.lm.kernels.four_bits import is_quantised
+from litpolicy.lm.kernels.experts.stacks import expert_layers, matrix_names
+from litpolicy.lm.kernels.four_bits import is_quantised, is_quantised_stack, matrices_of
 from litpolicy.runtime.internals.transformers_internals import is_stateful
 from litpolicy.runtime.types import Json
 
 from . import quantisation
+from .structure import routers
 
 if TYPE_CHECKING:
     from peft import PeftConfig
     from transformers import PreTrainedModel
 
 DEFAULT_RANK = 16
+ALL_LINEAR = "all-linear"  # PEFT's own choice of layers
+WITHOUT_EXPERTS = "set model.lora.exclude_modules to [experts]"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _NEVER_MERGED = ("alora_invocation_tokens", "arrow_config", "layer_replication")
+_NOT_ON_EXPERTS = ("lora_dropout", "lora_bias", "use_dora", "alora_invocation_tokens", "velora_config", "kasa_config")
+_READ_DIRECTLY = {"out_proj", "dt_proj"}  # by recurrent layers, which would never see an adapter on them
 _PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
 
 
@@ -76,28 +82,96 @@ def add_adapter(
 
     It records the commit, so that its export finds this very base.
     """
-    settings = {"r": DEFAULT_RANK, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings(lora)}
+    given = lora_settings(lora)
+    settings = {"r": DEFAULT_RANK, "target_modules": ALL_LINEAR, "task_type": "CAUSAL_LM", **given}
     settings.setdefault("lora_alpha", 2 * settings["r"])
     layers = dict(model.named_modules())
-    if settings["target_modules"] == "all-linear" and is_recurrent(model):
-        # Recurrent layers read two of their weights directly, and would never see an adapter on them.
+    is_default_mixture = "target_modules" not in given and bool(routers(model))
+    if is_default_mixture:
+        settings["target_modules"] = _linear_layers_of_mixture(model, left_alone)
+    if settings["target_modules"] == ALL_LINEAR and is_recurrent(model):
         linear = {name.rpartition(".")[2] for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)}
-        settings["target_modules"] = sorted(linear - {"out_proj", "dt_proj", "lm_head"})
-    if settings["target_modules"] == "all-linear":
+        settings["target_modules"] = sorted(linear - _READ_DIRECTLY - {"lm_head"})
+    if settings["target_modules"] == ALL_LINEAR:
         # Some routers are linear layers by inheritance only: they return several tensors, which LoRA cannot add to.
-        routers = [name for name, layer in layers.items() if type(layer).__name__.endswith("Router")]
-        settings.setdefault("exclude_modules", routers or None)
+        by_class = [name for name, layer in layers.items() if type(layer).__name__.endswith("Router")]
+        settings.setdefault("exclude_modules", by_class or None)
     if left_alone:
         parts = "|".join(map(re.escape, left_alone))
         settings["exclude_modules"] = rf"(?:{parts})(?:\..*)?{_or_excluded(settings.get('exclude_modules'))}"
     try:
         with using_peft() as peft, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # PEFT and `merged` handle them
-            wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings))
+            config = peft.LoraConfig(**settings)
+            if is_default_mixture and "target_parameters" not in given:
+                config.target_parameters = _matrices_of_experts(model, config) or None
+            _require_fit_for_experts(config)
+            wrapped = peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UsageError(f"model.lora: {brief(error)}") from error
     wrapped.peft_config["default"].revision = base_commit
     return cast("PreTrainedModel", wrapped)
+
+
+def _linear_layers_of_mixture(model: "PreTrainedModel", left_alone: Collection[str]) -> list[str]:
+    """Choose every linear layer of a mixture of experts but its head and its routers."""
+    linear = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    outside = tuple(f"{part}." for part in left_alone)  # which `exclude_modules` keeps out
+    names = [name for name in linear if not f"{name}.".startswith(outside)]
+    routing = tuple(f"{router}." for router in routers(model))
+    unseen = _READ_DIRECTLY if is_recurrent(model) else set()
+    chosen = [
+        name
+        for name in names
+        if linear[name] is not model.get_output_embeddings()
+        and not f"{name}.".startswith(routing)
+        and name.rpartition(".")[2] not in unseen
+    ]
+    return _endings(chosen, names)
+
+
+def _matrices_of_experts(model: "PreTrainedModel", config: "PeftConfig") -> list[str]:
+    """Choose the stacked matrices of the experts that the settings allow. PEFT would heed those only for modules."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    layers = expert_layers(model)
+    probe = copy.copy(config)
+    vars(probe)["target_modules"] = {name.rpartition(".")[2] for name in layers}
+    chosen = [
+        f"{name}.{matrix}"
+        for name, layer in layers.items()
+        if check_target_module_exists(probe, name)
+        for matrix in matrix_names(layer)
+    ]
+    return _endings(chosen, [name for name, _ in model.named_parameters()])
+
+
+def _endings(chosen: list[str], names: list[str]) -> list[str]:
+    """Shorten some names as far as they match no other, and keep their parents.
+
+    PEFT would take a bare `up_proj` to mean the experts too, in some families, and double their rank.
+    """
+    others = [name.split(".") for name in set(names) - set(chosen)]
+    taken = {".".join(parts[start:]) for parts in others for start in range(len(parts))}
+
+    def shortest(name: str) -> str:
+        parts = name.split(".")
+        least = 1 if len(parts) == 1 or parts[-2].isdigit() else 2
+        endings = (".".join(parts[-count:]) for count in range(least, len(parts) + 1))
+        return next((ending for ending in endings if ending not in taken), name)
+
+    return sorted(set(map(shortest, chosen)))
+
+
+def _require_fit_for_experts(config: Any) -> None:
+    """Refuse what PEFT cannot do on stacked matrices, and so could not load either."""
+    obstacles = [key for key in _NOT_ON_EXPERTS if getattr(config, key, None)]
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        obstacles.append(f"init_lora_weights {config.init_lora_weights}")
+    require(
+        not (obstacles and config.target_parameters),
+        f"An adapter on experts cannot have {listing(obstacles)}. Leave that out of model.lora, or {WITHOUT_EXPERTS}.",
+    )
 
 
 def _or_excluded(exclude_modules: str | Collection[str] | None) -> str:
@@ -148,7 +222,11 @@ def copy_on_host(model: "PreTrainedModel") -> "PreTrainedModel":
     }
     has_4_bits = bool(copies)
     for weight in model.parameters():
-        if not hasattr(weight, "quant_state"):
+        if is_quantised_stack(weight):
+            read = matrices_of(weight)
+            matrices = [read(expert).to("cpu", torch.float32) for expert in range(vars(weight)["quant_state"].shape[0])]
+            copies[id(weight)] = torch.nn.Parameter(torch.stack(matrices), requires_grad=False)
+        elif not hasattr(weight, "quant_state"):
             on_cpu = weight.detach().to("cpu", torch.float32, copy=True)
             copies[id(weight)] = torch.nn.Parameter(on_cpu, weight.requires_grad)
     on_host = copy.deepcopy(model, copies)
@@ -175,7 +253,9 @@ def require_same_adapter(stored: "PeftConfig", lora: Json, name: str) -> None:
     """Refuse settings that differ from those of the adapter which is to be continued."""
     for key, value in lora_settings(lora).items():
         was = getattr(stored, key)
-        if key == "target_modules" and not isinstance(was, str):  # PEFT stores the layers that a setting chose
+        if key == "target_modules" and value == ALL_LINEAR:
+            same = True
+        elif key == "target_modules" and not isinstance(was, str):  # PEFT stores the layers that a setting chose
             same = isinstance(value, str) or _last_names(was) == _last_names(value)
         elif key == "exclude_modules" and was:  # the adapter's own may begin with a model's towers
             same = was == value or _or_excluded(value) == _or_excluded(was) or str(was).endswith(_or_excluded(value))

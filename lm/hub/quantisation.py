@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ import torch
 from torch import nn
 
 from litpolicy.errors import UsageError, brief, require
-from litpolicy.lm.kernels.four_bits import is_quantised, plain_weight
+from litpolicy.lm.kernels.experts.stacks import matrix_names
+from litpolicy.lm.kernels.four_bits import can_quantise_stack, is_quantised, plain_weight, quantised_stack
 from litpolicy.runtime.types import Json
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ def is_stored_in_4_bits(config: "PreTrainedConfig", name: str) -> bool:
     return False
 
 
-def loading_options(dtype: torch.dtype, device: torch.device, *, is_stored: bool) -> Json:
+def loading_options(dtype: torch.dtype, device: torch.device, *, is_stored: bool, rounds_experts: bool) -> Json:
     """Return what `from_pretrained` needs to put 4-bit weights on a device, one layer after another."""
     from transformers import BitsAndBytesConfig
 
@@ -78,7 +80,50 @@ def loading_options(dtype: torch.dtype, device: torch.device, *, is_stored: bool
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
+        if rounds_experts:
+            options["quantization_config"].quant_method = _method_with_experts()
     return options
+
+
+@cache
+def _method_with_experts() -> str:
+    """Register bitsandbytes' NF4 with the stacked matrices of experts, which it leaves alone, and return its name.
+
+    Each stack is rounded as it is read, so only one is ever in full precision.
+    """
+    from transformers.core_model_loading import ConversionOps
+    from transformers.quantizers.auto import register_quantizer
+    from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+    from transformers.utils.quantization_config import QuantizationMethod
+
+    def is_stack(model: nn.Module, name: str) -> bool:
+        layer, _, matrix = name.rpartition(".")
+        return matrix in matrix_names(model.get_submodule(layer)) and can_quantise_stack(model.get_parameter(name))
+
+    class Rounding(ConversionOps):
+        def __init__(self, of_layers: ConversionOps) -> None:
+            self.of_layers = of_layers
+
+        def convert(self, input_dict: Json, *given: Any, **options: Any) -> Json:
+            stacks = {name: value for name, value in input_dict.items() if is_stack(options["model"], name)}
+            others = {name: value for name, value in input_dict.items() if name not in stacks}
+            rounded = {name: quantised_stack(one[0] if isinstance(one, list) else one) for name, one in stacks.items()}
+            return rounded | (self.of_layers.convert(others, *given, **options) if others else {})
+
+    class Quantiser(Bnb4BitHfQuantizer):
+        def param_needs_quantization(self, model: "PreTrainedModel", param_name: str, **options: Any) -> bool:
+            return is_stack(model, param_name) or super().param_needs_quantization(model, param_name, **options)
+
+        def get_quantize_ops(self) -> ConversionOps:
+            return Rounding(super().get_quantize_ops())
+
+        def preprocess_model(self, model: "PreTrainedModel", *given: Any, **options: Any) -> None:
+            self.quantization_config.quant_method = QuantizationMethod.BITS_AND_BYTES  # ours only chose this class
+            super().preprocess_model(model, *given, **options)
+
+    name = "nf4_with_experts"
+    register_quantizer(name)(Quantiser)
+    return name
 
 
 def prepare_layers(model: "PreTrainedModel", dtype: torch.dtype) -> None:

@@ -55,7 +55,7 @@ def save_model(
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
     facts: Json = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
     if any(map(is_quantised, model.modules())):
-        facts["quantization"] = "nf4"
+        facts |= {"quantization": "nf4", "rounds_experts": source.rounds_experts}
     if is_adapter(model):
         facts["base_fingerprint"] = source.base_fingerprint
     if grammar is not None:

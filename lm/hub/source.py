@@ -53,6 +53,7 @@ class ModelSource:
     is_reward_model: bool = False  # one of our exports, which has no head to write text with
     is_quantised: bool = False  # whether the full weights are stored in 4 bits
     adapter_needs_4_bits: bool = False  # whether it is one of our exports, and was trained on such a base
+    rounds_experts: bool = True  # whether 4 bits are for stacked experts too, as an adapter's were
     adapter_base: str | None = None  # the `base_fingerprint` that it was trained on, if it says
     grammar: Json | None = None  # if it is one of our exports, what its answers were held to
 
@@ -195,6 +196,7 @@ def find_source(
         is_reward_model="reward_format" in (export or {}),
         is_quantised=is_quantised,
         adapter_needs_4_bits=adapter is not None and "quantization" in (export or {}),
+        rounds_experts=adapter is None or (export or {}).get("rounds_experts", True),
         adapter_base=(export or {}).get("base_fingerprint"),
         grammar=(export or {}).get("grammar"),
     )

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from litpolicy.lm.kernels.experts.stacks import expert_layers
+
 from .multimodal import tower_weights
 
 if TYPE_CHECKING:
@@ -39,3 +41,32 @@ def sharded_blocks(model: "PreTrainedModel") -> dict[str, nn.Module]:
         if name not in in_towers
         and all(place.startswith(f"{name}.") for weight in block.parameters() for place in places[weight])
     }
+
+
+def routers(model: nn.Module) -> dict[str, nn.Module]:
+    """Name the layers that choose a token's experts, and those that weigh a shared expert beside them."""
+    layers = dict(model.named_modules())
+    experts = [*expert_layers(model), *(name for name in layers if name.endswith(".experts"))]
+    mixtures = {name.rpartition(".")[0] for name in experts}
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if name.endswith(".router") or (name.endswith((".gate", "expert_gate")) and name.rpartition(".")[0] in mixtures)
+    }
+
+
+def trained_parts(model: nn.Module) -> dict[str, bool]:
+    """Say of each kind of part that a mixture of experts has whether any of it is trained. Other models have none."""
+    routing = {id(weight) for layer in routers(model).values() for weight in layer.parameters()}
+    parts: dict[str, bool] = {}
+    for name, weight in model.named_parameters() if routing else ():
+        if id(weight) in routing:
+            part = "routers"
+        elif ".shared_" in name:
+            part = "shared experts"
+        elif ".experts." in name or (weight.ndim == 3 and "conv" not in name):
+            part = "experts"
+        else:
+            part = "attention" if "attn." in name or "attention." in name else "other layers"
+        parts[part] = parts.get(part, False) or weight.requires_grad
+    return dict(sorted(parts.items(), key=lambda item: item[0] == "other layers"))

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Forward = Callable[..., Tensor]
+LOW_BITS = 0xFFFF  # those of an fp32 number that bf16 lacks
+SPREADS = (25033, 27145)  # irrational shares of their range, whose multiples spread evenly over it
 
 
 def fuse(model: "PreTrainedModel", layers: Iterable[nn.Module], *, is_sharded: bool) -> list[nn.Module]:
@@ -35,7 +37,7 @@ def fuse(model: "PreTrainedModel", layers: Iterable[nn.Module], *, is_sharded: b
 
 def is_hooked(layer: nn.Module) -> bool:
     """Whether something other than `fuse` has replaced a layer's forward."""
-    return "forward" in vars(layer) and getattr(layer.forward, "func", None) not in (_lora, _linear)
+    return "forward" in vars(layer) and getattr(layer.forward, "func", None) not in (_lora, _lora_on_4_bits, _linear)
 
 
 def is_plain_lora(layer: Any) -> bool:
@@ -44,6 +46,11 @@ def is_plain_lora(layer: Any) -> bool:
     from transformers.pytorch_utils import Conv1D
 
     return type(layer) is lora.Linear and _has_one_adapter(layer) and type(layer.base_layer) in (nn.Linear, Conv1D)
+
+
+def is_lora_on_4_bits(layer: Any) -> bool:
+    """Whether a layer is that, with W in 4 bits."""
+    return is_quantised(getattr(layer, "base_layer", None)) and _has_one_adapter(layer)
 
 
 def _has_one_adapter(layer: Any) -> bool:
@@ -66,6 +73,19 @@ def add_base_product(change: Tensor, x: Tensor, weight: Tensor, bias: Tensor | N
     return output if bias is None else output.add_(bias)
 
 
+def add_unbiased(product: Tensor, change: Tensor) -> Tensor:
+    """Add an adapter's change to a product that a kernel has already rounded, which may be overwritten.
+
+    Rounding that sum to the nearest bf16 number would drop a young adapter. It is rounded up with the chance that its
+    remainder gives, as the exact product would have been. The draw is a hash of the two, so it repeats.
+    """
+    if product.dtype != torch.bfloat16:
+        return product.add_(change)
+    draw = product.view(torch.int16).int().mul_(SPREADS[0]).add_(change.view(torch.int16), alpha=SPREADS[1])
+    bits = product.float().add_(change).view(torch.int32).add_(draw.bitwise_and_(LOW_BITS))
+    return bits.bitwise_and_(~LOW_BITS).view(torch.float32).bfloat16()
+
+
 def _faster(layer: Any) -> Forward | None:
     """Choose a layer's faster forward, if it has one."""
     from transformers.pytorch_utils import Conv1D
@@ -75,7 +95,7 @@ def _faster(layer: Any) -> Forward | None:
         return _gelu
     if is_plain_lora(layer):
         return _lora
-    if is_quantised(getattr(layer, "base_layer", None)) and _has_one_adapter(layer):
+    if is_lora_on_4_bits(layer):
         trains_bias = layer.base_layer.bias is not None and layer.base_layer.bias.requires_grad
         return None if trains_bias else _lora_on_4_bits
     if type(layer) in (nn.Linear, Conv1D):

@@ -18,8 +18,10 @@ from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.hub.structure import blocks, sharded_blocks
 from litpolicy.lm.kernels import llama_step
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
+from litpolicy.lm.kernels.experts.stacks import empty_stacks, expert_layers, is_routed, stacks_of, unwrapped
+from litpolicy.lm.kernels.four_bits import can_quantise_stack
 from litpolicy.lm.kernels.head import CHUNK_LOGITS
-from litpolicy.lm.packing import Tokens
+from litpolicy.lm.packing import Tokens, tree_passes
 from litpolicy.lm.sampling.sizes import (
     PREFILLED_PER_TRAINED_TOKEN,
     attention_width,
@@ -34,10 +36,12 @@ if TYPE_CHECKING:
 
 USABLE = 0.95  # the allocator wastes the rest
 PROGRAM = 800_000_000  # Python, the libraries and their buffers, in main memory
+ROUTING_BYTES = 12  # for each number of a routed row: its copies, and its sums in fp32
 SIZING_KEYS = (  # of a LoRA config: those that decide how many weights it has
     *("r", "rank_pattern", "target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
     *("layers_to_transform", "layers_pattern"),
 )
+CHOICES_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # the experts for each token, in a config
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,45 @@ class Counts:
         return cls(total, trained, quantisable, max(sizes, default=0), total - sum(sizes), *embedding_shape(model))
 
 
+@dataclass(frozen=True)
+class ExpertCounts:
+    """The sizes of a model's stacked experts, which are all 0 if it has none."""
+
+    layers: int = 0
+    weights: int = 0
+    quantisable: int = 0
+    rows: int = 0  # that a token takes in one layer: one for each of its experts
+    inner: int = 0  # numbers in a row between the two projections, before the activation
+    narrow: int = 0  # in a row within the adapter
+    shared: int = 0  # that a token keeps in a layer's shared experts
+
+    @classmethod
+    def of(cls, model: "PreTrainedModel") -> "ExpertCounts":
+        """Count them."""
+        layers = list(expert_layers(model).values())
+        if not layers:
+            return cls()
+        weights = [stack.weight for layer in layers for stack in empty_stacks(unwrapped(layer))]
+        stacks = stacks_of(layers[0])
+        count, _, inner = stacks[0].shape
+        stated = (getattr(model.config.get_text_config(), key, None) for key in CHOICES_KEYS)
+        rows = next((value for value in stated if isinstance(value, int)), 2)
+        shared = sum(
+            layer.out_features
+            for name, layer in model.named_modules()
+            if ".shared_" in name and "lora_" not in name and isinstance(layer, nn.Linear)
+        )
+        return cls(
+            layers=len(layers),
+            weights=sum(weight.numel() for weight in weights),
+            quantisable=sum(weight.numel() for weight in weights if can_quantise_stack(weight)),
+            rows=rows if is_routed(unwrapped(layers[0])) else count,
+            inner=inner,
+            narrow=sum(stack.down.shape[1] for stack in stacks if stack.down is not None),
+            shared=shared // len(layers),
+        )
+
+
 class Estimator:
     """Estimates one job. It counts the weights on the meta device, where they take no memory."""
 
@@ -153,7 +196,12 @@ class Estimator:
         self.workload = job.workload
         self.available = available
         self.config = source.config.get_text_config()
-        self.counts = Counts.of(empty_model(source, job.lora, train_towers=job.train_towers))
+        model = empty_model(source, job.lora, train_towers=job.train_towers)
+        self.counts = Counts.of(model)
+        self.experts = ExpertCounts.of(model)
+        rounded_experts = self.experts.quantisable if source.rounds_experts and not source.is_quantised else 0
+        self._quantised = self.counts.quantisable + rounded_experts if job.in_4_bits else 0
+        self.unrounded_experts = self.experts.weights - rounded_experts if job.in_4_bits else 0
         self._size = job.workload.dtype.itemsize
         self._on_gpu = job.workload.device.type == "cuda"
         self._fullest_pass = cache(self._measure_passes)
@@ -168,10 +216,11 @@ class Estimator:
         gradients = 4 * trained * workload.trained_networks
 
         logits = 12 * min(tokens * counts.vocabulary, CHUNK_LOGITS)
-        training = workload.trained_networks * tokens * self._activation_bytes()
+        training = workload.trained_networks * tokens * self._activation_bytes() + tokens * self._routing_bytes()
         training += max(1, workload.trained_networks) * self._working_weights() + logits
         prompts = PREFILLED_PER_TRAINED_TOKEN * (budget if self._on_gpu else tokens)
-        prefill = max(prompts, tokens) * (self._layer_bytes() + 2 * self._cache_bytes()) if workload.samples else 0
+        prefilled = self._layer_bytes() + self._routing_bytes() + 2 * self._cache_bytes()
+        prefill = max(prompts, tokens) * prefilled if workload.samples else 0
         has_replica = workload.samples and workload.max_staleness > 0  # which samples during training's passes
         activations = training + prefill if has_replica else max(training, prefill)
 
@@ -199,7 +248,8 @@ class Estimator:
         if self._on_gpu or not self.workload.updates:
             return budget
         batches = [{index: _with_target(one) for index, one in enumerate(batch)} for batch in self.workload.updates]
-        return max(inputs.ids.numel() for batch in batches for inputs in smallest_passes(batch, budget))
+        layout = tree_passes if self.experts.layers else smallest_passes
+        return max(inputs.ids.numel() for batch in batches for inputs in layout(batch, budget))
 
     # Weights
 
@@ -207,8 +257,7 @@ class Estimator:
         counts = self.counts
         frozen = counts.total - counts.trained
         size = 4 if self.job.lora is None else self._size
-        quantised = counts.quantisable if self.job.in_4_bits else 0
-        base = size * (frozen - quantised) + int(quantisation.BYTES_PER_WEIGHT * quantised)
+        base = size * (frozen - self._quantised) + int(quantisation.BYTES_PER_WEIGHT * self._quantised)
         copies = max(1, self.workload.trained_networks) if self.workload.shards > 1 else 1  # a critic has its own
         return (copies * base + 4 * counts.trained) // self.workload.shards
 
@@ -220,7 +269,10 @@ class Estimator:
             gradient = self._size + 4 if self.job.lora is None and self.workload.trained_networks else 0
             return (counts.outside_blocks + 2 * counts.largest_block) * (self._size + gradient)
         cast = 2 * counts.trained if self._size == 2 else 0  # autocast's copies
-        return cast + (counts.largest_block * self._size // 2 if self.job.in_4_bits else 0)
+        if self.experts.narrow and self._size == 4:  # half of the experts' adapter is laid out anew
+            cast = 2 * counts.trained
+        dequantised = counts.largest_block * self._size // (1 if self.experts.layers else 2)
+        return cast + (dequantised if self.job.in_4_bits else 0)
 
     def _sampler(self, budget: int) -> int:
         counts = self.counts
@@ -230,9 +282,9 @@ class Estimator:
         else:
             wanted = 2 * counts.trained
             if self._size == 4:  # a CPU lays the weights out for decoding
-                wanted = 4 * (counts.total - (counts.quantisable if self.job.in_4_bits else 0))
+                wanted = 4 * (counts.total - self.experts.weights - (counts.quantisable if self.job.in_4_bits else 0))
                 if self._on_gpu or (not self.job.in_4_bits and llama_step.is_expected(self.config)):
-                    wanted = 0
+                    wanted = 4 * counts.trained if self.experts.narrow else 0
             copies = int(min(wanted, room_for_copies(self._weights() + 12 * counts.trained, device)))
         if not self._on_gpu:
             return copies + 2 * self._fullest_pass(budget) * self._cache_bytes()
@@ -264,12 +316,23 @@ class Estimator:
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * width
         inner *= getattr(config, "num_experts_per_tok", None) or 1
-        numbers = (
-            (9 if self._is_mixed else 4) * width + (7 if self._on_gpu else 4) * attention_width(config) + 3 * inner
-        )
+        mlp = self._expert_numbers() if self.experts.layers else 3 * inner
+        numbers = (9 if self._is_mixed else 4) * width + (7 if self._on_gpu else 4) * attention_width(config) + mlp
         if config.model_type.startswith("gemma"):  # it has four norms, which work in fp32
             numbers += 9 * width
         return int(numbers * self._size)
+
+    def _expert_numbers(self) -> int:
+        """Count what one token keeps in a layer's experts. Trained ones run transformers' forward, which keeps more."""
+        experts = self.experts
+        row = experts.inner + experts.narrow if self.job.lora is not None else 2 * (experts.inner + self.counts.width)
+        return experts.rows * row + experts.shared
+
+    def _routing_bytes(self) -> int:
+        """Return what one token takes in the layer of experts that is at work. A CPU takes one expert at a time."""
+        if not self._on_gpu:
+            return 0
+        return self.experts.rows * ROUTING_BYTES * (self.counts.width + self.experts.inner)
 
 
 def _with_target(tokens: Tokens) -> Tokens:
@@ -288,4 +351,6 @@ def empty_model(source: ModelSource, lora: Json | None, *, train_towers: bool = 
         settings = source.adapter_settings or lora_settings(lora)
         settings = settings | (text_class_changes(model, source) or {})
         sizing = {key: settings[key] for key in SIZING_KEYS if settings.get(key) is not None}
+        if "target_modules" in settings:  # null is not the default
+            sizing["target_modules"] = settings["target_modules"]
         return add_adapter(model, sizing, left_alone=frozen if source.adapter is None else ())

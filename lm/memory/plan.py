@@ -7,6 +7,7 @@ import torch
 
 from litpolicy.errors import UsageError
 from litpolicy.lm.hub.source import ModelSource
+from litpolicy.lm.kernels.four_bits import BLOCK
 from litpolicy.runtime.machine.memory import WAYS_OUT, available_bytes, free_bytes
 from litpolicy.runtime.messages import Warnings, log
 
@@ -43,7 +44,7 @@ class MemoryPlanner:
             count = self._estimator.counts.total / 1e9
             raise UsageError(
                 f"{self.source.base} has {count:.2g} billion weights, and needs {smallest}, and a twentieth to spare. "
-                f"{self._ways_out()}"
+                f"{self._cause()}{self._ways_out()}"
             )
         plan = self._largest(self._estimator)
         if plan.fits:
@@ -60,6 +61,18 @@ class MemoryPlanner:
                 f"{host / 1e9:,.0f} GB. If a process is killed, ask for more."
             )
         return plan
+
+    def _cause(self) -> str:
+        """Say why a model in 4 bits is larger than that suggests, if it is."""
+        count = self._estimator.unrounded_experts / 1e9
+        if not count:
+            return ""
+        cause = f"Its experts, {count:.2g} billion weights, are not in 4 bits"
+        if self.source.is_quantised:
+            return f"{cause}: bitsandbytes left them out. Name the unquantised model, with model.quantization nf4. "
+        if self.source.rounds_experts:
+            return f"{cause}: their size is no multiple of {BLOCK}. "
+        return f"{cause}, since the adapter was trained on them as they are. "
 
     def _largest(self, estimator: Estimator) -> MemoryPlan:
         if estimator.job.tokens_per_pass is not None:

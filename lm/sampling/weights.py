@@ -11,7 +11,17 @@ from torch.nn import functional
 
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.compiled import LANES, CompiledProduct
-from litpolicy.lm.kernels.fused import add_base_product, is_hooked, is_plain_lora, weight_and_bias
+from litpolicy.lm.kernels.experts.forward import experts_forward, has_our_forward
+from litpolicy.lm.kernels.experts.stacks import stacks_of
+from litpolicy.lm.kernels.four_bits import fused_product
+from litpolicy.lm.kernels.fused import (
+    add_base_product,
+    add_unbiased,
+    is_hooked,
+    is_lora_on_4_bits,
+    is_plain_lora,
+    weight_and_bias,
+)
 from litpolicy.lm.kernels.llama_step import LlamaStep
 from litpolicy.lm.pictures.features import tower_layers
 from litpolicy.runtime.internals.torch_internals import onednn_linear, onednn_packed
@@ -84,6 +94,17 @@ def _copied(engine: Engine) -> Iterator[None]:
             for layer, forward in zip(layers, forwards, strict=True):
                 before[layer] = vars(layer).get("forward")
                 layer.forward = forward
+        for layer in engine.model.modules():
+            is_fused = device.type == "cuda" and is_lora_on_4_bits(layer) and not is_hooked(layer)
+            if not (is_fused or has_our_forward(layer)):
+                continue
+            size = sum(weight.nbytes for weight in layer.parameters() if weight.requires_grad)
+            if size <= room:
+                room -= size
+                with torch.autocast(device.type, enabled=False), torch.inference_mode():
+                    forward = _on_4_bits(layer, copies) if is_fused else _on_experts(layer, copies)
+                before[layer] = vars(layer).get("forward")
+                layer.forward = forward
         yield
     finally:
         for layer, earlier in before.items():
@@ -124,6 +145,33 @@ def _apart(layer: Any, dtype: torch.dtype, copies: dict[Hashable, Tensor]) -> Pr
         return add_base_product(flat @ down.T @ up.T, flat, weight, bias).view(*inputs.shape[:-1], -1)
 
     return forward
+
+
+def _on_4_bits(layer: Any, copies: dict[Hashable, Tensor]) -> Product:
+    """Make a forward through bitsandbytes' fused product. Training's would dequantise the weight for every token."""
+    base = layer.base_layer
+    dtype = base.compute_dtype
+    down = _cast(layer.lora_A["default"].weight, dtype, copies, (layer, "down"))
+    up = _refreshed(layer.lora_B["default"].weight * layer.scaling["default"], dtype, copies, (layer, "up"))
+
+    def forward(inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+        output = add_unbiased(fused_product(base, flat), flat @ down.T @ up.T)
+        return (output if base.bias is None else output.add_(base.bias)).view(*inputs.shape[:-1], -1)
+
+    return forward
+
+
+def _on_experts(layer: nn.Module, copies: dict[Hashable, Tensor]) -> Product:
+    """Make a forward of experts whose adapter has been cast and laid out once."""
+    stacks = stacks_of(layer)
+    for place, stack in enumerate(stacks):
+        if stack.down is not None and stack.up is not None:
+            down = _refreshed(stack.down, stack.dtype, copies, (layer, place, "down"))
+            stacks[place] = stack._replace(
+                down=down, up=_refreshed(stack.up, stack.dtype, copies, (layer, place, "up"))
+            )
+    return partial(experts_forward, layer, stacks)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, copies: dict[Hashable, Tensor], key: Hashable) -> Tensor:

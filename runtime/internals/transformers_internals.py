@@ -2,11 +2,13 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -29,6 +31,21 @@ def attention_is_replaceable(model: "PreTrainedModel") -> bool:
 def is_stateful(model: "PreTrainedModel") -> bool:
     """Whether a model says that it carries a recurrent state. Later releases say so in `layer_types` alone."""
     return bool(getattr(model, "_is_stateful", False))
+
+
+def expert_activation(experts: Any) -> Callable[["Tensor"], "Tensor"]:
+    """Return what a layer of experts does between its two projections."""
+    from transformers.integrations import moe
+
+    if not getattr(experts, "has_gate", True):
+        return cast(Callable[["Tensor"], "Tensor"], experts.act_fn)
+    return partial(getattr(type(experts), "_apply_gate", moe._default_apply_gate), experts)
+
+
+def normalised_by_expert(experts: Any, rows: "Tensor", chosen: "Tensor") -> "Tensor":
+    """Apply the norm that some experts have after their second projection. `chosen` is each row's expert."""
+    normalised: Tensor = experts._apply_post_expert_norm(rows, chosen)
+    return normalised
 
 
 @contextmanager

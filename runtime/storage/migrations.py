@@ -76,7 +76,8 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
     if "starting_weights" in stored or "model_name_or_path" in model:
         seed = (stored["shape"] or {}).get("seed")
         stage = _stage(stored["algorithm"], model, "", data, seed, ["."])
-        stored.update(split_version=1, rounds_adapters_base=False, unrecorded_stage=vars(stage))
+        stored.update(split_version=1, rounds_adapters_base=False, rounds_experts=False, unrecorded_stage=vars(stage))
+        _write_out_layers(stored.get("fixed_settings") or {})
         stored.setdefault("starting_name", model.get("model_name_or_path"))
         stored.setdefault("hub_commits", {})
         stored.setdefault("date", date.today().isoformat())
@@ -93,6 +94,8 @@ def _export(export: Json) -> None:
     if "layer_sizes" in export:  # an offline policy, whose actions were at first always discrete
         export.update({"action_low": None, "action_high": None, "masked": False, "data": {}} | export)
         export.update(has_values=False, action_parts=None, history_length=1, unlogged_actions=None)
+    if "quantization" in export:
+        export["rounds_experts"] = False
     _data_state(export.get("data"))
 
 
@@ -133,6 +136,7 @@ def _write_out_settings(model: Json, data: Json) -> None:
     if {"expectile", "max_weight", "policy_update_freq"} <= set(model):  # IQL
         model.setdefault("sparsity", None)
         model.setdefault("plain", True)
+    _write_out_layers(model)
     old: Json = {}
     if {"restart_drawdown", "planted_edge"} <= set(data):  # MarketData
         old = {"all_actions": False, "show_costs": False, "evidence_level": None}
@@ -145,6 +149,12 @@ def _write_out_settings(model: Json, data: Json) -> None:
         old = {"keep_totals": True}
     for key, value in old.items():
         data.setdefault(key, value)
+
+
+def _write_out_layers(model: Json) -> None:
+    """State the layers that LoRA adapted by default, which differ from today's in a mixture of experts."""
+    if isinstance(model.get("lora"), dict):
+        model["lora"] = {"target_modules": "all-linear"} | model["lora"]
 
 
 def _data_state(state: object) -> None:

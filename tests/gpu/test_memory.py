@@ -79,6 +79,28 @@ def test_the_estimate_is_near_the_peak_and_a_job_that_it_lets_through_fits(simul
     assert 0.6 < (simulated.peak - before) / model.lm.memory_plan.total < 1.05
 
 
+def test_the_estimate_holds_for_an_adapter_on_experts(simulated):
+    rows = write_rows([{"prompt": f"{i}", "completion": "x" * 250} for i in range(40)])
+    shape = SMALL | {"num_hidden_layers": 3, "intermediate_size": 64, "num_local_experts": 16, "num_experts_per_tok": 4}
+    model = SFT(save_model("granitemoe", **shape), lora={"r": 8}, max_tokens_per_pass=512, max_new_tokens=2)
+    before = simulated.allocated
+    trainer = Trainer(max_steps=2, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
+    trainer.fit(model, datamodule=TextData(rows, batch_size=2, val_fraction=0, test_fraction=0))
+    assert 0.6 < (simulated.peak - before) / model.lm.memory_plan.total < 1.05
+
+
+def test_a_30b_mixture_of_experts_fits_a_card_in_bf16_and_a_smaller_one_in_4_bits(simulated):
+    shape = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    shape |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    config("qwen3_moe", **shape, vocab_size=151_936).save_pretrained("30b")
+    tokenizer().save_pretrained("30b")
+    workload = Workload(torch.device("cuda"), torch.bfloat16, 16, 1, 1024, samples=False)
+    for in_4_bits, memory in ((False, 85e9), (True, 42e9)):
+        simulated.memory = memory
+        job = MemoryDemand(workload, {}, True, None, in_4_bits)
+        assert MemoryPlanner(find_source("30b"), job, 1).choose(Warnings()).fits
+
+
 def test_a_card_that_the_default_pass_would_overflow_trains_in_smaller_ones(simulated):
     simulated.memory = simulated.allocated + 110e6
     model = GRPO(save_model("qwen2", **SMALL), lora={"r": 8}, rewards=even_share, max_new_tokens=24, stop_token_ids=[])

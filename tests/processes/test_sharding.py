@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support.callbacks import terminate_after
-from support.jobs import FSDP, finish, job, outcome, start
+from support.jobs import FSDP, finish, job, on_two_processes, outcome, start
 from support.lm.multimodal import save_multimodal
 from support.models import chats, save_model, sft_line, write_rows
 from support.rollouts.agents import REWRITING, agent_line
@@ -49,7 +49,8 @@ def assert_same_run(first, second):
     for name in ("config.json", "adapter_config.json"):
         files = [run_folder(one) / "export" / name for one in (first, second)]
         if files[0].exists():
-            configs = [json.loads(file.read_text()) | {"target_modules": None} for file in files]
+            unordered = {"target_modules": None, "target_parameters": None}
+            configs = [json.loads(file.read_text()) | unordered for file in files]
             assert configs[0] == configs[1]
 
 
@@ -85,6 +86,21 @@ def test_an_adapters_frozen_layers_in_a_tower_and_a_head_that_the_files_untie_ar
     before, after = exported(Path("adapter")), exported(run_folder("sft") / "export")
     assert before.keys() == after.keys()
     assert all(torch.equal(before[key], after[key]) == ("vision" in key[1]) for key in before)
+
+
+def test_an_adapter_on_experts_trains_alike_on_two_processes_and_resumes_exactly_after_a_kill():
+    def line(processes):
+        return *job("grpo", processes), "--model.model_name_or_path=mixture", "--trainer.max_steps=5"
+
+    save_model("qwen3_moe", "mixture", num_hidden_layers=1)
+    cli(*line(1), "--name=one")
+    sharded(*line(2), UNEVEN, "--name=two")
+    assert_same_run("one", "two")
+    on_two_processes(*line(2), UNEVEN, "--name=ddp")
+    assert_same_run("one", "ddp")
+    assert finish(start(*line(1), *terminate_after(5, "SIGKILL"), "--name=killed")) == [-signal.SIGKILL]
+    cli(*line(1), "--name=killed")
+    assert outcome(run_folder("killed")) == outcome(run_folder("one"))
 
 
 def test_a_users_own_loss_trains_sharded_on_episodes_that_fork():

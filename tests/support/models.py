@@ -55,6 +55,18 @@ HYBRID = {
         "n_groups": 1,
     },
 }
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+_LATENT |= {**_SHAPE, "num_key_value_heads": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+_LOCAL = {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}
+MIXTURES = {  # beside those above
+    "qwen3_moe": {**_GROUPED, **_EXPERTS, "head_dim": 8},
+    "qwen3_5_moe_text": HYBRID["qwen3_next"],
+    "granitemoe": _LOCAL,
+    "gpt_oss": {**_LOCAL, **_MIXED},
+    "olmoe": {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": {**_LATENT, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "llama4_text": {**_LOCAL, "head_dim": 8, "intermediate_size_mlp": 48},
+}
 PADDED = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
@@ -79,7 +91,8 @@ def tokenizer(template=CHATML, bos=False, spaces="bytes"):
 
 def config(family, **changes):
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 3, "eos_token_id": 0, "pad_token_id": None}
-    settings = {**{**FAST, **HYBRID, **PADDED}.get(family, _GROUPED), **ids, "initializer_range": 0.1, **changes}
+    shape = {**FAST, **HYBRID, **MIXTURES, **PADDED}.get(family, _GROUPED)
+    settings = {**shape, **ids, "initializer_range": 0.1, **changes}
     return transformers.AutoConfig.for_model(family, **settings)
 
 

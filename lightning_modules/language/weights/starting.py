@@ -5,7 +5,10 @@ from dataclasses import replace
 
 from litpolicy.errors import require
 from litpolicy.lm.hub.fingerprints import is_same_fingerprint
+from litpolicy.lm.hub.lora import ALL_LINEAR
 from litpolicy.lm.hub.multimodal import image_towers, tower_weights, within
+from litpolicy.lm.hub.structure import routers
+from litpolicy.lm.kernels.four_bits import is_quantised_stack
 from litpolicy.lm.model import LanguageModel
 from litpolicy.runtime.types import Checkpoint, Json
 
@@ -18,6 +21,7 @@ def identify(lm: LanguageModel) -> Json:
         "starting_place": lm.source.named.name,
         "hub_commits": lm.source.commits,
         "rounds_adapters_base": lm.source.adapter_needs_4_bits,
+        "rounds_experts": lm.source.rounds_experts,
         "date": lm.day.isoformat(),
         **({"symbols": dict(lm.settings.symbols)} if lm.is_from_scratch else {}),
         **_rounded_weights(lm),
@@ -29,10 +33,24 @@ def _rounded_weights(lm: LanguageModel) -> Json:
     return {"base_fingerprint": lm.source.base_fingerprint} if lm.is_in_4_bits else {}
 
 
+def match_layers(lm: LanguageModel, checkpoint: Checkpoint) -> bool:
+    """Adapt the layers that PEFT chooses, if a checkpoint's run did and this one names none.
+
+    Returns whether those differ from the loaded model's, as they do in a mixture of experts.
+    """
+    stored = checkpoint["litpolicy"].get("fixed_settings") or checkpoint["hyper_parameters"]
+    own = lm.settings.lora
+    if own is None or "target_modules" in own or stored.get("lora") != own | {"target_modules": ALL_LINEAR}:
+        return False
+    lm.settings.lora = stored["lora"]
+    return lm.is_loaded and bool(routers(lm.network))
+
+
 def match_loading(lm: LanguageModel, checkpoint: Checkpoint, trained: Collection[str]) -> bool:
     """Set a model to load as it did in a checkpoint's run. Returns whether that differs from how it is loaded now.
 
-    That run may have counted a multimodal model's towers as trained, or put a 4-bit adapter on an unrounded base.
+    That run may have counted a multimodal model's towers as trained, put a 4-bit adapter on an unrounded base, or
+    left the experts out of the 4 bits.
     """
     of_towers = tower_weights(lm.network, checkpoint["state_dict"]) - set(trained)
     if of_towers - within(image_towers(lm.network), of_towers):
@@ -43,7 +61,11 @@ def match_loading(lm: LanguageModel, checkpoint: Checkpoint, trained: Collection
     is_unrounded = rounds_here and not checkpoint["litpolicy"]["rounds_adapters_base"]
     if is_unrounded:
         lm.source = replace(lm.source, adapter_needs_4_bits=False)
-    return bool(of_towers) or is_unrounded
+    has_plain_experts = not checkpoint["litpolicy"].get("rounds_experts", True)
+    if has_plain_experts:
+        lm.source = replace(lm.source, rounds_experts=False)
+    has_other_experts = has_plain_experts and any(map(is_quantised_stack, lm.network.parameters()))
+    return bool(of_towers) or is_unrounded or has_other_experts
 
 
 def require_same_start(lm: LanguageModel, checkpoint: Checkpoint) -> None:

@@ -17,6 +17,7 @@ from litpolicy.lightning_modules.core.checkpoints.sharded_state import (
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.lora import is_adapter
 from litpolicy.lm.hub.multimodal import names_as_stored
+from litpolicy.lm.hub.structure import trained_parts
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.self_check import check_passes
 from litpolicy.runtime.machine.distributed import all_gather
@@ -45,11 +46,16 @@ class TrainedWeights:
         self._checked_on: torch.device | None = None
 
     def describe(self) -> str:
-        """Say how many weights are trained."""
+        """Say how many weights are trained, and under LoRA in which parts of a mixture of experts."""
         every = self._parameters.values()
         total = sum(getattr(weight, "quant_state", weight).shape.numel() for weight in every)
         trained = sum(weight.numel() for weight in every if weight.requires_grad)
-        return f"Model: {self._lm.settings.name_or_path}, training {trained:,} of {total:,} weights"
+        line = f"Model: {self._lm.settings.name_or_path}, training {trained:,} of {total:,} weights"
+        parts = trained_parts(self._lm.network) if is_adapter(self._lm.network) else {}
+        if not parts:
+            return line
+        adapted, frozen = (", ".join(part for part in parts if parts[part] == state) for state in (True, False))
+        return f"{line}. Adapted: {adapted}. Frozen: {frozen or 'none of its parts'}."
 
     def make_gradients(self) -> None:
         """Make zero gradients before several passes. Made among the activations, they would leave holes in memory."""

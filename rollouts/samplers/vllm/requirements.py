@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from litpolicy.errors import brief, listing, require
 from litpolicy.lm.hub.fingerprints import stored_fingerprint
 from litpolicy.lm.hub.location import Location
-from litpolicy.lm.hub.lora import DEFAULT_RANK, lora_settings
+from litpolicy.lm.hub.lora import DEFAULT_RANK, WITHOUT_EXPERTS, lora_settings
+from litpolicy.lm.memory.estimate import empty_model
 from litpolicy.lm.model import LanguageModel
 from litpolicy.runtime.types import Json
 
@@ -168,6 +169,17 @@ def require_room(facts: ServerFacts, tokens: int) -> None:
         raise UnsuitableError(
             f"takes {facts.max_length} tokens, and a prompt with its answer may have {tokens}. Raise its "
             "--max-model-len, or lower data.max_length or model.max_new_tokens"
+        )
+
+
+def require_adapter_on_modules(lm: LanguageModel) -> None:
+    """Refuse an adapter on stacked experts. By family and release, vLLM applies one, ignores it or crashes on it."""
+    if lm.settings.lora is not None:
+        layers = empty_model(lm.source, lm.settings.lora, train_towers=lm.settings.train_towers).modules()
+        require(
+            not any(hasattr(layer, "parameter_name") for layer in layers),
+            "vLLM cannot be given an adapter on experts or routers. Leave model.lora.target_modules unset and "
+            f"{WITHOUT_EXPERTS}, train all weights, or set model.vllm_url to null.",
         )
 
 

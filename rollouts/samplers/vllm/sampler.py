@@ -23,7 +23,7 @@ from .completions import AnswerWriter
 from .connection import Address
 from .files import WeightFiles
 from .pool import ServerPool
-from .requirements import Requirements
+from .requirements import Requirements, require_adapter_on_modules
 from .server import Server, SharedWeights, vocabulary_size
 
 T = TypeVar("T")
@@ -79,6 +79,7 @@ class ServerSampler:
             longest: The most tokens in a prompt with its answer, if that is known.
         """
         self._longest = longest
+        require_adapter_on_modules(self._lm)
         running = self._start()
         try:
             running.run(running.pool.check())

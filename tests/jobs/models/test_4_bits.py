@@ -10,7 +10,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.quantisation import import_bitsandbytes
+from litpolicy.lm.hub.source import find_source
 from support.callbacks import SAVE_STEPS, assert_same_steps
 from support.jobs import job, plain_sft
 from support.models import chat, chats, save_model, sft_line, tokenizer, write_rows
@@ -34,6 +36,10 @@ def save_dequantised(folder="rounded"):
         if hasattr(weight, "quant_state"):
             rounded = import_bitsandbytes().functional.dequantize_4bit(weight.data, weight.quant_state)
             plain.get_parameter(name).data = rounded.T.contiguous() if plain.config.model_type == "gpt2" else rounded
+    for weight in (weight for name, weight in plain.named_parameters() if ".experts." in name and weight.ndim == 3):
+        functions = import_bitsandbytes().functional
+        rounded = functions.quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True)
+        weight.data = functions.dequantize_4bit(*rounded)
     plain.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
@@ -51,6 +57,30 @@ def test_each_algorithm_takes_the_gradients_of_the_dequantised_model_with_every_
     assert report(ours)["warnings"] == report(plain)["warnings"]
     assert report(ours)["results"]["test"] == pytest.approx(report(plain)["results"]["test"], rel=1e-3, abs=1e-5)
     assert report(ours)["memory_plan"]["weights"] < report(plain)["memory_plan"]["weights"] / 2
+
+
+def test_experts_are_in_4_bits_too_through_training_the_export_and_a_second_stage():
+    line = *job("ppo")[1:], "--trainer.max_steps=2", "--trainer.val_check_interval=2", SAVE_STEPS
+    line += "--model.critic=separate", "--model.lora={r: 2}", "--model.lr=1e-3"
+    save_model("mixtral", **WIDE, num_hidden_layers=1)
+    ours = fit(*line, NF4, name="nf4")
+    plain = fit(*line, f"--model.model_name_or_path={save_dequantised()}", name="plain")
+    assert_same_steps(ours, plain, 2e-5)
+    assert report(ours)["warnings"] == report(plain)["warnings"]
+    assert report(ours)["memory_plan"]["weights"] < report(plain)["memory_plan"]["weights"] / 2
+    expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("rounded"), ours / "export")(IDS).logits
+    cli("export", f"--config={ours}/config.yaml", "--export.merge_lora=true", "--output=merged")
+    continued = load_model(find_source(str(ours / "export")), LoadOptions(lora={}))
+    for model in (AutoModelForCausalLM.from_pretrained("merged"), continued):
+        torch.testing.assert_close(model(IDS).logits, expected, rtol=0, atol=1e-4)
+
+
+def test_a_stored_model_whose_experts_are_not_in_4_bits_is_refused_for_that(refused, monkeypatch):
+    line = "fit", *sft_line("stored", write_rows(chats())), "--model.lora.r=2"
+    quantised(save_model("mixtral", **WIDE)).save_pretrained("stored")
+    tokenizer().save_pretrained("stored")
+    monkeypatch.setattr("litpolicy.lm.memory.plan.free_bytes", lambda device: 500_000)
+    assert "are not in 4 bits: bitsandbytes left them out" in refused(*line)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -127,6 +127,13 @@ def test_what_is_no_plain_adapter_is_never_sent_as_one(server, setting):
     assert server.calls == []
 
 
+def test_an_adapter_on_experts_is_refused_by_name(server):
+    lm = unloaded(LORA)
+    lm.settings.name_or_path = save_model("granitemoe", "mixture")
+    assert "adapter on experts or routers" in refusal(lm, [server])
+    assert server.calls == []
+
+
 def test_an_adapter_that_goes_on_training_is_sent_with_its_own_settings(server):
     first = loaded({"r": 2, "alpha": 7, "use_rslora": True, "target_modules": ["q_proj", "down_proj"]})
     first.network.save_pretrained("adapter")
