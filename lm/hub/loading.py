@@ -191,15 +191,15 @@ def _load_adapter(base: "PreTrainedModel", source: ModelSource, lora: Json | Non
     changes = text_class_changes(base, source)
     with loading(name), using_peft() as peft, warnings.catch_warnings():
         folder = str(_adapter_file(source).parent)
-        renaming: Json = {}
+        given: Json = {"torch_device": "cpu"}  # PEFT would read the file onto GPU 0, in every process
         if changes is not None:
-            renaming["config"] = peft.PeftConfig.from_pretrained(folder)
+            given["config"] = peft.PeftConfig.from_pretrained(folder)
             for key, value in changes.items():
-                setattr(renaming["config"], key, value)
-            renaming["key_mapping"] = {rf"^{re.escape(old)}(?=\.)": new for old, new in text_class_paths(base).items()}
+                setattr(given["config"], key, value)
+            given["key_mapping"] = {rf"^{re.escape(old)}(?=\.)": new for old, new in text_class_paths(base).items()}
         warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would go on with an empty adapter
         try:
-            model = peft.PeftModel.from_pretrained(base, folder, is_trainable=lora is not None, **renaming)
+            model = peft.PeftModel.from_pretrained(base, folder, is_trainable=lora is not None, **given)
         except (UserWarning, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise

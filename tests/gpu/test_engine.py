@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from litpolicy.lm.hub.loading import LoadOptions, load_model
+from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.kernels.attention import flex
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.decoders.static import StaticDecoder
@@ -13,7 +15,7 @@ from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
 from support.lm.engines import assert_as_alone, converse, engine_for, sampler_for, stock, trickle
 from support.lm.gpus import BF16, WIDE_HEADS, gpu_engine, gpu_job
-from support.models import VOCABULARY
+from support.models import VOCABULARY, save_model
 from support.running import cli
 
 OFTEN = list(range(0, VOCABULARY, 9))  # stop tokens that end answers at unlike lengths
@@ -177,3 +179,11 @@ def test_later_turns_run_only_what_is_new_and_draw_what_they_would_without_the_c
         assert found.ids == plain.ids
         assert found.log_probs == pytest.approx(plain.log_probs, abs=1e-3)
     assert sum(prefilled) <= 9 + 4 * (len(played) - 9)  # a last token, and up to three of observation
+
+
+def test_a_continued_adapter_is_read_on_the_host_and_not_on_the_first_gpu():
+    load_model(find_source(save_model()), LoadOptions(lora={"r": 2})).save_pretrained("adapter")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.max_memory_allocated()
+    load_model(find_source("adapter"), LoadOptions(lora={}))
+    assert torch.cuda.max_memory_allocated() == before
