@@ -20,7 +20,7 @@ from .sources import ending
 
 Record = tuple[str, Json]  # a place, and a row
 MAX_ROW_CHARACTERS = 1 << 24
-MAX_WITH_PICTURES = 1 << 28  # the characters of a row, with those of its pictures in base64
+MAX_WITH_PICTURES = 1 << 27  # the characters of a row, with those of its pictures in base64
 MAX_NESTING = 64
 TOO_LONG = "is over the limit of 16 Mi characters for a row."
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING}."
@@ -78,7 +78,7 @@ def unpadded(value: Any, *, every_object: bool = False) -> Any:
 
 def _require_row_size(text: str, place: str) -> None:
     if len(text) > MAX_ROW_CHARACTERS:
-        require(len(text) <= MAX_WITH_PICTURES, f"{place} is over the limit of 256 Mi characters with its pictures.")
+        require(len(text) <= MAX_WITH_PICTURES, f"{place} is over the limit of 128 Mi characters with its pictures.")
         require(len(_BASE64_PICTURE.sub("", text)) <= MAX_ROW_CHARACTERS, f"{place} {TOO_LONG}")
 
 
@@ -269,10 +269,10 @@ class _JsonReader:
         self._position = position
 
     def _read_more(self, place: str) -> None:
-        """Drop what is used up, and at least double the rest, so that a long row is parsed only a few times."""
+        """Drop what is used up, and double the rest up to the limit, so that a long row is parsed only a few times."""
         rest = self._buffer[self._position :]
         _require_row_size(rest, place)
-        chunk = self._text.read(max(_CHUNK, len(rest)))
+        chunk = self._text.read(max(_CHUNK, min(len(rest), MAX_WITH_PICTURES - len(rest))))
         self._buffer = rest + chunk
         self._position = 0
         self._has_more = bool(chunk)

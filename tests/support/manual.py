@@ -15,6 +15,7 @@ import pandas as pd
 
 from litpolicy.tasks.sql import shop
 from support.jobs import on_two_processes
+from support.lm.pictures import picture_rows, save_picture_model
 from support.models import chat, chats, pairs, save_model, write_rows
 from support.running import ROOT, SMALL_IQL, cli
 from support.tables.logs import SMALL_LOGS, offers
@@ -23,6 +24,7 @@ from support.tables.markets import bars
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These are the checks themselves, are run by other tests, or only set up the environment.
 NOT_RUN = ("make gpu-check", "make test", "python tests/simulated_cuda/", "source .venv/bin/activate", "torchrun ")
+PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # a tiny one stands in, in a folder of that name
 TWO_PROCESSES = "--trainer.devices 2"
 LANGUAGE = ("--trainer.max_steps=1", "--trainer.val_check_interval=1", "--model.max_new_tokens=4")
 LANGUAGE += ("--trainer.limit_val_batches=1", "--trainer.limit_test_batches=1", "--data.batch_size=2")
@@ -50,6 +52,9 @@ def pages_with_commands(two_processes):
 def run_page(page):
     """Run a page's commands in order, and then its Python. A block whose first line names a file is that file."""
     write_named_files()
+    if PICTURE_MODEL in "".join(commands(page)):
+        save_picture_model(folder=PICTURE_MODEL)
+        write_rows(picture_rows(), "pictures.jsonl")
     for text in (*blocks(page, "yaml"), *blocks(page, "python")):
         if named := re.match(r"# (\w+\.\w+)\n", text):
             Path(named[1]).write_text(text)
