@@ -3,8 +3,8 @@
 from litpolicy.tasks.market.acting import market_observation
 from litpolicy.tasks.market.positions.acting import position_observation
 
+from .generated import PairData, ShapeData
 from .market import MarketData
-from .pairs import PairData
 from .positions import PositionData
 from .sql import SQLAgentData, SQLData
 from .symbolic import SymbolicData
@@ -18,6 +18,7 @@ __all__ = [
     "PositionData",
     "SQLAgentData",
     "SQLData",
+    "ShapeData",
     "SymbolicData",
     "TextData",
     "TraderData",

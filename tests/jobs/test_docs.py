@@ -78,6 +78,7 @@ def test_the_reference_has_every_class_that_a_config_can_name():
     ("model", "data"),
     [
         ("SFT", "TraderData"),
+        ("SFT", "ShapeData"),
         ("GRPO", "SQLData"),
         ("GRPO", "SQLAgentData"),
         ("PPO", "SymbolicData"),

@@ -170,8 +170,8 @@ def test_a_real_small_model_takes_the_fast_path_and_learns():
         ("--data.path=null", "Set data.path"),
         (
             "--data=MarketData",
-            "SFT cannot learn from MarketData. Use --data PairData or SQLAgentData or SQLData or SymbolicData "
-            "or TextData or TraderData",
+            "SFT cannot learn from MarketData. Use --data PairData or SQLAgentData or SQLData or ShapeData "
+            "or SymbolicData or TextData or TraderData",
         ),
     ],
 )

@@ -1,0 +1,1 @@
+"""Counting coloured shapes in pictures that are drawn on the spot."""
