@@ -3,6 +3,7 @@
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.text.splits.text_splits import TextSplits
 from litpolicy.errors import listing, require
+from litpolicy.lm.pictures.messages import PICTURE_COLUMNS
 
 from .agents.world import World
 from .rewards.runner import RewardRunner
@@ -16,8 +17,10 @@ def is_given_away(rewards: RewardRunner, world: World, column: str) -> bool:
 
 def check_columns(rewards: RewardRunner, world: World, splits: TextSplits) -> None:
     """Refuse data that lacks a column which a reward or the environment needs."""
-    _require_columns("The environment's reset", world.needed_columns(), splits)
-    given = {"environments"} if world.pools else set()
+    given = set(PICTURE_COLUMNS) if splits.has_pictures() else set()
+    _require_columns("The environment's reset", world.needed_columns() - given, splits)
+    if world.pools:  # whose reset may add pictures
+        given |= {"environments", *PICTURE_COLUMNS}
     for reward in rewards.rewards:
         columns = _require_columns(f"The reward {reward.name}", reward.needs - given, splits)
         for name in {"final_answers", "reasonings"}.intersection(columns):

@@ -64,7 +64,7 @@ class Episode:
         self._counts = Counter[str]()
         self._observations: Messages = []
         self._pictures: list[Picture] = []  # those of the observations, whose marks are good while they are held
-        self._added_text = ""
+        self._added = Observation()
 
     def reset(self, seed: int) -> None:
         """Reset an instance of the environment, if there is one, and make the episode's own tools."""
@@ -89,7 +89,7 @@ class Episode:
         self._worker = self.instance.worker
         if not pool.has_steps:
             self._tools |= {tool.__name__: tool for tool in methods_of(self.instance.environment)}
-        self._added_text = without_marks(added.text)
+        self._added = added
         self.example = _with_observation(self.example, added)
 
     def open(self, prompt: list[int]) -> None:
@@ -177,7 +177,8 @@ class Episode:
         messages = messages_of(self.turns)
         trajectory = Trajectory(
             prompt=self.prompt,
-            added_text=self._added_text,
+            added_text=without_marks(self._added.text),
+            added_pictures=self._added.pictures,
             sequences=sequences_of(self.turns) or [Tokens.of(self.prompt, [])],
             turn_lengths=[len(turn.answer.ids) for turn in self.turns],
             step_rewards=[turn.reward for turn in self.turns],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.language.evaluation.thumbnails import PICTURES_OF
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.storage.formats import replacing
 from litpolicy.runtime.storage.redaction import redacted
@@ -47,6 +48,7 @@ def write_page(
         policy=policy,
         account=module.data.account(),
         examples=redacted(record.examples.get("test") or record.examples.get("val") or []),
+        pictures_of=PICTURES_OF,
         command=command,
     )
     with replacing(folder / "report.html") as scratch:

@@ -30,6 +30,8 @@ from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
+from litpolicy.lm.pictures.picture import Picture
+from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.grammar.spec import GrammarSpec, grammar_source
 from litpolicy.lm.tokenising import Example
@@ -47,9 +49,10 @@ from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
-from .evaluation.display import first_answers
+from .evaluation.display import first_answers, pictures_seen
 from .evaluation.evaluator import AnswerCounts, Evaluator, HeldOut, Measurement
 from .evaluation.scores import RowScores
+from .evaluation.thumbnails import strip
 from .lineage import Lineage
 from .predictions import predictions
 from .preview import preview_rows
@@ -468,6 +471,8 @@ class LanguageAlgorithm(Algorithm):
         evaluator.write_down(held_out, result, self.record, self.global_step)
         if result.answers:
             self.show_text(f"{split}/answers", first_answers(result.examples, result.answers, self.lm.tokeniser))
+        for number, (example, answer) in enumerate(zip(result.examples, result.answers, strict=False), 1):
+            self.show_pictures(f"{split}/answers/{number}", pictures_seen(example, answer))
         self._latest_scores = result.scores
         return result.metrics
 
@@ -498,6 +503,11 @@ class LanguageAlgorithm(Algorithm):
         """Log text to TensorBoard, the only logger that takes any."""
         if isinstance(self.logger, TensorBoardLogger):
             self.logger.experiment.add_text(tag, redacted(markdown), self.global_step)
+
+    def show_pictures(self, tag: str, pictures: Sequence[Picture]) -> None:
+        """Log small copies of any pictures to TensorBoard, side by side."""
+        if pictures and isinstance(self.logger, TensorBoardLogger):
+            self.logger.experiment.add_image(tag, strip(pictures), self.global_step)
 
     # Prediction
 
@@ -601,6 +611,12 @@ class LanguageAlgorithm(Algorithm):
         self.lineage.save(folder, self.lm.source.named, self.data)
         self.data.export(folder)
 
+    @property
+    def card_processor(self) -> PictureProcessor | None:
+        """What the model card's code is to take a picture through, if the rows have any."""
+        processor = self.lm.pictures.processor
+        return processor if processor.takes_pictures and self.data.text_splits.has_pictures() else None
+
     def usage(self) -> str:
         """Write the model card's section on loading and prompting."""
         source = self.lm.source
@@ -616,4 +632,5 @@ class LanguageAlgorithm(Algorithm):
             chat=variables,
             prompt_format=prompt,
             grammar_use=self.grammar_use if self.lm.grammar else None,
+            pictures=self.card_processor,
         )

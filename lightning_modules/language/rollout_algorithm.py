@@ -31,8 +31,9 @@ from litpolicy.rollouts.collector import Collector
 from litpolicy.rollouts.columns import check_columns
 from litpolicy.rollouts.monitoring.failures import count_failures
 from litpolicy.rollouts.monitoring.metrics import held_out_metrics, passing_total, phase_metrics
-from litpolicy.rollouts.monitoring.monitor import RolloutMonitor, best_and_worst
+from litpolicy.rollouts.monitoring.monitor import RolloutMonitor, best_and_worst, sample_page
 from litpolicy.rollouts.rewards.runner import RewardRunner
+from litpolicy.rollouts.samplers.protocol import NO_PICTURES
 from litpolicy.rollouts.samples import Draw, as_ranked, as_scored, kept_groups
 from litpolicy.rollouts.updates.drawing import GroupDrawer, UpdateRequest
 from litpolicy.rollouts.updates.schedule import RolloutSchedule, ScheduleSettings
@@ -328,7 +329,8 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens, schemas, bool(world.pools))
 
     def check_rows(self) -> None:
-        """Count the gold answers that cannot be read, once for each data."""
+        """Count the gold answers that cannot be read, once for each data. Refuse what servers or overlap rule out."""
+        require(not (self.schedule.settings.vllm_url and self.text_splits.has_pictures()), NO_PICTURES.format("a row"))
         if self._checked_data is not self.data:
             for warning in gold_warnings(self.collector.rewards.rewards, self.text_splits):
                 self.warnings.add(warning)
@@ -441,8 +443,9 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def summarise(self, means: Metrics) -> Metrics:
         """Show the latest rollout's best and worst answers, and warn of what the means reveal."""
         if self.latest_rollout is not None:
-            for title, page in best_and_worst(self.latest_rollout.samples, self.lm.tokeniser).items():
-                self.show_text(f"train/{title}", page)
+            for title, sample in best_and_worst(self.latest_rollout.samples).items():
+                self.show_text(f"train/{title}", sample_page(sample, self.lm.tokeniser))
+                self.show_pictures(f"train/{title}", sample.sequences[-1].pictures)
         if self._is_renormalised and not self.schedule.overlaps:  # ours have only been compared with themselves
             means.pop("sampler_gap", None)
         if "seconds/sampler_idle" in means:  # one update's sampling may have been done during the ones before

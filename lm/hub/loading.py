@@ -89,6 +89,11 @@ def load_model(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
     return model
 
 
+def load_frozen(source: ModelSource, dtype: torch.dtype) -> "PreTrainedModel":
+    """Load a model without an adapter that is only to be run."""
+    return _load_base(source, LoadOptions(lora={}, frozen_dtype=dtype)).requires_grad_(False).eval()
+
+
 def frozen_towers(model: "PreTrainedModel", options: LoadOptions) -> list[str]:
     """Name the towers of a multimodal model that stay as they are."""
     if options.train_every_tower:

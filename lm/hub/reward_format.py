@@ -53,7 +53,7 @@ def stock_ids(tokeniser: Tokeniser, example: Example, *, include_prompt: bool) -
     if isinstance(prompt, list):
         prompt = quoted("".join(f"{turn['content']}\n\n" for turn in prompt))
     text = quoted(answer if isinstance(answer, str) else str(answer[-1]["content"]))
-    ids = tokeniser.framed((prompt or "") + text if include_prompt else text)
+    ids = tokeniser.framed(tokeniser.template.framed((prompt or "") + text if include_prompt else text))
     return ids or [tokeniser.tokenizer.eos_token_id or 0]
 
 

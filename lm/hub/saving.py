@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief
 from litpolicy.lm.kernels.four_bits import is_quantised
+from litpolicy.lm.pictures import card
+from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.runtime.display.markup import block, code
 from litpolicy.runtime.messages import log
@@ -46,7 +48,7 @@ def save_model(
     if is_adapter(model) and merge_lora:
         # A copy, since the model is still to be tested; in fp32, since bf16 would round a small adapter away.
         model = merged(copy_on_host(model))
-    _save_weights(model, source, folder)
+    save_weights(model, source, folder)
     if not is_adapter(model):
         _add_draft_layers(source, folder)
     write_json(folder / "generation_config.json", _generation_settings(source, stops))
@@ -82,7 +84,8 @@ def base_name(source: ModelSource) -> str:
     return Path(source.base).name if Path(source.base).is_absolute() else source.base
 
 
-def _save_weights(model: "PreTrainedModel", source: ModelSource, folder: Path) -> None:
+def save_weights(model: "PreTrainedModel", source: ModelSource, folder: Path) -> None:
+    """Write a model's config and weights, or an adapter's."""
     from transformers import GenerationConfig
 
     in_training = copy.deepcopy(model.config)
@@ -157,19 +160,22 @@ def usage(
     chat: Json | None,
     prompt_format: str,
     grammar_use: str | None = None,
+    pictures: PictureProcessor | None = None,
 ) -> str:
     """Write the model card's section on loading and prompting. It shows no row of the data.
 
-    `chat` holds the variables of the chat template, and is None where prompts are plain strings.
+    `chat` holds the variables of the chat template, and is None where prompts are plain strings. With `pictures`, the
+    code shows the model a picture.
     """
     base = base_name(source)
-    if is_image_text_only(source.config) or has_text_class(source.config):
+    if pictures or is_image_text_only(source.config) or has_text_class(source.config):
         library, loader = "transformers", "AutoModelForImageTextToText"
     elif adapter:
         library, loader = "peft", "AutoPeftModelForCausalLM"
     else:
         library, loader = "transformers", "AutoModelForCausalLM"
-    imports = ["from transformers import AutoTokenizer, GenerationConfig", f"from {library} import {loader}"]
+    reader = "AutoProcessor" if pictures else "AutoTokenizer"
+    imports = [f"from transformers import {reader}, GenerationConfig", f"from {library} import {loader}"]
     quantising = ""
     if adapter and in_4_bits and not source.is_quantised:  # the adapter has learnt to make up for that rounding
         imports.append("from transformers import BitsAndBytesConfig")
@@ -182,22 +188,24 @@ def usage(
         encode = f"tokenizer.apply_chat_template(messages, {options}{variables})"
     strings = f", stop_strings={stops.strings!r}, tokenizer=tokenizer" if stops.strings else ""
     lines = [
+        *([card.IMPORT] if pictures else []),
         *imports,
         "",
-        'tokenizer = AutoTokenizer.from_pretrained("export")',
+        *(card.LOADING if pictures else ['tokenizer = AutoTokenizer.from_pretrained("export")']),
         f'model = {loader}.from_pretrained("export"{quantising})',
         'model.generation_config = GenerationConfig.from_pretrained("export")  # it has the stop tokens',
-        f"inputs = {encode}",
+        *(card.encoding_lines(pictures, chat) if pictures else [f"inputs = {encode}"]),
         f"output = model.generate(**inputs, max_new_tokens={stops.max_new_tokens}{strings})",
         'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
     ]
     return "\n\n".join(
         [
-            f"{'A LoRA adapter for' if adapter else 'Fine-tuned from'} {code(base)}. `export` is this folder.",
+            f"{'A LoRA adapter for' if adapter else 'Fine-tuned from'} {code(base)}. `export` is this folder."
+            + (f" {card.GIVEN}." if pictures else ""),
             block("\n".join(lines), "python"),
             "The run's greedy answers are those of `do_sample=False`, without any penalty in the generation config.",
             *([UNDER_A_GRAMMAR.format(use=grammar_use, file=EXPORT_FILE)] if grammar_use else []),
-            "The prompt, as the model sees it:",
+            f"The prompt, as the model sees it{', without its pictures' if pictures else ''}:",
             block(prompt_format),
         ]
     )

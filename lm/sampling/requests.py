@@ -51,6 +51,7 @@ class Trajectory:
 
     prompt: list[int]  # of the first turn
     added_text: str  # what an environment added to the row's prompt
+    added_pictures: list[Picture]  # one for each picture in that
     sequences: list[Tokens]  # with the sampled tokens as targets: one sequence, and one more for each fork
     turn_lengths: list[int]  # the sampled tokens of each turn
     step_rewards: list[float]  # for each turn

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Sequence
 
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.rollouts.rewards.failures import applying_rewards
-from litpolicy.rollouts.rewards.models import LONG_ANSWER, LONG_PROMPT
+from litpolicy.rollouts.rewards.models import LONG_ANSWER, LONG_PROMPT, UNSEEN_PICTURES
 from litpolicy.rollouts.rewards.runner import RewardResult
 from litpolicy.rollouts.samples import Group
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Metrics
 
-TOO_LONG = {
+LEFT_OUT = {
     LONG_PROMPT: f"Some texts are too long for a reward model, and lose the start of their prompt ({LONG_PROMPT}).",
     LONG_ANSWER: (
         f"Some answers are too long for a reward model, and get no score from it ({LONG_ANSWER}). Lower "
         "model.max_new_tokens, or use a reward model that reads more."
     ),
+    UNSEEN_PICTURES: f"A reward model reads only text, so it scores answers without the pictures ({UNSEEN_PICTURES}).",
 }
 
 
@@ -56,7 +57,7 @@ def warn_of_rewards(groups: Sequence[Group], warnings: Warnings) -> None:
 def _warn_of(result: RewardResult, applying: set[str], warnings: Warnings) -> None:
     for name, count in result.counts.items():
         if count:
-            warnings.add(TOO_LONG[name])
+            warnings.add(LEFT_OUT[name])
     if result.failure is not None:
         name, _, cause = result.failure.partition(": ")
         opening = f"Answers on which the reward {name} fails are tried again, and rank last if it still does."

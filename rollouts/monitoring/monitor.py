@@ -99,16 +99,17 @@ class RolloutMonitor:
         self._health = Health(state)
 
 
-def best_and_worst(samples: Sequence[Sample], tokeniser: Tokeniser) -> dict[str, str]:
-    """Write a page of Markdown for the sample with the highest reward, and one for that with the lowest."""
+def best_and_worst(samples: Sequence[Sample]) -> dict[str, Sample]:
+    """Find the sample with the highest reward, and that with the lowest."""
     rewarded = [sample for sample in samples if sample.reward.total is not None]
     if not rewarded:
         return {}
     rewarded.sort(key=lambda sample: sample.reward.total or 0)
-    return {"best": _sample_page(rewarded[-1], tokeniser), "worst": _sample_page(rewarded[0], tokeniser)}
+    return {"best": rewarded[-1], "worst": rewarded[0]}
 
 
-def _sample_page(sample: Sample, tokeniser: Tokeniser) -> str:
+def sample_page(sample: Sample, tokeniser: Tokeniser) -> str:
+    """Write a sample's rewards, its answer and its prompt as Markdown."""
     facts = {"total": sample.reward.total, **sample.reward.parts, **sample.reward.extras}
     line = ", ".join(code(f"{name}: {str(value)[:500]}") for name, value in facts.items())
     return f"{line}\n\n{block(sample.answer.text)}\n\nPrompt\n\n{block(tokeniser.decode_briefly(sample.prompt))}"

@@ -4,26 +4,33 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.hub.classifiers import HEAD_FILE, read_head
 from litpolicy.lm.hub.location import locate
 from litpolicy.lm.hub.reward_format import RewardFormat, stock_ids
-from litpolicy.lm.hub.source import EXPORT_FILE, quiet_bars, without_hub_kernels
+from litpolicy.lm.hub.source import EXPORT_FILE, ModelSource, find_source, quiet_bars, without_hub_kernels
 from litpolicy.lm.packing import shared_length
+from litpolicy.lm.pictures.messages import pictures_of, with_marks_changed
+from litpolicy.lm.pictures.picture import without_marks
+from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.lm.tokenising import Example, Tokeniser
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.storage.migrations import upgrade
-from litpolicy.runtime.types import Metrics
+from litpolicy.runtime.types import Json, Metrics
+
+from .picture_models import PictureScorer, past_any_picture
 
 Encode = Callable[[Example], list[int]]
 BATCH = 16
 LONG_PROMPT = "too_long/prompt"  # the metrics of what does not fit into a classifier
 LONG_ANSWER = "too_long/answer"
+UNSEEN_PICTURES = "unseen_pictures"
 
 
 class ModelReward:
@@ -40,7 +47,7 @@ class ModelReward:
 
 
 class ClassifierReward(ModelReward):
-    """A sequence classifier's opinion of the text.
+    """A sequence classifier's opinion of the text, and of its pictures if it takes any.
 
     Args:
         name_or_path: A Hub id or a folder.
@@ -73,12 +80,13 @@ class ClassifierReward(ModelReward):
         self.config = self._load(AutoConfig)
         self.tokenizer = self._load(AutoTokenizer)
         kinds = self.config.architectures or ["ForSequenceClassification"]
+        has_head_beside = HEAD_FILE in self._location.files
         require(
-            any(kind.endswith("ForSequenceClassification") for kind in kinds),
+            has_head_beside or any(kind.endswith("ForSequenceClassification") for kind in kinds),
             f"model.rewards: {name_or_path} is a {kinds[0]}, not a sequence classifier.",
         )
         require(output in (None, "probability", "logit"), "model.rewards: output is probability or logit.")
-        labels = self.config.id2label
+        labels = {0: "LABEL_0"} if has_head_beside else self.config.id2label
         index = {str(key).lower(): number for number, name in labels.items() for key in (number, name)}
         require(
             str(label).lower() in index or (label is None and len(labels) == 1),
@@ -87,6 +95,16 @@ class ClassifierReward(ModelReward):
         )
         self.index = index.get(str(label).lower(), 0)
         self.output = output or ("logit" if label is None else "probability")
+        self._source: ModelSource | None = None
+        self._pictures: PictureProcessor | None = None  # if it is to be shown any
+        self._scorer: PictureScorer | None = None
+        if has_head_beside or PictureProcessor(name_or_path, self.config, self.tokenizer, {}).takes_pictures:
+            source = find_source(name_or_path)
+            processor = PictureProcessor(name_or_path, source.config, source.tokenizer, source.processor_files)
+            if has_head_beside or processor.is_usable:
+                self._source = source
+                self._pictures = processor
+                self.tokenizer = source.tokenizer  # whose template may be the processor's
 
     def _load(self, loader: Any, **options: object) -> Any:
         with self._explaining(), without_hub_kernels(), quiet_bars():
@@ -107,6 +125,14 @@ class ClassifierReward(ModelReward):
         """Read the weights, which is left until everything cheap has been checked."""
         from transformers import AutoModelForSequenceClassification
 
+        if self.model is None and self._source is not None and self._pictures is not None:
+            with self._explaining():
+                head = read_head(self._location)
+            if head is None:
+                self._pictures = None
+            else:
+                self._scorer = PictureScorer(self._source, self._pictures, head, device)
+                self.model = self._scorer.model
         if self.model is None:
             dtype = "auto" if device.type == "cuda" else torch.float32
             self.model = self._load(AutoModelForSequenceClassification, dtype=dtype, use_kernels=False).eval()
@@ -135,20 +161,38 @@ class ClassifierReward(ModelReward):
         encode = self._encoder()
         rows = []
         for example, prompt, completion, noted in zip(examples, prompts, completions, counts, strict=True):
-            rows.append(self._fitted(encode, replace(example, prompt=prompt, completion=completion), noted))
+            exchange = self._as_it_reads(replace(example, prompt=prompt, completion=completion), noted)
+            rows.append(self._fitted(encode, exchange, noted))
         distinct = sorted({row for row in rows if row is not None}, key=len)
-        scores: dict[tuple[int, ...], float] = {}
+        if not distinct:
+            return [None] * len(rows)
+        logits = self._logits(distinct) if self._scorer is None else self._scorer.logits(distinct)
+        if self.output == "probability":
+            apart = logits.shape[1] == 1 or self.config.problem_type == "multi_label_classification"
+            logits = logits.sigmoid() if apart else logits.softmax(-1)
+        scores = dict(zip(distinct, logits[:, self.index].tolist(), strict=True))
+        return [None if row is None else scores[row] for row in rows]
+
+    def _logits(self, rows: list[tuple[int, ...]]) -> Tensor:
+        """Run a stock classifier on padded batches: (rows, labels)."""
         pad = self.config.get_text_config().pad_token_id
         size = 1 if pad is None else BATCH  # a decoder finds its last token by the padding
-        for start in range(0, len(distinct), size):
-            batch = distinct[start : start + size]
-            with torch.no_grad():
-                logits = self.model(**_padded(batch, pad or 0, self.device)).logits.float()
-            if self.output == "probability":
-                apart = logits.shape[1] == 1 or self.config.problem_type == "multi_label_classification"
-                logits = logits.sigmoid() if apart else logits.softmax(-1)
-            scores.update(zip(batch, logits[:, self.index].tolist(), strict=True))
-        return [None if row is None else scores[row] for row in rows]
+        batches = (_padded(rows[start : start + size], pad or 0, self.device) for start in range(0, len(rows), size))
+        with torch.no_grad():
+            return torch.cat([self.model(**batch).logits.float() for batch in batches])
+
+    def _as_it_reads(self, example: Example, counts: Metrics) -> Example:
+        """Take the pictures out of an exchange if it cannot be shown them, and count that."""
+        if self._sees_pictures or not (pictures_of(example.prompt) or pictures_of(example.completion)):
+            return example
+        counts[UNSEEN_PICTURES] = 1.0
+        texts = {"prompt": example.prompt, "completion": example.completion, "plain_prompt": example.plain_prompt}
+        changed: Json = with_marks_changed(texts, partial(without_marks, stand_in=""))
+        return replace(example, **changed)
+
+    @cached_property
+    def _sees_pictures(self) -> bool:
+        return self._pictures is not None and self._pictures.is_usable
 
     @property
     def _limit(self) -> int:
@@ -162,6 +206,8 @@ class ClassifierReward(ModelReward):
         opening = int(ids[0] in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id))  # which is always kept
         fits = True
         if excess:
+            if self._pictures is not None:
+                excess = past_any_picture(ids, opening + excess, self._pictures) - opening
             silence = "" if isinstance(example.completion, str) else [{"role": "assistant", "content": ""}]
             prompt_length = shared_length(ids, encode(replace(example, completion=silence)))
             fits = opening + excess <= prompt_length
@@ -173,8 +219,9 @@ class ClassifierReward(ModelReward):
         """Choose how an exchange is tokenised. A policy's answer is text, even where it spells a control token."""
         form = self._format
         if form is None:
-            return partial(stock_ids, Tokeniser(self.tokenizer, [], self.day), include_prompt=self.include_prompt)
-        tokeniser = Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs)
+            tokeniser = Tokeniser(self.tokenizer, [], self.day, pictures=self._pictures)
+            return partial(stock_ids, tokeniser, include_prompt=self.include_prompt)
+        tokeniser = Tokeniser(self.tokenizer, [], self.day, form.chat_template_kwargs, pictures=self._pictures)
         quoted = tokeniser.template.controls.quoted
         return lambda example: form.ids(tokeniser, replace(example, completion=quoted(example.completion)))
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.requests import Answer, Request, Stops
 
+NO_PICTURES = "model.vllm_url cannot be used with pictures, and {} has one. Set it to null, to sample in this process."
+
 
 @dataclass(frozen=True)
 class Decoding:

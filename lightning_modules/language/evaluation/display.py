@@ -3,10 +3,13 @@
 import json
 from collections.abc import Sequence
 
-from litpolicy.lm.pictures.picture import without_marks
+from litpolicy.lm.pictures.messages import pictures_of
+from litpolicy.lm.pictures.picture import Picture, without_marks
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example, Messages, Tokeniser
 from litpolicy.runtime.display.markup import block
+
+from .thumbnails import PICTURES_OF, cell_pictures
 
 SHOWN_ANSWERS = 4
 SHOWN_CHARACTERS = 600
@@ -27,17 +30,44 @@ def report_rows(
     earlier: list[dict[str, str]], examples: Sequence[Example], answers: Sequence[Answer], stage: str
 ) -> list[dict[str, str]]:
     """Make the report's rows: the prompt, the answer before training, this one, and the data's own."""
-    before = {row["Prompt"]: row[BEFORE] for row in earlier if BEFORE in row}
-    rows: list[dict[str, str]] = []
+    before = {_question(row): row for row in earlier if BEFORE in row}
+    rows: dict[object, dict[str, str]] = {}
     for example, answer in zip(examples[:SHOWN_ANSWERS], answers, strict=False):
-        prompt = prompt_text(example, answer)
-        texts = {BEFORE: before[prompt]} if prompt in before else {}
-        texts[stage] = shown_text(answer, 3 * SHOWN_CHARACTERS)
+        row = prompt_cell(example, answer)
+        was = before.get(_question(row), {})
+        row |= {name: was[name] for name in (BEFORE, PICTURES_OF + BEFORE) if name in was}
+        row |= answer_cell(stage, answer, 3 * SHOWN_CHARACTERS)
         if example.prompt is not None and example.completion:
-            texts["In the data"] = last_words(example.completion)[: 3 * SHOWN_CHARACTERS]
-        if not any(row["Prompt"] == prompt for row in rows):  # a greedy answer to it would only repeat
-            rows.append({"Prompt": prompt, **texts})
-    return rows
+            row["In the data"] = last_words(example.completion)[: 3 * SHOWN_CHARACTERS]
+        rows.setdefault(_question(row), row)  # a greedy answer to it would only repeat
+    return list(rows.values())
+
+
+def _question(row: dict[str, str]) -> tuple[str, str | None]:
+    return row["Prompt"], row.get(f"{PICTURES_OF}Prompt")
+
+
+def prompt_cell(example: Example, answer: Answer | None) -> dict[str, str]:
+    """Start a row of the report with the end of a prompt, and all its pictures."""
+    return {"Prompt": prompt_text(example, answer)} | cell_pictures("Prompt", prompt_pictures(example, answer))
+
+
+def answer_cell(column: str, answer: Answer, limit: int) -> dict[str, str]:
+    """Show an answer in a column of the report, with any pictures that its episode was shown."""
+    return {column: shown_text(answer, limit)} | cell_pictures(
+        column, answer.episode.pictures if answer.episode else []
+    )
+
+
+def prompt_pictures(example: Example, answer: Answer | None) -> list[Picture]:
+    """List the pictures of a row's prompt, and then any that an environment added."""
+    return pictures_of(example.asked) + (answer.episode.added_pictures if answer and answer.episode else [])
+
+
+def pictures_seen(example: Example, answer: Answer) -> list[Picture]:
+    """List the distinct pictures of a prompt and of its episode."""
+    later = answer.episode.pictures if answer.episode else []
+    return list(dict.fromkeys([*prompt_pictures(example, answer), *later]))
 
 
 def shown_text(answer: Answer, limit: int) -> str:

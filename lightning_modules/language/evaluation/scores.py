@@ -12,7 +12,7 @@ from litpolicy.lm.sampling.requests import Answer
 from litpolicy.runtime.messages import number
 from litpolicy.runtime.types import Array, Json, Metrics
 
-from .display import SHOWN_CHARACTERS, as_cell, prompt_text, shown_text
+from .display import SHOWN_CHARACTERS, answer_cell, as_cell, prompt_cell, shown_text
 
 MOVED_ROWS = 4  # that gained the most, and that lost the most
 KEPT_ANSWERS = 2000  # from before training, to show beside those rows
@@ -142,11 +142,9 @@ class RowScores:
         assert example is not None
         was = before["answers"][row] if row < len(before["answers"]) else None
         now = self._rows[row].answer
-        shown = {
-            "Prompt": prompt_text(example, now),
-            name: f"{number(before['columns'][name][row])} → {number(self._columns[name][row])}",
-        }
+        shown = prompt_cell(example, now)
+        shown[name] = f"{number(before['columns'][name][row])} → {number(self._columns[name][row])}"
         if name not in self._weighted:
             shown["Before training"] = was or ""
-            shown["After training"] = shown_text(now, SHOWN_CHARACTERS) if now else ""
+            shown |= answer_cell("After training", now, SHOWN_CHARACTERS) if now else {"After training": ""}
         return shown

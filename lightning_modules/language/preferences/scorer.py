@@ -56,7 +56,7 @@ class ScoringAlgorithm(PreferenceAlgorithm):
 
     def check_model(self) -> None:
         """Refuse a model whose export nothing could load."""
-        classifiers.empty_classifier(self.lm.source.config, self.lm.source)
+        classifiers.require_exportable(self.lm.source)
 
     def row_encoder(self, rows: TextSplits) -> Encoder:
         """Have each answer tokenised with its prompt as one text."""
@@ -135,12 +135,13 @@ class ScoringAlgorithm(PreferenceAlgorithm):
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         """Write a sequence classifier, with any adapter merged into it."""
         model = self.lm.plain()
-        classifiers.save_classifier(model, self.head.weight, self.lm.source, self._format, folder, type(self).__name__)
+        source = self.lm.exported_source
+        classifiers.save_classifier(model, self.head.weight, source, self._format, folder, type(self).__name__)
         self.lineage.save(folder, self.lm.source.named, self.data)
 
     def usage(self) -> str:
         """Write the model card's section on scoring."""
-        return classifiers.classifier_usage(self.lm.source, self._format)
+        return classifiers.classifier_usage(self.lm.source, self._format, self.card_processor)
 
 
 def _line(example: Example | None, scores: list[float | None]) -> Json:

@@ -17,7 +17,7 @@ from litpolicy.errors import require
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.pictures.picture import FIRST_PICTURE_TOKEN
 from litpolicy.lm.sampling.requests import Answer, Request
-from litpolicy.rollouts.samplers.protocol import Decoding, Snapshot
+from litpolicy.rollouts.samplers.protocol import NO_PICTURES, Decoding, Snapshot
 
 from .completions import AnswerWriter
 from .connection import Address
@@ -28,7 +28,6 @@ from .server import Server, SharedWeights, vocabulary_size
 
 T = TypeVar("T")
 RESULT_SECONDS = 0.01
-NO_PICTURES = "model.vllm_url cannot be used with pictures, and {} has one. Set it to null, to sample in this process."
 
 
 @dataclass
@@ -119,11 +118,11 @@ class ServerSampler:
         """Send requests. Those with one prompt go to one server, and so do the later turns under their numbers."""
         session, running = self._session, self._running
         assert session is not None, "answers are written within a session"
+        are_text = all(max(request.prompt, default=0) < FIRST_PICTURE_TOKEN for request in requests.values())
+        require(are_text, NO_PICTURES.format("an episode" if session.in_turns else "a row"))
         assert running is not None, "the weights come first"
         assert self._taken is not None, "the latest weights have not reached the servers"
         for number, request in requests.items():
-            is_text = max(request.prompt, default=0) < FIRST_PICTURE_TOKEN
-            require(is_text, NO_PICTURES.format("an episode" if session.in_turns else "a row"))
             if number not in session.group_of or not session.in_turns:
                 session.group_of[number] = session.groups.setdefault(tuple(request.prompt), len(session.groups))
             future = running.start(running.pool.answer(request, session.group_of[number], session.writer))
