@@ -94,14 +94,18 @@ _PARTS = {
 }
 
 
-def save_picture_model(family="idefics3", folder="model"):
+def save_picture_model(family="idefics3", folder="model", head_size=8):
     shape, tokens, place, processor, settings, images = json.loads(json.dumps(_PARTS[family]))
     words = tokenizer(_TEMPLATE.replace("PLACE", "{{ " + json.dumps(place) + " }}"))
     words.add_special_tokens({"extra_special_tokens": list(tokens.values())})
     words.save_pretrained(folder)
     stored = Path(folder, "tokenizer_config.json")
     stored.write_text(json.dumps(json.loads(stored.read_text()) | tokens))
-    shape["text_config"]["vocab_size"] = VOCABULARY + 8
+    text = shape["text_config"]
+    text |= {"vocab_size": VOCABULARY + 8, "head_dim": head_size, "hidden_size": 4 * head_size}
+    if "rope_parameters" in text:
+        text["rope_parameters"]["mrope_section"] = [head_size // 4, head_size // 8, head_size // 8]
+        shape["vision_config"]["out_hidden_size"] = text["hidden_size"]
     config = transformers.AutoConfig.for_model(family, **shape)
     for name, token in tokens.items():
         if hasattr(config, f"{name}_id"):
