@@ -22,7 +22,8 @@ QUESTION = "How many yellow shapes?"
 SHARES = {"train": 0.77, "val": 0.05, "test": 0.18}
 WORDS = "zero one two three four five six seven eight nine ten".split()
 SFT = (
-    *("--config=sft_images.yaml", "--model.evaluate_before=false", "--model.val_answers=0"),
+    *("--config=sft.yaml", f"--model.model_name_or_path={MODEL}", "--model.lora.r=16", "--model.lr=5e-4"),
+    *("--model.evaluate_before=false", "--model.val_answers=0"),
     *("--trainer.max_steps=-1", "--trainer.max_epochs=3", "--trainer.val_check_interval=48"),
     *("--trainer.limit_test_batches=0", "--early_stopping.patience=null"),
 )

@@ -1,7 +1,5 @@
 """Rows with pictures give the same gradient however the work is split, and a killed run resumes exactly."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from support.callbacks import SAVE_STEPS, assert_same_steps, terminate_after
 from support.jobs import FSDP, finish, on_two_processes, start
 from support.lm.pictures import picture_rows, save_picture_model
 from support.models import grpo_line, sft_line, write_rows
-from support.running import UNSCORED, fit, run_folder, weights
+from support.running import UNSCORED, fit, last_update, run_folder, weights
 
 
 def line_for(algorithm, family):
@@ -37,9 +35,14 @@ def test_shards_with_unlike_numbers_of_pictures_train_the_tower_alike():
 
 
 def test_a_killed_run_resumes_exactly_though_it_has_lost_the_features_of_its_pictures():
-    line = *line_for("grpo", "idefics3"), "--trainer.max_steps=6", "--ckpt_path=last", "--checkpoint.every_n_updates=2"
+    line = (
+        *line_for("grpo", "idefics3"),
+        "--trainer.max_steps=6",
+        "--ckpt_path=last",
+        "--checkpoints.every_minutes=1e-6",
+    )
     whole = fit(*line, name="whole")
     assert finish(start("fit", *line, *terminate_after(5, "SIGKILL"), "--name=killed")) == [-9]
+    assert 0 < last_update(run_folder("killed")) < 6
     assert finish(start("fit", *line, "--name=killed")) == [0]
-    assert "Resuming" in Path("process0.log").read_text()
     torch.testing.assert_close(weights(run_folder("killed")), weights(whole), rtol=0, atol=0)
