@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them
+MAPPED_BYTES = 1 << 28  # after which a file is opened anew: what was read of it counts as memory until it is closed
 
 
 def weights_fingerprint(model: "PreTrainedModel", *, new_adapter: bool) -> str:
@@ -61,7 +62,14 @@ def _tensors(place: Location, name: str) -> Iterator[Tensor]:
         yield from torch.load(path, "cpu", weights_only=True).values()
         return
     with safe_open(path, "pt") as file:
-        yield from map(file.get_tensor, file.keys())
+        waiting = list(file.keys())
+    while waiting:
+        with safe_open(path, "pt") as file:
+            mapped = 0
+            while waiting and mapped < MAPPED_BYTES:
+                tensor = file.get_tensor(waiting.pop())
+                mapped += tensor.nbytes
+                yield tensor
 
 
 def _sample(weight: Tensor) -> bytes:

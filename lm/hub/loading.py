@@ -155,7 +155,8 @@ def _load_base(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
             dtype, options.quantised_on, is_stored=source.is_quantised, rounds_experts=source.rounds_experts
         )
     # A mapped file would stay in memory beside the weights that are made from it.
-    with loading(source.adapter or source.base), nullcontext() if options.quantised_on is None else reading_unmapped():
+    is_converted = options.quantised_on is not None or config.dtype not in (None, dtype)
+    with loading(source.adapter or source.base), reading_unmapped() if is_converted else nullcontext():
         loaded = auto_class(config).from_pretrained(
             source.base, config=config, dtype=dtype, output_loading_info=True, **given
         )

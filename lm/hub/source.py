@@ -4,8 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,17 +55,20 @@ class ModelSource:
     rounds_experts: bool = True  # whether 4 bits are for stacked experts too, as an adapter's were
     adapter_base: str | None = None  # the `base_fingerprint` that it was trained on, if it says
     grammar: Json | None = None  # if it is one of our exports, what its answers were held to
+    _fingerprints: dict[str, str | None] = field(default_factory=dict, compare=False)  # which changed copies share
 
     @property
     def base(self) -> str:
         """The Hub id or the folder of the full weights."""
         return self.weights.name
 
-    @cached_property
+    @property
     def base_fingerprint(self) -> str | None:
         """Identifies the full weights, as their files were when this was first asked for. It fetches them."""
-        with loading(self.base):
-            return stored_fingerprint(self.weights)
+        if self.base not in self._fingerprints:
+            with loading(self.base):
+                self._fingerprints[self.base] = stored_fingerprint(self.weights)
+        return self._fingerprints[self.base]
 
     @property
     def adapter(self) -> str | None:

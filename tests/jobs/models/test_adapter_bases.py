@@ -10,6 +10,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.model import LanguageModel, ModelSettings
+from litpolicy.runtime.messages import Warnings
 from support.models import chats, pair_line, pairs, save_model, sft_line, write_rows
 from support.running import cli, fit, report
 
@@ -34,6 +37,15 @@ def change_one_layer():
     weights = load_file("model/model.safetensors")
     weights["model.layers.1.mlp.up_proj.weight"] *= 1.5
     save_file(weights, "model/model.safetensors", {"format": "pt"})
+
+
+def test_an_export_identifies_the_base_as_it_was_when_it_was_loaded(monkeypatch):
+    before = find_source(save_model(**WIDE)).base_fingerprint
+    monkeypatch.setattr("litpolicy.lm.hub.fingerprints.MAPPED_BYTES", 1000)
+    lm = LanguageModel(ModelSettings("model", lora={"r": 2}), Warnings())
+    lm.load(torch.bfloat16, seed=0)
+    change_one_layer()
+    assert lm.exported_source.base_fingerprint == before != find_source("model").base_fingerprint
 
 
 def test_a_base_that_was_overwritten_is_refused_and_one_that_was_only_saved_anew_is_not(refused):
