@@ -21,6 +21,7 @@ JOBS = {
     "fsdp": (workloads.short_row, (*TWO, "--trainer.strategy=fsdp")),
     "bf16": (workloads.short_row, ADAPTER),
     "nf4": (workloads.short_row, (*ADAPTER, "--model.quantization=nf4")),
+    "experts": (workloads.short_row, (*SFT, f"--model.model_name_or_path={workloads.GRANITE}", "--model.lora.r=16")),
     "dpo": (workloads.schema_pair, workloads.DPO),
     "grpo": (lambda rng: {"prompt": workloads.words(rng, 400)}, (*workloads.GRPO, "--model.eval_generations=0")),
 }

@@ -8,7 +8,7 @@ Run it on a quiet machine. It prints a Markdown table, whose figures docs/result
 `uneven` runs only when it is named. It reads gsm8k/train.jsonl in the folder LITPOLICY_TEST_DATA, is timed for each
 sampled token, and also has the baselines `continuous` and `continuous-tuned`. Its updates take minutes, so try --once.
 
-`experts` also runs only when it is named. Its two sides need about 30 GB together, and with --once they run apart.
+`experts` also runs only when it is named. Its two sides need over 20 GB together, and with --once they run apart.
 """
 
 import argparse

@@ -115,7 +115,7 @@ def _method_with_experts() -> str:
             return is_stack(model, param_name) or super().param_needs_quantization(model, param_name, **options)
 
         def get_quantize_ops(self) -> ConversionOps:
-            return Rounding(super().get_quantize_ops())
+            return Rounding(super().get_quantize_ops())  # type: ignore[no-untyped-call]
 
         def preprocess_model(self, model: "PreTrainedModel", *given: Any, **options: Any) -> None:
             self.quantization_config.quant_method = QuantizationMethod.BITS_AND_BYTES  # ours only chose this class

@@ -50,13 +50,15 @@ def experts_forward(layer: nn.Module, stacks: Sequence[Stack] | None, *given: Te
         mix = partial(_mixed, stacks, expert_activation(experts))
         if not is_routed(experts):
             return mix(rows, torch.arange(len(rows), device=x.device)[:, None] // (len(rows) // count))
+        choices: Tensor
+        shares: Tensor
         choices, shares = sorted(routing, key=Tensor.is_floating_point)
         shares = shares * (choices < count)  # some routers may choose no expert
         choices = choices.clamp(max=count - 1)
         if not getattr(experts, "has_post_expert_norm", False):
             return mix(rows, choices, shares).view(x.shape)
         apart = mix(rows.repeat_interleave(choices.shape[1], 0), choices.reshape(-1, 1))
-        apart = normalised_by_expert(experts, apart, choices.flatten()).unflatten(0, choices.shape)
+        apart = normalised_by_expert(experts, apart, choices.flatten()).view(*choices.shape, -1)
         return (apart * shares[..., None]).sum(1).to(x.dtype).view(x.shape)
 
 
