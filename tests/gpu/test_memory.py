@@ -81,11 +81,11 @@ def test_the_estimate_is_near_the_peak_and_a_job_that_it_lets_through_fits(simul
 
 def test_the_estimate_holds_for_an_adapter_on_experts(simulated):
     rows = write_rows([{"prompt": f"{i}", "completion": "x" * 250} for i in range(40)])
-    shape = SMALL | {"num_hidden_layers": 3, "intermediate_size": 64, "num_local_experts": 16, "num_experts_per_tok": 4}
+    shape = SMALL | {"intermediate_size": 64, "num_local_experts": 16, "num_experts_per_tok": 4}
     model = SFT(save_model("granitemoe", **shape), lora={"r": 8}, max_tokens_per_pass=512, max_new_tokens=2)
     before = simulated.allocated
     trainer = Trainer(max_steps=2, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
-    trainer.fit(model, datamodule=TextData(rows, batch_size=2, val_fraction=0, test_fraction=0))
+    trainer.fit(model, datamodule=TextData(rows, batch_size=2, val_fraction=0.025, test_fraction=0))
     assert 0.6 < (simulated.peak - before) / model.lm.memory_plan.total < 1.05
 
 
