@@ -8,6 +8,7 @@ from pathlib import Path
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORDS = "time year people way day man thing woman life child world school state family student group country".split()
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -15,6 +16,7 @@ PPO_PROMPT = '{"vars": ["x_1"], "ops": ["+", "sin"], "cons": null, "expr": "'  #
 ROWS, GENERATIONS, GRPO_TOKENS, PPO_ANSWERS, PPO_TOKENS = 8, 8, 64, 16, 20
 TURNS, TURN_TOKENS, OBSERVATION_TOKENS = 4, 16, 40
 QUESTIONS, UNEVEN_TOKENS = 16, 256
+PICTURE_SIDE, PICTURE_ANSWER_TOKENS = 512, 16
 FEATURES, ACTIONS, HIDDEN, BATCH = 256, 8, 256, 512
 COMMON = ("--data.val_fraction=0", "--data.test_fraction=0", "--trainer.accelerator=cpu", "--trainer.precision=32-true")
 
@@ -117,6 +119,21 @@ def questions(folder, updates):
     return folder / "rows.json"
 
 
+def pictures(folder, updates):
+    """A question about a new picture for each update, so that nothing which an earlier update encoded is of use."""
+    import numpy as np
+    from PIL import Image
+
+    asked = []
+    for update in range(updates):
+        blocks = np.random.default_rng(update).integers(256, size=(16, 16, 3), dtype=np.uint8)
+        file = folder / f"{update}.png"
+        Image.fromarray(blocks).resize((PICTURE_SIDE, PICTURE_SIDE)).save(file)
+        asked.append({"prompt": [{"role": "user", "content": "What does this picture show?"}], "image": str(file)})
+    (folder / "rows.json").write_text(json.dumps(asked))
+    return folder / "rows.json"
+
+
 def hybrid_model(folder):
     """Random weights in Qwen3.5's layout, at SmolLM2-135M's width: three layers of linear attention to one of full."""
     import torch
@@ -163,6 +180,11 @@ UNEVEN = (
     *(f"--model.rewards={__file__}:uneven_reward", "--model.stop_token_ids=null"),
     *(f"--data.batch_size={QUESTIONS}", f"--model.max_new_tokens={UNEVEN_TOKENS}"),
 )
+IMAGES = (
+    *GRPO,
+    *(f"--model.model_name_or_path={SMOLVLM}", f"--data.max_image_size={PICTURE_SIDE}"),
+    f"--model.max_new_tokens={PICTURE_ANSWER_TOKENS}",
+)
 PPO = (
     *("--config=ppo.yaml", *RL, f"--data.batch_size={PPO_ANSWERS}", f"--model.max_new_tokens={PPO_TOKENS}"),
     *("--model.ppo_epochs=1", "--model.temperature=0.7", "--model.num_minibatches=1", "--model.kl_coef=0.05"),
@@ -208,6 +230,7 @@ WORKLOADS = {
     "dpo": Workload(rows(schema_pair, ROWS), DPO, _dpo),
     "iql": Workload(transitions, IQL, 26 * 2 * BATCH * HIDDEN**2, turn=100),  # 14 products forward, 12 backward
     "uneven": Workload(questions, UNEVEN, 0, per_token=True),
+    "images": Workload(pictures, IMAGES, 0),  # the tower runs within the sampling, so no share of a limit is given
     "experts": Workload(
         rows(short_row, ROWS),
         (*SFT, f"--model.model_name_or_path={GRANITE}", "--model.lora.r=16"),

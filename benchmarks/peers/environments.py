@@ -19,10 +19,12 @@ def python_of(peer):
     """The interpreter of a peer's environment, which is built on first use."""
     folder = Path(sys.prefix, "peers", peer)
     python = folder / "bin" / "python"
-    if not (folder / "ready").exists():
+    is_ready = (folder / "ready").exists()
+    if not is_ready:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-        packages = next(folder.glob("lib/python*/site-packages"))
-        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    packages = next(folder.glob("lib/python*/site-packages"))
+    (packages / "borrowed.pth").write_text(str(Path(sysconfig.get_path("purelib")).resolve()))  # ours may have moved
+    if not is_ready:
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS[peer]], check=True, capture_output=True)
         (folder / "ready").touch()
     return python

@@ -69,14 +69,35 @@ def dpo(file, updates, batch, **others):
     train(DPOTrainer(load(w.SMOL), args=settings, train_dataset=rows(file), peft_config=lora()))
 
 
-def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, model=w.SMOL, **others):
-    from trl import GRPOConfig, GRPOTrainer
+def grpo_settings(file, updates, batch, new_tokens, **others):
+    from trl import GRPOConfig
 
     lengths = {"max_completion_length": new_tokens, "generation_kwargs": {"min_new_tokens": new_tokens}}
     others |= {"max_steps": updates, "learning_rate": 2e-5, "num_generations": w.GENERATIONS, **lengths}
-    settings = GRPOConfig(file.parent, **split(w.GENERATIONS, batch), **PLAIN, **others)
+    return GRPOConfig(file.parent, **split(w.GENERATIONS, batch), **PLAIN, **others)
+
+
+def grpo(file, updates, batch, new_tokens=w.GRPO_TOKENS, rollout_func=None, model=w.SMOL, **others):
+    from trl import GRPOTrainer
+
+    settings = grpo_settings(file, updates, batch, new_tokens, **others)
     extras = {"train_dataset": rows(file), "peft_config": lora(), "rollout_func": rollout_func}
     train(GRPOTrainer(load(model), w.reward, settings, **extras))
+
+
+def images(file, updates, batch, model=w.SMOLVLM, **others):
+    """The adapter leaves the tower alone, and the processor neither enlarges the picture nor splits it."""
+    from datasets import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from trl import GRPOTrainer
+
+    unsplit = {"do_image_splitting": False, "size": {"longest_edge": w.PICTURE_SIDE}}
+    processor = AutoProcessor.from_pretrained(model, padding_side="left", **unsplit)
+    network = AutoModelForImageTextToText.from_pretrained(model, dtype="float32")
+    adapter = lora(exclude_modules=r".*(vision_model|connector)\..*")
+    settings = grpo_settings(file, updates, batch, w.PICTURE_ANSWER_TOKENS, **others)
+    dataset = rows(file).cast_column("image", Image())
+    train(GRPOTrainer(network, w.reward, settings, dataset, processing_class=processor, peft_config=adapter))
 
 
 def uneven(file, updates, batch, continuous=False, new_tokens=w.UNEVEN_TOKENS, **others):

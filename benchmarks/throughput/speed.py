@@ -35,6 +35,7 @@ PEERS = {
     "dpo": ("trl", {"batch": 1}, {"batch": 2}),
     "iql": ("torchrl", {"compiled": True}, {"compiled": True, "whole_step": True}),
     "uneven": ("trl", {"batch": 2}, {"batch": 4}),
+    "images": ("trl", {"batch": 2}, {"batch": 8}),
     "experts": ("trl", {"batch": 1}, {"batch": 4}),
 }
 # On a CPU, continuous batching multiplies every query with the keys of all requests, so small batches are faster there.
