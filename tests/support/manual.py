@@ -130,7 +130,9 @@ def small(arguments):
 
 def small_language_flags(config, arguments):
     flags = list(LANGUAGE)
-    if "--model.model_name_or_path" not in arguments:
+    if config == "sft_images.yaml":
+        flags += "--data.generated_pictures=20", "--data.max_image_size=16"
+    elif "--model.model_name_or_path" not in arguments:
         flags.append("--model.model_name_or_path=model")
     if config.startswith(("sft", "dpo")):
         flags += "--model.val_answers=1", "--model.test_answers=1"
