@@ -222,8 +222,7 @@ class Episode:
         assert self.instance is not None
         try:
             step = self.instance.step(turn.answer.final_answer)
-            if not step.done:
-                self._check_pictures(step.observation, "The environment's step")
+            self._check_pictures(step.observation, "The environment's step")
         except Exception as error:
             self._fail("the environment's step", error)
             return

@@ -23,7 +23,7 @@ class ContractError(UsageError):
 
 
 class StepResult(NamedTuple):
-    """What `step` returned."""
+    """What `step` returned. The observation of a last step is never shown, and is left empty."""
 
     observation: Observation
     reward: float
@@ -62,7 +62,7 @@ class EnvironmentInstance:
                 f"but it returned {brief(repr(result), 80)}."
             )
         observation, reward, done = result
-        step = StepResult(_observed(observation), _checked_reward(reward), bool(done))
+        step = StepResult(_observed(None if done else observation), _checked_reward(reward), bool(done))
         self.step_total += step.reward
         return step
 

@@ -9,6 +9,7 @@ from PIL import Image
 from litpolicy.errors import UsageError
 from litpolicy.lm.pictures.picture import Picture, defused
 
+DEEPEST = 4  # levels of a result that are searched for a picture which its text would not show
 _PICTURE_PARTS = ("image", "image_url")
 _PART_KEYS = {"type", "text", "image", "image_url", "url", "path"}
 
@@ -93,8 +94,17 @@ def _read(item: object) -> str | Picture:
 
 def _text_of(value: object) -> str:
     text = str(value)
-    if not isinstance(value, str) and "<PIL." in text:
+    if "<PIL." in text and _holds_an_image(value, DEEPEST):
         raise BadPictureError(
             f"a picture within a {type(value).__name__} cannot be shown. Return a list of texts and images."
         )
     return text
+
+
+def _holds_an_image(value: object, depth: int) -> bool:
+    if isinstance(value, Image.Image) or not depth:
+        return isinstance(value, Image.Image)
+    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return any(
+        _holds_an_image(one, depth - 1) for one in (value if isinstance(value, list | tuple) else fields.values())
+    )

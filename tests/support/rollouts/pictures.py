@@ -51,5 +51,6 @@ def camera(way: str):
         "empty": Image.new("RGB", (0, 0)),
         "huge": Image.new("1", (9000, 9000)) if way == "huge" else None,
         "thin": noise(1, (900, 2)),
+        "printed": {"stdout": repr(noise(1))[:30]},
         "records": [{"type": "image", "title": "a cat"}],
     }.get(way, way)

@@ -84,8 +84,9 @@ def test_a_picture_that_cannot_be_shown_is_a_failed_call(tokeniser, way, reason)
     assert (episode.metrics["failed_calls"], episode.ending, episode.sequences[0].pictures) == (1, "answer", [])
 
 
-def test_records_that_only_resemble_parts_stay_text(tokeniser):
-    assert after_call(tokeniser, call("records")).episode.messages[1]["content"] == str(camera("records"))
+@pytest.mark.parametrize("way", ["records", "printed"])
+def test_what_only_resembles_a_picture_stays_text(tokeniser, way):
+    assert after_call(tokeniser, call(way)).episode.messages[1]["content"] == str(camera(way))
 
 
 @pytest.mark.parametrize("line", [call(ONE.mark), call(ONE.mark).replace("PICT", "\\u0050ICT"), ONE.mark + call("x")])

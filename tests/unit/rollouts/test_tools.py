@@ -78,7 +78,7 @@ def test_a_world_is_made_of_plain_tools_or_an_environments_class():
     world = World(AgentSettings(environment=Echo))
     instance = world.lend(world.pools[None])
     assert instance.reset({"word": "hi", "other": 1}, 0).text == "hi"
-    assert instance.step("ho") == (Observation(("ho",)), 2, True)
+    assert instance.step("ho") == (Observation(("",)), 2, True)
     assert (world.columns_read(), world.rewards()[0]([instance.environment])) == ({"word"}, [2])
 
 
