@@ -184,6 +184,7 @@ class LanguageAlgorithm(Algorithm):
         self._episode_world: World | None = None
         self._latest_scores: RowScores | None = None
         self._exported_adapter = False
+        self._has_trained_on_pictures = False
         self._predicting = ExitStack()
 
     # What a subclass supplies
@@ -420,6 +421,7 @@ class LanguageAlgorithm(Algorithm):
         """Record the prompts that will be trained on, and score the starting weights."""
         super().on_train_start()
         self.lineage.train_on(self.data)
+        self._has_trained_on_pictures |= self.text_splits.has_pictures()
         if self.global_step > 0 or not self.evaluate_before:
             return
         for split in ("val", "test"):
@@ -553,12 +555,15 @@ class LanguageAlgorithm(Algorithm):
         checkpoint["litpolicy"].update(
             starting.identify(self.lm), **self.lineage.stored(self.lm.source.named, self.data)
         )
+        if self._has_trained_on_pictures:  # for the card of a later export, which may have no rows
+            checkpoint["litpolicy"]["has_pictures"] = True
 
     def adopt_settings(self, checkpoint: Checkpoint) -> None:
         """Split and tokenise the rows as the checkpoint's run did, and keep its training prompts out of all scores."""
         stored = checkpoint["litpolicy"]
         lm = self.lm
         lm.settings.symbols = lm.settings.symbols or tuple(stored.get("symbols", {}).items())
+        self._has_trained_on_pictures |= stored.get("has_pictures", False)
         has_rows = self._prepared_stage not in (None, "predict")
         day = date.fromisoformat(stored["date"])
         if day != lm.day and has_rows and lm.tokeniser.prints_the_date:
@@ -613,9 +618,8 @@ class LanguageAlgorithm(Algorithm):
 
     @property
     def card_processor(self) -> PictureProcessor | None:
-        """What the model card's code is to take a picture through, if the rows have any."""
-        processor = self.lm.pictures.processor
-        return processor if processor.takes_pictures and self.data.text_splits.has_pictures() else None
+        """What the model card's code is to take a picture through, if the training rows had any."""
+        return self.lm.pictures.processor if self._has_trained_on_pictures else None
 
     def usage(self) -> str:
         """Write the model card's section on loading and prompting."""

@@ -91,7 +91,9 @@ def load_model(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
 
 def load_frozen(source: ModelSource, dtype: torch.dtype) -> "PreTrainedModel":
     """Load a model without an adapter that is only to be run."""
-    return _load_base(source, LoadOptions(lora={}, frozen_dtype=dtype)).requires_grad_(False).eval()
+    model = _load_base(source, LoadOptions(lora={}, frozen_dtype=dtype))
+    model.requires_grad_(False).eval()
+    return model
 
 
 def frozen_towers(model: "PreTrainedModel", options: LoadOptions) -> list[str]:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.chat.calls import Call
@@ -126,7 +126,7 @@ def run_call(call: Call, tools: Mapping[str, Tool], worker: Worker) -> ToolResul
     try:
         result = worker.run(partial(tool, **copy.deepcopy(call.arguments)))  # the history keeps the originals
         read = partial(Observation.of, result)
-        return ToolResult(read() if isinstance(result, str) else worker.run(read))
+        return ToolResult(read() if isinstance(result, str) else cast(Observation, worker.run(read)))
     except BadPictureError as error:
         return bad_picture_result(call.name, error)
     except TimeLimitError as error:

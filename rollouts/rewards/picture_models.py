@@ -25,8 +25,9 @@ class PictureScorer:
     """
 
     def __init__(self, source: ModelSource, processor: PictureProcessor, head: Tensor, device: torch.device) -> None:
-        dtype = source.config.dtype if device.type == "cuda" else None
-        self.model = load_frozen(source, dtype or torch.float32).to(device)
+        stored = source.config.dtype
+        dtype = stored if device.type == "cuda" and isinstance(stored, torch.dtype) else torch.float32
+        self.model = load_frozen(source, dtype).to(device)
         self._head = head.to(device, torch.float32)
         self._engine = Engine(self.model)
         self._engine.pictures = PictureEncoder(processor)

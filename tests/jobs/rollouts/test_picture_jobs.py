@@ -165,7 +165,10 @@ def test_a_reward_model_scores_pictures_alike_in_predict_in_transformers_and_as_
     )
     expected = [line[f"{side}_score"] for line in lines_of("scores.jsonl") for side in ("chosen", "rejected")]
     assert abs(expected[0] - expected[2]) > 1e-4  # the picture matters
-    _, printed = run_card(run, capsys, monkeypatch, file=files[0], prompt="what?", answer="yes")
+    Path("pairs.jsonl").rename("gone.jsonl")
+    cli("export", f"--config={run}/config.yaml", "--output=later/export")
+    Path("gone.jsonl").rename("pairs.jsonl")
+    _, printed = run_card(Path("later"), capsys, monkeypatch, file=files[0], prompt="what?", answer="yes")
     assert float(printed) == pytest.approx(expected[0], abs=1e-5)
 
     reward = ClassifierReward(str(run / "export"))
