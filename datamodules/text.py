@@ -8,7 +8,7 @@ from litpolicy.data.roles import require_known_roles
 from litpolicy.data.text.conversion import RowConverter, TextOptions
 from litpolicy.data.text.layouts.mapping import require_a_winner, require_used_roles
 from litpolicy.data.text.layouts.pictures import USUAL_NAMES
-from litpolicy.data.text.layouts.shapes import ROLES, RowReader
+from litpolicy.data.text.layouts.shapes import RESPONSE_HEADING, ROLES, RowReader
 from litpolicy.data.text.pairs.ratings import PAIR_ROLES
 from litpolicy.data.text.pairs.winners import WinnerValue, check_winner_values
 from litpolicy.data.text.paths import DataPath, Source
@@ -146,10 +146,14 @@ class TextData(TextRows):
         """Return a prompt in the form of the first row, with none of its text."""
         (first,) = self.text_splits.examples("train", [0])
         assert first is not None
+        as_string = RowReader({"prompt": "{prompt}"}, {}).example(self.system_prompt if first.prompt else None)
         if not isinstance(first.prompt, list):
-            return RowReader({"prompt": "{prompt}"}, {}).example(self.system_prompt if first.prompt else None)
+            return as_string
         example = RowReader({"instruction": "{prompt}"}, {}).example(self.system_prompt)
-        return example if first.plain_prompt else replace(example, plain_prompt=None)
+        if not first.plain_prompt:
+            return replace(example, plain_prompt=None)
+        is_alpaca = first.plain_prompt.endswith(RESPONSE_HEADING)
+        return example if is_alpaca else replace(example, plain_prompt=str(as_string.prompt))
 
     @property
     def _reads_only_known_columns(self) -> bool:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import os
 import re
+import unicodedata
 from collections import OrderedDict
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
@@ -109,11 +110,12 @@ class PictureLoader:
 
 
 def _paths_meant_by(text: str, folder: Path) -> list[Path]:
-    """List the path as it is written, and as it is meant if Windows or a browser wrote it."""
+    """List the path as it is written, and as it is meant if Windows, macOS or a browser wrote it."""
     meant = text.strip('"').replace("\\", "/")
     if meant[:7].lower() == "file://":
         meant = re.sub(r"^/(?=[A-Za-z]:)", "", unquote(meant[7:]))
-    return [folder / os.path.expanduser(name) for name in (text, meant)]
+    names = text, unicodedata.normalize("NFC", meant), unicodedata.normalize("NFD", meant), meant
+    return [folder / os.path.expanduser(name) for name in names]
 
 
 def _from_base64(text: bytes) -> bytes:

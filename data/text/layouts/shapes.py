@@ -41,6 +41,7 @@ ROLES = {
 _BESIDE_PICTURES = {"prompt": ("question", "problem"), "completion": ("answer", "caption")}  # further names
 _NO_TEXT = " no text"  # the prompt of a row that has only its pictures. No column's key has a space.
 SHAPES = ("messages", "prompt", "instruction", "text")  # the roles that decide how a row is read
+RESPONSE_HEADING = "### Response:\n"  # ends an Alpaca prompt where there is no chat template
 _BESIDE_MESSAGES = ("system", "tools", "chat_template_kwargs")  # the roles that may share a cell with the messages
 _BROKEN = Remark("a cell starts as a conversation in JSON, but is cut off or malformed")
 _SEVERAL_TEXTS = Remark("a cell lists several texts, where the other rows have one", "Write such rows as messages.")
@@ -347,7 +348,7 @@ class RowReader:
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
         system = text_of(self.cell("system"), "system") if system_prompt is None else system_prompt
-        plain = "\n\n".join(filter(None, (system, f"### Instruction:\n{request}", "### Response:\n")))
+        plain = "\n\n".join(filter(None, (system, f"### Instruction:\n{request}", RESPONSE_HEADING)))
         prompt = [*turns, message("user", request)]
         answer = self._answer(prompt)
         if self._answer_role() == "chosen":

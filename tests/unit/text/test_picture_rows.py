@@ -203,6 +203,14 @@ def test_a_picture_may_be_the_whole_prompt_or_have_any_column():
     assert "data.columns.images" in refusal([{"prompt": "a", "photo": saved(0), "figure": saved(1)}])
 
 
+def test_a_path_is_found_as_other_systems_write_it():
+    Path("my pictures").mkdir()
+    Path("my pictures/gr\u00fcn.png").write_bytes(png(0))
+    paths = ['"my pictures\\gr\u00fcn.png"', " ./my pictures/gru\u0308n.png ", "['my pictures/gr\u00fcn.png']"]
+    found = examples([{"prompt": "a", "image": path} for path in paths], "prompts")
+    assert [example.pictures for example in found] == [[picture(0)]] * 3
+
+
 def test_a_tools_result_has_pictures():
     results = [
         {"role": "tool", "content": [text("here "), PLACE]},
