@@ -39,13 +39,9 @@ Text = str | Messages | None
 
 
 def picture_column(cells: Json, survey: Survey) -> str | None:
-    """Name the column of pictures among some cells, unless there is none or there are several equally likely ones."""
-    found = [
-        name
-        for name, cell in cells.items()
-        if is_named_for_pictures(name)
-        and (holds_media(name, cell) or (not is_blank(cell) and survey.ask(_has_a_picture, name)))
-    ]
+    """Choose among cells that are named for pictures the one that holds some. Of equally likely ones, choose none."""
+    filled = [name for name, cell in cells.items() if not is_blank(cell)]
+    found = [name for name in filled if holds_media(name, cells[name]) or survey.ask(_has_a_picture, name)]
     likeliest = [name for name in USUAL_NAMES if name in found][:1] or found
     return likeliest[0] if len(likeliest) == 1 else None
 
@@ -97,6 +93,8 @@ class RowPictures:
         """
         answer = None if example.prompt is None else example.completion
         turns = [*_turns(example.asked, "user"), *_turns(answer, "assistant")]
+        if not (self.given or any(PLACEHOLDER in turn["content"] or _PLACE in turn["content"] for turn in turns)):
+            return example
         asked = "\0".join(turn["content"] for turn in turns if turn["role"] != "assistant")
         answered = "\0".join(turn["content"] for turn in turns if turn["role"] == "assistant")
         require(_PLACE not in answered and not _REFERENCE.search(answered), _IN_AN_ANSWER)
@@ -212,6 +210,8 @@ def _has_a_picture(cells: Iterable[object]) -> bool:
 
 
 def _listed_in(cell: object) -> list[object]:
+    if cell is None:
+        return []
     value = parsed(cell)
     items = value if isinstance(value, list | tuple) else [value]
     require(len(items) <= MAX_PICTURES, TOO_MANY)

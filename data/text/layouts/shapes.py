@@ -195,9 +195,10 @@ class RowReader:
             chats = [name for name, cell in self._cells.items() if name not in mapped and is_conversation(cell)]
             if len(chats) == 1:
                 columns["messages"] = chats[0]
-        if "images" not in self._mapping:
-            free = {name: cell for name, cell in self._cells.items() if name not in columns.values()}
-            if name := picture_column(free, self.survey):
+        named = [name for name in self._cells if is_named_for_pictures(name) and name not in columns.values()]
+        if named and "images" not in self._mapping:
+            self.read.update(name for name in named if is_blank(self._cells[name]))
+            if name := picture_column({name: self._cells[name] for name in named}, self.survey):
                 columns["images"] = name
         return columns
 

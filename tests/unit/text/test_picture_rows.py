@@ -180,6 +180,7 @@ def test_each_layout_gives_the_same_tokens(layout, tokeniser):
     del held, tokens
     splits = prepared(LAYOUTS[layout](rows), encoder=Demonstrations(tokeniser, 1024))
     assert sequences(splits) == expected
+    assert not {"image", "images", "img"} & set(splits.account().unread)
     for example, (seeds, *_) in zip(splits.all_examples("predict"), rows, strict=True):
         assert [one.open().tobytes() for one in example.pictures] == [noise(seed).tobytes() for seed in seeds]
         assert not any(sign in repr(example.columns) for sign in ("png", "PNG", "iVBOR", "PIL"))
