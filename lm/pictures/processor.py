@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 REMEMBERED_SIZES = 4096
 _OF_TEXT = ("input_ids", "attention_mask")
+_ONLY_SHAPES = {"do_rescale": False, "do_normalize": False, "resample": int(Image.Resampling.NEAREST)}  # much faster
 _lock = threading.Lock()  # a processor's tokenizer serves one thread at a time
 
 
@@ -131,7 +132,7 @@ class PictureProcessor:
         return max(1, round(scale * size[0])), max(1, round(scale * size[1]))
 
     def _expand(self, size: tuple[int, int]) -> Expansion:
-        found = self._process([Image.new("RGB", size, "white")])
+        found = self._process([Image.new("RGB", size, "white")], **_ONLY_SHAPES)
         is_picture = found["input_ids"] == self.token_id
         ids = found["input_ids"][0].tolist()
         places = is_picture[0].nonzero()[:, 0].tolist()
@@ -148,12 +149,13 @@ class PictureProcessor:
     def _text_of(self, ids: Sequence[Any]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _process(self, images: list[Image.Image]) -> dict[str, Tensor]:
+    def _process(self, images: list[Image.Image], **options: object) -> dict[str, Tensor]:
         processor = self._processor
         text = self.placeholder * len(images)
+        options |= {"add_special_tokens": False, "return_tensors": "pt"}
         try:
             with _lock:
-                return dict(processor(images=[images], text=[text], add_special_tokens=False, return_tensors="pt"))
+                return dict(processor(images=[images], text=[text], **options))
         except (ValueError, ZeroDivisionError) as error:
             sizes = ", ".join(f"{image.width}×{image.height}" for image in images)
             raise UsageError(f"the model's processor refuses a picture of {sizes}: {brief(error, 120)}") from error
