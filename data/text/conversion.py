@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from litpolicy.data.cache import digest
-from litpolicy.data.readers.pictures import PictureLoader
+from litpolicy.data.pictures.loading import PictureLoader
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.tokenising import Example

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from litpolicy.data.readers.pictures import picture_in
+from litpolicy.data.pictures.loading import picture_in
 from litpolicy.errors import require
 from litpolicy.lm.pictures.picture import Picture, pictures_in
 from litpolicy.lm.tokenising import Example
@@ -41,7 +41,7 @@ Text = str | Messages | None
 def picture_column(cells: Json, survey: Survey) -> str | None:
     """Choose among cells that are named for pictures the one that holds some. Of equally likely ones, choose none."""
     filled = [name for name, cell in cells.items() if not is_blank(cell)]
-    found = [name for name in filled if holds_media(name, cells[name]) or survey.ask(_has_a_picture, name)]
+    found = [name for name in filled if holds_media(name, cells[name]) or _has_one_elsewhere(name, survey)]
     likeliest = [name for name in USUAL_NAMES if name in found][:1] or found
     return likeliest[0] if len(likeliest) == 1 else None
 
@@ -203,6 +203,11 @@ def without_pictures(cell: object) -> object:
 
 def _is_picture_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in _PART_TYPES
+
+
+def _has_one_elsewhere(name: str, survey: Survey) -> bool:
+    """Whether other rows have pictures in a column, so that a cell which looks like none is a bad one."""
+    return not survey.is_generated and survey.ask(_has_a_picture, name)
 
 
 def _has_a_picture(cells: Iterable[object]) -> bool:

@@ -43,7 +43,6 @@ def test_each_limit_is_named():
         ([*chat, bomb("row.jsonl.gz", b'{"text": "', b"a")], "line 1 is over the limit of 16 Mi characters"),
         ([*chat, bomb("cell.csv.gz", b"text,id\nfine,1\n", b"a")], "line 3 is over the limit of 16 Mi characters"),
         ([*chat, bomb("quote.csv.gz", b'text,id\nfine,1\n"', b"a" * 999 + b"\n")], "line 3 is over the limit of 16 Mi"),
-        ([*chat, bomb("picture.jsonl.gz", b'{"image": "iVBORw0KGgo', b"a")], "128 Mi characters with its pictures"),
         ([*chat, bomb("deep.jsonl.gz", b'{"text": ', b"[")], "nested deeper than the limit of 64"),
         ([*market, bomb("header.csv.gz", b"time", b"a")], "limit of 1 MiB"),
         ([*market, bomb("line.csv.gz", b"time,outcome\n1,up\n2,", b"a")], "limit of 1 MiB"),

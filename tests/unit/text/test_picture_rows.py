@@ -16,8 +16,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from litpolicy.data.readers import downloads, records
-from litpolicy.data.readers import pictures as loading
+from litpolicy.data.pictures import downloads, loading
+from litpolicy.data.readers import records
 from litpolicy.data.text.encoders import Demonstrations, Prompts
 from litpolicy.data.text.pairs.encoder import Pairs
 from litpolicy.data.text.splits.request import RowRequest
@@ -306,6 +306,8 @@ def test_embedded_pictures_do_not_count_as_a_rows_text(name, monkeypatch):
     row = {"prompt": "a", "completion": "b", "image": encoded(0)}
     assert examples(written(row))[0].pictures == [picture(0)]
     assert "over the limit" in refusal(written(row | {"prompt": "a" * 2500}))
+    monkeypatch.setattr(records, "MAX_WITH_PICTURES", 1100)
+    assert "with its pictures" in refusal(written(row))
 
 
 def test_no_row_is_cut_through_a_picture(tokeniser):

@@ -12,11 +12,11 @@ from urllib.parse import unquote, unquote_to_bytes
 from PIL import Image
 
 from litpolicy.data.cache import Spool, file_state
+from litpolicy.data.readers.files import LONGEST_PATH
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lm.pictures.picture import Picture
 
 from .downloads import Downloader
-from .files import LONGEST_PATH
 
 MAX_BYTES = 64_000_000
 REMEMBERED = 4096  # pictures whose token is kept, so that one which many rows share is decoded once

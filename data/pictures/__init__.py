@@ -1,0 +1,1 @@
+"""The pictures that rows give: finding, fetching and checking them."""
