@@ -224,6 +224,7 @@ class LanguageModel:
             gradient_checkpointing=settings.gradient_checkpointing,
             use_dropout=settings.use_dropout,
             adapter_dropout=settings.adapter_dropout,
+            shows_pictures=self.pictures.is_expected,
             train_towers=settings.train_towers,
             train_every_tower=settings.train_every_tower,
             quantised_on=device if self.is_in_4_bits else None,

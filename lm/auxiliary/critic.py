@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from litpolicy.lm.engine import Engine, Scores
 from litpolicy.lm.hub.location import require_complete
-from litpolicy.lm.hub.multimodal import names_as_stored, tower_weights
+from litpolicy.lm.hub.multimodal import names_as_stored
 from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.memory.sharding import sharded_network_of
 from litpolicy.lm.packing import Pass
+from litpolicy.lm.pictures.towers import tower_weights
 from litpolicy.runtime.machine.shards import own_rows, shard_of, whole_on_host
 from litpolicy.runtime.storage.formats import VERSIONS, check_version
 

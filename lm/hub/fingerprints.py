@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from litpolicy.lm.pictures.towers import tower_weights
+
 from .location import Location
-from .multimodal import has_text_class, tower_weights
+from .multimodal import has_text_class
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

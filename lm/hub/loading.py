@@ -14,13 +14,14 @@ import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.kernels.experts.forward import route_adapters
+from litpolicy.lm.pictures.towers import image_towers, tower_weights, towers, within
 from litpolicy.runtime.internals.transformers_internals import reading_unmapped
 from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.types import Json
 
 from . import quantisation
 from .lora import add_adapter, copy_on_host, merged, require_same_adapter, using_peft
-from .multimodal import auto_class, image_towers, moved, text_class_paths, tower_weights, towers, within
+from .multimodal import auto_class, moved, text_class_paths
 from .source import ModelSource, loading
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class LoadOptions:
     gradient_checkpointing: bool = False
     use_dropout: bool = False  # the model's own
     adapter_dropout: bool = True
+    shows_pictures: bool = False
     train_towers: bool = False  # the image encoder and its projector
     train_every_tower: bool = False  # those for sound too, which only a checkpoint of an earlier release holds
     quantised_on: torch.device | None = None  # where the base is to be in 4 bits, if it is
@@ -172,11 +174,11 @@ def _load_base(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
 def _require_all_weights(
     model: "PreTrainedModel", missing: Collection[str], source: ModelSource, options: LoadOptions
 ) -> None:
-    """Refuse files that lack weights of the text model or a trained tower, which would be filled with random numbers.
+    """Refuse files that lack weights of the text model or a tower in use, which would be filled with random numbers.
 
     A classifier has no output head, and may start a reward model all the same.
     """
-    used = image_towers(model) if options.train_towers else []
+    used = image_towers(model) if options.train_towers or options.shows_pictures else []
     unused = tuple(f"{tower}." for tower in towers(model) if tower not in used)
     head = getattr(model.get_output_embeddings(), "weight", None)
     names = [name for name, weight in model.named_parameters() if name in missing and weight is not head]

@@ -1,19 +1,16 @@
-"""Models that also take images or sound. Each is loaded whole, and the parts beside its text model are called towers.
+"""Models that also take images or sound. Each is loaded whole, with its towers.
 
 For some, such as Qwen3.5, transformers' causal class is the text model alone. That text class has other names for the
 same weights, and adapters and checkpoints that were made with it are read by renaming them.
 """
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
+from litpolicy.lm.pictures.towers import towers, unwrapped, within
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
-
-_SOUND = re.compile("audio|speech|sound")
 
 
 def is_image_text_only(config: "PreTrainedConfig") -> bool:
@@ -46,45 +43,6 @@ def auto_class(config: "PreTrainedConfig") -> Any:
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     return AutoModelForImageTextToText if is_image_text_only(config) or has_text_class(config) else AutoModelForCausalLM
-
-
-def towers(model: "PreTrainedModel") -> list[str]:
-    """Name the largest parts of a model that text never passes through, such as an image encoder and its projector."""
-    model = unwrapped(model)
-    if model.config.get_text_config() is model.config:
-        return []
-    decoder = model.get_decoder()
-    text_parts = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
-
-    def outside(module: torch.nn.Module, prefix: str) -> Iterator[str]:
-        for name, child in module.named_children():
-            if text_parts.isdisjoint(child.modules()):
-                yield prefix + name
-            elif child not in text_parts:
-                yield from outside(child, f"{prefix}{name}.")
-
-    return [] if decoder is model else list(outside(model, ""))
-
-
-def image_towers(model: "PreTrainedModel") -> list[str]:
-    """Name the towers that pictures pass through: the image encoder and its projector."""
-    return [name for name in towers(model) if not _SOUND.search(name)]
-
-
-def within(parts: Collection[str], names: Iterable[str]) -> set[str]:
-    """Pick the names that belong to some parts of a model, whatever wrappers have put before them."""
-    return {name for name in names if any(f".{part}." in f".{name}." for part in parts)}
-
-
-def tower_weights(model: "PreTrainedModel", names: Iterable[str]) -> set[str]:
-    """Pick the names that belong to a model's towers."""
-    return within(towers(model), names)
-
-
-def unwrapped(model: "PreTrainedModel") -> "PreTrainedModel":
-    """Return the transformers model, within any PEFT wrapper."""
-    unwrap = getattr(model, "get_base_model", None)
-    return model if unwrap is None else unwrap()
 
 
 def text_class_paths(model: "PreTrainedModel") -> dict[str, str]:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from litpolicy.lm.kernels.experts.stacks import expert_layers
-
-from .multimodal import tower_weights
+from litpolicy.lm.pictures.towers import tower_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -22,6 +22,7 @@ from litpolicy.lm.kernels.experts.stacks import empty_stacks, expert_layers, is_
 from litpolicy.lm.kernels.four_bits import can_quantise_stack
 from litpolicy.lm.kernels.head import CHUNK_LOGITS
 from litpolicy.lm.packing import Tokens, tree_passes
+from litpolicy.lm.pictures.features import cache_bytes
 from litpolicy.lm.sampling.sizes import (
     PREFILLED_PER_TRAINED_TOKEN,
     attention_width,
@@ -30,6 +31,8 @@ from litpolicy.lm.sampling.sizes import (
     room_for_copies,
 )
 from litpolicy.runtime.types import Json
+
+from .pictures import TowerLoad
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -199,6 +202,7 @@ class Estimator:
         model = empty_model(source, job.lora, train_towers=job.train_towers)
         self.counts = Counts.of(model)
         self.experts = ExpertCounts.of(model)
+        self.tower = TowerLoad.of(source.config, job.workload.updates)
         rounded_experts = self.experts.quantisable if source.rounds_experts and not source.is_quantised else 0
         self._quantised = self.counts.quantisable + rounded_experts if job.in_4_bits else 0
         self.unrounded_experts = self.experts.weights - rounded_experts if job.in_4_bits else 0
@@ -223,6 +227,7 @@ class Estimator:
         prefill = max(prompts, tokens) * prefilled if workload.samples else 0
         has_replica = workload.samples and workload.max_staleness > 0  # which samples during training's passes
         activations = training + prefill if has_replica else max(training, prefill)
+        activations += self._picture_bytes(tokens)
 
         sampler = self._sampler(budget) if workload.samples else 0
         is_kept = self._on_gpu and (workload.shards == 1 or workload.samples_in_updates)  # for its CUDA graphs
@@ -292,6 +297,16 @@ class Estimator:
         return copies + cached + MAX_ROWS * counts.vocabulary * self._size
 
     # Activations
+
+    def _picture_bytes(self, tokens: int) -> int:
+        """Return what the image tower takes in a pass, and on a CPU what is kept of a frozen one's results."""
+        if self.tower is None:
+            return 0
+        working = self._size * self.tower.working_numbers()
+        if not self.job.train_towers:
+            return working + (0 if self._on_gpu else cache_bytes(self._weights()))
+        kept = self.tower.kept_numbers(tokens, recomputes=self.job.gradient_checkpointing)
+        return working + self.workload.trained_networks * self._size * kept
 
     def _cache_bytes(self) -> int:
         return cache_bytes_per_token(self.config) * (4 + self._size) // 8

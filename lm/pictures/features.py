@@ -5,12 +5,13 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from litpolicy.errors import require
 
 from .picture import Picture
 from .processor import PictureProcessor
+from .towers import trained_tower_weights
 
 CACHE_SHARE = 0.25  # of the bytes of the model's weights
 SMALLEST_CACHE = 16 << 20
@@ -19,20 +20,6 @@ SMALLEST_CACHE = 16 << 20
 def cache_bytes(weight_bytes: int) -> int:
     """Return how much main memory the features of pictures may take."""
     return max(SMALLEST_CACHE, int(CACHE_SHARE * weight_bytes))
-
-
-def tower_layers(model: Any) -> list[nn.Module]:
-    """List the parts that lie beside the decoder of a model that takes pictures."""
-    if getattr(model.config, "vision_config", None) is None:
-        return []
-    decoder = model.get_decoder()
-    parts = [] if decoder in (model, model.base_model) else model.base_model.children()
-    return [part for part in parts if decoder not in part.modules()]
-
-
-def trained_tower_weights(model: Any) -> list[Tensor]:
-    """List the weights beside a multimodal model's decoder that are trained."""
-    return [weight for part in tower_layers(model) for weight in part.parameters() if weight.requires_grad]
 
 
 class PictureEncoder:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from litpolicy.runtime.types import Json
 
-from .features import PictureEncoder, trained_tower_weights
+from .features import PictureEncoder
 from .picture import FIRST_PICTURE_TOKEN, pictures_among
 from .processor import Expansion, PictureProcessor
+from .towers import trained_tower_weights
 
 # In these, a picture does nothing but take the place of some embeddings. Others also feed it to later layers, and a
 # comparison in bf16 might not show that, so names decide.

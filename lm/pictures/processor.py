@@ -87,7 +87,7 @@ class PictureProcessor:
             return self._own_files
         return with_longest_side(self.config, self._own_files, self.max_size)
 
-    def resized(self, max_size: int) -> "PictureProcessor":
+    def resized(self, max_size: int | None) -> "PictureProcessor":
         """Make the same processor with another limit."""
         return PictureProcessor(self.name, self.config, self._tokenizer, self._own_files, max_size)
 

@@ -23,7 +23,7 @@ from litpolicy.lm.kernels.fused import (
     weight_and_bias,
 )
 from litpolicy.lm.kernels.llama_step import LlamaStep
-from litpolicy.lm.pictures.features import tower_layers
+from litpolicy.lm.pictures.towers import tower_layers
 from litpolicy.runtime.internals.torch_internals import onednn_linear, onednn_packed
 from litpolicy.runtime.machine.products import has_onednn
 
@@ -68,7 +68,7 @@ def _copied(engine: Engine) -> Iterator[None]:
     copies = engine.static_cache.weights if engine.static_decoding else {}
     before: dict[nn.Module, Product | None] = {}
     # A picture's features are kept for training, so they must not depend on when they were made.
-    towers = {layer for part in tower_layers(engine.base) for layer in part.modules()}
+    towers = set(tower_layers(engine.base))
     try:
         for layers in _groups(engine.model):
             if layers[0] in towers:

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from litpolicy.errors import RunError, brief
 from litpolicy.lm.hub.loading import adapter_tensors
-from litpolicy.lm.hub.multimodal import towers, within
 from litpolicy.lm.hub.source import quiet_bars
 from litpolicy.lm.memory.estimate import empty_model
 from litpolicy.lm.model import LanguageModel
+from litpolicy.lm.pictures.towers import towers, within
 
 LOCK_FILE = "in-use"
 

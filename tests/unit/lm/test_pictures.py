@@ -11,8 +11,10 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from litpolicy.errors import UsageError
+from litpolicy.lm.memory.pictures import TowerLoad
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.packing import Tokens, distinct_tokens
 from litpolicy.lm.pictures import picture as picture_module
@@ -276,3 +278,33 @@ def test_a_bad_picture_is_named(monkeypatch):
     monkeypatch.setattr(picture_module, "MAX_PIXELS", 64 * 64 - 1)
     with pytest.raises(UsageError, match="more than the limit"):
         Picture.read(Path("ok.jpg"))
+
+
+def test_a_model_without_its_tower_is_refused_where_pictures_would_meet_random_weights():
+    file = Path(save_picture_model(), "model.safetensors")
+    kept = {name: weight.clone() for name, weight in load_file(file).items() if "connector" not in name}
+    save_file(kept, file, {"format": "pt"})
+    lm = LanguageModel(ModelSettings("model"), Warnings())
+    lm.load(torch.float32, seed=0)
+    lm.pictures.is_expected = True
+    with pytest.raises(UsageError, match=r"lack weights .*connector"):
+        lm.load(torch.float32, seed=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_plan_counts_what_a_trained_tower_keeps(family):
+    lm = load(family, train_towers=True)
+    tokens = Tokens.of(lm.tokeniser.prompt(Example(chat(TALL.mark))), [40])
+    weights = {weight.untyped_storage().data_ptr() for weight in lm.network.parameters()}
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        features = lm.pictures.features(lm.network, TALL, torch.device("cpu"))
+    assert features.requires_grad
+    planned = TowerLoad.of(lm.source.config, [[tokens]]).kept_numbers(1000, recomputes=False)
+    # A tower of one narrow layer keeps nearly as much again of its pixels and in its projector.
+    assert planned <= sum(size for place, size in kept.items() if place not in weights) <= 3 * planned
