@@ -15,11 +15,12 @@ from .towers import trained_tower_weights
 
 CACHE_SHARE = 0.25  # of the bytes of the model's weights
 SMALLEST_CACHE = 16 << 20
+LARGEST_CACHE = 2 << 30  # each process of a node has its own
 
 
 def cache_bytes(weight_bytes: int) -> int:
     """Return how much main memory the features of pictures may take."""
-    return max(SMALLEST_CACHE, int(CACHE_SHARE * weight_bytes))
+    return min(max(SMALLEST_CACHE, int(CACHE_SHARE * weight_bytes)), LARGEST_CACHE)
 
 
 class PictureEncoder:

@@ -7,6 +7,7 @@ pixels. So whatever compares texts or tokens, such as a prefix tree, a cache or 
 import hashlib
 import io
 import re
+import struct
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Array, Json
@@ -27,6 +28,16 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow
 _PREFIX = "PICTURE7C41E09B5D"
 _MARK = re.compile(rf"{_PREFIX}([4-7][0-9A-F]{{15}})")
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Make it smaller."
+# What each EXIF orientation asks for. Pillow's own function also rewrites all other tags, and fails on odd ones.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 _in_use: "WeakValueDictionary[int, Picture]" = WeakValueDictionary()
 _lock = threading.Lock()
@@ -161,7 +172,7 @@ def _explaining(name: str) -> Iterator[None]:
         raise UsageError(f"{name} {_TOO_LARGE}") from error
     except UnidentifiedImageError as error:
         raise UsageError(f"{name} is broken, or in none of the formats {', '.join(FORMATS)}.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise UsageError(f"{name} cannot be read: {brief(error, 100)}.") from error
 
 
@@ -171,7 +182,9 @@ def _as_seen(image: Image.Image) -> Image.Image:
         raise Image.DecompressionBombError
     if not image.width * image.height:
         raise ValueError("it has no pixels")
-    upright = ImageOps.exif_transpose(image)
+    image.load()  # a TIFF is turned as it loads, and then loses its tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    upright = image if turn is None else image.transpose(turn)
     if upright.mode.startswith(("I", "F")):
         upright = _in_8_bits(upright)
     if upright.has_transparency_data:

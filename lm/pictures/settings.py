@@ -66,7 +66,12 @@ def _less_area(image_processor: Any, side: int) -> Json:
     """Qwen's processors bound a picture's area. Others have one size, or keep a picture's."""
     if not hasattr(image_processor, "merge_size"):
         return {}
-    least, most = (min(image_processor.size[bound], side**2) for bound in ("shortest_edge", "longest_edge"))
+    cell = image_processor.patch_size * image_processor.merge_size
+    least = min(
+        image_processor.size["shortest_edge"], side**2, 4 * cell**2
+    )  # or it would enlarge a shrunk picture again
+    is_our_bound = hasattr(image_processor, SHRUNK_TO)  # from an earlier stage
+    most = side**2 if is_our_bound else min(image_processor.size["longest_edge"], side**2)
     return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
 
 

@@ -18,6 +18,7 @@ _FILE = re.compile(
     r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|p[bgp]m|jfif|dcm|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)(?:\?\S*)?$",
     re.IGNORECASE,
 )
+_RARE_PICTURE = re.compile(r"\.(?:svg|jp2|j2k|jxl|heif|tga|ico|psd|eps|pdf|exr|dng|npy|nii|nii\.gz)$", re.IGNORECASE)
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _ENCODED = ("data:image/", "data:audio/", "data:video/", "iVBORw0KGgo", "/9j/4")  # the last two: PNG and JPEG in base64
 _LINK_OR_BASE64 = re.compile(r"(?:https?|s3|gs|file)://|[A-Za-z0-9+/]{100}")
@@ -72,7 +73,8 @@ def _is_media(cell: object, *, is_expected: bool = False) -> bool:
     if isinstance(value, str):
         text = value.strip()
         is_file = len(text) < LONGEST_PATH and "\n" not in text and _FILE.search(text.rstrip("]'\""))
-        return bool(is_file or text.startswith(_ENCODED) or (is_expected and _LINK_OR_BASE64.match(text)))
+        may_be_one = is_expected and (_LINK_OR_BASE64.match(text) or _RARE_PICTURE.search(text[-LONGEST_PATH:]))
+        return bool(is_file or text.startswith(_ENCODED) or may_be_one)
     if isinstance(value, bytes):
         return value.startswith(_SIGNATURES) or (is_expected and bool(value))
     if isinstance(value, list | tuple):

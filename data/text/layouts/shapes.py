@@ -234,6 +234,8 @@ class RowReader:
         has_shape = self._columns.keys() & set(SHAPES)
         if not has_shape:
             self._find_beside_pictures("prompt")
+            if "input" in self._columns and "prompt" not in self._columns and self._is_among_pictures():
+                self._columns["prompt"] = self._columns.pop("input")
             has_shape = self._columns.keys() & {"prompt", "chosen"}
         needs_answer = not self._columns.keys() & {"completion", "chosen", "text", "messages"}
         if needs_answer and not holds_turns(self.peek("prompt")):
@@ -450,7 +452,8 @@ def last_turn_only(messages: Messages) -> Example:
 
 
 def _is_prose(cell: object) -> bool:
-    return isinstance(cell, str) and " " in cell.strip()
+    """Whether a cell reads as a sentence. Some scripts have no spaces, and a question may be one word."""
+    return isinstance(cell, str) and (" " in cell.strip() or not cell.isascii() or cell.rstrip().endswith("?"))
 
 
 def _unpadded_calls(text: str | Messages | None, tools: list[Json] | None) -> str | Messages | None:

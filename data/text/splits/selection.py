@@ -74,6 +74,11 @@ class Selection:
             self.chosen: Array = np.flatnonzero(passes)
             self._splits: Array = np.full(len(self.chosen), SPLITS.index(settings.scored_split))
         elif settings.stored_rule is not None:
+            require(
+                not rows.has_pictures.any(),
+                "This run was split and trained without the pictures of its rows, and they would give other splits. "
+                "List their column in data.ignore, or start a new run.",
+            )
             self.chosen = self._choose(settings.stored_rule.order(passes))
             self._splits = self._stored_splits(settings.stored_rule)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from litpolicy.errors import UsageError
@@ -258,6 +258,24 @@ def test_a_picture_comes_out_as_a_person_sees_it():
     ]
     for file, colour in colours:
         assert Picture.read(file).open().getpixel((0, 0)) == pytest.approx(colour, abs=2)
+
+
+@pytest.mark.parametrize("form", ["PNG", "JPEG", "TIFF", "WEBP"])
+def test_every_orientation_is_turned_as_pillow_turns_it(form):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        file = saved(noise(5), form, exif=exif)
+        assert Picture.read(file).open().tobytes() == ImageOps.exif_transpose(Image.open(io.BytesIO(file))).tobytes()
+
+
+def test_a_later_stage_may_raise_the_limit_on_a_pictures_size():
+    lm = load("qwen2_5_vl")
+    lm.limit_pictures(16)
+    lm.save(Path("export"), Stops(4, [0], []), algorithm="SFT", merge_lora=False)
+    later = LanguageModel(ModelSettings("export"), Warnings())
+    later.limit_pictures(32)
+    assert later.pictures.processor.expansion(Picture.read(noise(3, (64, 48)))).count == 12
 
 
 def test_a_bad_picture_is_named(monkeypatch):

@@ -204,6 +204,30 @@ def test_a_picture_may_be_the_whole_prompt_or_have_any_column():
     assert "data.columns.images" in refusal([{"prompt": "a", "photo": saved(0), "figure": saved(1)}])
 
 
+def test_a_question_beside_a_picture_is_never_left_out():
+    (example,) = examples([{"image": saved(0), "input": "How many cats?", "output": "2"}])
+    assert example.prompt == chat(f"{picture(0).mark}How many cats?")
+    for question in ("图中有几只猫", "Count?"):
+        with pytest.raises(UsageError, match="Map them"):
+            examples([{"image": saved(0), "q": question, "output": "2"}])
+
+
+def test_a_picture_in_a_format_that_is_not_read_is_refused():
+    Path("a.svg").write_text("<svg/>")
+    with pytest.raises(UsageError, match="none of the formats"):
+        examples([{"image": "a.svg", "prompt": "what is it?", "completion": "a cat"}])
+
+
+def test_a_run_that_was_split_without_its_pictures_is_not_split_anew_with_them():
+    file = write_rows(
+        [{"image": saved(seed), "prompt": f"what is {seed}?", "completion": "a cat"} for seed in range(3)]
+    )
+    with pytest.raises(UsageError, match=r"data\.ignore"):
+        TextData(file).prepare(None, RowRequest(split_version=1)).size("test")
+    assert TextData(file).prepare(None, RowRequest(split_version=1)).size("predict") == 3
+    assert TextData(file, ignore=["image"]).prepare(None, RowRequest(split_version=1)).size("train")
+
+
 def test_a_path_is_found_as_other_systems_write_it():
     Path("my pictures").mkdir()
     Path("my pictures/gr\u00fcn.png").write_bytes(png(0))
