@@ -121,7 +121,12 @@ def _can_compile(engine: Engine) -> bool:
 
 @contextmanager
 def _checking(engine: Engine) -> Iterator["_Check"]:
-    with evaluating(engine.model), torch.no_grad(), torch.autocast(engine.device.type, enabled=False):
+    # LoRA's factors cast their own input. A bias or a layer that is trained in fp32 within a bf16 base needs autocast.
+    own = [weight for name, weight in engine.model.named_parameters() if "lora_" not in name]
+    trains_in_fp32 = any(weight.requires_grad and weight.dtype == torch.float32 for weight in own)
+    is_mixed = trains_in_fp32 and any(weight.dtype == torch.bfloat16 for weight in own)
+    autocast = torch.autocast(engine.device.type, torch.bfloat16, enabled=is_mixed, cache_enabled=False)
+    with evaluating(engine.model), torch.no_grad(), autocast:
         yield _Check(engine)
 
 

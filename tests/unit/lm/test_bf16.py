@@ -52,3 +52,9 @@ def test_large_logits_that_round_coarsely_close_nothing_but_a_real_fault_still_s
     mlp = leaking.get_base_model().model.layers[0].mlp
     mlp.register_forward_hook(lambda _, inputs, output: output + inputs[0].cumsum(1))
     assert "does not give the logits of separate rows" in self_check(Engine(leaking))[0]
+
+
+@pytest.mark.parametrize("trained", [{"bias": "all"}, {"modules_to_save": ["norm", "lm_head"]}])
+def test_parts_that_are_trained_in_fp32_beside_an_adapter_keep_every_fast_path(trained):
+    engine, notes = engine_for("qwen2", lora={"r": 2, **trained}, frozen_dtype=torch.bfloat16)
+    assert (engine.packs, engine.decodes, notes) == (True, True, [])
