@@ -77,12 +77,17 @@ def _less_area(image_processor: Any, side: int) -> Json:
 
 def _image_processor(config: "PreTrainedConfig", files: Files) -> Any:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+    from transformers.utils.import_utils import is_torchvision_available
 
+    # transformers 5.17 takes SmolVLM's processor for one that needs torchvision, and would not find it.
+    is_hidden = config.model_type == "idefics3" and not is_torchvision_available()
+    loader: Any = Idefics3ImageProcessorPil if is_hidden else AutoImageProcessor
     with TemporaryDirectory() as folder:
         for name in {PROCESSOR_FILE, IMAGE_FILE} & set(files):
             Path(folder, name).write_bytes(files[name])
         config.to_json_file(Path(folder, "config.json"))
-        return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        return loader.from_pretrained(folder, trust_remote_code=False)
 
 
 def _read(files: Files, name: str) -> Json:
