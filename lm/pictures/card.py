@@ -15,7 +15,10 @@ def encoding_lines(processor: PictureProcessor, chat: Json | None, *, with_answe
     Args:
         chat: The variables of the chat template. None where prompts are plain strings.
     """
-    lines = ['image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")']
+    lines = [
+        'image = ImageOps.exif_transpose(Image.open(file)).convert("RGBA")',
+        'image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")',
+    ]
     side = processor.shrunk_to
     if side is not None:
         lines.append(f"image.thumbnail(({side}, {side}), reducing_gap=None)  # as in training")
