@@ -16,6 +16,7 @@ from .towers import trained_tower_weights
 CACHE_SHARE = 0.25  # of the bytes of the model's weights
 SMALLEST_CACHE = 16 << 20
 LARGEST_CACHE = 2 << 30  # each process of a node has its own
+_lock = threading.Lock()  # of the module, since a model that held one could not be copied
 
 
 def cache_bytes(weight_bytes: int) -> int:
@@ -39,11 +40,10 @@ class PictureEncoder:
         self.capacity = SMALLEST_CACHE
         self._kept: OrderedDict[tuple[int, bool], Tensor] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.Lock()
 
     def empty_cache(self) -> None:
         """Forget all features, since the weights or the processor have changed."""
-        with self._lock:
+        with _lock:
             self._kept.clear()
             self._bytes = 0
 
@@ -52,7 +52,7 @@ class PictureEncoder:
         if trained_tower_weights(model):
             return self._encode(model, picture, device)
         key = picture.token, torch.is_autocast_enabled(device.type)
-        with self._lock:
+        with _lock:
             if key not in self._kept:
                 with torch.inference_mode(False), torch.no_grad():
                     self._kept[key] = self._encode(model, picture, device).cpu()
