@@ -86,7 +86,7 @@ def test_flex_blocks_are_those_that_torch_finds_by_brute_force():
 def test_attention_over_unrelated_rows_grows_with_their_number_not_its_square():
     def pairs(count):
         (work,) = tree_passes({i: Tokens.of([i], [5] * 200) for i in range(count)}, 10**6)
-        return sum(mask.numel() for *_, mask in attention.Tree(work.depth, work.end).blocks(None, torch.float32))
+        return sum(bias().numel() for *_, bias in attention.Tree(work.depth, work.end).blocks(None, torch.float32))
 
     assert pairs(40) < 12 * pairs(4)
 
