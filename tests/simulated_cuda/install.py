@@ -131,7 +131,6 @@ def _random_state():
 def _patch_torch():
     """The parts of torch that reach for a device without going through the dispatcher."""
     deepcopy, save, resize = torch.Tensor.__deepcopy__, torch.save, torch.UntypedStorage.resize_
-    new_tensor = torch.tensor
 
     def copy_tensor(tensor, memo):
         return tensor.detach().clone() if tensor.is_cuda else deepcopy(tensor, memo)
@@ -146,13 +145,11 @@ def _patch_torch():
         operations.shim.relabel_storage(storage._cdata, index)
         return storage
 
-    def tensor_of(data, *args, **kwargs):
-        """A list of single numbers on the device is read one by one, past the dispatcher."""
-        if isinstance(data, list) and data and isinstance(data[0], torch.Tensor):
-            data = [number.cpu() if isinstance(number, torch.Tensor) else number for number in data]
-        return new_tensor(data, *args, **kwargs)
+    def read_number(tensor):
+        """`torch.tensor` reads a list of single numbers on the device in this way, past any dispatch mode."""
+        return operations.compute(torch.ops.aten._local_scalar_dense.default, (tensor,), {}, None)
 
-    torch.tensor = tensor_of
+    torch.library.impl("aten::_local_scalar_dense", "CUDA", read_number)
     torch.UntypedStorage.resize_ = resize_storage
     torch.Tensor.__deepcopy__ = copy_tensor
     torch.Tensor.pin_memory = lambda tensor, *args: tensor
