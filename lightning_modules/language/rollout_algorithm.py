@@ -42,6 +42,7 @@ from litpolicy.runtime.internals.lightning_internals import when_the_stage_ends
 from litpolicy.runtime.machine.distributed import Processes
 from litpolicy.runtime.metrics import Timings, mean_by_name
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
+from litpolicy.tasks.rewards.code_answers import require_sandbox_for
 
 from .algorithm import LanguageAlgorithm
 from .evaluation.evaluator import HeldOut, Measurement
@@ -329,9 +330,10 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens, schemas, bool(world.pools))
 
     def check_rows(self) -> None:
-        """Count the gold answers that cannot be read, once for each data. Refuse what servers or overlap rule out."""
+        """Count the gold answers that cannot be read, once for each data. Refuse what cannot run as it is set up."""
         require(not (self.schedule.settings.vllm_url and self.text_splits.has_pictures()), NO_PICTURES.format("a row"))
         if self._checked_data is not self.data:
+            require_sandbox_for(self.collector.rewards.rewards)
             for warning in gold_warnings(self.collector.rewards.rewards, self.text_splits):
                 self.warnings.add(warning)
             self._checked_data = self.data

@@ -12,12 +12,14 @@ from string import Template
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from litpolicy.tasks.sql import shop
 from support.jobs import on_two_processes
 from support.lm.pictures import picture_rows, save_picture_model
 from support.models import chat, chats, pairs, save_model, write_rows
 from support.running import ROOT, SMALL_IQL, cli
+from support.sandbox import OBSTACLE
 from support.tables.logs import SMALL_LOGS, offers
 from support.tables.markets import bars
 
@@ -51,6 +53,8 @@ def pages_with_commands(two_processes):
 
 def run_page(page):
     """Run a page's commands in order, and then its Python. A block whose first line names a file is that file."""
+    if OBSTACLE and "code_tests" in "".join(commands(page)):
+        pytest.skip(OBSTACLE)
     write_named_files()
     if PICTURE_MODEL in "".join(commands(page)):
         save_picture_model(folder=PICTURE_MODEL)
@@ -96,6 +100,7 @@ def write_named_files():
     write_rows([{"messages": chat(f"say {i}")} for i in range(30)], "prompts.jsonl")
     write_rows([{"question": f"{i} + 1?", "answer": str(i + 1)} for i in range(30)], "train.jsonl")
     write_rows([{"question": f"{i} + 2?", "answer": str(i + 2)} for i in range(3)], "test.jsonl")
+    write_rows([{"prompt": f"f = {i}", "test": f"assert f == {i}"} for i in range(30)], "problems.jsonl")
     Path("mine.py").write_text("def reward(completions, **columns):\n    return [len(str(c)) for c in completions]\n")
     write_rows(islice(shop.questions(), 60, 100), "questions.jsonl")
     for name in ("shop.sqlite", "geography.sqlite"):
