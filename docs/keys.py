@@ -159,7 +159,7 @@ def reference():
     from lightning.pytorch import LightningDataModule, LightningModule
 
     from litpolicy import callbacks, datamodules, lightning_modules
-    from litpolicy.tasks.rewards import ClassifierReward
+    from litpolicy.tasks.rewards import ClassifierReward, Judge
 
     of_every_run = (
         entries(top_level_settings()),
@@ -172,7 +172,7 @@ def reference():
         "Algorithms": shared_section("model.", configurable_classes(lightning_modules, LightningModule)),
         "Data": shared_section("data.", configurable_classes(datamodules, LightningDataModule)),
     }
-    for cls in (callbacks.TrackioLogger, ClassifierReward):
+    for cls in (callbacks.TrackioLogger, ClassifierReward, Judge):
         sections[cls.__name__] = f"These go under `init_args`.\n\n{entries(settings_of(cls))}"
     return OPENING + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
 

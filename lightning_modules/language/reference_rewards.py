@@ -12,14 +12,13 @@ from litpolicy.rollouts.rewards.models import ModelReward
 from litpolicy.rollouts.rewards.runner import Completion, RewardRunner
 from litpolicy.rollouts.rewards.signature import NamedReward
 from litpolicy.runtime.messages import in_batches, number
-from litpolicy.tasks.rewards.math_answers import GOLD_COLUMNS, math_answer, row_golds
+from litpolicy.tasks.rewards.math_answers import ANSWER_COLUMNS, GOLD_COLUMNS, math_answer, row_golds
 from litpolicy.tasks.rewards.maths.comparison import is_understood
 from litpolicy.tasks.rewards.maths.notation import ParsedAnswer
 
 from .evaluation.display import last_words
 from .preview import quoted
 
-ANSWER_COLUMNS = (*GOLD_COLUMNS, "ground_truth", "reference", "target")
 MAX_PARSED = 5000  # different gold formulas, each of which takes some milliseconds
 _NO_GOLD = "have no gold answer that math_answer can read, so it gives them no reward"
 _AS_TEXT = "have a gold answer that math_answer cannot read as mathematics, so only the same text matches"

@@ -147,6 +147,8 @@ class RewardRunner:
         completions = batch.completions[rows.start : rows.stop]
         results = batch.results[rows.start : rows.stop]
         offered = {**_columns(completions, reward), **_loggers(results), "trainer_state": batch.trainer_state}
+        on_request = {"reward_name": reward.name, "reward_timeout": self.seconds, "row_completions": completions}
+        offered |= {name: value for name, value in on_request.items() if reward.names(name)}
         if isinstance(reward.function, ModelReward):
             offered |= {"row_examples": [one.example for one in completions]}
             offered |= {"row_counts": [result.counts for result in results]}

@@ -9,6 +9,7 @@ from .maths.extraction import given_answer, gold_answers
 from .maths.notation import ParsedAnswer
 
 GOLD_COLUMNS = ("answer", "final_answer", "solution")
+ANSWER_COLUMNS = (*GOLD_COLUMNS, "ground_truth", "reference", "target")  # that may hold any kind of reference answer
 
 
 @needs_one_of(*GOLD_COLUMNS)

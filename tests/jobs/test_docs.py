@@ -21,7 +21,8 @@ from support.running import ROOT, cli, scalars
 
 KEYS = ROOT / "docs/keys.md"
 REWARDS = ROOT / "docs/language/rewards.md"  # its command has tests of its own below
-RUN_WHOLE = [page for page in pages_with_commands(two_processes=False) if page != REWARDS]
+JUDGES = ROOT / "docs/language/judges.md"  # its command needs a server, which rollouts/test_judge_jobs.py starts
+RUN_WHOLE = [page for page in pages_with_commands(two_processes=False) if page not in (REWARDS, JUDGES)]
 # Public classes that no config names: base classes, values, and callbacks that the command line adds by itself.
 NOT_CONFIGURED = {"FullyShardedStrategy", "OfflineAlgorithm", "Policy", "Predictions", "Report", "RolloutAlgorithm"}
 SECTIONS = {"EarlyStopping": "early_stopping", "Checkpoints": "checkpoints", "Export": "export"}

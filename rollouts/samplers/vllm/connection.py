@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
@@ -23,7 +25,16 @@ class ServerError(Exception):
 
 
 class StatusError(ServerError):
-    """A server has answered with an error."""
+    """A server has answered with an error, and perhaps with the seconds after which to ask again."""
+
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class UnreachableError(ServerError):
+    """No connection to a server could be made."""
 
 
 class SilenceError(ServerError):
@@ -42,17 +53,21 @@ class Address:
     login: tuple[str, str] | None = field(default=None, repr=False)
 
     @classmethod
-    def parse(cls, given: str) -> "Address":
-        """Read a URL, which may end in / or /v1."""
-        form = "model.vllm_url takes addresses such as http://127.0.0.1:8000"
+    def parse(
+        cls, given: str, setting: str = "model.vllm_url", key_variable: str = KEY_VARIABLE, *, as_api_root: bool = False
+    ) -> "Address":
+        """Read the URL of a setting. A final /v1 is dropped, but `as_api_root` keeps the path, or else adds that."""
+        form = f"{setting} takes addresses such as http://127.0.0.1:8000"
+        which = "this one" if as_api_root else "one of them"
         try:
             url = httpx2.URL(given.strip())
         except httpx2.InvalidURL:
-            raise UsageError(f"{form}, and one of them is no URL.") from None
-        require(url.scheme in ("http", "https") and url.host, f"{form}, and one of them lacks the scheme or the host.")
-        require(not url.query and not url.fragment, f"{form}, without a ? or a #. A key goes in {KEY_VARIABLE}.")
-        require(0 < (1 if url.port is None else url.port) < 1 << 16, f"{form}, and one of them has no valid port.")
-        path = url.path.rstrip("/").removesuffix("/v1")
+            raise UsageError(f"{form}, and {which} is no URL.") from None
+        require(url.scheme in ("http", "https") and url.host, f"{form}, and {which} lacks the scheme or the host.")
+        require(not url.query and not url.fragment, f"{form}, without a ? or a #. A key goes in {key_variable}.")
+        require(0 < (1 if url.port is None else url.port) < 1 << 16, f"{form}, and {which} has no valid port.")
+        path = url.path.rstrip("/")
+        path = (path or "/v1") if as_api_root else path.removesuffix("/v1")
         return cls(
             f"{url.scheme}://{url.netloc.decode()}{path}", (url.username, url.password) if url.userinfo else None
         )
@@ -63,13 +78,15 @@ class Connection:
 
     Args:
         seconds: The time limit of a call.
+        key_variable: The environment variable that holds the server's key, if it has one.
     """
 
-    def __init__(self, address: Address, seconds: float) -> None:
+    def __init__(self, address: Address, seconds: float, key_variable: str = KEY_VARIABLE) -> None:
+        self._key_variable = key_variable
         self.url = address.url
         self._seconds = seconds
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        require(key.isascii() and key.isprintable(), f"{KEY_VARIABLE} must be one line of ASCII.")
+        key = os.environ.get(key_variable, "").strip()
+        require(key.isascii() and key.isprintable(), f"{key_variable} must be one line of ASCII.")
         self._secrets = [secret for secret in (key, address.login and address.login[1]) if secret]
         self._client = httpx2.AsyncClient(
             auth=address.login,
@@ -95,7 +112,7 @@ class Connection:
         """Post a question, and return the JSON of the reply. Without `timed`, the caller must bound the wait."""
         return _parsed(await (self._timed if timed else self._call)("POST", path, body), path)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Close the sockets."""
         await self._client.aclose()
 
@@ -115,23 +132,25 @@ class Connection:
                     if len(content) > MAX_REPLY_BYTES:
                         raise ServerError(f"sent an endless reply to {_route(path)}")
         except httpx2.ConnectError as error:
-            raise ServerError(f"cannot be reached ({self._quoted(error)})") from None
+            raise UnreachableError(f"cannot be reached ({self.quoted(error)})") from None
         except (httpx2.HTTPError, OSError):
             raise ServerError(f"broke off during {_route(path)}") from None
         text = content.decode(errors="replace")
         if reply.status_code in (401, 403):
-            raise UnsuitableError(f"refuses our credentials. Set {KEY_VARIABLE} to its key")
+            raise UnsuitableError(f"refuses our credentials. Set {self._key_variable} to its key")
         if reply.status_code == 404 and method == "GET":
             raise UnsuitableError(f"has no {_route(path)}, so it is no vLLM 0.32 or later in its development mode")
         if not reply.is_success:
-            raise StatusError(f"answered {_route(path)} with {reply.status_code} ({self._quoted(_complaint(text))})")
+            message = f"answered {_route(path)} with {reply.status_code} ({self.quoted(_complaint(text))})"
+            raise StatusError(message, reply.status_code, _seconds_until(reply.headers.get("Retry-After", "")))
         return text
 
-    def _quoted(self, foreign: object) -> str:
+    def quoted(self, foreign: object, limit: int = 160) -> str:
+        """Turn what the server said into one short line without our credentials."""
         text = str(foreign)
         for secret in self._secrets:
             text = text.replace(secret, "…")
-        return brief(text, 160)
+        return brief(text, limit)
 
 
 @contextmanager
@@ -148,12 +167,21 @@ def _parsed(text: str, path: str) -> Any:
         return json.loads(text)
 
 
+def _seconds_until(retry_after: str) -> float:
+    """Read a Retry-After header, which holds seconds or a date. Anything else counts as 0."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(OverflowError, ValueError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0.0
+
+
 def _route(path: str) -> str:
     return path.partition("?")[0]
 
 
 def _complaint(text: str) -> object:
-    """Pick the message out of vLLM's form of an error."""
+    """Pick the message out of the OpenAI API's form of an error."""
     try:
         return json.loads(text)["error"]["message"]
     except (LookupError, RecursionError, TypeError, ValueError):

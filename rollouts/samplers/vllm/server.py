@@ -138,7 +138,7 @@ class Server:
             cause = str(error) or "did not answer"
             self._lm.warnings.add(f"The vLLM server {self.url} {cause}. It may still hold our weights: restart it.")
         finally:
-            await self._connection.close()
+            await self._connection.aclose()
 
     @property
     def _tick(self) -> float:
