@@ -18,7 +18,7 @@ from litpolicy.rollouts.samplers.vllm.connection import (
 )
 from litpolicy.runtime.types import Json
 
-from .grading import Rubric, Verdict
+from .grading import JudgeVerdict, Rubric
 
 ROUTE = "/chat/completions"
 TRIES = 8  # of one request. Past a rate limit, they go on for as long as there is time.
@@ -54,7 +54,7 @@ class Questioner:
         self._deadline = time.monotonic() + seconds
         self._is_trial = is_trial
 
-    async def verdict(self, case: Json) -> Verdict:
+    async def verdict(self, case: Json) -> JudgeVerdict:
         """Have one answer graded."""
         body = self._rubric.request(case) | self._settings
         body = {name: value for name, value in body.items() if value is not None}
@@ -65,17 +65,17 @@ class Questioner:
                 return await self._ask(body)
             except ServerError as error:
                 if _status(error) in _ABOUT_THE_REQUEST and not self._is_trial:
-                    return Verdict(None, f"The server {error}.")
+                    return JudgeVerdict(None, f"The server {error}.")
                 pause = self._pause_after(error, tries)
             await asyncio.sleep(pause)
 
-    async def _ask(self, body: Json) -> Verdict:
+    async def _ask(self, body: Json) -> JudgeVerdict:
         self.usage["requests"] += 1
         reply = await self._connection.ask(ROUTE, body)
         with reading(ROUTE):
             verdict = self._rubric.verdict(reply)
             self.usage.update(_token_counts(reply))
-        return Verdict(verdict.reward, self._connection.quoted(verdict.reason, LONGEST_REASON))
+        return JudgeVerdict(verdict.reward, self._connection.quoted(verdict.reason, LONGEST_REASON))
 
     def _pause_after(self, error: ServerError, tries: int) -> float:
         """Return the seconds to wait before the next try, or raise if there is to be none."""

@@ -27,7 +27,7 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class JudgeVerdict:
     """A judge's reward from 0 to 1 and its reason, or None and why there is no reward."""
 
     reward: float | None
@@ -60,17 +60,21 @@ class Rubric:
             },
         }
 
-    def verdict(self, reply: Any) -> Verdict:
+    def verdict(self, reply: Any) -> JudgeVerdict:
         """Read a chat completion."""
         choice = reply["choices"][0]
         text = str(choice["message"].get("content") or choice["message"].get("refusal") or "")
         found = _json_object(text)
         score = found.get("score")
         if type(score) in (int, float) and self.lowest <= found["score"] <= self.highest:
-            return Verdict((found["score"] - self.lowest) / (self.highest - self.lowest), str(found.get("reason", "")))
+            return JudgeVerdict(
+                (found["score"] - self.lowest) / (self.highest - self.lowest), str(found.get("reason", ""))
+            )
         if choice.get("finish_reason") == "length":
-            return Verdict(None, f"The reply was cut off. Raise max_completion_tokens in the judge's options: {text}")
-        return Verdict(None, f"The reply holds no score from {self.lowest} to {self.highest}: {text}")
+            return JudgeVerdict(
+                None, f"The reply was cut off. Raise max_completion_tokens in the judge's options: {text}"
+            )
+        return JudgeVerdict(None, f"The reply holds no score from {self.lowest} to {self.highest}: {text}")
 
 
 def case_of(prompt: Any, completion: Any, final_answer: str | None, reference: object) -> Json:

@@ -18,7 +18,7 @@ from litpolicy.runtime.types import Json
 from litpolicy.tasks.rewards.math_answers import ANSWER_COLUMNS
 
 from .asking import TOKEN_COUNTS, Questioner
-from .grading import Rubric, Verdict, case_of, own_answer
+from .grading import JudgeVerdict, Rubric, case_of, own_answer
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 DEFAULT_OPTIONS = {"temperature": 0, "max_completion_tokens": 1024}
@@ -153,14 +153,14 @@ class Judge:
                 return cell
         return None if self._reference_column else own_answer(example)
 
-    async def _verdicts(self, questioner: Questioner, cases: Sequence[Json]) -> list[Verdict]:
+    async def _verdicts(self, questioner: Questioner, cases: Sequence[Json]) -> list[JudgeVerdict]:
         """Grade all the cases. Calls on one loop share the slots, and a request keeps its slot while it pauses."""
         loop = asyncio.get_running_loop()
         if self._slots is None or self._slots[0] is not loop:
             self._slots = loop, asyncio.Semaphore(self._concurrency)
         slots = self._slots[1]
 
-        async def graded(case: Json) -> Verdict:
+        async def graded(case: Json) -> JudgeVerdict:
             async with slots:
                 return await questioner.verdict(case)
 
@@ -175,7 +175,7 @@ class Judge:
         """Warn of the first answer without a score, and stop if the judge has never given one."""
         first = brief(failures[0], 300)
         if not self._failures:
-            log.warning(f"{name} gave an answer no score, as logged/{name}/failures counts. {first}")
+            log.warning(f"Warning: {name} gave an answer no score, as logged/{name}/failures counts. {first}")
         self._failures += len(failures)
         if not self._has_scored and self._failures >= FAILURES_OF_AN_UNFIT_JUDGE:
             raise UsageError(f"{name} has scored none of its first {self._failures} answers. {first}")
