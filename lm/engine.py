@@ -27,6 +27,7 @@ from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
 from .pictures import inputs as picture_inputs
 from .pictures.features import PictureEncoder
 from .pictures.picture import FIRST_PICTURE_TOKEN
+from .pictures.towers import unwrapped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -145,8 +146,7 @@ class Engine:
     @property
     def base(self) -> "PreTrainedModel":
         """The transformers model, within any PEFT wrapper."""
-        unwrap = getattr(self.model, "get_base_model", None)
-        return self.model if unwrap is None else unwrap()
+        return unwrapped(self.model)
 
     def layer_groups(self) -> Iterator[list[torch.nn.Module]]:
         """Yield all of the model's layers, in groups whose weights are whole until the next is asked for."""

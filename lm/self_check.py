@@ -224,7 +224,7 @@ class _Check:
         picture = Picture.read(
             Image.fromarray(np.random.default_rng(0).integers(256, size=(side, 2 * side, 3), dtype="u1"))
         )
-        shown = [picture.token if token == processor.token_id else token for token in processor.expansion(picture).ids]
+        shown = processor.tokens(picture)
         text = self.batch[0].ids.tolist()
         batch = {0: Tokens.of(text[:4] + shown, text[4:]), 1: Tokens.of(text[:4], text[4:])}
         (inputs,) = tree_passes(batch, ALL_IN_ONE)

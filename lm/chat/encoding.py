@@ -59,7 +59,7 @@ class TextEncoder:
             ids += self(f"{before}{between}{expansion.opening}{edge}", most)[bool(before) : -1]
             if most is not None and len(ids) > most:
                 return ids
-            ids += [picture.token if token == token_id else token for token in expansion.ids]
+            ids += self._pictures.tokens(picture)
             before = edge + expansion.closing
         return ids + self(f"{before}{parts[-1]}", most)[1:]
 

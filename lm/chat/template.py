@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from litpolicy.errors import UsageError, brief, listing, require
+from litpolicy.lm.pictures.messages import is_marked
 from litpolicy.lm.pictures.picture import Picture, as_parts, has_marks, pictures_in, split_at_marks
 from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.runtime.types import Json, Messages
@@ -126,7 +127,7 @@ class ChatTemplate:
             text = self._apply(fitted, answer_next, context)
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"the model's chat template rejects this conversation: {brief(error)}") from error
-        with_pictures = [message for message in messages if _has_pictures(message)]
+        with_pictures = [message for message in messages if is_marked(message.get("content"))]
         return self._with_marks(text, with_pictures) if with_pictures else text
 
     def framed(self, text: str) -> str:
@@ -160,7 +161,7 @@ class ChatTemplate:
             message = self._with_reasoning(message)
         if message.get("tool_calls") and self._needs_text_arguments:
             message = _with_text_arguments(message)
-        if _has_pictures(message):
+        if is_marked(message.get("content")):
             if self._takes_picture_parts(message["role"]):
                 return {**message, "content": as_parts(message["content"])}
             message = {**message, "content": self.framed(message["content"])}
@@ -242,11 +243,6 @@ class ChatTemplate:
         turn = {**ANSWER, "content": f"{form.opening}REASONING{form.closing}ANSWER"}
         written = self._probe([QUESTION, turn], False, THINKING_ON).partition(QUESTION["content"])[2]
         return written.count(form.end) == 1 and "REASONING" in written
-
-
-def _has_pictures(message: Json) -> bool:
-    content = message.get("content")
-    return isinstance(content, str) and has_marks(content)
 
 
 def _as_parts(message: Json) -> Json:

@@ -19,7 +19,7 @@ PICTURE_COLUMNS = ("images", "image")  # all of a prompt's pictures, and its fir
 def pictures_of(text: str | Messages | None) -> list[Picture]:
     """List the pictures of a text or a conversation, in order."""
     contents = [message["content"] for message in text] if isinstance(text, list) else [text]
-    return [picture for content in contents if _is_marked(content) for picture in pictures_in(str(content))]
+    return [picture for content in contents if is_marked(content) for picture in pictures_in(str(content))]
 
 
 def with_marks_changed(value: T, change: Callable[[str], str]) -> T:
@@ -32,14 +32,14 @@ def prompt_for_users(prompt: str | Messages | None) -> str | Messages | None:
     if not isinstance(prompt, list):
         return prompt and without_marks(prompt)
     prompt = copy.deepcopy(prompt)
-    if not any(_is_marked(message["content"]) for message in prompt):
+    if not any(is_marked(message["content"]) for message in prompt):
         return prompt
     return [{**message, "content": as_parts(message["content"] or "")} for message in prompt]
 
 
 def observation_for_users(message: Json) -> Json:
     """Write a message as parts if it has a picture."""
-    return {**message, "content": as_parts(message["content"])} if _is_marked(message["content"]) else message
+    return {**message, "content": as_parts(message["content"])} if is_marked(message["content"]) else message
 
 
 def with_images(messages: Messages, pictures: Sequence[Picture]) -> Messages:
@@ -72,5 +72,6 @@ def _opened_lazily(picture: Picture) -> Image.Image:
     return picture.open()
 
 
-def _is_marked(content: object) -> bool:
+def is_marked(content: object) -> bool:
+    """Whether a message's content is a text with a picture in it."""
     return isinstance(content, str) and has_marks(content)

@@ -121,6 +121,11 @@ class PictureProcessor:
             self._expansions[size] = expansion = self._expand(size)
         return expansion
 
+    def tokens(self, picture: Picture) -> list[int]:
+        """Return the ids of a picture's expansion, with its own token in place of the model's."""
+        token_id = self.token_id
+        return [picture.token if token == token_id else token for token in self.expansion(picture).ids]
+
     def tower_inputs(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
         """Read some pictures, and return the model's arguments that hold them."""
         images = [picture.open().resize(self._shrunk(picture.size), Image.Resampling.BICUBIC) for picture in pictures]
