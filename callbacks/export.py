@@ -2,12 +2,14 @@
 
 import shutil
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from litpolicy.errors import RunError
+from litpolicy.errors import RunError, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lm.hub.saving import dtype_name
 from litpolicy.runtime.internals.lightning_internals import is_trial
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.storage.formats import write_json
@@ -19,6 +21,8 @@ from .run.export_files import CARD, REPORT, is_already_tested, sealed, stored_re
 from .run.folder import folder_of, on_main_process
 from .run.upload_files import files_in, findings, stage_upload
 
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
 
 class Export(Callback):
     """Write the trained policy to export/ when training ends, and upload it if asked to.
@@ -27,9 +31,18 @@ class Export(Callback):
         merge_lora: Export merged weights, not the adapter.
         repo_id: The Hub repository to upload the export to. Unset: nothing leaves the machine.
         private: Whether that repository is private.
+        dtype: What a language model's weights are rounded to, after any merge in fp32. Checkpoints stay in fp32.
     """
 
-    def __init__(self, merge_lora: bool = False, repo_id: str | None = None, private: bool = True) -> None:
+    def __init__(
+        self,
+        merge_lora: bool = False,
+        repo_id: str | None = None,
+        private: bool = True,
+        dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    ) -> None:
+        require(dtype_name(dtype) in DTYPES, f"export.dtype must be float32, bfloat16 or float16, not {dtype}.")
+        self.dtype = DTYPES[dtype_name(dtype)]  # from Python, torch's own dtypes do too
         self.merge_lora = merge_lora
         self.repo_id = repo_id
         self.private = private
@@ -46,7 +59,7 @@ class Export(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Refuse, before training, what could not be exported after it."""
-        cast(Algorithm, pl_module).check_export(merge_lora=self.merge_lora)
+        cast(Algorithm, pl_module).check_export(merge_lora=self.merge_lora, dtype=self.dtype)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Export the task's findings again, since the test may have added to them."""
@@ -59,21 +72,21 @@ class Export(Callback):
         if self._folder is None or is_trial(trainer):
             return
         module = cast(Algorithm, pl_module)
+        folder = self._folder
         if stage == "fit":
             with module.ready_to_export(merge_lora=self.merge_lora):
-                if trainer.is_global_zero:
-                    self._write(module, self._folder)
+                on_main_process(trainer, lambda: self._write(module, folder))
         elif stage == "test" and self._written and trainer.ckpt_path is None:
-            with updating(self._folder) as scratch:
-                _describe(module, scratch)
+            with updating(folder) as scratch:
+                _describe(module, scratch, self.dtype)
         if stage == "fit" and self.upload_after_fit:
             self.upload(module)
 
     def _write(self, module: Algorithm, folder: Path) -> None:
         with updating(folder) as scratch:
-            module.export(scratch, merge_lora=self.merge_lora)
+            module.export(scratch, merge_lora=self.merge_lora, dtype=self.dtype)
             written = files_in(scratch)
-            _describe(module, scratch)
+            _describe(module, scratch, self.dtype)
             if is_already_tested(folder.parent, module):  # a finished run, launched again
                 for name in (CARD, *findings(module)):
                     if (folder / name).is_file():
@@ -95,7 +108,7 @@ class Export(Callback):
         """
         if self.repo_id is None or self._folder is None or not self._written:
             return
-        card = model_card(module, for_upload=True)
+        card = model_card(module, dtype=self.dtype, for_upload=True)
         staged = stage_upload(self._folder, self._written, module, card, stored_report(self._folder.parent))
         command = hub.upload_command(staged, self.repo_id, private=self.private)
         if setback(module.record.final_results(), module.data):
@@ -113,9 +126,9 @@ class Export(Callback):
         log.info(f"Uploaded the export to {self.repo_id} on the Hub.")
 
 
-def _describe(module: Algorithm, folder: Path) -> None:
+def _describe(module: Algorithm, folder: Path, dtype: torch.dtype) -> None:
     """Write the model card, and a copy of the report from the folder above."""
-    (folder / CARD).write_text(sealed(model_card(module)), "utf-8")
+    (folder / CARD).write_text(sealed(model_card(module, dtype=dtype)), "utf-8")
     report = stored_report(folder.parent)
     if report:
         write_json(folder / REPORT, report)

@@ -42,17 +42,19 @@ def export(job: Job) -> None:
     checkpoint = _checkpoint(job.runs, job.ckpt_path)
     run = checkpoint.parent.parent
     report = stored_report(run) if checkpoint.parent.name == "checkpoints" else {}
+    dtype = job.export.dtype
     with _filling(folder) as scratch:
         weights = _weights_in(checkpoint, report)
         job.trainer.predict(job.model, datamodule=job.data, ckpt_path=checkpoint, weights_only=True)
-        job.model.export(scratch, merge_lora=job.export.merge_lora)
+        job.model.check_export(merge_lora=job.export.merge_lora, dtype=dtype)
+        job.model.export(scratch, merge_lora=job.export.merge_lora, dtype=dtype)
         written = files_in(scratch)
-        (scratch / CARD).write_text(sealed(model_card(job.model, weights)), "utf-8")
+        (scratch / CARD).write_text(sealed(model_card(job.model, weights, dtype=dtype)), "utf-8")
         if weights.has_report:
             write_json(scratch / REPORT, report)
     log.info(f"Exported update {weights.update:,} from {checkpoint} to {folder}")
     if job.export.repo_id:
-        card = model_card(job.model, weights, for_upload=True)
+        card = model_card(job.model, weights, dtype=dtype, for_upload=True)
         staged = stage_upload(folder, written, job.model, card, report if weights.has_report else {})
         command = hub.upload_command(staged, job.export.repo_id, private=job.export.private)
         log.info(f"Only fit uploads to export.repo_id. To put these weights there instead, run:\n  {command}")

@@ -57,6 +57,7 @@ _OPTIONS = {
         **_WEIGHTS,
         "--output FOLDER": "Where to write: a new or empty folder.",
         "--export.merge_lora true": "Write merged weights, not the adapter.",
+        "--export.dtype bfloat16": "Write a language model at half the size. Also float16.",
     },
     "compare": {
         "RUN": "A run's folder, or the folder of all versions of a name. Runs that differ only in seed are pooled.",

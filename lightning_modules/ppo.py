@@ -243,10 +243,10 @@ class PPO(RolloutAlgorithm):
         """Add the kind of critic."""
         return super().fixed_settings() | {"critic": self.critic_kind}
 
-    def export(self, folder: Path, *, merge_lora: bool) -> None:
+    def export(self, folder: Path, *, merge_lora: bool, dtype: torch.dtype = torch.float32) -> None:
         """Write a plain causal LM, with the value head in a file beside it."""
-        super().export(folder, merge_lora=merge_lora)
-        self.critic.save(folder)
+        super().export(folder, merge_lora=merge_lora, dtype=dtype)
+        self.critic.save(folder, dtype)
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Add the controller's state."""

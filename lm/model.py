@@ -323,7 +323,9 @@ class LanguageModel:
         if self.reference is None:
             self.reference = Reference(self.trained_weights())
 
-    def save(self, folder: Path, stops: Stops, *, algorithm: str, merge_lora: bool) -> None:
+    def save(
+        self, folder: Path, stops: Stops, *, algorithm: str, merge_lora: bool, dtype: torch.dtype = torch.float32
+    ) -> None:
         """Write a folder that transformers or peft loads."""
         grammar = None if self.grammar is None else self.grammar.spec
         saving.save_model(
@@ -333,6 +335,7 @@ class LanguageModel:
             folder,
             algorithm=algorithm,
             merge_lora=merge_lora,
+            dtype=dtype,
             grammar=grammar,
         )
 

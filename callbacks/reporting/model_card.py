@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lm.hub.saving import dtype_name
 from litpolicy.runtime.display.markup import code, table
 from litpolicy.runtime.messages import counted, score
 from litpolicy.runtime.storage.redaction import redacted
@@ -30,7 +33,9 @@ class Weights:
     has_report: bool
 
 
-def model_card(module: Algorithm, weights: Weights | None = None, *, for_upload: bool = False) -> str:
+def model_card(
+    module: Algorithm, weights: Weights | None = None, *, dtype: torch.dtype = torch.float32, for_upload: bool = False
+) -> str:
     """Say what was trained on what, how it scored, and how to use it. Without `weights`, they are the kept ones.
 
     A card `for_upload` has neither the data's path nor the warnings, which may name files and quote rows.
@@ -49,6 +54,8 @@ def model_card(module: Algorithm, weights: Weights | None = None, *, for_upload:
     details = f"`train_report.json` has every {'score' if for_upload else 'setting'}."
     if not weights.has_report:
         details = "They are exported from a checkpoint, and have not been scored on the test split."
+    if dtype != torch.float32:
+        details += f" The weights were rounded to {dtype_name(dtype)} after they were scored."
     parts = [
         f"---\ntags:\n- litpolicy\n- {name.lower()}\n---",
         f"# {name} policy",

@@ -133,7 +133,7 @@ class Algorithm(LightningModule):
         """Name the validation metric that says which weights are best."""
         raise NotImplementedError
 
-    def export(self, folder: Path, *, merge_lora: bool) -> None:
+    def export(self, folder: Path, *, merge_lora: bool, dtype: torch.dtype = torch.float32) -> None:
         """Write the weights in the form that the ecosystem loads."""
         raise NotImplementedError
 
@@ -141,7 +141,7 @@ class Algorithm(LightningModule):
         """Write those of the export's files that the test may have changed."""
         self.data.export(folder)
 
-    def check_export(self, *, merge_lora: bool) -> None:
+    def check_export(self, *, merge_lora: bool, dtype: torch.dtype) -> None:
         """Refuse settings under which `export` would fail."""
 
     def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:

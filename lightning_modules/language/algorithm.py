@@ -599,7 +599,7 @@ class LanguageAlgorithm(Algorithm):
         plan = self.lm.memory_plan
         return {"hub_commits": self.lm.source.commits, "memory_plan": plan and plan.as_json()}
 
-    def check_export(self, *, merge_lora: bool) -> None:
+    def check_export(self, *, merge_lora: bool, dtype: torch.dtype) -> None:
         """Refuse an adapter that is to be merged and cannot be."""
         if merge_lora:
             self.lm.require_mergeable("export.merge_lora asks for that")
@@ -608,11 +608,11 @@ class LanguageAlgorithm(Algorithm):
         """Gather a sharded model on the main process's host."""
         return self.trained_weights.on_main_host(merge_lora=merge_lora)
 
-    def export(self, folder: Path, *, merge_lora: bool) -> None:
+    def export(self, folder: Path, *, merge_lora: bool, dtype: torch.dtype = torch.float32) -> None:
         """Write a `save_pretrained` folder."""
         self._exported_adapter = is_adapter(self.lm.network) and not merge_lora
         self._prepare_grammar()
-        self.lm.save(folder, self.collector.stops, algorithm=type(self).__name__, merge_lora=merge_lora)
+        self.lm.save(folder, self.collector.stops, algorithm=type(self).__name__, merge_lora=merge_lora, dtype=dtype)
         self.lineage.save(folder, self.lm.source.named, self.data)
         self.data.export(folder)
 

@@ -460,7 +460,12 @@ class OfflineAlgorithm(Algorithm):
             self.warnings.add("The policy stays out: no test has shown an edge, and data.evidence_level is not null.")
         return self.data.decide(self.policy()) if len(batch) else None
 
-    def export(self, folder: Path, *, merge_lora: bool) -> None:
+    def check_export(self, *, merge_lora: bool, dtype: torch.dtype) -> None:
+        """Refuse to round the policy, which is small, and would no longer act as it was tested."""
+        name = type(self).__name__
+        require(dtype == torch.float32, f"export.dtype is for language models. {name}'s policy is always in float32.")
+
+    def export(self, folder: Path, *, merge_lora: bool, dtype: torch.dtype = torch.float32) -> None:
         """Write the policy and its scaler."""
         save_policy(self.policy(), folder, type(self).__name__, self.reward_scaler.statistics, self.data.state_dict())
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from litpolicy.lm.engine import Engine, Scores
 from litpolicy.lm.hub.location import require_complete
 from litpolicy.lm.hub.multimodal import names_as_stored
+from litpolicy.lm.hub.saving import rounded
 from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.memory.sharding import sharded_network_of
 from litpolicy.lm.packing import Pass
@@ -50,13 +51,13 @@ class Critic(nn.Module):
         if not self.head.weight.any():
             self.head.bias.detach().fill_(value)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write the trained weights beside an export."""
         from safetensors.torch import save_file
 
         on_host = {name: whole_on_host(weight) for name, weight in self._trained().items()}
         weights = {name: weight.contiguous() for name, weight in on_host.items() if weight is not None}
-        save_file(weights, folder / FILE, {"format_version": str(VERSIONS["export"])})
+        save_file(rounded(weights, dtype), folder / FILE, {"format_version": str(VERSIONS["export"])})
 
     def load(self, source: ModelSource, *, is_expected: bool) -> bool:
         """Load an earlier export's critic, if it has one of this kind. One that `is_expected` must be there."""

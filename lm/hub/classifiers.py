@@ -20,7 +20,7 @@ from .loading import set_noise
 from .location import Location
 from .lora import copy_on_host, is_adapter, merged
 from .reward_format import RewardFormat, pad_token_id
-from .saving import base_name, copy_small_files, save_weights, write_facts
+from .saving import base_name, copy_small_files, save_weights, save_whole, write_facts
 from .source import ModelSource, loading, quiet_bars
 
 if TYPE_CHECKING:
@@ -84,7 +84,13 @@ def stored_head(source: ModelSource) -> Tensor | None:
 
 
 def save_classifier(
-    model: "PreTrainedModel", head: Tensor, source: ModelSource, form: RewardFormat, folder: Path, algorithm: str
+    model: "PreTrainedModel",
+    head: Tensor,
+    source: ModelSource,
+    form: RewardFormat,
+    folder: Path,
+    algorithm: str,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """Write a whole classifier. An adapter is merged, since transformers would give its base two outputs."""
     from safetensors.torch import save_file
@@ -92,10 +98,10 @@ def save_classifier(
     if is_adapter(model):
         model = merged(copy_on_host(model))
     if has_head_beside(model.config):
-        save_weights(model, source, folder)
+        save_weights(model, source, folder, dtype)
         save_file({HEAD: head.detach().cpu()}, folder / HEAD_FILE, {"format": "pt"})
     else:
-        _save_as_classifier(model, head, source, folder)
+        _save_as_classifier(model, head, source, folder, dtype)
     tokenizer = copy.deepcopy(source.tokenizer)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)
@@ -103,13 +109,15 @@ def save_classifier(
     write_facts(folder, source, {"algorithm": algorithm, "reward_format": asdict(form)})
 
 
-def _save_as_classifier(model: "PreTrainedModel", head: Tensor, source: ModelSource, folder: Path) -> None:
+def _save_as_classifier(
+    model: "PreTrainedModel", head: Tensor, source: ModelSource, folder: Path, dtype: torch.dtype
+) -> None:
     classifier = empty_classifier(model.config, source)
     setattr(classifier, classifier.base_model_prefix, model.base_model)
     classifier.get_submodule("score").weight = nn.Parameter(head.detach().clone())
     set_noise(classifier.config, source.config)
     with quiet_bars():
-        classifier.save_pretrained(folder)
+        save_whole(classifier, folder, dtype)
 
 
 def classifier_usage(source: ModelSource, form: RewardFormat, pictures: PictureProcessor | None = None) -> str:

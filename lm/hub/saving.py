@@ -1,18 +1,24 @@
 """Export a language model as a folder that transformers or peft loads."""
 
 import copy
+import json
 import os
 import re
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from litpolicy.errors import UsageError, brief
+import torch
+from torch import Tensor
+
+from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.kernels.four_bits import is_quantised
 from litpolicy.lm.pictures import card
 from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.runtime.display.markup import block, code
+from litpolicy.runtime.internals.transformers_internals import kept_in_fp32
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.types import Json
@@ -24,9 +30,9 @@ from .multimodal import has_text_class, is_image_text_only
 from .source import EXPORT_FILE, SENTENCEPIECE_FILE, ModelSource, quiet_bars
 
 if TYPE_CHECKING:
-    from torch import Tensor
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
+ADAPTER_FILE = "adapter_model.safetensors"
 UNDER_A_GRAMMAR = (
     "**This model was {use} under a grammar**, which is the key `grammar` of `{file}`. Its scores are those "
     "of answers held to that grammar. litpolicy applies it by itself. The code above does not, so its answers may be "
@@ -42,15 +48,16 @@ def save_model(
     *,
     algorithm: str,
     merge_lora: bool,
+    dtype: torch.dtype = torch.float32,
     grammar: Json | None = None,
 ) -> None:
     """Write the weights or the adapter, the tokenizer, any processor, and the settings for generating."""
     if is_adapter(model) and merge_lora:
         # A copy, since the model is still to be tested; in fp32, since bf16 would round a small adapter away.
         model = merged(copy_on_host(model))
-    save_weights(model, source, folder)
+    save_weights(model, source, folder, dtype)
     if not is_adapter(model):
-        _add_draft_layers(source, folder)
+        _add_draft_layers(source, folder, dtype)
     write_json(folder / "generation_config.json", _generation_settings(source, stops))
     source.tokenizer.save_pretrained(folder)
     copy_small_files(source, folder)
@@ -84,27 +91,85 @@ def base_name(source: ModelSource) -> str:
     return Path(source.base).name if Path(source.base).is_absolute() else source.base
 
 
-def save_weights(model: "PreTrainedModel", source: ModelSource, folder: Path) -> None:
+def rounded(
+    weights: Mapping[str, Tensor], dtype: torch.dtype, is_kept: Callable[[str], object] = lambda name: False
+) -> dict[str, Tensor]:
+    """Round weights to an export's dtype, as copies on the host. Tied ones stay tied.
+
+    Integers stay as they are, and so do the weights that `is_kept` names and those that are narrower than `dtype`.
+    """
+    copies: dict[object, Tensor] = {}
+    result = dict(weights)
+    too_large = []
+    for name, weight in weights.items():
+        if not weight.is_floating_point() or weight.itemsize < dtype.itemsize or weight.dtype == dtype or is_kept(name):
+            continue
+        place = weight.device, weight.data_ptr(), weight.shape
+        if place not in copies:
+            on_host = weight.detach().cpu()
+            copies[place] = on_host.to(dtype)
+            if (copies[place].isinf() & on_host.isfinite()).any():
+                too_large.append(name)
+        result[name] = copies[place]
+    require(
+        not too_large,
+        f"export.dtype: {dtype_name(dtype)} cannot hold the values beyond ±{torch.finfo(dtype).max:,g} in "
+        f"{listing(too_large, 3)}. Choose another dtype. The checkpoints are intact.",
+    )
+    return result
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    """Name a dtype as configs do."""
+    return str(dtype).removeprefix("torch.")
+
+
+def save_whole(model: "PreTrainedModel", folder: Path, dtype: torch.dtype) -> None:
+    """Write a plain model in a dtype, which its config and those of its parts then state. The model stays as it is."""
+    model.save_pretrained(folder, state_dict=rounded(model.state_dict(), dtype, kept_in_fp32(model, dtype)))
+    file = folder / "config.json"
+    stored = json.loads(file.read_text("utf-8"))
+    _state_dtype(stored, model.config, dtype_name(dtype))
+    file.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", "utf-8")
+
+
+def _state_dtype(stored: Json, config: "PreTrainedConfig", name: str) -> None:
+    stored["dtype"] = name
+    for key in config.sub_configs:
+        if isinstance(stored.get(key), dict) and "dtype" in stored[key]:
+            _state_dtype(stored[key], getattr(config, key), name)
+
+
+def _save_adapter(model: "PreTrainedModel", folder: Path, dtype: torch.dtype) -> None:
+    from safetensors.torch import load, save_file
+
+    # The vocabulary never changes, so an adapter needs no copy of the embeddings.
+    model.save_pretrained(folder, save_embedding_layers=False)
+    if dtype != torch.float32:  # only PEFT knows which tensors belong to the adapter
+        file = folder / ADAPTER_FILE
+        save_file(rounded(load(file.read_bytes()), dtype), file, {"format": "pt"})
+
+
+def save_weights(model: "PreTrainedModel", source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
     """Write a model's config and weights, or an adapter's."""
     from transformers import GenerationConfig
 
     in_training = copy.deepcopy(model.config)
     own = model.generation_config
-    # The vocabulary never changes, so an adapter needs no copy of the embeddings.
-    options: Json = {"save_embedding_layers": False} if is_adapter(model) else {}
+    save = _save_adapter if is_adapter(model) else save_whole
     try:
         set_noise(model.config, source.config)  # dropout is the next user's choice
         model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
         with warnings.catch_warnings(), quiet_bars():
             warnings.filterwarnings("ignore", ".*save_embedding_layers")
-            model.save_pretrained(folder, **options)
+            save(model, folder, dtype)
     finally:
         set_noise(model.config, in_training)
         model.generation_config = own
 
 
-def _add_draft_layers(source: ModelSource, folder: Path) -> None:
-    """Add the base's layers for multi-token prediction as a last shard, unchanged.
+def _add_draft_layers(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
+    """Add the base's layers for multi-token prediction as a last shard, untrained.
 
     transformers drops them as it loads, but the config still names them, so converters and servers ask for them.
     """
@@ -124,13 +189,13 @@ def _add_draft_layers(source: ModelSource, folder: Path) -> None:
     shards = [f"model-{number + 1:05}-of-{len(written) + 1:05}.safetensors" for number in range(len(written) + 1)]
     for old, new in zip(written, shards, strict=False):
         (folder / old).rename(folder / new)
-    save_file(drafts, folder / shards[-1], {"format": "pt"})
+    save_file(rounded(drafts, dtype), folder / shards[-1], {"format": "pt"})
     places = {name: shards[written.index(file)] for name, file in files.items()} | dict.fromkeys(drafts, shards[-1])
     size = sum((folder / shard).stat().st_size for shard in shards)
     write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": size}, "weight_map": places})
 
 
-def _draft_layers(source: ModelSource) -> dict[str, "Tensor"]:
+def _draft_layers(source: ModelSource) -> dict[str, Tensor]:
     """Read them. Qwen calls them `mtp`, while DeepSeek and GLM number them on from the last layer."""
     config = source.config.get_text_config()
     extra = range(getattr(config, "num_nextn_predict_layers", None) or 0)

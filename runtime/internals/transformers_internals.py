@@ -1,6 +1,7 @@
 """The one place that reaches into transformers' private parts."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
     from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -31,6 +33,12 @@ def attention_is_replaceable(model: "PreTrainedModel") -> bool:
 def is_stateful(model: "PreTrainedModel") -> bool:
     """Whether a model says that it carries a recurrent state. Later releases say so in `layer_types` alone."""
     return bool(getattr(model, "_is_stateful", False))
+
+
+def kept_in_fp32(model: "PreTrainedModel", dtype: "torch.dtype") -> Callable[[str], bool]:
+    """Return a test for the names of the weights that a family holds in fp32 when it is loaded in a narrower dtype."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
 
 def expert_activation(experts: Any) -> Callable[["Tensor"], "Tensor"]:

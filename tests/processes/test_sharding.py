@@ -74,6 +74,14 @@ def test_two_shards_with_unequal_work_give_the_weights_and_the_export_of_one_pro
     )  # so under LoRA, no frozen weight is stored
 
 
+def test_shards_are_merged_and_rounded_as_the_export_command_does_it():
+    flags = "--trainer.max_steps=2", "--trainer.val_check_interval=2", "--export.merge_lora=true"
+    sharded(*job("sft", 2), *flags, "--export.dtype=bfloat16", "--name=two")
+    cli("export", f"--config={run_folder('two')}/config.yaml", "--export.dtype=float32", "--output=whole")
+    rounded = {key: one.bfloat16() for key, one in exported(Path("whole")).items()}
+    torch.testing.assert_close(exported(run_folder("two") / "export"), rounded, rtol=0, atol=0)
+
+
 def test_an_adapters_frozen_layers_in_a_tower_and_a_head_that_the_files_untie_are_sharded_too():
     config = AutoConfig.from_pretrained(save_multimodal("llava"))
     config.tie_word_embeddings = config.text_config.tie_word_embeddings = True

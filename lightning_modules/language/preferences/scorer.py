@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from litpolicy.data.text.pairs.encoder import Pairs
@@ -132,11 +133,11 @@ class ScoringAlgorithm(PreferenceAlgorithm):
         """Have the base at hand, since the export is always merged."""
         return super().ready_to_export(merge_lora=True)
 
-    def export(self, folder: Path, *, merge_lora: bool) -> None:
+    def export(self, folder: Path, *, merge_lora: bool, dtype: torch.dtype = torch.float32) -> None:
         """Write a sequence classifier, with any adapter merged into it."""
         model = self.lm.plain()
         source = self.lm.exported_source
-        classifiers.save_classifier(model, self.head.weight, source, self._format, folder, type(self).__name__)
+        classifiers.save_classifier(model, self.head.weight, source, self._format, folder, type(self).__name__, dtype)
         self.lineage.save(folder, self.lm.source.named, self.data)
 
     def usage(self) -> str:
