@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Json
 
+from .keywords import grammar_warnings
 from .shortest import fewest_tokens
 from .spec import grammar_source, with_its_ending
 from .vocabulary import vocabulary_for
@@ -55,8 +56,10 @@ class Grammar:
             raise UsageError(f"{name} cannot be used with this model's tokenizer: {brief(error, 120)}") from error
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=limits)
-        require(not self._matcher.is_error(), f"{name} does not compile: {brief(self._matcher.get_error(), 200)}")
-        self.warnings = [f"{name}: {brief(warning)}" for warning in self._matcher.get_grammar_warnings()]
+        error = brief(self._matcher.get_error(), 200)
+        place = " in a pattern" if "json_schema" in spec and error.startswith("regex") else ""
+        require(not self._matcher.is_error(), f"{name} does not compile{place}: {error}")
+        self.warnings = grammar_warnings(self._source, self._matcher.get_grammar_warnings(), name)
         self._forget()
 
     def require_room(self, max_new_tokens: int) -> None:

@@ -11,6 +11,7 @@ KINDS = ("regex", "json_schema", "lark")
 MAX_CHARACTERS = 1 << 20
 # One spelling, that of `json.dumps`. With free spaces a model can waste every token on them.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LENIENT = {"lenient": True}  # enforce the rest of a schema that has a keyword such as uniqueItems
 
 
 def grammar_source(spec: Json, name: str) -> str:
@@ -25,7 +26,7 @@ def grammar_source(spec: Json, name: str) -> str:
     if kind == "json_schema":
         schema = _schema(content, name)
         try:
-            source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)  # type: ignore[arg-type]
+            source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE | _LENIENT)  # type: ignore[arg-type]
         except ValueError as error:
             is_deep = "recursion limit" in str(error)
             reason = "it is nested too deeply. Name its parts in $defs" if is_deep else brief(error, 100)

@@ -1,3 +1,4 @@
+import json
 import random
 from dataclasses import replace
 
@@ -159,3 +160,42 @@ def test_the_shortest_answer_of_random_patterns_is_found(seed):
     grammar.require_room(length + 1)
     with pytest.raises(UsageError, match="No answer fits"):
         grammar.require_room(length)
+
+
+def accepts(grammar, value):
+    matcher = grammar.new_matcher()
+    return matcher.consume_tokens(tokenizer().encode(json.dumps(value))) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("part", "named"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": {"const": 1}, "minContains": 1}, "contains, minContains"),
+        ({"if": {"type": "integer"}, "then": {"minimum": 3}}, "if, then"),
+        ({"anyOf": [{"type": "null"}, {"not": {"type": "integer"}}]}, "not"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"type": "object", "properties": {"a": {}, "b": {}, "c": {}}, "maxProperties": 2}, "maxProperties"),
+        ({"type": "string", "format": "colour"}, "format: colour"),
+        ({"type": "integer", "format": "int32"}, "format"),
+        ({"type": "string", "contentEncoding": "base64"}, "contentEncoding"),
+        ({"type": "array", "items": {"type": "string", "maxlength": 1}}, "maxlength"),
+        ({"type": "integer", "required": True}, "required"),
+        ({"type": "array", "prefixItems": [{"type": "integer"}]}, "prefixItems"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_keyword_that_cannot_be_enforced_is_named_and_the_rest_is_enforced(part, named):
+    properties = {"count": {"type": "integer", "maximum": 5}, "other": part}
+    draft = "http://json-schema.org/draft-07/schema#"
+    grammar = compiled({"json_schema": {"$schema": draft, "type": "object", "properties": properties}})
+    (warning,) = grammar.warnings
+    assert f"except for {named}," in warning or named in warning.partition("not enforced in full")[2]
+    assert [accepts(grammar, {"count": count}) for count in (5, 6)] == [True, False]
+
+
+def test_annotations_and_the_names_of_properties_are_no_keywords():
+    properties = {"uniqueItems": {"enum": [{"not": 1}], "description": "Any.", "default": {"if": 1}, "x-order": 1}}
+    assert compiled({"json_schema": {"title": "A", "properties": properties}}).warnings == []
+    with pytest.raises(UsageError, match="does not compile in a pattern"):
+        compiled({"json_schema": {"type": "string", "pattern": "^(?!a)"}})
