@@ -30,7 +30,17 @@ BYTES_PER_PROCESS = 1_000_000  # with less to do, starting another process takes
 FILE = "rows.arrow"
 # What rows and tokens are made by. Any change to these makes every entry anew.
 _OWN_CODE = ("data", "datamodules", "lm", "rollouts", "runtime", "tasks")
-_LIBRARIES = ("chardet", "datasets", "jinja2", "pandas", "pillow", "pyarrow", "tokenizers", "transformers")
+_LIBRARIES = (
+    "chardet",
+    "datasets",
+    "jinja2",
+    "pandas",
+    "pillow",
+    "pyarrow",
+    "python-calamine",
+    "tokenizers",
+    "transformers",
+)
 
 
 @contextmanager

@@ -6,8 +6,9 @@ The sniffers of `csv` and DuckDB often fail where a title stands above the heade
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def find_dialect(file: Path, encoding: str, names: Collection[str] = (), *, spac
     lines = _first_lines(file, encoding)
     keys = {column_key(name) for name in names}
     csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
-    attempts = [_candidate(lines, delimiter, keys) for delimiter in DELIMITERS]
+    attempts = [_scored(_rows(lines, delimiter), delimiter, keys) for delimiter in DELIMITERS]
     candidates = [candidate for candidate in attempts if candidate is not None]
     if not candidates:
         raise UsageError(f"{file} is empty.")
@@ -68,6 +69,19 @@ def find_dialect(file: Path, encoding: str, names: Collection[str] = (), *, spac
         best = candidates[-1]
     if spaces:
         best = _or_spaces(best, lines)
+    return _dialect(best, file)
+
+
+def find_cells_header(rows: Iterable[list[str]], file: Path, names: Collection[str] = ()) -> Dialect:
+    """Find the header among rows that are split into cells already, as a sheet's are. Each row counts as one line."""
+    filled = (CsvRow(above, above, cells) for above, cells in enumerate(rows) if any(cell.strip() for cell in cells))
+    best = _scored(list(islice(filled, SAMPLED_LINES)), ",", {column_key(name) for name in names})
+    if best is None:
+        raise UsageError(f"{file} is empty.")
+    return _dialect(best, file)
+
+
+def _dialect(best: _Candidate, file: Path) -> Dialect:
     require_column_limit(len(best.header.cells), file)
     first_rows = best.rows[best.rows.index(best.header) :]
     return Dialect(best.delimiter, best.header.lines_above, best.header.cells, first_rows)
@@ -75,7 +89,7 @@ def find_dialect(file: Path, encoding: str, names: Collection[str] = (), *, spac
 
 def _or_spaces(best: _Candidate, lines: list[str]) -> _Candidate:
     """Split at spaces instead, if that makes more rows agree and breaks up no number."""
-    spaced = _candidate(lines, SPACES, set())
+    spaced = _scored(_rows(lines, SPACES), SPACES, set())
     if spaced is None or spaced.score == 0:
         return best
     gained = _count_numbers(spaced) - _count_numbers(best)
@@ -91,7 +105,7 @@ def _count_numbers(table: _Candidate) -> int:
 def _first_lines(file: Path, encoding: str) -> list[str]:
     with opened(file) as stream:
         head = stream.read(HEAD_BYTES)
-    require(not head.startswith(b"PK\3\4"), f"{file} is a spreadsheet or an archive, not text. Save it as CSV.")
+    require(not head.startswith(b"PK\3\4"), f"{file} is a workbook or an archive, not text. Name it .xlsx or .zip.")
     lines: list[str] = _LINE.findall(head.decode(encoding, errors="replace"))[:SAMPLED_LINES]
     require("".join(lines).strip(), f"{file} is empty.")
     require("\0" not in lines[0], f"{file} is not text. Save it as CSV in UTF-8.")
@@ -99,15 +113,14 @@ def _first_lines(file: Path, encoding: str) -> list[str]:
     return lines
 
 
-def _candidate(lines: list[str], delimiter: str, keys: set[str]) -> _Candidate | None:
+def _scored(rows: list[CsvRow], delimiter: str, keys: set[str]) -> _Candidate | None:
     """Score a delimiter by how many rows agree on a width. A header that is found by name beats any such count."""
-    rows = _rows(lines, delimiter)
     if not rows:
         return None
     for row in rows[:NAMED_HEADER_ROWS]:
         if any(column_key(cell) in keys for cell in row.cells):
             tie_break = 0.5 if delimiter == "," else 0
-            return _Candidate(delimiter, rows, row, len(lines) + len(row.cells) + tie_break)
+            return _Candidate(delimiter, rows, row, SAMPLED_LINES + len(row.cells) + tie_break)
     width, agreeing = Counter(len(row.cells) for row in rows).most_common(1)[0]
     if width == 1:
         return _Candidate(delimiter, rows, rows[0], 0)

@@ -2,10 +2,7 @@
 
 import codecs
 import csv
-import lzma
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,12 +11,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-import fsspec
 import pyarrow as pa
 
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.messages import Warnings
 
+from .archives import UNPACKING_ERRORS, WORKBOOKS, unpacked
 from .encodings import UTF_8, encoding_of
 from .sources import ending
 
@@ -27,23 +24,14 @@ JSON_FILES = (".jsonl", ".json", ".ndjson")
 TEXT_TABLES = (".csv", ".tsv")
 PARQUET_FILES = (".parquet", ".pq")
 ARROW_FILES = (*PARQUET_FILES, ".feather", ".arrow")
-DATA_FILES = (*JSON_FILES, *TEXT_TABLES, *ARROW_FILES)
+DATA_FILES = (*JSON_FILES, *TEXT_TABLES, *ARROW_FILES, *WORKBOOKS)
 PLAIN_FILES = (".txt", ".dat")  # these may hold anything, so they are read only where a table of numbers is expected
 TABLE_FILES = (*DATA_FILES, *PLAIN_FILES)
 MAX_COLUMNS = 2000
 LONGEST_PATH = 2000
 HEAD_BYTES = 1 << 20  # the header must lie within these
 SEARCHED_CHUNKS = 256  # a file that is ASCII for this many chunks is taken to be UTF-8
-READ_ERRORS = (
-    OSError,
-    EOFError,
-    ValueError,
-    csv.Error,
-    pa.ArrowException,
-    lzma.LZMAError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+READ_ERRORS = (*UNPACKING_ERRORS, csv.Error, pa.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -52,6 +40,7 @@ class FileOptions:
 
     Attributes:
         keeps_words: In a text table, `None` and `NA` are words like any other, and only an empty cell is missing.
+        keeps_lists: A JSON file of one object is one row, as an episode is, and no envelope around a list of rows.
         verbatim: The columns of a text table whose cells are names, such as `NA` or `0700`, by their `column_key`.
     """
 
@@ -59,6 +48,7 @@ class FileOptions:
     warnings: Warnings = field(default_factory=Warnings)
     decimal: str | None = None
     keeps_words: bool = False
+    keeps_lists: bool = False
     verbatim: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -93,9 +83,8 @@ def require_column_limit(count: int, file: Path) -> None:
 def opened(file: Path) -> Iterator[IO[bytes]]:
     """Open a file's bytes, decompressed. A failure to read or parse them becomes a `UsageError`."""
     try:
-        with file.open("rb") as raw:
-            compression = fsspec.utils.infer_compression(file.name.lower())
-            yield fsspec.compression.compr[compression](raw, mode="rb") if compression else raw
+        with unpacked(file) as stream:
+            yield stream
     except UsageError:
         raise
     except READ_ERRORS as error:

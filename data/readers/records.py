@@ -1,10 +1,11 @@
-"""Stream the rows of JSON, JSON Lines, CSV, Parquet and Arrow files, each with its place for a message."""
+"""Stream the rows of JSON, JSON Lines, CSV, Parquet, Arrow and workbook files, each with its place."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,9 +15,11 @@ import pyarrow.parquet
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.runtime.types import Json
 
+from .archives import WORKBOOKS
 from .dialect import Dialect, find_dialect
 from .files import ARROW_FILES, PARQUET_FILES, TEXT_TABLES, FileOptions, column_key, file_encoding, opened
 from .sources import ending
+from .workbooks import cell_text, read_sheet
 
 Record = tuple[str, Json]  # a place, and a row
 MAX_ROW_CHARACTERS = 1 << 24
@@ -30,7 +33,9 @@ _ROWS_AT_ONCE = 256
 # A data URL's content, or how a PNG, JPEG, GIF, WebP, TIFF or BMP file starts.
 _BASE64_PICTURE = re.compile(r"(?:;base64,|iVBORw0KGgo|/9j\\?/|R0lGOD|UklGR|SUkqA|TU0AK|\bQk[0-3])[A-Za-z0-9+/=\\]+")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that the encoding lacks
-_WRAPPERS = ("data", "rows", "records", "examples", "items")  # the key of an object that only holds the list of rows
+WRAPPERS = ("data", "rows", "records", "examples", "items")  # the key of an object that only holds the list of rows
+_ARRAY_OF_VALUES = re.compile(r'\[\s*[-\d"]')
+_LOOK_AHEAD = 100
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
@@ -39,18 +44,29 @@ class Struct(dict[str, Any]):
 
 
 def read_records(file: Path, names: Collection[str], options: FileOptions) -> Iterator[Record]:
-    """Yield a file's rows, never all in memory. `names` are columns by which a CSV's header can be recognised."""
-    with opened(file) as stream:
-        if ending(file) in ARROW_FILES:
+    """Yield a file's rows, all in memory only for a workbook. A table's header is recognised by the columns `names`."""
+    if ending(file) in WORKBOOKS:
+        sheet = read_sheet(file, options.warnings, names)
+        rows = ((f"{file}, row {number}", [*map(cell_text, row)]) for number, row in enumerate(sheet.rows, 1))
+        yield from _named_cells(islice(rows, sheet.dialect.skip + 1, None), sheet.dialect.header, names)
+    elif ending(file) in ARROW_FILES:
+        with opened(file) as stream:
             yield from _arrow_rows(file, stream)
-            return
+    elif ending(file) in TEXT_TABLES:
         encoding = file_encoding(file, options)
-        if ending(file) in TEXT_TABLES:
+        dialect = find_dialect(file, encoding, names)
+        with opened(file) as stream:
             text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-            yield from _csv_rows(file, text, find_dialect(file, encoding, names), names)
-        else:
-            text = io.TextIOWrapper(stream, encoding, "surrogateescape")
-            yield from _JsonReader(file, text).rows()
+            yield from _named_cells(_csv_rows(file, text, dialect), dialect.header, names)
+    else:
+        yield from json_rows(file, options)
+
+
+def json_rows(file: Path, options: FileOptions, *, arrays: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yield the rows of a JSON or JSON Lines file. They are objects or, if `arrays` allows it, arrays."""
+    encoding = file_encoding(file, options)
+    with opened(file) as stream:
+        yield from _JsonReader(file, io.TextIOWrapper(stream, encoding, "surrogateescape"), arrays).rows()
 
 
 def structured(cell: object) -> Any:
@@ -159,11 +175,26 @@ def _ipc_reader(stream: IO[bytes]) -> pa.ipc.RecordBatchFileReader | pa.ipc.Reco
     return pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
 
-# CSV
+# CSV and sheets
 
 
-def _csv_rows(file: Path, text: IO[str], dialect: Dialect, names: Collection[str]) -> Iterator[Record]:
-    """Yield the rows below the header. Every cell stays text: `007` and `NA` are prompts like any other."""
+def _named_cells(rows: Iterable[tuple[str, list[str]]], header: list[str], names: Collection[str]) -> Iterator[Record]:
+    """Name the cells of the rows that are not blank. All stay text: `007` and `NA` are prompts like any other."""
+    keys = list(map(column_key, header))
+    repeated = [key for key in dict.fromkeys(map(column_key, names)) if keys.count(key) > 1]
+    for place, cells in rows:
+        if not any(cell.strip() for cell in cells):
+            continue
+        require(not any(cells[len(header) :]), f"{place} has more cells than the header. Quote text that holds commas.")
+        _require_decoded("".join(cells), place)
+        for name in repeated:
+            are_alike = len({cell for key, cell in zip(keys, cells, strict=False) if key == name}) <= 1
+            require(are_alike, f"{place} has two different cells under the name '{name}'. Rename one column.")
+        yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+
+
+def _csv_rows(file: Path, text: IO[str], dialect: Dialect) -> Iterator[tuple[str, list[str]]]:
+    """Yield the cells of each row below the header, with its place."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_WITH_PICTURES))
     line = 1  # where the current row starts
     row_lines: list[str] = []
@@ -182,22 +213,12 @@ def _csv_rows(file: Path, text: IO[str], dialect: Dialect, names: Collection[str
                 break
         return "".join(row_lines[start:])
 
-    header = dialect.header
-    keys = list(map(column_key, header))
-    repeated = [key for key in dict.fromkeys(map(column_key, names)) if keys.count(key) > 1]
-    spaced = any(name.startswith(" ") for name in header[1:])  # otherwise a leading space is part of the text
+    spaced = any(name.startswith(" ") for name in dialect.header[1:])  # otherwise a leading space is part of the text
     reader = csv.reader(iter(next_line, ""), delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced)
     try:
         for cells in reader:
-            if line > dialect.skip + 1 and any(cell.strip() for cell in cells):
-                place = f"{file}, line {line}"
-                surplus = cells[len(header) :]
-                require(not any(surplus), f"{place} has more cells than the header. Quote text that holds commas.")
-                _require_decoded("".join(cells), place)
-                for name in repeated:
-                    are_alike = len({cell for key, cell in zip(keys, cells, strict=False) if key == name}) <= 1
-                    require(are_alike, f"{place} has two different cells under the name '{name}'. Rename one column.")
-                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+            if line > dialect.skip + 1:
+                yield f"{file}, line {line}", cells
             line = reader.line_num + 1
             row_lines.clear()
             unchecked = 0
@@ -211,8 +232,9 @@ def _csv_rows(file: Path, text: IO[str], dialect: Dialect, names: Collection[str
 class _JsonReader:
     """Reads objects one after another, whether or not each has a line to itself, and within an array or not."""
 
-    def __init__(self, file: Path, text: IO[str]) -> None:
+    def __init__(self, file: Path, text: IO[str], arrays: bool) -> None:
         self._file = file
+        self._arrays = arrays  # whether a row may be an array too
         self._text = text
         self._decode = json.JSONDecoder().raw_decode
         self._buffer = ""
@@ -220,29 +242,33 @@ class _JsonReader:
         self._line = 1  # of that position, within the file
         self._has_more = True
 
-    def rows(self) -> Iterator[Record]:
+    def rows(self) -> Iterator[tuple[str, Any]]:
         """Yield every row of the file."""
         in_array = False
         while True:
             gap = _BETWEEN_ROWS.match(self._buffer, self._position)
             assert gap is not None
             self._advance(gap.end())
-            if self._buffer.startswith("]" if in_array else "[", self._position):
+            place = f"{self._file}, line {self._line}"
+            if self._has_more and len(self._buffer) - self._position < _LOOK_AHEAD:
+                self._read_more(place)
+                continue
+            is_row = self._arrays and _ARRAY_OF_VALUES.match(self._buffer, self._position)
+            if self._buffer.startswith("]" if in_array else "[", self._position) and not is_row:
                 in_array = not in_array
                 self._position += 1
                 continue
             if self._position == len(self._buffer) and not self._has_more:
                 require(not in_array, f"{self._file} ends before its JSON array does. Was it cut off?")
                 return
-            place = f"{self._file}, line {self._line}"
             found = self._next_object(place)
             if found is None:
                 self._read_more(place)
                 continue
-            for row in _unwrapped(found):
+            for row in _unwrapped(found) if isinstance(found, dict) else [found]:
                 yield place, row
 
-    def _next_object(self, place: str) -> Json | None:
+    def _next_object(self, place: str) -> Json | list[object] | None:
         """Decode and check the object at the current position. Return None if the buffer ends before it does."""
         buffer = self._buffer
         start = self._position
@@ -256,7 +282,7 @@ class _JsonReader:
             if self._has_more and buffer.find("\n", wrong) < 0:
                 return None
             raise UsageError(f"{place} is not valid JSON: {_json_fault(error, buffer[wrong : wrong + 2])}.") from None
-        if not isinstance(value, dict):
+        if not isinstance(value, dict | list) or (isinstance(value, list) and not self._arrays):
             raise UsageError(f'{place} is not a JSON object. Each row must be one, such as {{"text": "…"}}.')
         _require_row_size(buffer[start:end], place)
         require(not _is_too_deep(value), f"{place} {_TOO_DEEP}")
@@ -282,7 +308,7 @@ def _unwrapped(value: Json) -> list[Json]:
     """Return the rows within an object such as `{"data": [...]}`. Any other object is itself a row."""
     if len(value) == 1:
         ((key, inner),) = value.items()
-        if key in _WRAPPERS and isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
+        if key in WRAPPERS and isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
             return inner
     return [value]
 

@@ -95,6 +95,7 @@ def prepare_market(settings: MarketSettings, schema: MarketSchema | None, traine
 
 
 def _warn_of_assumptions(reading: MarketReading, warnings: Warnings) -> None:
+    reading.state_unit(warnings)
     if not reading.asks:
         warnings.add(f"The table has no asks, so every share is assumed to cost {ASSUMED_ASK}.")
     if reading.market.time[0] > 20_000e9 and reading.market.time[-1] < 80_000e9:

@@ -1,41 +1,40 @@
 """Find a table's files, read each in its format, and join them."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from litpolicy.data.readers.archives import WORKBOOKS, as_unpacked
 from litpolicy.data.readers.files import (
     ARROW_FILES,
     JSON_FILES,
     PLAIN_FILES,
     TABLE_FILES,
-    TEXT_TABLES,
     FileOptions,
     column_key,
     opened,
     require_column_limit,
 )
-from litpolicy.data.readers.records import arrow_table, read_records
-from litpolicy.data.readers.sources import ending, find_files
+from litpolicy.data.readers.records import arrow_table
+from litpolicy.data.readers.sources import NOTE, ending, find_files
+from litpolicy.data.readers.workbooks import read_sheet
 from litpolicy.errors import listing, require
 
 from .decimals import Origin, use_decimal_points
-from .delimited import read_delimited
+from .delimited import read_cells, read_delimited
 from .header import numbered_names
+from .json_tables import read_json
 from .table import Table, index_as_column, tidy
-
-_NOTE = re.compile(r"(read_?me|licen[cs]e|copying|notice|source|note|citation|changelog|requirement)s?(\W|_|$)", re.I)
 
 
 def read_table(path: str, options: FileOptions) -> Table:
     """Read every file that a path stands for, as one table. Files named after splits fill a `split` column."""
     splits = _table_files(path, options)
-    parts = [_read_file(file, options) for file in splits]
+    parts, labels = zip(*(_read_file(file, options) for file in splits), strict=True)
     frames: list[pd.DataFrame] = []
     files = []
-    for (file, split), part in zip(splits.items(), _sharing_a_header(parts), strict=True):
+    for (file, split), part, label in zip(splits.items(), _sharing_a_header(list(parts)), labels, strict=True):
         frame = tidy(part, str(file), options.warnings)
         require(len(frame), f"{file} has no rows.")
         if split is not None:
@@ -43,7 +42,7 @@ def read_table(path: str, options: FileOptions) -> Table:
         if frames:
             odd = sorted(set(frame.columns) ^ set(frames[0].columns))
             require(not odd, f"{file} differs from the other files of {path} in its columns: {listing(odd)}.")
-        files.append((sum(map(len, frames)), _place(file)))
+        files.append((sum(map(len, frames)), label))
         frames.append(frame)
     places = np.concatenate([frame.index.to_numpy() for frame in frames])
     headers = {column_key(name): str(name).strip() for name in parts[0].columns}
@@ -52,9 +51,9 @@ def read_table(path: str, options: FileOptions) -> Table:
 
 def _table_files(path: str, options: FileOptions) -> dict[Path, str | None]:
     """Find a table's files. Beside other data files, .json, .txt and .dat files are taken to be notes."""
-    found = find_files(path, TABLE_FILES)
+    found = find_files(path, TABLE_FILES, options.warnings)
     plain = [file for file in found if ending(file) in PLAIN_FILES]
-    not_notes = [file for file in plain if file.name == Path(path).name or not _NOTE.match(file.name)]
+    not_notes = [file for file in plain if file.name == Path(path).name or not NOTE.match(as_unpacked(file).name)]
     others = [file for file in found if file not in plain]
     chosen = [file for file in others if ending(file) != ".json"] or others or not_notes
     require(chosen, f"data.path: {path} holds no data file, only {listing(file.name for file in plain)}.")
@@ -76,29 +75,18 @@ def _sharing_a_header(parts: list[pd.DataFrame]) -> list[pd.DataFrame]:
     return parts
 
 
-def _place(file: Path) -> str:
-    return f"{file}, row" if ending(file) in ARROW_FILES else f"{file}, line"
-
-
-def _read_file(file: Path, options: FileOptions) -> pd.DataFrame:
-    """Read one file into a frame whose index holds each row's place in it."""
-    if ending(file) in (*TEXT_TABLES, *PLAIN_FILES):
-        return read_delimited(file, options)
-    frame = _read_json(file, options) if ending(file) in JSON_FILES else _read_arrow(file)
-    use_decimal_points(frame, Origin(_place(file)), options)
-    return frame
-
-
-def _read_json(file: Path, options: FileOptions) -> pd.DataFrame:
-    lines = []
-    rows = []
-    names: set[str] = set()
-    for place, row in read_records(file, (), options):
-        lines.append(int(place.rpartition(" ")[2]))
-        rows.append(row)
-        names.update(row)
-        require_column_limit(len(names), file)
-    return pd.DataFrame(rows, index=lines)
+def _read_file(file: Path, options: FileOptions) -> tuple[pd.DataFrame, str]:
+    """Read one file into a frame, and the start of a row's place, which the frame's index completes."""
+    if ending(file) in JSON_FILES:
+        return read_json(file, options)
+    if ending(file) in WORKBOOKS:
+        sheet = read_sheet(file, options.warnings)
+        return read_cells(sheet.rows, sheet.dialect, file, options), f"{file}, row"
+    if ending(file) in ARROW_FILES:
+        frame = _read_arrow(file)
+        use_decimal_points(frame, Origin(f"{file}, row"), options)
+        return frame, f"{file}, row"
+    return read_delimited(file, options), f"{file}, line"
 
 
 def _read_arrow(file: Path) -> pd.DataFrame:

@@ -78,8 +78,9 @@ def discover_panel(table: Table, settings: PositionSettings) -> PanelReading:
         roles |= market_roles.bar_roles(table, roles, given)
     if "close" not in given and roles.get("close") not in ADJUSTED:
         roles |= _adjusted_close(table, roles)
-    require_role(table, "time", "time" in roles)
-    require_role(table, "close", "close" in roles, hint=_LONG_FORM)
+    hint = market_roles.suggest_flags(table, roles, "close")
+    require_role(table, "time", "time" in roles, hint=hint)
+    require_role(table, "close", "close" in roles, hint=hint or _LONG_FORM)
 
     listed = market_roles.find_features(table, roles) if settings.features is None else settings.features
     others = {column for role, column in roles.items() if role not in market_roles.BAR}

@@ -12,6 +12,9 @@ from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.market import are_payouts
 
+from .asks import read_asks
+from .headerless import find_bars
+
 Roles = dict[str, str]  # role -> column
 ASKS = ("up_ask", "down_ask")
 BAR = ("open", "high", "low", "close", "volume")
@@ -45,6 +48,9 @@ BAR_WORDS = {
     "close": ("close", "last", "price"),
     "volume": ("volume", "vol"),
 }
+BAR_LETTERS = {role: role[0] for role in BAR}  # as many APIs name them
+EPOCH_NAMES = ("t", "start")  # these are times only if their numbers could be
+EARLIEST_EPOCH = 1e8  # seconds, in 1973
 _NOT_A_BARS_OWN = {"adj", "adjusted", "prev", "previous", "time", "date", "interest"}
 OUTCOMES = {
     **dict.fromkeys(("up", "yes", "true", "1", "1.0", "+1"), 1),
@@ -62,16 +68,64 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
     if "outcome" not in roles and not ("open" in roles and "close" in roles):
         roles |= bar_roles(table, roles, given)
 
-    hint = "For logged episodes, use iql_logs.yaml." if "action" in columns or "reward" in columns else ""
-    if not hint and "close" in roles and "time" in roles:
-        hint = "To hold positions on closes alone, use positions.yaml."
+    has_outcomes = "outcome" in roles or ("open" in roles and "close" in roles)
+    if has_outcomes and "time" in roles:
+        return roles
+
+    is_a_log = "action" in columns or "reward" in columns
+    hint = "For logged episodes, use iql_logs.yaml." if is_a_log else suggest_flags(table, roles, "outcome")
     require_role(table, "time", "time" in roles, hint=hint)
-    require(
-        "outcome" in roles or ("open" in roles and "close" in roles),
+    price = None if is_a_log else _only_price(table, roles)
+    if price is not None and not hint:
+        raise UsageError(
+            f"{table.name} is a history of one price, with no outcome to bet on. It has: {listing(columns)}. Add the "
+            "columns outcome, up_ask and down_ask, or a bar's open and close. To hold positions on this price, use "
+            f"--config positions.yaml{'' if 'close' in roles else f' --data.columns.close {price}'}"
+        )
+    if not hint and "close" in roles:
+        hint = "To hold positions on closes alone, use positions.yaml."
+    raise UsageError(
         f"{table.name} has no outcome column, nor open and close; name data.columns.open and .close, or "
-        f"data.columns.outcome. It has: {listing(columns)}. {hint}".strip(),
+        f"data.columns.outcome. It has: {listing(columns)}. {hint}".strip()
     )
-    return roles
+
+
+def suggest_flags(table: Table, roles: Roles, needed: str) -> str:
+    """Write the flags that would probably give a table its time and the `needed` role: `outcome` or `close`."""
+    frame = table.frame
+    free = free_columns(table, roles)
+    likely = {}
+    if "time" not in roles:
+        likely |= _if_single("time", [name for name in free if _holds_epochs(frame[name])])
+    if needed == "outcome" and "outcome" not in roles and not ("open" in roles and "close" in roles):
+        likely |= _if_single("outcome", [name for name in free if _holds_outcomes(frame[name])])
+    if not {"outcome", "close"} & {*roles, *likely}:
+        bars = find_bars(table, free)
+        price = _only_price(table, roles | likely) if needed == "close" else None
+        likely |= bars.roles if bars else {"close": price} if price else {}
+    flags = " ".join(f"--data.columns.{role} {column}" for role, column in likely.items())
+    return f"These flags would probably read it: {flags}" if flags else ""
+
+
+def _if_single(role: str, names: list[str]) -> Roles:
+    return {role: names[0]} if len(names) == 1 else {}
+
+
+def _only_price(table: Table, roles: Roles) -> str | None:
+    """Find the column of a table that has no other numbers beside its time, if those could be prices."""
+    names = find_features(table, roles)
+    return names[0] if len(names) == 1 and np.mean(read_numbers(table.frame[names[0]]) > 0) > 0.9 else None
+
+
+def _holds_epochs(cells: pd.Series) -> bool:
+    """Whether a column's numbers could be times since 1970 that lie within a few decades."""
+    numbers = read_numbers(cells)
+    numbers = numbers[np.isfinite(numbers)]
+    return bool(2 * len(numbers) > len(cells) and np.mean(numbers > max(EARLIEST_EPOCH, numbers.max() / 3)) > 0.99)
+
+
+def _holds_outcomes(cells: pd.Series) -> bool:
+    return {OUTCOMES.get(str(cell).strip().lower()) for cell in cells.dropna().unique()[:20]} == {1, -1}
 
 
 def time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
@@ -82,7 +136,8 @@ def time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Role
         name for name in sorted(free, key=lambda name: name != "date") if name == "date" or holds_dates(frame[name])
     )
     if "time" not in roles:
-        time = None if "time" in given else next(dates, None)
+        epochs = (name for name in EPOCH_NAMES if name in free and _holds_epochs(frame[name]))
+        time = None if "time" in given else next(dates, None) or next(epochs, None)
         return {} if time is None else {"time": time}
     if "date" in given or not holds_times_of_day(frame[roles["time"]], as_numbers="market" not in roles):
         return {}
@@ -91,7 +146,10 @@ def time_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Role
 
 
 def bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles:
-    """Find a bar's columns by a word, as in `Close/Last`, `AAPL.Open` or `Vol.`, where just one column has it."""
+    """Find a bar's columns by a word, as in `Close/Last`, `AAPL.Open` or `Vol.`, where just one column has it.
+
+    Or else they are found by their first letters.
+    """
     free = {name: set(name.split("_")) for name in free_columns(table, roles)}
     free = {name: words for name, words in free.items() if not words & _NOT_A_BARS_OWN}
     found: Roles = {}
@@ -101,6 +159,9 @@ def bar_roles(table: Table, roles: Roles, given: dict[str, str | None]) -> Roles
         if len(names) == 1 and role not in roles and role not in given:
             found[role] = names[0]
             del free[names[0]]
+    if "close" not in found and {"o", "h", "l", "c"} <= set(free):
+        letters = {role: name for role, name in BAR_LETTERS.items() if name in free}
+        found |= {role: name for role, name in letters.items() if role not in roles and role not in given}
     return found
 
 
@@ -122,7 +183,8 @@ def drop_payouts(table: Table, roles: Roles, warnings: Warnings) -> Roles:
         return roles
     up = roles["up_ask"]
     down = roles["down_ask"]
-    if not are_payouts(read_numbers(table.frame[up]), read_numbers(table.frame[down]), read_outcomes(table, roles)):
+    asks = read_asks(table, up, down)
+    if not are_payouts(asks[up], asks[down], read_outcomes(table, roles)):
         return roles
     warnings.add(f"'{up}' and '{down}' hold each market's payout, not a quote, so they are not used.")
     return {role: column for role, column in roles.items() if role not in ASKS}

@@ -118,6 +118,7 @@ class MarketSchema:
             trained_closures=self.closures,
             needed_now=list(self.layout.known) if to_act else None,
         )
+        reading.state_unit(warnings)
         warn_of_new_closures([reading.market], warnings)
         return reading
 

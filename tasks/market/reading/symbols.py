@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from litpolicy.data.readers.archives import as_unpacked
 from litpolicy.data.readers.cells import is_mostly_numbers, read_numbers
 from litpolicy.data.readers.sources import ending
 from litpolicy.data.readers.tables import Table
@@ -75,7 +76,7 @@ def _file_names(table: Table) -> list[pd.Series]:
     """Name each row after its folder, and after its file without any period, if the table has several files."""
     if len(table.files) < 2:
         return []
-    files = [Path(label.rpartition(", ")[0]) for _, label in table.files]
+    files = [as_unpacked(Path(label.rpartition(", ")[0])) for _, label in table.files]
     counts = np.diff([*(first for first, _ in table.files), len(table.frame)])
     folders = [file.parent.name.rpartition("=")[2] for file in files]  # as in symbol=AAPL/part-0.parquet
     stems = [re.sub(rf"(?i){re.escape(ending(file))}(\.\w+)?$", "", file.name) for file in files]

@@ -9,12 +9,14 @@ import pandas as pd
 from litpolicy.data.readers.cells import read_numbers
 from litpolicy.data.readers.tables import Table
 from litpolicy.data.readers.times import MISSING, read_times
-from litpolicy.errors import UsageError, brief
+from litpolicy.errors import UsageError, brief, listing
+from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.market.market import ASSUMED_ASK, Market
 from litpolicy.tasks.market.series.calendar import Closure
 from litpolicy.tasks.market.series.guards import LeakGuard
 
+from .asks import are_cents, read_asks
 from .roles import ASKS, Roles, read_outcomes
 from .rows import RowFilter, TableReading, other_column, read_features, repeated_rows
 from .symbols import refuse_several_symbols
@@ -26,11 +28,17 @@ class MarketReading(TableReading):
 
     market: Market
     are_consecutive_bars: bool  # each market is one bar, which opens where the one before it closed
+    asks_are_cents: bool  # in the table; the market's are shares of the payout
 
     @property
     def asks(self) -> list[str]:
         """The columns of the asks. There are none where the ask is assumed."""
         return [self.roles[role] for role in ASKS if role in self.roles]
+
+    def state_unit(self, warnings: Warnings) -> None:
+        """Say so if the asks were read as cents."""
+        if self.asks_are_cents:
+            warnings.add(f"The asks in {listing(self.asks)} are read as cents, of the 100 that a winning share pays.")
 
     def guard(self, trusted: Collection[str]) -> LeakGuard:
         """Make the checks for knowledge of the future, which the `trusted` columns are exempt from."""
@@ -54,7 +62,9 @@ def read_market(
     time = read_times(table, roles["time"], time_format, roles.get("date"))
     outcome = read_outcomes(table, roles)
     columns = read_features(table, features)
-    asks = {roles[role]: read_numbers(table.frame[roles[role]]) for role in ASKS if role in roles}
+    ask_columns = [roles[role] for role in ASKS if role in roles]
+    asks = read_asks(table, *ask_columns) if ask_columns else {}
+    in_cents = bool(asks) and are_cents(table, *ask_columns)
     ids = pd.factorize(table.frame[roles["market"]])[0] if "market" in roles else pd.factorize(time)[0]
 
     usable = RowFilter(table)
@@ -71,7 +81,8 @@ def read_market(
     for name, values in asks.items():
         remedy = "Set data.columns.up_ask and .down_ask to other columns, or to null."
         is_price = (values > 0) & (values < 1)
-        usable.leave_out(~is_price, f"the ask in '{name}' is not a price strictly between 0 and 1", remedy)
+        bounds = "0 and 100 cents" if in_cents else "0 and 1"
+        usable.leave_out(~is_price, f"the ask in '{name}' is not a price strictly between {bounds}", remedy)
     for name, values in columns.items():
         usable.require_number(name, values, matters=(outcome != 0) | (name in (needed_now or ())))
 
@@ -102,7 +113,7 @@ def read_market(
         is_flat=is_flat,
     )
     are_consecutive = bars is not None and _are_consecutive(*bars, market)
-    return MarketReading(roles, rows, time, usable.left_out, market, are_consecutive)
+    return MarketReading(roles, rows, time, usable.left_out, market, are_consecutive, in_cents)
 
 
 def _opens_and_closes(table: Table, roles: Roles, rows: Array) -> tuple[Array, Array] | None:

@@ -12,6 +12,7 @@ from litpolicy.data.readers.times import MISSING, holds_dates, read_times
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.runtime.types import Array
 
+from .asks import are_cents
 from .roles import ASKS, ROLES, Roles, free_columns
 from .table import MarketReading
 
@@ -80,14 +81,14 @@ def hides_outcomes(table: Table, reading: MarketReading, column: str, time_forma
 
 def with_asks(table: Table, roles: Roles, given: Collection[str]) -> Roles:
     """Find asks by their words, as in `yes_ask_dollars`. They take the place of columns that are only prices."""
-    found = {}
-    for role in ASKS:
-        if role in given or _words(roles.get(role, "")) & _ASK_WORDS:
-            continue
-        names = [name for name in _quotes(table, roles, _ASK_WORDS) if _words(name) & _SIDES[role]]
-        names = [name for name in names if _are_between(table, name, 0, 1)]
-        if len(names) == 1:
-            found[role] = names[0]
+    wanted = [role for role in ASKS if role not in given and not _words(roles.get(role, "")) & _ASK_WORDS]
+    quotes = _quotes(table, roles, _ASK_WORDS)
+    sides = {role: [name for name in quotes if _words(name) & _SIDES[role]] for role in wanted}
+    shares = {role: [name for name in names if _are_between(table, name, 0, 1)] for role, names in sides.items()}
+    found = {role: names[0] for role, names in shares.items() if len(names) == 1}
+    if not found and [len(names) for names in sides.values()] == [1, 1]:
+        pair = {role: names[0] for role, names in sides.items()}
+        found = pair if are_cents(table, *pair.values()) else {}
     return roles | found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from litpolicy.data.account import Entry
 from litpolicy.data.decisions import Spaces
+from litpolicy.data.readers.archives import PartPath
 from litpolicy.data.readers.files import TABLE_FILES, FileOptions
 from litpolicy.data.readers.sources import ending, find_files
 from litpolicy.data.readers.tables import TOTALS_REASON, Table, read_table, total_rows
@@ -62,7 +63,7 @@ def read_log(path: str, options: FileOptions, given: GivenRoles, settings: Table
     if settings.one_step:
         table = spread_lists(read_table(path, replace(options, keeps_words=True)), given, settings)
     else:
-        table = spread_lists(unroll_log(read_table(path, options), given), given, settings)
+        table = spread_lists(unroll_log(read_table(path, replace(options, keeps_lists=True)), given), given, settings)
     roles = _roles(table, given, settings)
     totals = _totals(table, roles, settings)
     log, columns = log_from_table(table.without(totals), roles, settings)
@@ -123,7 +124,9 @@ def array_files(path: str) -> dict[Path, str | None]:
         f"{path} is not read: loading pickles can run code. Save its arrays with numpy.savez.",
     )
     files = find_files(path, (*ARRAY_FILES, *TABLE_FILES))
-    return {file: split for file, split in files.items() if ending(file) in ARRAY_FILES}
+    arrays = {file: split for file, split in files.items() if ending(file) in ARRAY_FILES}
+    require(not any(isinstance(file, PartPath) for file in arrays), f"{path} holds packed arrays. Unpack it first.")
+    return arrays
 
 
 def read_array_files(files: dict[Path, str | None]) -> Log:

@@ -1,5 +1,6 @@
 """Read the rows that `predict` chooses actions for. They need no rewards."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,8 @@ def read_undecided(
     folder = minari_folder(path)
     files = {} if folder else array_files(path)
     if not folder and not files:
-        return _table_rows(read_table(path, options), given, settings, spaces, mask_columns)
+        table = read_table(path, replace(options, keeps_lists=not settings.one_step))
+        return _table_rows(table, given, settings, spaces, mask_columns)
     require(not settings.columns, f"{path} is no table, and the policy was trained on a table's raw columns.")
     if len(files) == 1:
         with opened_arrays(next(iter(files))) as arrays:

@@ -23,8 +23,8 @@ for line in LINES:
 
 
 def bomb(name, start, filler):
-    """2 GB once unpacked."""
-    Path(name).write_bytes(gzip.compress(start) + gzip.compress(filler * (2**24 // len(filler))) * 128)
+    """0.7 GB once unpacked, which is within the limit for a compressed file."""
+    Path(name).write_bytes(gzip.compress(start) + gzip.compress(filler * (2**24 // len(filler))) * 42)
     return f"--data.path={name}"
 
 

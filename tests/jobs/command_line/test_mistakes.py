@@ -96,7 +96,7 @@ def test_a_bad_config(refused, text, expected):
         ("--config ppo.yaml --data.path chat.jsonl", "--data TextData"),
         ("--config iql.yaml --data.path log.csv", "iql_logs.yaml"),
         ("--config iql.yaml --data.path log.h5", "iql_logs.yaml"),
-        ("--config iql.yaml --data.path book.xlsx", "Save its sheet as CSV"),
+        ("--config iql.yaml --data.path book.xlsx", "cannot be read as a workbook"),
         ("--config sft.yaml --lr 1e-4", "Did you mean model.lr?"),
         ("--config sft.yaml --model.learning_rate 1e-4", "Did you mean model.lr?"),
         ("--config grpo.yaml --model.beta 0.1", "Did you mean model.kl_coef?"),

@@ -90,7 +90,7 @@ def test_asks_are_found_by_their_words_and_win_over_prices(up, down):
 
 
 @pytest.mark.parametrize(
-    "quotes", [{"best_ask": 0.6}, {"yes_bid": 0.6}, {"yes_ask_cents": 55, "no_ask_cents": 56}, {"yes_ask_usd": 0.6}]
+    "quotes", [{"best_ask": 0.6}, {"yes_bid": 0.6}, {"yes_ask_odds": 1.9, "no_ask_odds": 2}, {"yes_ask_usd": 0.6}]
 )
 def test_no_ask_is_assumed_beside_a_column_that_looks_like_one(quotes):
     frame = table().drop(columns=["up_ask", "down_ask"]).assign(**quotes)

@@ -77,6 +77,14 @@ def zipped(content):
     return buffer.getvalue()
 
 
+def workbook(frame, title=None):
+    with pd.ExcelWriter(buffer := io.BytesIO(), "openpyxl") as writer:
+        frame.to_excel(writer, sheet_name="Data", index=False, startrow=2 if title else 0, startcol=1 if title else 0)
+        if title:
+            writer.sheets["Data"]["A1"] = title
+    return buffer.getvalue()
+
+
 def csv(frame, **options):
     return frame.to_csv(**{"index": False, **options})
 
@@ -94,6 +102,9 @@ FORMS = {
     "indexed.csv": lambda f: csv(f, index=True).encode(),
     "headers.csv": lambda f: csv(f.rename(columns=lambda name: name.title().replace("_", " ") + " ")).encode(),
     "rows.csv.zip": lambda f: zipped(csv(f)),
+    "rows.zip": lambda f: zipped(csv(f)),
+    "rows.xlsx": workbook,
+    "titled.xlsx": lambda f: workbook(f, "My export"),
     "rows.csv.xz": lambda f: lzma.compress(csv(f).encode()),
     "rows.jsonl.gz": lambda f: gzip.compress(lines(f).encode()),
     "rows.json.bz2": lambda f: bz2.compress(json.dumps({"data": f.to_dict("records")}).encode()),
@@ -213,7 +224,7 @@ def damaged(content, rng):
     return content, intact
 
 
-@pytest.mark.parametrize("name", ["windows.csv", "array.jsonl", "rows.csv.zip", "rows.feather"])
+@pytest.mark.parametrize("name", ["windows.csv", "array.jsonl", "rows.csv.zip", "rows.feather", "rows.xlsx"])
 @pytest.mark.parametrize("kind", ["text", "log"])
 def test_a_damaged_file_is_read_or_is_refused_in_one_line_that_names_it(kind, name):
     rng = random.Random(0)
