@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from litpolicy.errors import UsageError, listing, require
+from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.types import Json
 
 from .readers.files import column_key
@@ -12,6 +12,15 @@ from .readers.tables import Table
 # A role's known names, which are tried in turn. Or a rule that picks its columns among those that have no role yet.
 KnownNames = Sequence[str] | Callable[[list[str]], list[str]]
 RoleMapping = Mapping[str, str | Sequence[str] | None]  # as in `data.columns`. A role mapped to None has no column.
+
+
+class ColumnError(UsageError):
+    """A refusal that `data.columns` can cure. Whoever knows the other rows may have better advice than `remedy`."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
+        self.remedy = remedy
 
 
 class RoleFinder:
@@ -38,6 +47,7 @@ class RoleFinder:
         numbered: bool = False,
     ) -> None:
         self.mapped = {role: _keys(names) for role, names in (mapping or {}).items()}
+        self._given = mapping or {}
         self._known = known
         self._key = key
         self._numbered = numbered
@@ -76,6 +86,7 @@ class RoleFinder:
     def check(self, table: Table) -> None:
         """Refuse a mapping that has a role which the task lacks, or a column which the table lacks."""
         require_known_roles(self.mapped, self._known, self._key)
+        self._require_no_paths(table)
         self.require_mapped(table.name, table.frame.columns)
 
     def require_mapped(self, owner: str, columns: Collection[str], roles: Collection[str] | None = None) -> None:
@@ -84,6 +95,18 @@ class RoleFinder:
             if roles is None or role in roles:
                 needed = [column for name in names for column in self._columns_called(name, columns)]
                 _require_present(owner, columns, needed, f"{self._key}.{role} names")
+
+    def _require_no_paths(self, table: Table) -> None:
+        for role, names in self._given.items():
+            for name in _names(names):
+                head = name.partition(".")[0]
+                require(
+                    column_key(name) in table.frame.columns
+                    or head == name
+                    or column_key(head) not in table.frame.columns,
+                    f"{self._key}.{role} is a path into the column {brief(head, 40)} of {table.name}, but only text "
+                    "data is read by paths. Give that value a column of its own, as pandas.json_normalize does.",
+                )
 
     def _columns_called(self, name: str, columns: Collection[str]) -> list[str]:
         """List the columns that a mapped name stands for. One that stands for none is left as it is."""
@@ -133,7 +156,11 @@ def _require_present(owner: str, columns: Collection[str], names: Iterable[str],
 
 
 def _keys(names: str | Sequence[str] | None) -> list[str]:
-    return [column_key(name) for name in ([names] if isinstance(names, str) else names or ())]
+    return list(map(column_key, _names(names)))
+
+
+def _names(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(map(str, names or ()))
 
 
 def _take(names: Iterable[str], free: dict[str, None]) -> None:

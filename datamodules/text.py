@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Literal
 
 from litpolicy.data.roles import require_known_roles
+from litpolicy.data.text.columns.mapping import require_a_winner, require_used_roles
 from litpolicy.data.text.conversion import RowConverter, TextOptions
-from litpolicy.data.text.layouts.mapping import require_a_winner, require_used_roles
 from litpolicy.data.text.layouts.pictures import USUAL_NAMES
 from litpolicy.data.text.layouts.shapes import RESPONSE_HEADING, ROLES, RowReader
 from litpolicy.data.text.pairs.ratings import PAIR_ROLES
@@ -32,11 +32,12 @@ class TextData(TextRows):
             DataFrame.
         subset: The configuration of a Hub data set that has several.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
-        columns: The column for a role, where its name is not found by itself. The roles are messages, prompt,
-            completion, text, instruction, input, system, history, tools, images, chosen, rejected, label and
-            chat_template_kwargs. The role weight names the field or column that is false or 0 in a turn or row that
-            is not trained. Preferences also have answers, rating, rank, winner, chosen_rating, rejected_rating and
-            margin. A role that would have no effect is refused.
+        columns: The column for a role, where its name is not found by itself, or a dotted path into one, such as
+            data.answers.0.text. The roles are messages, prompt, completion, text, instruction, input, system, history,
+            tools, images, chosen, rejected, label and chat_template_kwargs. Rewards get the role answer under that
+            name. The role weight names the field or column that is false or 0 in a turn or row that is not trained.
+            Preferences also have answers, rating, rank, winner, chosen_rating, rejected_rating and margin. A role that
+            would have no effect is refused.
         winner_values: The value of winner that says the first answer is better, that for the second, and perhaps that
             of a tie. Of two numbers the nearer wins, and halfway is a tie, so [-3, 3] reads a signed scale. Unset: the
             winner must name an answer's letter, digit or column.
@@ -114,7 +115,7 @@ class TextData(TextRows):
     def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
         """Recognise each row's layout. Rows with the same prompt stay in one split."""
         converter = self._converter(source, reading)
-        return SourceRows(converter.rows, converter.convert)
+        return SourceRows(converter.rows, converter.convert, converter.advise)
 
     def generate(self) -> Iterable[Json]:
         """Yield a subclass's own rows, for when there is no `path`."""
@@ -177,6 +178,7 @@ class TextData(TextRows):
             self.system_prompt,
             tracks_columns=self._reads_only_known_columns,
             fetch_images=self.fetch_images,
+            is_source_mapped=columns is not self.columns,
         )
         return self._converters.setdefault((source, reading), RowConverter(rows, reading, options))
 

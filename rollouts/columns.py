@@ -8,6 +8,8 @@ from litpolicy.lm.pictures.messages import PICTURE_COLUMNS
 from .agents.world import World
 from .rewards.runner import RewardRunner
 
+_NAME_THE_ANSWER = " data.columns.answer names another column for it, or a path such as meta.gold."
+
 
 def is_given_away(rewards: RewardRunner, world: World, column: str) -> bool:
     """Whether a reward or an environment gets a column."""
@@ -34,7 +36,7 @@ def check_columns(rewards: RewardRunner, world: World, splits: TextSplits) -> No
             require(
                 reward.alternatives & set(columns),
                 f"The reward {reward.name} needs a column named {' or '.join(sorted(reward.alternatives))}, but "
-                f"the data has: {listing(columns)}.",
+                f"the data has: {listing(columns)}.{_NAME_THE_ANSWER if 'answer' in reward.alternatives else ''}",
             )
 
 

@@ -4,19 +4,23 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
 from litpolicy.data.cache import digest
 from litpolicy.data.pictures.loading import PictureLoader
+from litpolicy.data.roles import ColumnError
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json
 
+from .columns.advice import Advice, first_rows
+from .columns.named import with_named_layout
 from .layouts.completeness import check_answers, check_context, check_prompt, check_weight
+from .layouts.dotted import open_columns
 from .layouts.marks import are_verdicts, is_good
 from .layouts.pictures import marked_text, with_marks
 from .layouts.shapes import RowReader
@@ -26,10 +30,9 @@ from .pairs.reader import PairReader
 from .pairs.rows import joining_rated_rows, prompt_stems
 from .pairs.winners import WinnerValue
 from .prompts import Prompt, prompt_of
-from .sources import RowSource, folder_of
-from .stored import Converted, Reading
+from .sources import PlacedRow, RowSource, folder_of
+from .stored import ONLY_PROMPTS, Converted, Reading
 
-_ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
 _REJECTED = Remark("their rejected answer is not trained")
 _MAY_BE_BAD = Remark(
     "their label seems to name a class, so it does not keep them from being trained",
@@ -50,6 +53,7 @@ class TextOptions:
 
     Attributes:
         tracks_columns: Whether the columns that are not read here are unread. A user's own task may read any.
+        is_source_mapped: Whether `columns` are the source's own, in place of `data.columns`.
     """
 
     columns: dict[str, str] = field(default_factory=dict)
@@ -57,6 +61,7 @@ class TextOptions:
     ignore: list[str] = field(default_factory=list)
     system_prompt: str | None = None
     tracks_columns: bool = True
+    is_source_mapped: bool = False
     fetch_images: bool = False
 
 
@@ -70,7 +75,8 @@ class RowConverter:
     def __init__(self, rows: RowSource, reading: Reading, options: TextOptions) -> None:
         self._reading = reading
         self._options = options
-        self._survey = Survey(rows.rows, is_generated=rows.is_generated)
+        self._given = rows
+        self._survey = Survey(self._opened_rows, is_generated=rows.is_generated)
         self._loader = PictureLoader(may_fetch=options.fetch_images)
         self.rows = self._surveyed = rows  # the second are read without opening any picture
         if reading == "pairs":
@@ -79,18 +85,73 @@ class RowConverter:
 
     def used_readers(self) -> Iterator[RowReader]:
         """Convert the rows once more, and yield each row's reader, which knows the roles that it used."""
-        for _, row, _ in self._surveyed.rows():
-            reader = self._reader(row)
-            self._convert(reader)
-            yield reader
+        return (reader for reader, _ in self._read_again())
 
     def convert(self, row: Json) -> Converted:
         """Recognise a row's shape. Rows with the same prompt stay in one split."""
-        reader = self._reader(row)
-        converted = self._convert(reader)
+        try:
+            reader = self._reader(row)
+            converted = self._convert(reader)
+        except UsageError as error:
+            raise UsageError(self._with_advice(error, row)) from error
         if converted.example is not None and (reader.column_of("images") or reader.pictures.given):
-            return self._with_pictures(converted, converted.example, reader)
-        return converted
+            converted = self._with_pictures(converted, converted.example, reader)
+        example = converted.example
+        if example is not None and reader.gold:
+            converted = replace(converted, example=replace(example, columns=example.columns | reader.gold))
+        return replace(converted, parts=reader.passed_over) if reader.passed_over else converted
+
+    def advise(self) -> str:
+        """Say how the first rows might be read, unless the options as they are can read them."""
+        rows = first_rows(self._given.rows())
+        if not rows or self._can_read(rows, self._options.columns, None):
+            return ""
+        advice = self._advice(rows)
+        return f"{advice.columns} {advice.flags}"
+
+    def _with_advice(self, error: UsageError, row: Json) -> str:
+        """Add flags that cure a refusal, if any are found. One about columns lists them in any case."""
+        advice = self._advice([*first_rows(self._given.rows()), row])
+        if isinstance(error, ColumnError):
+            return f"{error.cause} {advice.columns} {advice.flags or error.remedy}".strip()
+        return f"{str(error).removesuffix('.')}. {advice.columns} {advice.flags}" if advice.flags else str(error)
+
+    def _advice(self, rows: list[Json]) -> Advice:
+        options = self._options
+        can_read = partial(self._can_read, rows)
+        return Advice(rows, self._reading, options.columns, options.is_source_mapped, options.ignore, can_read)
+
+    def _can_read(self, rows: list[Json], columns: dict[str, str], winner_values: list[WinnerValue] | None) -> bool:
+        """Whether other keys refuse none of some rows, use every mapped role, and leave something to train on."""
+        options = replace(self._options, columns=columns, winner_values=winner_values or self._options.winner_values)
+        trial = RowConverter(RowSource(None, lambda: (("", row, None) for row in rows)), self._reading, options)
+        unused = columns.keys() - self._options.columns.keys()
+        is_usable = False
+        try:
+            for reader, converted in trial._read_again():
+                unused -= reader.used_roles()
+                example = None if converted.problem else converted.example
+                is_usable |= example is not None and (self._reading in ONLY_PROMPTS or bool(example.completion))
+        except UsageError:
+            return False
+        return is_usable and not unused
+
+    def _read_again(self) -> Iterator[tuple[RowReader, Converted]]:
+        for _, row, _ in self._surveyed.rows():
+            reader = self._reader(row)
+            yield reader, self._convert(reader)
+
+    def _opened_rows(self) -> Iterator[PlacedRow]:
+        """Yield the rows with a column for each dotted path, and for all else within the columns that those enter."""
+        for place, row, split in self._given.rows():
+            opened = open_columns(row, self._mapping(row)[0].values())
+            rest = {name: cell for cells in opened.passed_over.values() for name, cell in cells.items()}
+            yield place, row | rest | opened.found, split
+
+    def _mapping(self, row: Json) -> tuple[dict[str, str], list[WinnerValue] | None]:
+        """Return the roles and the winner's values for a row: the user's, and else those of a layout known by name."""
+        columns, winner_values = with_named_layout(row, self._reading, self._options.columns, self._options.ignore)
+        return columns, self._options.winner_values or winner_values
 
     def _with_pictures(self, converted: Converted, example: Example, reader: RowReader) -> Converted:
         """Read a row's pictures, and have their content in all that tells the row from others."""
@@ -115,9 +176,8 @@ class RowConverter:
         """Choose the reader. That of pairs also finds the better answer for SFT, and the prompt within two texts."""
         if self._reading in ("pairs", "answers"):
             return self._pair_reader(row)
-        may_be_judged = self._options.winner_values or {"winner", "chosen", "chosen_rating"} & set(
-            self._options.columns
-        )
+        columns, winner_values = self._mapping(row)
+        may_be_judged = winner_values or {"winner", "chosen", "chosen_rating"} & set(columns)
         if self._reading == "rows" and may_be_judged:
             reader = self._pair_reader(row)
             if reader.is_judged():
@@ -138,7 +198,7 @@ class RowConverter:
                 check_answers(reader, example)
                 check_context(reader, example)
         if self._reading != "answers":
-            problem = check_weight(reader, by_name=self._reading not in _ONLY_PROMPTS) or problem
+            problem = check_weight(reader, by_name=self._reading not in ONLY_PROMPTS) or problem
         if problem is not None:
             return replace(converted, problem=problem.reason, remedy=problem.remedy, remarks=(), read=None)
         return replace(converted, remarks=(*converted.remarks, *reader.remarks))
@@ -149,7 +209,7 @@ class RowConverter:
             if self._reading == "starts"
             else reader.example(self._options.system_prompt)
         )
-        if self._reading in _ONLY_PROMPTS:
+        if self._reading in ONLY_PROMPTS:
             is_prompt_only = example.completion is None and not reader.peek("messages")
             example, cuts = without_solution(
                 example, has_tools=self._reading != "prompts", is_prompt_only=is_prompt_only
@@ -196,10 +256,11 @@ class RowConverter:
         return replace(converted, remarks=remarks, read=self._columns_read_by(reader))
 
     def _row_reader(self, row: Json) -> RowReader:
-        return RowReader(row, self._options.columns, self._options.ignore, self._survey)
+        return RowReader(row, self._mapping(row)[0], self._options.ignore, self._survey)
 
     def _pair_reader(self, row: Json) -> PairReader:
-        return PairReader(row, self._options.columns, self._options.ignore, self._survey, self._options.winner_values)
+        columns, winner_values = self._mapping(row)
+        return PairReader(row, columns, self._options.ignore, self._survey, winner_values)
 
     def _columns_read_by(self, reader: RowReader) -> set[str] | None:
         return reader.read if self._options.tracks_columns else None

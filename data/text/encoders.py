@@ -12,8 +12,8 @@ from litpolicy.lm.tokenising import Example, Tokeniser, is_demonstration
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
 
+from .layouts.tool_schemas import ToolSchemas
 from .tokens import Encoded, LengthLimit
-from .tool_schemas import ToolSchemas
 
 LONGER = "Raise data.max_length."
 _NO_TEMPLATE = Remark(

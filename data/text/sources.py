@@ -11,7 +11,6 @@ from litpolicy.data.readers.files import DATA_FILES, FileOptions
 from litpolicy.data.readers.in_memory import InMemory, content_hash, table_rows
 from litpolicy.data.readers.records import read_records
 from litpolicy.data.readers.sources import SPLIT_NAMES, find_files, is_hub_id
-from litpolicy.data.roles import RoleFinder
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
@@ -79,6 +78,7 @@ def find_rows(source: Source, names: Collection[str], options: FileOptions) -> R
     if not isinstance(path, str):
         return _rows_in_memory(path, f"{source.name} {source.label}", options.warnings)
     names = [*(source.columns or {}).values(), *names]
+    names = [*names, *(name.partition(".")[0] for name in names if "." in name)]  # the column that a path enters
     files = find_files(path, DATA_FILES)
 
     def rows() -> Iterator[PlacedRow]:
@@ -88,22 +88,6 @@ def find_rows(source: Source, names: Collection[str], options: FileOptions) -> R
                 yield place, FileRow(row, folder), split
 
     return RowSource([(_state(file), split) for file, split in files.items()], rows)
-
-
-def with_roles_as_names(found: RowSource, columns: dict[str, str] | None) -> RowSource:
-    """Rename the columns that a source has mapped, for a task that knows its columns by fixed names."""
-    if not columns:
-        return found
-    finder = RoleFinder({}, columns, key="columns")
-
-    def rows() -> Iterator[PlacedRow]:
-        seen: Json = {}
-        for place, row, split in found.rows():
-            seen |= finder.cells(row)
-            yield place, finder.renamed(row), split
-        finder.require_mapped("A source", seen)
-
-    return RowSource(found.key, rows)
 
 
 def _rows_in_memory(table: InMemory, title: str, warnings: Warnings) -> RowSource:

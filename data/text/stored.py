@@ -50,6 +50,7 @@ SCHEMA = pa.schema(
 # What a row stands for: itself, a prompt for one answer, a request to be met with tools, the start of an environment's
 # episode, the pairs among its answers, or those answers to be scored.
 Reading = Literal["rows", "prompts", "requests", "starts", "pairs", "answers"]
+ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
 _DEFAULTS = vars(Example(None))
 
 
@@ -65,6 +66,7 @@ class Converted:
     read: Collection[str] | None = None  # the columns that were read, in lower case; None if that is not known
     prompt: Prompt | None = None  # what the row asks, where the task knows that better than its example shows
     files: Mapping[Path, int] = field(default_factory=dict)  # that were read for it, each with its `file_state`
+    parts: Json = field(default_factory=dict)  # the rest of the columns that were read only in part, by its paths
 
 
 class SourceRows(NamedTuple):
@@ -72,6 +74,7 @@ class SourceRows(NamedTuple):
 
     raw: RowSource
     convert: Callable[[Json], Converted]
+    advise: Callable[[], str] = str  # tells how the rows might be read, once none of them could be used
 
 
 class StoredRows:
@@ -80,6 +83,7 @@ class StoredRows:
     Args:
         keys: What each part is stored under.
         parts: The rows of each source, or else the generated ones.
+        advisers: The `advise` of each.
 
     Attributes:
         sources: The index of each row's source.
@@ -89,7 +93,9 @@ class StoredRows:
         has_pictures: Whether each row has any.
     """
 
-    def __init__(self, keys: list[int], parts: list["Dataset"], sources: list[Source]) -> None:
+    def __init__(
+        self, keys: list[int], parts: list["Dataset"], sources: list[Source], advisers: list[Callable[[], str]]
+    ) -> None:
         self.keys = keys
         self.dataset = joined(parts)
         self.notes = Tally(self.dataset, np.arange(len(self)), self.place)
@@ -99,6 +105,7 @@ class StoredRows:
         self.passes: Array = ~self.notes.has_problem
         self.has_pictures: Array = pc.list_value_length(self.dataset.data.column("pictures")).to_numpy() > 0
         self._sources = sources
+        self._advisers = advisers
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -142,7 +149,7 @@ class StoredRows:
             dropped += token_notes.problems(sources[rows] == source)
         reasons = " ".join(f"Dropped {entry.with_remedy()}" for entry in dropped)
         whose = f" of {self._sources[source].label}" if len(self._sources) > 1 else ""
-        raise UsageError(f"No row{whose} is left to use. {reasons}")
+        raise UsageError(f"No row{whose} is left to use. {reasons} {self._advisers[source]()}".strip())
 
 
 def store(key: int | None, source: SourceRows, name: str) -> tuple[int, "Dataset"]:
@@ -238,5 +245,5 @@ def _notes(result: Converted, raw: Json) -> Notes:
     remarks = [Remark(remark) if isinstance(remark, str) else remark for remark in result.remarks]
     if result.read is None:
         return Notes(problem, remarks)
-    filled = [name for name, cell in raw.items() if cell is not None and cell != ""]
+    filled = [name for name, cell in (raw | result.parts).items() if cell is not None and cell != ""]
     return Notes(problem, remarks, [name for name in filled if column_key(name) not in (*result.read, "split")])

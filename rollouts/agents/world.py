@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from litpolicy.data.text.tool_schemas import COLUMN, ToolSchemas
+from litpolicy.data.text.layouts.tool_schemas import COLUMN, ToolSchemas
 from litpolicy.errors import require
 from litpolicy.lm.pictures.messages import PICTURE_COLUMNS, picture_columns, pictures_of
 from litpolicy.lm.tokenising import Example

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.roles import RoleFinder
+from litpolicy.data.text.columns.renaming import with_roles_as_names
 from litpolicy.data.text.paths import Source
 from litpolicy.data.text.prompts import Prompt
-from litpolicy.data.text.sources import RowSource, find_rows, generated_rows, with_roles_as_names
+from litpolicy.data.text.sources import RowSource, find_rows, generated_rows
 from litpolicy.data.text.stored import Converted
 from litpolicy.errors import UsageError, listing, require
 from litpolicy.lm.sampling.requests import Answer

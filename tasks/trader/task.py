@@ -9,9 +9,10 @@ from litpolicy.data.readers.cells import parse_small_number
 from litpolicy.data.readers.files import FileOptions
 from litpolicy.data.readers.records import structured
 from litpolicy.data.roles import RoleFinder
+from litpolicy.data.text.columns.renaming import with_roles_as_names
 from litpolicy.data.text.layouts.survey import Survey
 from litpolicy.data.text.paths import Source
-from litpolicy.data.text.sources import PlacedRow, RowSource, find_rows, generated_rows, with_roles_as_names
+from litpolicy.data.text.sources import PlacedRow, RowSource, find_rows, generated_rows
 from litpolicy.data.text.stored import Converted
 from litpolicy.errors import listing, require
 from litpolicy.lm.sampling.requests import Answer

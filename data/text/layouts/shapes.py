@@ -6,19 +6,20 @@ from typing import Any
 
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.records import structured, unpadded
-from litpolicy.data.roles import RoleFinder
-from litpolicy.errors import brief, listing, require
+from litpolicy.data.roles import ColumnError, RoleFinder
+from litpolicy.errors import brief, require
 from litpolicy.lm.chat.template import check_variables
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
 
+from .dotted import column_name, open_columns
 from .media import holds_media, media_refusal
 from .messages import MessageReader, is_conversation, message, text_of
 from .pictures import RowPictures, holds_pictures, is_named_for_pictures, picture_column, without_pictures
 from .survey import Survey, is_blank
 from .tools import read_tools, without_undeclared_nulls
-from .wrapped import all_wrap_one_reply, chat_in, is_broken_chat, mostly_wrap_one_text, texts_in
+from .wrapped import all_wrap_one_reply, chat_in, is_broken_chat, mostly_wrap_one_text, parsed, texts_in
 
 # For each role, the names that are tried in turn.
 ROLES = {
@@ -36,6 +37,7 @@ ROLES = {
     "label": ("label", "kto_tag"),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "weight": (),  # a field of a turn, or a column
+    "answer": (),  # the gold answer, which only rewards get
     "images": (),  # found by both its name and its cells
 }
 _BESIDE_PICTURES = {"prompt": ("question", "problem"), "completion": ("answer", "caption")}  # further names
@@ -58,6 +60,8 @@ class RowReader:
         read: The columns that have been looked at, as `column_key` spells them.
         problem: Why the row is not to be used, once it is read.
         remarks: What else the account of the input is to count.
+        gold: The cell of the role `answer` under that name, if the role is mapped.
+        passed_over: What else the columns hold that dotted paths enter, by its path. These count as columns too.
         pictures: Those that the row gives. Its texts have references to them, which are not yet marks.
     """
 
@@ -69,13 +73,21 @@ class RowReader:
         self.survey = survey or Survey()
         self.problem: Remark | None = None
         self.remarks: list[Remark] = []
-        self._mapping = mapping
+        self._mapping = {role: column_name(name) for role, name in mapping.items()}
+        self._paths = mapping
         self._as_written: Json = {}  # the cells that `_unwrap` has seen
         self._has_wrapped_prompt = False
         self._is_chat = False
-        self._finder = RoleFinder(ROLES, _row_mapping(mapping))
+        self._finder = RoleFinder(ROLES, _row_mapping(self._mapping))
         self.read = set(map(column_key, ignored))
-        self._cells = {name: cell for name, cell in self._all_cells().items() if name not in self.read}
+        self.passed_over: Json = {}
+        cells = self._all_cells()
+        self._ignored_cells = {name: cells.pop(name) for name in map(column_key, ignored) if name in cells}
+        self._cells = cells
+        self.gold: Json = {}
+        if name := self.mapped_column("answer"):
+            self.read.add(name)
+            self.gold["answer"] = cells.get(name)
         self._columns = self._find_columns()
         self.pictures = RowPictures(self.cell("images"), ignored, has_ignored_column=self.has_ignored_media())
         self._find_text_beside_pictures()
@@ -106,8 +118,7 @@ class RowReader:
 
     def has_ignored_media(self) -> bool:
         """Whether `data.ignore` lists a cell that holds pictures, sound or video."""
-        cells = self.row.items() if self.ignored else ()
-        return any(holds_media(name, cell) for name, cell in cells if column_key(name) not in self._cells)
+        return any(holds_media(name, cell) for name, cell in self._ignored_cells.items())
 
     def columns_for_rewards(self) -> Json:
         """Return the row without its pictures, which must count by their content alone."""
@@ -134,7 +145,9 @@ class RowReader:
     def example(self, system_prompt: str | None) -> Example:
         """Read the row."""
         # A file to predict on has no completion, and a row may omit what is optional, so only a shape must be there.
-        self._finder.require_mapped("it", self._cells, SHAPES)
+        for role in SHAPES:
+            if role in self._mapping and self.mapped_column(role) not in self._cells:
+                raise ColumnError(f"it lacks {brief(self._paths[role], 60)}, which data.columns.{role} names.")
         self._unwrap_roles()
         if self.peek("messages"):
             example = self._chat()
@@ -179,19 +192,27 @@ class RowReader:
     # Columns
 
     def _all_cells(self) -> Json:
+        """Key the row's cells, with the parts of each column that a path enters in place of that column.
+
+        A column stays too if it has a role as a whole, as a conversation or because it is mapped.
+        """
         cells = self._finder.cells(self.row)
-        instances = cells.get("instances")
-        if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
-            cells.update(instances[0])  # Self-Instruct's form of an Alpaca row
-            self.read.add("instances")
-            del cells["instances"]
-        return cells
+        opened = open_columns(self.row, self._paths.values())
+        with_roles = self._finder.find(cells).values() if opened.passed_over else ()
+        for head, rest in opened.passed_over.items():
+            is_whole = head in map(column_key, self._mapping.values()) or is_conversation(parsed(cells[head]))
+            if head not in self.read and not (is_whole and head in with_roles):
+                self.passed_over |= rest
+                self.read.add(head)
+                del cells[head]
+        return cells | self._finder.cells(self.passed_over | opened.found)
 
     def _find_columns(self) -> dict[str, str]:
         """Find the column of each role. Where none gives the row a shape, its only conversation does."""
         columns = self._finder.find(self._filled_columns())
         if not set(columns) & {*SHAPES, "chosen"}:
             mapped = {name for names in self._finder.mapped.values() for name in names}
+            mapped.update(map(column_key, self.passed_over))
             chats = [name for name, cell in self._cells.items() if name not in mapped and is_conversation(cell)]
             if len(chats) == 1:
                 columns["messages"] = chats[0]
@@ -207,17 +228,17 @@ class RowReader:
 
     def _has_other_text(self) -> bool:
         """Whether a column without a role holds text, which may well be the prompt."""
-        return any(map(_is_prose, self.other_cells().values()))
+        return any(map(is_prose, self.other_cells().values()))
 
     def _require_a_shape(self) -> None:
         """Tell a row whose text is empty from a file that has no column for it."""
         known = {name for role in SHAPES for name in ROLES[role]}
         known.update(column_key(self._mapping[role]) for role in SHAPES if role in self._mapping)
-        require(
-            known & set(self._cells),
-            f"no messages, prompt, instruction or text column. It has: {listing(self.row)}. Map them, as in "
-            "--data.columns.prompt question --data.columns.completion answer.",
-        )
+        if not known & set(self._cells):
+            raise ColumnError(
+                "no messages, prompt, instruction or text column.",
+                "Map them, as in --data.columns.instruction NAME --data.columns.completion NAME.",
+            )
 
     # Pictures
 
@@ -312,7 +333,7 @@ class RowReader:
         if holds_media(name, field):
             raise media_refusal(name)
         require(
-            not _is_prose(field) and chat_in(field, self.ignored) is None,
+            not is_prose(field) and chat_in(field, self.ignored) is None,
             f"a cell holds '{brief(name, 40)}' beside a conversation. List that in data.ignore to read the "
             "conversation alone, or list the conversation's key to train the cell as text.",
         )
@@ -397,7 +418,8 @@ class RowReader:
             return Example(prompt, [message("assistant", text_of(completion, "completion"))])
         turns = self._turns.read(completion)
         if turns and turns[0]["role"] in ("system", "user") and prompt[-1:] and prompt[-1] in turns:
-            end = turns.index(prompt[-1]) + 1  # it repeats the prompt, and may have more of it
+            repeats_all = turns[: len(prompt)] == prompt  # or else it repeats a part, or has more of the prompt
+            end = len(prompt) if repeats_all else turns.index(prompt[-1]) + 1
             return Example(prompt if len(prompt) > end else turns[:end], turns[end:])
         return Example(prompt, turns)
 
@@ -426,9 +448,9 @@ class RowReader:
 
 
 def _row_mapping(mapping: dict[str, str]) -> dict[str, str | None]:
-    """Leave out the weight, which may be a field of turns. A mapped shape rules the other shapes out."""
+    """Leave out the roles that take no column from another. A mapped shape rules the other shapes out."""
     ruled_out = dict.fromkeys(SHAPES if mapping.keys() & SHAPES else ())
-    return ruled_out | {role: name for role, name in mapping.items() if role != "weight"}
+    return ruled_out | {role: name for role, name in mapping.items() if role not in ("weight", "answer")}
 
 
 def turns_of(text: str | Messages | None) -> Messages:
@@ -451,7 +473,7 @@ def last_turn_only(messages: Messages) -> Example:
     return Example(messages)
 
 
-def _is_prose(cell: object) -> bool:
+def is_prose(cell: object) -> bool:
     """Whether a cell reads as a sentence. Some scripts have no spaces, and a question may be one word."""
     return isinstance(cell, str) and (" " in cell.strip() or not cell.isascii() or cell.rstrip().endswith("?"))
 

@@ -17,7 +17,9 @@ _WRAPPERS = (
     *("message", "choices", "body", "data", "prompt", "input", "output", "request", "response", "completion"),
 )
 _TEXT_KEYS = ("text", "content")
-_PRINTED = re.compile(r"\s*[\[{][\[{\s]*'")
+_PRINTED = re.compile(r"""\s*[\[{][\[{\s]*['"\d-]""")
+# A text, a number or a closing bracket, and any gap to a next item. numpy prints an array without commas.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.)\]}])(\s++(?=['"\d\[{-]|array))?""")
 _OPENS_A_LIST_OF_OBJECTS = re.compile(r"""\s*(?:\{\s*['"]\w+['"]\s*:\s*(?:array\()?)?\[\s*\{\s*['"]\w+['"]\s*:""")
 _SPEAKER = re.compile(rf"""['"](?:{"|".join(SPEAKER_FIELDS)})['"]\s*:\s*['"](?:{"|".join(SPEAKERS)})['"]""")
 _CLOSES_A_LIST_OF_OBJECTS = re.compile(r"\}\s*\]")
@@ -28,6 +30,19 @@ class WrappedChat(NamedTuple):
 
     turns: list[Any]
     beside: Json
+
+
+class _WithoutNumpy(ast.NodeTransformer):
+    """Turns `array([1], dtype=object)`, `np.int64(1)` and `nan` into literals."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        """Take the first argument of numpy's own calls."""
+        is_numpy = node.args and re.fullmatch(r"array|np\.\w+", ast.unparse(node.func))
+        return self.visit(node.args[0]) if is_numpy else node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        """Read a missing number as null."""
+        return ast.Constant(None) if node.id == "nan" else node
 
 
 def chat_in(cell: object, ignored: Collection[str]) -> WrappedChat | None:
@@ -82,9 +97,10 @@ def parsed(cell: object) -> Any:
     try:
         if value.startswith(('"[', '"{')):
             return structured(json.loads(value))
-        if _PRINTED.match(value):
-            with_commas = value.strip().replace("}\n {", "}, {")  # numpy prints an array without them
-            return structured(json.dumps(ast.literal_eval(with_commas)))
+        if _PRINTED.match(value) and value.rstrip().endswith(("]", "}")):
+            with_commas = _ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), value.strip())
+            literal = _WithoutNumpy().visit(ast.parse(with_commas, mode="eval"))
+            return structured(json.dumps(ast.literal_eval(literal)))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
     return cell

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from litpolicy.data.readers.cells import WITH_COMMA, WITH_POINT, parse_number
-from litpolicy.data.readers.files import column_key
-from litpolicy.data.readers.records import structured
-from litpolicy.data.roles import RoleFinder
+from litpolicy.data.roles import ColumnError, RoleFinder
+from litpolicy.data.text.layouts.dotted import ABSENT, follow
+from litpolicy.data.text.layouts.wrapped import parsed
 from litpolicy.errors import brief, require
 from litpolicy.runtime.types import Json
 
@@ -50,12 +50,13 @@ def number_in(cell: object) -> float:
 
 def listed_answers(answers: object, cell_of: Callable[[str], Any], mapping: dict[str, str]) -> list[Rated]:
     """Read a list of answers: objects that hold their rating, or anything else beside a list of ratings or ranks."""
-    cells = structured(answers)
-    require(isinstance(cells, list), f"its answers must be a list, not {brief(cells, 60)}")
+    cells = parsed(answers)
+    if not isinstance(cells, list):
+        raise ColumnError(f"its answers must be a list, not {brief(cells, 60)}.")
     require(len(cells) <= MAX_ANSWERS, f"its prompt has {len(cells):,} answers, and the limit is {MAX_ANSWERS}.")
     found = [_object(cell, mapping) if isinstance(cell, dict) else Rated(cell, math.nan) for cell in cells]
     for role, sign in (("rating", 1), ("rank", -1)):
-        ratings = structured(cell_of(role))
+        ratings = parsed(cell_of(role))
         if isinstance(ratings, list):
             require(len(ratings) == len(cells), f"it has {len(cells)} answers, but {len(ratings)} {role}s.")
             return [Rated(one.cell, sign * number_in(rating)) for one, rating in zip(found, ratings, strict=True)]
@@ -63,10 +64,14 @@ def listed_answers(answers: object, cell_of: Callable[[str], Any], mapping: dict
 
 
 def _object(answer: Json, mapping: dict[str, str]) -> Rated:
-    """Read an answer that is an object. A mapped name comes first among a field's names, since it may be a column's."""
-    known = {role: (column_key(mapping[role]), *names) if role in mapping else names for role, names in _FIELDS.items()}
-    finder = RoleFinder(known)
+    """Read an answer that is an object. A mapped name or path that it lacks may be a column's."""
+    finder = RoleFinder(_FIELDS)
     cells = finder.cells({name: value for name, value in answer.items() if value is not None})
     fields = {role: cells[name] for role, name in finder.find(cells).items()}
+    mapped = {role: follow(answer, mapping[role]) for role in _FIELDS if role in mapping}
+    mapped = {role: cell for role, cell in mapped.items() if cell is not ABSENT}
+    if "rank" in mapped:
+        fields.pop("rating", None)
+    fields |= mapped
     rating = number_in(fields["rating"]) if "rating" in fields else -number_in(fields.get("rank"))
     return Rated(fields.get("completion"), rating)

@@ -2,20 +2,21 @@
 
 import json
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.readers.records import structured
-from litpolicy.data.roles import RoleFinder
+from litpolicy.data.roles import ColumnError, RoleFinder
+from litpolicy.data.text.layouts.dotted import ABSENT, fields_within, follow
 from litpolicy.data.text.layouts.marks import is_good
 from litpolicy.data.text.layouts.messages import is_conversation, message, text_of
 from litpolicy.data.text.layouts.pictures import PLACEHOLDER
 from litpolicy.data.text.layouts.shapes import ROLES, SHAPES, RowReader, holds_turns, last_turn_only, turns_of
 from litpolicy.data.text.layouts.survey import Survey, is_blank
-from litpolicy.errors import brief, listing, require
+from litpolicy.data.text.layouts.wrapped import parsed
+from litpolicy.errors import brief
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
 from litpolicy.runtime.types import Json, Messages
@@ -28,6 +29,8 @@ from .winners import (
     WinnerValue,
     count_numbers,
     is_beyond,
+    is_no_winner,
+    may_name_a_winner,
     named_sides,
     numbered_sides,
     preference_by_name,
@@ -50,11 +53,7 @@ _OVERRULED = Remark("their rejected answer is rated above the chosen one, which 
 _BEYOND = Remark(
     "their winner lies outside data.winner_values, and counts for the nearer value", "A third value there names a tie."
 )
-_NO_WINNER = ("nan", "na", "n_a", "null")  # what tables write in an empty cell
 _TIE_COLUMNS = ("tie", "is_tie", "winner_tie")
-_MAY_BE_THE_WINNER = re.compile(
-    r"winner|prefer|label|choice|better|best|chosen|select|vote|verdict|(?:^|_)(?:wins?|won)\b"
-)
 _ANSWER = " answer"  # where the reader puts one answer after another. No column's key has a space.
 
 
@@ -86,7 +85,7 @@ class PairReader(RowReader):
         """Whether the row has a single answer with a rating, to be compared with other rows' answers."""
         ratings = [self.peek(role) for role in ("rating", "rank") if self.peek(role) is not None]
         has_several = self._has_sides() or self._numbered or self.peek("answers") is not None
-        return bool(ratings) and not has_several and not isinstance(structured(ratings[0]), list)
+        return bool(ratings) and not has_several and not isinstance(parsed(ratings[0]), list)
 
     def used_roles(self) -> set[str]:
         """Add the roles that name a field of each answer."""
@@ -151,7 +150,7 @@ class PairReader(RowReader):
             preference = self._preference(self._numbered)
             first, second = (self.cell(f"answer {side.position}") for side in self._numbered)
             return [Rated(first, preference), Rated(second, -preference)]
-        has_ratings = any(isinstance(structured(self.peek(role)), list) for role in ("rating", "rank"))
+        has_ratings = any(isinstance(parsed(self.peek(role)), list) for role in ("rating", "rank"))
         if self.peek("answers") is not None:
             return self._listed("answers")
         if has_ratings and self.peek("completion") is not None:
@@ -159,11 +158,12 @@ class PairReader(RowReader):
         return None
 
     def _listed(self, role: str) -> list[Rated]:
-        answers = structured(self.cell(role))
-        rated = listed_answers(answers, self.cell, self._mapping)
-        fields = {column_key(name) for answer in answers if isinstance(answer, dict) for name in answer}
+        answers = parsed(self.cell(role))
+        rated = listed_answers(answers, self.cell, self._paths)
         self._used_in_answers = {
-            role for role in ("completion", "rating", "rank") if self.mapped_column(role) in fields
+            role
+            for role in self._paths.keys() & {"completion", "rating", "rank"}
+            if any(isinstance(answer, dict) and follow(answer, self._paths[role]) is not ABSENT for answer in answers)
         }
         self.cell("completion")  # where rows of one answer were joined, the list is made of it
         return [Rated(self._messages_within(answer.cell), answer.rating) for answer in rated]
@@ -192,12 +192,17 @@ class PairReader(RowReader):
         if first.position is None or self._has_a_named_winner() or "chosen_rating" in self._mapping:
             return
         mapped = set(map(column_key, self._mapping.values()))
-        for name in self._cells.keys() - mapped:
-            require(
-                not (_MAY_BE_THE_WINNER.search(name) and self.survey.ask(_has_several_values, name)),
-                f"'{brief(name, 30)}' may say whether {brief(first.column, 30)} or {brief(second.column, 30)} is "
-                "better. Name it in data.columns.winner if so, and in data.ignore if the first always is.",
-            )
+        for name, cell in self._cells.items():
+            is_nested = isinstance(parsed(cell), dict | list)
+            if name in mapped or not (is_nested or may_name_a_winner(name)):
+                continue
+            for path in (name + within for within in self.survey.ask(_varying_paths, name)):
+                if may_name_a_winner(path):
+                    raise ColumnError(
+                        f"'{brief(path, 50)}' may say whether {brief(first.column, 30)} or {brief(second.column, 30)} "
+                        f"is better. If the first always is, list {brief(name, 30)} in data.ignore.",
+                        "Otherwise name it in data.columns.winner.",
+                    )
 
     def _preference(self, sides: list[Side]) -> float:
         """Read the winner as 1 for the first answer, -1 for the second, 0 for a tie and NaN for none."""
@@ -206,7 +211,7 @@ class PairReader(RowReader):
         self.read.update(ties)
         if any(is_good(self._cells[name]) for name in ties):
             return TIE
-        if is_blank(winner) or column_key(winner) in _NO_WINNER:
+        if is_blank(winner) or is_no_winner(winner):
             return math.nan
         if not self._winner_values:
             return preference_by_name(
@@ -292,11 +297,11 @@ class PairReader(RowReader):
     def _without_opening(self, texts: list[str]) -> list[object]:
         """Make the common start of whole exchanges the prompt, and return the rest of each."""
         opening = shared_opening(texts)
-        require(
-            opening.is_marked or not self._has_other_text(),
-            f"no column is known to hold the prompt. It has: {listing(self.row)}. Name it, as in "
-            "--data.columns.instruction NAME, or list the others in data.ignore.",
-        )
+        if not opening.is_marked and self._has_other_text():
+            raise ColumnError(
+                "no column is known to hold the prompt.",
+                "Name it, as in --data.columns.instruction NAME, or list the others in data.ignore.",
+            )
         if opening.is_marked or PLACEHOLDER in opening.text or not self.pictures.listed:
             self.opening = opening
         prompt = self.opening.text if self.opening else ""  # the texts answer the pictures alone
@@ -336,8 +341,9 @@ def _has_any(cells: Iterable[object]) -> bool:
     return any(True for _ in cells)
 
 
-def _has_several_values(cells: Iterable[object]) -> bool:
-    return len(set(map(str, cells))) > 1
+def _varying_paths(cells: Iterable[object]) -> list[str]:
+    """List the ends of the paths into a column that lead to several values. That of the column itself is empty."""
+    return [path for path, values in fields_within("", cells).items() if len(set(map(str, values))) > 1]
 
 
 def _is_empty(answer: str | Messages) -> bool:

@@ -10,6 +10,7 @@ from litpolicy.data.cache import Spool
 from litpolicy.data.readers.files import column_key
 from litpolicy.data.text.layouts.completeness import check_answers, check_prompt, check_weight
 from litpolicy.data.text.layouts.pictures import has_references
+from litpolicy.data.text.layouts.shapes import SHAPES
 from litpolicy.data.text.sources import PlacedRow, RowSource, at_place, with_cells
 from litpolicy.errors import UsageError, require
 from litpolicy.runtime.types import Json
@@ -32,12 +33,16 @@ def joining_rated_rows(source: RowSource, make_reader: ReaderFactory, identify: 
     def rows() -> Iterator[PlacedRow]:
         remaining = source.rows()
         for place, row, split in remaining:
-            if _reader_at(place, row, make_reader).is_one_rated_answer:
+            if _can_be_joined(_reader_at(place, row, make_reader)):
                 yield from _joined(chain([(place, row, split)], remaining), make_reader, identify)
             else:
                 yield place, row, split
 
     return replace(source, rows=rows)
+
+
+def _can_be_joined(reader: PairReader) -> bool:
+    return reader.is_one_rated_answer and any(reader.peek(role) is not None for role in SHAPES)
 
 
 def _reader_at(place: str, row: Json, make_reader: ReaderFactory) -> PairReader:
@@ -50,7 +55,7 @@ def _joined(rows: Iterator[PlacedRow], make_reader: ReaderFactory, identify: Pic
     joined: dict[str, tuple[int, Json]] = {}
     for place, row, split in rows:
         reader = _reader_at(place, row, make_reader)
-        if not reader.is_one_rated_answer:
+        if not _can_be_joined(reader):
             yield place, row, split
             continue
         role = "rating" if reader.peek("rating") is not None else "rank"

@@ -51,8 +51,8 @@ class RowStore:
         """Return the converted rows of all sources."""
         if reading not in self._rows:
             sources: Sequence[Source | None] = self.sources
-            parts = [self._part(source, reading) for source in sources or [None]]
-            self._rows[reading] = StoredRows([key for key, _ in parts], [part for _, part in parts], self.sources)
+            keys, parts, advisers = zip(*(self._part(source, reading) for source in sources or [None]), strict=True)
+            self._rows[reading] = StoredRows(list(keys), list(parts), self.sources, list(advisers))
         return self._rows[reading]
 
     def selection(self, request: RowRequest, settings: SplitSettings) -> Selection:
@@ -72,11 +72,11 @@ class RowStore:
             self._tokens[key] = cached_map(key, tokens.SCHEMA, stored.dataset.select(numbers), encode, size)
         return self._tokens[key]
 
-    def _part(self, source: Source | None, reading: Reading) -> tuple[int, "Dataset"]:
+    def _part(self, source: Source | None, reading: Reading) -> tuple[int, "Dataset", Callable[[], str]]:
         found = self._read(source, reading)
         own = source and (source.label, source.columns, len(self.sources) > 1)
         key = None if self._key is None else digest(repr((self._key, reading, own, found.raw.key)))
-        return store(key, found, source.label if source else "The generated data")
+        return *store(key, found, source.label if source else "The generated data"), found.advise
 
     def _select(self, request: RowRequest, settings: SplitSettings) -> Selection:
         stored = self.rows(request.reading)

@@ -43,7 +43,7 @@ def counted(data):
 def refusal(rows, reading="rows", **settings):
     with pytest.raises(UsageError) as error:
         read(rows, reading, **settings)
-    assert len(str(error.value)) <= 260
+    assert len(str(error.value)) <= 480
     return str(error.value)
 
 

@@ -208,7 +208,7 @@ def test_a_question_beside_a_picture_is_never_left_out():
     (example,) = examples([{"image": saved(0), "input": "How many cats?", "output": "2"}])
     assert example.prompt == chat(f"{picture(0).mark}How many cats?")
     for question in ("图中有几只猫", "Count?"):
-        with pytest.raises(UsageError, match="Map them"):
+        with pytest.raises(UsageError, match=r"--data\.columns\.instruction"):
             examples([{"image": saved(0), "q": question, "output": "2"}])
 
 

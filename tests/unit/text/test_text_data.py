@@ -146,7 +146,7 @@ def test_the_json_stream_does_not_depend_on_where_its_chunks_end(monkeypatch, se
         ('{"text": "\\ud83d"}', "line 1 holds half of a Unicode character"),
         (LINES + '{"messages": [{"role": "narrator", "content": "x"}]}', "line 5: unknown role 'narrator'"),
         ('{"messages": [{"role": "user", "content": [{"type": "video"}]}]}', "must be text"),
-        ('{"question": "q", "answer": "a"}', "It has: question, answer. Map them"),
+        ('{"question": "q", "answer": "a"}', "It has: question, answer. .* --data.columns.completion answer$"),
         ('{"query": "q"}', "No row is left.*no answer"),
         ('{"text": "ab", "split": "holdout"}', "unknown split 'holdout'"),
         ("\n", "has no rows"),

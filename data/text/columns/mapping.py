@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from litpolicy.data.text.layouts.shapes import RowReader
 from litpolicy.errors import UsageError, brief, require
-
-from .shapes import RowReader
 
 _WHERE_USED = {
     **dict.fromkeys(("input", "history"), "It goes with a column of the role instruction."),
@@ -14,6 +13,7 @@ _WHERE_USED = {
     "system": "It is read in rows whose prompt has no system message of its own.",
     "label": "Only SFT reads it. For the better of two answers, use data.columns.winner.",
     "winner": "SFT, DPO and reward models read data.columns.winner, in rows with two answers.",
+    "answer": "It is the gold answer that rewards get. The answer to train on is data.columns.completion.",
     "margin": "Only a reward model reads it.",
 }
 
