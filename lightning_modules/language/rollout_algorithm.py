@@ -42,12 +42,11 @@ from litpolicy.runtime.internals.lightning_internals import when_the_stage_ends
 from litpolicy.runtime.machine.distributed import Processes
 from litpolicy.runtime.metrics import Timings, mean_by_name
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
-from litpolicy.tasks.rewards.code_answers import require_sandbox_for
 
 from .algorithm import LanguageAlgorithm
 from .evaluation.evaluator import HeldOut, Measurement
 from .evaluation.scores import ScoredRow
-from .reference_rewards import gold_warnings, reference_rewards
+from .reference_rewards import gold_warnings, reference_rewards, untested_warnings
 from .rollout import Piece, Rollout
 from .task_rules import RewardSettings, find_reward_runner, require_overlap_to_be_safe
 
@@ -330,11 +329,11 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return Prompts(self.lm.tokeniser, self.lm.source.max_positions, self.max_new_tokens, schemas, bool(world.pools))
 
     def check_rows(self) -> None:
-        """Count the gold answers that cannot be read, once for each data. Refuse what cannot run as it is set up."""
+        """Count the unusable gold answers and tests, once for each data. Refuse what cannot run as it is set up."""
         require(not (self.schedule.settings.vllm_url and self.text_splits.has_pictures()), NO_PICTURES.format("a row"))
         if self._checked_data is not self.data:
-            require_sandbox_for(self.collector.rewards.rewards)
-            for warning in gold_warnings(self.collector.rewards.rewards, self.text_splits):
+            rewards = self.collector.rewards.rewards
+            for warning in (*untested_warnings(rewards, self.text_splits), *gold_warnings(rewards, self.text_splits)):
                 self.warnings.add(warning)
             self._checked_data = self.data
         if self.schedule.overlaps:
@@ -452,7 +451,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
             means.pop("sampler_gap", None)
         if "seconds/sampler_idle" in means:  # one update's sampling may have been done during the ones before
             means["seconds/sampler_idle"] = max(means["seconds/sampler_idle"], 0.0)
-        self.rollout_monitor.check_means(means, self.trainer.precision, self.reward_settings.workers)
+        self.rollout_monitor.check_means(means, self.trainer.precision, self.collector.rewards)
         return means
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:

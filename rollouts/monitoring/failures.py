@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.rollouts.rewards.failures import applying_rewards
 from litpolicy.rollouts.rewards.models import LONG_ANSWER, LONG_PROMPT, UNSEEN_PICTURES
-from litpolicy.rollouts.rewards.runner import RewardResult
+from litpolicy.rollouts.rewards.runner import UNGRADED, RewardResult
 from litpolicy.rollouts.samples import Group
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Metrics
@@ -17,6 +17,7 @@ LEFT_OUT = {
         "model.max_new_tokens, or use a reward model that reads more."
     ),
     UNSEEN_PICTURES: f"A reward model reads only text, so it scores answers without the pictures ({UNSEEN_PICTURES}).",
+    UNGRADED: f"A judge gave some answers no score. They are neither trained on nor in the mean reward ({UNGRADED}).",
 }
 
 
@@ -60,11 +61,12 @@ def _warn_of(result: RewardResult, applying: set[str], warnings: Warnings) -> No
             warnings.add(LEFT_OUT[name])
     if result.failure is not None:
         name, _, cause = result.failure.partition(": ")
-        opening = f"Answers on which the reward {name} fails are tried again, and rank last if it still does."
+        fate = "are left out" if name in result.ungraded else "rank last"
+        opening = f"Answers on which the reward {name} fails are tried again, and {fate} if it still does."
         if not any(warning.startswith(opening) for warning in warnings):
             warnings.add(f"{opening} The first failure: {cause}")
     elif not result.counts.get(LONG_ANSWER):
-        for name in sorted(applying - result.parts.keys()):
+        for name in sorted(applying - result.parts.keys() - result.ungraded):
             warnings.add(
                 f"The reward {name} gives None for some answers to a prompt that it applies to. They never gain by "
                 "that, but a number would say what they are worth."

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from litpolicy.errors import listing
 from litpolicy.lm.tokenising import Tokeniser
 from litpolicy.rollouts.collector import Collector
+from litpolicy.rollouts.rewards.models import ModelReward
+from litpolicy.rollouts.rewards.runner import RewardRunner
 from litpolicy.rollouts.samples import Draw, Sample, as_ranked, as_scored, kept_groups
 from litpolicy.runtime.display.markup import block, code
 from litpolicy.runtime.messages import Warnings
@@ -70,7 +73,7 @@ class RolloutMonitor:
                 self._warnings.add(self._log_is_full)
         return metrics
 
-    def check_means(self, means: Metrics, precision: str, reward_workers: int) -> None:
+    def check_means(self, means: Metrics, precision: str, rewards: RewardRunner) -> None:
         """Warn of what the means over some updates reveal."""
         gap = means.get("sampler_gap", 0)
         if means.get("staleness") and gap > MAX_DRIFT:
@@ -85,10 +88,8 @@ class RolloutMonitor:
                 "model.importance_cap=3."
             )
         others = means.get("seconds/sampling", 0) + means.get("seconds/training", 0)
-        if means.get("seconds/reward", 0) > max(others, 2) and reward_workers == 1:
-            self._warnings.add(
-                "The rewards take most of each update. If they wait for something, set model.reward_workers."
-            )
+        if means.get("seconds/reward", 0) > max(others, 2) and (remedies := _speedups(rewards)):
+            self._warnings.add(f"The rewards take most of each update. {remedies}")
 
     def state_dict(self) -> list[Json]:
         """Return the latest updates' statistics, on which the warnings rest, for a checkpoint."""
@@ -97,6 +98,19 @@ class RolloutMonitor:
     def load_state_dict(self, state: Sequence[Json]) -> None:
         """Go on from what `state_dict` gave."""
         self._health = Health(state)
+
+
+def _speedups(runner: RewardRunner) -> str:
+    """Say what could make the rewards faster. Workers do nothing for one that is async or a model."""
+    functions = [reward for reward in runner.rewards if not isinstance(reward.function, ModelReward)]
+    concurrent = [reward.name for reward in functions if reward.is_async]
+    plain = [reward.name for reward in functions if not reward.is_async]
+    remedies = []
+    if concurrent:
+        remedies.append(f"Let {listing(concurrent)} do more at once, as a Judge's `concurrency` does.")
+    if plain and runner.workers == 1:
+        remedies.append(f"If the time goes to waiting in {listing(plain)}, set model.reward_workers.")
+    return " ".join(remedies)
 
 
 def best_and_worst(samples: Sequence[Sample]) -> dict[str, Sample]:

@@ -84,6 +84,7 @@ def _lines(update: int, draws: Sequence[Draw], totals: Totals, tokeniser: Tokeni
                 **{f"reward/{name}": value for name, value in reward.parts.items()},
                 **{f"extra/{name}": value for name, value in reward.extras.items()},
                 **({"failure": reward.failure} if reward.failure else {}),
+                **({"ungraded": sorted(reward.ungraded)} if reward.ungraded else {}),
                 "tokens": sample.length,
                 "stopped": sample.answer.stopped,
                 "replaced": is_replaced,

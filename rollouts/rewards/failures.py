@@ -1,5 +1,7 @@
 """What an answer counts as when its episode breaks off or one of its rewards is missing. Neither may ever pay.
 
+A grader's own failure says nothing about the answer, which is then neither ranked nor scored.
+
 Both functions take all the groups of an update or of a held-out split, so no result depends on how the work was split.
 They return one result for each answer, which is the answer's own wherever nothing went wrong.
 """
@@ -33,12 +35,14 @@ class _Case:
     """One answer, as far as failures are concerned."""
 
     result: RewardResult
-    lacking: set[str]  # the rewards that apply to its prompt, and gave it no number
+    lacking: set[str]  # the rewards that apply to its prompt, and gave it no number, though not by their own fault
     broken_by: str | None  # the ending of an episode that broke off
     step_rewards: list[float]  # one for each turn of an episode
 
     @property
     def has_failed(self) -> bool:
+        if self.result.ungraded:
+            return bool(self.broken_by or self.result.missing)
         return bool(self.broken_by or self.result.failure or (self.lacking and not self.result.parts))
 
     @property
@@ -56,7 +60,7 @@ def broken_by(answer: Answer) -> str | None:
 
 def applying_rewards(group: Sequence[Rewarded]) -> set[str]:
     """Name the rewards that are known to apply to a group's prompt."""
-    return {name for one in group for name in (*one.reward.parts, *one.reward.missing)}
+    return {name for one in group for name in (*one.reward.parts, *one.reward.missing, *one.reward.ungraded)}
 
 
 def for_training(groups: Sequence[Sequence[Rewarded]], weights: Weights) -> list[RewardResult]:
@@ -113,7 +117,7 @@ def _cases(group: Sequence[Rewarded]) -> list[_Case]:
     for one in group:
         episode = one.answer.episode
         has_started = episode is None or bool(episode.turn_lengths)
-        lacking = applying - one.reward.parts.keys() if has_started else set()
+        lacking = applying - one.reward.parts.keys() - one.reward.ungraded if has_started else set()
         cases.append(_Case(one.reward, lacking, broken_by(one.answer), episode.step_rewards if episode else []))
     return cases
 
@@ -127,6 +131,8 @@ def _ended_by_the_context(case: _Case, cases: Sequence[_Case]) -> _Case:
 
     An episode that got there in fewer turns than the longest pays the worst step's cost for each turn that it saved.
     """
+    if case.broken_by == "context" and case.result.ungraded:
+        return replace(case, broken_by=None)
     if case.broken_by != "context" or case.result.total is None:
         return case
     saved_turns = max(len(other.step_rewards) for other in cases) - len(case.step_rewards)
@@ -178,7 +184,7 @@ def _floor(values: Sequence[float]) -> float:
 
 def _scored(case: _Case, weights: Weights, floors: Mapping[str, float], lowest: float | None) -> RewardResult:
     result = case.result
-    in_doubt = case.lacking | (result.parts.keys() if case.broken_by else set())
+    in_doubt = case.lacking | (result.parts.keys() | result.ungraded if case.broken_by else set())
     if not in_doubt:
         return result
     parts = {name: value for name, value in result.parts.items() if name not in in_doubt}
@@ -186,5 +192,7 @@ def _scored(case: _Case, weights: Weights, floors: Mapping[str, float], lowest: 
         if name in in_doubt and name in floors:
             worse = max if weights[name] < 0 else min
             parts[name] = worse(floors[name], result.parts.get(name, floors[name]))
+    if result.ungraded and not case.has_failed:
+        return replace(result, parts=parts)
     total = sum(weights[name] * value for name, value in parts.items()) if in_doubt <= floors.keys() else lowest
     return replace(result, total=total, parts=parts, has_failed=case.has_failed)

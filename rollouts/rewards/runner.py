@@ -32,6 +32,7 @@ from .signature import NamedReward
 RETRY_PAUSES = (0.0, 0.5, 2.0)
 OPEN_PICTURES = 16  # of a row, that are decoded once for all its answers
 HANGS_OF_AN_OUTAGE = 5  # answers that each time out on their own, before any has succeeded
+UNGRADED = "ungraded"  # the count of answers that a grader failed on through no fault of theirs
 
 
 @dataclass
@@ -44,7 +45,8 @@ class RewardResult:
     extras: dict[str, str] = field(default_factory=dict)  # from `log_extra`
     failure: str | None = None  # why a reward failed on it
     missing: set[str] = field(default_factory=set)  # rewards that apply to its prompt, but gave it no number
-    counts: Metrics = field(default_factory=dict)  # what did not fit into a reward model
+    ungraded: set[str] = field(default_factory=set)  # graders that gave it no number, through no fault of its own
+    counts: Metrics = field(default_factory=dict)  # what did not fit into a reward model, or was not graded
     has_failed: bool = False  # whether `total` stands in for that of a failure; see failures.py
 
 
@@ -71,6 +73,7 @@ class _RewardCall:
     reward: NamedReward
     timed: TimedCall
     rows: range
+    ungraded: set[int]  # the places within those rows that it has marked
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,12 @@ class RewardRunner:
             for reward in self.rewards:
                 for row, error in self._retry(reward, batch, errors[reward.name]).items():
                     results[row].failure = f"{reward.name}: {safe_account(error)}"
-                    results[row].missing.add(reward.name)
+                    (results[row].ungraded if reward.is_a_grader else results[row].missing).add(reward.name)
+        has_grader = any(reward.is_a_grader for reward in self.rewards)
         for result in results:
-            if result.parts and result.failure is None:
+            if has_grader:
+                result.counts[UNGRADED] = float(bool(result.ungraded))
+            if result.parts and result.failure is None and not result.ungraded:
                 applying = [reward for reward in self.rewards if reward.name in result.parts]
                 result.total = sum(reward.weight * result.parts[reward.name] for reward in applying)
         return results
@@ -148,13 +154,15 @@ class RewardRunner:
         results = batch.results[rows.start : rows.stop]
         offered = {**_columns(completions, reward), **_loggers(results), "trainer_state": batch.trainer_state}
         on_request = {"reward_name": reward.name, "reward_timeout": self.seconds, "row_completions": completions}
+        ungraded: set[int] = set()
+        on_request["mark_ungraded"] = ungraded.add
         offered |= {name: value for name, value in on_request.items() if reward.names(name)}
         if isinstance(reward.function, ModelReward):
             offered |= {"row_examples": [one.example for one in completions]}
             offered |= {"row_counts": [result.counts for result in results]}
         call = partial(reward.function, **reward.keywords(offered, len(completions)))
         start = in_this_thread if self._blocks(reward) else on_the_loop if reward.is_async else in_a_thread
-        return _RewardCall(reward, start(lambda: _exhausted(call()), self.seconds), rows)
+        return _RewardCall(reward, start(lambda: _exhausted(call()), self.seconds), rows, ungraded)
 
     def _collect(self, call: _RewardCall, batch: _RewardBatch) -> dict[int, Exception]:
         """Fill in a call's values. If it failed and may be skipped, return its error for each of its rows."""
@@ -171,6 +179,8 @@ class RewardRunner:
         for row, value in zip(call.rows, values, strict=True):
             if value is not None:
                 batch.results[row].parts[name] = value
+            elif row - call.rows.start in call.ungraded:
+                batch.results[row].ungraded.add(name)
         return {}
 
     def _retry(self, reward: NamedReward, batch: _RewardBatch, errors: dict[int, Exception]) -> dict[int, Exception]:

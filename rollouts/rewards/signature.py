@@ -22,6 +22,7 @@ GIVEN = (
     "trainer_state",
     "log_metric",
     "log_extra",
+    "mark_ungraded",
 )
 MAX_REWARD = 1e18  # its square is still finite in fp32
 
@@ -74,6 +75,11 @@ class NamedReward:
     def is_async(self) -> bool:
         """Whether calling it gives a coroutine."""
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+    @property
+    def is_a_grader(self) -> bool:
+        """Whether it tells its own failures from the answer's. Then whatever it raises is its own too."""
+        return self.names("mark_ungraded")
 
     @property
     def needs(self) -> set[str]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from litpolicy.rollouts.rewards.signature import NamedReward, completion_text
+from litpolicy.rollouts.rewards.signature import completion_text
 
 from .sandbox.bubblewrap import require_sandbox, run_tests
 from .sandbox.limits import Limits
@@ -31,16 +31,15 @@ def code_tests(
     rows = list(zip(final_answers, texts, map(_source, test), names, strict=True))
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_SANDBOXES))
     try:
-        scores = {row: pool.submit(run_tests, *row, LIMITS) for row in dict.fromkeys(rows) if row[2].strip()}
+        scores = {row: pool.submit(run_tests, *row, LIMITS) for row in dict.fromkeys(rows) if has_tests(row[2])}
         return [scores[row].result() if row in scores else None for row in rows]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def require_sandbox_for(rewards: Sequence[NamedReward]) -> None:
-    """Refuse a run that has `code_tests` among its rewards and no working sandbox."""
-    if any(reward.function is code_tests for reward in rewards):
-        require_sandbox()
+def has_tests(cell: object) -> bool:
+    """Whether a row's `test` holds any code."""
+    return bool(_source(cell).strip())
 
 
 def _source(cell: object) -> str:

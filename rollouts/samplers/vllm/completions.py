@@ -11,10 +11,9 @@ from litpolicy.lm.sampling.answers import AnswerRules
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.sampling.requests import Answer, Request
+from litpolicy.runtime.machine.connection import ServerError, UnsuitableError, reading
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Json
-
-from .connection import ServerError, UnsuitableError, reading
 
 PATH = "/v1/completions"
 Complete = Callable[[Json], Awaitable[Any]]  # sends a request to one server, and returns the one choice of its reply

@@ -5,8 +5,8 @@ import uuid
 from pathlib import Path
 
 from litpolicy.errors import brief
+from litpolicy.runtime.machine.connection import Connection, ServerError, StatusError, UnsuitableError, reading
 
-from .connection import Connection, ServerError, StatusError, UnsuitableError, reading
 from .files import is_abandoned
 from .requirements import ServerFacts
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from litpolicy.errors import RunError, UsageError, require
 from litpolicy.lm.sampling.requests import Answer, Request
+from litpolicy.runtime.machine.connection import ServerError, SilenceError, UnsuitableError
 from litpolicy.runtime.messages import Warnings, log
 
 from .completions import AnswerWriter
-from .connection import ServerError, SilenceError, UnsuitableError
 from .server import Server, SharedWeights
 
 MAX_IN_FLIGHT = 256  # on one server: as many as vLLM runs at once

@@ -8,9 +8,8 @@ import torch
 from litpolicy.lm.engine import evaluating
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.packing import Tokens
+from litpolicy.runtime.machine.connection import UnsuitableError
 from litpolicy.runtime.types import Array
-
-from .connection import UnsuitableError
 
 TEXT = (
     "Q: A ferry takes 17 carts and 240 geese over the river twice a day. How many geese cross in a week?\n"

@@ -15,10 +15,10 @@ from litpolicy.lm.hub.location import Location
 from litpolicy.lm.hub.lora import DEFAULT_RANK, WITHOUT_EXPERTS, lora_settings
 from litpolicy.lm.memory.estimate import empty_model
 from litpolicy.lm.model import LanguageModel
+from litpolicy.runtime.machine.connection import Connection, UnsuitableError, reading
 from litpolicy.runtime.types import Json
 
 from . import probe
-from .connection import Connection, UnsuitableError, reading
 
 MODE = "processed_logprobs"
 LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"

@@ -20,7 +20,7 @@ from litpolicy.lm.sampling.requests import Answer, Request
 from litpolicy.rollouts.samplers.protocol import NO_PICTURES, Decoding, Snapshot
 
 from .completions import AnswerWriter
-from .connection import Address
+from .connection import server_address
 from .files import WeightFiles
 from .pool import ServerPool
 from .requirements import Requirements, require_adapter_on_modules
@@ -56,7 +56,7 @@ class ServerSampler:
     """
 
     def __init__(self, urls: Sequence[str], lm: LanguageModel, folder: Path, seconds: float) -> None:
-        self._addresses = [Address.parse(url) for url in urls]
+        self._addresses = [server_address(url) for url in urls]
         require(self._addresses, "model.vllm_url is an empty list. Name a server, or set it to null.")
         named = [address.url for address in self._addresses]
         for url in named:

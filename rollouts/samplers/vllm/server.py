@@ -12,11 +12,12 @@ from typing import Any
 
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.sampling.requests import Answer, Request
+from litpolicy.runtime.machine.connection import Address, ServerError, SilenceError, reading
 from litpolicy.runtime.types import Json
 
 from . import completions
 from .completions import AnswerWriter
-from .connection import Address, Connection, ServerError, SilenceError, reading
+from .connection import VllmConnection
 from .loading import AdapterLoader, ModelLoader, WeightLoader
 from .probe import ProbeComparison
 from .requirements import Requirements, ServerFacts, require_room
@@ -51,7 +52,7 @@ class Server:
         self._lm = lm
         self._requirements = requirements
         self._seconds = seconds
-        self._connection = Connection(address, seconds)
+        self._connection = VllmConnection(address, seconds)
         self._loader: WeightLoader = AdapterLoader(self._connection, folder)
         if lm.settings.lora is None:
             config = lm.source.weights.file("config.json")

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from litpolicy.errors import UsageError
-from litpolicy.rollouts.samplers.vllm.connection import (
+from litpolicy.runtime.machine.connection import (
     Connection,
     ServerError,
     StatusError,
@@ -65,7 +65,7 @@ class Questioner:
                 return await self._ask(body)
             except ServerError as error:
                 if _status(error) in _ABOUT_THE_REQUEST and not self._is_trial:
-                    return JudgeVerdict(None, f"The server {error}.")
+                    return JudgeVerdict(None, f"The server {error}.", is_rejected=True)
                 pause = self._pause_after(error, tries)
             await asyncio.sleep(pause)
 

@@ -28,10 +28,15 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 @dataclass(frozen=True)
 class JudgeVerdict:
-    """A judge's reward from 0 to 1 and its reason, or None and why there is no reward."""
+    """A judge's reward from 0 to 1 and its reason, or None and why there is no reward.
+
+    Attributes:
+        is_rejected: Whether the server would not take the answer, as for its length. That is the answer's doing.
+    """
 
     reward: float | None
     reason: str
+    is_rejected: bool = False
 
 
 @dataclass(frozen=True)

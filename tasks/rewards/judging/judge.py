@@ -10,7 +10,7 @@ from typing import Any
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lm.tokenising import Example
 from litpolicy.rollouts.rewards.runner import Completion
-from litpolicy.rollouts.samplers.vllm.connection import Address, Connection
+from litpolicy.runtime.machine.connection import Address, Connection
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.storage.redaction import remember_texts
 from litpolicy.runtime.time_limits import in_a_thread
@@ -106,6 +106,7 @@ class Judge:
         final_answers: Sequence[str] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
         log_extra: Callable[[str, Sequence[object]], None] | None = None,
+        mark_ungraded: Callable[[int], None] | None = None,
         row_completions: Sequence[Completion] | None = None,
         reward_name: str = "Judge",
         reward_timeout: float = 300.0,
@@ -123,6 +124,9 @@ class Judge:
             questioner = Questioner(connection, self._rubric, self._settings, reward_timeout)
             verdicts = await self._verdicts(questioner, cases)
         failures = [verdict.reason for verdict in verdicts if verdict.reward is None]
+        for place, verdict in enumerate(verdicts):
+            if verdict.reward is None and not verdict.is_rejected and mark_ungraded is not None:
+                mark_ungraded(place)
         if log_extra is not None:
             log_extra(f"{reward_name}/reason", [verdict.reason for verdict in verdicts])
         if log_metric is not None and cases:

@@ -6,9 +6,9 @@ import pytest
 
 from support.jobs import on_two_processes
 from support.manual import blocks, commands, small
-from support.models import grpo_line, prompts, save_model, write_rows
-from support.rollouts.judge import judge_server
-from support.running import ROOT, cli, fit, scalars
+from support.models import grpo_line, ppo_line, prompts, save_model, write_rows
+from support.rollouts.judge import judge_server, saying
+from support.running import ROOT, cli, fit, report, rollouts, scalars
 
 KEY = "sk-judge-9876543210"
 PAGE = ROOT / "docs/language/judges.md"
@@ -22,11 +22,11 @@ def server(monkeypatch):
         yield server
 
 
-def judged_line(server):
+def judged_line(server, line=grpo_line):
     arguments = {"base_url": server.url, "model": "grader", "rubric": "Long answers are good."}
     entry = json.dumps({"class_path": "litpolicy.tasks.rewards.Judge", "init_args": arguments})
     rows = [row | {"reference": f"good {row['number']}"} for row in prompts()]
-    return grpo_line(save_model(), write_rows(rows), entry)
+    return line(save_model(), write_rows(rows), entry)
 
 
 def checked_rollouts(run):
@@ -50,6 +50,22 @@ def test_no_answer_loses_its_reward_when_one_request_in_ten_is_refused_or_the_ru
     assert len(asked) >= len(server.cases) - 3  # the trials
     assert all(case["prompt"][-1]["content"].rstrip("!")[4:] == case["reference"][5:] for case in asked)
     assert KEY not in str(capsys.readouterr())
+
+
+@pytest.mark.parametrize("line", [grpo_line, ppo_line])
+def test_replies_without_a_score_are_counted_beside_the_means_and_are_not_in_them(server, line):
+    server.reply = lambda case: saying("Lovely!" if len(server.requests) % 3 == 0 else '{"score": 7}')
+    flags = "--trainer.max_steps=2", "--data.val_fraction=0.3", "--data.test_fraction=0.3"
+    run = fit(*judged_line(server, line), *flags)
+    results = report(run)["results"]
+    for split in ("train", "val", "test"):
+        assert results[split]["reward"] == results[split]["reward/Judge"] == pytest.approx(0.7)
+        assert 0 <= results[split]["ungraded"] < 1
+    assert results["test"]["sampled_reward"] == pytest.approx(0.7)
+    ungraded = [one for one in rollouts(run) if "ungraded" in one]
+    assert ungraded
+    assert all(one["reward"] is None and "ranked_as" not in one for one in ungraded)
+    assert sum("no score" in warning or "None" in warning for warning in report(run)["warnings"]) == 1
 
 
 def test_two_processes_share_a_judge(server):

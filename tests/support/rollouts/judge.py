@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 
 def saying(content, finish_reason="stop"):
@@ -35,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             server.refused += bool(is_refused)
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
-        if self.path != "/v1/chat/completions" or body["model"] != "grader":
+        if urlsplit(self.path).path != "/v1/chat/completions" or body["model"] != "grader":
             reply = refusing(404, "no such model or path")
         elif self.headers["Authorization"] != (server.key and f"Bearer {server.key}"):
             reply = refusing(401, f"bad key {self.headers['Authorization']}")

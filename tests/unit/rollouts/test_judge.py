@@ -11,8 +11,12 @@ import pytest
 from litpolicy.errors import UsageError
 from litpolicy.lm.sampling.requests import Answer
 from litpolicy.lm.tokenising import Example
+from litpolicy.rollouts.monitoring.monitor import RolloutMonitor
+from litpolicy.rollouts.rewards.failures import for_scoring, for_training
 from litpolicy.rollouts.rewards.finding import find_rewards
 from litpolicy.rollouts.rewards.runner import Completion, RewardRunner
+from litpolicy.runtime.machine.connection import Address
+from litpolicy.runtime.messages import Warnings
 from litpolicy.tasks.rewards import Judge
 from litpolicy.tasks.rewards.judging import asking
 from support.rollouts.judge import by_length, judge_server, refusing, saying
@@ -74,6 +78,71 @@ def test_a_reply_without_a_score_fails_that_answer_alone(server, reply, reward):
     assert (odd.total, other.total) == (reward, 0.4)
     assert odd.metrics["Judge/failures"] == (0.5 if reward is None else 0)
     assert reward is not None or odd.extras["Judge/reason"].startswith(("The reply", "The server"))
+
+
+def group_of(runner, *answers):
+    completions = [Completion.of_text("Why?", text) for text in answers]
+    results = runner(completions)
+    return [SimpleNamespace(answer=one.answer, reward=result) for one, result in zip(completions, results, strict=True)]
+
+
+def one(completions):
+    return [1.0] * len(completions)
+
+
+@pytest.mark.parametrize("others", [[], [one]])
+@pytest.mark.parametrize("reply", [saying("Lovely!"), refusing(500)])
+def test_the_judge_s_own_failure_is_neither_ranked_nor_scored(server, others, reply):
+    server.reply = lambda case: reply if case["answer"] == "odd" else by_length(case)
+    runner = RewardRunner(find_rewards([judge(server), *others]), workers=2, skip_failures=True, retry_pauses=[0])
+    groups = [group_of(runner, "ab", "abcd", "odd"), group_of(runner, "odd", "odd")]
+    for rule in (for_training, for_scoring):
+        results = rule(groups, runner.weights)
+        assert [result.total for result in results] == [len(others) + 0.2, len(others) + 0.4, None, None, None]
+        assert [result.counts["ungraded"] for result in results] == [0, 0, 1, 1, 1]
+        assert not any(result.has_failed or "Judge" in result.parts for result in results[2:])
+
+
+def test_an_answer_that_is_rejected_or_breaks_off_still_ranks_last(server):
+    replies = {"long": refusing(400), "odd": saying("Lovely!")}
+    server.reply = lambda case: replies.get(case["answer"]) or by_length(case)
+    runner = RewardRunner(find_rewards([judge(server)]))
+    group = group_of(runner, "ab", "long", "odd")
+    group[2].answer = SimpleNamespace(episode=SimpleNamespace(turn_lengths=[1], ending="error", step_rewards=[0.0]))
+    good, *failed = (result.total for result in for_training([group], runner.weights))
+    assert max(failed) < good
+    assert [result.total for result in for_scoring([group], runner.weights)] == [0.2, 0, 0]
+
+
+def test_a_slow_reward_gets_the_advice_that_helps_it(server):
+    def advice(*rewards, workers=1):
+        warnings = Warnings()
+        runner = RewardRunner(find_rewards(rewards), workers=workers)
+        RolloutMonitor(warnings).check_means({"seconds/reward": 9.0}, "32-true", runner)
+        return "".join(warnings)
+
+    assert "concurrency" in advice(judge(server))
+    assert "reward_workers" not in advice(judge(server))
+    assert "waiting in one, set model.reward_workers" in advice(judge(server), one)
+    assert not advice(one, workers=4)
+
+
+def test_a_proxy_carries_the_requests_to_another_machine_and_none_to_this_one(server, monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    with judge_server() as proxy:  # which answers in the name of any host
+        monkeypatch.setenv("HTTP_PROXY", proxy.url.removesuffix("/v1"))
+        assert graded(judge(server), "ab")[0].total == 0.2
+        assert (len(server.requests), len(proxy.requests)) == (2, 0)
+        assert graded(judge(server, base_url="http://judge.invalid"), "abc")[0].total == 0.3
+        assert (len(server.requests), len(proxy.requests)) == (2, 2)
+    monkeypatch.setenv("HTTP_PROXY", "gopher://me:sesame@127.0.0.1:1")
+    with pytest.raises(UsageError, match="Check HTTPS_PROXY") as refusal:
+        judge(server, base_url="http://judge.invalid")
+    assert "sesame" not in str(refusal.value)
+    assert all(Address(f"http://{host}:1").is_loopback for host in ("localhost", "127.0.0.2", "[::1]", "0.0.0.0"))
+    assert not any(Address(f"http://{host}").is_loopback for host in ("localhost.invalid", "192.0.2.1"))
 
 
 def test_a_judge_that_never_scores_stops_the_run(server):

@@ -10,8 +10,8 @@ import pytest
 from litpolicy.errors import RunError, UsageError
 from litpolicy.lm.sampling.requests import Stops
 from litpolicy.rollouts.samplers.vllm import probe
-from litpolicy.rollouts.samplers.vllm.connection import UnsuitableError
 from litpolicy.rollouts.samplers.vllm.sampler import ServerSampler
+from litpolicy.runtime.machine.connection import UnsuitableError
 from support.models import save_model
 from support.rollouts.servers.front import HANG_UP, SHAPE, served_model
 from support.rollouts.servers.sampling import (
