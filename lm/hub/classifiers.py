@@ -20,7 +20,7 @@ from .loading import set_noise
 from .location import Location
 from .lora import copy_on_host, is_adapter, merged
 from .reward_format import RewardFormat, pad_token_id
-from .saving import base_name, copy_small_files, save_weights, save_whole, write_facts
+from .saving import base_name, save_tokenizer, save_weights, save_whole, write_facts
 from .source import ModelSource, loading, quiet_bars
 
 if TYPE_CHECKING:
@@ -104,8 +104,7 @@ def save_classifier(
         _save_as_classifier(model, head, source, folder, dtype)
     tokenizer = copy.deepcopy(source.tokenizer)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    tokenizer.save_pretrained(folder)
-    copy_small_files(source, folder)
+    save_tokenizer(tokenizer, source, folder)
     write_facts(folder, source, {"algorithm": algorithm, "reward_format": asdict(form)})
 
 

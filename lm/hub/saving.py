@@ -5,7 +5,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ from .multimodal import has_text_class, is_image_text_only
 from .source import EXPORT_FILE, SENTENCEPIECE_FILE, ModelSource, quiet_bars
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 ADAPTER_FILE = "adapter_model.safetensors"
 UNDER_A_GRAMMAR = (
@@ -59,8 +60,7 @@ def save_model(
     if not is_adapter(model):
         _add_draft_layers(source, folder, dtype)
     write_json(folder / "generation_config.json", _generation_settings(source, stops))
-    source.tokenizer.save_pretrained(folder)
-    copy_small_files(source, folder)
+    save_tokenizer(source.tokenizer, source, folder)
     # Stop strings stay out of the generation config: there they would break every `generate` without a tokenizer.
     facts: Json = {"algorithm": algorithm, "stop_strings": stops.strings, "max_new_tokens": stops.max_new_tokens}
     if any(map(is_quantised, model.modules())):
@@ -72,12 +72,32 @@ def save_model(
     write_facts(folder, source, facts)
 
 
-def copy_small_files(source: ModelSource, folder: Path) -> None:
-    """Write a processor's files, and the SentencePiece model that llama.cpp's converter reads."""
+def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", source: ModelSource, folder: Path) -> None:
+    """Write a tokenizer and any processor's files, in a form that llama.cpp's converter reads too.
+
+    That runs on transformers 4, which knows two settings only by their older names. Beside a SentencePiece model, it
+    looks for the added tokens in the config alone.
+    """
+    tokenizer.save_pretrained(folder)
+    with _editing(folder / "tokenizer_config.json") as settings:
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if source.sentencepiece is not None:
+            (folder / SENTENCEPIECE_FILE).write_bytes(source.sentencepiece)
+            added = tokenizer.added_tokens_decoder
+            settings["added_tokens_decoder"] = {str(number): token.__getstate__() for number, token in added.items()}
     for name, content in source.processor_files.items():
         (folder / name).write_bytes(content)
-    if source.sentencepiece is not None:
-        (folder / SENTENCEPIECE_FILE).write_bytes(source.sentencepiece)
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[Json]:
+    """Yield the settings in a file that transformers has written, and write them back in its style."""
+    settings = json.loads(file.read_text("utf-8"))
+    yield settings
+    file.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8")
 
 
 def write_facts(folder: Path, source: ModelSource, facts: Json) -> None:
@@ -127,10 +147,8 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 def save_whole(model: "PreTrainedModel", folder: Path, dtype: torch.dtype) -> None:
     """Write a plain model in a dtype, which its config and those of its parts then state. The model stays as it is."""
     model.save_pretrained(folder, state_dict=rounded(model.state_dict(), dtype, kept_in_fp32(model, dtype)))
-    file = folder / "config.json"
-    stored = json.loads(file.read_text("utf-8"))
-    _state_dtype(stored, model.config, dtype_name(dtype))
-    file.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", "utf-8")
+    with _editing(folder / "config.json") as stored:
+        _state_dtype(stored, model.config, dtype_name(dtype))
 
 
 def _state_dtype(stored: Json, config: "PreTrainedConfig", name: str) -> None:
