@@ -32,7 +32,7 @@ from .export import LOADING_TRAINER, export
 from .job import Job
 from .parsing.jsonargparse_internals import leaving_entries_alone
 from .parsing.parser import Parser
-from .trainer import TRAINER_DEFAULTS, make_trainer
+from .trainer import TRAINER_DEFAULTS, make_trainer, prepare_for_loggers
 from .usage import ABOUT, CONFIG_COMMANDS, EXAMPLES
 
 
@@ -115,6 +115,8 @@ class Commands(CommandsCLI):
         require(not re.search(r"[/\\]|^\.+$", settings.name), f"name: '{settings.name}' must be a plain folder name.")
         if self.subcommand == "export":
             vars(settings.trainer).update(LOADING_TRAINER)
+        if settings.trainer.logger:
+            prepare_for_loggers()
         written = self.config
         self.config = written.clone()
         _read_variables(self.config[self.subcommand])

@@ -1,5 +1,6 @@
 """Make a stock Trainer from the `trainer` section, with what the command line adds to it."""
 
+import os
 from collections.abc import Callable
 
 from lightning.fabric.plugins import ClusterEnvironment
@@ -15,6 +16,16 @@ from litpolicy.lightning_modules import FullyShardedStrategy
 from litpolicy.runtime.types import Json
 
 TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
+LOGGER_ENVIRONMENT = {
+    "MLFLOW_ALLOW_FILE_STORE": "true",  # MLFlowLogger's default store, which MLflow opens only on request
+    "WANDB_X_DISABLE_META": "true",  # that metadata holds the command line, with any secret in it
+}
+
+
+def prepare_for_loggers() -> None:
+    """Set the variables that other libraries' loggers read as they are made, unless the user has."""
+    for name, value in LOGGER_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
 
 
 def make_trainer(config: Json, checkpoints: Checkpoints, preferred_precision: Callable[[Trainer], str]) -> Trainer:

@@ -41,6 +41,7 @@ OPEN_QUESTIONS += ("What is 12 + 30?", "Name three fruits.", "Traduis « bonjour
 TRAINING = ("--trainer.max_steps=16", "--data.batch_size=4", "--model.lr=1e-3", "--model.warmup_steps=0")
 TRAINING += ("--data.val_fraction=0", "--data.test_fraction=0", f"--model.max_new_tokens={TOKENS}")
 VLLM_ON_A_CPU = ("--dtype=float32", "--enforce-eager", "--max-model-len=256", "--max-num-seqs=8")
+LLAMA_ON_A_CPU = ("--threads", "1", "--ctx-size", "512", "--parallel", "1")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -146,7 +147,7 @@ def check(tools):
 
     results = []
     run(tools.converter_python, tools.llama_cpp / "convert_hf_to_gguf.py", *shown("python llama.cpp/")[2:])
-    with serving(tools.llama_server, "llama-server", "--threads=1", "--ctx-size=512", "--parallel=1") as answers:
+    with serving(tools.llama_server, "llama-server", *LLAMA_ON_A_CPU) as answers:
         results.append(agrees("llama.cpp, f16", answers(expected)))
     score, answered = lm_eval(tools.lm_eval)
     results.append(agrees(f"lm-eval, with an exact_match of {score:.2f}", list(answered.values()), answered))

@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 
 from filelock import BaseFileLock, FileLock, Timeout
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import MLFlowLogger
 
 from litpolicy.errors import UsageError, brief, require, summary_of
 from litpolicy.lightning_modules.core.checkpoints.files import BEST, LAST, duplicate
@@ -22,7 +23,8 @@ T = TypeVar("T")
 
 def folder_of(trainer: Trainer) -> Path:
     """Find where a Trainer's run leaves its files. Every process must call this together."""
-    return Path(trainer.log_dir or trainer.default_root_dir)
+    is_a_store = isinstance(trainer.logger, MLFlowLogger)  # which takes each folder in it for an experiment
+    return Path((None if is_a_store else trainer.log_dir) or trainer.default_root_dir)
 
 
 def on_main_process(trainer: Trainer, function: Callable[[], T]) -> T:

@@ -45,6 +45,7 @@ from .checkpoints.resume import (
 )
 from .gradients import clip_and_step, sum_gradients
 from .means import Means
+from .mlflow_logging import adapt_to_mlflow
 from .placement import placement, placement_warnings
 from .plan import plan
 from .record import Clock, Record
@@ -320,6 +321,8 @@ class Algorithm(LightningModule):
         trainer = self.trainer
         self.check(trainer, internals.datamodule_of(trainer))
         internals.amend_teardown(trainer)
+        for logger in trainer.loggers:
+            adapt_to_mlflow(logger)
         if stage == "fit":
             log.info(placement(trainer, self.data.batch_size))
             for warning in placement_warnings(trainer):

@@ -128,6 +128,20 @@ def test_an_export_keeps_the_draft_layers_and_the_sentencepiece_model(name):
     index = json.loads(Path("export/model.safetensors.index.json").read_text())["weight_map"]
     torch.testing.assert_close({key: load_file(f"export/{file}")[key] for key, file in index.items()}, stored)
     assert Path("export/tokenizer.model").read_bytes() == b"pieces"
+    added = json.loads(Path("export/tokenizer_config.json").read_text())["added_tokens_decoder"]
+    assert (added["2"]["content"], added["2"]["special"]) == ("<|im_end|>", True)
+
+
+def test_an_exports_tokenizer_has_the_names_that_transformers_4_knows_and_is_the_same_in_5():
+    edit(f"{save_model()}/tokenizer_config.json", extra_special_tokens=["<|im_start|>"])
+    exported(loaded())
+    settings = json.loads(Path("export/tokenizer_config.json").read_text())
+    assert "extra_special_tokens" not in settings
+    assert settings["additional_special_tokens"] == ["<|im_start|>"]
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    before, after = (find_source(name).tokenizer for name in ("model", "export"))
+    assert (type(before), before.all_special_tokens) == (type(after), after.all_special_tokens)
+    assert before.backend_tokenizer.to_str() == after.backend_tokenizer.to_str()
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}, {"r": 2, "modules_to_save": ["lm_head"]}])
