@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Literal
 
 from litpolicy.data.roles import require_known_roles
-from litpolicy.data.text.columns.mapping import require_a_winner, require_used_roles
+from litpolicy.data.text.columns.mapping import require_a_label, require_a_winner, require_used_roles
 from litpolicy.data.text.conversion import RowConverter, TextOptions
 from litpolicy.data.text.layouts.pictures import USUAL_NAMES
 from litpolicy.data.text.layouts.shapes import RESPONSE_HEADING, ROLES, RowReader
 from litpolicy.data.text.pairs.ratings import PAIR_ROLES
-from litpolicy.data.text.pairs.winners import WinnerValue, check_winner_values
+from litpolicy.data.text.pairs.winners import WinnerValue, are_distinct_values, check_winner_values
 from litpolicy.data.text.paths import DataPath, Source
 from litpolicy.data.text.sources import find_rows, generated_rows
 from litpolicy.data.text.stored import Reading, SourceRows
@@ -41,6 +41,9 @@ class TextData(TextRows):
         winner_values: The value of winner that says the first answer is better, that for the second, and perhaps that
             of a tie. Of two numbers the nearer wins, and halfway is a tie, so [-3, 3] reads a signed scale. Unset: the
             winner must name an answer's letter, digit or column.
+        label_values: The label of a good answer, that of a bad one, and perhaps that of neither. Of two numbers the
+            nearer counts, and halfway is neither, so [5, 1] reads five stars. Unset: true and false, 1 and 0 or -1,
+            or words such as thumbs_up and thumbs_down.
         ignore: Columns, and fields of turns, that are not to be read as any role or mark. Rewards still get them.
         system_prompt: Replaces or adds the system message, or goes before a string prompt. Empty removes it.
         max_image_size: The longest side of a picture, in pixels, as the model gets it. A smaller one costs fewer
@@ -69,6 +72,7 @@ class TextData(TextRows):
         encoding: str | None = None,
         columns: dict[str, str] | None = None,
         winner_values: list[WinnerValue] | None = None,
+        label_values: list[WinnerValue] | None = None,
         ignore: list[str] | None = None,
         system_prompt: str | None = None,
         max_image_size: int | None = None,
@@ -102,6 +106,7 @@ class TextData(TextRows):
         self.subset = subset
         self.columns = columns or {}
         self.winner_values = winner_values
+        self.label_values = label_values
         self.ignore = ignore or []
         self.system_prompt = system_prompt
         self.max_image_size = max_image_size
@@ -110,6 +115,10 @@ class TextData(TextRows):
         self._converters: dict[tuple[Source | None, Reading], RowConverter] = {}
         if winner_values is not None:
             check_winner_values(winner_values)
+        require(
+            label_values is None or are_distinct_values(label_values),
+            "data.label_values takes the label of a good answer, another of a bad one, and perhaps a third of neither.",
+        )
         require_known_roles(self.columns, TextData.column_roles)
 
     def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
@@ -134,6 +143,8 @@ class TextData(TextRows):
             require_used_roles(needed, self._used_readers(mapped))
         if self.winner_values:
             require_a_winner(self._used_readers(sources))
+        if self.label_values:
+            require_a_label(self._used_readers(sources))
 
     def headline(self, outcome: Outcome) -> str:
         """Put a result on pairs beside the rule that the longer answer wins."""
@@ -179,6 +190,7 @@ class TextData(TextRows):
             tracks_columns=self._reads_only_known_columns,
             fetch_images=self.fetch_images,
             is_source_mapped=columns is not self.columns,
+            label_values=self.label_values,
         )
         return self._converters.setdefault((source, reading), RowConverter(rows, reading, options))
 

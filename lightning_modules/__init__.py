@@ -7,6 +7,7 @@ from .core.strategy import FullyShardedStrategy
 from .dpo import DPO
 from .grpo import GRPO
 from .iql import IQL
+from .kto import KTO
 from .language.rollout_algorithm import RolloutAlgorithm
 from .offline.algorithm import OfflineAlgorithm
 from .ppo import PPO
@@ -17,6 +18,7 @@ __all__ = [
     "DPO",
     "GRPO",
     "IQL",
+    "KTO",
     "PPO",
     "SFT",
     "FullyShardedStrategy",

@@ -4,8 +4,6 @@ With the losses of IPO (arXiv:2310.12036) and robust DPO (arXiv:2403.00409).
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from torch import Tensor
@@ -14,16 +12,11 @@ from torch.nn.functional import logsigmoid
 from litpolicy.data.text.pairs.encoder import Pairs
 from litpolicy.data.text.splits.request import RowRequest
 from litpolicy.data.text.splits.text_splits import TextSplits
-from litpolicy.data.text.tokens import Encoder, Row
-from litpolicy.datamodules.text import TextData
+from litpolicy.data.text.tokens import Encoder
 from litpolicy.errors import listing, require
-from litpolicy.lm.memory.estimate import Workload
-from litpolicy.runtime.types import Checkpoint
 
-from .language.evaluation.evaluator import AnswerCounts
-from .language.preferences.algorithm import PreferenceAlgorithm
 from .language.preferences.pieces import PairPiece
-from .language.preferences.reference import ReferenceLogProbs
+from .language.preferences.policy import ImplicitRewardAlgorithm
 
 Loss = Literal["sigmoid", "ipo", "robust", "sigmoid_norm", "sft"]
 
@@ -41,7 +34,7 @@ def preference_loss(name: Loss, log_ratios: Tensor, lengths: Tensor, beta: float
     return -logsigmoid(beta * lead)
 
 
-class DPO(PreferenceAlgorithm):
+class DPO(ImplicitRewardAlgorithm):
     """Make the chosen answer of each pair likelier than the rejected one, relative to the starting model.
 
     Args:
@@ -50,13 +43,9 @@ class DPO(PreferenceAlgorithm):
         loss_type: One loss, or a list of them to add up.
         loss_weights: One for each loss. Unset: all 1.
         label_smoothing: For the robust loss, the share of pairs that are taken to be labelled the wrong way round.
-        val_answers: How many validation rows are answered, for the task's metrics and for TensorBoard.
-        test_answers: How many test rows are answered. Where the task has no metrics, only the four that are shown.
     """
 
     metric_names = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward")
-    lr_for_all_weights = 1e-6
-    lr_for_an_adapter = 3e-4
 
     def __init__(
         self,
@@ -66,8 +55,6 @@ class DPO(PreferenceAlgorithm):
         loss_type: Loss | list[Loss] = "sigmoid",
         loss_weights: list[float] | None = None,
         label_smoothing: float = 0.0,
-        val_answers: int = 8,
-        test_answers: int = 256,
         **settings: Any,
     ) -> None:
         super().__init__(model_name_or_path, **settings)
@@ -82,67 +69,24 @@ class DPO(PreferenceAlgorithm):
         self.beta = beta
         self.losses = list(zip(names, weights, strict=True))
         self.label_smoothing = label_smoothing
-        self._reference = ReferenceLogProbs(self.lm, self.autocast)
-        # A higher margin alone does not show that the answers got better.
-        self.answer_counts = AnswerCounts(val_answers, test_answers)
 
     def compare(self, piece: PairPiece) -> dict[str, Tensor]:
         """Compute the losses from the two answers' log-probabilities."""
-        by_sequence = piece.sums(self.lm.score(piece.inputs).log_probs)
-        if self._is_the_reference:
-            self._reference.remember(piece.sequences, by_sequence.detach())
-        log_ratios = piece.sides(by_sequence - self._reference.of(piece.sequences, piece.device))
-        loss = by_sequence.new_zeros(len(piece.pairs))
+        log_probs, log_ratios = self.log_probs_and_ratios(piece)
+        loss = log_probs.new_zeros(len(piece.pairs))
         for name, weight in self.losses:
             if name == "sft":  # so that the mean over the pairs is the mean over all chosen tokens
-                part = -piece.sides(by_sequence)[0] / self.mean_length
+                part = -log_probs[0] / self.mean_length
             else:
                 part = preference_loss(name, log_ratios, piece.lengths, self.beta, self.label_smoothing)
             loss = loss + weight * part
         chosen, rejected = self.beta * log_ratios.detach()
         return {"loss": loss, "margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
 
-    # The reference
-
-    @property
-    def _is_the_reference(self) -> bool:
-        """Whether no step has been taken, so that the policy's own pass serves for both."""
-        return self.trainer.state.fn == "fit" and self.global_step == 0
-
-    def before_comparing(self, rows: Sequence[Row]) -> None:
-        """Run the reference on the answers that it has not seen."""
-        if not self._is_the_reference:
-            self._reference.compute([tokens for row in rows for tokens in row.sequences])
-
-    def after_comparing(self) -> None:
-        """Share those values with the other processes."""
-        self._reference.share(self.trainer.world_size)
-
-    def workload(self, stage: str) -> Workload:
-        """Keep the starting weights wherever pairs are compared."""
-        return replace(super().workload(stage), has_reference=stage != "predict")
-
-    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Add the reference's log-probabilities."""
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["litpolicy"]["reference_log_probs"] = self._reference.stored()
-
-    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Restore the reference's log-probabilities."""
-        super().on_load_checkpoint(checkpoint)
-        self._reference.restore(checkpoint["litpolicy"]["reference_log_probs"])
-
     # Rows
 
     def row_request(self, stage: str) -> RowRequest:
-        """Ask for pairs. A margin that the user has mapped is refused, since no loss here has one."""
-        data = self.data
-        if isinstance(data, TextData):
-            mappings = [data.columns, *(source.columns or {} for source in data.sources)]
-            require(
-                not any("margin" in mapping for mapping in mappings),
-                "data.columns.margin would have no effect in DPO. Only a reward model reads it.",
-            )
+        """Ask for pairs."""
         return RowRequest("pairs")
 
     def row_encoder(self, rows: TextSplits) -> Encoder:

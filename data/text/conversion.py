@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
-from typing import NamedTuple
 
 from litpolicy.data.cache import digest
 from litpolicy.data.pictures.loading import PictureLoader
 from litpolicy.data.roles import ColumnError
-from litpolicy.errors import UsageError, brief, require
+from litpolicy.errors import UsageError
 from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import Remark
@@ -21,11 +19,11 @@ from .columns.advice import Advice, first_rows
 from .columns.named import with_named_layout
 from .layouts.completeness import check_answers, check_context, check_prompt, check_weight
 from .layouts.dotted import open_columns
-from .layouts.marks import are_verdicts, is_good
 from .layouts.pictures import marked_text, with_marks
 from .layouts.shapes import RowReader
 from .layouts.solutions import without_solution
-from .layouts.survey import ROWS_LOOKED_AT, Survey
+from .layouts.survey import Survey
+from .pairs.labels import Labels, label_column
 from .pairs.reader import PairReader
 from .pairs.rows import joining_rated_rows, prompt_stems
 from .pairs.winners import WinnerValue
@@ -34,17 +32,6 @@ from .sources import PlacedRow, RowSource, folder_of
 from .stored import ONLY_PROMPTS, Converted, Reading
 
 _REJECTED = Remark("their rejected answer is not trained")
-_MAY_BE_BAD = Remark(
-    "their label seems to name a class, so it does not keep them from being trained",
-    "If it marks their answer as bad, set data.columns.label to its column.",
-)
-
-
-class _Labels(NamedTuple):
-    """What the first rows of a source show of its labels."""
-
-    are_verdicts: bool
-    are_two_valued: bool
 
 
 @dataclass(frozen=True)
@@ -63,6 +50,7 @@ class TextOptions:
     tracks_columns: bool = True
     is_source_mapped: bool = False
     fetch_images: bool = False
+    label_values: list[WinnerValue] | None = None
 
 
 class RowConverter:
@@ -79,6 +67,7 @@ class RowConverter:
         self._survey = Survey(self._opened_rows, is_generated=rows.is_generated)
         self._loader = PictureLoader(may_fetch=options.fetch_images)
         self.rows = self._surveyed = rows  # the second are read without opening any picture
+        self._labels = Labels(lambda: (self._row_reader(row) for _, row, _ in rows.rows()), options.label_values)
         if reading == "pairs":
             self.rows = joining_rated_rows(rows, self._pair_reader, self._picture_tokens)
             self._surveyed = joining_rated_rows(rows, self._pair_reader, _pictures_as_given)
@@ -176,6 +165,8 @@ class RowConverter:
         """Choose the reader. That of pairs also finds the better answer for SFT, and the prompt within two texts."""
         if self._reading in ("pairs", "answers"):
             return self._pair_reader(row)
+        if self._reading == "labelled":
+            return self._labelled_reader(row)
         columns, winner_values = self._mapping(row)
         may_be_judged = winner_values or {"winner", "chosen", "chosen_rating"} & set(columns)
         if self._reading == "rows" and may_be_judged:
@@ -186,6 +177,14 @@ class RowConverter:
         is_prompt_hidden = self._reading in ("prompts", "requests") and single.has_only_two_texts()
         return self._pair_reader(row) if is_prompt_hidden else single
 
+    def _labelled_reader(self, row: Json) -> RowReader:
+        """Choose between several answers that are compared, and one that has a label."""
+        several = self._pair_reader(row)
+        if several.has_two_answers:
+            return several
+        single = self._row_reader(row)
+        return several if several.has_listed_answers and label_column(single) is None else single
+
     def _convert(self, reader: RowReader) -> Converted:
         """Read a row, and check that nothing which it needs is left out."""
         converted = self._convert_pairs(reader) if isinstance(reader, PairReader) else self._convert_single(reader)
@@ -194,7 +193,7 @@ class RowConverter:
         problem = reader.problem
         if example is not None and (self._reading != "starts" or any(_said(example))):
             problem = check_prompt(reader, example) or problem
-            if self._reading in ("rows", "pairs"):
+            if self._reading in ("rows", "pairs", "labelled"):
                 check_answers(reader, example)
                 check_context(reader, example)
         if self._reading != "answers":
@@ -220,12 +219,10 @@ class RowConverter:
         if not "".join(_said(example)).strip():
             return Converted(None, "", "they have no prompt or text")
         remarks = [_REJECTED] if reader.cell("rejected") else []
-        has_label = self._reading == "rows" and reader.peek("label") not in (None, "")
-        if has_label and example.prompt is not None and example.completion:
-            if "label" in self._options.columns or self._labels.are_verdicts:
-                example = replace(example, is_bad=not _verdict(reader.cell("label")))
-            elif is_good(reader.peek("label")) is False and self._labels.are_two_valued:
-                remarks.append(_MAY_BE_BAD)
+        if self._reading == "labelled":
+            example = replace(example, is_bad=self._labels.is_bad(reader))
+        elif self._reading == "rows" and example.prompt is not None and example.completion:
+            example = replace(example, is_bad=self._labels.rules_out(reader))
         return Converted(example, remarks=tuple(remarks), read=self._columns_read_by(reader))
 
     def _with_prompt(self, converted: Converted, reader: RowReader) -> Converted:
@@ -269,23 +266,6 @@ class RowConverter:
     def _prompt_stems(self) -> dict[str, str]:
         return prompt_stems(self._surveyed, self._pair_reader)
 
-    @cached_property
-    def _labels(self) -> _Labels:
-        first = self._first_labels()
-        return _Labels(are_verdicts(first), all(is_good(label) is not None for label, _ in first))
-
-    def _first_labels(self) -> list[tuple[object, str]]:
-        """List the labels of the first rows, each with the text of its row's answer."""
-        labelled = []
-        with suppress(UsageError):  # a bad row is reported with its place, when its turn comes
-            for _, row, _ in islice(self._surveyed.rows(), ROWS_LOOKED_AT):
-                reader = self._row_reader(row)
-                answer = reader.example(None).completion
-                if answer and reader.peek("label") not in (None, ""):
-                    text = answer if isinstance(answer, str) else answer[-1]["content"]
-                    labelled.append((reader.peek("label"), text))
-        return labelled
-
 
 def _pictures_as_given(reader: RowReader) -> list[int]:
     return [digest(given if isinstance(given, str | bytes) else repr(given)) for given in reader.pictures.given]
@@ -296,13 +276,3 @@ def _said(example: Example) -> list[str]:
     asked = example.asked
     turns = asked if isinstance(asked, list) else [{"role": "user", "content": asked or ""}]
     return [turn["content"] for turn in turns if turn["role"] != "system"]
-
-
-def _verdict(label: object) -> bool:
-    verdict = is_good(label)
-    require(
-        verdict is not None,
-        f"its label is {brief(label, 40)}, not true or false. If that column does not say whether the answer is good, "
-        "list it in data.ignore.",
-    )
-    return bool(verdict)

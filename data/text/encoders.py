@@ -230,14 +230,19 @@ def _to_last_target(tokens: Tokens) -> Tokens:
     return Tokens(tokens.ids[:end], tokens.is_target[:end])
 
 
+def shortened(sequences: list[Tokens], length: int) -> list[Tokens]:
+    """Cut sequences to a length, and leave out those that then have no target."""
+    cut = [Tokens(tokens.ids[:length], tokens.is_target[:length]) for tokens in sequences]
+    return [_to_last_target(tokens) if tokens.pictures else tokens for tokens in cut if tokens.count]
+
+
 def _within(limit: LengthLimit, sequences: list[Tokens]) -> Encoded:
     if all(len(tokens.ids) <= limit.tokens for tokens in sequences):
         return Encoded(sequences)
     too_long = f"they are longer than data.max_length={limit.tokens}"
     if not limit.cut:
         return Encoded(problem=Remark(too_long, LONGER))
-    shortened = [Tokens(tokens.ids[: limit.tokens], tokens.is_target[: limit.tokens]) for tokens in sequences]
-    shortened = [_to_last_target(tokens) if tokens.pictures else tokens for tokens in shortened if tokens.count]
-    if not shortened:
+    kept = shortened(sequences, limit.tokens)
+    if not kept:
         return Encoded(problem=Remark(f"their answer starts beyond data.max_length={limit.tokens}", LONGER))
-    return Encoded(shortened, Remark(f"{too_long}, and lose their end with its stop token", LONGER))
+    return Encoded(kept, Remark(f"{too_long}, and lose their end with its stop token", LONGER))

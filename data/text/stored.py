@@ -48,8 +48,8 @@ SCHEMA = pa.schema(
     }
 )
 # What a row stands for: itself, a prompt for one answer, a request to be met with tools, the start of an environment's
-# episode, the pairs among its answers, or those answers to be scored.
-Reading = Literal["rows", "prompts", "requests", "starts", "pairs", "answers"]
+# episode, the pairs among its answers, those answers to be scored, or answers that are each good or bad.
+Reading = Literal["rows", "prompts", "requests", "starts", "pairs", "answers", "labelled"]
 ONLY_PROMPTS = ("prompts", "requests", "starts")  # the readings under which the model writes its own answers
 _DEFAULTS = vars(Example(None))
 

@@ -39,12 +39,17 @@ _PLAIN = "\x1b[0m"
 
 
 class Pair(NamedTuple):
-    """A better and a worse answer, each as some of its row's sequences."""
+    """A better and a worse answer, each as some of its row's sequences. A labelled answer is one side alone."""
 
     chosen: list[int]
     rejected: list[int]
-    margin: float
-    longer_wins: float  # 1 if the chosen answer has more characters, 0 if it has fewer, and otherwise a half
+    margin: float = 0.0
+    longer_wins: float = 0.5  # 1 if the chosen answer has more characters, 0 if it has fewer, and otherwise a half
+
+    @property
+    def sequences(self) -> list[int]:
+        """Those of both answers."""
+        return [*self.chosen, *self.rejected]
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,7 @@ def _packed(sequences: list[Tokens], pictures: Sequence[Picture]) -> tuple[bytes
 
 def _longest(encoded: Encoded) -> int:
     """Count the most tokens that must be in one pass together."""
-    together = [[encoded.sequences[index] for index in (*pair.chosen, *pair.rejected)] for pair in encoded.pairs]
+    together = [[encoded.sequences[index] for index in pair.sequences] for pair in encoded.pairs]
     return max(map(distinct_tokens, together or [[tokens] for tokens in encoded.sequences]), default=0)
 
 
@@ -156,7 +161,12 @@ def row_of(number: int, stored: Json, pictures: Sequence[Picture]) -> Row:
         for stored_id, picture in enumerate(dict.fromkeys(pictures), _FIRST_PICTURE):
             ids[ids == stored_id] = picture.token
         sequences.append(Tokens(ids, words % 2 == 1))
-    return Row(number, sequences, [Pair(*fields) for fields in json.loads(stored["pairs"])])
+    return Row(number, sequences, pairs_in(stored["pairs"]))
+
+
+def pairs_in(stored: str) -> list[Pair]:
+    """Read the pairs of a stored row."""
+    return [Pair(*fields) for fields in json.loads(stored)]
 
 
 def marked(tokens: Tokens, tokeniser: Tokeniser, *, brief: bool = False, colour: bool = False) -> str:

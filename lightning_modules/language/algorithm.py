@@ -74,8 +74,8 @@ class LanguageAlgorithm(Algorithm):
         quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
         train_vision: Also train the tower that reads pictures, and its projector. Under LoRA, they get the adapter.
         lr: The peak learning rate. Unset: one that suits what is trained. For all weights and for an adapter, it is
-            2e-5 and 2e-4 in SFT, 1e-6 and 3e-4 in DPO, 2e-5 and 5e-4 in a reward model, and 2e-6 and 3e-4 in GRPO
-            and PPO.
+            2e-5 and 2e-4 in SFT, 1e-6 and 3e-4 in DPO and KTO, 2e-5 and 5e-4 in a reward model, and 2e-6 and 3e-4 in
+            GRPO and PPO.
         warmup_steps: Updates over which the rate rises to its peak.
         lr_decay: How the learning rate falls to 0 after the warm-up.
         optimizer: adafactor keeps almost no state, which halves the memory of training all weights.

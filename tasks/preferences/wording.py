@@ -22,9 +22,14 @@ def pair_remarks(outcome: Outcome) -> list[str]:
     """Say how to read the metrics of pairs, if there are any."""
     if "longer_wins" not in outcome.scores:
         return []
+    unpaired = (
+        "Each desirable answer makes a pair with each undesirable one, whatever their prompts, so accuracy is the area "
+        "under the ROC curve. In the loss, each label counts for half."
+    )
     return [
+        *([unpaired] if "kl" in outcome.scores else []),
         "longer_wins is the accuracy of always taking the longer answer, and gain_over_length is the model's lead over "
-        "that. Pairs with the same prompt count as one draw in each standard error."
+        "that. Pairs with the same prompt count as one draw in each standard error.",
     ]
 
 

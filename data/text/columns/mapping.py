@@ -11,8 +11,8 @@ _WHERE_USED = {
     **dict.fromkeys(("answers", "rating", "rank"), "DPO and reward models read it, in rows without chosen."),
     **dict.fromkeys(("chosen_rating", "rejected_rating"), "They rate chosen and rejected, in rows without a winner."),
     "system": "It is read in rows whose prompt has no system message of its own.",
-    "label": "Only SFT reads it. For the better of two answers, use data.columns.winner.",
-    "winner": "SFT, DPO and reward models read data.columns.winner, in rows with two answers.",
+    "label": "SFT and KTO read it, in rows with one answer. For the better of two answers, use data.columns.winner.",
+    "winner": "SFT, DPO, KTO and reward models read data.columns.winner, in rows with two answers.",
     "answer": "It is the gold answer that rewards get. The answer to train on is data.columns.completion.",
     "margin": "Only a reward model reads it.",
 }
@@ -33,6 +33,14 @@ def require_used_roles(columns: Mapping[str, str], readers: Iterable[RowReader])
 def require_a_winner(readers: Iterable[RowReader]) -> None:
     """Refuse `data.winner_values` where no row's winner is read."""
     require(not _unused({"winner"}, readers), f"data.winner_values would have no effect. {_WHERE_USED['winner']}")
+
+
+def require_a_label(readers: Iterable[RowReader]) -> None:
+    """Refuse `data.label_values` where no row's label is read."""
+    require(
+        not _unused({"label"}, readers),
+        f"data.label_values would have no effect. data.columns.label names its column. {_WHERE_USED['label']}",
+    )
 
 
 def _unused(roles: set[str], readers: Iterable[RowReader]) -> set[str]:

@@ -1,6 +1,7 @@
 """Marks that say whether a turn, or a row's answer, is to be trained."""
 
 import math
+import re
 from collections.abc import Iterable
 
 from litpolicy.data.readers.cells import parse_small_number
@@ -30,8 +31,14 @@ ROW_WEIGHTS = (
     "loss_weight",
     "loss_scale",
 )
-_TRUE = ("true", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
-_FALSE = ("false", "no", "bad", "undesirable", "rejected", "thumbs_down")
+# Labels as `spelling` gives them. Thumbs can only judge an answer, while the last kind may also name a class.
+_THUMBS_UP = ("thumbsup", "thumbup", "👍", "upvote", "upvoted")
+_THUMBS_DOWN = ("thumbsdown", "thumbdown", "👎", "downvote", "downvoted")
+_GOOD_OR_A_CLASS = ("up", "positive", "correct", "like", "liked", "helpful")
+_BAD_OR_A_CLASS = ("down", "negative", "incorrect", "dislike", "disliked", "unhelpful", "nothelpful")
+_TRUE = ("true", "yes", "good", "desirable", "chosen", "accepted", *_THUMBS_UP, *_GOOD_OR_A_CLASS)
+_FALSE = ("false", "no", "bad", "undesirable", "rejected", *_THUMBS_DOWN, *_BAD_OR_A_CLASS)
+_UNSPELLED = re.compile("[-\\s_:\ufe0f\U0001f3fb-\U0001f3ff]")  # separators, and the forms and skin tones of an emoji
 
 
 def as_number(value: object) -> float | None:
@@ -74,9 +81,24 @@ def distinct_weights(cells: Iterable[object]) -> set[float]:
     return weights if all(0 <= weight < math.inf for weight in weights) else set()
 
 
+def spelling(label: object) -> str:
+    """Spell a label's word in one way, however a product logs it."""
+    return _UNSPELLED.sub("", label.casefold()) if isinstance(label, str) else str(label).casefold()
+
+
+def is_thumb(label: object) -> bool:
+    """Whether a label is a thumbs up or down."""
+    return isinstance(label, str) and spelling(label[:40]) in (*_THUMBS_UP, *_THUMBS_DOWN)
+
+
+def may_be_a_class(label: object) -> bool:
+    """Whether a label is a word such as `positive`, which need not be about the answer's worth."""
+    return spelling(label) in (*_GOOD_OR_A_CLASS, *_BAD_OR_A_CLASS)
+
+
 def is_good(label: object) -> bool | None:
     """Read a row's label as a verdict on its answer. None if it cannot be one."""
-    word = str(label).strip().lower()
+    word = spelling(label)
     if word in _TRUE or word in _FALSE:
         return word in _TRUE
     number = as_number(label)
@@ -87,10 +109,12 @@ def are_verdicts(labelled: Iterable[tuple[object, str]]) -> bool:
     """Whether some rows' labels judge their answers, and are not the classes that those answers name."""
     labels_of: dict[str, set[bool | None]] = {}
     are_booleans = True
+    are_named = []
     for label, answer in labelled:
+        are_named.append(may_be_a_class(label) and spelling(label) in re.findall(r"\w+", answer.casefold()))
         labels_of.setdefault(answer.strip(" .\n").lower(), set()).add(is_good(label))
         are_booleans = are_booleans and str(label).strip().lower() in ("true", "false")
-    if any(None in labels for labels in labels_of.values()):
+    if any(None in labels for labels in labels_of.values()) or 2 * sum(are_named) > len(are_named):
         return False
     if are_booleans:  # they are verdicts unless the answers only repeat them, as yes and no do
         return not all(labels == {is_good(answer)} for answer, labels in labels_of.items())

@@ -13,7 +13,7 @@ from litpolicy.runtime.types import Messages
 
 from .reader import IDENTICAL, NO_PAIR
 
-_NO_MARGIN = Remark("their margin has no effect, since only a reward model uses one")
+NO_MARGIN = Remark("their margin has no effect, since only a reward model uses one")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Pairs:
         remarks = [remark for answer in answers.values() for remark in answer.remarks if remark != IN_THE_PROMPT]
         remarks = [*dict.fromkeys(remarks), *(problem._replace(unit="pair") for problem in problems)]
         if example.margin and self.reward_format is None:
-            remarks.append(_NO_MARGIN)
+            remarks.append(NO_MARGIN)
         unread = [name for answer in answers.values() for name in answer.unread]
         return Encoded(sequences, None, json.dumps(pairs), remarks, list(dict.fromkeys(unread)), pairs)
 

@@ -39,7 +39,8 @@ from .winners import (
 
 NO_PAIR = Remark(
     "they have no pair of answers",
-    "A row needs chosen and rejected, or several rated answers. data.columns names other columns for those.",
+    "A row needs chosen and rejected, or several rated answers. data.columns names other columns for those. For "
+    "single answers with a label, such as a thumbs up or down, use KTO: --config kto.yaml.",
 )
 TIED = Remark("their answers are rated the same", "If a winner of 0 is no tie, set data.winner_values.")
 IDENTICAL = Remark("their answers are identical")
@@ -81,11 +82,21 @@ class PairReader(RowReader):
         self._numbered = numbered_sides(self._cells)
 
     @property
+    def has_two_answers(self) -> bool:
+        """Whether the row has `chosen` and `rejected`, or two numbered answers."""
+        return self._has_sides() or bool(self._numbered)
+
+    @property
+    def has_listed_answers(self) -> bool:
+        """Whether the row has a list of answers, or of their ratings."""
+        ratings = (parsed(self.peek(role)) for role in ("rating", "rank"))
+        return self.peek("answers") is not None or any(isinstance(rating, list) for rating in ratings)
+
+    @property
     def is_one_rated_answer(self) -> bool:
         """Whether the row has a single answer with a rating, to be compared with other rows' answers."""
-        ratings = [self.peek(role) for role in ("rating", "rank") if self.peek(role) is not None]
-        has_several = self._has_sides() or self._numbered or self.peek("answers") is not None
-        return bool(ratings) and not has_several and not isinstance(parsed(ratings[0]), list)
+        is_rated = any(self.peek(role) is not None for role in ("rating", "rank"))
+        return is_rated and not self.has_two_answers and not self.has_listed_answers
 
     def used_roles(self) -> set[str]:
         """Add the roles that name a field of each answer."""
@@ -150,10 +161,9 @@ class PairReader(RowReader):
             preference = self._preference(self._numbered)
             first, second = (self.cell(f"answer {side.position}") for side in self._numbered)
             return [Rated(first, preference), Rated(second, -preference)]
-        has_ratings = any(isinstance(parsed(self.peek(role)), list) for role in ("rating", "rank"))
         if self.peek("answers") is not None:
             return self._listed("answers")
-        if has_ratings and self.peek("completion") is not None:
+        if self.has_listed_answers and self.peek("completion") is not None:
             return self._listed("completion")
         return None
 

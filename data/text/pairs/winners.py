@@ -70,10 +70,15 @@ def named_sides(first: str, second: str) -> list[Side]:
     return [Side(first, None), Side(second, None)]
 
 
+def are_distinct_values(values: Sequence[WinnerValue]) -> bool:
+    """Whether there are two or three values, which each mean something else."""
+    return not isinstance(values, str) and len(values) in (2, 3) and len(set(map(_meaning, values))) == len(values)
+
+
 def check_winner_values(values: Sequence[WinnerValue]) -> None:
     """Refuse a `data.winner_values` that does not tell two answers apart."""
     require(
-        not isinstance(values, str) and len(values) in (2, 3) and len(set(map(_meaning, values))) == len(values),
+        are_distinct_values(values),
         "data.winner_values takes the value of the first answer, another of the second, and perhaps a third of a tie.",
     )
 

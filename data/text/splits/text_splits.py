@@ -2,6 +2,7 @@
 
 import hashlib
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -126,6 +127,14 @@ class TextSplits:
             with at_place(self.place(row)):
                 for picture in self._stored.pictures(row):
                     processor.expansion(picture)
+
+    def answers_in_an_epoch(self) -> tuple[int, int]:
+        """Count the chosen and the rejected answers that the first epoch trains on."""
+        mix = self.selection.mix
+        rows = self.selection.used["train"][slice(None) if mix is None else mix.order(0)]
+        layouts = Counter(column(self._tokens, "pairs")[self._places(rows)])
+        pairs = [(pair, count) for layout, count in layouts.items() for pair in tokens.pairs_in(layout)]
+        return sum(count for pair, count in pairs if pair.chosen), sum(count for pair, count in pairs if pair.rejected)
 
     def longest_row(self) -> int:
         """Return the most tokens in any sequence, or 0 if the rows are not tokenised."""

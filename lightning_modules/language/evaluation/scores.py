@@ -24,6 +24,7 @@ class Weighing:
 
     names: tuple[str, ...] = ()  # the metrics that are means over tokens or pairs, of which a row has `weight`
     by_prompt: bool = False  # whether rows with the same prompt are one draw, for the standard errors
+    of_two_rows: tuple[str, ...] = ()  # the metrics for which each row is compared with all rows of another kind
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class ScoredRow:
 
     metrics: Metrics
     answer: Answer | None = None
-    weight: int = 1  # its tokens or pairs
+    weight: float = 1  # its tokens or pairs, or its share of its label's answers
 
 
 class RowScores:
@@ -46,6 +47,7 @@ class RowScores:
         self._columns = {name: np.array([row.metrics.get(name, math.nan) for row in rows], float) for name in names}
         self._weights = np.array([row.weight for row in rows], float)
         self._weighted = weighing.names
+        self._of_two_rows = weighing.of_two_rows
         self._draws = splits.prompt_groups(split)[: len(rows)] if weighing.by_prompt else np.arange(len(rows))
 
     def by_source(self) -> Metrics:
@@ -127,6 +129,8 @@ class RowScores:
         if count == 1:
             return mean, math.nan
         spread = np.square(deviations).sum() * count / (count - 1)
+        if name in self._of_two_rows:  # a row moves the others' values as much as its own (DeLong et al. 1988)
+            spread *= 4
         return mean, float(math.sqrt(spread) / weights.sum())
 
     def _differences(self, before: Json) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""What DPO and reward models share: an update over pairs, and their scores on held-out pairs."""
+"""What DPO, KTO and reward models share: an update over pairs, and their scores on held-out pairs."""
 
 import math
 from collections import defaultdict
@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from litpolicy.data.text.tokens import Row
+from litpolicy.data.text.tokens import Pair, Row
 from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
 from litpolicy.lightning_modules.language.evaluation.evaluator import HeldOut, Measurement
-from litpolicy.lightning_modules.language.evaluation.scores import ScoredRow, Weighing
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import in_batches
-from litpolicy.runtime.metrics import mean_by_name
-from litpolicy.runtime.types import Metrics
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.preferences.wording import length_warning
 
 from .pieces import PairPiece, pair_pieces
+from .scores import Compared, pair_scores
 
 ROWS_AT_ONCE = 256  # in evaluation, whatever data.batch_size is
 
@@ -33,14 +31,17 @@ class PreferenceAlgorithm(LanguageAlgorithm):
 
     def __init__(self, model_name_or_path: str, **settings: Any) -> None:
         super().__init__(model_name_or_path, **settings)
-        self.turn_dropout_off("treat the two answers of a pair differently")
+        self.turn_dropout_off("treat the answers that are compared differently")
         self.mean_length = 1.0
 
     # What a subclass supplies
 
     def compare(self, piece: PairPiece) -> dict[str, Tensor]:
-        """Run one pass. Returns each pair's `loss`, the `margin` by which its chosen answer leads, and any metrics."""
+        """Run one pass. Returns each pair's `loss`, any `margin` by which its chosen answer leads, and any metrics."""
         raise NotImplementedError
+
+    def begin_comparing(self, split: str, rows: Sequence[Row]) -> None:
+        """Do any work on a whole update or held-out split, on all processes together. Each has its share of rows."""
 
     def before_comparing(self, rows: Sequence[Row]) -> None:
         """Do any work that must precede the passes over some rows."""
@@ -60,6 +61,7 @@ class PreferenceAlgorithm(LanguageAlgorithm):
         """Pack all the update's pairs together, add up the passes' gradients, and step once."""
         rows = [row for batch in batches for row in batch]
         total = self._count_pairs(rows)
+        self.begin_comparing("train", rows)
         self.before_comparing(rows)
         pieces = pair_pieces(rows, self.lm)
         if len(pieces) > 1:
@@ -68,7 +70,9 @@ class PreferenceAlgorithm(LanguageAlgorithm):
             values = self._compare(piece)
             loss = values["loss"].sum() / total
             loss.backward()
-            self.train_means.update({name: value.mean() for name, value in values.items()}, len(piece.pairs))
+            for name, value in values.items():  # the reward of a side that a pair lacks is 0
+                count = sum(_has_metric(pair, name) for pair in piece.pairs)
+                self.train_means.update({name: value.sum() / max(count, 1)}, count)
         self.apply_gradients(self.trained_parameters())
         self.after_comparing()
 
@@ -82,6 +86,8 @@ class PreferenceAlgorithm(LanguageAlgorithm):
     def _compare(self, piece: PairPiece) -> dict[str, Tensor]:
         with self.autocast():
             values = self.compare(piece)
+        if "margin" not in values:
+            return values
         accuracy = (values["margin"].detach().sign() + 1) / 2  # a model without a preference is right half the time
         return {"loss": values["loss"], "accuracy": accuracy} | values
 
@@ -89,10 +95,7 @@ class PreferenceAlgorithm(LanguageAlgorithm):
 
     def measure_held_out(self, held_out: HeldOut) -> Measurement:
         """Score the held-out pairs, beside the rule that the longer answer wins."""
-        by_row = held_out.processes.merged(self._score_pairs(held_out)).values()
-        means = mean_by_name(pair for pairs in by_row for pair in pairs)
-        rows = [ScoredRow(mean_by_name(pairs), weight=len(pairs)) for pairs in by_row]
-        return Measurement(means, rows, Weighing(tuple(means), by_prompt=True))
+        return pair_scores(self.compare_held_out(held_out))
 
     def on_validation_epoch_end(self) -> None:
         """Score the validation split, and judge it where that is all that the Trainer runs."""
@@ -111,14 +114,15 @@ class PreferenceAlgorithm(LanguageAlgorithm):
         if not self.evaluated_rows("test"):
             self._warn_of_length()
 
-    def _score_pairs(self, held_out: HeldOut) -> dict[int, list[Metrics]]:
-        """Score this process's share of a split. Rows with the same prompt stay together, to share its tokens."""
+    def compare_held_out(self, held_out: HeldOut) -> list[list[Compared]]:
+        """Compare the pairs of each row of a split. Rows with the same prompt stay together, to share its tokens."""
         split = held_out.split
         processes = held_out.processes
         order = np.argsort(held_out.splits.prompt_groups(split)[: held_out.count], kind="stable")
         rows = held_out.splits.token_rows(split, np.array_split(order, processes.count)[processes.rank].tolist())
         self._count_pairs(rows)
-        by_row: defaultdict[int, list[Metrics]] = defaultdict(list)
+        self.begin_comparing(split, rows)
+        by_row: defaultdict[int, list[Compared]] = defaultdict(list)
         most = math.ceil(len(order) / processes.count)  # so that all processes have as many batches
         for part in in_batches(range(most), ROWS_AT_ONCE, f"Scoring {split}"):
             batch = rows[part.start : part.stop]
@@ -126,10 +130,10 @@ class PreferenceAlgorithm(LanguageAlgorithm):
             for piece in pair_pieces(batch, self.lm):
                 columns = {name: value.tolist() for name, value in self._compare(piece).items()}
                 for index, (row, pair) in enumerate(zip(piece.rows, piece.pairs, strict=True)):
-                    own = {name: values[index] for name, values in columns.items()}
-                    by_row[row].append(own | length_metrics(own["accuracy"], pair.longer_wins))
+                    own = {name: values[index] for name, values in columns.items() if _has_metric(pair, name)}
+                    by_row[row].append(Compared(pair, own, sum(piece.sequences[i].count for i in pair.sequences)))
         self.after_comparing()
-        return dict(by_row)
+        return list(processes.merged(dict(by_row)).values())
 
     def _warn_of_length(self) -> None:
         warning = length_warning(Outcome.of(self.record.final_results()))
@@ -137,9 +141,6 @@ class PreferenceAlgorithm(LanguageAlgorithm):
             self.warnings.add(warning)
 
 
-def length_metrics(accuracy: float, longer_wins: float) -> Metrics:
-    """Compare one pair's verdict with the rule that the longer answer wins. Equal lengths have no longer answer."""
-    metrics = {"longer_wins": longer_wins, "gain_over_length": accuracy - longer_wins}
-    if longer_wins != 0.5:
-        metrics["prefers_longer"] = accuracy if longer_wins else 1 - accuracy
-    return metrics
+def _has_metric(pair: Pair, name: str) -> bool:
+    """Whether a metric applies to a pair. A labelled answer has only its own side's reward."""
+    return bool({"chosen_reward": pair.chosen, "rejected_reward": pair.rejected}.get(name, True))

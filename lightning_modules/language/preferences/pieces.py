@@ -54,13 +54,13 @@ def sum_by_sequence(by_target: Tensor, sequences: Sequence[Tokens]) -> Tensor:
 def pair_pieces(rows: Sequence[Row], lm: LanguageModel) -> list[PairPiece]:
     """Cut the pairs of some rows into passes. A sequence without a target gets one, to have its last state."""
     sequences: list[Tokens] = []
-    waiting: dict[int, list[tuple[int, Pair]]] = {}  # by the first sequence of the chosen answer
+    waiting: dict[int, list[tuple[int, Pair]]] = {}  # by their first sequence
     for row in rows:
         moved = range(len(sequences), len(sequences) + len(row.sequences))
         sequences += [tokens if tokens.count else Tokens.of(tokens.ids, [0]) for tokens in row.sequences]
         for pair in row.pairs:
-            waiting.setdefault(moved[pair.chosen[0]], []).append((row.number, _renumbered(pair, moved)))
-    bundles = [[*pair.chosen, *pair.rejected] for group in waiting.values() for _, pair in group]
+            waiting.setdefault(moved[pair.sequences[0]], []).append((row.number, _renumbered(pair, moved)))
+    bundles = [pair.sequences for group in waiting.values() for _, pair in group]
 
     pieces = []
     for inputs in lm.passes(sequences, bundles):
@@ -68,7 +68,7 @@ def pair_pieces(rows: Sequence[Row], lm: LanguageModel) -> list[PairPiece]:
         taken = []
         for index in inputs.sequences:
             for number, pair in waiting.pop(index, []):
-                if places.keys() >= {*pair.chosen, *pair.rejected}:
+                if places.keys() >= set(pair.sequences):
                     taken.append((number, _renumbered(pair, places)))
                 else:
                     waiting.setdefault(index, []).append((number, pair))

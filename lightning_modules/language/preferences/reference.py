@@ -1,6 +1,6 @@
 """The starting policy's log-probability of each answer, computed once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -28,10 +28,23 @@ class ReferenceLogProbs:
         """Run the reference on the sequences that are new. Never do so between a forward pass and its backward."""
         new = list({_key(tokens): tokens for tokens in sequences if _key(tokens) not in self._known}.values())
         assert self._lm.reference is not None
-        with torch.no_grad(), self._lm.reference.active(), self._autocast():
-            for inputs in self._lm.passes(new):
-                own = [new[index] for index in inputs.sequences]
-                self.remember(own, sum_by_sequence(self._lm.score(inputs).log_probs, own))
+        with self._lm.reference.active():
+            for own, log_probs in self._scored(new):
+                self.remember(own, log_probs)
+
+    def log_ratios(self, sequences: list[Tokens]) -> Tensor:
+        """Run the policy without a gradient on computed sequences. Returns log π − log π_ref, in no set order."""
+        device = self._lm.engine.device
+        ratios = [log_probs - self.of(own, device) for own, log_probs in self._scored(sequences)]
+        return torch.cat([torch.zeros(0, device=device), *ratios])
+
+    def _scored(self, sequences: list[Tokens]) -> Iterator[tuple[list[Tokens], Tensor]]:
+        """Yield the sequences of each pass, with their log-probabilities under the active weights."""
+        for inputs in self._lm.passes(sequences):
+            own = [sequences[index] for index in inputs.sequences]
+            with torch.no_grad(), self._autocast():
+                log_probs = sum_by_sequence(self._lm.score(inputs).log_probs, own)
+            yield own, log_probs
 
     def remember(self, sequences: list[Tokens], log_probs: Tensor) -> None:
         """Keep values that the policy gave while it was still the reference."""
