@@ -27,6 +27,7 @@ EXAMPLES = """examples:
   litpolicy fit --config sft.yaml --data TextData --data.path chat.jsonl
   litpolicy fit --config grpo.yaml --data TextData --data.path prompts.jsonl --model.rewards mine.py:reward
   litpolicy fit --config dpo.yaml --data.path pairs.jsonl
+  litpolicy fit --config kto.yaml --data.path thumbs.jsonl
   litpolicy fit --config iql.yaml --ckpt_path last       continue the newest run, or start one
   litpolicy validate --config RUN/config.yaml --ckpt_path last
   litpolicy test --config RUN/config.yaml --data.path test.jsonl --output scores.jsonl

@@ -51,6 +51,7 @@ def assert_same_weights(first, second):
         ("grpo", 2, ["validate"]),
         ("ppo", 2, []),
         ("dpo", 2, ["test"]),
+        ("kto", 2, []),
         ("reward", 2, ["predict"]),
         ("iql", 1, ["test", "predict"]),
         ("dpo", 1, ["predict"]),

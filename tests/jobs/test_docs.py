@@ -84,6 +84,7 @@ def test_the_reference_has_every_class_that_a_config_can_name():
         ("GRPO", "SQLAgentData"),
         ("PPO", "SymbolicData"),
         ("DPO", "PairData"),
+        ("KTO", "PairData"),
         ("RewardModel", "TextData"),
         ("IQL", "MarketData"),
         ("IQL", "PositionData"),

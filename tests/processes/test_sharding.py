@@ -61,6 +61,7 @@ def assert_same_run(first, second):
         ("grpo", ("--model.max_resamples=1", "--model.ratio_level=sequence")),
         ("ppo", (*ALL_WEIGHTS, "--model.critic=separate", "--model.ppo_epochs=2")),
         ("dpo", ()),
+        ("kto", ()),
         ("reward", ALL_WEIGHTS),
     ],
 )

@@ -9,11 +9,22 @@ from pathlib import Path
 
 import pytest
 
-from support.models import chats, grpo_line, pair_line, pairs, ppo_line, prompts, save_model, sft_line, write_rows
+from support.models import (
+    chats,
+    grpo_line,
+    pair_line,
+    pairs,
+    ppo_line,
+    prompts,
+    save_model,
+    sft_line,
+    thumbs,
+    write_rows,
+)
 from support.running import SHORTCUTS, SMALL_IQL, cli, report, take_shortcuts
 
 FSDP = "--trainer.strategy=fsdp"
-ALGORITHMS = ("iql", "sft", "grpo", "ppo", "dpo", "reward")
+ALGORITHMS = ("iql", "sft", "grpo", "ppo", "dpo", "kto", "reward")
 
 
 def job(algorithm, processes=1):
@@ -22,6 +33,8 @@ def job(algorithm, processes=1):
         save_model(), write_rows(chats(45), "chats.jsonl"), write_rows(prompts())
     if not Path("pairs.jsonl").exists():
         write_rows(pairs(45), "pairs.jsonl")
+    if algorithm == "kto" and not Path("thumbs.jsonl").exists():
+        write_rows(thumbs(45), "thumbs.jsonl")
     lora = "--model.lora={r: 2}", "--model.gradient_checkpointing=true", "--model.lr=1e-3"
     line, batch = {
         "iql": ((*SMALL_IQL, "--model.dropout=0", "--model.policy_update_freq=2", "--trainer.max_epochs=9"), 256),
@@ -29,6 +42,7 @@ def job(algorithm, processes=1):
         "grpo": ((*grpo_line(), *lora, "--model.kl_coef=0.1", "--model.num_iterations=2"), 4),
         "ppo": ((*ppo_line(), "--model.kl_target=0.01", "--model.kl_horizon=8", "--model.lr=1e-4"), 4),
         "dpo": ((*pair_line("dpo"), *lora, "--model.val_answers=1", "--model.loss_type=[sigmoid,sft]"), 8),
+        "kto": ((*pair_line("kto", rows="thumbs.jsonl"), *lora, "--model.val_answers=1"), 8),
         "reward": ((*pair_line("reward"), *lora), 8),
     }[algorithm]
     every = () if algorithm == "iql" else ("--trainer.val_check_interval=4",)

@@ -17,7 +17,7 @@ import pytest
 from litpolicy.tasks.sql import shop
 from support.jobs import on_two_processes
 from support.lm.pictures import picture_rows, save_picture_model
-from support.models import chat, chats, pairs, save_model, write_rows
+from support.models import chat, chats, pairs, save_model, thumbs, write_rows
 from support.running import ROOT, SMALL_IQL, cli
 from support.sandbox import OBSTACLE
 from support.tables.logs import SMALL_LOGS, offers
@@ -97,6 +97,7 @@ def write_named_files():
     shutil.copytree(ROOT / "examples", "examples")
     write_rows(chats(), "chat.jsonl")
     write_rows(pairs(40), "pairs.jsonl")
+    write_rows(thumbs(40), "thumbs.jsonl")
     write_rows([{"messages": chat(f"say {i}")} for i in range(30)], "prompts.jsonl")
     write_rows([{"question": f"{i} + 1?", "answer": str(i + 1)} for i in range(30)], "train.jsonl")
     write_rows([{"question": f"{i} + 2?", "answer": str(i + 2)} for i in range(3)], "test.jsonl")

@@ -164,6 +164,14 @@ def pairs(count=24):
     ]
 
 
+def thumbs(count=24):
+    """Single answers of unlike lengths, of which a third are good. Some share their prompt."""
+    return [
+        {"prompt": row["prompt"], "completion": row["rejected" if i % 3 else "chosen"], "label": not i % 3}
+        for i, row in enumerate(pairs(count))
+    ]
+
+
 def pair_line(config, model="model", rows="pairs.jsonl"):
     return (
         *(f"--config={config}.yaml", f"--model.model_name_or_path={model}", f"--data.path={rows}"),

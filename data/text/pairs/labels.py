@@ -37,7 +37,7 @@ def label_column(reader: RowReader) -> str | None:
         for name, cell in reader.other_cells().items()
         if not is_blank(cell)
         and (name in (*_FOR_GOOD, *_FOR_BAD) or is_thumb(cell))
-        and reader.survey.ask(_hold_verdicts, name)
+        and reader.survey.ask(_hold_verdicts, name, None)
     ]
     require(len(names) < 2, f"each of {listing(names)} may be its label. Name one in data.columns.label.")
     return names[0] if names else None
@@ -78,7 +78,8 @@ class Labels:
         if name is None or is_blank(_cell(reader, name)):
             return False
         label = _cell(reader, name)
-        is_certain = reader.mapped_column("label") or self._values or reader.survey.ask(_have_a_thumb, name)
+        is_named = reader.mapped_column("label") or self._values or "thumb" in name
+        is_certain = is_named or reader.survey.ask(_have_a_thumb, name)
         if not is_certain and not self._judge_their_answers:
             if is_good(label) is False and all(is_good(other) is not None for other, _ in self._first):
                 reader.remarks.append(_MAY_BE_BAD)
@@ -141,11 +142,15 @@ def _no_label(reader: RowReader) -> Remark:
 
 def _hold_verdicts(cells: Iterable[object]) -> bool:
     """Whether some cells are all verdicts. One number throughout is rather a placeholder."""
-    labels = [cell for cell in cells if spelling(cell) not in _NO_VERDICT]
+    labels = [text for text in {str(cell)[:40] for cell in cells} if spelling(text) not in _NO_VERDICT]
     if any(map(is_thumb, labels)):
         return True
     verdicts = set(map(is_good, labels))
-    return None not in verdicts and (len(verdicts) == 2 or any(as_number(label) is None for label in labels))
+    return (
+        bool(labels)
+        and None not in verdicts
+        and (len(verdicts) == 2 or not any(label[-1].isdigit() for label in labels))
+    )
 
 
 def _have_a_thumb(cells: Iterable[object]) -> bool:

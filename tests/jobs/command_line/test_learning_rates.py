@@ -2,12 +2,12 @@
 
 import pytest
 
-from litpolicy.lightning_modules import DPO, GRPO, PPO, SFT, RewardModel
+from litpolicy.lightning_modules import DPO, GRPO, KTO, PPO, SFT, RewardModel
 from support.models import grpo_line, prompts, save_model, write_rows
 from support.running import UNSCORED, fit, scalars
 
 
-@pytest.mark.parametrize("algorithm", [SFT, DPO, RewardModel, GRPO, PPO])
+@pytest.mark.parametrize("algorithm", [SFT, DPO, KTO, RewardModel, GRPO, PPO])
 def test_all_weights_get_at_most_a_tenth_of_an_adapters_rate(algorithm):
     assert algorithm("model").lr <= algorithm("model", lora={}).lr / 10 * 1.001
 

@@ -1,4 +1,4 @@
-"""DPO and reward models through the CLI: learning, the report, the export, and the way on to GRPO."""
+"""DPO, KTO and reward models through the CLI: learning, the report, the export, and the way on to GRPO."""
 
 import json
 import random
@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from litpolicy.tasks.rewards import ClassifierReward
-from support.models import CHATML, chat, grpo_line, pair_line, pairs, prompts, save_model, write_rows
+from support.models import CHATML, chat, grpo_line, pair_line, pairs, prompts, save_model, thumbs, write_rows
 from support.running import cli, fit, report
 
 WORDS = [" yes", " no", " the", " answer", " is", " state", " action"]
@@ -57,6 +58,47 @@ def test_dpo_learns_and_its_report_has_errors_by_prompt_beside_the_length_rule()
     by_prompt = scored.groupby("prompt")["margin"].mean()  # each has two pairs
     assert results["test"]["margin"] == pytest.approx(by_prompt.mean(), rel=1e-4)
     assert results["standard_errors"]["test"]["margin"] == pytest.approx(by_prompt.sem(), rel=1e-3)
+
+
+def test_kto_learns_from_mostly_bad_answers_and_its_export_starts_the_next_stage():
+    rows = [
+        {"prompt": chat(f"say {i}"), "completion": row["rejected" if i % 5 else "chosen"], "label": not i % 5}
+        for i, row in enumerate(liking_yes(500))
+    ]
+    line = *pair_line("kto", save_model(), write_rows(rows)), "--model.lora=null", "--model.lr=1e-3"
+    run = fit(*line, "--trainer.max_steps=16", "--trainer.val_check_interval=16", "--model.test_answers=1")
+    results = report(run)["results"]
+    assert (results["test_before"]["loss"], results["test_before"]["accuracy"]) == pytest.approx((0.5, 0.5))
+    assert results["test"]["accuracy"] >= 0.8
+    assert "the rule that the longer answer wins is right in" in (run / "report.html").read_text()
+
+    cli("test", f"--config={run}/config.yaml", "--output=scored.csv")
+    scored = pd.read_csv("scored.csv")
+    is_good = np.array([rows[row]["label"] for row in scored["row"]])
+    rewards = scored["chosen_reward"].fillna(scored["rejected_reward"]).to_numpy()
+    words = AutoTokenizer.from_pretrained("model")
+    lengths = [len(words.encode(rows[row]["completion"])) for row in scored["row"]]
+    assert results["test"]["accuracy"] == pytest.approx(roc_auc_score(is_good, rewards))
+    assert results["test"]["longer_wins"] == pytest.approx(roc_auc_score(is_good, lengths))
+    assert results["test"]["loss"] == pytest.approx(scored["loss"].groupby(is_good).mean().mean())
+    good, bad = rewards[is_good], rewards[~is_good]
+    assert results["test"]["margin"] == pytest.approx(good.mean() - bad.mean(), rel=1e-4)
+    error = np.sqrt(good.var() / len(good) + bad.var() / len(bad))  # of the difference between two means
+    assert results["standard_errors"]["test"]["margin"] == pytest.approx(error, rel=0.03)
+
+    cli("predict", f"--config={run}/config.yaml", f"--data.path={write_rows(prompts(3), 'new.jsonl')}")
+    assert [line["row"] for line in lines(run / "predictions.jsonl")] == [0, 1, 2]
+    after = fit(*pair_line("dpo", run / "export", write_rows(pairs(), "pairs.jsonl")), "--trainer.max_steps=1")
+    assert report(after)["updates"] == 1
+
+
+def test_kto_previews_labels_and_refuses_data_with_only_one(refused, capsys):
+    line = pair_line("kto", save_model(), write_rows(thumbs()))
+    cli("preview", *line, "--rows=[0,1]")
+    assert re.findall(r"has the label (\w+)", capsys.readouterr().out) == ["desirable", "undesirable"]
+    write_rows([row | {"label": True} for row in thumbs()])
+    assert "Every training answer is desirable" in refused("fit", *line)
+    assert "model.undesirable_weight must be above 0" in refused("fit", *line, "--model.undesirable_weight=0")
 
 
 def test_a_reward_model_learns_and_grpo_against_it_raises_the_true_quality():

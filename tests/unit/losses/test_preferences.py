@@ -1,4 +1,4 @@
-"""DPO and the reward model against TRL, and against plain loops written here."""
+"""DPO, KTO and the reward model against TRL, and against plain loops written here."""
 
 import math
 import random
@@ -14,12 +14,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from litpolicy.data.text.tokens import Pair, Row
 from litpolicy.datamodules import TextData
-from litpolicy.lightning_modules import DPO, RewardModel
+from litpolicy.lightning_modules import DPO, KTO, RewardModel
 from litpolicy.lightning_modules.dpo import preference_loss
+from litpolicy.lightning_modules.language.preferences.mismatching import partners
 from litpolicy.lightning_modules.language.preferences.pieces import pair_pieces
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.packing import Tokens
-from support.models import chat, chats, config, pairs, save_model, sft_line, tokenizer, write_rows
+from support.models import chat, chats, config, pairs, save_model, sft_line, thumbs, tokenizer, write_rows
 from support.running import QUIET, fit
 
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
@@ -209,3 +210,90 @@ def test_no_loss_overflows(name):
     loss.backward()
     assert math.isfinite(loss.item())
     assert log_ratios.grad.isfinite().all()
+
+
+def labelled(labels, as_prompt=str):
+    """Each has its own prompt. All answers start alike, so that mismatched ones become likelier too."""
+    rows = []
+    for i, label in enumerate(labels):
+        answer = " yes" * 4 + (" is" if label else " no") * (1 + i % 3)
+        completion = answer if as_prompt is str else chat("", answer)[1:]
+        rows.append({"prompt": as_prompt(f"say {i}:"), "completion": completion, "label": bool(label)})
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "peer_settings"),
+    [
+        ([1, 0, 1, 1, 0, 1], {"beta": 0.3, "desirable_weight": 2.0}, {}),
+        ([1, 0, 1, 1, 1, 1], {}, {"desirable_weight": 0.6, "undesirable_weight": 3.0}),
+        ([1, 0, 1, 0, 1, 0, 1], {}, {}),
+    ],
+    ids=["given weights", "balanced by default", "nearly even"],
+)
+def test_the_kto_loss_and_its_gradient_equal_trl(labels, settings, peer_settings, monkeypatch):
+    from trl import KTOConfig, KTOTrainer
+
+    save_model()
+    rows = labelled(labels)
+    module = KTO("model", lr=1e-3, **settings)
+    ours, seen = train(module, rows)
+    policy, reference = (AutoModelForCausalLM.from_pretrained("model") for _ in range(2))
+    policy.load_state_dict(seen.weights)
+    monkeypatch.setattr(Dataset, "shuffle", lambda dataset, seed: dataset)  # so that both mismatch the same rows
+    in_order = Dataset.from_list([rows[row] for row in module.text_splits.file_rows("train")])
+    arguments = KTOConfig("trl", per_device_train_batch_size=len(rows), **settings, **peer_settings, **PLAIN)
+    peer = KTOTrainer(policy, reference, arguments, train_dataset=in_order)
+    loss, gradients = peer_loss(peer)
+    theirs = {name: values[0] for metrics in peer._metrics.values() for name, values in metrics.items()}
+    assert ours["kl"] == pytest.approx(theirs["kl"], abs=1e-4)
+    assert ours["kl"] > 0.1
+    assert ours["loss"] == pytest.approx(loss, abs=1e-5)
+    for side in ("chosen", "rejected"):
+        assert ours[f"{side}_reward"] == pytest.approx(theirs[f"rewards/{side}"], abs=1e-5)
+    torch.testing.assert_close(seen.gradients, gradients, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("family", "accumulate", "budget"), [("llama", 6, 1), ("bloom", 2, 150)])
+def test_kto_has_the_same_kl_and_gradient_however_the_update_is_split(family, accumulate, budget):
+    save_model(family)
+    rows = [*labelled([1, 1, 0, 1], chat), *pairs(2)]
+    settings = {"lr": 1e-3, "desirable_weight": 3.0}
+    whole, expected = train(KTO("model", max_tokens_per_pass=9999, **settings), rows)
+    split, found = train(KTO("model", max_tokens_per_pass=budget, **settings), rows, accumulate=accumulate)
+    assert split["kl"] == pytest.approx(whole["kl"], abs=1e-4)
+    assert whole["kl"] > 0.1
+    torch.testing.assert_close(found.gradients, expected.gradients, rtol=0, atol=1e-5)
+
+
+def test_each_row_is_mismatched_with_the_nearest_before_it_that_has_another_prompt():
+    rng = random.Random(0)
+    for _ in range(200):
+        prompts = np.array(rng.choices(range(rng.randint(1, 3)), k=9))
+        numbers = sorted(rng.sample(range(9), rng.randint(0, 6)))
+        expected = {}
+        for place, row in enumerate(numbers):
+            for other in numbers[place:] + numbers[:place]:
+                expected |= {row: other} if prompts[other] != prompts[row] else {}
+        assert partners(numbers, prompts) == expected
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_update_with_only_one_prompt_has_a_kl_of_0_and_still_learns(count):
+    save_model()
+    module = KTO("model", lr=1e-3, desirable_weight=1)
+    ours, _ = train(module, thumbs(count))
+    assert (ours["kl"], ours["loss"] < 0.5) == (0, True)
+    assert any("no other to mismatch" in warning for warning in module.warnings) == (count == 1)
+
+
+def test_a_mismatched_answer_is_cut_to_what_the_model_takes():
+    save_model("gpt2", n_positions=40)
+    rows = [
+        {"prompt": "say" + " yes" * 30, "completion": " no", "label": False},
+        {"prompt": "say", "completion": " yes" * 30, "label": True},
+    ]
+    module = KTO("model", lr=1e-3)
+    ours, _ = train(module, rows)
+    assert module.text_splits.size("train") == 2
+    assert ours["kl"] > 0
