@@ -13,6 +13,7 @@ from litpolicy.data.text.layouts.media import holds_media
 from litpolicy.data.text.layouts.messages import is_conversation
 from litpolicy.data.text.layouts.shapes import ROLES, SHAPES, is_prose
 from litpolicy.data.text.layouts.wrapped import parsed
+from litpolicy.data.text.pairs.labels import hold_verdicts
 from litpolicy.data.text.pairs.winners import LikelyValues, are_in_order, likely_values, may_name_a_winner, named_sides
 from litpolicy.data.text.stored import ONLY_PROMPTS, Reading
 
@@ -74,7 +75,7 @@ def _answers(fields: Fields, texts: list[str], given: dict[str, str], reading: R
     if answers and not is_conversation(parsed(fields[answers[0]][0])) and len(texts) > 1:
         yield from _single(fields, given.get("completion", answers[0]), reading)
     elif reading != "pairs":
-        yield Guess({})
+        yield from map(Guess, _labels(fields, reading))
 
 
 def _sides(texts: list[str]) -> list[tuple[str, str]]:
@@ -121,7 +122,13 @@ def _single(fields: Fields, answer: str, reading: Reading) -> Iterator[Guess]:
     if reading == "pairs":
         yield from (Guess({"completion": answer, "rating": rating}) for rating in _ratings(fields))
     else:
-        yield Guess({"completion": answer})
+        yield from (Guess({"completion": answer} | label) for label in _labels(fields, reading))
+
+
+def _labels(fields: Fields, reading: Reading) -> list[dict[str, str]]:
+    """List the ways to find a single answer's label: by its name, or else in a column that holds verdicts."""
+    names = [name for name, cells in fields.items() if hold_verdicts(cells)] if reading == "labelled" else []
+    return [{}, *({"label": name} for name in names)]
 
 
 def _ratings(fields: Fields) -> list[str]:

@@ -21,6 +21,7 @@ _FOR_GOOD = (
 _FOR_BAD = ("thumbs_down", "is_thumbs_down", "dislike", "disliked", "is_disliked", "downvoted", "is_bad", "undesirable")
 _NO_VERDICT = ("neutral", "none", "null", "nan", "na", "n/a", "skip", "skipped", "unrated")
 _VALUES = "[the value of a good answer, that of a bad one]"
+_NO_LABEL = Remark("they have no label, and no pair of answers", "data.columns.label names its column.")
 _NEUTRAL = Remark("their label is neither good nor bad")
 _MAY_BE_BAD = Remark(
     "their label seems to name a class, so it does not keep them from being trained",
@@ -37,7 +38,7 @@ def label_column(reader: RowReader) -> str | None:
         for name, cell in reader.other_cells().items()
         if not is_blank(cell)
         and (name in (*_FOR_GOOD, *_FOR_BAD) or is_thumb(cell))
-        and reader.survey.ask(_hold_verdicts, name, None)
+        and reader.survey.ask(hold_verdicts, name, None)
     ]
     require(len(names) < 2, f"each of {listing(names)} may be its label. Name one in data.columns.label.")
     return names[0] if names else None
@@ -59,7 +60,7 @@ class Labels:
         """Read a label that must be there. A row without a verdict gets a `problem`."""
         name = label_column(reader)
         if name is None or is_blank(_cell(reader, name)):
-            reader.problem = reader.problem or _no_label(reader)
+            reader.problem = reader.problem or _NO_LABEL
             return False
         if not self._values and as_number(_cell(reader, name)) in (-1, 0):
             require(
@@ -134,16 +135,10 @@ def _cell(reader: RowReader, name: str) -> object:
     return reader.peek("label") if name == reader.column_of("label") else reader.other_cells()[name]
 
 
-def _no_label(reader: RowReader) -> Remark:
-    others = [name for name, cell in reader.other_cells().items() if not is_blank(cell)]
-    choices = f", perhaps one of {listing(others)}" if others else ""
-    return Remark("they have no label, and no pair of answers", f"data.columns.label names its column{choices}.")
-
-
-def _hold_verdicts(cells: Iterable[object]) -> bool:
+def hold_verdicts(cells: Iterable[object]) -> bool:
     """Whether some cells are all verdicts. One number throughout is rather a placeholder."""
     labels = [text for text in {str(cell)[:40] for cell in cells} if spelling(text) not in _NO_VERDICT]
-    if any(map(is_thumb, labels)):
+    if 2 * sum(map(is_thumb, labels)) >= len(labels) > 0:  # the other values are refused, when their turn comes
         return True
     verdicts = set(map(is_good, labels))
     return (

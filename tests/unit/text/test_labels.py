@@ -89,10 +89,10 @@ def test_sft_trains_on_a_sentiment_that_the_answers_name_and_asks_about_one_that
     assert verdicts(named, "rows") == [True] * 4
 
 
-@pytest.mark.parametrize("cells", [[1, 5, 3], [0, 0, 0], ["Too long.", "bad", "good"]])
+@pytest.mark.parametrize("cells", [[1, 5, 3], [0, 0, 0], ["Too long.", "bad", "👍"]])
 def test_a_column_that_holds_no_verdicts_is_not_taken_for_the_label(cells):
     assert verdicts(rows_with(cells, "rating"), "rows") == [True] * 3
-    with pytest.raises(UsageError, match=r"data\.columns\.label names its column, perhaps one of rating"):
+    with pytest.raises(UsageError, match=r"data\.columns\.label names its column.*It has: prompt, completion, rating"):
         read(rows_with(cells, "rating"))
 
 
@@ -103,6 +103,7 @@ def test_a_column_that_holds_no_verdicts_is_not_taken_for_the_label(cells):
         (rows_with(["a", "c"]), {"label_values": ["a", "b"]}, "not in data.label_values"),
         (rows_with([1, 0]), {"label_values": [1, True]}, "data.label_values takes"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {"label_values": [1, 0]}, "would have no effect"),
+        (rows_with([{"ok": 1}, {"ok": 0}], "user"), {}, "probably be read with --data.columns.label user.ok"),
         (rows_with([True, False]), {"reading": "pairs"}, "use KTO"),
         (rows_with([1, -1], "rating"), {"reading": "pairs"}, "use KTO"),
     ],
@@ -110,6 +111,11 @@ def test_a_column_that_holds_no_verdicts_is_not_taken_for_the_label(cells):
 def test_each_refusal_names_its_remedy(rows, settings, cause):
     with pytest.raises(UsageError, match=cause):
         read(rows, **settings)
+
+
+def test_a_label_is_found_by_a_dotted_path():
+    rows = rows_with([{"vote": "down", "by": "Ann"}, {"vote": "up", "by": "Bo"}], "feedback")
+    assert verdicts(rows, columns={"label": "feedback.vote"}) == [False, True]
 
 
 def test_chats_pairs_and_rated_lists_give_labelled_answers():
