@@ -70,8 +70,8 @@ class ShapeData(TextData):
 
     def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
         """Keep the questions about one drawn picture in one split."""
-        rows, convert = super().source_rows(source, reading)
-        return SourceRows(rows, convert if self.sources else partial(_by_scene, convert))
+        rows, convert, advise = super().source_rows(source, reading)
+        return SourceRows(rows, convert if self.sources else partial(_by_scene, convert), advise)
 
     def rewards(self) -> list[Reward]:
         """Reward the right count."""

@@ -56,9 +56,9 @@ class Grammar:
             raise UsageError(f"{name} cannot be used with this model's tokenizer: {brief(error, 120)}") from error
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=limits)
-        error = brief(self._matcher.get_error(), 200)
-        place = " in a pattern" if "json_schema" in spec and error.startswith("regex") else ""
-        require(not self._matcher.is_error(), f"{name} does not compile{place}: {error}")
+        reason = brief(self._matcher.get_error(), 200)
+        place = " in a pattern" if "json_schema" in spec and reason.startswith("regex") else ""
+        require(not self._matcher.is_error(), f"{name} does not compile{place}: {reason}")
         self.warnings = grammar_warnings(self._source, self._matcher.get_grammar_warnings(), name)
         self._forget()
 
