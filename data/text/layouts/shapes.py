@@ -19,7 +19,7 @@ from .messages import MessageReader, is_conversation, message, text_of
 from .pictures import RowPictures, holds_pictures, is_named_for_pictures, picture_column, without_pictures
 from .survey import Survey, is_blank
 from .tools import read_tools, without_undeclared_nulls
-from .wrapped import all_wrap_one_reply, chat_in, is_broken_chat, mostly_wrap_one_text, parsed, texts_in
+from .wrapped import all_wrap_one_reply, chat_in, is_broken_chat, is_broken_list, mostly_wrap_one_text, parsed, texts_in
 
 # For each role, the names that are tried in turn.
 ROLES = {
@@ -46,6 +46,7 @@ SHAPES = ("messages", "prompt", "instruction", "text")  # the roles that decide 
 RESPONSE_HEADING = "### Response:\n"  # ends an Alpaca prompt where there is no chat template
 _BESIDE_MESSAGES = ("system", "tools", "chat_template_kwargs")  # the roles that may share a cell with the messages
 _BROKEN = Remark("a cell starts as a conversation in JSON, but is cut off or malformed")
+_BROKEN_LIST = Remark("a cell starts as a list in JSON, as the other rows' do, but is cut off or malformed")
 _SEVERAL_TEXTS = Remark("a cell lists several texts, where the other rows have one", "Write such rows as messages.")
 _UNWRAPPED = Remark("their text is taken from within the JSON of a cell")
 _KEPT_AS_TEXT = Remark(
@@ -299,9 +300,10 @@ class RowReader:
         cell = self._cells[column] = self._messages_within(self._cells[column])
         texts = texts_in(cell)
         is_like_a_prompt = is_prompt or self._has_wrapped_prompt
-        if texts is None or not self.survey.ask(
-            mostly_wrap_one_text if is_like_a_prompt else all_wrap_one_reply, column
-        ):
+        question = mostly_wrap_one_text if is_like_a_prompt else all_wrap_one_reply
+        if texts is None and is_broken_list(cell) and self.survey.ask(question, column):
+            self.problem = _BROKEN_LIST
+        if texts is None or not self.survey.ask(question, column):
             return
         self._has_wrapped_prompt |= is_prompt
         self._cells[column] = "".join(texts[:1])

@@ -16,6 +16,7 @@ _WRAPPERS = (
     *("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns", "contents"),
     *("message", "choices", "body", "data", "prompt", "input", "output", "request", "response", "completion"),
 )
+_MOST_STRAYS = 100
 _TEXT_KEYS = ("text", "content")
 _PRINTED = re.compile(r"""\s*[\[{][\[{\s]*['"\d-]""")
 # A text, a number or a closing bracket, and any gap to a next item. numpy prints an array without commas.
@@ -67,14 +68,23 @@ def texts_in(cell: object) -> list[str] | None:
     return None if None in parts else ["".join(map(str, parts))]
 
 
+def is_broken_list(cell: object) -> bool:
+    """Whether a cell starts as a list of texts, but cannot be parsed."""
+    return isinstance(cell, str) and cell.startswith(('["', "['")) and isinstance(parsed(cell), str)
+
+
 def mostly_wrap_one_text(cells: Iterable[object]) -> bool:
     """Whether a column of prompts only wraps them. Lists that the model is meant to see have various lengths."""
     counts = []
+    strays = 0  # a spreadsheet cuts a long cell off, and a person may type one anew
     for texts in map(texts_in, cells):
         if texts is None:
+            strays += 1
+        else:
+            counts.append(len(texts))
+        if strays > _MOST_STRAYS:
             return False
-        counts.append(len(texts))
-    return 2 * counts.count(1) >= len(counts) > 0
+    return 2 * counts.count(1) >= len(counts) > 4 * strays
 
 
 def all_wrap_one_reply(cells: Iterable[object]) -> bool:

@@ -188,7 +188,7 @@ class PairReader(RowReader):
             return list(map(Rated, cells, (preference, -preference)))
         chosen, rejected = (number_in(self.cell(role)) for role in ("chosen_rating", "rejected_rating"))
         if sides[0].position and "chosen_rating" in self._mapping:
-            return list(map(Rated, cells, (chosen, rejected)))
+            return list(map(Rated, cells, (TIE, TIE) if self._is_marked_as_tie() else (chosen, rejected)))
         if chosen < rejected:
             self.remarks.append(_OVERRULED)
         return list(map(Rated, cells, (float(chosen != rejected), 0.0)))
@@ -214,12 +214,15 @@ class PairReader(RowReader):
                         "Otherwise name it in data.columns.winner.",
                     )
 
+    def _is_marked_as_tie(self) -> bool:
+        ties = [name for name in _TIE_COLUMNS if name in self.other_cells()]
+        self.read.update(ties)
+        return any(is_good(self._cells[name]) for name in ties)
+
     def _preference(self, sides: list[Side]) -> float:
         """Read the winner as 1 for the first answer, -1 for the second, 0 for a tie and NaN for none."""
         winner = self.cell("winner")
-        ties = [name for name in _TIE_COLUMNS if name in self.other_cells()]
-        self.read.update(ties)
-        if any(is_good(self._cells[name]) for name in ties):
+        if self._is_marked_as_tie():
             return TIE
         if is_blank(winner) or is_no_winner(winner):
             return math.nan

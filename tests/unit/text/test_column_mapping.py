@@ -223,6 +223,7 @@ def test_a_common_layout_needs_no_flags(layout, form):
 def test_other_algorithms_get_the_better_answer_or_none(layout):
     path = write_rows([NAMED[layout](*case) for case in CASES])
     assert [(text(one.prompt), text(one.completion)) for one in read(path, "rows")[0]] == [pair[:2] for pair in PAIRS]
+    assert [len(one.pairs) for one in read(path, "labelled")[0]] == [1] * len(PAIRS)
     for one, (question, better, _) in zip(read(path, "prompts")[0], PAIRS, strict=True):
         assert (text(one.prompt), text(one.completion or better)) == (question, better)
 
@@ -238,6 +239,14 @@ def test_a_named_layout_keeps_ties_tools_and_repeated_turns_and_yields_to_the_us
     assert read(write_rows([row]))[0][0].tools[0]["function"]["name"] == "add"
     row = {"messages": chat("Go on.", "One.", "Go on.", "Two."), "rejected_response": "Six."}
     assert compared(write_rows([row])) == [("Go on. One. Go on.", "Two.", "Six.")]
+
+
+def test_a_cell_that_a_spreadsheet_cut_off_costs_only_its_row():
+    rows = [NAMED["arena"](*case) for case in CASES * 2]
+    path = saved([*rows, rows[0] | {"prompt": '["What'}, rows[0] | {"response_a": '["It'}], "windows")
+    assert compared(path) == PAIRS * 2
+    account = read(path)[1].account()
+    assert ([entry.count for entry in account.dropped], account.unread) == ([2], ["model_a", "model_b"])
 
 
 def test_a_lone_instance_is_an_alpaca_row():
