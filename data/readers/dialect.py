@@ -109,6 +109,7 @@ def _first_lines(file: Path, encoding: str) -> list[str]:
     lines: list[str] = _LINE.findall(head.decode(encoding, errors="replace"))[:SAMPLED_LINES]
     require("".join(lines).strip(), f"{file} is empty.")
     require("\0" not in lines[0], f"{file} is not text. Save it as CSV in UTF-8.")
+    require(not lines[0].startswith("```"), f"{file}, line 1 is a code fence. Remove it, and the one at the end.")
     require(len(lines) > 1 or len(head) < HEAD_BYTES, f"{file}: the first line is over the limit of 1 MiB.")
     return lines
 

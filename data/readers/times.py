@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import Counter
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from pandas.tseries.api import guess_datetime_format
 from litpolicy.errors import UsageError, brief
 from litpolicy.runtime.types import Array
 
-from .tables import DATE, Table, first_row
+from .tables import DATE, Table, are_labels_of_totals, first_row
 
 MISSING = np.iinfo(np.int64).min  # the time of an empty cell
 SPREADSHEET_1970 = 25_569  # spreadsheets count days since 1900
@@ -28,7 +29,7 @@ _SHORT_YEAR = re.compile(r"\d{1,2}([-/. ])\w{1,3}\1(?=\d\d\b)")  # all that stan
 def read_times(table: Table, column: str, time_format: str | None, date_column: str | None = None) -> Array:
     """Read a column as nanoseconds since 1970 in UTC, or `MISSING`. A time without a zone is taken as UTC.
 
-    With a `date_column`, the column holds only the time of day.
+    With a `date_column`, the column holds only the time of day. A row that says `Total` in its place has no time.
     """
     cells = table.frame[column]
     times: pd.Series | None = None
@@ -43,6 +44,8 @@ def read_times(table: Table, column: str, time_format: str | None, date_column: 
         times = _parse_times(cells, time_format) if time_format else _from_text(cells, table, column)
     plausible = times.between(pd.Timestamp("1700", tz="UTC"), pd.Timestamp("2250", tz="UTC"))
     unread = cells.notna() & ~plausible
+    if unread.any() and date_column is None and are_labels_of_totals(cells[unread]):
+        return read_times(replace(table, frame=table.frame[column].mask(unread).to_frame()), column, time_format)
     if unread.any():
         row = first_row(unread)
         raise UsageError(

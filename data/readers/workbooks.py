@@ -3,6 +3,7 @@
 calamine is called directly, since pandas' `read_excel` turns the errors in cells into blanks.
 """
 
+import html
 import io
 import posixpath
 import re
@@ -27,6 +28,7 @@ _FILLED_CELL = re.compile(rb'<(?:\w+:)?c\b[^>]*? r="([A-Z]{1,3})(\d+)"[^>]*(?<!/
 _FORMULA_CELL = re.compile(
     rb"<(?:\w+:)?c\b([^>]*)>\s*<(?:\w+:)?f\b(?:[^>]*/>|[^>]*>[^<]*</[^>]*>)\s*(?:<(?:\w+:)?v\b[^>]*>([^<]*))?"
 )
+_BARE_FORMULA = re.compile(r'<table:table-cell (?![^>]*value-type)[^>]*?table:formula="(?:of:)?([^"]*)"[^>]*/>')
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Sheet:
 
 
 class _Survey(NamedTuple):
-    """What calamine does not tell of a sheet in an .xlsx file, or only once it has filled the memory with blanks."""
+    """What calamine does not tell of a sheet, or only once it has filled the memory with blanks."""
 
     last_row: int = 0
     last_column: int = 0
@@ -67,7 +69,7 @@ def read_sheet(file: Path, warnings: Warnings, names: Collection[str] = ()) -> S
     uncalculated = surveys.get(sheet.name, _Survey()).uncalculated
     require(
         not uncalculated,
-        f"{file}: the formulas in {listing(uncalculated, 4)} have never been calculated. Open the workbook in a "
+        f"{file} has formulas that were never calculated: {listing(uncalculated, 4)}. Open the workbook in a "
         "spreadsheet program, and save it again.",
     )
     return _cells(sheet, file, warnings, names)
@@ -172,7 +174,7 @@ def _letters(column: int) -> str:
     return _letters(before) + chr(ord("A") + last) if column > 0 else ""
 
 
-# The XML of an .xlsx file
+# The XML of .xlsx and .ods files
 
 
 def _surveys(content: io.BytesIO, file: Path) -> dict[str, _Survey]:
@@ -182,6 +184,8 @@ def _surveys(content: io.BytesIO, file: Path) -> dict[str, _Survey]:
     with zipfile.ZipFile(content) as archive:
         require_unpacked_size(sum(entry.file_size for entry in archive.infolist()), file)
         parts = {name.lower().replace("\\", "/"): name for name in archive.namelist()}
+        if "content.xml" in parts:
+            return _open_document_surveys(archive.read(parts["content.xml"]).decode(errors="replace"))
         if "xl/workbook.xml" not in parts:
             return {}
         book = ElementTree.fromstring(archive.read(parts["xl/workbook.xml"]))
@@ -195,6 +199,15 @@ def _surveys(content: io.BytesIO, file: Path) -> dict[str, _Survey]:
             if part is not None:
                 surveys[sheet.get("name", "")] = _survey(archive.read(part), is_stale)
     return surveys
+
+
+def _open_document_surveys(xml: str) -> dict[str, _Survey]:
+    """Find the formulas without a result in an .ods file. Its cells have no names, so each is known by its text."""
+    _, *sheets = re.split(r'<table:table [^>]*?table:name="([^"]*)"', xml)
+    return {
+        html.unescape(name): _Survey(uncalculated=tuple(map(html.unescape, _BARE_FORMULA.findall(cells))))
+        for name, cells in zip(sheets[::2], sheets[1::2], strict=True)
+    }
 
 
 def _survey(xml: bytes, is_stale: bool) -> _Survey:

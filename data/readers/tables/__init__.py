@@ -3,6 +3,15 @@
 from .header import DATE, numbered_names
 from .reading import read_table
 from .table import Table, first_row
-from .totals import TOTALS_REASON, total_rows
+from .totals import TOTALS_REASON, are_labels_of_totals, total_rows
 
-__all__ = ["DATE", "TOTALS_REASON", "Table", "first_row", "numbered_names", "read_table", "total_rows"]
+__all__ = [
+    "DATE",
+    "TOTALS_REASON",
+    "Table",
+    "are_labels_of_totals",
+    "first_row",
+    "numbered_names",
+    "read_table",
+    "total_rows",
+]

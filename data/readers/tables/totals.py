@@ -40,6 +40,12 @@ def total_rows(table: Table) -> Array:
     return flags
 
 
+def are_labels_of_totals(cells: pd.Series) -> bool:
+    """Whether each of some cells is a word such as `Total` or `Average`."""
+    frame = cells.to_frame()
+    return len(cells) <= MAX_LABELS and bool((_labelled(frame, _TOTAL) | _labelled(frame, _STATISTIC)).all())
+
+
 def _totals_of_file(frame: pd.DataFrame) -> Array:
     flags = np.zeros(len(frame), bool)
     columns = [read_numbers(frame[name]) for name in frame.columns if is_mostly_numbers(frame[name].head(200))]

@@ -1,5 +1,7 @@
 """Find what each column of a market table is for."""
 
+import unicodedata
+
 import numpy as np
 import pandas as pd
 
@@ -75,7 +77,7 @@ def find_roles(table: Table, given: dict[str, str | None]) -> Roles:
     is_a_log = "action" in columns or "reward" in columns
     hint = "For logged episodes, use iql_logs.yaml." if is_a_log else suggest_flags(table, roles, "outcome")
     require_role(table, "time", "time" in roles, hint=hint)
-    price = None if is_a_log else _only_price(table, roles)
+    price = None if is_a_log or "up_ask" in roles else _only_price(table, roles)
     if price is not None and not hint:
         raise UsageError(
             f"{table.name} is a history of one price, with no outcome to bet on. It has: {listing(columns)}. Add the "
@@ -94,7 +96,7 @@ def suggest_flags(table: Table, roles: Roles, needed: str) -> str:
     """Write the flags that would probably give a table its time and the `needed` role: `outcome` or `close`."""
     frame = table.frame
     free = free_columns(table, roles)
-    likely = {}
+    likely: Roles = {}
     if "time" not in roles:
         likely |= _if_single("time", [name for name in free if _holds_epochs(frame[name])])
     if needed == "outcome" and "outcome" not in roles and not ("open" in roles and "close" in roles):
@@ -198,7 +200,7 @@ def read_outcomes(table: Table, roles: Roles) -> Array:
         return np.where(np.isfinite(move), direction, 0).astype(np.int8)
     column = roles["outcome"]
     codes, values = pd.factorize(table.frame[column])
-    words = [str(value).strip().lower() for value in values]
+    words = [unicodedata.normalize("NFKC", str(value)).strip().lower() for value in values]
     for code, word in enumerate(words):
         if word and word not in OUTCOMES:
             raise UsageError(

@@ -121,3 +121,21 @@ def test_real_bars_run_through(real_data):
     facts = report(fit(*BRIEF, f"--data.path={real_data}/btcusdt_5m_2024/BTC_USDT-5m.feather", "--data.cost_bps=5"))
     assert (facts["dataset"]["rows"], facts["dataset"]["gaps"], facts["warnings"]) == (71_769, 0, [])
     assert facts["results"]["baselines"]["holding"]["total_return"] == pytest.approx(-0.126, abs=1e-3)
+
+
+def test_a_run_on_a_sheet_finds_it_from_another_folder_and_predicts_from_an_archive(monkeypatch):
+    panel = ragged_panel(400)
+    panel = panel.apply(lambda cells: cells.dt.tz_localize(None) if cells.dtype.kind == "M" else cells)
+    with pd.ExcelWriter("book.xlsx") as book:
+        panel.to_excel(book, sheet_name="All bars", index=False, startrow=2)
+        panel[:5].to_excel(book, sheet_name="First bars", index=False)
+    run = fit(*BRIEF, "--data.path=book.xlsx:All bars", "--data.cost_bps=5").resolve()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    cli("test", f"--config={run}/config.yaml", "--output=scored.csv")
+    assert len(pd.read_csv("scored.csv")) > 10
+    from_csv = predict(run, panel)
+    panel.to_csv("new.zip", index=False, compression={"method": "zip", "archive_name": "bars/new.csv"})
+    for path in ("new.zip", "../book.xlsx:All bars"):
+        cli("predict", f"--config={run}/config.yaml", f"--data.path={path}", "--output=other.csv")
+        pd.testing.assert_frame_equal(pd.read_csv("other.csv"), from_csv, atol=1e-6)

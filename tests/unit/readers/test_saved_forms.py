@@ -284,3 +284,21 @@ def test_json_as_people_type_it_has_its_fault_named(line, cause):
     Path("rows.jsonl").write_text(f'{{"text": "a"}}\n{line}')
     with pytest.raises(UsageError, match=f"line 2 is not valid JSON.*{cause}"):
         records("rows.jsonl")
+
+
+@pytest.mark.parametrize("kind", ["text", "market"])
+def test_a_code_fence_around_a_csv_is_named(kind):
+    make, read = KINDS[kind]
+    Path("rows.csv").write_text(f"```csv\n{csv(make())}```\n")
+    with pytest.raises(UsageError, match="line 1 is a code fence"):
+        read("rows.csv")
+
+
+@pytest.mark.parametrize("as_dates", [False, True])
+def test_a_row_of_totals_below_a_market_is_left_out_and_counted(as_dates):
+    frame = markets.table(400)
+    frame = frame.assign(time=pd.to_datetime(frame["time"], unit="s")) if as_dates else frame
+    Path("totals.csv").write_text(f"{csv(frame)}Total,,,,{frame['signal'].sum()},\n")
+    data = markets.load("totals.csv")
+    assert fingerprint(data) == fingerprint(markets.load(frame))
+    assert (1, "totals.csv, line 402") in [(entry.count, entry.first) for entry in data.account().dropped]

@@ -140,7 +140,7 @@ def test_errors_are_named_and_are_refused_in_text_that_would_be_trained():
 def test_formulas_that_were_never_calculated_are_named(result):
     save(rows=[["x", "y"], [1, "=A2*2"], [2, "=A3*2"]])
     rewrite("book.xlsx", rb"<v ?/>|<v></v>", result)
-    with pytest.raises(UsageError, match="formulas in B2, B3 have never been calculated"):
+    with pytest.raises(UsageError, match="formulas that were never calculated: B2, B3"):
         table("book.xlsx")
 
 
@@ -178,6 +178,9 @@ def test_an_open_document_sheet_is_read():
         root = "office:document-content"
         archive.writestr("content.xml", f"<{root} {names}><office:body>{body}</office:body></{root}>")
     assert table("book.ods")[0].to_numpy().tolist() == POINTS[1:]
+    rewrite("book.ods", rb'office:value-type="float" office:value="4.5"', rb'table:formula="of:=1+1"')
+    with pytest.raises(UsageError, match=r"never calculated: =1\+1"):
+        table("book.ods")
 
 
 def test_in_a_folder_a_workbook_is_read_only_where_there_is_no_other_data():
