@@ -83,7 +83,10 @@ class EarlyStopping(Callback):
         trainer.should_stop = trainer.should_stop or self._out_of_patience()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Say so where the patience can never run out."""
+        """Start the count anew in a new run, and say so where the patience can never run out."""
+        if not trainer.global_step:
+            self._waited = 0
+            self._judged_at = -1
         if self.patience is not None and not is_trial(trainer) and _validations(trainer, pl_module) <= self.patience:
             cast(Algorithm, pl_module).warnings.add(
                 f"early_stopping.patience={self.patience} cannot stop this run: it does not validate often enough."

@@ -10,7 +10,15 @@ from litpolicy.runtime.storage.secrets import with_gaps_marked
 from litpolicy.runtime.types import Json
 
 from .configs import as_yaml, find_config, read_config
-from .layers import FOR_DEMO_DATA, FOR_THIS_TASK, Layer, final, flags_for_its_data, flags_for_limits, flags_for_rate
+from .parsing.layers import (
+    FOR_DEMO_DATA,
+    FOR_THIS_TASK,
+    Layer,
+    final,
+    flags_for_its_data,
+    flags_for_limits,
+    flags_for_rate,
+)
 from .run_paths import RunFiles, is_stored, own_config, starting_folders
 from .usage import HELP_ALL
 
@@ -53,7 +61,7 @@ def prepare(arguments: list[str], commands: Collection[str]) -> Prepared:
         if value is None:
             prepared.arguments.append("--help" if flag == HELP_ALL else flag)
         elif layer.file is not None:
-            _add_config(prepared, *read[layer.file], layers, index, uses_weights=uses_weights)
+            _add_config(prepared, *read[layer.file], layers, index, command, uses_weights=uses_weights)
         elif flag in ("--model", "--data"):  # switching class keeps what both classes have, such as batch_size
             prepared.arguments += [f"{flag}:keep", value]
         else:
@@ -67,7 +75,14 @@ def prepare(arguments: list[str], commands: Collection[str]) -> Prepared:
 
 
 def _add_config(
-    prepared: Prepared, text: str, content: Json, layers: list[Layer], index: int, *, uses_weights: bool
+    prepared: Prepared,
+    text: str,
+    content: Json,
+    layers: list[Layer],
+    index: int,
+    command: str | None,
+    *,
+    uses_weights: bool,
 ) -> None:
     file = layers[index].file
     assert file is not None
@@ -77,6 +92,8 @@ def _add_config(
         if uses_weights and not any(map(is_a_runs_config, prepared.configs)):
             file = own_config(file, content, final(layers, "ckpt_path"))
         later = {key: value for layer in layers[index + 1 :] for key, value in layer.keys.items()}
+        if command == "chat":  # it reads no rows, so their files may be gone
+            later.setdefault("data.path", None)
         given = later.get("working_folder")
         folders = [Path(str(given)).expanduser().resolve()] if given else starting_folders(file, content)
         prepared.starting_folders += folders

@@ -27,6 +27,7 @@ from litpolicy.runtime.storage.secrets import known_keys, usable
 from litpolicy.runtime.types import Json
 
 from .arguments import Prepared, prepare
+from .chat import CHAT_TRAINER, chat
 from .configs import SHIPPED
 from .export import LOADING_TRAINER, export
 from .job import Job
@@ -34,6 +35,13 @@ from .parsing.jsonargparse_internals import leaving_entries_alone
 from .parsing.parser import Parser
 from .trainer import TRAINER_DEFAULTS, make_trainer, prepare_for_loggers
 from .usage import ABOUT, CONFIG_COMMANDS, EXAMPLES
+
+# The flags that only some commands take, which a run's config does not store, and what another command says of them.
+COMMAND_FLAGS = {
+    "rows": (("preview",), "--rows chooses what preview shows."),
+    "samples": (("predict",), "--samples is how many answers predict writes for each row."),
+    "temperature": (("predict", "chat"), "--temperature is for predict and chat; training has model.temperature."),
+}
 
 
 class Commands(CommandsCLI):
@@ -90,6 +98,17 @@ class Commands(CommandsCLI):
             type=list[int] | None,
             help="The rows that preview shows, counted from 0 in the file, as in [0,7].",
         )
+        add(
+            "--samples",
+            type=int | None,
+            help="How many sampled answers predict writes for each row. Unset: it writes the greedy one.",
+        )
+        add(
+            "--temperature",
+            type=float | None,
+            help="The temperature at which predict and chat sample. Unset: chat is greedy, and the samples of predict "
+            "have model.temperature, or else 1.",
+        )
         add("--format_version", type=int, default=VERSIONS["config"], help="The version of the config's format.")
         add(
             "--split_version",
@@ -115,6 +134,8 @@ class Commands(CommandsCLI):
         require(not re.search(r"[/\\]|^\.+$", settings.name), f"name: '{settings.name}' must be a plain folder name.")
         if self.subcommand == "export":
             vars(settings.trainer).update(LOADING_TRAINER)
+        elif self.subcommand == "chat":
+            vars(settings.trainer).update(CHAT_TRAINER)
         if settings.trainer.logger:
             prepare_for_loggers()
         written = self.config
@@ -171,7 +192,8 @@ class Commands(CommandsCLI):
     def _resolved_config(self) -> Json:
         command = str(self.subcommand)
         config: Json = yaml.safe_load(self.parser_of(command).dump(self.config[command], skip_none=False))
-        del config["ckpt_path"], config["output"], config["rows"]  # running the config again starts afresh
+        for key in ("ckpt_path", "output", *COMMAND_FLAGS):  # running the config again starts afresh
+            del config[key]
         del config["working_folder"]  # only config.yaml has it
         return {key: config[key] for key in ("format_version", "name", *config)}
 
@@ -180,8 +202,9 @@ class Commands(CommandsCLI):
     def run_command(self, name: str) -> None:
         """Start any further processes, and run the command on all of them."""
         trainer = self.trainer
-        rows = self.config[name].rows
-        require(rows is None or name == "preview", f"--rows chooses what preview shows. Leave it out of {name}.")
+        flags = self.config[name]
+        for flag, (commands, meaning) in COMMAND_FLAGS.items():
+            require(flags[flag] is None or name in commands, f"{meaning} Leave it out of {name}.")
         self.model.check(trainer, self.datamodule)
         require(starts_processes_as_commands(trainer), "Set trainer.strategy to ddp, not a spawn or fork form.")
         launcher = trainer.strategy.launcher
@@ -194,11 +217,13 @@ class Commands(CommandsCLI):
                 if name == "fit":
                     job.fit(self._fold_job)
                 elif name == "preview":
-                    job.preview(rows)
+                    job.preview(flags.rows)
                 elif name == "export":
                     export(job)
                 elif name == "predict":
-                    job.predict()
+                    job.predict(flags.samples, flags.temperature)
+                elif name == "chat":
+                    chat(job, flags.temperature)
                 else:
                     job.score("val" if name == "validate" else "test")
         except UsageError:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from litpolicy.callbacks import EarlyStopping, Export, Predictions, Report
 from litpolicy.callbacks.loggers.tensorboard import RunLogger
-from litpolicy.callbacks.predictions import ScoredRows
+from litpolicy.callbacks.predictions import ScoredRows, answering_model
 from litpolicy.callbacks.reporting.summary import headline, setback, summary, where_to_look
 from litpolicy.callbacks.run.folder import Runs, on_main_process
 from litpolicy.callbacks.run.outputs import PREDICTIONS
@@ -21,6 +21,7 @@ from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.files import LAST, read_checkpoint
+from litpolicy.lightning_modules.language.answering.answers import at_temperature
 from litpolicy.runtime.internals.lightning_internals import attach, callbacks_of, is_trial, set_root_folder
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.types import Json
@@ -128,7 +129,7 @@ class Job:
 
     def score(self, split: str) -> None:
         """Score a run's weights on `val` or `test`."""
-        checkpoint = self._weights()
+        checkpoint = self.weights()
         if self.output is not None:
             run = _run_of(checkpoint)
             self._add(ScoredRows(self.output, data_of_run(run) if run else ()))
@@ -138,19 +139,25 @@ class Job:
         require(results[split], f"There is no {split} split to score. Set data.{split}_fraction.")
         log.info(summary(results, (split,), self.data))
 
-    def predict(self) -> None:
-        """Write a run's answer for each row of the data."""
+    def predict(self, samples: int | None = None, temperature: float | None = None) -> None:
+        """Write a run's answer for each row of the data, or some sampled ones."""
+        require(temperature is None or samples is not None, "--temperature is for sampled answers. Add --samples N.")
+        if samples is not None:
+            model = answering_model(self.model, self.data, "--samples")
+            if temperature is not None:
+                model.sampling = at_temperature(model.sampling, temperature)
         # What a search has found only grows, so its last checkpoint has the best of it.
         search = self.data.search_task() if isinstance(self.data, TextRows) else None
         takes_the_last = search is not None and search.predicts_alone and self.runs.selected is not None
-        checkpoint = self._weights("last" if takes_the_last else None)
+        checkpoint = self.weights("last" if takes_the_last else None)
         run = _run_of(checkpoint)
-        self._add(Predictions(self.output or (run or Path()) / PREDICTIONS, data_of_run(run) if run else ()))
+        output = self.output or (run or Path()) / PREDICTIONS
+        self._add(Predictions(output, data_of_run(run) if run else (), samples))
         self.trainer.predict(
             self.model, datamodule=self.data, ckpt_path=checkpoint, weights_only=True, return_predictions=False
         )
 
-    def _weights(self, default: str | None = None) -> Path | None:
+    def weights(self, default: str | None = None) -> Path | None:
         """Find the checkpoint to use, and say which it is."""
         checkpoint = on_main_process(self.trainer, lambda: self.runs.weights(self.ckpt_path or default))
         starting_model = self.config["model"].get("init_args", {}).get("model_name_or_path")

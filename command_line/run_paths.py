@@ -14,7 +14,10 @@ from litpolicy.runtime.types import Json
 
 from .configs import read_config
 
-PATH_KEYS = {"model": ("model_name_or_path", "chat_template", "init_from", *CODE_KEYS), "data": ("path", "database")}
+PATH_KEYS = {
+    "model": ("model_name_or_path", "tokenizer", "chat_template", "init_from", *CODE_KEYS),
+    "data": ("path", "database"),
+}
 _IMPORT_PATH = re.compile(r"([^\W\d]\w*)([.:][^\W\d]\w*)+")
 
 

@@ -14,6 +14,7 @@ CONFIG_COMMANDS = {
     "validate": "Score a run's best weights on the validation split.",
     "test": "Score a run's best weights on the test split.",
     "predict": "Write a run's answer for each row of data.path.",
+    "chat": "Talk to a run's language model in the terminal.",
     "export": "Write any checkpoint as a model, an adapter or a policy, without training.",
 }
 COMMANDS = CONFIG_COMMANDS | {"compare": "Show the settings that differ between runs, and their results."}
@@ -32,6 +33,8 @@ EXAMPLES = """examples:
   litpolicy validate --config RUN/config.yaml --ckpt_path last
   litpolicy test --config RUN/config.yaml --data.path test.jsonl --output scores.jsonl
   litpolicy predict --config RUN/config.yaml --data.path new.csv --output actions.csv
+  litpolicy predict --config RUN/config.yaml --data.path prompts.jsonl --samples 8
+  litpolicy chat --config RUN/config.yaml
   litpolicy export --config RUN/config.yaml --ckpt_path last --output policy
   litpolicy compare runs/sft/version_0 runs/sft/version_1 --output comparison.html
 """
@@ -52,7 +55,21 @@ _OPTIONS = {
     },
     "validate": _SCORING,
     "test": _SCORING,
-    "predict": _CONFIG | _WEIGHTS | _DATA | {"--output FILE": "Where to write: .jsonl, .csv or .parquet."},
+    "predict": {
+        **_CONFIG,
+        **_WEIGHTS,
+        **_DATA,
+        "--output FILE": "Where to write: .jsonl, .csv or .parquet.",
+        "--samples N": "Write N sampled answers for each row, in place of the greedy one.",
+        "--temperature T": "That of the samples. Unset: the run's own, or else 1.",
+    },
+    "chat": {
+        **_CONFIG,
+        **_WEIGHTS,
+        "--temperature T": "Sample the answers. Unset: they are greedy.",
+        "--data.system_prompt TEXT": "Another system prompt than the run's.",
+        "--model.max_new_tokens N": "The most tokens in an answer.",
+    },
     "export": {
         **_CONFIG,
         **_WEIGHTS,

@@ -69,10 +69,14 @@ class Data(LightningDataModule):
         A table in memory is left out of checkpoints, and the report has only its kind and its size.
         """
         frame = inspect.currentframe()
-        self._given_arguments = constructor_arguments(self)
+        self._given_arguments = self.as_read(constructor_arguments(self))
         self.arguments = replace_tables(self._given_arguments, label)
         tables = [key for key, value in self.arguments.items() if value is not self._given_arguments[key]]
         self.save_hyperparameters(logger=False, frame=frame and frame.f_back, ignore=tables)
+
+    def as_read(self, arguments: Json) -> Json:
+        """Return the constructor's arguments in the form in which they are used."""
+        return arguments
 
     # The examples
 

@@ -28,8 +28,8 @@ class TextData(TextRows):
 
     Args:
         path: JSON Lines, JSON, CSV or Parquet: a file, folder, glob, hf:// URL or Hub data set id. Or a list of them,
-            whose entries may be mappings of path, weight, columns, name and subset. From Python, also a Dataset or a
-            DataFrame.
+            whose entries may be mappings of path, weight, columns, name and subset. From Python, also a list of dicts,
+            a Dataset or a DataFrame.
         subset: The configuration of a Hub data set that has several.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself, or a dotted path into one, such as
@@ -166,6 +166,10 @@ class TextData(TextRows):
             return replace(example, plain_prompt=None)
         is_alpaca = first.plain_prompt.endswith(RESPONSE_HEADING)
         return example if is_alpaca else replace(example, plain_prompt=str(as_string.prompt))
+
+    def system_text(self) -> str | None:
+        """Return `system_prompt`."""
+        return self.system_prompt
 
     @property
     def _reads_only_known_columns(self) -> bool:

@@ -1,17 +1,20 @@
 """What every text DataModule shares: its keys on splits and lengths, and the hooks of a text task."""
 
-from collections.abc import Callable, Collection
+import operator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import pandas as pd
 from torch import Tensor
 
 from litpolicy.data.account import Account
 from litpolicy.data.readers.files import DATA_FILES
-from litpolicy.data.readers.in_memory import content_hash, replace_tables
+from litpolicy.data.readers.in_memory import content_hash, is_in_memory, replace_tables
 from litpolicy.data.readers.sources import named_split
-from litpolicy.data.text.paths import DataPath, Source, read_sources
+from litpolicy.data.text.layouts.shapes import ROLES
+from litpolicy.data.text.paths import KEYS, DataPath, Source, read_sources
 from litpolicy.data.text.splits.request import RowRequest
 from litpolicy.data.text.splits.selection import SplitSettings
 from litpolicy.data.text.splits.store import RowStore
@@ -36,6 +39,28 @@ _NOT_IN_ROWS = (
     *("path", "batch_size", "val_fraction", "test_fraction", "max_length", "over_length", "seed"),
     *("max_rows", "max_val_rows", "max_test_rows", "score_all", "max_image_size"),
 )
+
+
+def with_tables(path: Any) -> Any:
+    """Turn each list of rows within the value of `data.path` into a DataFrame. Any other value is returned itself."""
+    if isinstance(path, Mapping) and "path" in path:
+        inner = with_tables(path["path"])
+        return path if inner is path["path"] else {**path, "path": inner}
+    if not isinstance(path, list | tuple) or not path:
+        return path
+    if isinstance(path[0], Mapping) and not is_in_memory(path[0]) and not _is_a_source(path[0]):
+        for number, row in enumerate(path, 1):
+            require(isinstance(row, Mapping), f"data.path, row {number}: a row is a dict, not {type(row).__name__}.")
+        return pd.DataFrame(list(map(dict, path)), dtype=object)
+    entries = list(map(with_tables, path))
+    return path if all(map(operator.is_, entries, path)) else entries
+
+
+def _is_a_source(entry: Mapping[str, object]) -> bool:
+    """Tell the settings of a source, perhaps misspelt, from a row. Rows of code often have a `path` too."""
+    if "path" not in entry:
+        return entry.keys() <= set(KEYS)
+    return not any(name in entry for names in ROLES.values() for name in names)
 
 
 class TextRows(Data):
@@ -79,7 +104,7 @@ class TextRows(Data):
         super().__init__(batch_size, val_fraction, test_fraction, seed, encoding)
         require(max_length is None or max_length >= 2, "data.max_length must be at least 2.")
         require(max_rows is None or max_rows >= 1, "data.max_rows must be at least 1.")
-        self.sources = read_sources(path, self.column_roles)
+        self.sources = read_sources(with_tables(path), self.column_roles)
         self.path = ", ".join(source.label for source in self.sources) or None
         fewest = max(1, len(self.sources))
         for key, limit in (("max_val_rows", max_val_rows), ("max_test_rows", max_test_rows)):
@@ -95,6 +120,10 @@ class TextRows(Data):
         self._text_splits: TextSplits | None = None
         self._introduced: tuple[object, Json] | None = None  # the encoding and the counts that were last logged
 
+    def as_read(self, arguments: Json) -> Json:
+        """Have rows that were given as a list count as a table, which no checkpoint or report holds."""
+        return {key: with_tables(value) if key == "path" else value for key, value in arguments.items()}
+
     # What a subclass supplies
 
     def source_rows(self, source: Source | None, reading: Reading) -> SourceRows:
@@ -108,6 +137,11 @@ class TextRows(Data):
     def prompt_format(self) -> Example:
         """Return a prompt with placeholders, for the model card."""
         raise NotImplementedError
+
+    def system_text(self) -> str | None:
+        """Return the system prompt that the task gives every row, if there is one."""
+        prompt = self.prompt_format().prompt
+        return prompt[0]["content"] if isinstance(prompt, list) and prompt[0]["role"] == "system" else None
 
     def rewards(self) -> list[Reward]:
         """Return the task's own rewards, in TRL's signature."""

@@ -17,6 +17,7 @@ from litpolicy.errors import listing, require
 
 from .language.preferences.pieces import PairPiece
 from .language.preferences.policy import ImplicitRewardAlgorithm
+from .language.weights.given import ModelOrName
 
 Loss = Literal["sigmoid", "ipo", "robust", "sigmoid_norm", "sft"]
 
@@ -49,7 +50,7 @@ class DPO(ImplicitRewardAlgorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
         beta: float = 0.1,
         loss_type: Loss | list[Loss] = "sigmoid",

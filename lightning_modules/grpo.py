@@ -16,6 +16,7 @@ from litpolicy.errors import require
 from .language.losses import MAX_LOG_RATIO, cispo_loss, clipped_loss
 from .language.rollout import Piece, Rollout
 from .language.rollout_algorithm import RolloutAlgorithm
+from .language.weights.given import ModelOrName
 
 Scale = Literal["group", "batch", "none"]
 LossType = Literal["dapo", "grpo", "dr_grpo", "cispo"]
@@ -115,7 +116,7 @@ class GRPO(RolloutAlgorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
         num_generations: int = 8,
         kl_coef: float = 0.0,

@@ -20,6 +20,7 @@ from .language.preferences.mismatching import mismatched
 from .language.preferences.pieces import PairPiece
 from .language.preferences.policy import ImplicitRewardAlgorithm
 from .language.preferences.scores import labelled_scores
+from .language.weights.given import ModelOrName
 
 NEARLY_EVEN = 4 / 3  # the most by which the paper lets one label outweigh the other
 
@@ -53,7 +54,7 @@ class KTO(ImplicitRewardAlgorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
         beta: float = 0.1,
         desirable_weight: float | None = None,

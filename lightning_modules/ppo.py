@@ -24,6 +24,7 @@ from litpolicy.runtime.types import Checkpoint, Json
 from .language.losses import clipped_loss
 from .language.rollout import Piece, Rollout
 from .language.rollout_algorithm import RolloutAlgorithm
+from .language.weights.given import ModelOrName
 
 
 def token_rewards(scores: Tensor, kl: Tensor, lengths: Tensor, kl_coef: float) -> Tensor:
@@ -106,7 +107,7 @@ class PPO(RolloutAlgorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
         num_generations: int = 1,
         temperature: float = 0.7,

@@ -13,6 +13,7 @@ from litpolicy.errors import require
 
 from .language.preferences.pieces import PairPiece
 from .language.preferences.scorer import ScoringAlgorithm
+from .language.weights.given import ModelOrName
 
 
 def reward_loss(chosen: Tensor, rejected: Tensor, margins: Tensor, centring: float) -> Tensor:
@@ -32,7 +33,9 @@ class RewardModel(ScoringAlgorithm):
     metric_names = ("loss", "accuracy", "margin", "mean_score")
     lr_for_an_adapter = 5e-4
 
-    def __init__(self, model_name_or_path: str, *, center_rewards_coefficient: float = 0.0, **settings: Any) -> None:
+    def __init__(
+        self, model_name_or_path: ModelOrName, *, center_rewards_coefficient: float = 0.0, **settings: Any
+    ) -> None:
         super().__init__(model_name_or_path, **settings)
         require(0 <= center_rewards_coefficient < math.inf, "model.center_rewards_coefficient must be at least 0.")
         self.center_rewards_coefficient = center_rewards_coefficient

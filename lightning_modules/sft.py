@@ -20,6 +20,7 @@ from litpolicy.runtime.types import Array, Metrics
 from .language.algorithm import LanguageAlgorithm
 from .language.evaluation.evaluator import AnswerCounts, HeldOut, Measurement
 from .language.evaluation.scores import ScoredRow, Weighing
+from .language.weights.given import ModelOrName
 
 
 def sft_loss(log_probs: Tensor, total_targets: int) -> Tensor:
@@ -47,7 +48,7 @@ class SFT(LanguageAlgorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
         use_dropout: bool = False,
         router_loss_coef: float = 0.0,

@@ -23,12 +23,14 @@ from litpolicy.runtime.types import Json
 from .auxiliary.reference import Reference
 from .auxiliary.replica import replicate
 from .engine import Engine, Scores
-from .hub import saving, scratch
+from .hub import saving
 from .hub.fingerprints import weights_fingerprint
 from .hub.loading import LoadOptions, load_model
 from .hub.lora import lora_settings, require_mergeable
 from .hub.quantisation import import_bitsandbytes
-from .hub.source import ModelSource, find_source
+from .hub.source import GivenTokenizer, ModelSource, find_source
+from .hub.unsaved import scratch
+from .hub.unsaved.loaded import LoadedModel
 from .memory.blueprint import Blueprint
 from .memory.estimate import MemoryDemand, MemoryPlan, Workload, empty_model
 from .memory.plan import CPU_PASS, MemoryPlanner
@@ -52,7 +54,9 @@ if TYPE_CHECKING:
 class ModelSettings:
     """Which model to load, and how. Most are keys under `model`, which docs/keys.md describes."""
 
-    name_or_path: str
+    name_or_path: str = ""
+    loaded: LoadedModel | None = None  # the caller's own, of which `name_or_path` is then only the label
+    tokenizer: GivenTokenizer = None
     revision: str | None = None
     lora: Json | None = None
     quantization: Literal["nf4"] | None = None
@@ -117,12 +121,20 @@ class LanguageModel:
     @cached_property
     def source(self) -> ModelSource:
         """The model's config, tokenizer and stop tokens."""
-        name = self.settings.name_or_path
+        settings = self.settings
+        if settings.loaded is not None:
+            return settings.loaded.source(
+                settings.tokenizer,
+                settings.chat_template,
+                trust_remote_code=settings.trust_remote_code,
+                warnings=self.warnings,
+            )
         return find_source(
-            str(scratch.new_model(self.settings.symbols)) if self.is_from_scratch else name,
-            revision=self.settings.revision,
-            trust_remote_code=self.settings.trust_remote_code,
-            chat_template=self.settings.chat_template,
+            str(scratch.new_model(settings.symbols)) if self.is_from_scratch else settings.name_or_path,
+            revision=settings.revision,
+            trust_remote_code=settings.trust_remote_code,
+            chat_template=settings.chat_template,
+            tokenizer=settings.tokenizer,
             warnings=self.warnings,
         )
 
@@ -181,6 +193,11 @@ class LanguageModel:
     def computes_in_fp32(self) -> bool:
         """Whether the run that its memory was planned for has no lower precision."""
         return self._workload is None or self._workload.dtype == torch.float32
+
+    @property
+    def must_be_merged(self) -> bool:
+        """Whether it has an adapter on weights that no files hold, so that an export could name no base."""
+        return self.settings.lora is not None and self.source.unsaved_base is not None
 
     def require_mergeable(self, need: str) -> None:
         """Refuse an adapter that could not be merged after training, before any weights are downloaded."""
@@ -247,12 +264,16 @@ class LanguageModel:
             self.reference = Reference(self.trained_weights())
 
     def _read(self, options: LoadOptions, seed: int) -> tuple["PreTrainedModel", str]:
+        loaded = self.settings.loaded
+        if loaded is not None:
+            self.source = loaded.checked(self.source)
         with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
             torch.default_generator.manual_seed(seed)
-            network = load_model(self.source, options)
+            network = load_model(self.source, options, loaded and loaded.copy(self.source, options))
         if options.lora is not None:
             _ = self.source.base_fingerprint  # now, since the files may be replaced before the export
-        return network, weights_fingerprint(network, new_adapter=self.source.adapter is None)
+        has_trained_adapter = self.source.adapter is not None or (loaded is not None and loaded.has_trained_adapter)
+        return network, weights_fingerprint(network, new_adapter=not has_trained_adapter)
 
     def _load_in_shards(self, options: LoadOptions, seed: int, device: torch.device) -> None:
         network = None

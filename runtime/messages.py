@@ -81,7 +81,8 @@ def counted(count: int, one: str, several: str | None = None) -> str:
 def bar_options() -> Json:
     """Return tqdm's options for a bar that shows only in a long phase, on the main process, and seldom in a log."""
     is_main = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
-    wait, interval = (2, 0.2) if sys.stderr.isatty() else (30, 30)
+    is_watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")  # a terminal or a notebook
+    wait, interval = (2, 0.2) if is_watched else (30, 30)
     return {"delay": wait, "mininterval": interval, "maxinterval": 60, "leave": False, "disable": not is_main}
 
 

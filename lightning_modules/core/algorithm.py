@@ -78,7 +78,8 @@ class Algorithm(LightningModule):
     code_arguments: ClassVar[tuple[str, ...]] = ()
     can_be_sharded: ClassVar[bool] = False
 
-    def __init__(self, lr: float, max_grad_norm: float | None) -> None:
+    def __init__(self, lr: float, max_grad_norm: float | None, stand_ins: Json | None = None) -> None:
+        """`stand_ins` are recorded in place of the arguments of their names, which may be objects."""
         super().__init__()
         require(0 <= lr < math.inf, f"model.lr must be at least 0, not {lr}.")
         require((max_grad_norm or 0) >= 0, "model.max_grad_norm must be at least 0; 0 or null turns clipping off.")
@@ -88,6 +89,8 @@ class Algorithm(LightningModule):
         self.seed = run_seed()
         self.arguments: Json = {}
         given = {key: value for key, value in constructor_arguments(self).items() if key not in self.code_arguments}
+        del given["stand_ins"]
+        given |= stand_ins or {}
         require_whole("model", given)
         remember_texts({key: given[key] for key in given.keys() - known_keys(type(self))})
         self.remember_arguments(given)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -22,12 +22,15 @@ from litpolicy.data.text.tokens import Encoder, Row
 from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
+from litpolicy.lightning_modules.core.record import Record
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
 from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
 from litpolicy.lm.chat.template import check_variables, with_plain_values
 from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.hub import saving
 from litpolicy.lm.hub.lora import is_adapter, lora_settings
+from litpolicy.lm.hub.source import GivenTokenizer
+from litpolicy.lm.hub.unsaved.loaded import BY_NAME
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.lm.pictures.picture import Picture
@@ -41,23 +44,27 @@ from litpolicy.rollouts.columns import is_given_away
 from litpolicy.rollouts.rewards.runner import RewardRunner
 from litpolicy.rollouts.samplers.local import LocalSampler
 from litpolicy.rollouts.user_code.importing import Importer
+from litpolicy.runtime.internals.lightning_internals import starts_processes_as_commands
 from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.migrations import upgrade
 from litpolicy.runtime.storage.redaction import redacted
-from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
+from litpolicy.runtime.types import Checkpoint, Json, Messages, Metrics, Mode
 
+from .answering.answerer import Answerer
+from .answering.predictions import predictions
+from .answering.prompting import Prompting, is_one_prompt
 from .evaluation.display import first_answers, pictures_seen
 from .evaluation.evaluator import AnswerCounts, Evaluator, HeldOut, Measurement
 from .evaluation.scores import RowScores
 from .evaluation.thumbnails import strip
 from .lineage import Lineage
-from .predictions import predictions
 from .preview import preview_rows
 from .task_rules import find_grammar, find_world, warn_of_reasoning
 from .weights import starting
+from .weights.given import GivenLora, ModelOrName, check_loaded, stored_arguments, with_given
 from .weights.trained import TrainedWeights, open_shards
 
 PLANNED_UPDATES = 4
@@ -67,10 +74,14 @@ class LanguageAlgorithm(Algorithm):
     """Trains a causal language model. A subclass writes `row_encoder`, `update` and `measure_held_out`.
 
     Args:
-        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included.
+        model_name_or_path: A Hub id, a model folder, or an earlier run's export/, adapters included. From Python,
+            also a loaded model or a PeftModel.
+        tokenizer: The Hub id or the folder of a tokenizer. From Python, also a loaded one, or a processor. Unset: the
+            model's own.
         revision: The branch, tag or commit of a Hub model. Unset: main. The report records the commit that was used.
         lora: Null trains all weights. Otherwise r (16), alpha (2r), dropout (0), target_modules (all linear layers and
-            experts, but not the head or a router) and any other setting of PEFT's LoraConfig.
+            experts, but not the head or a router) and any other setting of PEFT's LoraConfig. From Python, also a
+            LoraConfig.
         quantization: Hold the base in 4 bits, under LoRA. It needs bitsandbytes.
         train_vision: Also train the tower that reads pictures, and its projector. Under LoRA, they get the adapter.
         lr: The peak learning rate. Unset: one that suits what is trained. For all weights and for an adapter, it is
@@ -103,6 +114,8 @@ class LanguageAlgorithm(Algorithm):
     can_be_sharded = True
     lr_for_all_weights = 2e-5
     lr_for_an_adapter = 2e-4
+    writes_answers = True
+    peft_task_type = "CAUSAL_LM"  # what a LoraConfig may say that it is for
     grammar_use = "scored"  # what the model card says was done under a grammar
 
     text_splits: TextSplits  # the rows, as `prepare` last got them from the data
@@ -110,10 +123,11 @@ class LanguageAlgorithm(Algorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
+        tokenizer: GivenTokenizer = None,
         revision: str | None = None,
-        lora: Json | None = None,
+        lora: GivenLora = None,
         quantization: Literal["nf4"] | None = None,
         train_vision: bool = False,
         lr: float | None = None,
@@ -136,9 +150,22 @@ class LanguageAlgorithm(Algorithm):
     ) -> None:
         if grammar:  # first, since Lightning copies the arguments and would choke on one that is nested too deeply
             grammar_source(grammar, "model.grammar")
+        check_variables(chat_template_kwargs or {}, "model.chat_template_kwargs")
+        settings = ModelSettings(
+            revision=revision,
+            quantization=quantization,
+            train_towers=train_vision,
+            max_tokens_per_pass=max_tokens_per_pass,
+            gradient_checkpointing=gradient_checkpointing,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs and with_plain_values(chat_template_kwargs),
+            trust_remote_code=trust_remote_code,
+        )
+        settings = with_given(settings, model_name_or_path, tokenizer, lora, self.peft_task_type)
+        lora = settings.lora
         if lr is None:
             lr = self.lr_for_all_weights if lora is None else self.lr_for_an_adapter
-        super().__init__(lr, max_grad_norm)
+        super().__init__(lr, max_grad_norm, stored_arguments(settings))
         require(warmup_steps >= 0, "model.warmup_steps must be at least 0.")
         require(weight_decay >= 0, "model.weight_decay must be at least 0.")
         require(max_new_tokens >= 1, "model.max_new_tokens must be at least 1.")
@@ -150,22 +177,9 @@ class LanguageAlgorithm(Algorithm):
             lora_settings(lora)
         require(quantization in (None, "nf4"), "model.quantization is nf4 or null.")
         require(lora is not None or not quantization, "4-bit weights cannot be trained themselves. Set model.lora.")
-        check_variables(chat_template_kwargs or {}, "model.chat_template_kwargs")
-        settings = ModelSettings(
-            name_or_path=model_name_or_path,
-            revision=revision,
-            lora=lora,
-            quantization=quantization,
-            train_towers=train_vision,
-            max_tokens_per_pass=max_tokens_per_pass,
-            gradient_checkpointing=gradient_checkpointing,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs and with_plain_values(chat_template_kwargs),
-            trust_remote_code=trust_remote_code,
-        )
         self.lm = LanguageModel(settings, self.warnings)
         self.trained_weights = TrainedWeights(self.lm)
-        self.lineage = Lineage(self.warnings)
+        self.lineage = Lineage(self.warnings, settings.loaded, tokenizer)
         self.sampling = Sampling()
         self.importer = Importer(lambda: self.lm.tokenizer_for_users)
         self.agent_settings = AgentSettings()
@@ -180,11 +194,14 @@ class LanguageAlgorithm(Algorithm):
         self.stop_strings = stop_strings
         self.grammar = grammar
         self.evaluate_before = evaluate_before
+        self.prompting = Prompting()
+        self.samples_per_row: int | None = None  # that `predict` writes, in place of the greedy answer
         self._prepared_stage: str | None = None
         self._episode_world: World | None = None
         self._latest_scores: RowScores | None = None
         self._exported_adapter = False
         self._has_trained_on_pictures = False
+        self.is_trained = False  # whether the weights may have left those that were loaded
         self._predicting = ExitStack()
 
     # What a subclass supplies
@@ -246,9 +263,14 @@ class LanguageAlgorithm(Algorithm):
         return "bf16-mixed" if is_fast else "32-true"
 
     def check(self, trainer: Trainer, data: object) -> None:
-        """Refuse what cannot be sharded."""
+        """Refuse forked processes, and what cannot be sharded."""
         super().check(trainer, data)
+        require(
+            starts_processes_as_commands(trainer),
+            "Set trainer.strategy to ddp, not a spawn or fork form. In a notebook, which has no other, set devices=1.",
+        )
         if isinstance(trainer.strategy, FullyShardedStrategy):
+            require(self.lm.settings.loaded is None, f"A model is sharded as it is read. {BY_NAME}.")
             require(
                 not self.lm.settings.quantization, "model.quantization cannot be sharded. Use trainer.strategy ddp."
             )
@@ -276,14 +298,24 @@ class LanguageAlgorithm(Algorithm):
         workload = self.workload(stage)
         if stage != "predict" or self.trainer.limit_predict_batches:  # an export only loads the weights
             self.check_sampler(workload)
-        if not self.lm.is_loaded:
+        # `generate` and `load_from_checkpoint` load without a plan. A reference is always of the starting weights.
+        is_planned = self.lm.memory_plan is not None
+        lacks_its_start = workload.has_reference and self.lm.reference is None and self.is_trained
+        trained = None
+        if not self.lm.is_loaded or not is_planned or lacks_its_start:
+            trained = self.state_dict() if self.is_trained else None
             self.lm.plan_memory(workload, self.trainer.num_devices)
             self._load(workload.dtype)
+            check_loaded(self.lm, self.trainer.world_size)
         if workload.has_reference:  # before any checkpoint is loaded, so that a resumed run has the same one
             self.lm.keep_reference()
+        if trained is not None:
+            self.load_state_dict(trained)
 
     def _prepare_text(self, stage: str) -> None:
         """Make the collector and the grammar, and get the rows from the data, split and tokenised for this model."""
+        if self._prepared_stage is None:  # `generate` may have chosen one without the data
+            self.lm.grammar = None
         self._prepared_stage = stage
         data = self.data
         lm = self.lm
@@ -292,13 +324,9 @@ class LanguageAlgorithm(Algorithm):
         if self._episode_world is None or self._episode_world.is_empty:  # other data may bring an environment
             self._episode_world = find_world(self.agent_settings, data, self.importer, self.warnings)
         world = self._episode_world
-        settings = CollectorSettings(
-            max_new_tokens=self.max_new_tokens,
-            stop_token_ids=self.stop_token_ids,
-            stop_strings=data.stop_strings if self.stop_strings is None else self.stop_strings,
-            sampling=self.sampling,
+        settings = replace(
+            self._collector_settings(data.stop_strings),
             max_length=None if world.is_empty else data.length_limit(lm.source.max_positions).tokens,
-            seed=self.seed,
             reward_device=self.trainer.strategy.root_device,
         )
         rewards = None if stage == "predict" else self.reward_runner(world)
@@ -320,6 +348,10 @@ class LanguageAlgorithm(Algorithm):
         self._expect_pictures(stage, world)
         self.check_rows()
 
+    def _collector_settings(self, stop_strings_of_data: Sequence[str]) -> CollectorSettings:
+        stop_strings = stop_strings_of_data if self.stop_strings is None else self.stop_strings
+        return CollectorSettings(self.max_new_tokens, self.stop_token_ids, stop_strings, self.sampling, seed=self.seed)
+
     def _expect_pictures(self, stage: str, world: World) -> None:
         """Note whether the rows have pictures or an episode may bring some, and warn of keys that need any."""
         pictures = self.lm.pictures
@@ -336,8 +368,9 @@ class LanguageAlgorithm(Algorithm):
     def _prepare_grammar(self) -> None:
         if self.lm.grammar is None:
             stops = self.collector.stops
+            of_task = (lambda: self.prompting.grammar) if self._prepared_stage is None else self.data.grammar
             self.lm.grammar = find_grammar(
-                self.grammar, self.lm, self.data, stops, has_own_stop_strings=bool(self.stop_strings)
+                self.grammar, self.lm, of_task, stops, has_own_stop_strings=bool(self.stop_strings)
             )
 
     def workload(self, stage: str) -> Workload:
@@ -421,6 +454,10 @@ class LanguageAlgorithm(Algorithm):
         """Record the prompts that will be trained on, and score the starting weights."""
         super().on_train_start()
         self.lineage.train_on(self.data)
+        self.lineage.mark(self.lm.network)
+        self.prompting = Prompting.of(self.data, self.lm.tokeniser)
+        if self.is_trained and not self.global_step:  # an earlier `fit`'s best update is none of this one's
+            self.record = Record()
         self._has_trained_on_pictures |= self.text_splits.has_pictures()
         if self.global_step > 0 or not self.evaluate_before:
             return
@@ -436,7 +473,16 @@ class LanguageAlgorithm(Algorithm):
         """Run an update, with a short error if it runs out of memory."""
         with explaining_out_of_memory():
             self.update(batches)
+        self.is_trained = True
         self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
+
+    def on_fit_end(self) -> None:
+        """Leave a model that transformers can call, and give its weights to a loaded one that it is a copy of."""
+        lm = self.lm
+        lm.engine.plain()
+        loaded = lm.settings.loaded
+        if loaded is not None and self.writes_answers and loaded.take_weights(lm.network):
+            self.lineage.mark(loaded.model)
 
     # Evaluation
 
@@ -524,12 +570,55 @@ class LanguageAlgorithm(Algorithm):
         search = self.data.search_task()
         if search is not None and search.predicts_alone:
             return search.predictions() if numbers else pd.DataFrame()
-        return predictions(numbers, self.text_splits.examples("predict", numbers), self.collector, self.warnings)
+        examples = dict(zip(numbers, self.text_splits.examples("predict", numbers), strict=True))
+        return predictions(examples, self.samples_per_row, self.collector, self.warnings)
 
     def on_predict_end(self) -> None:
         """Let go of the gathered model."""
         self._predicting.close()
         self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
+
+    def generate(
+        self,
+        prompts: str | Messages | Sequence[str | Messages],
+        *,
+        samples: int | None = None,
+        temperature: float | None = None,
+        max_new_tokens: int | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """Answer a string or a chat with the weights as they are now, or return a list for a list of those.
+
+        A string is put as the training prompts were: as a user's message if those were chats, and otherwise as it is.
+
+        Args:
+            samples: Return a list of this many sampled answers for each prompt, in place of the greedy one.
+            temperature: Sample at this temperature. Unset: that of the algorithm, or else 1.
+            max_new_tokens: Unset: the algorithm's.
+            seed: Another seed gives other samples. Unset: the run's.
+        """
+        is_one = is_one_prompt(prompts)
+        answerer = self.answerer().changed(temperature=temperature, max_new_tokens=max_new_tokens, seed=seed)
+        count = 1 if samples is None and temperature is not None else samples
+        groups = answerer.answer(cast(Sequence[str | Messages], [prompts] if is_one else prompts), count)
+        texts = [group[0].text if samples is None else [answer.text for answer in group] for group in groups]
+        return texts[0] if is_one else texts
+
+    def answerer(self) -> Answerer:
+        """Return what answers prompts in this process. It needs neither a Trainer nor any data."""
+        require(self.writes_answers, f"{type(self).__name__} writes no text. trainer.predict gives its scores.")
+        lm = self.lm
+        sampler = LocalSampler(lm, nullcontext if self._prepared_stage is None else self.autocast)
+        if self._prepared_stage is None:
+            LanguageAlgorithm.check_model(self)
+            lm.limit_pictures(self.prompting.max_image_size)
+            settings = self._collector_settings(self.prompting.stop_strings)
+            self.collector = Collector(sampler, lm.tokeniser, (), World(self.agent_settings, self.importer), settings)
+            self._prepare_grammar()
+        if not lm.is_loaded:
+            self._load(torch.float32)
+        self.trained_weights.check_fast_paths(1)
+        return Answerer(lm, sampler, self.collector.world, self.collector.settings, self.prompting)
 
     # Checkpoints hold only what is trained
 
@@ -545,6 +634,7 @@ class LanguageAlgorithm(Algorithm):
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """Load the trained weights."""
         self.trained_weights.load_state_dict(state_dict)
+        self.is_trained = True
         result = super().load_state_dict({}, strict=False)
         result.missing_keys.clear()  # the frozen weights
         return result
@@ -555,6 +645,7 @@ class LanguageAlgorithm(Algorithm):
         checkpoint["litpolicy"].update(
             starting.identify(self.lm), **self.lineage.stored(self.lm.source.named, self.data)
         )
+        checkpoint["litpolicy"]["prompting"] = asdict(self.prompting)
         if self._has_trained_on_pictures:  # for the card of a later export, which may have no rows
             checkpoint["litpolicy"]["has_pictures"] = True
 
@@ -564,6 +655,7 @@ class LanguageAlgorithm(Algorithm):
         lm = self.lm
         lm.settings.symbols = lm.settings.symbols or tuple(stored.get("symbols", {}).items())
         self._has_trained_on_pictures |= stored.get("has_pictures", False)
+        self.prompting = Prompting(**stored.get("prompting", {}))
         has_rows = self._prepared_stage not in (None, "predict")
         day = date.fromisoformat(stored["date"])
         if day != lm.day and has_rows and lm.tokeniser.prints_the_date:
@@ -589,6 +681,7 @@ class LanguageAlgorithm(Algorithm):
         if starting.match_loading(self.lm, checkpoint, self.trained_weights.by_name) or has_other_layers:
             self._load(self.lm.network.dtype)
         starting.require_same_start(self.lm, checkpoint)
+        self.lineage.mark(self.lm.network)
         if self._prepared_stage == "fit":
             self.trained_weights.prepare_to_resume(checkpoint, self.configure_optimizers())
 
@@ -603,6 +696,8 @@ class LanguageAlgorithm(Algorithm):
         """Refuse an adapter that is to be merged and cannot be."""
         if merge_lora:
             self.lm.require_mergeable("export.merge_lora asks for that")
+        elif self.lm.must_be_merged:
+            self.lm.require_mergeable("no files hold its base")
 
     def ready_to_export(self, *, merge_lora: bool) -> AbstractContextManager[None]:
         """Gather a sharded model on the main process's host."""
@@ -610,6 +705,7 @@ class LanguageAlgorithm(Algorithm):
 
     def export(self, folder: Path, *, merge_lora: bool, dtype: torch.dtype = torch.float32) -> None:
         """Write a `save_pretrained` folder."""
+        merge_lora = merge_lora or self.lm.must_be_merged
         self._exported_adapter = is_adapter(self.lm.network) and not merge_lora
         self._prepare_grammar()
         self.lm.save(folder, self.collector.stops, algorithm=type(self).__name__, merge_lora=merge_lora, dtype=dtype)

@@ -2,7 +2,10 @@
 
 from contextlib import chdir, suppress
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from litpolicy import datamodules
 from litpolicy.data.text.splits.record import FILE, NO_PROMPTS, PromptRecord
@@ -11,11 +14,17 @@ from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError
 from litpolicy.lm.hub.location import Location
 from litpolicy.lm.hub.source import EXPORT_FILE
+from litpolicy.lm.hub.unsaved.loaded import LoadedModel
+from litpolicy.lm.pictures.towers import unwrapped
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.storage.migrations import UnrecordedStage, stages_behind
 from litpolicy.runtime.types import Checkpoint, Json
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_MARK = "litpolicy_prompts"  # the attribute of a model in memory that holds its record
 _UNKNOWN = (
     "It is not known which prompts {} was trained on: {}. If this data shares prompts with that, its held-out scores "
     "may be too good."
@@ -23,10 +32,17 @@ _UNKNOWN = (
 
 
 class Lineage:
-    """Gathers a model's record from its starting export, its checkpoint and its own training."""
+    """Gathers a model's record from its starting export, its checkpoint and its own training.
 
-    def __init__(self, warnings: Warnings) -> None:
+    Args:
+        loaded: The model, if the caller has loaded it. An earlier run may have left its record on it.
+        tokenizer: That which was given with it. An adapter knows no folder, but its tokenizer does.
+    """
+
+    def __init__(self, warnings: Warnings, loaded: LoadedModel | None = None, tokenizer: object = None) -> None:
         self._warnings = warnings
+        self._loaded = loaded
+        self._tokenizer = tokenizer
         self._stored_rule: tuple[TextRows, int] | None = None  # the data that a checkpoint was loaded for, and its rule
         self._inherited: dict[int, PromptRecord] = {}  # by the version of the rule that splits the rows
         self._own = NO_PROMPTS
@@ -38,7 +54,7 @@ class Lineage:
         if self._stored_rule is not None and self._stored_rule[0] is data:
             version = self._stored_rule[1]
         if version not in self._inherited:
-            self._inherited[version] = self._record_of(start, version)
+            self._inherited[version] = self._record_of(start, version) | self._record_in_memory()
         if self._unrecorded is not None:
             stage, self._unrecorded = self._unrecorded, None
             self._own |= self._split_again(stage, type(data), "the checkpoint")
@@ -47,6 +63,10 @@ class Lineage:
     def train_on(self, data: TextRows) -> None:
         """Add the splits of the data that training begins on."""
         self._own |= _record_of_splits(data)
+
+    def mark(self, model: "PreTrainedModel") -> None:
+        """Leave the record on a model, which may be given to the next algorithm without passing through an export."""
+        vars(unwrapped(model))[_MARK] = reduce(or_, self._inherited.values(), self._own)
 
     def stored(self, start: Location, data: TextRows) -> Json:
         """Return what a checkpoint holds."""
@@ -81,6 +101,19 @@ class Lineage:
             return PromptRecord.load(file)
         if EXPORT_FILE in start.files and split_version == VERSIONS["splits"]:
             return self._without_a_record(start)
+        return NO_PROMPTS
+
+    def _record_in_memory(self) -> PromptRecord:
+        """Read what a loaded model was trained on beyond the files that it names."""
+        if self._loaded is None:
+            return NO_PROMPTS
+        record: PromptRecord | None = vars(self._loaded.base).get(_MARK)
+        if record is not None or not self._loaded.has_trained_adapter:
+            return record or NO_PROMPTS
+        file = Path(str(getattr(self._tokenizer, "name_or_path", self._tokenizer)), FILE)
+        if file.is_file():
+            return PromptRecord.load(file)
+        self._warnings.add(_UNKNOWN.format("the PeftModel", "an export has its record only when given by its folder"))
         return NO_PROMPTS
 
     def _without_a_record(self, start: Location) -> PromptRecord:

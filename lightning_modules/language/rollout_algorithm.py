@@ -21,6 +21,7 @@ from litpolicy.data.text.tokens import Encoder, Row
 from litpolicy.errors import require
 from litpolicy.lm.auxiliary.reference import Reference
 from litpolicy.lm.engine import Scores
+from litpolicy.lm.hub.unsaved.loaded import BY_NAME
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.draws import Sampling
@@ -49,6 +50,7 @@ from .evaluation.scores import ScoredRow
 from .reference_rewards import gold_warnings, reference_rewards, untested_warnings
 from .rollout import Piece, Rollout
 from .task_rules import RewardSettings, find_reward_runner, require_overlap_to_be_safe
+from .weights.given import ModelOrName
 
 Entry = str | Json
 CODE_KEYS = ("rewards", "tools", "environment_factory", "environment")  # whose values name a user's code
@@ -105,7 +107,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
 
     def __init__(
         self,
-        model_name_or_path: str,
+        model_name_or_path: ModelOrName,
         *,
         num_generations: int,
         kl_coef: float,
@@ -164,6 +166,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         self.remember_arguments({"tools": list(map(describe, listed(tools))) or None, **described})
 
         urls = [vllm_url] if isinstance(vllm_url, str) else vllm_url or []
+        require(not urls or self.lm.settings.loaded is None, f"vLLM servers read a model's files. {BY_NAME}.")
         self.schedule = RolloutSchedule(self.lm, ScheduleSettings(urls, vllm_timeout, max_staleness), self.autocast)
         require(not importance_cap or importance_cap >= 1, "model.importance_cap must be at least 1, or 0 for none.")
         if importance_cap is None and self.schedule.settings.can_differ:

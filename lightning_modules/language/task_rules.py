@@ -1,6 +1,6 @@
 """Join an algorithm's keys with what its task brings: the grammar, the environment and the rewards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -54,13 +54,18 @@ def find_world(settings: AgentSettings, data: TextRows, importer: Importer, warn
 
 
 def find_grammar(
-    given: Json | None, lm: LanguageModel, data: TextRows, stops: Stops, *, has_own_stop_strings: bool
+    given: Json | None,
+    lm: LanguageModel,
+    of_task: Callable[[], Json | None],
+    stops: Stops,
+    *,
+    has_own_stop_strings: bool,
 ) -> Grammar | None:
     """Take `model.grammar`, or else the task's, or else that of the export that the run starts from. Then check it."""
     spec = given
     name = "model.grammar"
     if spec is None:
-        spec = data.grammar()
+        spec = of_task()
         name = "the task's grammar"
     if spec is None:
         spec = lm.source.grammar

@@ -14,20 +14,20 @@ import torch
 
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.kernels.experts.forward import route_adapters
-from litpolicy.lm.pictures.towers import image_towers, tower_weights, towers, within
+from litpolicy.lm.pictures.towers import image_towers, tower_weights, towers, unwrapped, within
 from litpolicy.runtime.internals.transformers_internals import reading_unmapped
 from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.types import Json
 
 from . import quantisation
-from .lora import add_adapter, copy_on_host, merged, require_same_adapter, using_peft
+from .lora import add_adapter, copy_on_host, is_adapter, merged, require_same_adapter, using_peft
 from .multimodal import auto_class, moved, text_class_paths
 from .source import ModelSource, loading
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 PEFT_PREFIX = "base_model.model."
 
 
@@ -51,7 +51,7 @@ def set_noise(config: "PreTrainedConfig", like: "PreTrainedConfig | None") -> No
     same_part = next((part for part in _parts(like or config) if type(part) is type(config)), config)
     for part, other in zip(_parts(config), _parts(same_part), strict=True):
         for key, value in list(vars(other).items()):
-            if _NOISE.search(key) and isinstance(value, float):
+            if NOISE.search(key) and isinstance(value, float):
                 setattr(part, key, 0.0 if like is None else value)
 
 
@@ -69,24 +69,32 @@ def embedding_shape(model: "PreTrainedModel") -> tuple[int, int]:
     return weight.shape[-2], weight.shape[-1]
 
 
-def load_model(source: ModelSource, options: LoadOptions) -> "PreTrainedModel":
-    """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away."""
+def load_model(source: ModelSource, options: LoadOptions, start: "PreTrainedModel | None" = None) -> "PreTrainedModel":
+    """Load a model in training mode. What is trained is in fp32, where small updates are not rounded away.
+
+    Args:
+        start: Stands in for the source's weights. Layers of it that are frozen stay so, unless all are.
+    """
     lora = options.lora
     if source.adapter_needs_4_bits and options.quantised_on is None:  # it is to be merged into the rounded weights
         options = replace(options, quantised_on=torch.device("cpu"))
-    model = _load_base(source, options)
-    left_alone = frozen_towers(model, options)
+    model = _load_base(source, options) if start is None else start
+    left_alone = frozen_towers(unwrapped(model), options)
+    weights = [] if start is None else list(start.parameters())
+    frozen = [weight for weight in weights if not weight.requires_grad]
     if source.adapter is not None:
         model = _load_adapter(model, source, lora)
-    elif lora is not None:
+    elif lora is not None and not is_adapter(model):
         model = add_adapter(model, lora, source.weights.commit, left_alone)
     if lora is None:
         train_all_but(model, left_alone)
+        for weight in frozen if len(frozen) < len(weights) else ():
+            weight.requires_grad_(False)
     else:
         _freeze_in_adapter(model, left_alone, source, options)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+            parameter.data = parameter.data.to(torch.float32, copy=start is not None)  # it may share its memory
     prepare_for_training(model, source, options)
     return model
 

@@ -88,15 +88,15 @@ def locate(name: str, revision: str | None, warnings: Warnings) -> Location:
         commit = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
         location = Location(name, frozenset(api.list_repo_files(name, revision=commit)), commit)
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        cached = _cached(name, revision)
-        if cached is None:
+        in_cache = cached(name, revision)
+        if in_cache is None:
             raise OSError(brief(error, 160)) from error
         if not constants.HF_HUB_OFFLINE:
             warnings.add(
                 f"The Hub did not answer for {name}, so only its files in the cache are used. If that is meant, set "
                 "HF_HUB_OFFLINE=1."
             )
-        return cached
+        return in_cache
     for file in sorted(location.files):
         if file in CONFIGS:  # by the revision's own name, so that the cache knows that name when offline
             _download(name, file, {"revision": revision})
@@ -105,7 +105,8 @@ def locate(name: str, revision: str | None, warnings: Warnings) -> Location:
     return location
 
 
-def _cached(name: str, revision: str | None) -> Location | None:
+def cached(name: str, revision: str | None) -> Location | None:
+    """Find a Hub id in the cache, without asking the Hub."""
     from huggingface_hub import try_to_load_from_cache
 
     for config in CONFIGS:

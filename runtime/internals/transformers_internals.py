@@ -25,6 +25,11 @@ def set_attention(config: "PreTrainedConfig", name: str | None) -> None:
     config._attn_implementation = name
 
 
+def has_custom_lora_layers(config: object) -> bool:
+    """Whether layers of the user's own have been registered with a `LoraConfig` of PEFT."""
+    return bool(getattr(config, "_custom_modules", None))
+
+
 def attention_is_replaceable(model: "PreTrainedModel") -> bool:
     """Whether a model calls its attention through `AttentionInterface`, and passes our keywords on to it."""
     return bool(getattr(model, "_supports_attention_backend", False))

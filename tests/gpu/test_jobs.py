@@ -1,6 +1,8 @@
 """Every algorithm through the real CLI. A feature that touches a device adds its case here."""
 
 import gc
+import io
+import json
 import signal
 import subprocess
 import time
@@ -14,15 +16,16 @@ from lightning.pytorch import Callback, Trainer
 from simulated_cuda.state import STATE
 from transformers import AutoModelForCausalLM
 
-from litpolicy.datamodules import MarketData
-from litpolicy.lightning_modules import IQL
+from litpolicy.command_line.chat import printable
+from litpolicy.datamodules import MarketData, TextData
+from litpolicy.lightning_modules import IQL, SFT
 from support.callbacks import terminate_after
 from support.jobs import finish, start
 from support.lm.gpus import BF16, GPU, WIDE_HEADS, gpu_job
 from support.lm.grammars import GRAMMARS, held_to
-from support.models import CHATML, chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
+from support.models import CHATML, chat, chats, config, grpo_line, prompts, save_model, sft_line, tokenizer, write_rows
 from support.rollouts.agents import REWRITING
-from support.running import QUIET, SMALL_EDGE, SMALL_IQL, cli, command, fit, report, run_folder, weights
+from support.running import QUIET, SMALL_EDGE, SMALL_IQL, UNSCORED, cli, command, fit, report, run_folder, weights
 from support.tables.logs import SMALL_LOGS, offers
 
 ABOUT_THE_DATA = "data.path is not set", "The model may have learnt little but length"
@@ -86,6 +89,28 @@ def test_a_job_trains_resumes_tests_exports_and_predicts_with_every_fast_path_op
     if "predict" in commands:
         rows = pd.read_json(run_folder("whole") / "predictions.jsonl", lines=True)["row"]
         assert list(rows) == list(range(facts["dataset"]["rows"]))
+
+
+def test_chat_and_samples_run_on_a_gpu_and_chat_answers_as_predict_does(monkeypatch, capsys):
+    run = fit(*gpu_job("sft", 1)[1:], BF16, "--trainer.devices=1", "--trainer.max_steps=1", *UNSCORED)
+    asked = f"--config={run}/config.yaml", f"--data.path={write_rows([{'messages': chat('hi')}], 'hi.jsonl')}"
+    cli("predict", *asked, "--samples=3")
+    assert pd.read_json(run / "predictions.jsonl", lines=True)["answer"].nunique() == 3
+    cli("predict", *asked)
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
+    capsys.readouterr()
+    cli("chat", asked[0])
+    assert capsys.readouterr().out == printable(json.loads((run / "predictions.jsonl").read_text())["answer"]) + "\n"
+
+
+def test_a_model_that_is_loaded_on_the_cpu_trains_and_answers_on_a_gpu():
+    model = AutoModelForCausalLM.from_pretrained(save_model(**WIDE_HEADS))
+    algorithm = SFT(model, lr=1e-2, max_new_tokens=3, evaluate_before=False)
+    trainer = Trainer(max_steps=1, limit_val_batches=0, accelerator="gpu", devices=1, precision="bf16-mixed", **QUIET)
+    trainer.fit(algorithm, datamodule=TextData(chats()))
+    assert len(algorithm.generate("hi", samples=2)) == 2
+    assert (model.device.type, algorithm.model.device.type) == ("cpu", "cuda")
+    torch.testing.assert_close(model.lm_head.weight, algorithm.model.lm_head.weight.cpu())
 
 
 def test_overlapped_updates_stop_and_resume_with_every_fast_path_open():

@@ -1,5 +1,6 @@
 """Run what a page of the manual shows, on the files that it names and with flags that make its jobs small."""
 
+import io
 import re
 import runpy
 import shlex
@@ -9,6 +10,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 from string import Template
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -85,6 +87,9 @@ def run_line(line, variables):
         assert "val/q_loss" in found
     elif words[:2] != ["python", "cli.py"]:
         subprocess.run(words, check=True)
+    elif words[2] == "chat":
+        with mock.patch("sys.stdin", io.StringIO("Hello\n")):
+            cli(*words[2:])
     elif TWO_PROCESSES in line:
         on_two_processes(*small(words[2:]))
     else:

@@ -11,6 +11,7 @@ from torch import Tensor
 from litpolicy.data.text.tokens import Pair, Row
 from litpolicy.lightning_modules.language.algorithm import LanguageAlgorithm
 from litpolicy.lightning_modules.language.evaluation.evaluator import HeldOut, Measurement
+from litpolicy.lightning_modules.language.weights.given import ModelOrName
 from litpolicy.lm.tokenising import Example
 from litpolicy.runtime.messages import in_batches
 from litpolicy.tasks.outcome import Outcome
@@ -29,7 +30,7 @@ class PreferenceAlgorithm(LanguageAlgorithm):
         mean_length: The mean number of targets in a chosen answer, in the update or the split that is being compared.
     """
 
-    def __init__(self, model_name_or_path: str, **settings: Any) -> None:
+    def __init__(self, model_name_or_path: ModelOrName, **settings: Any) -> None:
         super().__init__(model_name_or_path, **settings)
         self.turn_dropout_off("treat the answers that are compared differently")
         self.mean_length = 1.0

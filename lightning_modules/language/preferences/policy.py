@@ -10,6 +10,7 @@ from litpolicy.data.text.tokens import Row
 from litpolicy.datamodules.text import TextData
 from litpolicy.errors import require
 from litpolicy.lightning_modules.language.evaluation.evaluator import AnswerCounts
+from litpolicy.lightning_modules.language.weights.given import ModelOrName
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.runtime.types import Checkpoint
 
@@ -31,7 +32,7 @@ class ImplicitRewardAlgorithm(PreferenceAlgorithm):
     lr_for_an_adapter = 3e-4
 
     def __init__(
-        self, model_name_or_path: str, *, val_answers: int = 8, test_answers: int = 256, **settings: Any
+        self, model_name_or_path: ModelOrName, *, val_answers: int = 8, test_answers: int = 256, **settings: Any
     ) -> None:
         super().__init__(model_name_or_path, **settings)
         self.reference = ReferenceLogProbs(self.lm, self.autocast)
@@ -48,7 +49,7 @@ class ImplicitRewardAlgorithm(PreferenceAlgorithm):
     @property
     def is_the_reference(self) -> bool:
         """Whether no step has been taken, so that the policy's own pass serves for both."""
-        return self.trainer.state.fn == "fit" and self.global_step == 0
+        return self.trainer.state.fn == "fit" and not self.is_trained
 
     def before_comparing(self, rows: Sequence[Row]) -> None:
         """Run the reference on the answers that it has not seen."""

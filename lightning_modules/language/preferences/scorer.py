@@ -16,6 +16,7 @@ from litpolicy.data.text.splits.text_splits import TextSplits
 from litpolicy.data.text.tokens import Encoder, Row
 from litpolicy.errors import require
 from litpolicy.lightning_modules.language.evaluation import display
+from litpolicy.lightning_modules.language.weights.given import ModelOrName
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub import classifiers
 from litpolicy.lm.hub.reward_format import RewardFormat, ScoreHead
@@ -36,7 +37,10 @@ class ScoringAlgorithm(PreferenceAlgorithm):
         reward_format: The form of text that it is trained on, which `predict` and the export keep to.
     """
 
-    def __init__(self, model_name_or_path: str, **settings: Any) -> None:
+    writes_answers = False
+    peft_task_type = "SEQ_CLS"
+
+    def __init__(self, model_name_or_path: ModelOrName, **settings: Any) -> None:
         super().__init__(model_name_or_path, **settings)
         self.reward_format: RewardFormat | None = None
         if self.stop_token_ids is not None or self.stop_strings is not None:

@@ -25,6 +25,7 @@ def identify(lm: LanguageModel) -> Json:
         "date": lm.day.isoformat(),
         **({"symbols": dict(lm.settings.symbols)} if lm.is_from_scratch else {}),
         **_rounded_weights(lm),
+        **({"unsaved_base": lm.source.unsaved_base} if lm.source.unsaved_base else {}),
     }
 
 
@@ -72,11 +73,20 @@ def require_same_start(lm: LanguageModel, checkpoint: Checkpoint) -> None:
     """Refuse another model than the checkpoint's. The weights decide, wherever they lie and however that is typed."""
     stored = checkpoint["litpolicy"]
     found = {"starting_weights": lm.fingerprint, **_rounded_weights(lm)}
-    if all(is_same_fingerprint(stored.get(key, value), value) for key, value in found.items()):
+    is_same = all(is_same_fingerprint(stored.get(key, value), value) for key, value in found.items())
+    if is_same and stored.get("unsaved_base") == lm.source.unsaved_base:
         return
     name = lm.settings.name_or_path
     stored_name = stored["starting_name"]
     same_place = stored["starting_place"] == lm.source.named.name if "starting_place" in stored else stored_name == name
+    if lm.settings.loaded is not None or "unsaved_base" in stored:
+        is_all_stored = all(weight.requires_grad for weight in lm.network.parameters())
+        require(
+            same_place and is_all_stored and lm.reference is None,
+            f"The checkpoint started from {stored_name}, and {name} has other weights. Give the model as it was then: "
+            "load it anew, repeat any changes that you made to it, and do not train it first.",
+        )
+        return
     require(
         same_place,
         f"The checkpoint started from model.model_name_or_path={stored_name}, and {name} has other weights. Name the "

@@ -5,8 +5,8 @@ import pytest
 import sympy
 
 from litpolicy.datamodules import SymbolicData
-from litpolicy.lm.hub.scratch import new_model
 from litpolicy.lm.hub.source import find_source
+from litpolicy.lm.hub.unsaved.scratch import new_model
 from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.tasks.symbolic.constants import ConstantFitter
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, parse

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import yaml
 
+from litpolicy.command_line.configs import SECTIONS, SHIPPED
 from litpolicy.errors import require
 from litpolicy.runtime.types import Json
-
-from .configs import SECTIONS, SHIPPED
 
 FOR_DEMO_DATA = "for_demo_data"  # keys that hold until data.path is set, or another class of data is chosen
 FOR_THIS_TASK = "for_this_task"  # keys that hold until another class of data is chosen
