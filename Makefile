@@ -64,10 +64,11 @@ lint: .venv/dev
 	touch $@
 
 # Two peers that tests compare with are kept apart: TRL 1.12, the last release with PPO, and d3rlpy, which pins an old
-# Gymnasium. APART installs just what is named.
+# Gymnasium. So is Triton, whose interpreter runs the GPU's kernels in a test. APART installs just what is named.
 .venv/dev: .venv/product
 	$(INSTALL) --editable '.[dev]'
 	$(APART) .venv/trl-1.12 trl==1.12.0
+	$(APART) .venv/triton triton==3.7.1
 	$(APART) .venv/d3rlpy d3rlpy==2.8.1 colorama==0.4.6 dataclasses-json==0.6.7 gym==0.26.2 gym-notices==0.1.0 \
 		marshmallow==3.26.2 structlog==26.1.0 typing-inspect==0.9.0
 	touch $@

@@ -20,7 +20,6 @@ from .kernels.attention.flex import FlexError
 from .kernels.attention.static_cache import StaticCache
 from .kernels.experts.stacks import expert_layers
 from .kernels.head import Head, score_targets
-from .kernels.llama_step import LlamaStep
 from .kernels.long_rope import switching_by_row, switching_point
 from .kernels.recurrent import RecurrentLayout
 from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
@@ -52,7 +51,7 @@ WITHOUT: dict[FastPath, str] = {  # what a run says when one is disabled
 NEEDED_BY: dict[FastPath, tuple[FastPath, ...]] = {
     "packs": ("packs_pictures", "flex", "decodes"),
     "decodes": ("compiles", "static_decoding", "continues"),
-    "static_decoding": ("replays",),
+    "static_decoding": ("replays", "compiles"),
 }
 
 
@@ -87,8 +86,8 @@ class Engine:
         switching_point: The length past which a LongRoPE changes its angles.
         head: The chunked head, or None where only the model's own full logits are right.
         decodes: Whether answers are written with our own cache, not with `generate`.
-        compiles: Whether a CPU decodes with our C code.
-        compiles_whole_steps: Whether that does a whole step in one call, and not just the products.
+        compiles: Whether decoding uses our own kernels: C on a CPU, and Triton on a GPU.
+        compiles_whole_steps: Whether they do a whole step, and not just a CPU's products or a GPU's attention.
         compiled_step: That step, for the length of a rollout.
         continues: Whether an episode's next turn starts from the keys and values of its last.
         static_decoding: Whether its steps have fixed shapes, and never wait for the device.
@@ -119,7 +118,7 @@ class Engine:
         self.decodes = False
         self.compiles = False
         self.compiles_whole_steps = False
-        self.compiled_step: LlamaStep | None = None
+        self.compiled_step: Callable[[Tensor, Tensor, decode_attention.DecodingStep], Tensor] | None = None
         self.continues = False
         self.static_decoding = False
         self.replays = False
@@ -142,6 +141,11 @@ class Engine:
         """Whether no weight is rounded to a shorter float."""
         floats = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}
         return floats | {self._gathered_dtype} == {torch.float32}
+
+    @property
+    def uses_triton(self) -> bool:
+        """Whether the compiled code that it decodes with is that for a GPU."""
+        return self.compiles and self.device.type == "cuda"
 
     @property
     def base(self) -> "PreTrainedModel":
@@ -184,7 +188,7 @@ class Engine:
             setattr(self, path, False)
         if path == "replays":
             self.static_cache.graphs.clear()
-        elif path == "static_decoding":
+        elif path in ("static_decoding", "compiles"):
             self.static_cache.clear()
         for dependant in NEEDED_BY.get(path, ()):
             self._turn_off(dependant)

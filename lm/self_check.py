@@ -1,5 +1,6 @@
 """Enable an engine's fast paths only after comparing each with the model's plain forward."""
 
+import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -20,10 +21,10 @@ from .engine import WITHOUT, Engine, FastPath, evaluating
 from .hub.loading import embedding_shape
 from .hub.lora import is_recurrent
 from .kernels import recurrent
-from .kernels.compiled import UnsuitedError, is_worth_compiling, library
+from .kernels.decoding.cpu_products import library
+from .kernels.decoding.layout import UnsuitedError, is_worth_compiling
 from .kernels.fused import fuse
 from .kernels.head import Head
-from .kernels.llama_step import LlamaStep
 from .packing import Tokens, padded_passes, tree_passes
 from .pictures.features import PictureEncoder
 from .pictures.inputs import PACKED_TYPES
@@ -34,7 +35,7 @@ from .sampling.decoders.static import StaticDecoder
 from .sampling.drafts import Draft
 from .sampling.prefill import prefill
 from .sampling.prefix_cache import PrefixCache
-from .sampling.weights import decoding_weights
+from .sampling.weights import decoding_weights, whole_step
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -90,33 +91,48 @@ def check_decoding(engine: Engine) -> None:
     flex = engine.flex
     engine.flex = False  # it would be compiled for these small shapes
     with _checking(engine) as check:
-        if "compiles" not in engine.disabled and _can_compile(engine):
-            _attempt(engine, "compiles", check.compiled_decoding)
+        if _can_compile_c(engine):
+            _attempt(engine, "compiles", check.decoding_in_c)
         if not engine.compiles:
             _attempt(engine, "decodes", check.decoding)
         if engine.decodes and engine.device.type == "cuda" and "static_decoding" not in engine.disabled:
             _attempt(engine, "static_decoding", check.static_decoding)
+        if _can_compile_triton(engine):
+            _attempt(engine, "compiles", check.decoding_in_triton)
     engine.static_cache.clear()
     engine.flex = flex
     engine.replays = engine.static_decoding and "replays" not in engine.disabled
     engine.plain()
 
 
-def _can_compile(engine: Engine) -> bool:
-    """Build a CPU's C code, and see how much of a step it can do. A machine or model without it needs no warning."""
-    if engine.device.type != "cpu" or not engine.is_in_fp32 or not is_worth_compiling(engine.config):
+def _can_compile_c(engine: Engine) -> bool:
+    """Build a CPU's C code. A machine or model without it needs no warning."""
+    if engine.device.type != "cpu" or not engine.is_in_fp32 or not _may_compile(engine):
         return False
     try:
         library()
     except UnsuitedError as reason:
         log.info(f"{WITHOUT['compiles'].format(engine.config.model_type)}: {reason}.")
         return False
+    return True
+
+
+def _can_compile_triton(engine: Engine) -> bool:
+    return engine.static_decoding and _may_compile(engine) and importlib.util.find_spec("triton") is not None
+
+
+def _may_compile(engine: Engine) -> bool:
+    return "compiles" not in engine.disabled and is_worth_compiling(engine.config)
+
+
+def _use_compiled_code(engine: Engine) -> None:
+    """Switch it on, for whole steps if the model has one."""
+    engine.compiles = True
     try:
-        LlamaStep(engine.base)
+        whole_step(engine)
         engine.compiles_whole_steps = True
     except UnsuitedError as reason:
         log.info(f"This {engine.config.model_type} model decodes layer by layer, not in one compiled step: {reason}.")
-    return True
 
 
 @contextmanager
@@ -247,9 +263,13 @@ class _Check:
         self.engine.decodes = True
         return self._decode(SharedRowDecoder(self.engine, NEW_TOKENS, CACHED_TOKENS, ALL_IN_ONE))
 
-    def compiled_decoding(self) -> str | None:
-        self.engine.compiles = True
+    def decoding_in_c(self) -> str | None:
+        _use_compiled_code(self.engine)
         return self.decoding()
+
+    def decoding_in_triton(self) -> str | None:
+        _use_compiled_code(self.engine)
+        return self.static_decoding()
 
     def continuing(self) -> str | None:
         """Run prompts that go on from cached ones, or leave them midway."""

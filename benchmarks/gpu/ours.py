@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 
 from litpolicy.cli import main
 from litpolicy.lightning_modules import RolloutAlgorithm
+from litpolicy.lm.kernels.decoding.layout import is_worth_compiling
 
 from gpu import jobs
 from harness import workloads
@@ -39,6 +40,8 @@ def facts_of(module):
     engine, plan = module.lm.engine, module.lm.memory_plan
     decoding = ("decodes", "static_decoding", "replays") if isinstance(module, RolloutAlgorithm) else ()
     paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", *decoding)}
+    if decoding and is_worth_compiling(engine.config):
+        paths["compiles"] = engine.compiles and engine.compiles_whole_steps
     parts = {name: size / 1e9 for name, size in asdict(plan).items() if name not in ("budget", "largest_pass")}
     facts |= {"fast_paths": paths, "estimated_gigabytes": plan.total / 1e9, "estimate": parts, "pass": plan.budget}
     return facts | {"seconds_of_last_update": phase_seconds(module)}

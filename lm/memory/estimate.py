@@ -16,8 +16,8 @@ from litpolicy.lm.hub.lora import add_adapter, lora_settings
 from litpolicy.lm.hub.multimodal import auto_class
 from litpolicy.lm.hub.source import ModelSource, loading
 from litpolicy.lm.hub.structure import blocks, sharded_blocks
-from litpolicy.lm.kernels import llama_step
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
+from litpolicy.lm.kernels.decoding import cpu_step
 from litpolicy.lm.kernels.experts.stacks import empty_stacks, expert_layers, is_routed, stacks_of, unwrapped
 from litpolicy.lm.kernels.four_bits import can_quantise_stack
 from litpolicy.lm.kernels.head import CHUNK_LOGITS
@@ -288,7 +288,7 @@ class Estimator:
             wanted = 2 * counts.trained
             if self._size == 4:  # a CPU lays the weights out for decoding
                 wanted = 4 * (counts.total - self.experts.weights - (counts.quantisable if self.job.in_4_bits else 0))
-                if self._on_gpu or (not self.job.in_4_bits and llama_step.is_expected(self.config)):
+                if self._on_gpu or (not self.job.in_4_bits and cpu_step.is_expected(self.config)):
                     wanted = 4 * counts.trained if self.experts.narrow else 0
             copies = int(min(wanted, room_for_copies(self._weights() + 12 * counts.trained, device)))
         if not self._on_gpu:

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from litpolicy.lm.engine import Engine
-from litpolicy.lm.kernels.compiled import LANES, CompiledProduct
+from litpolicy.lm.kernels.attention.decode import DecodingStep
+from litpolicy.lm.kernels.decoding.cpu_products import CompiledProduct
+from litpolicy.lm.kernels.decoding.cpu_step import CpuStep
+from litpolicy.lm.kernels.decoding.layout import LANES, base_of
 from litpolicy.lm.kernels.experts.forward import experts_forward, has_our_forward
 from litpolicy.lm.kernels.experts.stacks import stacks_of
 from litpolicy.lm.kernels.four_bits import fused_product
@@ -22,7 +25,6 @@ from litpolicy.lm.kernels.fused import (
     is_plain_lora,
     weight_and_bias,
 )
-from litpolicy.lm.kernels.llama_step import LlamaStep
 from litpolicy.lm.pictures.towers import tower_layers
 from litpolicy.runtime.internals.torch_internals import onednn_linear, onednn_packed
 from litpolicy.runtime.machine.products import has_onednn
@@ -42,14 +44,47 @@ MakeProduct = Callable[[Tensor, Tensor | None], Product]  # from a weight and a 
 
 def decoding_weights(engine: Engine) -> AbstractContextManager[None]:
     """Make the weights ready for a rollout."""
-    if engine.compiles and engine.compiles_whole_steps and not torch.is_autocast_enabled("cpu"):
-        return _read_in_place(engine)
+    if engine.compiles and engine.compiles_whole_steps and _suits_a_whole_step(engine):
+        return _in_whole_steps(engine)
     return _copied(engine)
 
 
+def whole_step(engine: Engine) -> Callable[[Tensor, Tensor, DecodingStep], Tensor]:
+    """Make the compiled step for the weights as they are now. Raises `UnsuitedError` if the model has none."""
+    if not engine.uses_triton:
+        return CpuStep(engine.base)
+    from litpolicy.lm.kernels.decoding.gpu_step import GpuStep
+
+    dtype = _decoding_dtype(engine.model.get_input_embeddings().weight)
+    copies = engine.static_cache.weights
+    with torch.inference_mode():
+        return GpuStep(engine.base, dtype, lambda tensor, key: _refreshed(tensor, dtype, copies, key))
+
+
+def _suits_a_whole_step(engine: Engine) -> bool:
+    """A CPU's step is in fp32 alone. A GPU's needs room to cast the weights that autocast would."""
+    if not engine.uses_triton:
+        return not torch.is_autocast_enabled("cpu")
+    matrices = [weight for weight in engine.model.parameters() if weight.ndim == 2]
+    cast = sum(weight.numel() for weight in matrices if weight.dtype != _decoding_dtype(weight))
+    return 2 * cast <= _room(engine)
+
+
+def _decoding_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def _room(engine: Engine) -> float:
+    """Return the bytes that copies may take."""
+    if not engine.may_copy_weights:
+        return 0
+    return room_for_copies(sum(map(_bytes, engine.model.parameters())), engine.device)
+
+
 @contextmanager
-def _read_in_place(engine: Engine) -> Iterator[None]:
-    engine.compiled_step = LlamaStep(engine.base)
+def _in_whole_steps(engine: Engine) -> Iterator[None]:
+    engine.compiled_step = whole_step(engine)
     try:
         yield
     finally:
@@ -63,7 +98,7 @@ def _copied(engine: Engine) -> Iterator[None]:
     Layers for which there is no room decode as they are.
     """
     device = engine.device
-    room = room_for_copies(sum(map(_bytes, engine.model.parameters())), device) if engine.may_copy_weights else 0
+    room = _room(engine)
     # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
     copies = engine.static_cache.weights if engine.static_decoding else {}
     before: dict[nn.Module, Product | None] = {}
@@ -73,8 +108,8 @@ def _copied(engine: Engine) -> Iterator[None]:
         for layers in _groups(engine.model):
             if layers[0] in towers:
                 continue
-            own = _base(layers[0]).weight.dtype
-            dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else own
+            own = base_of(layers[0]).weight.dtype
+            dtype = _decoding_dtype(base_of(layers[0]).weight)
             adapted = any(map(is_plain_lora, layers))
             merges = device.type == "cpu" and dtype == torch.float32
             make_product = _cpu_product(engine, layers[0]) if merges else _plain_product
@@ -132,7 +167,7 @@ def _apart(layer: Any, dtype: torch.dtype, copies: dict[Hashable, Tensor]) -> Pr
 
     Merging would round a young adapter away in bf16, and in fp32 would take a second copy of the base.
     """
-    weight, bias = weight_and_bias(_base(layer))
+    weight, bias = weight_and_bias(base_of(layer))
     weight = _cast(weight, dtype, copies, (layer, "weight"))
     bias = None if bias is None else _cast(bias, dtype, copies, (layer, "bias"))
     if not is_plain_lora(layer):
@@ -213,7 +248,7 @@ def _groups(module: nn.Module) -> Iterator[list[nn.Module]]:
         children = dict(module.named_children())
         for names in SIBLINGS:
             if all(name in children and _is_linear(children[name]) for name in names):
-                bases = [_base(children[name]) for name in names]
+                bases = [base_of(children[name]) for name in names]
                 if len({(base.weight.shape[1], base.weight.dtype, base.bias is None) for base in bases}) == 1:
                     yield [children.pop(name) for name in names]
         for child in children.values():
@@ -226,13 +261,9 @@ def _is_linear(layer: nn.Module) -> bool:
     return not is_hooked(layer) and (type(layer) in (nn.Linear, Conv1D) or is_plain_lora(layer))
 
 
-def _base(layer: Any) -> Any:
-    return getattr(layer, "base_layer", layer)
-
-
 def _merged(layer: Any) -> tuple[Tensor, Tensor | None]:
     """Return the weight as (outputs, inputs), with any adapter added, and the bias."""
-    weight, bias = weight_and_bias(_base(layer))
+    weight, bias = weight_and_bias(base_of(layer))
     if is_plain_lora(layer):
         up = layer.lora_B["default"].weight
         down = layer.lora_A["default"].weight
@@ -246,7 +277,7 @@ def _joined(parts: tuple[Tensor, ...]) -> Tensor:
 
 def _cpu_product(engine: Engine, layer: nn.Module) -> MakeProduct:
     """Choose by what the machine has and not by a timing, so that a resumed run rounds in the same way."""
-    if engine.compiles and weight_and_bias(_base(layer))[0].shape[1] % LANES == 0:
+    if engine.compiles and weight_and_bias(base_of(layer))[0].shape[1] % LANES == 0:
         return CompiledProduct
     return _packed_product if has_onednn() else _plain_product
 

@@ -38,6 +38,7 @@ class DecodingStep:
     cell_of_row: Tensor  # (rows,)
     row_of_cell: Tensor  # (prompts, cells); an unused cell names any row
     states: list[Tensor] = field(default_factory=list)  # for each call of a recurrent layer's, (rows, …)
+    uses_triton: bool = False
     calls: int = 0
     state_calls: int = 0
     _hidden: dict[int | None, Tensor] = field(default_factory=dict)
@@ -104,8 +105,12 @@ def decode_attention(
     step.calls += 1
     for store, new in zip(layer.own, (key, value), strict=True):
         store[step.rows, :, step.column] = new[:, :, 0].to(store.dtype)
+    scale = size**-0.5 if scaling is None else scaling
+    if step.uses_triton:
+        from litpolicy.lm.kernels.decoding.gpu_attention import attend
+
+        return attend(query[:, :, 0], layer, step, scale, sliding_window, softcap)[:, None], None
     with torch.autocast(query.device.type, enabled=False):
-        scale = size**-0.5 if scaling is None else scaling
         queries = query.float().reshape(rows, heads, -1, size) * scale
         keys, values = (store[:rows, :, : step.width] for store in layer.own)
         has_rest = layer.rest[0].numel() > 0  # one prompt is all stem

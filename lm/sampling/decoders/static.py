@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litpolicy.errors import brief
 from litpolicy.lm.kernels.attention.decode import DecodingStep, grid
 from litpolicy.lm.kernels.attention.static_cache import Shape, power_of_two
 from litpolicy.lm.sampling.drafts import GREEDY, Draft, TokenChooser, on_device
@@ -118,6 +119,7 @@ class StaticDecoder(Decoder):
         column = torch.minimum(first_column + steps, last_column)  # a finished answer that is stepped on stays there
         cells = row_of_cell.view(shape.prompts, self._cells)
         step = DecodingStep(self.layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
+        step.uses_triton = self.engine.uses_triton
         logits = self.engine.decode(ids, first_position + column, step)
         return self.engine.static_cache.logits[: len(ids)].copy_(logits)
 
@@ -133,7 +135,9 @@ class StaticDecoder(Decoder):
             logits = graphs.replay(key, self._ids, self._layout)
             if not (logits - expected).norm() > REPLAY_TOLERANCE * expected.norm():  # NaN is the sampler's to report
                 return logits
-            self.engine.disable("replays", "a replay gives other logits")
+            problem = "a replay gives other logits"
         except Exception as error:  # whatever the driver makes of this model at this size
-            self.engine.disable("replays", "they do not fit in memory" if is_out_of_memory(error) else error)
-        return self._forward(self._ids, self._layout)
+            problem = "they do not fit in memory" if is_out_of_memory(error) else brief(error, 100)
+        logits = self._forward(self._ids, self._layout)  # if this fails too, the graph was not to blame
+        self.engine.disable("replays", problem)
+        return logits

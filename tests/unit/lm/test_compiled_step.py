@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from litpolicy.lm.kernels import llama_step
+from litpolicy.lm.kernels.decoding import layout
 from litpolicy.lm.sampling.decoders.shared_rows import SharedRowDecoder
 from litpolicy.lm.sampling.drafts import Draft
 from litpolicy.lm.sampling.requests import Request
@@ -112,7 +112,7 @@ def test_what_it_does_not_suit_decodes_layer_by_layer_and_says_so_once(
 
 
 def test_the_self_check_closes_a_step_that_is_wrong(monkeypatch):
-    monkeypatch.setattr(llama_step, "has_llama_layout", lambda config: True)
+    monkeypatch.setattr(layout, "has_llama_layout", lambda config: True)
     engine, (note,) = engine_for("llama", WIDE | {"hidden_act": "relu"})
     assert (engine.compiles, engine.decodes) == (False, True)
     assert "without compiled code" in note

@@ -1,4 +1,4 @@
-/* One decoding step of a model in Llama's layout, in fp32. compiled.py builds it, and llama_step.py calls it.
+/* One decoding step of a model in Llama's layout, in fp32. cpu_products.py builds it, and cpu_step.py calls it.
  *
  * With few rows, a step's cost is that of reading the weights once. They are read in place, so nothing is laid out or
  * merged before a rollout. With many rows the cost is the arithmetic, and the inputs are laid out in panels to suit it.

@@ -9,24 +9,18 @@ import tempfile
 from ctypes import Structure, byref, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from litpolicy.runtime.machine import products
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+from .layout import UnsuitedError
 
-SOURCE = Path(__file__).with_name("llama_step.c")
+SOURCE = Path(__file__).with_name("cpu_step.c")
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
-LANES = 16  # the most numbers that the C code reads at once, so every width is a multiple of this
 FEW_ROWS = 64  # with more, arithmetic outweighs reading the weights, and a matrix library is better at that
-
-
-class UnsuitedError(Exception):
-    """The C code cannot run this model, or on this machine."""
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -38,11 +32,6 @@ class Linear(Structure):
     """A linear layer, as the C code declares it."""
 
     _fields_ = fields(c_void_p, "weight bias down up") + fields(c_int64, "inputs outputs rank")
-
-
-def is_worth_compiling(config: "PreTrainedConfig") -> bool:
-    """Whether a model is large enough to win back the second that compiling takes."""
-    return bool(getattr(config, "hidden_size", 0) ** 2 >= products.LARGE)
 
 
 def has_compiler() -> bool:

@@ -4,17 +4,16 @@ from ctypes import Structure, byref, c_float, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from .attention.decode import DecodingStep
-from .compiled import LANES, Linear, UnsuitedError, address, fields, has_compiler, is_worth_compiling, library
-from .fused import is_hooked, is_plain_lora
+from litpolicy.lm.kernels.attention.decode import DecodingStep
+
+from .cpu_products import Linear, address, fields, has_compiler, library
+from .layout import LANES, LlamaBlock, UnsuitedError, base_of, has_llama_layout, is_worth_compiling, llama_blocks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class _Norm(Structure):
@@ -37,34 +36,23 @@ class _Step(Structure):
     )
 
 
-def has_llama_layout(config: "PreTrainedConfig") -> bool:
-    """Whether a model's layers are those of the C code. A short test would not show a window, so names decide."""
-    return (
-        config.model_type in MODEL_TYPES
-        and config.hidden_act == "silu"
-        and not getattr(config, "sliding_window", None)
-        and config.hidden_size % LANES == config.intermediate_size % LANES == 0
-    )
-
-
 def is_expected(config: "PreTrainedConfig") -> bool:
     """Guess, before any weights are loaded, whether a model in fp32 will decode with the compiled step."""
     return is_worth_compiling(config) and has_llama_layout(config) and has_compiler()
 
 
-class LlamaStep:
+class CpuStep:
     """Decodes from a model's weights where they lie. It is good until they, or their adapter, next change."""
 
     def __init__(self, model: Any) -> None:
-        if not has_llama_layout(model.config.get_text_config()):
-            raise UnsuitedError(f"its layers are not those of {', '.join(MODEL_TYPES)} without a sliding window")
+        layers = llama_blocks(model)
         self._decoder = model.get_decoder()
         self._head_size = self._decoder.layers[0].self_attn.head_dim
         if self._head_size % LANES:
             raise UnsuitedError(f"the size of its heads is no multiple of {LANES}")
         self._kept: list[Tensor] = []  # whatever C has the address of
         self._widest_rank = 0
-        blocks = [self._block(layer) for layer in self._decoder.layers]
+        blocks = [self._block(layer) for layer in layers]
         self._blocks = (_Block * len(blocks))(*blocks)
         self._last_norm = self._norm(self._decoder.norm)
         self._head = self._linear(model.get_output_embeddings())
@@ -96,25 +84,18 @@ class LlamaStep:
         )
         return logits
 
-    def _block(self, layer: Any) -> _Block:
-        attention = layer.self_attn
-        head_norms = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
-        norms = layer.input_layernorm, *head_norms, layer.post_attention_layernorm
-        projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-        mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
-        return _Block(*map(self._norm, norms), *map(self._linear, (*projections, *mlp)), attention.scaling)
+    def _block(self, block: LlamaBlock) -> _Block:
+        norms = block.attention_norm, block.query_norm, block.key_norm, block.mlp_norm
+        linears = block.query, block.key, block.value, block.output, block.gate, block.up, block.down
+        return _Block(*map(self._norm, norms), *map(self._linear, linears), block.scale)
 
     def _norm(self, layer: Any) -> _Norm:
         if layer is None:
             return _Norm()
-        if not type(layer).__name__.endswith("RMSNorm"):
-            raise UnsuitedError(f"it has a norm of the kind {type(layer).__name__}")
         return _Norm(self._keep(layer.weight), layer.variance_epsilon)
 
     def _linear(self, layer: Any) -> Linear:
-        base = layer.base_layer if is_plain_lora(layer) else layer
-        if type(base) is not nn.Linear or is_hooked(layer):
-            raise UnsuitedError("it has layers that are neither plain linear ones nor plain LoRA")
+        base = base_of(layer)
         outputs, inputs = base.weight.shape
         bias = None if base.bias is None else self._keep(base.bias)
         if base is layer:

@@ -1,0 +1,1 @@
+"""Compiled decoding steps: C for a CPU, and Triton kernels for a GPU."""
