@@ -22,6 +22,7 @@ from litpolicy.errors import UsageError, brief, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.rollouts.user_code.importing import search_in
 from litpolicy.runtime.internals.lightning_internals import CommandsCLI, starts_processes_as_commands
+from litpolicy.runtime.machine.cores import keep_to_cpu_quota
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.storage.secrets import known_keys, usable
 from litpolicy.runtime.types import Json
@@ -160,7 +161,9 @@ class Commands(CommandsCLI):
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         """Make a stock Trainer with the shared callbacks."""
         objects = self.config_init[self.subcommand]
-        return make_trainer(dict(objects.trainer), objects.checkpoints, self.model.preferred_precision)
+        trainer = make_trainer(dict(objects.trainer), objects.checkpoints, self.model.preferred_precision)
+        keep_to_cpu_quota(trainer.num_devices)
+        return trainer
 
     def _job(self) -> Job:
         settings = self.config[self.subcommand]

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from litpolicy.errors import UsageError, brief, require
+from litpolicy.runtime.machine.cores import usable_cores
 from litpolicy.runtime.messages import bar_options
 from litpolicy.runtime.types import Array, Json
 
@@ -136,7 +137,7 @@ def cached_map(
     from datasets import Features
 
     def write(folder: Path) -> None:
-        processes = min(size // BYTES_PER_PROCESS, len(rows), _usable_cores())
+        processes = min(size // BYTES_PER_PROCESS, len(rows), usable_cores())
         with _progress_bars(shown=size >= 4 * BYTES_PER_PROCESS and not bar_options()["disable"]):
             rows.with_format("arrow").map(
                 function,
@@ -196,7 +197,3 @@ def _progress_bars(*, shown: bool) -> Iterator[None]:
     finally:
         if hide:
             datasets.enable_progress_bars()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -14,6 +14,7 @@ from litpolicy.errors import brief
 from litpolicy.runtime.internals.transformers_internals import attention_of, set_attention
 from litpolicy.runtime.types import Json
 
+from .hub.structure import blocks
 from .kernels.attention import decode as decode_attention
 from .kernels.attention import tree as tree_attention
 from .kernels.attention.flex import FlexError
@@ -21,6 +22,7 @@ from .kernels.attention.static_cache import StaticCache
 from .kernels.experts.stacks import expert_layers
 from .kernels.head import Head, score_targets
 from .kernels.long_rope import switching_by_row, switching_point
+from .kernels.recomputing import recomputing
 from .kernels.recurrent import RecurrentLayout
 from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
 from .pictures import inputs as picture_inputs
@@ -297,7 +299,27 @@ class Engine:
                 return self._forward_tree(inputs, tree or self.tree(inputs), options)
             mask = inputs.mask.to(self.device)
             with switching_by_row(self.base, mask, self.switching_point), self.stock_inputs(inputs.ids) as given:
-                return self.plain()(**given, attention_mask=mask, use_cache=False, **options)
+                model = self.plain()
+                with self._recomputing(inputs):
+                    return model(**given, attention_mask=mask, use_cache=False, **options)
+
+    def _recomputing(self, inputs: Pass) -> AbstractContextManager[None]:
+        """Have the pass's share of the blocks computed again in backward, with the attention that is set now."""
+        if not (inputs.recomputed_blocks and torch.is_grad_enabled()):
+            return nullcontext()
+        chosen = list(blocks(self.base.get_decoder()).values())[: inputs.recomputed_blocks]
+        return recomputing(chosen, partial(self._running_as, attention_of(self.config), self.layout.current))
+
+    @contextmanager
+    def _running_as(self, attention: Any, layout: Any) -> Iterator[None]:
+        before = attention_of(self.config), self.layout.current
+        set_attention(self.config, attention)
+        self.layout.current = layout
+        try:
+            yield
+        finally:
+            set_attention(self.config, before[0])
+            self.layout.current = before[1]
 
     def stock_inputs(self, ids: Tensor) -> AbstractContextManager[Json]:
         """Yield rows of tokens, with any pictures, as the model's own forward and `generate` take them."""
@@ -323,7 +345,7 @@ class Engine:
         set_attention(self.config, tree_attention.NAME)
         self.layout.current = tree  # which stays for a backward pass, since that may compute layers again
         try:
-            with embedding:
+            with embedding, self._recomputing(inputs):
                 return self.model(input_ids=ids, position_ids=positions, tree=tree, use_cache=False, **options)
         except FlexError as error:
             self.disable("flex", error)

@@ -394,11 +394,18 @@ class LanguageModel:
             passes = self.engine.passes(sequences, self._budget_for(longest))
         if self._workload is not None and self._workload.samples_in_updates:
             passes = [with_short_rows(inputs, self.engine.switching_point) for inputs in passes]
+        passes = [self._within_memory(inputs) for inputs in passes]
         if not self.engine.sharded_units:
             return passes
         most = torch.tensor(len(passes), device=self.engine.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return passes + [empty_pass()] * (int(most) - len(passes))
+
+    def _within_memory(self, inputs: Pass) -> Pass:
+        """Have as many blocks of a long pass recomputed as the memory plan asks for."""
+        if self._planner is None or inputs.ids.numel() <= self.budget:
+            return inputs
+        return replace(inputs, recomputed_blocks=self._planner.plan(self.budget, inputs.ids.numel()).recomputed_blocks)
 
     def _budget_for(self, longest: int) -> int:
         """Raise the budget for a row that nearly fills it. Rows with the same prompt would each need a pass."""

@@ -56,6 +56,7 @@ class Pass:
     mask: Tensor | None = None  # (rows, length)
     allowed: Allowed | None = None  # under a grammar, the tokens that each target was drawn from
     pictures: Sequence[Picture] = ()
+    recomputed_blocks: int = 0  # the model's first, which keep only their inputs for the backward pass
 
 
 def empty_pass() -> Pass:

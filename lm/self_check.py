@@ -272,15 +272,14 @@ class _Check:
         return self.static_decoding()
 
     def continuing(self) -> str | None:
-        """Run prompts that go on from cached ones, or leave them midway."""
-        if self.engine.state_bytes:
-            return "the states of its recurrent layers are not kept"
+        """Run prompts that go on from cached ones, or leave them midway. The second time, recurrent states are kept."""
         prompts = self._prompts()
         later = sorted([(*prompts[0], *prompts[1][:3]), (*prompts[1][:6], *prompts[2][:2]), prompts[2]])
-        cache = PrefixCache(ALL_IN_ONE)
+        cache = PrefixCache(ALL_IN_ONE, ALL_IN_ONE)
         prefill(self.engine, prompts, ALL_IN_ONE, cache)
         self.engine.continues = True
-        return self._compare_decoded(prefill(self.engine, later, ALL_IN_ONE, cache).logits, later)
+        logits = [prefill(self.engine, later, ALL_IN_ONE, cache).logits for _ in range(2)]
+        return self._compare_decoded(torch.cat(logits), later * 2)
 
     def static_decoding(self) -> str | None:
         if self.engine.state_bytes:

@@ -2,7 +2,6 @@
 
 import io
 from contextlib import redirect_stderr
-from dataclasses import asdict
 from pathlib import Path
 
 from lightning.pytorch import Callback
@@ -42,7 +41,7 @@ def facts_of(module):
     paths = {name: bool(getattr(engine, name)) for name in ("fused", "head", "packs", "flex", *decoding)}
     if decoding and is_worth_compiling(engine.config):
         paths["compiles"] = engine.compiles and engine.compiles_whole_steps
-    parts = {name: size / 1e9 for name, size in asdict(plan).items() if name not in ("budget", "largest_pass")}
+    parts = {name: size / 1e9 for name, size in plan.as_json().items() if name != "total"}
     facts |= {"fast_paths": paths, "estimated_gigabytes": plan.total / 1e9, "estimate": parts, "pass": plan.budget}
     return facts | {"seconds_of_last_update": phase_seconds(module)}
 

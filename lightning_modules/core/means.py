@@ -34,7 +34,7 @@ class Means(Metric):
     def update(self, values: Mapping[str, Tensor | float], weight: float) -> None:
         """Add means that were each taken over `weight` items. Any of the names may be absent."""
         if weight and values:
-            means = torch.stack([torch.as_tensor(value).detach().to(self.totals) for value in values.values()])
+            means = self._stacked(list(values.values()))
             self.totals.index_add_(1, self._index(values), torch.stack([means, torch.ones_like(means)]), alpha=weight)
 
     def compute(self) -> Tensor:
@@ -59,6 +59,11 @@ class Means(Metric):
         self.totals.zero_()
         for totals in stored["totals"][rank::processes]:
             self.totals.index_add_(1, index, self.totals.new_tensor(totals))
+
+    def _stacked(self, values: list[Tensor | float]) -> Tensor:
+        if not any(isinstance(value, Tensor) for value in values):  # one copy to a GPU, not one for each
+            return self.totals.new_tensor(values)
+        return torch.stack([torch.as_tensor(value).detach().to(self.totals) for value in values])
 
     def _index(self, names: Iterable[str]) -> Tensor:
         columns = []

@@ -363,6 +363,7 @@ class RolloutAlgorithm(LanguageAlgorithm):
         return replace(
             workload,
             longest_row=episode_length or longest,
+            longest_prompt=workload.longest_row,
             has_reference=stage == "fit" and (self.kl_coef > 0 or (search is not None and search.has_control)),
             samples=self.schedule.servers is None,
             max_staleness=self.schedule.settings.max_staleness if self.schedule.overlaps else 0,

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from litpolicy.runtime.internals.transformers_internals import functions_beside, replacing_functions
 
 from .attention.decode import DecodingStep
 from .attention.tree import Tree
-from .segments import CHUNK, ROOT
+from .segments import CHUNK, ROOT, known_state
 
 Function = Callable[..., Any]
 _ONE_AT_A_TIME = threading.RLock()  # the functions that are replaced serve every model of a family, in every thread
@@ -105,9 +104,9 @@ def _history(weight: Tensor, options: dict[str, Any]) -> int:
 
 
 def _convolve_tree(convolve: Function, tree: Tree, x: Tensor, weight: Tensor, *others: Any, **options: Any) -> Tensor:
-    tree.mixing_calls += 1
+    known = [window.T.to(x.dtype) for window in tree.next_known_states()]
     tokens, places, kept = tree.segments.windows(_history(weight, options))
-    rows = functional.pad(x[0].T, (0, 0, 0, 1))
+    rows = torch.cat([x[0].T, x.new_zeros(1, x.shape[1]), *known])
     if tree.kept_at:
         tree.states.append(rows[kept].mT)
     output: Tensor = convolve(rows.index_select(0, tokens).T[None], weight, *others, **options)
@@ -137,7 +136,7 @@ def _convolve_step(
 
 
 def _scan_tree(scan: Function, form: Scan, tree: Tree, *arguments: Any, **options: Any) -> Any:
-    tree.mixing_calls += 1
+    states = {known_state(number): state for number, state in enumerate(tree.next_known_states())}
     segments = tree.segments
     tokens, places = segments.order
     sizes = [len(batch) * width for batch, width in zip(segments.batches, segments.widths, strict=True)]
@@ -147,7 +146,6 @@ def _scan_tree(scan: Function, form: Scan, tree: Tree, *arguments: Any, **option
         for key, value in given.items()
         if isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, len(places))
     }
-    states: dict[int, Tensor] = {}
     outputs = []
     for index, (batch, width) in enumerate(zip(segments.batches, segments.widths, strict=True)):
         own = given | {key: parts[index].unflatten(0, (len(batch), width)) for key, parts in by_token.items()}

@@ -1,15 +1,31 @@
 """A prefix tree as a recurrent layer needs it: runs of tokens without a branch, each after its parent."""
 
 import math
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-ROOT = -1
+ROOT = -1  # as a parent. Lower numbers name states that were kept earlier, as `known_state` gives them.
 CHUNK = 64  # tokens that a scan works on at once, so that padding up to a multiple of this is free
+
+
+def known_state(number: int) -> int:
+    """Name one of the states that a pass goes on from, as a parent."""
+    return ROOT - 1 - number
+
+
+def parents_of(depths: Sequence[int]) -> list[int]:
+    """Return the place of each token's parent in a tree that is laid out depth first, or ROOT."""
+    latest = [ROOT] * (len(depths) + 1)  # the latest token before each depth
+    parents = []
+    for index, depth in enumerate(depths):
+        parents.append(latest[depth])
+        latest[depth + 1] = index
+    return parents
 
 
 @dataclass
@@ -18,7 +34,7 @@ class Segment:
 
     start: int
     length: int
-    parent: int  # the segment that it goes on from, or ROOT
+    parent: int  # the segment that it goes on from, ROOT or a known state
     level: int  # how many segments come before it
     hands_on: bool = False  # whether its last state is needed
 
@@ -37,26 +53,23 @@ class Segments:
     _windows: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, depth: Tensor, end: Tensor, kept: Collection[int] = ()) -> "Segments":
-        """Cut a tree where it branches, and after each token in `kept`."""
-        depths, ends = torch.stack([depth, end]).tolist()
+    def of(cls, parents: Sequence[int], kept: Collection[int], device: torch.device) -> "Segments":
+        """Cut a tree where it branches, and after each token in `kept`. `parents` has each token's parent."""
+        children = Counter(parents)
         stops = set(kept)
         segments: list[Segment] = []
-        owner_at: dict[int, int] = {}  # for each depth, the segment of the latest token there
-        last_of = {}
-        for index, own in enumerate(depths):
-            goes_on = index and own == depths[index - 1] + 1 and ends[index] == ends[index - 1]
-            if not goes_on or index - 1 in stops:
-                parent = owner_at[own - 1] if own else ROOT
-                segments.append(Segment(index, 0, parent, segments[parent].level + 1 if own else 0))
-                if own:
-                    segments[parent].hands_on = True
+        owners: list[int] = []  # each token's segment
+        for index, parent in enumerate(parents):
+            if parent <= ROOT:
+                segments.append(Segment(index, 0, parent, 0))
+            elif parent != index - 1 or children[parent] > 1 or parent in stops:
+                before = segments[owners[parent]]
+                before.hands_on = True
+                segments.append(Segment(index, 0, owners[parent], before.level + 1))
             segments[-1].length += 1
-            owner_at[own] = len(segments) - 1
-            if index in stops:
-                segments[-1].hands_on = True
-                last_of[index] = len(segments) - 1
-        return cls(segments, [last_of[index] for index in kept], depth.device)
+            segments[-1].hands_on |= index in stops
+            owners.append(len(segments) - 1)
+        return cls(segments, [owners[index] for index in kept], device)
 
     @cached_property
     def batches(self) -> list[list[int]]:
@@ -90,16 +103,20 @@ class Segments:
     def windows(self, history: int) -> tuple[Tensor, Tensor, Tensor]:
         """Lay the tokens out for a convolution, with each segment after `history` of its ancestors.
 
-        Returns the token at each place, where the number of tokens stands for zeros; each token's place; and the last
-        `history` tokens up to each kept one.
+        Returns the token at each place, each token's place, and the last `history` tokens up to each kept one. The
+        number of tokens stands for zeros, and the numbers after it for the windows of the known states, end to end.
         """
         if history not in self._windows:
-            nothing = [sum(segment.length for segment in self.all)] * history
+            count = sum(segment.length for segment in self.all)
             tokens: list[int] = []
             places: list[int] = []
             tails: list[list[int]] = []
             for segment in self.all:
-                run = nothing if segment.parent == ROOT else tails[segment.parent]
+                if segment.parent < ROOT:
+                    first = count + 1 + (known_state(0) - segment.parent) * history
+                    run = list(range(first, first + history))
+                else:
+                    run = [count] * history if segment.parent == ROOT else tails[segment.parent]
                 run = [*run, *range(segment.start, segment.start + segment.length)]
                 places += range(len(tokens) + history, len(tokens) + len(run))
                 tokens += run

@@ -1,6 +1,7 @@
 """Estimate the memory that one process needs, from a model's config alone."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 USABLE = 0.95  # the allocator wastes the rest
 PROGRAM = 800_000_000  # Python, the libraries and their buffers, in main memory
+LONG_PASS = 1.5  # times the budget, beyond which a pass is held to the memory of the budget
 ROUTING_BYTES = 12  # for each number of a routed row: its copies, and its sums in fp32
 SIZING_KEYS = (  # of a LoRA config: those that decide how many weights it has
     *("r", "rank_pattern", "target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
@@ -56,6 +58,7 @@ class Workload:
     bytes_per_trained_weight: int  # with its gradient, the optimiser's state and any critic
     trained_networks: int  # that each keep their activations; 0 outside training
     longest_row: int
+    longest_prompt: int | None = None  # where the rest of a row is sampled, and so may be shorter
     has_episodes: bool = False
     has_reference: bool = False
     samples: bool = True  # at any time
@@ -92,6 +95,7 @@ class MemoryPlan:
     available: int
     budget: int  # tokens in a pass
     largest_pass: int  # a longer row gets a pass of its own
+    recomputed_blocks: int  # in that pass
 
     @property
     def lasting(self) -> int:
@@ -114,12 +118,13 @@ class MemoryPlan:
         return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
+        recomputed = f" with {self.recomputed_blocks} blocks recomputed" if self.recomputed_blocks else ""
         parts = {
             "weights": self.weights,
             "gradients and optimiser": self.training_state,
             "reference": self.reference,
             "sampler between passes" if self.shared else "sampler": self.sampler,
-            f"activations in passes of {self.largest_pass:,} tokens": self.activations,
+            f"activations in passes of {self.largest_pass:,} tokens{recomputed}": self.activations,
             **({"program": self.program} if self.program else {}),
         }
         listed = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in parts.items())
@@ -212,17 +217,29 @@ class Estimator:
 
     def plan(self, budget: int, tokens: int | None = None) -> MemoryPlan:
         """Estimate the memory for a budget. `tokens` is the largest pass; unset, it follows from the budget."""
+        tokens = max(self._fullest_pass(budget), self.workload.longest_row) if tokens is None else tokens
+        if tokens <= budget or self.job.gradient_checkpointing or not self.workload.trained_networks:
+            return self._plan(budget, tokens, 0)
+        # A GPU's memory is there to be filled. Main memory is shared, and a budget that the user has set is meant.
+        is_held = tokens > LONG_PASS * budget and (not self._on_gpu or self.job.tokens_per_pass is not None)
+        most = self._plan(budget, budget, 0).activations if is_held else math.inf
+        for recomputed in range(self.config.num_hidden_layers + 1):
+            plan = self._plan(budget, tokens, recomputed)
+            if plan.fits and plan.activations <= most:
+                break
+        return plan
+
+    def _plan(self, budget: int, tokens: int, recomputed: int) -> MemoryPlan:
         workload = self.workload
         counts = self.counts
-        tokens = max(self._fullest_pass(budget), workload.longest_row) if tokens is None else tokens
         trained = counts.trained // workload.shards
         state = (workload.bytes_per_trained_weight - 4) * trained
         gradients = 4 * trained * workload.trained_networks
 
         logits = 12 * min(tokens * counts.vocabulary, CHUNK_LOGITS)
-        training = workload.trained_networks * tokens * self._activation_bytes() + tokens * self._routing_bytes()
+        training = tokens * (workload.trained_networks * self._activation_bytes(recomputed) + self._routing_bytes())
         training += max(1, workload.trained_networks) * self._working_weights() + logits
-        prompts = PREFILLED_PER_TRAINED_TOKEN * (budget if self._on_gpu else tokens)
+        prompts = PREFILLED_PER_TRAINED_TOKEN * (budget if self._on_gpu else min(budget, tokens))
         prefilled = self._layer_bytes() + self._routing_bytes() + 2 * self._cache_bytes()
         prefill = max(prompts, tokens) * prefilled if workload.samples else 0
         has_replica = workload.samples and workload.max_staleness > 0  # which samples during training's passes
@@ -246,6 +263,7 @@ class Estimator:
             available=self.available,
             budget=budget,
             largest_pass=tokens,
+            recomputed_blocks=recomputed,
         )
 
     def _measure_passes(self, budget: int) -> int:
@@ -311,13 +329,14 @@ class Estimator:
     def _cache_bytes(self) -> int:
         return cache_bytes_per_token(self.config) * (4 + self._size) // 8
 
-    def _activation_bytes(self) -> int:
+    def _activation_bytes(self, recomputed: int) -> int:
         """Return what one token keeps for the backward pass, in all layers."""
         layers: int = self.config.num_hidden_layers
-        if not self.job.gradient_checkpointing:
-            return (layers + 1) * self._layer_bytes()
+        if self.job.gradient_checkpointing:
+            recomputed = layers
         residual = 4 if self._is_mixed else self._size
-        return int(layers * self.counts.width * residual + 2 * self._layer_bytes())
+        whole = max(1, layers - recomputed) + 1  # backward has freed the last blocks before it recomputes one
+        return int(recomputed * self.counts.width * residual + whole * self._layer_bytes())
 
     @property
     def _is_mixed(self) -> bool:

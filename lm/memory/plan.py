@@ -16,7 +16,7 @@ from .estimate import USABLE, Estimator, MemoryDemand, MemoryPlan
 GPU_PASS = 4096
 CPU_PASS = 1024
 SMALLEST_PASS = 256
-SHORT_ROW = 512  # a job is refused only if it cannot even hold this much of its longest row
+SHORT_ROW = 512  # if not even this much of the longest row fits, the model is to blame
 MORE_GPUS = (2, 4, 8, 16, 32, 64)
 
 
@@ -46,6 +46,7 @@ class MemoryPlanner:
                 f"{self.source.base} has {count:.2g} billion weights, and needs {smallest}, and a twentieth to spare. "
                 f"{self._cause()}{self._ways_out()}"
             )
+        self._require_room_for_longest_row()
         plan = self._largest(self._estimator)
         if plan.fits:
             log.info(f"Memory on each {'GPU' if self.on_gpu else 'process'}: {plan}")
@@ -61,6 +62,15 @@ class MemoryPlanner:
                 f"{host / 1e9:,.0f} GB. If a process is killed, ask for more."
             )
         return plan
+
+    def _require_room_for_longest_row(self) -> None:
+        length = self.workload.longest_prompt or self.workload.longest_row
+        plan = self.plan(SMALLEST_PASS, length)
+        needed = plan.total if self.on_gpu else plan.lasting + plan.activations
+        if length > SHORT_ROW and needed > USABLE * self.available:
+            raise UsageError(
+                f"The longest row has {length:,} tokens, and needs {plan}. Set data.max_length, or use more memory."
+            )
 
     def _cause(self) -> str:
         """Say why a model in 4 bits is larger than that suggests, if it is."""

@@ -1,7 +1,7 @@
 """Run a set of prompts once, as prefix trees, and keep their keys and values for decoding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.kernels.attention.decode import Pair
 from litpolicy.lm.kernels.attention.tree import Past
+from litpolicy.lm.kernels.segments import ROOT, known_state, parents_of
 from litpolicy.lm.packing import Pass, Tokens, shared_length, tree_passes
 
 from .prefix_cache import UNKNOWN, PrefixCache
@@ -55,16 +56,25 @@ def prefill(
     for inputs in tree_passes({index: Tokens.of(prompt, [0]) for index, prompt in enumerate(prompts)}, budget):
         tree = engine.tree(inputs)
         tree.kept = []
-        tree.kept_at = inputs.predictor.tolist()
         last = inputs.predictor.to(engine.device)
         found = [] if cache is None else cache.find(inputs)
-        tree.past = None if cache is None else _past(cache.layers, found, inputs, engine.device)
+        forks: list[int] = []
+        if isinstance(cache, PrefixCache) and engine.state_bytes:
+            tree.past, forks = _past_with_states(cache, found, inputs, engine.device)
+        elif cache is not None:
+            tree.past = _past(cache.layers, found, _unknown(found, inputs), engine.device)
         tree.flex = tree.flex and tree.past is None
-        outputs = last if tree.past is None else torch.searchsorted(tree.past.fresh, last)
+        kept_at = torch.tensor([*inputs.predictor.tolist(), *forks], device=engine.device)
+        if tree.past is not None:
+            kept_at = torch.searchsorted(tree.past.fresh, kept_at)
+        tree.kept_at = kept_at.tolist()
+        outputs = kept_at[: len(last)]
         with engine.intercepting_head(partial(torch.index_select, dim=1, index=outputs)):
             logits.append(engine.forward(inputs, tree).logits[0])
-        states_by_pass.append(tree.states)
+        states_by_pass.append([state[: len(last)] for state in tree.states])
         if isinstance(cache, PrefixCache):
+            for row, token in enumerate(forks, len(last)):
+                cache.add_states(found[token], [state[row] for state in tree.states])
             cache.add_pass(inputs, found, [(keys[0], values[0]) for keys, values in tree.kept])
         index = torch.arange(len(tree.end), device=engine.device)
         off_path = (index > last[:, None]) | (tree.end <= last[:, None])
@@ -80,11 +90,44 @@ def prefill(
     return Prefilled(torch.cat(logits), stems, rests, [torch.cat(parts) for parts in zip(*states_by_pass, strict=True)])
 
 
-def _past(layers: list[Pair], found: list[int], inputs: Pass, device: torch.device) -> Past | None:
-    """Describe what a cache holds of a pass. A prompt's last token always runs, since its logits are needed."""
-    slots = torch.tensor(found)
-    slots[inputs.predictor] = UNKNOWN
-    fresh = (slots == UNKNOWN).nonzero()[:, 0]
-    if len(fresh) == len(slots):
+def _unknown(found: list[int], inputs: Pass) -> list[bool]:
+    """Mark the tokens that must run. A prompt's last always does, since its logits are needed."""
+    must_run = [slot == UNKNOWN for slot in found]
+    for token in inputs.predictor.tolist():
+        must_run[token] = True
+    return must_run
+
+
+def _past(layers: list[Pair], found: list[int], must_run: list[bool], device: torch.device) -> Past | None:
+    """Describe what a cache holds of a pass."""
+    if all(must_run):
         return None
-    return Past(layers, slots.clamp(min=0).to(device), fresh.to(device))
+    return Past(layers, torch.tensor(found).clamp(min=0).to(device), torch.tensor(must_run).nonzero()[:, 0].to(device))
+
+
+def _past_with_states(
+    cache: PrefixCache, found: list[int], inputs: Pass, device: torch.device
+) -> tuple[Past | None, list[int]]:
+    """Describe that for a model with recurrent layers, which can go on only from a token whose states are kept.
+
+    Also returns the tokens at which a prompt leaves the cache without such states. A template that has rewritten
+    one turn there will do so with the next, so they are worth keeping.
+    """
+    assert inputs.depth is not None
+    parents = parents_of(inputs.depth.tolist())
+    must_run = _unknown(found, inputs)
+    forks = set()
+    for token, parent in reversed(list(enumerate(parents))):
+        if must_run[token] and parent != ROOT and found[parent] not in cache.states:
+            must_run[parent] = True
+            if found[token] == UNKNOWN != found[parent]:
+                forks.add(parent)
+    past = _past(cache.layers, found, must_run, device)
+    if past is None:
+        return None, sorted(forks)
+    fresh = [token for token, runs in enumerate(must_run) if runs]
+    starts = sorted({parents[token] for token in fresh} - {ROOT, *fresh})
+    names = {token: place for place, token in enumerate(fresh)} | {ROOT: ROOT}
+    names |= {token: known_state(number) for number, token in enumerate(starts)}
+    states = [torch.stack(parts) for parts in zip(*(cache.states[found[token]] for token in starts), strict=True)]
+    return replace(past, parents=[names[parents[token]] for token in fresh], states=states), sorted(forks)

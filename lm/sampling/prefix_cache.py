@@ -18,14 +18,18 @@ class PrefixCache:
 
     Args:
         capacity: The most tokens. What does not fit is computed again when it is needed.
+        most_states: The most tokens after which the states of recurrent layers are kept. The oldest go first.
 
     Attributes:
         layers: For each attention layer, keys and values of shape (heads, slots, size).
+        states: For some slots, the state of each convolution and scan after that token.
         has_overflowed: Whether any token did not fit.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, most_states: int = 0) -> None:
         self.capacity = capacity
+        self.most_states = most_states
+        self.states: dict[int, list[Tensor]] = {}
         self.layers: list[Pair] = []
         self.has_overflowed = False
         self._slots: dict[tuple[int, int], int] = {}  # from a parent's slot and a token
@@ -49,11 +53,23 @@ class PrefixCache:
         for token, depth, slot in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), found, strict=True):
             parents[depth + 1] = self._add(parents[depth], token) if slot == UNKNOWN else slot
             slots.append(parents[depth + 1])
-        new = torch.tensor([index for index, slot in enumerate(slots) if slot >= used], device=layers[0][0].device)
+        new = torch.tensor([index for index, slot in enumerate(slots) if slot >= used])
         self._store(used, layers, new)
 
-    def add_answer(self, prompt: Sequence[int], written: Sequence[int], layers: Sequence[Pair]) -> None:
-        """Keep the tokens that were decoded after a prompt. Their keys and values are (heads, written, size)."""
+    def add_states(self, slot: int, states: Sequence[Tensor]) -> None:
+        """Keep a copy of the recurrent layers' states after a token."""
+        self.states[slot] = [state.clone() for state in states]
+        if len(self.states) > self.most_states:
+            del self.states[next(iter(self.states))]
+
+    def add_answer(
+        self, prompt: Sequence[int], written: Sequence[int], layers: Sequence[Pair], states: Sequence[Tensor] = ()
+    ) -> None:
+        """Keep the tokens that were decoded after a prompt, and any states after the last.
+
+        Keys and values are (heads, written, size). Of the states before, only the latest stays, in case the chat
+        template rewrites this answer.
+        """
         path = self._path(prompt)
         if len(path) < len(prompt):
             return
@@ -66,6 +82,10 @@ class PrefixCache:
                 new.append(index)
         if new:
             self._store(used, layers, slice(new[0], new[-1] + 1))
+        if states and slot != UNKNOWN:
+            for earlier in [place for place in path if place in self.states][:-1]:
+                del self.states[earlier]
+            self.add_states(slot, states)
 
     def make_room(
         self,
@@ -82,7 +102,7 @@ class PrefixCache:
             wanted: Sequences that are kept, first ones first, until only a margin is left.
         """
         room = self.capacity - len(self._slots) - tokens - sum(map(len, prompts))
-        if room >= 0 or not self.layers:
+        if room >= 0:
             return
         paths = [self._path(prompt) for prompt in prompts]
         if room + sum(map(len, paths)) >= 0:
@@ -99,7 +119,8 @@ class PrefixCache:
         self._slots = {
             (moved[parent], token): moved[slot] for (parent, token), slot in self._slots.items() if slot in moved
         }
-        index = torch.tensor(kept, dtype=torch.int64, device=self.layers[0][0].device)
+        self.states = {moved[slot]: states for slot, states in self.states.items() if slot in moved}
+        index = torch.tensor(kept, dtype=torch.int64, device=self.layers[0][0].device if self.layers else None)
         for pair in self.layers:
             for store in pair:
                 store[:, : len(kept)] = store[:, index]
@@ -129,6 +150,8 @@ class PrefixCache:
         end = len(self._slots)
         if end == start:
             return
+        if layers and isinstance(tokens, Tensor):
+            tokens = tokens.to(layers[0][0].device)
         if not self.layers:
             self.layers = [(keys[:, :0], values[:, :0]) for keys, values in layers]
         for number, new in enumerate(layers):

@@ -12,7 +12,7 @@ from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
 from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.lm.tokenising import Tokeniser
-from litpolicy.runtime.machine.memory import available_bytes, is_out_of_memory
+from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.messages import bar_options
 
 from .answers import AnswerRules
@@ -23,7 +23,7 @@ from .draws import Sampling
 from .prefix_cache import PrefixCache
 from .requests import Answer, Request, Stops
 from .scheduler import Scheduler
-from .sizes import CACHE_SHARE, PREFILLED_PER_TRAINED_TOKEN, cached_tokens, history_tokens
+from .sizes import PREFILLED_PER_TRAINED_TOKEN, cached_tokens, history_tokens, kept_states
 from .weights import decoding_weights
 
 
@@ -49,7 +49,10 @@ class BatchSampler:
         """Open a session, in which the weights must not change. `in_turns` keeps the answers' keys and values."""
         engine = self.engine
         chooser = TokenChooser(AnswerRules(self.tokeniser, self.stops, self.max_positions, self.grammar), self.sampling)
-        history = PrefixCache(history_tokens(engine.config, engine.device)) if in_turns and engine.continues else None
+        history = None
+        if in_turns and engine.continues:
+            sizes = history_tokens(engine.config, engine.device), kept_states(engine.state_bytes, engine.device)
+            history = PrefixCache(*sizes)
         return closing(SamplingSession(engine, chooser, self.budget, history))
 
     def __call__(self, requests: Sequence[Request]) -> list[Answer]:
@@ -130,9 +133,7 @@ class SamplingSession:
         kind = StaticDecoder if engine.static_decoding else SharedRowDecoder
         decoder = kind(engine, new_tokens, capacity, PREFILLED_PER_TRAINED_TOKEN * self._budget, self.history)
         self._decoding.callback(decoder.close)
-        # A recurrent layer's state is large, and each row has its own.
-        states = int(CACHE_SHARE * available_bytes(self._device) / max(1, engine.state_bytes))
-        return Scheduler(decoder, self._chooser, max(1, min(MAX_ROWS, states)))
+        return Scheduler(decoder, self._chooser, min(MAX_ROWS, kept_states(engine.state_bytes, self._device)))
 
     def _stop_decoding(self) -> None:
         self._scheduler = None

@@ -101,7 +101,8 @@ class Scheduler:
         """Count the rounds after which free rows have lost as much work as an admission costs the busy ones."""
         if not self.admitted:
             return 0
-        repeated = stem if self.decoder.engine.state_bytes else 0  # recurrent layers must read the stem again
+        repeats_stem = self.decoder.engine.state_bytes and self.decoder.history is None  # its states are not kept
+        repeated = stem if repeats_stem else 0
         return min(ADMISSION_ROUNDS * len(self.admitted) // joining, LONGEST_WAIT) + repeated / joining
 
     def _admit(self, prompts: list[tuple[int, ...]], rows: int) -> None:
@@ -125,7 +126,8 @@ class Scheduler:
             return
         self._paused[number] = [*draft.prompt, *draft.ids]
         if draft.column:
-            self.decoder.history.add_answer(draft.prompt, draft.ids[:-1], self.decoder.written(draft))
+            kept = self.decoder.written(draft), self.decoder.states_of(draft)
+            self.decoder.history.add_answer(draft.prompt, draft.ids[:-1], *kept)
 
     def _generate(self) -> dict[int, Draft]:
         """Write one batch of the requests that our decoders cannot serve."""

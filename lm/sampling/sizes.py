@@ -45,3 +45,8 @@ def cached_tokens(config: "PreTrainedConfig", budget: int, device: torch.device)
 def history_tokens(config: "PreTrainedConfig", device: torch.device) -> int:
     """Return how many tokens' keys and values fit in `CACHE_SHARE`, which bounds the history of episodes."""
     return int(CACHE_SHARE * available_bytes(device) / cache_bytes_per_token(config))
+
+
+def kept_states(state_bytes: int, device: torch.device) -> int:
+    """Return for how many sequences the states of recurrent layers, which are large, fit in `CACHE_SHARE`."""
+    return max(1, int(CACHE_SHARE * available_bytes(device) / max(1, state_bytes)))

@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import torch
 
 from litpolicy.errors import UsageError
 
+from .control_groups import memory_limits
+
 WAYS_OUT = (
     "Train an adapter with model.lora, set model.optimizer to adafactor, lower model.max_tokens_per_pass, "
     "or turn on model.gradient_checkpointing."
 )
-OWN_CGROUPS = Path("/proc/self/cgroup")
-CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def available_bytes(device: torch.device) -> int:
     """Return all the memory of a GPU, or what this machine, its container or its SLURM job allows."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return min([int(psutil.virtual_memory().total), *_cgroup_limits()])
+    return min([int(psutil.virtual_memory().total), *memory_limits()])
 
 
 def free_bytes(device: torch.device) -> int:
@@ -33,23 +32,6 @@ def free_bytes(device: torch.device) -> int:
     except Exception:  # a runtime that cannot say; the estimate must not be what stops a run
         unclaimed = available_bytes(device)
     return int(unclaimed - torch.cuda.memory_allocated(device))
-
-
-def _cgroup_limits() -> Iterator[int]:
-    """Yield the limit of this process's control group and of each above it. SLURM sets a job's, above the step's."""
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.is_file() else []
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root = CGROUP_ROOT / "memory" if controllers else CGROUP_ROOT  # version 1 has a folder for each controller
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            file = root / folder / name
-            limit = file.read_text().strip() if file.is_file() else ""
-            if limit.isdigit():
-                yield int(limit)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

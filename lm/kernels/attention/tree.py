@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
-from litpolicy.lm.kernels.segments import Segments
+from litpolicy.lm.kernels.segments import Segments, parents_of
 from litpolicy.runtime.machine.process import without_cudnn_attention
 
 from . import flex
@@ -21,6 +21,7 @@ from .cpu_tree import Block, BlockAttention
 
 NAME = "litpolicy_tree"
 QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
+MOST_KEYS_OF_A_KEPT_BIAS = 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Past:
     layers: list[tuple[Tensor, Tensor]]  # for each call, (heads, slots, size)
     slots: Tensor  # (length,): where in those each token is; any slot for a fresh one
     fresh: Tensor  # (fresh tokens,): where in the tree they are
+    # For recurrent layers, each fresh token's parent: another of them, ROOT, or a known state.
+    parents: Sequence[int] = ()
+    states: Sequence[Tensor] = ()  # for each convolution and scan, (known states, …)
 
     def completed(self, call: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Extend the fresh tokens' keys and values to those of the whole tree."""
@@ -58,7 +62,7 @@ class Tree:
     on_flex_error: Callable[[Exception], None] | None = None
     failed_windows: set[int | None] = field(default_factory=set)
     mixing_calls: int = 0  # of recurrent layers' convolutions and scans, for the self-check
-    kept_at: Sequence[int] = ()  # the tokens after which their states are collected
+    kept_at: Sequence[int] = ()  # of the tokens that run, those after which their states are collected
     states: list[Tensor] = field(default_factory=list)  # for each such call, (kept tokens, …)
     _blocks: dict[tuple[torch.dtype, int | None], list[Block]] = field(default_factory=dict)
     _flex_masks: dict[int | None, BlockMask] = field(default_factory=dict)
@@ -66,7 +70,13 @@ class Tree:
     @cached_property
     def segments(self) -> Segments:
         """The runs of tokens without a branch, for recurrent layers."""
-        return Segments.of(self.depth, self.end, self.kept_at)
+        parents = parents_of(self.depth.tolist()) if self.past is None else self.past.parents
+        return Segments.of(parents, self.kept_at, self.depth.device)
+
+    def next_known_states(self) -> Sequence[Tensor]:
+        """Count a call of a convolution or a scan, and return the states that it goes on from."""
+        self.mixing_calls += 1
+        return self.past.states[self.mixing_calls - 1].unbind() if self.past and self.past.states else ()
 
     def start_again_without_flex(self) -> None:
         """Forget what an unfinished forward has left here."""
@@ -91,8 +101,9 @@ class Tree:
                 keys = keys[sees(queries[:, None], keys).any(0)]
                 # All the biases together grow with the length squared. A GPU makes each anew in no time.
                 bias = partial(_bias, sees, queries, keys, dtype)
+                is_kept = keys.is_cpu and len(keys) <= MOST_KEYS_OF_A_KEPT_BIAS
                 start = number * QUERY_BLOCK
-                blocks.append(Block(slice(start, start + len(queries)), keys, cache(bias) if keys.is_cpu else bias))
+                blocks.append(Block(slice(start, start + len(queries)), keys, cache(bias) if is_kept else bias))
             self._blocks[dtype, window] = blocks
         return self._blocks[dtype, window]
 

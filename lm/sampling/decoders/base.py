@@ -87,6 +87,10 @@ class Decoder(ABC):
         place = self._row_of[draft], slice(None), slice(draft.column)
         return [(layer.own[0][place], layer.own[1][place]) for layer in self.layers]
 
+    def states_of(self, draft: Draft) -> list[Tensor]:
+        """View the state of each convolution and scan after what a draft has been fed."""
+        return []
+
     def close(self) -> None:
         """Let go of the cache."""
         self.layers = []

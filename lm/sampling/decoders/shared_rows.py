@@ -56,6 +56,10 @@ class SharedRowDecoder(Decoder):
         by_row = {row: draft for draft, row in self._row_of.items()}
         return self._forward([by_row[row] for row in range(len(by_row))]), self._row_of
 
+    def states_of(self, draft: Draft) -> list[Tensor]:
+        """View the state of each convolution and scan after what a draft has been fed."""
+        return [state[self._row_of[draft]] for state in self._states]
+
     def close(self) -> None:
         """Free the cache and the states."""
         super().close()

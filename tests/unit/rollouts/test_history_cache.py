@@ -10,7 +10,7 @@ from litpolicy.lm.sampling import sampler as sampler_module
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.lm.self_check import check_continuing
 from support.lm.engines import converse, engine_for, sampler_for, stock
-from support.models import FAST, VOCABULARY
+from support.models import FAST, HYBRID, VOCABULARY
 
 OFTEN = range(0, VOCABULARY, 5)
 
@@ -21,11 +21,11 @@ def tokens_run(engine):
     return seen
 
 
-@pytest.mark.parametrize("family", [*FAST, "lfm2"])
+@pytest.mark.parametrize("family", [*FAST, *HYBRID])
 def test_turns_from_the_cache_have_the_log_probabilities_of_a_plain_forward(family):
     engine, _ = engine_for(family, lora={"r": 2})
     check_continuing(engine)
-    assert engine.continues == (family in FAST)
+    assert engine.continues
     model = stock(engine).eval()
     with sampler_for(engine, 6, OFTEN, budget=8).session(in_turns=True) as sample:
         played = converse(sample, rewrite=len(family) % 2)
@@ -48,9 +48,28 @@ def test_each_distinct_token_of_history_is_computed_once(rewrite):
     assert len(distinct) <= sum(seen) <= len(distinct) + repeated  # a known prompt's last token runs for its logits
 
 
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_a_hybrid_goes_on_from_its_states_also_where_the_template_rewrites_each_answer(rewrite):
+    engine, _ = engine_for("qwen3_5_text")
+    check_continuing(engine)
+    sampler, prompt, read = sampler_for(engine, 5), [9] * 30, []
+    with sampler.session(in_turns=True) as sample:
+        played = []
+        for turn in range(6):
+            seen = tokens_run(engine)
+            played.append((Request(prompt, turn), *sample([Request(prompt, turn)])))
+            read.append(seen[0])
+            prompt = prompt + ([7] * 5 if rewrite else played[-1][1].ids) + [11, 12, 13]
+    assert read == ([30, 38, 16, 16, 16, 16] if rewrite else [30, 4, 4, 4, 4, 4])
+    for request, answer in played:
+        assert answer.log_probs == pytest.approx(sampler([request])[0].log_probs, abs=1e-4)
+
+
 @pytest.mark.parametrize("capacity", [0, 5, 40, 90])
-def test_a_cache_that_overflows_changes_no_draw(monkeypatch, capacity):
-    engine, _ = engine_for("llama")
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_cache_that_overflows_changes_no_draw(monkeypatch, family, capacity):
+    engine, _ = engine_for(family)
+    monkeypatch.setattr(sampler_module, "kept_states", lambda *_: 6)
     check_continuing(engine)
     sampler = sampler_for(engine, 6, OFTEN)
     expected = [answer.ids for _, answer in converse(sampler)]
