@@ -27,9 +27,9 @@ class TextData(TextRows):
     """Rows with messages, prompt and completion, query, text or chosen, or in the ShareGPT or Alpaca form.
 
     Args:
-        path: JSON Lines, JSON, CSV or Parquet: a file, folder, glob, hf:// URL or Hub data set id. Or a list of them,
-            whose entries may be mappings of path, weight, columns, name and subset. From Python, also a list of dicts,
-            a Dataset or a DataFrame.
+        path: JSON Lines, JSON, CSV, Parquet or a workbook: a file, archive, folder, glob, hf:// URL or Hub data set id.
+            Or a list of them, whose entries may be mappings of path, weight, columns, name and subset. From Python,
+            also a list of dicts, a Dataset or a DataFrame.
         subset: The configuration of a Hub data set that has several.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         columns: The column for a role, where its name is not found by itself, or a dotted path into one, such as

@@ -79,7 +79,7 @@ def find_rows(source: Source, names: Collection[str], options: FileOptions) -> R
         return _rows_in_memory(path, f"{source.name} {source.label}", options.warnings)
     names = [*(source.columns or {}).values(), *names]
     names = [*names, *(name.partition(".")[0] for name in names if "." in name)]  # the column that a path enters
-    files = find_files(path, DATA_FILES)
+    files = find_files(path, DATA_FILES, options.warnings)
 
     def rows() -> Iterator[PlacedRow]:
         for file, split in files.items():
