@@ -25,6 +25,12 @@ def run(*command, **options):
     return result.stdout
 
 
+def product_files(root):
+    """Every file of the subpackages: source, configs, templates and C."""
+    files = (file for init in root.glob("*/__init__.py") for file in init.parent.rglob("*") if file.is_file())
+    return {file.relative_to(root) for file in files if "__pycache__" not in file.parts}
+
+
 @pytest.mark.parametrize(("source", "processes"), [("wheel", 1), ("git", 2)])
 def test_an_installed_copy_trains_away_from_the_checkout(source, processes):
     unwanted = shutil.ignore_patterns(".*", "runs", "build", "dist", "venv", "tests", "__pycache__", "*.egg-info")
@@ -43,6 +49,7 @@ def test_an_installed_copy_trains_away_from_the_checkout(source, processes):
     run(python, "-m", "pip", "install", "--no-compile", "--ignore-installed", *offline, target)
     shutil.rmtree(copy if source == "wheel" else "repository")
     assert "/env/lib/" in run(python, "-c", "import litpolicy; print(litpolicy.__file__)")
+    assert product_files(next(Path("env").glob("lib/*/site-packages/litpolicy"))) == product_files(ROOT)
     program = [python, "-m", "litpolicy"] if source == "git" else [python.with_name("litpolicy")]
     run(*program, "fit", *SMALL_IQL, f"--trainer.devices={processes}", "--trainer.max_epochs=1")
     assert report(Path("runs/iql/version_0"))["processes"] == processes
