@@ -129,4 +129,4 @@ class KTO(ImplicitRewardAlgorithm):
     def remarks_on(self, example: Example) -> list[str]:
         """Tell a preview each answer's label."""
         labels = ["desirable" if is_desirable else "undesirable" for _, is_desirable in labelled_answers(example)]
-        return [f"  Its answer {number} has the label {label}." for number, label in enumerate(labels, 1)]
+        return [f"  {'Label' if len(labels) == 1 else 'Labels, in order'}: {', '.join(labels)}"]

@@ -42,7 +42,11 @@ def job(algorithm, processes=1):
         "grpo": ((*grpo_line(), *lora, "--model.kl_coef=0.1", "--model.num_iterations=2"), 4),
         "ppo": ((*ppo_line(), "--model.kl_target=0.01", "--model.kl_horizon=8", "--model.lr=1e-4"), 4),
         "dpo": ((*pair_line("dpo"), *lora, "--model.val_answers=1", "--model.loss_type=[sigmoid,sft]"), 8),
-        "kto": ((*pair_line("kto", rows="thumbs.jsonl"), *lora, "--model.val_answers=1"), 8),
+        # Its weight lifts the KL estimate above 0, where it changes the gradient.
+        "kto": (
+            (*pair_line("kto", rows="thumbs.jsonl"), *lora, "--model.val_answers=1", "--model.desirable_weight=9"),
+            8,
+        ),
         "reward": ((*pair_line("reward"), *lora), 8),
     }[algorithm]
     every = () if algorithm == "iql" else ("--trainer.val_check_interval=4",)

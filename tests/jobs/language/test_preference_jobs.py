@@ -95,7 +95,7 @@ def test_kto_learns_from_mostly_bad_answers_and_its_export_starts_the_next_stage
 def test_kto_previews_labels_and_refuses_data_with_only_one(refused, capsys):
     line = pair_line("kto", save_model(), write_rows(thumbs()))
     cli("preview", *line, "--rows=[0,1]")
-    assert re.findall(r"has the label (\w+)", capsys.readouterr().out) == ["desirable", "undesirable"]
+    assert re.findall(r"Label: (\w+)", capsys.readouterr().out) == ["desirable", "undesirable"]
     write_rows([row | {"label": True} for row in thumbs()])
     assert "Every training answer is desirable" in refused("fit", *line)
     assert "model.undesirable_weight must be above 0" in refused("fit", *line, "--model.undesirable_weight=0")
