@@ -101,8 +101,8 @@ def is_good(label: object) -> bool | None:
     word = spelling(label)
     if word in _TRUE or word in _FALSE:
         return word in _TRUE
-    number = as_number(label)
-    return number > 0 if number is not None and number in (-1, 0, 1) else None
+    number = parse_small_number(label)
+    return number > 0 if number in (-1, 0, 1) else None
 
 
 def are_verdicts(labelled: Iterable[tuple[object, str]]) -> bool:

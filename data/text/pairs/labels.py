@@ -1,17 +1,20 @@
 """Read the label that says whether a single answer is good, such as a thumbs up or down."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 
-from litpolicy.data.text.layouts.marks import are_verdicts, as_number, is_good, is_thumb, may_be_a_class, spelling
+from litpolicy.data.readers.cells import parse_small_number
+from litpolicy.data.text.layouts.marks import are_verdicts, is_good, is_thumb, may_be_a_class, spelling
 from litpolicy.data.text.layouts.shapes import RowReader
 from litpolicy.data.text.layouts.survey import ROWS_LOOKED_AT, is_blank
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.runtime.messages import Remark
 
-from .winners import FIRST, TIE, WinnerValue, preference_by_values
+from .winners import FIRST, TIE, WinnerValue, is_beyond, preference_by_values
 
 # Columns that are the label if all their cells are verdicts. In the second kind, true marks a bad answer.
 _FOR_GOOD = (
@@ -20,6 +23,7 @@ _FOR_GOOD = (
 )
 _FOR_BAD = ("thumbs_down", "is_thumbs_down", "dislike", "disliked", "is_disliked", "downvoted", "is_bad", "undesirable")
 _NO_VERDICT = ("neutral", "none", "null", "nan", "na", "n/a", "skip", "skipped", "unrated")
+_STRAY_SHARE = 0.25
 _VALUES = "[the value of a good answer, that of a bad one]"
 _NO_LABEL = Remark("they have no label, and no pair of answers", "data.columns.label names its column.")
 _NEUTRAL = Remark("their label is neither good nor bad")
@@ -62,7 +66,7 @@ class Labels:
         if name is None or is_blank(_cell(reader, name)):
             reader.problem = reader.problem or _NO_LABEL
             return False
-        if not self._values and as_number(_cell(reader, name)) in (-1, 0):
+        if not self._values and parse_small_number(_cell(reader, name)) in (-1, 0):
             require(
                 not reader.survey.ask(_have_0_and_minus_1, name, None),
                 f"'{name}' has both 0 and -1, and either may mean that there was no vote. Set data.label_values to "
@@ -85,22 +89,23 @@ class Labels:
             if is_good(label) is False and all(is_good(other) is not None for other, _ in self._first):
                 reader.remarks.append(_MAY_BE_BAD)
             return False
+        is_bad = self._verdict(reader, name) is False
         require(
-            is_certain or name != "label" or not may_be_a_class(label),
+            is_certain or not (is_bad and name == "label" and may_be_a_class(label)),
             f"its label is {brief(label, 40)}, which may judge its answer or name a class. To leave out the bad "
             "answers, add --data.columns.label label. To train on all, list label in data.ignore.",
         )
-        return self._verdict(reader, name) is False
+        return is_bad
 
     def _verdict(self, reader: RowReader, name: str) -> bool | None:
         """Read a label, and count its column as read. None means neither good nor bad."""
         label = _cell(reader, name)
         reader.read.add(name)
-        if self._values:
+        if self._values and not is_beyond(label, self._values):  # 0 stars is more likely no vote than a bad one
             with suppress(UsageError):
                 preference = preference_by_values(label, self._values)
                 return None if preference == TIE else preference == FIRST
-        elif is_good(label) is not None:
+        elif not self._values and is_good(label) is not None:
             return is_good(label) != (name in _FOR_BAD and not is_thumb(label))
         advice = (
             "which is not in data.label_values. A third value there means neither good nor bad."
@@ -116,7 +121,8 @@ class Labels:
 
     @cached_property
     def _judge_their_answers(self) -> bool:
-        return are_verdicts([pair for pair in self._first if spelling(pair[0]) not in _NO_VERDICT])
+        usual = _usual(label for label, _ in self._first)
+        return bool(usual) and are_verdicts([pair for pair in self._first if _start(pair[0]) in usual])
 
     @cached_property
     def _first(self) -> list[tuple[object, str]]:
@@ -137,15 +143,24 @@ def _cell(reader: RowReader, name: str) -> object:
 
 def hold_verdicts(cells: Iterable[object]) -> bool:
     """Whether some cells are all verdicts. One number throughout is rather a placeholder."""
-    labels = [text for text in {str(cell)[:40] for cell in cells} if spelling(text) not in _NO_VERDICT]
-    if 2 * sum(map(is_thumb, labels)) >= len(labels) > 0:  # the other values are refused, when their turn comes
+    labels = _usual(cells)
+    if 2 * sum(map(is_thumb, labels)) >= len(labels) > 0:
         return True
     verdicts = set(map(is_good, labels))
-    return (
-        bool(labels)
-        and None not in verdicts
-        and (len(verdicts) == 2 or not any(label[-1].isdigit() for label in labels))
-    )
+    are_words = not any(label[-1:].isdigit() for label in labels)
+    return verdicts == {True, False} or (are_words and verdicts in ({True}, {False}))
+
+
+def _usual(labels: Iterable[object]) -> set[str]:
+    """Collect the labels that show what a column is. A few stray words do not, and are refused in their turn."""
+    counts = Counter(_start(label) for label in labels if spelling(label) not in _NO_VERDICT)
+    strays = {text for text in counts if is_good(text) is None and not math.isfinite(parse_small_number(text))}
+    are_few = sum(counts[text] for text in strays) <= _STRAY_SHARE * counts.total()
+    return counts.keys() - strays if are_few else set(counts)
+
+
+def _start(label: object) -> str:
+    return str(label)[:40]
 
 
 def _have_a_thumb(cells: Iterable[object]) -> bool:
@@ -153,4 +168,4 @@ def _have_a_thumb(cells: Iterable[object]) -> bool:
 
 
 def _have_0_and_minus_1(cells: Iterable[object]) -> bool:
-    return {0, -1} <= set(map(as_number, cells))
+    return {0, -1} <= set(map(parse_small_number, cells))

@@ -39,13 +39,14 @@ def test_sft_trains_on_embedded_pictures_and_predicts_and_grpo_goes_on(model, ca
     assert max(scalars(later, "train/sampler_gap").values()) < 1e-4
 
 
-def test_dpo_tells_pairs_apart_by_their_picture_alone(model):
+@pytest.mark.parametrize(("config", "blind_loss"), [("dpo", 0.69), ("kto", 0.5)])
+def test_pairs_are_told_apart_by_their_picture_alone(model, config, blind_loss):
     files = [row["images"][0] for row in picture_rows(2)]
     answers = [{"chosen": "yes", "rejected": "no"}, {"chosen": "no", "rejected": "yes"}]
     rows = [{"question": "is it?", "image": file} | pair for file, pair in zip(files, answers, strict=True)]
     flags = "--trainer.max_steps=25", "--trainer.val_check_interval=25", "--trainer.max_epochs=25", "--model.lora=null"
-    run = fit(*pair_line("dpo", model, write_rows(rows)), *BRIEF, *UNSCORED, *flags, "--model.lr=3e-3")
-    assert list(scalars(run, "train/loss").values())[-1] < 0.6  # without the pictures, it cannot fall below ln 2
+    run = fit(*pair_line(config, model, write_rows(rows)), *BRIEF, *UNSCORED, *flags, "--model.lr=3e-3")
+    assert list(scalars(run, "train/loss").values())[-1] < 0.87 * blind_loss  # the least without the pictures
 
 
 def test_preview_gives_each_pictures_size_and_tokens(model, capsys):

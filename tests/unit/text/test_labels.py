@@ -34,7 +34,7 @@ def verdicts(rows, reading="labelled", **settings):
         ("label", True, False),
         ("Label", "TRUE", "FALSE"),
         ("label", 1.0, 0.0),
-        ("label", "+1", "-1"),
+        ("label", "+1", "\N{MINUS SIGN}1"),
         ("label", "Thumbs Up", "thumbs-down"),
         ("label", "👍🏽", "👎️"),
         ("feedback", "positive", "negative"),
@@ -101,6 +101,9 @@ def test_a_column_that_holds_no_verdicts_is_not_taken_for_the_label(cells):
     [
         ([row | {"vote": "up"} for row in rows_with([1, 0], "liked")], {}, "each of liked, vote may be its label"),
         (rows_with(["a", "c"]), {"label_values": ["a", "b"]}, "not in data.label_values"),
+        (rows_with([True, False, True, "oops"]), {"reading": "rows"}, "line 4: its label is oops"),
+        (rows_with([1, -1, "#REF!", 1], "rating"), {"reading": "rows"}, "line 3: its label is #REF!"),
+        (rows_with([5, 0]), {"label_values": [5, 1]}, "its label is 0, which is not in data.label_values"),
         (rows_with([1, 0]), {"label_values": [1, True]}, "data.label_values takes"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {"label_values": [1, 0]}, "would have no effect"),
         (rows_with([{"ok": 1}, {"ok": 0}], "user"), {}, "probably be read with --data.columns.label user.ok"),
