@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -48,7 +49,7 @@ def _log_settings(logger: MLFlowLogger, params: object) -> None:
     type(logger).log_hyperparams(logger, {name: text for name, text in texts.items() if name not in stored})
 
 
-def _flattened(settings: Mapping[object, object], path: str = "") -> Iterator[tuple[str, str]]:
+def _flattened(settings: Mapping[Any, object], path: str = "") -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
         if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
             value = dict(enumerate(value))

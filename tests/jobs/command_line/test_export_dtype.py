@@ -18,6 +18,7 @@ from support.running import ROOT, SMALL_IQL, cli, fit, weights
 BRIEF = "--trainer.max_steps=2", "--data.val_fraction=0", "--data.test_fraction=0"
 LINES = {
     "sft": lambda: sft_line(save_model(tie_word_embeddings=True), write_rows(chats())),
+    "experts": lambda: sft_line(save_model("mixtral"), write_rows(chats())),
     "ppo": lambda: ppo_line(save_model(), write_rows(prompts())),
     "reward": lambda: pair_line("reward", save_model(), write_rows(pairs())),
     "tower": lambda: sft_line(save_multimodal("llava"), write_rows(chats())),
@@ -38,6 +39,7 @@ def stated_dtypes(config):
     [
         ("sft", ["--model.lora.r=2"], "bfloat16", AutoPeftModelForCausalLM),
         ("sft", ["--model.lora.r=2", "--export.merge_lora=true"], "float16", AutoModelForCausalLM),
+        ("experts", ["--model.lora.r=2", "--export.merge_lora=true"], "bfloat16", AutoModelForCausalLM),
         ("ppo", ["--model.lora=null", "--model.critic=separate"], "bfloat16", AutoModelForCausalLM),
         ("reward", ["--model.lora.r=2"], "bfloat16", AutoModelForSequenceClassification),
         ("tower", ["--model.lora=null"], "float16", AutoModelForImageTextToText),
