@@ -269,7 +269,8 @@ class LanguageModel:
             self.source = loaded.checked(self.source)
         with torch.random.fork_rng(devices=[]), explaining_out_of_memory():
             torch.default_generator.manual_seed(seed)
-            network = load_model(self.source, options, loaded and loaded.copy(self.source, options))
+            start = None if loaded is None else loaded.copy(self.source, options)
+            network = load_model(self.source, options, start)
         if options.lora is not None:
             _ = self.source.base_fingerprint  # now, since the files may be replaced before the export
         has_trained_adapter = self.source.adapter is not None or (loaded is not None and loaded.has_trained_adapter)

@@ -82,6 +82,7 @@ def _checkpoint(checkpoint: Checkpoint) -> None:
         stored.setdefault("hub_commits", {})
         stored.setdefault("date", date.today().isoformat())
         stored.setdefault("health", [])
+        stored["prompting"] = {"system_prompt": data.get("system_prompt")}
     if "iql" in checkpoint:
         checkpoint["iql"].update(is_withheld=False, trained_rows={"earlier": {}, "own": {}})
         checkpoint["iql"]["rewards"].setdefault("range", 0.0)

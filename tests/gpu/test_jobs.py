@@ -109,6 +109,7 @@ def test_a_model_that_is_loaded_on_the_cpu_trains_and_answers_on_a_gpu():
     trainer = Trainer(max_steps=1, limit_val_batches=0, accelerator="gpu", devices=1, precision="bf16-mixed", **QUIET)
     trainer.fit(algorithm, datamodule=TextData(chats()))
     assert len(algorithm.generate("hi", samples=2)) == 2
+    assert not algorithm.model.use_kernels
     assert (model.device.type, algorithm.model.device.type) == ("cpu", "cuda")
     torch.testing.assert_close(model.lm_head.weight, algorithm.model.lm_head.weight.cpu())
 

@@ -34,7 +34,8 @@ def base_tensors(base: "PreTrainedModel") -> dict[str, Tensor]:
 
 def is_as_stored(base: "PreTrainedModel", place: Location) -> bool:
     """Load the files in the model's own precision, and compare every number and the config."""
-    options = place.options | {"local_files_only": True}  # what is not in the cache was not loaded from it
+    # What is not in the cache was not loaded from it.
+    options: Json = {**place.options, "local_files_only": True, "use_kernels": False}
     try:
         with quiet_bars(), without_hub_kernels(), torch.random.fork_rng(devices=[]):
             stored = type(base).from_pretrained(place.name, dtype=base.dtype, **options)

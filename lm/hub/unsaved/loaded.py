@@ -198,6 +198,7 @@ class LoadedModel:
         model: PreTrainedModel = copy.deepcopy(self.model, shared)
         base = unwrapped(model)
         base.name_or_path = base.config.name_or_path = source.base  # which a new adapter records
+        base.use_kernels = False  # or transformers would fetch code from the Hub, once the copy is on a GPU
         for layer in model.modules():  # it may be the model of an earlier run, with that run's fast paths
             if getattr(getattr(vars(layer).get("forward"), "func", None), "__module__", "").startswith("litpolicy."):
                 del layer.forward

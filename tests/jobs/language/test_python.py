@@ -23,7 +23,7 @@ from litpolicy.lightning_modules import DPO, GRPO, SFT, RewardModel
 from support.hub import COMMIT
 from support.lm.pictures import picture_rows, save_picture_model
 from support.manual import run_page
-from support.models import chat, chats, config, pairs, prompts, save_model, write_rows
+from support.models import chat, chats, config, pairs, prompts, save_model, tokenizer, write_rows
 from support.running import QUIET, ROOT, weights
 
 SMALL = {"lr": 1e-2, "max_new_tokens": 4, "evaluate_before": False}
@@ -240,6 +240,13 @@ def test_every_field_of_a_lora_config_is_kept_or_refused():
         except UsageError as error:
             outcome = name in str(error)
         assert outcome, name
+
+
+def test_a_tokenizer_may_come_from_another_folder():
+    tokenizer("{{ 'other' }}").save_pretrained("words")
+    assert SFT(save_model(), tokenizer=Path("words")).lm.source.tokenizer.chat_template == "{{ 'other' }}"
+    with pytest.raises(UsageError, match=r"model\.tokenizer: the folder"):
+        SFT("model", tokenizer="./nowhere").generate("hi")
 
 
 def with_a_second_adapter(model):

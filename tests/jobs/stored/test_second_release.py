@@ -1,5 +1,6 @@
 """Runs that the last release of format 1 stored. `make_runs.py` beside them says how they were made."""
 
+import io
 import json
 import runpy
 import shutil
@@ -39,6 +40,15 @@ def test_a_run_predicts_scores_and_trains_on_as_that_release_did(capsys, name):
     after = report(run)
     assert {key: after["results"]["train"][key] for key in expected} == pytest.approx(expected, 1e-3, 1e-5)
     assert after["dataset"]["splits"] == before["dataset"]["splits"]
+
+
+def test_a_run_can_be_talked_to_unless_it_needs_rows_or_answers_no_prompts(capsys, monkeypatch, refused):
+    Path("rows.jsonl").unlink()
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
+    cli("chat", "--config=sft/config.yaml")
+    assert capsys.readouterr().out.endswith("\n")
+    assert "Use predict" in refused("chat", "--config=agent/config.yaml")
+    assert "this run is a search" in refused("chat", "--config=formula/config.yaml")
 
 
 def test_the_line_that_started_a_run_resumes_it_with_its_own_split():
