@@ -60,6 +60,8 @@ def labelled_scores(rows: Iterable[list[Compared]]) -> Measurement:
     means = table.mul(weights, axis=0).sum() / table.notna().mul(weights, axis=0).sum()
     if not np.isfinite(rewards).all():  # pandas skips NaN, which would hide weights that have blown up
         means[:] = np.nan
+    for own_metrics in metrics:  # the whole split has one, so the rows cannot tell its standard error
+        del own_metrics["kl"]
     ends = np.cumsum([len(row) for row in rows])
     spans = [slice(end - len(row), end) for row, end in zip(rows, ends, strict=True)]
     scored = [ScoredRow(mean_by_name(metrics[span]), weight=float(weights[span].sum())) for span in spans]

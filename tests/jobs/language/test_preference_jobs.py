@@ -88,7 +88,8 @@ def test_kto_learns_from_mostly_bad_answers_and_its_export_starts_the_next_stage
 
     cli("predict", f"--config={run}/config.yaml", f"--data.path={write_rows(prompts(3), 'new.jsonl')}")
     assert [line["row"] for line in lines(run / "predictions.jsonl")] == [0, 1, 2]
-    after = fit(*pair_line("dpo", run / "export", write_rows(pairs(), "pairs.jsonl")), "--trainer.max_steps=1")
+    cli("export", f"--config={run}/config.yaml", "--ckpt_path=best", "--output=again")
+    after = fit(*pair_line("dpo", "again", write_rows(pairs(), "pairs.jsonl")), "--trainer.max_steps=1")
     assert report(after)["updates"] == 1
 
 
