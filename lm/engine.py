@@ -14,7 +14,6 @@ from litpolicy.errors import brief
 from litpolicy.runtime.internals.transformers_internals import attention_of, set_attention
 from litpolicy.runtime.types import Json
 
-from .hub.structure import blocks
 from .kernels.attention import decode as decode_attention
 from .kernels.attention import tree as tree_attention
 from .kernels.attention.flex import FlexError
@@ -24,6 +23,7 @@ from .kernels.head import Head, score_targets
 from .kernels.long_rope import switching_by_row, switching_point
 from .kernels.recomputing import recomputing
 from .kernels.recurrent import RecurrentLayout
+from .kernels.structure import blocks
 from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
 from .pictures import inputs as picture_inputs
 from .pictures.features import PictureEncoder

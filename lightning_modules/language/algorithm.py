@@ -92,10 +92,9 @@ class LanguageAlgorithm(Algorithm):
         optimizer: adafactor keeps almost no state, which halves the memory of training all weights.
         weight_decay: Applied to matrices, not to biases or norms.
         max_grad_norm: The norm to clip gradients to; trainer.gradient_clip_val overrides it.
-        max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a longer sequence gets
-            its own. It does not change the gradient, unless dropout or router_loss_coef is on. Unset: 1,024 on a CPU
-            (2,048 for episodes) and 4,096 on a GPU, or 1.5 times the longest sequence if that is more, and less where
-            the memory requires.
+        max_tokens_per_pass: The memory knob: an update is cut into passes of this size, and a much longer sequence is
+            partly recomputed. It does not change the gradient, unless dropout or router_loss_coef is on. Unset: 1,024
+            on a CPU (2,048 for episodes) and 4,096 on a GPU, and less where the memory requires.
         gradient_checkpointing: Compute activations again in the backward pass: less memory, a third more work.
         max_new_tokens: The most tokens in an answer, or in one turn of an episode.
         stop_token_ids: Tokens that end an answer. Unset: the model's own; [] never stops.

@@ -14,11 +14,11 @@ import torch
 from litpolicy.errors import UsageError, brief, listing, require
 from litpolicy.lm.kernels.experts.stacks import expert_layers, matrix_names
 from litpolicy.lm.kernels.four_bits import is_quantised, is_quantised_stack, matrices_of
+from litpolicy.lm.kernels.structure import routers
 from litpolicy.runtime.internals.transformers_internals import is_stateful
 from litpolicy.runtime.types import Json
 
 from . import quantisation
-from .structure import routers
 
 if TYPE_CHECKING:
     from peft import PeftConfig

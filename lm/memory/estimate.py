@@ -16,12 +16,12 @@ from litpolicy.lm.hub.loading import LoadOptions, embedding_shape, frozen_towers
 from litpolicy.lm.hub.lora import add_adapter, lora_settings
 from litpolicy.lm.hub.multimodal import auto_class
 from litpolicy.lm.hub.source import ModelSource, loading
-from litpolicy.lm.hub.structure import blocks, sharded_blocks
 from litpolicy.lm.kernels.attention.static_cache import MAX_ROWS
 from litpolicy.lm.kernels.decoding import cpu_step
 from litpolicy.lm.kernels.experts.stacks import empty_stacks, expert_layers, is_routed, stacks_of, unwrapped
 from litpolicy.lm.kernels.four_bits import can_quantise_stack
 from litpolicy.lm.kernels.head import CHUNK_LOGITS
+from litpolicy.lm.kernels.structure import blocks, sharded_blocks
 from litpolicy.lm.packing import Tokens, tree_passes
 from litpolicy.lm.pictures.features import cache_bytes
 from litpolicy.lm.sampling.sizes import (

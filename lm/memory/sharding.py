@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions
 from litpolicy.lm.hub.source import ModelSource
-from litpolicy.lm.hub.structure import sharded_blocks
+from litpolicy.lm.kernels.structure import sharded_blocks
 from litpolicy.runtime.machine import shards
 from litpolicy.runtime.machine.process import hand_back_freed_memory
 

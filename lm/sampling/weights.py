@@ -55,7 +55,7 @@ def whole_step(engine: Engine) -> Callable[[Tensor, Tensor, DecodingStep], Tenso
         return CpuStep(engine.base)
     from litpolicy.lm.kernels.decoding.gpu_step import GpuStep
 
-    dtype = _decoding_dtype(engine.model.get_input_embeddings().weight)
+    dtype = _decoding_dtype(next(engine.model.get_input_embeddings().parameters()))
     copies = engine.static_cache.weights
     with torch.inference_mode():
         return GpuStep(engine.base, dtype, lambda tensor, key: _refreshed(tensor, dtype, copies, key))

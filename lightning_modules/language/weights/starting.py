@@ -6,8 +6,8 @@ from dataclasses import replace
 from litpolicy.errors import require
 from litpolicy.lm.hub.fingerprints import is_same_fingerprint
 from litpolicy.lm.hub.lora import ALL_LINEAR
-from litpolicy.lm.hub.structure import routers
 from litpolicy.lm.kernels.four_bits import is_quantised_stack
+from litpolicy.lm.kernels.structure import routers
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.pictures.towers import image_towers, tower_weights, within
 from litpolicy.runtime.types import Checkpoint, Json

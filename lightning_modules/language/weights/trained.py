@@ -17,7 +17,7 @@ from litpolicy.lightning_modules.core.checkpoints.sharded_state import (
 from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.lora import is_adapter
 from litpolicy.lm.hub.multimodal import names_as_stored
-from litpolicy.lm.hub.structure import trained_parts
+from litpolicy.lm.kernels.structure import trained_parts
 from litpolicy.lm.model import LanguageModel
 from litpolicy.lm.self_check import check_passes
 from litpolicy.runtime.machine.distributed import all_gather

@@ -5,7 +5,7 @@ what it has written so far.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,7 +38,7 @@ class DecodingStep:
     cell_of_row: Tensor  # (rows,)
     row_of_cell: Tensor  # (prompts, cells); an unused cell names any row
     states: list[Tensor] = field(default_factory=list)  # for each call of a recurrent layer's, (rows, …)
-    uses_triton: bool = False
+    kernel: Callable[..., Tensor] | None = None  # attends in place of the code below, once the keys are stored
     calls: int = 0
     state_calls: int = 0
     _hidden: dict[int | None, Tensor] = field(default_factory=dict)
@@ -106,10 +106,8 @@ def decode_attention(
     for store, new in zip(layer.own, (key, value), strict=True):
         store[step.rows, :, step.column] = new[:, :, 0].to(store.dtype)
     scale = size**-0.5 if scaling is None else scaling
-    if step.uses_triton:
-        from litpolicy.lm.kernels.decoding.gpu_attention import attend
-
-        return attend(query[:, :, 0], layer, step, scale, sliding_window, softcap)[:, None], None
+    if step.kernel is not None:
+        return step.kernel(query[:, :, 0], layer, step, scale, sliding_window, softcap)[:, None], None
     with torch.autocast(query.device.type, enabled=False):
         queries = query.float().reshape(rows, heads, -1, size) * scale
         keys, values = (store[:rows, :, : step.width] for store in layer.own)

@@ -119,7 +119,10 @@ class StaticDecoder(Decoder):
         column = torch.minimum(first_column + steps, last_column)  # a finished answer that is stepped on stays there
         cells = row_of_cell.view(shape.prompts, self._cells)
         step = DecodingStep(self.layers, column, shape.new_tokens, True, stem, lengths, cell_of_row, cells)
-        step.uses_triton = self.engine.uses_triton
+        if self.engine.uses_triton:
+            from litpolicy.lm.kernels.decoding.gpu_attention import attend
+
+            step.kernel = attend
         logits = self.engine.decode(ids, first_position + column, step)
         return self.engine.static_cache.logits[: len(ids)].copy_(logits)
 

@@ -11,9 +11,9 @@ from litpolicy.errors import UsageError
 from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.lora import copy_on_host, merged
 from litpolicy.lm.hub.source import find_source
-from litpolicy.lm.hub.structure import trained_parts
 from litpolicy.lm.kernels.experts.stacks import expert_layers
 from litpolicy.lm.kernels.fused import add_unbiased
+from litpolicy.lm.kernels.structure import trained_parts
 from litpolicy.lm.sampling.requests import Request
 from litpolicy.runtime.machine import products
 from support.lm.engines import assert_as_alone, engine_for, sampler_for

@@ -16,7 +16,7 @@ from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.reward_format import RewardFormat
 from litpolicy.lm.hub.saving import save_model as export
 from litpolicy.lm.hub.source import find_source
-from litpolicy.lm.hub.structure import sharded_blocks
+from litpolicy.lm.kernels.structure import sharded_blocks
 from litpolicy.lm.memory.blueprint import Blueprint
 from litpolicy.lm.memory.estimate import empty_model
 from litpolicy.lm.sampling.requests import Stops

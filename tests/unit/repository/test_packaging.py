@@ -24,7 +24,7 @@ def test_every_library_that_the_source_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     named = [*project["dependencies"], *project["optional-dependencies"]["trackio"]]
     declared = {re.split(r"[\[<>=]", name)[0].replace("-", "_") for name in named}
-    declared |= {"litpolicy", "PIL", "sklearn", "yaml"}
+    declared |= {"litpolicy", "PIL", "sklearn", "yaml", "triton"}  # a CUDA build of torch brings its own Triton
     nodes = [node for file in source_files() for node in ast.walk(ast.parse(file.read_text()))]
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
