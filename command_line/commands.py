@@ -21,7 +21,7 @@ from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import UsageError, brief, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.rollouts.user_code.importing import search_in
-from litpolicy.runtime.internals.lightning_internals import CommandsCLI, starts_processes_as_commands
+from litpolicy.runtime.internals.lightning_internals import CommandsCLI
 from litpolicy.runtime.machine.cores import keep_to_cpu_quota
 from litpolicy.runtime.storage.formats import VERSIONS
 from litpolicy.runtime.storage.secrets import known_keys, usable
@@ -209,7 +209,6 @@ class Commands(CommandsCLI):
         for flag, (commands, meaning) in COMMAND_FLAGS.items():
             require(flags[flag] is None or name in commands, f"{meaning} Leave it out of {name}.")
         self.model.check(trainer, self.datamodule)
-        require(starts_processes_as_commands(trainer), "Set trainer.strategy to ddp, not a spawn or fork form.")
         launcher = trainer.strategy.launcher
         if launcher is not None:  # start them now: they must agree on the run folder
             launcher.launch(trainer.strategy.setup_environment, trainer=trainer)

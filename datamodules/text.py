@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from litpolicy.data.roles import require_known_roles
-from litpolicy.data.text.columns.mapping import require_a_label, require_a_winner, require_used_roles
+from litpolicy.data.text.columns.mapping import require_a_label, require_a_winner, require_no_gold, require_used_roles
 from litpolicy.data.text.conversion import RowConverter, TextOptions
 from litpolicy.data.text.layouts.pictures import USUAL_NAMES
 from litpolicy.data.text.layouts.shapes import RESPONSE_HEADING, ROLES, RowReader
@@ -141,6 +141,8 @@ class TextData(TextRows):
         for columns, mapped in mappings:
             needed = {role: name for role, name in columns.items() if role != "system" or self.system_prompt is None}
             require_used_roles(needed, self._used_readers(mapped))
+            if self._has_no_use_for_golds():
+                require_no_gold(columns)
         if self.winner_values:
             require_a_winner(self._used_readers(sources))
         if self.label_values:
@@ -170,6 +172,12 @@ class TextData(TextRows):
     def system_text(self) -> str | None:
         """Return `system_prompt`."""
         return self.system_prompt
+
+    def _has_no_use_for_golds(self) -> bool:
+        """Whether nothing reads the column `answer`. That is known once an algorithm has had the rows tokenised."""
+        splits = self.text_splits
+        has_own_scores = type(self).score is not TextRows.score
+        return splits.encoding is not None and not has_own_scores and not splits.request.is_given_away("answer")
 
     @property
     def _reads_only_known_columns(self) -> bool:

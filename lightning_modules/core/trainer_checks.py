@@ -5,7 +5,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 
 from litpolicy import datamodules
 from litpolicy.errors import UsageError, require
-from litpolicy.runtime.internals.lightning_internals import overfits
+from litpolicy.runtime.internals.lightning_internals import overfits, starts_processes_as_commands
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -15,6 +15,10 @@ def check_trainer(trainer: Trainer) -> None:
         isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
         f"{type(strategy).__name__} is not supported. Set trainer.strategy to auto, ddp or fsdp; in Python, the last "
         "is litpolicy.lightning_modules.FullyShardedStrategy().",
+    )
+    require(  # the process that starts those has no networks to take the trained weights back into
+        starts_processes_as_commands(trainer),
+        "Set trainer.strategy to ddp, not a spawn or fork form. In a notebook, which has no other, set devices=1.",
     )
     require(
         trainer.precision in ("32-true", "bf16-mixed"),

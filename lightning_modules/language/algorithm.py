@@ -44,7 +44,6 @@ from litpolicy.rollouts.columns import is_given_away
 from litpolicy.rollouts.rewards.runner import RewardRunner
 from litpolicy.rollouts.samplers.local import LocalSampler
 from litpolicy.rollouts.user_code.importing import Importer
-from litpolicy.runtime.internals.lightning_internals import starts_processes_as_commands
 from litpolicy.runtime.internals.torch_internals import hide_from_ddp
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
@@ -64,7 +63,7 @@ from .lineage import Lineage
 from .preview import preview_rows
 from .task_rules import find_grammar, find_world, warn_of_reasoning
 from .weights import starting
-from .weights.given import GivenLora, ModelOrName, check_loaded, stored_arguments, with_given
+from .weights.given import GivenLora, ModelOrName, check_loaded, check_new_adapter, stored_arguments, with_given
 from .weights.trained import TrainedWeights, open_shards
 
 PLANNED_UPDATES = 4
@@ -262,12 +261,8 @@ class LanguageAlgorithm(Algorithm):
         return "bf16-mixed" if is_fast else "32-true"
 
     def check(self, trainer: Trainer, data: object) -> None:
-        """Refuse forked processes, and what cannot be sharded."""
+        """Refuse what cannot be sharded."""
         super().check(trainer, data)
-        require(
-            starts_processes_as_commands(trainer),
-            "Set trainer.strategy to ddp, not a spawn or fork form. In a notebook, which has no other, set devices=1.",
-        )
         if isinstance(trainer.strategy, FullyShardedStrategy):
             require(self.lm.settings.loaded is None, f"A model is sharded as it is read. {BY_NAME}.")
             require(
@@ -451,6 +446,8 @@ class LanguageAlgorithm(Algorithm):
 
     def on_train_start(self) -> None:
         """Record the prompts that will be trained on, and score the starting weights."""
+        if not self.global_step:
+            check_new_adapter(self.lm, self.peft_task_type)
         super().on_train_start()
         self.lineage.train_on(self.data)
         self.lineage.mark(self.lm.network)

@@ -30,6 +30,14 @@ def require_used_roles(columns: Mapping[str, str], readers: Iterable[RowReader])
         )
 
 
+def require_no_gold(columns: Mapping[str, str]) -> None:
+    """Refuse the role `answer`, in a run that has nothing to give it to."""
+    require(
+        "answer" not in columns,
+        f"data.columns.answer would have no effect, since no reward takes `answer`. {_WHERE_USED['answer']}",
+    )
+
+
 def require_a_winner(readers: Iterable[RowReader]) -> None:
     """Refuse `data.winner_values` where no row's winner is read."""
     require(not _unused({"winner"}, readers), f"data.winner_values would have no effect. {_WHERE_USED['winner']}")

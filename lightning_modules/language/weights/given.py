@@ -8,7 +8,7 @@ from litpolicy.errors import require
 from litpolicy.lm.hub.fingerprints import weights_fingerprint
 from litpolicy.lm.hub.source import GivenTokenizer
 from litpolicy.lm.hub.unsaved.loaded import BY_NAME, LoadedModel, is_label, label
-from litpolicy.lm.hub.unsaved.lora_config import plain_lora
+from litpolicy.lm.hub.unsaved.lora_config import plain_lora, require_usable
 from litpolicy.lm.model import LanguageModel, ModelSettings
 from litpolicy.runtime.machine.distributed import all_gather
 from litpolicy.runtime.types import Json
@@ -59,6 +59,14 @@ def stored_arguments(settings: ModelSettings) -> Json:
     if tokenizer is not None:
         tokenizer = os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else label(tokenizer)
     return {"model_name_or_path": settings.name_or_path, "tokenizer": tokenizer, "lora": settings.lora}
+
+
+def check_new_adapter(lm: LanguageModel, task_type: str) -> None:
+    """Refuse to begin training an adapter whose settings are not honoured. A stored run that has such still opens."""
+    settings = lm.settings
+    is_given = lm.source.adapter is not None or (settings.loaded is not None and settings.loaded.lora is not None)
+    if settings.lora is not None and not is_given:
+        require_usable(settings.lora, task_type)
 
 
 def check_loaded(lm: LanguageModel, processes: int) -> None:

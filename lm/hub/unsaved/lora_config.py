@@ -32,12 +32,7 @@ def plain_lora(lora: object, *, task_type: str = "CAUSAL_LM") -> Json | None:
     if lora is None or isinstance(lora, Mapping):
         return None if lora is None else {key: _plain(value) for key, value in lora.items()}
     settings = settings_of(lora, task_type)
-    start = settings.get("init_lora_weights")
-    require(
-        start not in _NEEDS_A_PASS,
-        f"model.lora: init_lora_weights={start} needs a pass over data. Initialise the adapter with PEFT, and give the "
-        "PeftModel as the model.",
-    )
+    require_usable(settings, task_type)
     require(not vars(lora)["inference_mode"], "model.lora: inference_mode=True would train nothing. Set it to False.")
     require(
         not vars(lora)["runtime_config"].ephemeral_gpu_offload,
@@ -54,19 +49,36 @@ def settings_of(config: object, task_type: str = "CAUSAL_LM") -> Json:
     kind = type(config).__name__
     require(type(config) is LoraConfig, f"Only LoRA is supported, as a dict or a LoraConfig of PEFT, and not {kind}.")
     given = {field.name: _plain(getattr(config, field.name)) for field in dataclasses.fields(LoraConfig) if field.init}
-    require(
-        given["task_type"] in (None, "CAUSAL_LM", task_type),
-        f"model.lora: task_type={given['task_type']} does not fit this algorithm. Leave it out.",
-    )
+    _require_supported(given, task_type)
     default = LoraConfig()
-    settings = {
+    return {
         key: value
         for key, value in given.items()
         if key in _ALWAYS or (key not in (*_NOTES, *_CHECKED) and value != _plain(getattr(default, key)))
     }
+
+
+def require_usable(settings: Json, task_type: str) -> None:
+    """Refuse settings of a new adapter that PEFT accepts, but that would have no effect here or the wrong one."""
+    _require_supported(settings, task_type)
+    start = settings.get("init_lora_weights")
+    require(
+        start not in _NEEDS_A_PASS,
+        f"model.lora: init_lora_weights={start} needs a pass over data. Initialise the adapter with PEFT, and give the "
+        "PeftModel or its folder as the model.",
+    )
+
+
+def _require_supported(settings: Json, task_type: str) -> None:
+    kind = settings.get("task_type")
+    require(
+        kind in (None, "CAUSAL_LM", task_type),
+        f"model.lora: task_type={kind} does not fit this algorithm. Leave it out.",
+    )
     for key, reason in _UNSUPPORTED.items():
-        require(key not in settings, f"model.lora: {key} is not supported, since it {reason}. Leave it out.")
-    return settings
+        require(
+            settings.get(key) in (None, False), f"model.lora: {key} is not supported, since it {reason}. Leave it out."
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -270,6 +270,9 @@ def with_another_head(model):
         (lambda model: SFT(model, lora={}, quantization="nf4"), "Hub id or folder"),
         (lambda model: SFT(model, lora=IA3Config()), "not IA3Config"),
         (lambda model: SFT(model, lora=LoraConfig(init_lora_weights="eva")), "init_lora_weights=eva"),
+        (lambda model: train(SFT("model", lora={"init_lora_weights": "eva"})), "init_lora_weights=eva"),
+        (lambda model: train(SFT("model", lora={"use_qalora": True})), "use_qalora is not supported"),
+        (lambda model: train(SFT("model", lora={"task_type": "SEQ_CLS"})), "task_type=SEQ_CLS"),
         (lambda model: SFT(get_peft_model(model, LoraConfig()), lora={"r": 3}), "adapter of its own"),
         (lambda model: SFT(get_peft_model(model, LoraConfig()).get_base_model()), "Give the PeftModel"),
         (lambda model: SFT(with_a_second_adapter(model)), "one adapter"),
@@ -279,7 +282,7 @@ def with_another_head(model):
         (lambda model: GRPO(model, vllm_url="http://127.0.0.1:1"), "Hub id or folder"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*eva_config")
+@pytest.mark.filterwarnings("ignore:.*eva_config", "ignore:lora with eva")
 def test_what_cannot_be_trained_is_refused(make, message):
     with pytest.raises(UsageError, match=message):
         make(loaded()[0])

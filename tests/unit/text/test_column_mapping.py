@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -16,8 +17,8 @@ from litpolicy.data.text.splits.request import RowRequest
 from litpolicy.datamodules import TextData
 from litpolicy.errors import UsageError
 from litpolicy.tasks.rewards import math_answer
-from support.models import chat, grpo_line, pair_line, save_model, write_rows
-from support.running import cli
+from support.models import chat, grpo_line, pair_line, save_model, sft_line, write_rows
+from support.running import UNSCORED, cli
 
 # A question, its two answers, and whether the first is the better.
 CASES = [
@@ -383,3 +384,13 @@ def test_the_role_answer_names_a_gold_for_math_answer(capsys, refused):
     assert "data.columns.answer" in refused("preview", *line)
     cli("preview", *line, "--data.columns.answer=meta.gold")
     assert "The reward math_answer gives it 1" in "".join(capsys.readouterr())
+
+
+def test_a_gold_that_no_reward_takes_is_refused(refused):
+    rows = write_rows([{"prompt": f"{n} + 1?", "completion": "one more", "meta": {"gold": n + 1}} for n in range(20)])
+    Path("mine.py").write_text("def short(completions):\n    return [-len(text) for text in completions]\n")
+    model, gold = save_model(), "--data.columns.answer=meta.gold"
+    for line in (sft_line(model, rows), grpo_line(model, rows, "mine.py:short")):
+        assert "no reward takes `answer`" in refused("fit", *line, gold)
+    taken = grpo_line(model, rows, "litpolicy.tasks.rewards.math_answer")
+    cli("fit", *taken, gold, *UNSCORED, "--trainer.max_steps=1")
