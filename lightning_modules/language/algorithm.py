@@ -13,7 +13,6 @@ import pandas as pd
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
 from litpolicy.data.text.splits.request import RowRequest
@@ -24,7 +23,7 @@ from litpolicy.errors import require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.record import Record
 from litpolicy.lightning_modules.core.schedules import Decay, lr_factor
-from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy, shard_count
+from litpolicy.lightning_modules.core.strategy import FullyShardedStrategy
 from litpolicy.lm.chat.template import check_variables, with_plain_values
 from litpolicy.lm.engine import Engine, evaluating
 from litpolicy.lm.hub import saving
@@ -33,7 +32,6 @@ from litpolicy.lm.hub.source import GivenTokenizer
 from litpolicy.lm.hub.unsaved.loaded import BY_NAME
 from litpolicy.lm.memory.estimate import Workload
 from litpolicy.lm.model import LanguageModel, ModelSettings
-from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.pictures.processor import PictureProcessor
 from litpolicy.lm.sampling.draws import Sampling
 from litpolicy.lm.sampling.grammar.spec import GrammarSpec, grammar_source
@@ -49,24 +47,22 @@ from litpolicy.runtime.machine.memory import explaining_out_of_memory
 from litpolicy.runtime.messages import counted, log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.storage.migrations import upgrade
-from litpolicy.runtime.storage.redaction import redacted
 from litpolicy.runtime.types import Checkpoint, Json, Messages, Metrics, Mode
 
 from .answering.answerer import Answerer
 from .answering.predictions import predictions
 from .answering.prompting import Prompting, is_one_prompt
-from .evaluation.display import first_answers, pictures_seen
+from .evaluation.board import Board
 from .evaluation.evaluator import AnswerCounts, Evaluator, HeldOut, Measurement
 from .evaluation.scores import RowScores
-from .evaluation.thumbnails import strip
 from .lineage import Lineage
 from .preview import preview_rows
-from .task_rules import find_grammar, find_world, warn_of_reasoning
+from .task_rules import expect_pictures, find_grammar, find_world, warn_of_reasoning
 from .weights import starting
 from .weights.given import GivenLora, ModelOrName, check_loaded, check_new_adapter, stored_arguments, with_given
+from .weights.optimizers import BYTES_IN_TRAINING, make_optimizer
 from .weights.trained import TrainedWeights, open_shards
-
-PLANNED_UPDATES = 4
+from .weights.workload import workload_of
 
 
 class LanguageAlgorithm(Algorithm):
@@ -165,6 +161,7 @@ class LanguageAlgorithm(Algorithm):
             lr = self.lr_for_all_weights if lora is None else self.lr_for_an_adapter
         super().__init__(lr, max_grad_norm, stored_arguments(settings))
         require(warmup_steps >= 0, "model.warmup_steps must be at least 0.")
+        require(optimizer in BYTES_IN_TRAINING, "model.optimizer is adamw or adafactor.")
         require(weight_decay >= 0, "model.weight_decay must be at least 0.")
         require(max_new_tokens >= 1, "model.max_new_tokens must be at least 1.")
         require(
@@ -332,32 +329,19 @@ class LanguageAlgorithm(Algorithm):
             self.text_splits = data.prepare(None, self.row_request(stage))
             if self.trainer.limit_predict_batches and search is None:  # an export reads no rows
                 self.text_splits.check_pictures(lm.pictures.processor)
-                self._expect_pictures(stage, world)
+                expect_pictures(lm, self.text_splits, data, world, is_training=False)
             return
         request = replace(self.row_request(stage), start_columns=world.columns_read())
         if rewards is not None:
             request = replace(request, is_given_away=partial(is_given_away, rewards, world))
         request = self.lineage.added_to(request, lm.source.named, data)
         self.text_splits = data.prepare(self.row_encoder(data.prepare(None, request)), request)
-        self._expect_pictures(stage, world)
+        expect_pictures(lm, self.text_splits, data, world, is_training=stage == "fit")
         self.check_rows()
 
     def _collector_settings(self, stop_strings_of_data: Sequence[str]) -> CollectorSettings:
         stop_strings = stop_strings_of_data if self.stop_strings is None else self.stop_strings
         return CollectorSettings(self.max_new_tokens, self.stop_token_ids, stop_strings, self.sampling, seed=self.seed)
-
-    def _expect_pictures(self, stage: str, world: World) -> None:
-        """Note whether the rows have pictures or an episode may bring some, and warn of keys that need any."""
-        pictures = self.lm.pictures
-        if self.text_splits.has_pictures() or (not world.is_empty and pictures.processor.is_usable):
-            pictures.is_expected = True
-        elif stage == "fit":
-            keys = {
-                "data.max_image_size": self.data.max_image_size,
-                "model.train_vision": self.lm.settings.train_towers,
-            }
-            for key in filter(keys.get, keys):
-                self.warnings.add(f"{key} is set, but no row has a picture.")
 
     def _prepare_grammar(self) -> None:
         if self.lm.grammar is None:
@@ -369,26 +353,14 @@ class LanguageAlgorithm(Algorithm):
 
     def workload(self, stage: str) -> Workload:
         """Describe what this algorithm asks of the model, for the memory plan."""
-        trainer = self.trainer
-        splits = self.text_splits
-        is_training = stage == "fit"
         counts = self.answer_counts
-        size = self.data.batch_size * trainer.accumulate_grad_batches
-        planned_rows = min(splits.size("train"), PLANNED_UPDATES * size) if is_training else 0
-        rows = splits.token_rows("train", range(planned_rows)) if planned_rows else []
-        updates = [rows[start : start + size] for start in range(0, len(rows), size)]
-        bytes_in_training = 16 if self.optimizer_name == "adamw" else 8
-        return Workload(
-            device=trainer.strategy.root_device,
-            dtype=torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32,
-            bytes_per_trained_weight=bytes_in_training if is_training else 4,
-            trained_networks=int(is_training),
-            longest_row=splits.longest_row(),
+        return workload_of(
+            self.trainer,
+            self.text_splits,
+            self.data.batch_size,
+            self.optimizer_name if stage == "fit" else None,
             has_episodes=not self.collector.world.is_empty,
             samples=stage == "predict" or bool(counts and (counts.val or counts.test)),
-            shards=shard_count(trainer),
-            processes=trainer.world_size,
-            updates=[[tokens for row in update for tokens in row.sequences] for update in updates],
         )
 
     def _load(self, frozen_dtype: torch.dtype) -> None:
@@ -428,17 +400,8 @@ class LanguageAlgorithm(Algorithm):
         return list(self.trained_weights.by_name.values())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Make AdamW, or Adafactor with a learning rate that means the same as Adam's."""
-        weights = self.trained_parameters()
-        groups = [
-            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        if self.optimizer_name == "adamw":
-            return torch.optim.AdamW(groups, self.lr, fused=True)
-        from transformers.optimization import Adafactor
-
-        return Adafactor(groups, self.lr, scale_parameter=False, relative_step=False)
+        """Make AdamW or Adafactor."""
+        return make_optimizer(self.optimizer_name, self.trained_parameters(), self.lr, self.weight_decay)
 
     def lr_factor(self, update: int) -> float:
         """Warm up, then decay."""
@@ -513,10 +476,7 @@ class LanguageAlgorithm(Algorithm):
             result = evaluator.evaluate(held_out, self.measure_held_out(held_out))
         self.trained_weights.share_disabled_fast_paths(self.trainer.world_size)
         evaluator.write_down(held_out, result, self.record, self.global_step)
-        if result.answers:
-            self.show_text(f"{split}/answers", first_answers(result.examples, result.answers, self.lm.tokeniser))
-        for number, (example, answer) in enumerate(zip(result.examples, result.answers, strict=False), 1):
-            self.show_pictures(f"{split}/answers/{number}", pictures_seen(example, answer))
+        Board(self.logger, self.global_step).show_answers(split, result.examples, result.answers, self.lm.tokeniser)
         self._latest_scores = result.scores
         return result.metrics
 
@@ -542,16 +502,6 @@ class LanguageAlgorithm(Algorithm):
     def scored_rows(self, split: str) -> pd.DataFrame:
         """Make a table of the rows that were just scored."""
         return pd.DataFrame() if self._latest_scores is None else self._latest_scores.table()
-
-    def show_text(self, tag: str, markdown: str) -> None:
-        """Log text to TensorBoard, the only logger that takes any."""
-        if isinstance(self.logger, TensorBoardLogger):
-            self.logger.experiment.add_text(tag, redacted(markdown), self.global_step)
-
-    def show_pictures(self, tag: str, pictures: Sequence[Picture]) -> None:
-        """Log small copies of any pictures to TensorBoard, side by side."""
-        if pictures and isinstance(self.logger, TensorBoardLogger):
-            self.logger.experiment.add_image(tag, strip(pictures), self.global_step)
 
     # Prediction
 

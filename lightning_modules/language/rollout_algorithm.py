@@ -45,6 +45,7 @@ from litpolicy.runtime.metrics import Timings, mean_by_name
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
 
 from .algorithm import LanguageAlgorithm
+from .evaluation.board import Board
 from .evaluation.evaluator import HeldOut, Measurement
 from .evaluation.scores import ScoredRow
 from .reference_rewards import gold_warnings, reference_rewards, untested_warnings
@@ -448,9 +449,10 @@ class RolloutAlgorithm(LanguageAlgorithm):
     def summarise(self, means: Metrics) -> Metrics:
         """Show the latest rollout's best and worst answers, and warn of what the means reveal."""
         if self.latest_rollout is not None:
+            board = Board(self.logger, self.global_step)
             for title, sample in best_and_worst(self.latest_rollout.samples).items():
-                self.show_text(f"train/{title}", sample_page(sample, self.lm.tokeniser))
-                self.show_pictures(f"train/{title}", sample.sequences[-1].pictures)
+                board.show_text(f"train/{title}", sample_page(sample, self.lm.tokeniser))
+                board.show_pictures(f"train/{title}", sample.sequences[-1].pictures)
         if self._is_renormalised and not self.schedule.overlaps:  # ours have only been compared with themselves
             means.pop("sampler_gap", None)
         if "seconds/sampler_idle" in means:  # one update's sampling may have been done during the ones before

@@ -1,9 +1,10 @@
-"""Join an algorithm's keys with what its task brings: the grammar, the environment and the rewards."""
+"""Join an algorithm's keys with what its task brings: the grammar, the environment, the rewards and pictures."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from litpolicy.data.text.splits.text_splits import TextSplits
 from litpolicy.datamodules.text_rows import TextRows
 from litpolicy.errors import require
 from litpolicy.lm.model import LanguageModel
@@ -115,3 +116,13 @@ def require_overlap_to_be_safe(data: TextRows, rewards: RewardRunner, world: Wor
             f"Importing the reward {reward.name} changes the working folder, which it cannot have beside training. "
             "Use absolute paths there, or set model.max_staleness to 0.",
         )
+
+
+def expect_pictures(lm: LanguageModel, splits: TextSplits, data: TextRows, world: World, *, is_training: bool) -> None:
+    """Note whether the rows have pictures or an episode may bring some, and warn of keys that need any."""
+    if splits.has_pictures() or (not world.is_empty and lm.pictures.processor.is_usable):
+        lm.pictures.is_expected = True
+    elif is_training:
+        keys = {"data.max_image_size": data.max_image_size, "model.train_vision": lm.settings.train_towers}
+        for key in filter(keys.get, keys):
+            lm.warnings.add(f"{key} is set, but no row has a picture.")

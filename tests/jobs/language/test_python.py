@@ -266,6 +266,7 @@ def with_another_head(model):
         (lambda model: SFT(torch.nn.Linear(1, 1)), "not Linear"),
         (lambda model: SFT(AutoModel.from_pretrained("model")), "AutoModelForCausalLM"),
         (lambda model: SFT(model.to("meta")), "device_map"),
+        (lambda model: SFT(model, optimizer="adam"), "adamw or adafactor"),
         (lambda model: SFT(model, revision="main"), "no effect"),
         (lambda model: SFT(model, lora={}, quantization="nf4"), "Hub id or folder"),
         (lambda model: SFT(model, lora=IA3Config()), "not IA3Config"),
