@@ -176,8 +176,8 @@ class TextData(TextRows):
     def _has_no_use_for_golds(self) -> bool:
         """Whether nothing reads the column `answer`. That is known once an algorithm has had the rows tokenised."""
         splits = self.text_splits
-        has_own_scores = type(self).score is not TextRows.score
-        return splits.encoding is not None and not has_own_scores and not splits.request.is_given_away("answer")
+        is_known = splits.encoding is not None and self._reads_only_known_columns
+        return is_known and not splits.request.is_given_away("answer")
 
     @property
     def _reads_only_known_columns(self) -> bool:
