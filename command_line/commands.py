@@ -5,6 +5,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Collection
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import yaml
@@ -53,7 +54,8 @@ class Commands(CommandsCLI):
 
     @leaving_entries_alone()
     def __init__(self, arguments: list[str]) -> None:
-        prepared = prepare(arguments, CONFIG_COMMANDS)
+        with redirect_stdout(sys.stderr if "chat" in arguments[:1] else sys.stdout):  # chat prints only answers there
+            prepared = prepare(arguments, CONFIG_COMMANDS)
         self._configs = prepared.configs
         named = {name: about for name, about in CONFIG_COMMANDS.items() if name in arguments[:1]}
         self.commands = named or CONFIG_COMMANDS  # each command's parser takes time to make

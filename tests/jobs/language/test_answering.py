@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from litpolicy.command_line.chat import printable
 from litpolicy.errors import UsageError
 from litpolicy.lightning_modules import GRPO, SFT
 from litpolicy.lightning_modules.language.answering.answerer import Answerer
@@ -167,6 +168,15 @@ def test_a_run_on_plain_prompts_is_asked_in_that_form(talk, asked):
     assert "each line is answered by itself" in talk(run, b"say 0\nsay 1\n").err
     lines = predicted(run, "--samples=2", rows=rows[:2])  # under the run's own top_k, every sample is greedy
     assert [(line["prompt"], line["answer"]) for line in lines] == [asked[0]] * 2 + [asked[1]] * 2
+
+
+def test_a_chat_from_another_folder_prints_only_its_answers(talk, asked, monkeypatch):
+    run = fit(*sft_line(save_model(), write_rows(chats())), *UNSCORED, "--trainer.max_steps=1").resolve()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    printed = talk(run, b"hi\n")
+    assert "taken from where the run was started" in printed.err
+    assert printed.out == f"{printable(asked[0][1])}\n"
 
 
 def test_what_writes_no_text_and_numbers_out_of_range_are_refused(run, refused):
