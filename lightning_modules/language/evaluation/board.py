@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.fabric.loggers import Logger
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from litpolicy.lm.pictures.picture import Picture
 from litpolicy.lm.sampling.requests import Answer
