@@ -47,7 +47,7 @@ class JoinedLinears:
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype, keep: Keep) -> None:
         bases = [base_of(layer) for layer in layers]
         self.weights = [
-            base.weight if base.weight.dtype == dtype else keep(base.weight, (base, "weight")) for base in bases
+            base.weight if base.weight.dtype == dtype else keep(base.weight, (base, "cast")) for base in bases
         ]
         self.sizes = [len(weight) for weight in self.weights]
         self.bias = self.down = self.up = None
