@@ -23,6 +23,8 @@ if not __package__ and "litpolicy" not in sys.modules:
 
 
 EXIT_SECONDS = 10  # that a failed command gives its threads and exit handlers
+# That an idle thread makes before it sleeps. The usual 300,000 keep the thread that it waits for from a busy core.
+SPINS = 3000
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -36,6 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     # Huge pages for large tensors, on Linux: far fewer page faults. torch reads this when it first allocates.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads these when it is loaded
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
     _import_commands()
     signal.signal(signal.SIGINT, before)
     try:

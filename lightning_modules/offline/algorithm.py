@@ -19,6 +19,7 @@ from litpolicy.errors import UsageError, require
 from litpolicy.lightning_modules.core.algorithm import Algorithm
 from litpolicy.lightning_modules.core.checkpoints.resume import require_same_settings
 from litpolicy.lightning_modules.core.schedules import lr_factor
+from litpolicy.runtime.machine.cores import at_most_threads
 from litpolicy.runtime.messages import log
 from litpolicy.runtime.seeds import derive_seed
 from litpolicy.runtime.types import Checkpoint, Json, Metrics, Mode
@@ -36,6 +37,7 @@ from .stored import OfflineState, mark_withheld
 from .targets import Network, PolyakAverage, frozen_copy
 
 Losses = Callable[[Any], dict[str, Tensor]]
+WORK_FOR_A_THREAD = 20_000_000  # weights times rows. With less, threads mostly wait for each other.
 
 
 class OfflineAlgorithm(Algorithm):
@@ -187,6 +189,11 @@ class OfflineAlgorithm(Algorithm):
             self.train_means.update(metrics, count)
         self.count_step(float(result.norm))
 
+    def run_update(self, batches: list[Any]) -> None:
+        """Update on as many threads as the networks have work for."""
+        with at_most_threads(self._threads):
+            super().run_update(batches)
+
     def _step(self, losses: Losses, weights: Sequence[Tensor], batches: list[Batch]) -> StepMetrics:
         """Do all of an update that runs on the device. On one GPU it never waits for that, so it can be captured."""
         total = self.global_count(sum(len(batch.action) for batch in batches))
@@ -277,6 +284,8 @@ class OfflineAlgorithm(Algorithm):
         own = self._trained_rows.own | {self._shape.fingerprint: self.data.splits.record_training_rows()}
         self._trained_rows = replace(self._trained_rows, own=own)
         self._is_withheld = self.data.default_action is not None and not self._is_validated()
+        work = self.data.batch_size * sum(weight.numel() for weight in self.trained_parameters())
+        self._threads = max(1, work // WORK_FOR_A_THREAD)
         self._polyak = PolyakAverage(self._targets, self.tau)
         self.captured = CapturedSteps(self.trainer, self.data.batch_size, self._polyak.targets, self.warnings)
 
