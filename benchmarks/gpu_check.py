@@ -20,10 +20,11 @@ from pathlib import Path
 
 from harness.processes import ROOT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WORKLOADS = ("iql", "grpo-7b", "grpo-1.5b", "sft-schema-1.5b")
 UNTIMED = ("versions", "tests", "precision")  # these run side by side
 PEERS = tuple(f"{name}-peer" for name in WORKLOADS)
+PEERS += tuple(f"{name}-{rival}" for name in WORKLOADS if "grpo" in name for rival in ("served", "async"))
 PARTS = (*UNTIMED, *WORKLOADS, *PEERS)
 SHARE = 0.35  # of the time, that the untimed parts or any one other may take while more are to come
 SHORTEST_SECONDS = 15
@@ -59,10 +60,13 @@ def run_part(name, seconds, toy):
 
 
 def add_ratios(parts):
-    for name in WORKLOADS:
-        ours, peer = parts.get(name, {}), parts.get(f"{name}-peer", {})
+    """Ours runs on one GPU, so a peer's seconds count once for each of its own."""
+    for name in PEERS:
+        workload, _, rival = name.rpartition("-")
+        ours, peer = parts.get(workload, {}), parts.get(name, {})
         if "seconds_per_update" in ours and "seconds_per_update" in peer:
-            ours["times_as_fast_as_peer"] = round(peer["seconds_per_update"] / ours["seconds_per_update"], 2)
+            gpu_seconds = peer["seconds_per_update"] * peer.get("gpus", 1)
+            ours[f"times_as_fast_as_{rival}"] = round(gpu_seconds / ours["seconds_per_update"], 2)
 
 
 def main():

@@ -63,7 +63,7 @@ def write_model(job):
     ends = {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **ends)
     tokenizer.save_pretrained("model")
-    transformers.Qwen2Config(**job.shape).save_pretrained("model")
+    transformers.Qwen2Config(**job.shape, architectures=["Qwen2ForCausalLM"]).save_pretrained("model")
     return "model"
 
 

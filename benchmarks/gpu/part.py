@@ -16,7 +16,7 @@ import torch
 
 from harness.processes import ROOT
 
-PACKAGES = ("torch", "triton", "lightning", "transformers", "peft", "datasets", "trl", "torchrl")
+PACKAGES = ("torch", "triton", "lightning", "transformers", "peft", "datasets", "trl", "torchrl", "vllm")
 PACKAGES += ("fla-core", "causal-conv1d", "mamba-ssm", "bitsandbytes")
 DRIVER_QUERY = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
 
@@ -75,8 +75,9 @@ def run(name, toy):
 
     if name == "precision":
         return precision.compare(toy)
-    if name.endswith("-peer"):
-        return peers.measure(name.removesuffix("-peer"), toy)
+    workload, _, rival = name.rpartition("-")
+    if rival in ("peer", "served", "async"):
+        return peers.measure(workload, rival, toy)
     return ours.measure(name, toy)
 
 

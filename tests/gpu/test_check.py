@@ -53,3 +53,14 @@ def test_a_part_that_fails_does_not_stop_the_next_and_no_token_reaches_the_file(
     assert statuses == [("versions", "passed"), ("tests", "failed"), ("iql", "passed")]
     assert len(parts["versions"]["devices"]) == 2
     assert "broken, with the token None" in parts["tests"]["output"]
+
+
+def test_trl_takes_the_settings_of_its_servers_which_are_private(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from gpu import jobs, peers, server
+
+    job, url = jobs.job_named("grpo-1.5b", toy=False), "http://127.0.0.1:1"
+    assert peers.served_settings(job, "served", url).generation_batch_size == 64
+    assert peers.served_settings(job, "async", url).token_budget == 400 + 8 * 256
+    assert "--host 127.0.0.1" in " ".join(server.command_for("model", 1, []))
+    assert peers.measure("grpo-7b", "async", toy=True)["status"] == "skipped"
