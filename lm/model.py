@@ -15,7 +15,11 @@ from torch import Tensor
 
 from litpolicy.errors import require
 from litpolicy.runtime.machine.memory import explaining_out_of_memory
-from litpolicy.runtime.machine.process import hand_back_freed_memory, stop_keeping_freed_memory
+from litpolicy.runtime.machine.process import (
+    hand_back_freed_memory,
+    pause_keeping_freed_memory,
+    stop_keeping_freed_memory,
+)
 from litpolicy.runtime.machine.shards import gathered, own_rows, shard_of
 from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Json
@@ -396,6 +400,7 @@ class LanguageModel:
         if self._workload is not None and self._workload.samples_in_updates:
             passes = [with_short_rows(inputs, self.engine.switching_point) for inputs in passes]
         passes = [self._within_memory(inputs) for inputs in passes]
+        pause_keeping_freed_memory(is_paused=any(inputs.recomputed_blocks for inputs in passes))
         if not self.engine.sharded_units:
             return passes
         most = torch.tensor(len(passes), device=self.engine.device)

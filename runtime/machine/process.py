@@ -14,15 +14,18 @@ M_MXFAST = 1
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 M_MMAP_MAX = -4
+MOST_MAPPED = 1 << 16  # its default for that
 CACHED_KERNELS = 128  # more than one pass uses
 _libc: ctypes.CDLL | None = None  # set once the command line has changed its settings
+_is_keeping = False
 
 
 def keep_freed_memory() -> None:
     """Have glibc reuse freed memory. It would hand each large tensor back, to be mapped and zeroed in every update."""
-    global _libc
+    global _libc, _is_keeping
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         _libc = ctypes.CDLL(None)
+        _is_keeping = True
         _libc.mallopt(M_MMAP_MAX, 0)
         _libc.mallopt(M_TRIM_THRESHOLD, -1)
         _libc.mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from joining
@@ -33,10 +36,19 @@ def stop_keeping_freed_memory(*, strictly: bool = False) -> None:
 
     `strictly` hands back even a tensor of a megabyte, for a run that makes and frees its weights in every pass.
     """
+    global _is_keeping
+    _is_keeping = False
     if _libc is not None:
-        _libc.mallopt(M_MMAP_MAX, 1 << 16)
+        _libc.mallopt(M_MMAP_MAX, MOST_MAPPED)
         _libc.mallopt(M_MMAP_THRESHOLD, (1 if strictly else 32) << 20)  # 32 is where glibc's own limit would settle
         _libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
+
+
+def pause_keeping_freed_memory(*, is_paused: bool) -> None:
+    """Suspend `keep_freed_memory`, or go on with it. The gaps that recomputed blocks leave would undo their saving."""
+    if _libc is not None and _is_keeping:
+        _libc.mallopt(M_MMAP_MAX, MOST_MAPPED if is_paused else 0)
+        _libc.mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
 
 def hand_back_freed_memory() -> None:
