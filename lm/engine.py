@@ -22,7 +22,7 @@ from .kernels.experts.stacks import expert_layers
 from .kernels.head import Head, score_targets
 from .kernels.long_rope import switching_by_row, switching_point
 from .kernels.recomputing import recomputing
-from .kernels.recurrent import RecurrentLayout
+from .kernels.recurrent.layers import RecurrentLayout
 from .kernels.structure import blocks
 from .packing import Pass, Tokens, bundled_passes, padded_passes, tree_passes
 from .pictures import inputs as picture_inputs

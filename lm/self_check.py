@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from litpolicy.runtime.internals.transformers_internals import attention_is_replaceable
+from litpolicy.runtime.machine.c_code import UnsuitedError
 from litpolicy.runtime.machine.memory import is_out_of_memory
 from litpolicy.runtime.machine.products import may_use_tf32
 from litpolicy.runtime.messages import log
@@ -20,11 +21,12 @@ from litpolicy.runtime.messages import log
 from .engine import WITHOUT, Engine, FastPath, evaluating
 from .hub.loading import embedding_shape
 from .hub.lora import is_recurrent
-from .kernels import recurrent
 from .kernels.decoding.cpu_products import library
-from .kernels.decoding.layout import UnsuitedError, is_worth_compiling
+from .kernels.decoding.layout import is_worth_compiling
 from .kernels.fused import fuse
 from .kernels.head import Head
+from .kernels.recurrent import delta_rule
+from .kernels.recurrent import layers as recurrent
 from .packing import Tokens, padded_passes, tree_passes
 from .pictures.features import PictureEncoder
 from .pictures.inputs import PACKED_TYPES
@@ -69,6 +71,7 @@ def check_passes(engine: Engine) -> None:
     engine.compiles = False
     engine.static_decoding = False
     engine.replays = False
+    engine.layout.delta_rule_in_c = False
     with _checking(engine) as check:
         _attempt(engine, "fused", check.fused_layers)
         _attempt(engine, "head", check.head)
@@ -106,13 +109,17 @@ def check_decoding(engine: Engine) -> None:
 
 
 def _can_compile_c(engine: Engine) -> bool:
-    """Build a CPU's C code. A machine or model without it needs no warning."""
     if engine.device.type != "cpu" or not engine.is_in_fp32 or not _may_compile(engine):
         return False
+    return _builds(library, WITHOUT["compiles"].format(engine.config.model_type))
+
+
+def _builds(build: Callable[[], object], otherwise: str) -> bool:
+    """Build some C code. A machine without a compiler needs no warning."""
     try:
-        library()
+        build()
     except UnsuitedError as reason:
-        log.info(f"{WITHOUT['compiles'].format(engine.config.model_type)}: {reason}.")
+        log.info(f"{otherwise}: {reason}.")
         return False
     return True
 
@@ -132,6 +139,7 @@ def _use_compiled_code(engine: Engine) -> None:
         whole_step(engine)
         engine.compiles_whole_steps = True
     except UnsuitedError as reason:
+        engine.compiles_whole_steps = False
         log.info(f"This {engine.config.model_type} model decodes layer by layer, not in one compiled step: {reason}.")
 
 
@@ -207,6 +215,8 @@ class _Check:
             return "its attention cannot be replaced"
         for layer in mixers:
             recurrent.follow_layout(layer, engine.layout)
+        if any(map(recurrent.has_delta_rule, mixers)) and engine.device.type == "cpu" and is_worth_compiling(config):
+            engine.layout.delta_rule_in_c = _builds(delta_rule.library, "Recurrent layers run on torch's slower scan")
         inputs = next(tree_passes(self.batch, ALL_IN_ONE))
         (rows,) = padded_passes(self.batch, ALL_IN_ONE)
         logits = dict(zip(rows.sequences, engine.forward(rows).logits, strict=True))

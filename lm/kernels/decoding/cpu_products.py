@@ -1,13 +1,6 @@
-"""Build the C code for decoding on a CPU, when it is first needed, and multiply a few rows with it."""
+"""Multiply a few rows by a linear layer, with the C code for decoding on a CPU."""
 
-import ctypes
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
-from ctypes import Structure, byref, c_int64, c_void_p
-from functools import cache
+from ctypes import CDLL, Structure, byref, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +8,9 @@ import torch
 from torch import Tensor
 
 from litpolicy.runtime.machine import products
-
-from .layout import UnsuitedError
+from litpolicy.runtime.machine.c_code import address, compiled
 
 SOURCE = Path(__file__).with_name("cpu_step.c")
-FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
 FEW_ROWS = 64  # with more, arithmetic outweighs reading the weights, and a matrix library is better at that
 
 
@@ -34,37 +25,9 @@ class Linear(Structure):
     _fields_ = fields(c_void_p, "weight bias down up") + fields(c_int64, "inputs outputs rank")
 
 
-def has_compiler() -> bool:
-    """Whether there is a C compiler to try."""
-    return any(map(shutil.which, _compiler().split()))
-
-
-def library() -> ctypes.CDLL:
+def library() -> CDLL:
     """Return the C code, compiled for this CPU."""
-    return _built_by(_compiler())
-
-
-def _compiler() -> str:
-    return os.environ.get("CC", "cc")
-
-
-@cache
-def _built_by(compiler: str) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        built = str(Path(folder, "decoding.so"))
-        line = [*shlex.split(compiler), *FLAGS.split(), str(SOURCE), "-o", built, "-lm"]
-        try:
-            subprocess.run(line, check=True, capture_output=True)
-            return ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise UnsuitedError(f"it needs a C compiler with OpenMP, and `{compiler}` did not build it") from error
-
-
-def address(tensor: Tensor) -> int:
-    """Return where a tensor's numbers start, once it is sure that C can read them there."""
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.int64)):
-        raise UnsuitedError("a tensor is not laid out as the C code reads it")
-    return tensor.data_ptr()
+    return compiled(SOURCE)
 
 
 class CompiledProduct:

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from litpolicy.lm.kernels.attention.decode import DecodingStep
+from litpolicy.runtime.machine.c_code import UnsuitedError, address, has_compiler
 
-from .cpu_products import Linear, address, fields, has_compiler, library
-from .layout import LANES, LlamaBlock, UnsuitedError, base_of, has_llama_layout, is_worth_compiling, llama_blocks
+from .cpu_products import Linear, fields, library
+from .layout import LANES, LlamaBlock, base_of, has_llama_layout, is_worth_compiling, llama_blocks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from litpolicy.lm.kernels.attention.decode import DecodingStep, LayerCache
 from litpolicy.lm.kernels.fused import add_base_product
+from litpolicy.runtime.machine.c_code import UnsuitedError
 
 from .gpu_attention import SMALLEST_TILE, attend, tile
 from .gpu_products import JoinedLinears, Keep, Sums, outputs_of
-from .layout import LlamaBlock, UnsuitedError, llama_blocks
+from .layout import LlamaBlock, llama_blocks
 
 ROWS = SMALLEST_TILE  # that one program completes
 MOST_COLUMNS = 64

@@ -6,16 +6,13 @@ from torch import nn
 
 from litpolicy.lm.kernels.fused import is_hooked, is_plain_lora
 from litpolicy.runtime.machine import products
+from litpolicy.runtime.machine.c_code import UnsuitedError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 LANES = 16  # the most numbers that compiled code reads at once, so every width is a multiple of this
-
-
-class UnsuitedError(Exception):
-    """The compiled code cannot run this model, or on this machine."""
 
 
 class LlamaBlock(NamedTuple):

@@ -2,7 +2,7 @@
 
 Such a layer mixes tokens through two functions of its own module: a short causal convolution, and a scan that carries a
 state. While the layer runs, each is replaced by one that calls the original on the tree's segments, and hands a
-segment's last state to its children. So no model is rewritten, and its own kernels still do the arithmetic.
+segment's last state to its children. So no model is rewritten.
 """
 
 import threading
@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from litpolicy.lm.kernels.attention.decode import DecodingStep
+from litpolicy.lm.kernels.attention.tree import Tree
+from litpolicy.lm.kernels.segments import CHUNK, ROOT, known_state
 from litpolicy.runtime.internals.transformers_internals import functions_beside, replacing_functions
 
-from .attention.decode import DecodingStep
-from .attention.tree import Tree
-from .segments import CHUNK, ROOT, known_state
+from . import delta_rule
 
 Function = Callable[..., Any]
 _ONE_AT_A_TIME = threading.RLock()  # the functions that are replaced serve every model of a family, in every thread
@@ -50,6 +51,7 @@ class RecurrentLayout:
     """What a model's recurrent layers are running on. With None, they are the model's own."""
 
     current: Tree | DecodingStep | None = None
+    delta_rule_in_c: bool = False
 
 
 def mixers(model: nn.Module) -> list[nn.Module]:
@@ -66,6 +68,11 @@ def mixing_calls(layer: nn.Module) -> int:
     return 1 + any(name.rpartition(".")[2] == "A_log" for name, _ in layer.named_parameters())
 
 
+def has_delta_rule(layer: nn.Module) -> bool:
+    """Whether a layer's scan is the gated delta rule."""
+    return delta_rule.REPLACES[0] in functions_beside(layer)
+
+
 def follow_layout(layer: nn.Module, layout: RecurrentLayout) -> None:
     """Have a layer run on whatever the layout holds. `del layer.forward` undoes it."""
     layer.forward = partial(_forward, layer, layout)
@@ -73,16 +80,17 @@ def follow_layout(layer: nn.Module, layout: RecurrentLayout) -> None:
 
 def _forward(layer: nn.Module, layout: RecurrentLayout, *arguments: Any, **options: Any) -> Any:
     with _ONE_AT_A_TIME:
-        return _forward_on(layout.current, layer, arguments, options)
+        return _forward_on(layout, layer, arguments, options)
 
 
-def _forward_on(
-    current: Tree | DecodingStep | None, layer: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]
-) -> Any:
+def _forward_on(layout: RecurrentLayout, layer: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    current = layout.current
     if current is None:
         return type(layer).forward(layer, *arguments, **options)
     options = {name: value for name, value in options.items() if value is not current}  # meant for attention
     own = functions_beside(layer)
+    if layout.delta_rule_in_c:
+        own = {**own, **dict.fromkeys(delta_rule.REPLACES, delta_rule.gated_delta_rule)}
     replacements: dict[str, Function] = {SHORTCUT: lambda *given, **named: None}
     if isinstance(current, Tree):
         if CONVOLUTION in own:

@@ -1,0 +1,1 @@
+"""Recurrent layers on prefix trees and while decoding, and a CPU's kernel for the commonest."""
