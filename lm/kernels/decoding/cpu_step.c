@@ -1,4 +1,4 @@
-/* One decoding step of a model in Llama's layout, in fp32. cpu_products.py builds it, and cpu_step.py calls it.
+/* One decoding step of a model in Llama's or Qwen3.5's layout, in fp32. cpu_step.py calls it.
  *
  * With few rows, a step's cost is that of reading the weights once. They are read in place, so nothing is laid out or
  * merged before a rollout. With many rows the cost is the arithmetic, and the inputs are laid out in panels to suit it.
@@ -11,6 +11,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "../recurrent/delta_rule.c" /* for `Size` and `advance` */
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -28,7 +30,6 @@
 #define LINE 16       /* numbers in a cache line */
 #define INLINE static inline __attribute__((always_inline))
 
-typedef int64_t Size;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
 typedef struct {
@@ -45,22 +46,33 @@ typedef struct {
 } Norm;
 
 typedef struct {
+    Linear mixed, z, b, a;    /* its inputs: the queries, keys and values; the output's gate; beta's; and the decay's */
+    const float *convolution; /* (the outputs of `mixed`, history + 1) */
+    const float *log_rate, *bias; /* (heads), of the decay */
+    Norm norm;
+    Size key_heads, heads, key_size, value_size, history;
+} Delta;
+
+typedef struct {
     Norm attention_norm, query_norm, key_norm, mlp_norm;
     Linear query, key, value, output, gate, up, down;
     float scale;
+    Delta delta; /* which takes the place of attention, if it has heads */
 } Block;
 
 typedef struct {
     const float *stem_keys, *stem_values; /* (key heads, stem, size) */
     const float *rest_keys, *rest_values; /* (prompts, key heads, rest, size) */
     float *own_keys, *own_values;         /* (rows, key heads, own, size) */
+    float *window;                        /* (rows, channels, history): the last inputs of a convolution */
+    float *state;                         /* (rows, heads, key size, value size) */
 } Cache;
 
 typedef struct {
-    Size rows, head_size, stem, rest, own;
+    Size rows, head_size, rotated, stem, rest, own;
     const Size *column; /* where each row writes in `own` */
     const Size *prompt, *prompt_length;
-    const float *cos, *sin; /* (rows, size) */
+    const float *cos, *sin; /* (rows, rotated), for the first numbers of each head */
     float *hidden, *logits;
     float *normed, *narrow, *queries, *keys, *values, *attended, *gate, *up, *scores; /* room to work in */
     float *panels, *narrow_panels; /* a layer's inputs, and its LoRA's, as (rows / LANES, inputs, LANES) */
@@ -78,6 +90,8 @@ INLINE float exponential(float x) {
     union { uint32_t bits; float value; } power = {((uint32_t)(int32_t)n + 127) << 23};
     return series * power.value;
 }
+
+INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
 INLINE float total(Vector vector) {
     typedef float Four __attribute__((vector_size(16)));
@@ -227,14 +241,15 @@ static void normalise_rows(const Norm *norm, const Step *step, Size width) {
 
 /* Normalise one head's query or key, if the model does, then turn it by its row's position, and scale it. */
 static void rotate(float *x, const Norm *norm, const Step *step, Size row, float scale) {
-    Size size = step->head_size, half = size / 2;
-    const float *cos = step->cos + row * size, *sin = step->sin + row * size;
+    Size size = step->head_size, half = step->rotated / 2;
+    const float *cos = step->cos + row * step->rotated, *sin = step->sin + row * step->rotated;
     if (norm->weight) normalise(norm, x, x, size);
     for (Size k = 0; k < half; k++) {
         float first = x[k], second = x[half + k];
         x[k] = (first * cos[k] - second * sin[k]) * scale;
         x[half + k] = (second * cos[half + k] + first * sin[half + k]) * scale;
     }
+    for (Size k = step->rotated; k < size; k++) x[k] *= scale;
 }
 
 /* Turn scores into exp(score - the largest), and return their sum. */
@@ -262,13 +277,19 @@ static void add_weighted(float *restrict output, const float *weights, const flo
         for (Size k = 0; k < size; k++) output[k] += weights[key] * values[key * size + k];
 }
 
+/* Whether each head's query is followed by a gate for its output. */
+static int is_gated(const Block *block) { return block->query.outputs == 2 * block->output.inputs; }
+
 /* Store one row's new key and value for one head, and let that head's queries attend to the three parts. */
 static void attend(const Block *block, const Cache *cache, const Step *step, Size row, Size head) {
-    Size size = step->head_size, heads = block->key.outputs / size, group = block->query.outputs / block->key.outputs;
+    Size size = step->head_size, heads = block->key.outputs / size, group = block->output.inputs / block->key.outputs;
     Size slot = row * heads + head;
     float *queries = step->queries + slot * group * size, *attended = step->attended + slot * group * size;
-    for (Size query = 0; query < group; query++)
+    const float *gated = is_gated(block) ? step->gate + slot * group * 2 * size : NULL;
+    for (Size query = 0; query < group; query++) {
+        if (gated) memcpy(queries + query * size, gated + 2 * query * size, size * sizeof(float));
         rotate(queries + query * size, &block->query_norm, step, row, block->scale);
+    }
     rotate(step->keys + slot * size, &block->key_norm, step, row, 1);
 
     Size stem = head * step->stem * size;
@@ -295,17 +316,79 @@ static void attend(const Block *block, const Cache *cache, const Step *step, Siz
         for (int part = 0; part < 3; part++)
             add_weighted(output, weights + starts[part], values[part], starts[part + 1] - starts[part], size);
         for (Size k = 0; k < size; k++) output[k] /= sum;
+        for (Size k = 0; gated && k < size; k++) output[k] *= sigmoid(gated[(2 * query + 1) * size + k]);
     }
 }
 
 static void attention(const Block *block, const Cache *cache, const Step *step) {
     normalise_rows(&block->attention_norm, step, block->query.inputs);
-    linear(&block->query, step, step->normed, step->queries, 0);
+    linear(&block->query, step, step->normed, is_gated(block) ? step->gate : step->queries, 0);
     linear(&block->key, step, step->normed, step->keys, 0);
     linear(&block->value, step, step->normed, step->values, 0);
 #pragma omp for schedule(static) collapse(2)
     for (Size head = 0; head < block->key.outputs / step->head_size; head++)
         for (Size row = 0; row < step->rows; row++) attend(block, cache, step, row, head);
+    linear(&block->output, step, step->attended, step->hidden, 1);
+}
+
+/* Convolve one row's channels with their last inputs, in place, and keep the new ones in the window. */
+static void convolve(const Delta *delta, float *restrict x, float *restrict window) {
+    Size history = delta->history;
+    for (Size channel = 0; channel < delta->mixed.outputs; channel++) {
+        const float *weight = delta->convolution + channel * (history + 1);
+        float *past = window + channel * history, sum = weight[history] * x[channel];
+        for (Size k = 0; k < history; k++) {
+            sum += weight[k] * past[k];
+            past[k] = k + 1 < history ? past[k + 1] : x[channel];
+        }
+        x[channel] = sum;
+    }
+#pragma omp simd
+    for (Size channel = 0; channel < delta->mixed.outputs; channel++) x[channel] *= sigmoid(x[channel]);
+}
+
+/* Scale a query or a key to a length. */
+static void set_length(const float *x, float *y, Size size, float length) {
+    float squares = 1e-6f;
+#pragma omp simd reduction(+ : squares)
+    for (Size k = 0; k < size; k++) squares += x[k] * x[k];
+    for (Size k = 0; k < size; k++) y[k] = x[k] * (length / sqrtf(squares));
+}
+
+/* Move one head's state of one row on by a token, and write its normalised and gated output. */
+static void recall(const Delta *delta, const Cache *cache, const Step *step, Size row, Size head) {
+    Size key_size = delta->key_size, size = delta->value_size, slot = row * delta->heads + head;
+    Size keys = delta->key_heads * key_size, own = head / (delta->heads / delta->key_heads) * key_size;
+    float *mixed = step->gate + row * delta->mixed.outputs, *output = step->attended + slot * size;
+    float query[key_size], key[key_size], error[size];
+    set_length(mixed + own, query, key_size, 1 / sqrtf(key_size));
+    set_length(mixed + keys + own, key, key_size, 1);
+    float time = step->values[slot] + delta->bias[head], beta = sigmoid(step->keys[slot]);
+    float g = -expf(delta->log_rate[head]) * (time > 20 ? time : log1pf(expf(time)));
+
+    Shape shape = {1, 1, 1, key_size, size};
+    Tensors token = {query, key, mixed + 2 * keys + head * size, &g, &beta};
+    float *state = cache->state + slot * key_size * size, *z = step->up + slot * size;
+    advance(&shape, &token, 0, state, state, error, output);
+    normalise(&delta->norm, output, output, size);
+#pragma omp simd
+    for (Size k = 0; k < size; k++) output[k] *= z[k] * sigmoid(z[k]);
+}
+
+static void delta_rule(const Block *block, const Cache *cache, const Step *step) {
+    const Delta *delta = &block->delta;
+    Size channels = delta->mixed.outputs;
+    normalise_rows(&block->attention_norm, step, delta->mixed.inputs);
+    linear(&delta->mixed, step, step->normed, step->gate, 0);
+    linear(&delta->z, step, step->normed, step->up, 0);
+    linear(&delta->b, step, step->normed, step->keys, 0);
+    linear(&delta->a, step, step->normed, step->values, 0);
+#pragma omp for schedule(static)
+    for (Size row = 0; row < step->rows; row++)
+        convolve(delta, step->gate + row * channels, cache->window + row * channels * delta->history);
+#pragma omp for schedule(static) collapse(2)
+    for (Size row = 0; row < step->rows; row++)
+        for (Size head = 0; head < delta->heads; head++) recall(delta, cache, step, row, head);
     linear(&block->output, step, step->attended, step->hidden, 1);
 }
 
@@ -328,7 +411,8 @@ void decode_step(const Block *blocks, const Cache *caches, Size depth, const Nor
 #pragma omp parallel num_threads(threads)
     {
         for (Size index = 0; index < depth; index++) {
-            attention(blocks + index, caches + index, step);
+            if (blocks[index].delta.heads) delta_rule(blocks + index, caches + index, step);
+            else attention(blocks + index, caches + index, step);
             mlp(blocks + index, step);
         }
         normalise_rows(norm, step, head->inputs);

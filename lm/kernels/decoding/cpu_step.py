@@ -1,6 +1,6 @@
-"""A whole decoding step in one call to C, for models in Llama's layout on a CPU."""
+"""A whole decoding step in one call to C, for models in Llama's or Qwen3.5's layout on a CPU."""
 
-from ctypes import Structure, byref, c_float, c_int64, c_void_p
+from ctypes import Array, Structure, byref, c_float, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +11,7 @@ from litpolicy.lm.kernels.attention.decode import DecodingStep
 from litpolicy.runtime.machine.c_code import UnsuitedError, address, has_compiler
 
 from .cpu_products import Linear, fields, library
-from .layout import LANES, LlamaBlock, base_of, has_llama_layout, is_worth_compiling, llama_blocks
+from .layout import HYBRID, LANES, LlamaBlock, base_of, delta_inputs, has_llama_layout, is_worth_compiling, llama_blocks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -21,17 +21,27 @@ class _Norm(Structure):
     _fields_ = fields(c_void_p, "weight") + fields(c_float, "epsilon")
 
 
+class _Delta(Structure):
+    _fields_ = (
+        *fields(Linear, "mixed z b a"),
+        *fields(c_void_p, "convolution log_rate bias"),
+        *fields(_Norm, "norm"),
+        *fields(c_int64, "key_heads heads key_size value_size history"),
+    )
+
+
 class _Block(Structure):
     _fields_ = (
         *fields(_Norm, "attention_norm query_norm key_norm mlp_norm"),
         *fields(Linear, "query key value output gate up down"),
         *fields(c_float, "scale"),
+        *fields(_Delta, "delta"),
     )
 
 
 class _Step(Structure):
     _fields_ = (
-        *fields(c_int64, "rows head_size stem rest own"),
+        *fields(c_int64, "rows head_size rotated stem rest own"),
         *fields(c_void_p, "column prompt prompt_length cos sin hidden logits"),
         *fields(c_void_p, "normed narrow queries keys values attended gate up scores panels narrow_panels"),
     )
@@ -48,14 +58,20 @@ class CpuStep:
     def __init__(self, model: Any) -> None:
         layers = llama_blocks(model)
         self._decoder = model.get_decoder()
-        self._head_size = self._decoder.layers[0].self_attn.head_dim
-        if self._head_size % LANES:
-            raise UnsuitedError(f"the size of its heads is no multiple of {LANES}")
+        self._has_centred_norms = model.config.get_text_config().model_type == HYBRID
+        attentions = [layer.self_attn for layer in self._decoder.layers if hasattr(layer, "self_attn")]
+        sizes = [layer.head_dim for layer in attentions] + [one.delta.head_v_dim for one in layers if one.delta]
+        if not attentions or any(size % LANES for size in sizes):
+            raise UnsuitedError(f"the size of its heads is no multiple of {LANES}, or it has no attention")
+        self._head_size = sizes[0]
+        self._group = attentions[0].num_key_value_groups
+        self._widest = 0  # of the layers' inputs and outputs
         self._kept: list[Tensor] = []  # whatever C has the address of
         self._widest_rank = 0
         blocks = [self._block(layer) for layer in layers]
         self._blocks = (_Block * len(blocks))(*blocks)
         self._last_norm = self._norm(self._decoder.norm)
+        self._room = self._widest  # for a row's numbers within a block, which the head's outputs are not
         self._head = self._linear(model.get_output_embeddings())
         self._library = library()
 
@@ -63,7 +79,6 @@ class CpuStep:
         """Compute the logits after one more token in each row, and store its keys and values."""
         rows = len(ids)
         threads = torch.get_num_threads()
-        block = self._blocks[0]
         first = step.layers[0]
         stem, rest, own = (pair[0].shape[-2] for pair in (first.stem, first.rest, first.own))
         hidden = self._decoder.embed_tokens(ids)
@@ -71,33 +86,56 @@ class CpuStep:
         logits: Tensor = hidden.new_empty(rows, self._head.outputs)
         prompts = step.cell_of_row // step.row_of_cell.shape[1]
         given = [part.contiguous() for part in (step.column, prompts, step.prompt_length, cos, sin, hidden, logits)]
-        queries, keys, gates = block.query.outputs, block.key.outputs, block.gate.outputs
-        widths = block.query.inputs, self._widest_rank, queries, keys, keys, queries, gates, gates
-        room = [hidden.new_empty(rows, width) for width in widths]
-        room.append(hidden.new_empty(threads, queries // keys, stem + rest + own))
-        room += [hidden.new_empty(rows + LANES, width) for width in (max(widths), self._widest_rank)]
-        described = _Step(rows, self._head_size, stem, rest, own, *map(address, given + room))
-        stores = [address(store) for layer in step.layers for store in (*layer.stem, *layer.rest, *layer.own)]
-        caches = (c_void_p * len(stores))(*stores)
+        room = list(hidden.new_empty(8, rows, max(self._room, self._widest_rank)))
+        room.append(hidden.new_empty(threads, self._group, stem + rest + own))
+        room += [hidden.new_empty(rows + LANES, width) for width in (self._room, self._widest_rank)]
+        described = _Step(rows, self._head_size, cos.shape[-1], stem, rest, own, *map(address, given + room))
+        caches = self._caches(step)
         depth = c_int64(len(self._blocks))
         self._library.decode_step(
             self._blocks, caches, depth, byref(self._last_norm), byref(self._head), byref(described), threads
         )
         return logits
 
+    def _caches(self, step: DecodingStep) -> Array[c_void_p]:
+        """List each block's `Cache`: its keys and values, or else the states that the step is to overwrite."""
+        step.states[:] = [state.contiguous() for state in step.states]
+        layers, states = iter(step.layers), iter(step.states)
+        stores: list[int | None] = []
+        for block in self._blocks:
+            if block.delta.heads:
+                stores += [*[None] * 6, address(next(states)), address(next(states))]
+            else:
+                layer = next(layers)
+                stores += [*map(address, (*layer.stem, *layer.rest, *layer.own)), None, None]
+        return (c_void_p * len(stores))(*stores)
+
     def _block(self, block: LlamaBlock) -> _Block:
         norms = block.attention_norm, block.query_norm, block.key_norm, block.mlp_norm
         linears = block.query, block.key, block.value, block.output, block.gate, block.up, block.down
-        return _Block(*map(self._norm, norms), *map(self._linear, linears), block.scale)
+        return _Block(*map(self._norm, norms), *map(self._linear, linears), block.scale, self._delta(block.delta))
+
+    def _delta(self, layer: Any) -> _Delta:
+        if layer is None:
+            return _Delta()
+        weights = map(self._keep, (layer.conv1d.weight, layer.A_log, layer.dt_bias))
+        norm = _Norm(self._keep(layer.norm.weight), layer.norm.variance_epsilon)
+        sizes = layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, layer.conv_kernel_size - 1
+        return _Delta(*map(self._linear, delta_inputs(layer)), *weights, norm, *sizes)
 
     def _norm(self, layer: Any) -> _Norm:
         if layer is None:
             return _Norm()
+        if self._has_centred_norms:
+            return _Norm(self._keep(1 + layer.weight), layer.eps)
         return _Norm(self._keep(layer.weight), layer.variance_epsilon)
 
     def _linear(self, layer: Any) -> Linear:
+        if layer is None:
+            return Linear()
         base = base_of(layer)
         outputs, inputs = base.weight.shape
+        self._widest = max(self._widest, outputs, inputs)
         bias = None if base.bias is None else self._keep(base.bias)
         if base is layer:
             return Linear(self._keep(base.weight), bias, None, None, inputs, outputs, 0)

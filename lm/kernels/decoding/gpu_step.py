@@ -14,7 +14,7 @@ from litpolicy.runtime.machine.c_code import UnsuitedError
 
 from .gpu_attention import SMALLEST_TILE, attend, tile
 from .gpu_products import JoinedLinears, Keep, Sums, outputs_of
-from .layout import LlamaBlock, llama_blocks
+from .layout import HYBRID, LlamaBlock, llama_blocks
 
 ROWS = SMALLEST_TILE  # that one program completes
 MOST_COLUMNS = 64
@@ -27,6 +27,8 @@ class GpuStep:
     """
 
     def __init__(self, model: Any, dtype: torch.dtype, keep: Keep) -> None:
+        if model.config.get_text_config().model_type == HYBRID:
+            raise UnsuitedError("a hybrid has one only on a CPU")
         self._blocks = [_GpuBlock(block, dtype, keep) for block in llama_blocks(model)]
         self._decoder = model.get_decoder()
         self._dtype = dtype

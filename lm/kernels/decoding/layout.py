@@ -11,25 +11,27 @@ from litpolicy.runtime.machine.c_code import UnsuitedError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+HYBRID = "qwen3_5_text"  # its attention is gated, its norms are centred, and some of its blocks have the delta rule
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", HYBRID)
 LANES = 16  # the most numbers that compiled code reads at once, so every width is a multiple of this
 
 
 class LlamaBlock(NamedTuple):
-    """One block's layers. Only some models have norms for their queries and keys."""
+    """One block's layers. It mixes tokens by attention, or else by `delta`. Only some have norms in their heads."""
 
     attention_norm: Any
-    query_norm: Any
-    key_norm: Any
     mlp_norm: Any
-    query: Any
-    key: Any
-    value: Any
-    output: Any
     gate: Any
     up: Any
     down: Any
-    scale: float  # of attention's scores
+    output: Any  # of the mixing
+    query: Any = None
+    key: Any = None
+    value: Any = None
+    query_norm: Any = None
+    key_norm: Any = None
+    scale: float = 0.0  # of attention's scores
+    delta: Any = None
 
 
 def is_worth_compiling(config: "PreTrainedConfig") -> bool:
@@ -53,16 +55,26 @@ def llama_blocks(model: Any) -> list[LlamaBlock]:
         raise UnsuitedError(f"its layers are not those of {', '.join(MODEL_TYPES)} without a sliding window")
     decoder = model.get_decoder()
     _require_known([decoder.norm], [model.get_output_embeddings()])
-    blocks = []
-    for layer in decoder.layers:
-        attention = layer.self_attn
-        head_norms = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
-        norms = layer.input_layernorm, *head_norms, layer.post_attention_layernorm
-        projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-        linears = *projections, layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
-        _require_known(list(norms), list(linears))
-        blocks.append(LlamaBlock(*norms, *linears, attention.scaling))
-    return blocks
+    return [_block(layer) for layer in decoder.layers]
+
+
+def _block(layer: Any) -> LlamaBlock:
+    norms = [layer.input_layernorm, layer.post_attention_layernorm]
+    mlp = [layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj]
+    delta = getattr(layer, "linear_attn", None)
+    if delta is not None:
+        _require_known(norms, [*mlp, delta.out_proj, *delta_inputs(delta)])
+        return LlamaBlock(*norms, *mlp, delta.out_proj)._replace(delta=delta)
+    attention = layer.self_attn
+    projections = [attention.o_proj, attention.q_proj, attention.k_proj, attention.v_proj]
+    head_norms = [getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)]
+    _require_known(norms + head_norms, mlp + projections)
+    return LlamaBlock(*norms, *mlp, *projections, *head_norms)._replace(scale=attention.scaling)
+
+
+def delta_inputs(delta: Any) -> list[Any]:
+    """List the projections that a delta-rule layer starts with."""
+    return [delta.in_proj_qkv, delta.in_proj_z, delta.in_proj_b, delta.in_proj_a]
 
 
 def base_of(layer: Any) -> Any:

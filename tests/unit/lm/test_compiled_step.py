@@ -21,12 +21,14 @@ pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C co
 WIDE = {"hidden_size": 256, "intermediate_size": 80, "initializer_range": 0.05}
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
 SCALED = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}
+DELTA = {"linear_key_head_dim": 24, "linear_value_head_dim": 16, "head_dim": 32}
 CASES = {
     "llama": ("llama", {}, None),
     "biases and a scaled rotation": ("llama", {"attention_bias": True, "mlp_bias": True, **SCALED}, {"r": 3}),
     "eight queries for one key": ("qwen2", {"num_attention_heads": 8, "num_key_value_heads": 1}, {"r": 20}),
     "norms in the heads": ("qwen3", {**NO_WINDOW, "head_dim": 48}, {"r": 4, "target_modules": ["v_proj", "lm_head"]}),
     "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 4}, {"r": 8, "use_rslora": True}),
+    "a hybrid": ("qwen3_5_text", DELTA, {"r": 4}),
     "products alone": ("gpt2", {"n_embd": 256, "n_inner": 72}, {"r": 4, "target_modules": ["c_attn"]}),
     "products of a hybrid": ("qwen3_5_text", {}, None),
 }
@@ -78,8 +80,9 @@ def test_a_row_s_logits_depend_neither_on_the_other_rows_nor_on_the_threads():
     torch.testing.assert_close(logits(1, 1), logits(33, 1))
 
 
-def test_an_episode_s_turns_go_on_from_the_keys_that_it_stored():
-    engine, _ = engine_for("llama", WIDE)
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("qwen3_5_text", DELTA)])
+def test_an_episode_s_turns_go_on_from_the_keys_and_states_that_it_stored(family, changes):
+    engine, _ = engine_for(family, WIDE | changes)
     check_continuing(engine)
     with sampler_for(engine, new_tokens=4).session(in_turns=True) as sample:
         found = [answer.ids for _, answer in converse(sample)]
