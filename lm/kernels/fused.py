@@ -1,7 +1,8 @@
 """Faster forwards for a few common layers. They compute the same in fewer passes, and keep less for backward."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,21 @@ def fuse(model: "PreTrainedModel", layers: Iterable[nn.Module], *, is_sharded: b
             layer.forward = partial(forward, layer)
             changed.append(layer)
     return changed
+
+
+@contextmanager
+def replacing_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give some layers other forwards for a while, and then whichever they had."""
+    before = {layer: vars(layer).get("forward") for layer in forwards}
+    for layer, forward in forwards.items():
+        layer.forward = forward
+    try:
+        yield
+    finally:
+        for layer, earlier in before.items():
+            del layer.forward
+            if earlier is not None:
+                layer.forward = earlier
 
 
 def is_hooked(layer: nn.Module) -> bool:

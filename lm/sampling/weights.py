@@ -23,6 +23,7 @@ from litpolicy.lm.kernels.fused import (
     is_hooked,
     is_lora_on_4_bits,
     is_plain_lora,
+    replacing_forwards,
     weight_and_bias,
 )
 from litpolicy.lm.pictures.towers import tower_layers
@@ -46,7 +47,7 @@ def decoding_weights(engine: Engine) -> AbstractContextManager[None]:
     """Make the weights ready for a rollout."""
     if engine.compiles and engine.compiles_whole_steps and _suits_a_whole_step(engine):
         return _in_whole_steps(engine)
-    return _copied(engine)
+    return replacing_forwards(_forwards_on_copies(engine))
 
 
 def whole_step(engine: Engine) -> Callable[[Tensor, Tensor, DecodingStep], Tensor]:
@@ -91,8 +92,7 @@ def _in_whole_steps(engine: Engine) -> Iterator[None]:
         engine.compiled_step = None
 
 
-@contextmanager
-def _copied(engine: Engine) -> Iterator[None]:
+def _forwards_on_copies(engine: Engine) -> dict[nn.Module, Product]:
     """Cast weights for autocast once, join siblings, and on a CPU in fp32 merge LoRA and lay them out for few rows.
 
     Layers for which there is no room decode as they are.
@@ -101,51 +101,41 @@ def _copied(engine: Engine) -> Iterator[None]:
     room = _room(engine)
     # A graph reads the addresses that it was captured on, so a GPU's copies stay, and are only refreshed.
     copies = engine.static_cache.weights if engine.static_decoding else {}
-    before: dict[nn.Module, Product | None] = {}
+    found: dict[nn.Module, Product] = {}
     # A picture's features are kept for training, so they must not depend on when they were made.
     towers = set(tower_layers(engine.base))
-    try:
-        for layers in _groups(engine.model):
-            if layers[0] in towers:
-                continue
-            own = base_of(layers[0]).weight.dtype
-            dtype = _decoding_dtype(base_of(layers[0]).weight)
-            adapted = any(map(is_plain_lora, layers))
-            merges = device.type == "cpu" and dtype == torch.float32
-            make_product = _cpu_product(engine, layers[0]) if merges else _plain_product
-            if make_product is _plain_product and dtype == own and not adapted:
-                continue
-            apart = adapted and not merges
-            copied = [weight for layer in layers for weight in layer.parameters() if weight.dtype != dtype or not apart]
-            size = sum(weight.numel() for weight in copied) * dtype.itemsize
-            if size > room:
-                continue
+    for layers in _groups(engine.model):
+        if layers[0] in towers:
+            continue
+        own = base_of(layers[0]).weight.dtype
+        dtype = _decoding_dtype(base_of(layers[0]).weight)
+        adapted = any(map(is_plain_lora, layers))
+        merges = device.type == "cpu" and dtype == torch.float32
+        make_product = _cpu_product(engine, layers[0]) if merges else _plain_product
+        if make_product is _plain_product and dtype == own and not adapted:
+            continue
+        apart = adapted and not merges
+        copied = [weight for layer in layers for weight in layer.parameters() if weight.dtype != dtype or not apart]
+        size = sum(weight.numel() for weight in copied) * dtype.itemsize
+        if size > room:
+            continue
+        room -= size
+        with torch.autocast(device.type, enabled=False), torch.inference_mode():
+            if apart:
+                forwards = [_apart(layer, dtype, copies) for layer in layers]
+            else:
+                forwards = _together(layers, dtype, {} if merges else copies, make_product)
+        found.update(zip(layers, forwards, strict=True))
+    for layer in engine.model.modules():
+        is_fused = device.type == "cuda" and is_lora_on_4_bits(layer) and not is_hooked(layer)
+        if not (is_fused or has_our_forward(layer)):
+            continue
+        size = sum(weight.nbytes for weight in layer.parameters() if weight.requires_grad)
+        if size <= room:
             room -= size
             with torch.autocast(device.type, enabled=False), torch.inference_mode():
-                if apart:
-                    forwards = [_apart(layer, dtype, copies) for layer in layers]
-                else:
-                    forwards = _together(layers, dtype, {} if merges else copies, make_product)
-            for layer, forward in zip(layers, forwards, strict=True):
-                before[layer] = vars(layer).get("forward")
-                layer.forward = forward
-        for layer in engine.model.modules():
-            is_fused = device.type == "cuda" and is_lora_on_4_bits(layer) and not is_hooked(layer)
-            if not (is_fused or has_our_forward(layer)):
-                continue
-            size = sum(weight.nbytes for weight in layer.parameters() if weight.requires_grad)
-            if size <= room:
-                room -= size
-                with torch.autocast(device.type, enabled=False), torch.inference_mode():
-                    forward = _on_4_bits(layer, copies) if is_fused else _on_experts(layer, copies)
-                before[layer] = vars(layer).get("forward")
-                layer.forward = forward
-        yield
-    finally:
-        for layer, earlier in before.items():
-            del layer.forward
-            if earlier is not None:
-                layer.forward = earlier
+                found[layer] = _on_4_bits(layer, copies) if is_fused else _on_experts(layer, copies)
+    return found
 
 
 def _together(
