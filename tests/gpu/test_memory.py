@@ -34,8 +34,8 @@ def recipe_7b(*flags):
     return "fit", "--config=grpo_qwen.yaml", *data, *model, *GPU, "--trainer.strategy=auto", *flags
 
 
-def test_the_7b_recipe_is_refused_on_a_24_gb_card_with_its_figures(simulated, refused):
-    simulated.memory = 25.4e9
+def test_the_7b_recipe_is_refused_on_a_23_gb_card_with_its_figures(simulated, refused):
+    simulated.memory = 23e9
     message = refused(*recipe_7b())
     assert "weights 16.5, gradients and optimiser 3.9" in message  # 15.2 GB of base, and 5.2 for the adapter
     assert "These would fit, fastest first: trainer.strategy fsdp on" in message
@@ -77,6 +77,27 @@ def test_the_estimate_is_near_the_peak_and_a_job_that_it_lets_through_fits(simul
     trainer = Trainer(max_steps=2, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
     trainer.fit(model, datamodule=TextData(rows, batch_size=4, val_fraction=0.025, test_fraction=0))
     assert 0.6 < (simulated.peak - before) / model.lm.memory_plan.total < 1.05
+
+
+def test_a_row_that_would_overflow_the_card_has_some_blocks_recomputed_which_saves_what_is_planned(
+    simulated, monkeypatch
+):
+    rows = write_rows([{"prompt": f"{i}", "completion": "x" * 1000} for i in range(2)])
+
+    def planned_and_peak(free, tokens_per_pass):
+        # Only the plan sees the smaller card, since the simulated FlexAttention holds all its scores at once.
+        monkeypatch.setattr("litpolicy.lm.memory.plan.free_bytes", lambda device: free)
+        before = simulated.peak = simulated.allocated
+        options = {"val_answers": 0, "test_answers": 0, "max_tokens_per_pass": tokens_per_pass}
+        model = SFT(save_model("qwen2", **SMALL), lora={"r": 8}, **options)
+        trainer = Trainer(max_steps=1, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
+        trainer.fit(model, datamodule=TextData(rows, batch_size=1, val_fraction=0, test_fraction=0))
+        return model, model.lm.memory_plan, simulated.peak - before
+
+    _kept_alive, whole, whole_peak = planned_and_peak(10**9, 1003)
+    _, short, short_peak = planned_and_peak(45_000_000, None)
+    assert whole.recomputed_blocks == 0 < short.recomputed_blocks < 8
+    assert whole_peak - short_peak == pytest.approx(whole.total - short.total, rel=0.15)
 
 
 def test_the_estimate_holds_for_an_adapter_on_experts(simulated):

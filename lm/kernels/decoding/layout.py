@@ -59,17 +59,17 @@ def llama_blocks(model: Any) -> list[LlamaBlock]:
 
 
 def _block(layer: Any) -> LlamaBlock:
-    norms = [layer.input_layernorm, layer.post_attention_layernorm]
-    mlp = [layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj]
+    norms = layer.input_layernorm, layer.post_attention_layernorm
+    mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
     delta = getattr(layer, "linear_attn", None)
     if delta is not None:
-        _require_known(norms, [*mlp, delta.out_proj, *delta_inputs(delta)])
-        return LlamaBlock(*norms, *mlp, delta.out_proj)._replace(delta=delta)
+        _require_known([*norms], [*mlp, delta.out_proj, *delta_inputs(delta)])
+        return LlamaBlock(*norms, *mlp, delta.out_proj, delta=delta)
     attention = layer.self_attn
-    projections = [attention.o_proj, attention.q_proj, attention.k_proj, attention.v_proj]
-    head_norms = [getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)]
-    _require_known(norms + head_norms, mlp + projections)
-    return LlamaBlock(*norms, *mlp, *projections, *head_norms)._replace(scale=attention.scaling)
+    projections = attention.o_proj, attention.q_proj, attention.k_proj, attention.v_proj
+    head_norms = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
+    _require_known([*norms, *head_norms], [*mlp, *projections])
+    return LlamaBlock(*norms, *mlp, *projections, *head_norms, attention.scaling)
 
 
 def delta_inputs(delta: Any) -> list[Any]:
