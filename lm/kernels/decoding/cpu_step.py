@@ -58,7 +58,7 @@ class CpuStep:
     def __init__(self, model: Any) -> None:
         layers = llama_blocks(model)
         self._decoder = model.get_decoder()
-        self._has_centred_norms = model.config.get_text_config().model_type == HYBRID
+        self._is_hybrid = model.config.get_text_config().model_type == HYBRID
         attentions = [layer.self_attn for layer in self._decoder.layers if hasattr(layer, "self_attn")]
         sizes = [layer.head_dim for layer in attentions] + [one.delta.head_v_dim for one in layers if one.delta]
         if not attentions or any(size % LANES for size in sizes):
@@ -82,7 +82,8 @@ class CpuStep:
         first = step.layers[0]
         stem, rest, own = (pair[0].shape[-2] for pair in (first.stem, first.rest, first.own))
         hidden = self._decoder.embed_tokens(ids)
-        cos, sin = self._decoder.rotary_emb(hidden, positions[None])
+        places = positions.expand(3, 1, rows) if self._is_hybrid else positions[None]  # it has three axes, for pictures
+        cos, sin = self._decoder.rotary_emb(hidden, places)
         logits: Tensor = hidden.new_empty(rows, self._head.outputs)
         prompts = step.cell_of_row // step.row_of_cell.shape[1]
         given = [part.contiguous() for part in (step.column, prompts, step.prompt_length, cos, sin, hidden, logits)]
@@ -126,7 +127,7 @@ class CpuStep:
     def _norm(self, layer: Any) -> _Norm:
         if layer is None:
             return _Norm()
-        if self._has_centred_norms:
+        if self._is_hybrid:  # it stores the weight less 1
             return _Norm(self._keep(1 + layer.weight), layer.eps)
         return _Norm(self._keep(layer.weight), layer.variance_epsilon)
 
