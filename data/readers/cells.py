@@ -9,15 +9,8 @@ import pandas as pd
 from litpolicy.runtime.types import Array
 
 _CURRENCIES = "$€£¥₹₩"
-_EXPONENTS = {
-    "%": -2,
-    "¢": -2,
-    "k": 3,
-    "K": 3,
-    "M": 6,
-    "B": 9,
-    "T": 12,
-}  # a small m could be minutes or metres
+# A small m could be minutes, metres or thousandths.
+_EXPONENTS = {"%": -2, "¢": -2, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12}
 _CURRENCY = re.compile(rf"\s?[{_CURRENCIES}]\s?")
 _GROUPED = re.compile(r"[-+]?[1-9](\d{0,2}((,\d{3})+|([ '’]\d{3})+)|\d?(,\d\d)+,\d{3})(\.\d+)?")  # or as in India
 _TRUTH_VALUES = {"true": "1", "false": "0"}

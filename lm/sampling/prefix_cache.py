@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from litpolicy.lm.kernels.attention.decode import Pair
+from litpolicy.lm.kernels.segments import ROOT, parents_of
 from litpolicy.lm.packing import Pass
 
-ROOT = -1  # the slot before a first token
 UNKNOWN = -2
 KEPT_SHARE = 0.75  # of a full cache, so that room need not be made again at once
 
@@ -37,22 +37,18 @@ class PrefixCache:
     def find(self, inputs: Pass) -> list[int]:
         """Return the slot of each token of a packed pass, or `UNKNOWN`."""
         assert inputs.depth is not None
-        slots = []
-        parents = [ROOT] * (len(inputs.depth) + 1)  # the latest slot before each depth
-        for token, depth in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), strict=True):
-            parents[depth + 1] = slot = self._slots.get((parents[depth], token), UNKNOWN)
-            slots.append(slot)
+        slots: list[int] = []
+        for token, parent in zip(inputs.ids[0].tolist(), parents_of(inputs.depth.tolist()), strict=True):
+            slots.append(self._slots.get((ROOT if parent == ROOT else slots[parent], token), UNKNOWN))
         return slots
 
     def add_pass(self, inputs: Pass, found: list[int], layers: Sequence[Pair]) -> None:
         """Keep the tokens of a packed pass that `find` has not found. Keys and values are (heads, length, size)."""
         assert inputs.depth is not None
         used = len(self._slots)
-        slots = []
-        parents = [ROOT] * (len(found) + 1)
-        for token, depth, slot in zip(inputs.ids[0].tolist(), inputs.depth.tolist(), found, strict=True):
-            parents[depth + 1] = self._add(parents[depth], token) if slot == UNKNOWN else slot
-            slots.append(parents[depth + 1])
+        slots: list[int] = []
+        for token, parent, slot in zip(inputs.ids[0].tolist(), parents_of(inputs.depth.tolist()), found, strict=True):
+            slots.append(self._add(ROOT if parent == ROOT else slots[parent], token) if slot == UNKNOWN else slot)
         new = torch.tensor([index for index, slot in enumerate(slots) if slot >= used])
         self._store(used, layers, new)
 

@@ -1,10 +1,10 @@
 """The built-in reward for Python code."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from litpolicy.rollouts.rewards.signature import completion_text
+from litpolicy.runtime.machine.cores import usable_cores
 
 from .sandbox.bubblewrap import require_sandbox, run_tests
 from .sandbox.limits import Limits
@@ -29,7 +29,7 @@ def code_tests(
     texts = [completion_text(prompt or "") for prompt in prompts or blank]
     names = [_source(cell).strip() for cell in entry_point or blank]
     rows = list(zip(final_answers, texts, map(_source, test), names, strict=True))
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_SANDBOXES))
+    pool = ThreadPoolExecutor(min(usable_cores(), MAX_SANDBOXES))
     try:
         scores = {row: pool.submit(run_tests, *row, LIMITS) for row in dict.fromkeys(rows) if has_tests(row[2])}
         return [scores[row].result() if row in scores else None for row in rows]

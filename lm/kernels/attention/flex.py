@@ -12,6 +12,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from litpolicy.runtime.internals.torch_internals import recompile_limit
 from litpolicy.runtime.machine.memory import is_out_of_memory
 
+from .static_cache import power_of_two
+
 BLOCK = 128
 CHECKED_QUERIES = 192  # spread over the row: plain attention for all would take the row's length squared
 TOLERANCE = 0.05  # relative; bf16 rounding explains a fifth of it
@@ -23,7 +25,7 @@ class FlexError(Exception):
 
 def bucket(length: int) -> int:
     """Round a length up to a power of two. That leaves few shapes to compile, and padding is skipped anyway."""
-    return max(4 * BLOCK, 1 << (length - 1).bit_length())
+    return max(4 * BLOCK, power_of_two(length))
 
 
 def attend(inputs: Sequence[Tensor], mask: BlockMask, scale: float, cap: float | None, proven: set[Hashable]) -> Tensor:

@@ -38,6 +38,11 @@ class _Block(Structure):
         *fields(_Delta, "delta"),
     )
 
+    def linears(self) -> list[Linear]:
+        """List its linear layers. Those that it lacks have sizes of 0."""
+        mixing = self.query, self.key, self.value, self.delta.mixed, self.delta.z, self.delta.b, self.delta.a
+        return [*mixing, self.output, self.gate, self.up, self.down]
+
 
 class _Step(Structure):
     _fields_ = (
@@ -65,14 +70,14 @@ class CpuStep:
             raise UnsuitedError(f"the size of its heads is no multiple of {LANES}, or it has no attention")
         self._head_size = sizes[0]
         self._group = attentions[0].num_key_value_groups
-        self._widest = 0  # of the layers' inputs and outputs
         self._kept: list[Tensor] = []  # whatever C has the address of
-        self._widest_rank = 0
         blocks = [self._block(layer) for layer in layers]
         self._blocks = (_Block * len(blocks))(*blocks)
         self._last_norm = self._norm(self._decoder.norm)
-        self._room = self._widest  # for a row's numbers within a block, which the head's outputs are not
         self._head = self._linear(model.get_output_embeddings())
+        linears = [linear for block in blocks for linear in block.linears()]
+        self._widest = max(max(linear.inputs, linear.outputs) for linear in linears)
+        self._widest_rank = max(linear.rank for linear in (*linears, self._head))
         self._library = library()
 
     def __call__(self, ids: Tensor, positions: Tensor, step: DecodingStep) -> Tensor:
@@ -87,9 +92,9 @@ class CpuStep:
         logits: Tensor = hidden.new_empty(rows, self._head.outputs)
         prompts = step.cell_of_row // step.row_of_cell.shape[1]
         given = [part.contiguous() for part in (step.column, prompts, step.prompt_length, cos, sin, hidden, logits)]
-        room = list(hidden.new_empty(8, rows, max(self._room, self._widest_rank)))
+        room = list(hidden.new_empty(8, rows, max(self._widest, self._widest_rank)))
         room.append(hidden.new_empty(threads, self._group, stem + rest + own))
-        room += [hidden.new_empty(rows + LANES, width) for width in (self._room, self._widest_rank)]
+        room += [hidden.new_empty(rows + LANES, width) for width in (self._widest, self._widest_rank)]
         described = _Step(rows, self._head_size, cos.shape[-1], stem, rest, own, *map(address, given + room))
         caches = self._caches(step)
         depth = c_int64(len(self._blocks))
@@ -136,14 +141,12 @@ class CpuStep:
             return Linear()
         base = base_of(layer)
         outputs, inputs = base.weight.shape
-        self._widest = max(self._widest, outputs, inputs)
         bias = None if base.bias is None else self._keep(base.bias)
         if base is layer:
             return Linear(self._keep(base.weight), bias, None, None, inputs, outputs, 0)
         padding = -layer.r["default"] % LANES
         down = functional.pad(layer.lora_A["default"].weight, (0, 0, 0, padding))
         up = functional.pad(layer.lora_B["default"].weight * layer.scaling["default"], (0, padding))
-        self._widest_rank = max(self._widest_rank, len(down))
         return Linear(self._keep(base.weight), bias, self._keep(down), self._keep(up), inputs, outputs, len(down))
 
     def _keep(self, weight: Tensor) -> int:

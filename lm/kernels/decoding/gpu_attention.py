@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from litpolicy.lm.kernels.attention.decode import DecodingStep, LayerCache
+from litpolicy.lm.kernels.attention.static_cache import power_of_two
 
 PROGRAMS = 512  # that keep a large GPU busy
 MOST_SHARES = 32
@@ -19,7 +20,7 @@ LAUNCH = {"num_warps": 4, "num_stages": 2}
 
 def tile(size: int) -> int:
     """Round a size up to one that a kernel can multiply."""
-    return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
+    return max(SMALLEST_TILE, power_of_two(size))
 
 
 def attend(
