@@ -16,8 +16,9 @@ import json
 import sys
 import tempfile
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from harness.processes import ROOT, measure
 from harness.turns import Player, our_player, spread
@@ -100,18 +101,20 @@ def alone(start, name, settings):
 
 
 def duel(name, turns, settings, flags):
-    """Our process and the peer's, after they have taken their turns."""
+    """Both processes, after their turns. Ours are short, so each of our times is the mean of two around the peer's."""
     workload = WORKLOADS[name]
     untimed = int(workload.turn > 1)  # TorchRL compiles again in its first few updates
     updates = 1 + (untimed + turns) * workload.turn
     with tempfile.TemporaryDirectory() as own, tempfile.TemporaryDirectory() as other:
-        players = start_ours(name, own, updates, flags), start_peer(name, other, updates, settings)
-        for player in players * (untimed + turns):
+        ours, peer = start_ours(name, own, updates + workload.turn, flags), start_peer(name, other, updates, settings)
+        for player in (*(ours, peer) * (untimed + turns), ours):
             player.take_turn()
-        for player in players:
+        for player in (ours, peer):
             player.finish()
-            del player.seconds[:untimed]
-    return players
+            del player.seconds[:untimed], player.facts[:untimed]
+    ours.seconds = [mean(around) for around in pairwise(ours.seconds)]
+    ours.facts = [{key: mean([one[key], other[key]]) for key in one} for one, other in pairwise(ours.facts)]
+    return ours, peer
 
 
 def times(workload, player):

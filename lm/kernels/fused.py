@@ -161,6 +161,9 @@ def _lora(layer: Any, x: Tensor, *others: object, **options: object) -> Any:
     up = layer.lora_B["default"]
     flat = x.reshape(-1, x.shape[-1])
     weight, bias = weight_and_bias(layer.base_layer)
+    if products.LIBRARY == "c" and products.suits(flat, weight) and _has_only_its_factors(layer):
+        factors = down.weight, up.weight, layer.scaling["default"]
+        return _LoraInC.apply(flat, weight, bias, *factors).view(*x.shape[:-1], -1)  # type: ignore[no-untyped-call]
     autocasts = torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if autocasts else weight.dtype
     flat = flat.to(dtype)
@@ -172,6 +175,14 @@ def _lora(layer: Any, x: Tensor, *others: object, **options: object) -> Any:
     else:
         output = output.addmm_(narrow, up.weight.T)
     return output.view(*x.shape[:-1], -1)
+
+
+def _has_only_its_factors(layer: Any) -> bool:
+    """Whether a LoRA layer trains nothing else, drops nothing, and has no hook on its base."""
+    dropout = layer.lora_dropout["default"]
+    drops = dropout.training and getattr(dropout, "p", 0) > 0
+    base = layer.base_layer
+    return not (drops or is_hooked(base) or base.weight.requires_grad or getattr(base.bias, "requires_grad", False))
 
 
 def _lora_on_4_bits(layer: Any, x: Tensor, *others: object, **options: object) -> Any:
@@ -211,6 +222,28 @@ def _gated(layer: Any, x: Tensor) -> Any:
     if torch.is_grad_enabled():
         return layer.down_proj(_Gate.apply(gate, up))  # type: ignore[no-untyped-call]
     return layer.down_proj(functional.silu(gate).mul_(up))
+
+
+class _LoraInC(torch.autograd.Function):
+    """W x + s B A x by our own products, which are quicker at an adapter's narrow shapes, and add in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        narrow = products.times(x, down).mul_(scale)
+        ctx.save_for_backward(x, narrow, weight, down, up)
+        ctx.scale = scale
+        return products.add_product(products.times(x, weight, bias), narrow, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, narrow, weight, down, up = ctx.saved_tensors
+        for_narrow = products.times(grad, up.T).mul_(ctx.scale)
+        for_x = None
+        if ctx.needs_input_grad[0]:
+            for_x = products.add_product(products.times(grad, weight.T), for_narrow, down)
+        return for_x, None, None, products.times(for_narrow.T, x.T), products.times(narrow.T, grad.T).T, None
 
 
 class _AddQuantised(torch.autograd.Function):

@@ -308,6 +308,8 @@ class Estimator:
                 wanted = 4 * (counts.total - self.experts.weights - (counts.quantisable if self.job.in_4_bits else 0))
                 if self._on_gpu or (not self.job.in_4_bits and cpu_step.is_expected(self.config)):
                     wanted = 4 * counts.trained if self.experts.narrow else 0
+                    if not self._on_gpu and self.job.lora is not None and self.config.dtype == torch.bfloat16:
+                        wanted += 2 * counts.total  # the frozen weights, as they were published
             copies = int(min(wanted, room_for_copies(self._weights() + 12 * counts.trained, device)))
         if not self._on_gpu:
             return copies + 2 * self._fullest_pass(budget) * self._cache_bytes()

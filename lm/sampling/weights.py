@@ -53,7 +53,7 @@ def decoding_weights(engine: Engine) -> AbstractContextManager[None]:
 def whole_step(engine: Engine) -> Callable[[Tensor, Tensor, DecodingStep], Tensor]:
     """Make the compiled step for the weights as they are now. Raises `UnsuitedError` if the model has none."""
     if not engine.uses_triton:
-        return CpuStep(engine.base)
+        return CpuStep(engine.base, _room(engine))
     from litpolicy.lm.kernels.decoding.gpu_step import GpuStep
 
     dtype = _decoding_dtype(next(engine.model.get_input_embeddings().parameters()))

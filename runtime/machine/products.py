@@ -1,7 +1,9 @@
-"""Large fp32 matrix products on a CPU: by the faster library, and with gradients added up in place."""
+"""Large fp32 matrix products on a CPU: by the fastest library, and with gradients added up in place."""
 
 import sys
-from typing import Any
+from ctypes import c_int64
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,45 +11,108 @@ from torch.nn import functional
 
 from litpolicy.runtime.internals.torch_internals import has_onednn_linear, onednn_linear
 
-LARGE = 1 << 16  # weights in a matrix from which either is worth a call into Python
+from .c_code import compiled_if_possible
+
+SOURCE = Path(__file__).with_suffix(".c")
+LARGE = 1 << 16  # weights in a matrix from which any of this is worth a call into Python
 SLICE = 1 << 21  # numbers of a weight that oneDNN is given at once, since it copies them
+
+Library = Literal["torch", "onednn", "c"]
+
+
+def has_wide_vectors() -> bool:
+    """Whether this is an x86 CPU with AVX2 or more."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def has_onednn() -> bool:
     """Whether oneDNN has fast fp32 kernels here."""
-    return has_onednn_linear() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_onednn_linear() and has_wide_vectors()
 
 
-def _mkl_is_slow() -> bool:
-    """Whether this is an AMD CPU (marked by SSE4a) whose AVX-512 torch's BLAS leaves unused, at half of the rate."""
+def _fastest_library() -> Library:
+    """Choose by the CPU's features and not by a timing, so that a resumed run rounds in the same way.
+
+    Torch's MKL is slow on AMD CPUs, which SSE4a marks. It leaves their AVX-512 unused, and with AVX2 it waits for the
+    weights whenever there are few rows.
+    """
     features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(has_onednn() and torch.backends.mkl.is_available() and features.get("sse4a") and features["avx512_f"])
+    if not (has_onednn() and torch.backends.mkl.is_available() and features.get("sse4a")):
+        return "torch"
+    return "onednn" if features["avx512_f"] else "c"
 
 
-# By the CPU's features and not by a timing, so that a resumed run rounds in the same way.
-USE_ONEDNN = _mkl_is_slow()
+LIBRARY = _fastest_library()
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     """Whether a product is one for `linear`."""
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and weight.numel() >= LARGE and x.numel() > 0
+    return weight.numel() >= LARGE and _is_plain(x, weight) and not torch.is_autocast_enabled("cpu")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool = False) -> Tensor:
     """Compute `functional.linear`. A transposed weight is (inputs, outputs)."""
-    if suits(x, weight) and (USE_ONEDNN or weight.grad is not None):
+    if suits(x, weight) and (LIBRARY != "torch" or (weight.is_leaf and weight.grad is not None)):
         flat = x.reshape(-1, x.shape[-1])
         output: Tensor = _Linear.apply(flat, weight, bias, transposed)  # type: ignore[no-untyped-call]
         return output if x.ndim == 2 else output.unflatten(0, x.shape[:-1])  # changing a view would cost a copy
     return functional.linear(x, weight.T if transposed else weight, bias)
 
 
+def stacked_linear(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `torch.baddbmm` in fp32, for weights (networks, inputs, outputs) and biases (networks, 1, outputs)."""
+    output: Tensor = _StackedLinear.apply(bias, x, weight)  # type: ignore[no-untyped-call]
+    return output
+
+
 def times(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute x @ weight.T + bias, without a gradient."""
-    if not USE_ONEDNN:
+    if LIBRARY == "onednn":
+        return onednn_linear(x, weight, bias)
+    if LIBRARY == "torch" or not _is_plain(x, weight):
         return functional.linear(x, weight, bias)
-    return onednn_linear(x, weight, bias)
+    result = x.new_empty(*x.shape[:-1], len(weight))
+    _multiply(result.view(-1, len(weight)), bias, x.reshape(-1, x.shape[-1]), weight.T)
+    return result
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, keep: bool = True) -> Tensor:
+    """Write left @ right into `total`, on top of what it holds if that is to be kept. It has no gradient."""
+    _multiply(total, total if keep else None, left, right)
+    return total
+
+
+def _multiply(result: Tensor, start: Tensor | None, left: Tensor, right: Tensor) -> None:
+    """Write start + left @ right into `result`. `start` is a bias, the result itself, or nothing."""
+    code = compiled_if_possible(SOURCE) if LIBRARY == "c" else None
+    if code is not None and _is_as_c_expects(result, start, left, right):
+        begin = (0, 0, 0) if start is None else _matrix(start if start is result else start.expand_as(result))
+        product = (c_int64 * 15)(*_matrix(result), *begin, *_matrix(left), *_matrix(right), *result.shape, len(right))
+        code.multiply(product, torch.get_num_threads())
+    elif LIBRARY == "onednn":
+        rows = max(1, SLICE // result.shape[1])
+        for part, factor in zip(result.split(rows), left.split(rows), strict=True):
+            if start is result:
+                part.add_(onednn_linear(factor, right.T, None))
+            else:
+                part.copy_(onednn_linear(factor, right.T, start))
+    else:
+        torch.addmm(result if start is None else start, left, right, beta=int(start is not None), out=result)
+
+
+def _is_as_c_expects(result: Tensor, start: Tensor | None, left: Tensor, right: Tensor) -> bool:
+    start = result if start is None else start
+    do_fit = left.shape[1] == right.shape[0] and result.shape == (left.shape[0], right.shape[1])
+    are_by_rows = result.stride(1) == start.stride(-1) == 1 and start.shape[-1] == result.shape[1]
+    return do_fit and are_by_rows and _is_plain(result, start, left, right)
+
+
+def _is_plain(*tensors: Tensor) -> bool:
+    return all(tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() for tensor in tensors)
+
+
+def _matrix(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.data_ptr(), *tensor.stride()
 
 
 class _Linear(torch.autograd.Function):
@@ -72,24 +137,36 @@ class _Linear(torch.autograd.Function):
             left, right = (x.T, grad) if ctx.transposed else (grad.T, x)
             total = ctx.weight.grad if ctx.weight.is_leaf else None
             if total is None or total.is_sparse:
-                for_weight = _accumulate(torch.empty_like(weight), left, right, keep=False)
+                for_weight = add_product(torch.empty_like(weight), left, right, keep=False)
             else:
-                _accumulate(total, left, right, keep=True)
+                add_product(total, left, right)
         return for_x, for_weight, grad.sum(0) if needs_bias else None, None
 
 
-def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, keep: bool) -> Tensor:
-    """Write left @ right into `total`, on top of what it holds if that is to be kept."""
-    if not USE_ONEDNN:
-        return total.addmm_(left, right, beta=int(keep))
-    rows = max(1, SLICE // total.shape[1])
-    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-        product = times(factor, right.T)
-        if keep:
-            part.add_(product)
-        else:
-            part.copy_(product)
-    return total
+class _StackedLinear(torch.autograd.Function):
+    """One layer of several networks, each multiplied by itself, since only torch has a batched product."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        output = x.new_empty(len(weight), x.shape[1], weight.shape[2])
+        for factors in zip(output, bias[:, 0], x, weight, strict=True):
+            _multiply(*factors)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_bias, needs_x, needs_weight = ctx.needs_input_grad
+        for_bias = grad.sum(1, keepdim=True) if needs_bias else None
+        return for_bias, _each(grad, weight.mT) if needs_x else None, _each(x.mT, grad) if needs_weight else None
+
+
+def _each(lefts: Tensor, rights: Tensor) -> Tensor:
+    results = lefts.new_empty(*lefts.shape[:2], rights.shape[2])
+    for result, left, right in zip(results, lefts, rights, strict=True):
+        _multiply(result, None, left, right)
+    return results
 
 
 def may_use_tf32(device: torch.device) -> bool:

@@ -21,7 +21,7 @@ from litpolicy.runtime.machine import products
 
 with contextlib.suppress(SystemExit):
     cli.main(["fit", "--help_all"])
-products.USE_ONEDNN = True
+products.LIBRARY = "onednn"
 weight = torch.randn(256, 256, requires_grad=True)
 for lengths in (range(100, 200), range(200, 500)):
     for length in lengths:

@@ -6,6 +6,7 @@ Stock models call `tree_attention` through transformers' `AttentionInterface`, s
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from litpolicy.lm.kernels.segments import Segments, parents_of
 from litpolicy.runtime.machine.process import without_cudnn_attention
 
-from . import flex
-from .cpu_tree import Block, BlockAttention
+from . import cpu_tree, flex
+from .cpu_blocks import Block, BlockAttention
 
 NAME = "litpolicy_tree"
 QUERY_BLOCK = 192  # larger blocks waste work on masked pairs, smaller ones on calls
@@ -87,14 +88,19 @@ class Tree:
         if self.kept is not None:
             self.kept.clear()
 
+    def visibility(self, window: int | None) -> cpu_tree.Visibility:
+        """Gather what decides which keys each query sees."""
+        index = torch.arange(len(self.end), device=self.end.device)
+        place = index if self.past is None else self.past.fresh
+        return cpu_tree.Visibility(place, index if self.reach is None else self.reach, self.end, self.depth, window)
+
     def blocks(self, window: int | None, dtype: torch.dtype) -> list[Block]:
         """Cut the row into blocks of queries, each with the keys that it sees."""
         if (dtype, window) not in self._blocks:
             index = torch.arange(len(self.end), device=self.end.device)
-            reach = index if self.reach is None else self.reach
+            asking, reach, *_ = self.visibility(window)
             sees = partial(_visible, self.depth, self.end, reach, window)
             blocks = []
-            asking = index if self.past is None else self.past.fresh
             for number, queries in enumerate(asking.split(QUERY_BLOCK)):
                 # Before the block's first token, only its ancestors.
                 keys = index[(index <= reach[queries].max()) & (self.end > queries[0])]
@@ -183,10 +189,10 @@ def tree_attention(
                 raise
             tree.on_flex_error(error)
             tree.failed_windows.add(sliding_window)
-    blocks = tree.blocks(sliding_window, query.dtype)
     if query.device.type == "cpu" and softcap is None and not dropout and value.shape == key.shape:
-        rows = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
-        return BlockAttention.apply(*rows, blocks, scale)[None], None  # type: ignore[no-untyped-call]
+        query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
+        return _on_a_cpu(query, key, value, tree, sliding_window, scale)[None], None
+    blocks = tree.blocks(sliding_window, query.dtype)
     attend: Callable[..., Tensor] = _dense
     if torch.is_grad_enabled():  # autograd would keep every block's gathered keys, which grows with the length squared
         attend = partial(checkpoint, _dense, use_reentrant=False, preserve_rng_state=bool(dropout))
@@ -195,6 +201,15 @@ def tree_attention(
         for queries, block in zip(query.split(QUERY_BLOCK, 2), blocks, strict=True)
     ]
     return torch.cat(outputs, 1), None
+
+
+def _on_a_cpu(query: Tensor, key: Tensor, value: Tensor, tree: Tree, window: int | None, scale: float) -> Any:
+    """Attend in C, or else through torch's kernel: (length, heads, size) -> the same."""
+    if cpu_tree.suits(query, key):
+        sees = tree.visibility(window)
+        return cpu_tree.CompiledAttention.apply(query, key, value, sees, scale)  # type: ignore[no-untyped-call]
+    blocks = tree.blocks(window, query.dtype)
+    return BlockAttention.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
 
 
 def _dense(

@@ -2,32 +2,37 @@
 
 from ctypes import CDLL, Structure, byref, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from litpolicy.runtime.machine import products
-from litpolicy.runtime.machine.c_code import address, compiled
+from litpolicy.runtime.machine.c_code import address, compiled, fields
 
 SOURCE = Path(__file__).with_name("cpu_step.c")
 FEW_ROWS = 64  # with more, arithmetic outweighs reading the weights, and a matrix library is better at that
 
 
-def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    """Declare several of a struct's fields, of one type."""
-    return [(name, kind) for name in names.split()]
-
-
 class Linear(Structure):
     """A linear layer, as the C code declares it."""
 
-    _fields_ = fields(c_void_p, "weight bias down up") + fields(c_int64, "inputs outputs rank")
+    _fields_ = (
+        *fields(c_void_p, "weight bias down up"),
+        *fields(c_int64, "inputs outputs rank"),
+        *fields(c_void_p, "halves"),
+    )
 
 
 def library() -> CDLL:
     """Return the C code, compiled for this CPU."""
     return compiled(SOURCE)
+
+
+def without_zeros(weight: Tensor) -> Tensor | None:
+    """Copy a weight to bf16, if that changes none of its numbers."""
+    copy = torch.empty_like(weight, dtype=torch.bfloat16)
+    places = c_void_p(address(weight)), c_void_p(copy.data_ptr())
+    return copy if library().halve(*places, c_int64(weight.numel()), torch.get_num_threads()) else None
 
 
 class CompiledProduct:

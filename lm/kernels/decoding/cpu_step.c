@@ -1,36 +1,25 @@
 /* One decoding step of a model in Llama's or Qwen3.5's layout, in fp32. cpu_step.py calls it.
  *
- * With few rows, a step's cost is that of reading the weights once. They are read in place, so nothing is laid out or
- * merged before a rollout. With many rows the cost is the arithmetic, and the inputs are laid out in panels to suit it.
+ * With few rows, a step's cost is that of reading the weights once. They are read in place, with no adapter merged in.
+ * Frozen weights that were published in bf16 are read from a copy without their zeros, at half of the cost.
+ * With many rows the cost is the arithmetic, and the inputs are laid out in panels to suit it.
  * In each of the two ways, a row's sums are made in one order, whatever the other rows and the number of threads.
  * Every thread runs `decode_step`'s whole body, and the threads share each loop that is marked `omp for`.
  */
 
-#include <math.h>
-#include <omp.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+#include "../recurrent/delta_rule.c" /* for `advance` */
+#include "vectors.h"
 
-#include "../recurrent/delta_rule.c" /* for `Size` and `advance` */
-
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
+#ifdef __AVX2__
+#include <immintrin.h>
 #endif
+
 #define TILE_ROWS 4 /* times TILE_COLUMNS sums, with their factors, fill AVX2's 16 registers */
 #define TILE_COLUMNS 3
 #define PANELS 2 /* of LANES rows each. Times PANEL_COLUMNS sums, they fill the registers too. */
 #define PANEL_COLUMNS 6
-#define MANY_ROWS (LANES == 16 ? 32 : 8) /* from which panels are used. Wider vectors need more rows to fill them. */
+#define MANY_ROWS (LANES == 16 ? 32 : 13) /* from which panels are used. Wider vectors need more rows to fill them. */
 #define BLOCK_ROWS 64 /* whose inputs stay in the cache while the weights stream past */
-#define LINE 16       /* numbers in a cache line */
-#define INLINE static inline __attribute__((always_inline))
-
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
 typedef struct {
     const float *weight; /* (outputs, inputs) */
@@ -38,6 +27,7 @@ typedef struct {
     const float *down;   /* (rank, inputs), a LoRA's A */
     const float *up;     /* (outputs, rank), its scaled B */
     Size inputs, outputs, rank;
+    const uint16_t *halves; /* the upper half of each weight's bits if all the lower ones are 0, or else NULL */
 } Linear;
 
 typedef struct {
@@ -78,19 +68,6 @@ typedef struct {
     float *panels, *narrow_panels; /* a layer's inputs, and its LoRA's, as (rows / LANES, inputs, LANES) */
 } Step;
 
-INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
-
-/* exp(x) as 2^n exp(r), by arithmetic that a compiler can vectorise. It is right to about one part in 10^7. */
-INLINE float exponential(float x) {
-    x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
-    float n = rintf(x * 1.44269504f);
-    float r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, of which the first multiplies exactly */
-    float series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
-    series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * series)));
-    union { uint32_t bits; float value; } power = {((uint32_t)(int32_t)n + 127) << 23};
-    return series * power.value;
-}
-
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
 INLINE float total(Vector vector) {
@@ -101,16 +78,29 @@ INLINE float total(Vector vector) {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-/* Add the products of a tile's rows of x and w. Past an edge, the last row is used again. */
-INLINE void add_products(Vector sums[TILE_ROWS][TILE_COLUMNS], const float *x, Size rows, const float *w, Size columns,
-                         Size length, Size ahead) {
-    for (Size k = 0; k < length; k += LANES) {
-        __builtin_prefetch(w + ahead + 2 * k, 0, 2);
+/* Read a vector of weights, each of 4 bytes or of its upper 2. */
+INLINE Vector weights_at(const void *w, Size index, int bytes) {
+    if (bytes == 4) return *(const Vector *)((const float *)w + index);
+    const void *halves = (const uint16_t *)w + index;
 #if LANES == 16
-        __builtin_prefetch(w + ahead + 2 * k + 16, 0, 2);
+    return (Vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(halves)), 16);
+#elif defined(__AVX2__)
+    return (Vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(halves)), 16);
+#else
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2)));
+    typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+    return (Vector)(__builtin_convertvector(*(const Halves *)halves, Words) << 16);
 #endif
+}
+
+/* Add the products of a tile's rows of x and w. Past an edge, the last row is used again. */
+INLINE void add_products(Vector sums[TILE_ROWS][TILE_COLUMNS], const float *x, Size rows, const void *w, int bytes,
+                         Size columns, Size length, Size ahead) {
+    for (Size k = 0; k < length; k += LANES) {
+        for (int line = 0; line < 2 * LANES * bytes; line += 64)
+            __builtin_prefetch((const char *)w + (ahead + 2 * k) * bytes + line, 0, 2);
         Vector weights[TILE_COLUMNS];
-        for (int j = 0; j < TILE_COLUMNS; j++) weights[j] = *(const Vector *)(w + smaller(j, columns - 1) * length + k);
+        for (int j = 0; j < TILE_COLUMNS; j++) weights[j] = weights_at(w, smaller(j, columns - 1) * length + k, bytes);
         for (int i = 0; i < TILE_ROWS; i++) {
             Vector input = *(const Vector *)(x + smaller(i, rows - 1) * length + k);
 #ifdef __AVX__
@@ -129,8 +119,10 @@ static void tile(const Linear *layer, const float *x, const float *narrow, Size 
     /* Fetch the weights of the tile after next. Two tiles of rows take half of them each. */
     Size ahead = 2 * TILE_COLUMNS * inputs + (row / TILE_ROWS % 2) * TILE_COLUMNS * inputs / 2;
     Vector sums[TILE_ROWS][TILE_COLUMNS] = {0};
-    add_products(sums, x + row * inputs, height, layer->weight + column * inputs, width, inputs, ahead);
-    if (rank) add_products(sums, narrow + row * rank, height, layer->up + column * rank, width, rank, 8 * rank);
+    x += row * inputs;
+    if (layer->halves) add_products(sums, x, height, layer->halves + column * inputs, 2, width, inputs, ahead);
+    else add_products(sums, x, height, layer->weight + column * inputs, 4, width, inputs, ahead);
+    if (rank) add_products(sums, narrow + row * rank, height, layer->up + column * rank, 4, width, rank, 8 * rank);
     float totals[TILE_ROWS][TILE_COLUMNS];
     for (int i = 0; i < TILE_ROWS; i++)
         for (int j = 0; j < TILE_COLUMNS; j++) totals[i][j] = total(sums[i][j]);
@@ -428,6 +420,18 @@ void product(const Linear *layer, const float *x, float *y, int rows, int thread
 #pragma omp parallel num_threads(threads)
     linear(layer, &step, x, y, 0);
     free(step.panels);
+}
+
+/* Copy the upper half of each weight's bits. Returns whether that is all of them. */
+int halve(const uint32_t *restrict weights, uint16_t *restrict halves, Size count, int threads) {
+    uint32_t lower = 0;
+    if (weights[0] & 0xFFFF) return 0;
+#pragma omp parallel for simd num_threads(threads) schedule(static) reduction(| : lower)
+    for (Size index = 0; index < count; index++) {
+        halves[index] = weights[index] >> 16;
+        lower |= weights[index] & 0xFFFF;
+    }
+    return !lower;
 }
 
 /* (rows, columns) -> (columns, rows), in blocks that stay in the cache. Rows are a multiple of LINE. */

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from litpolicy.lm.kernels.attention.decode import DecodingStep
-from litpolicy.runtime.machine.c_code import UnsuitedError, address, has_compiler
+from litpolicy.runtime.machine.c_code import UnsuitedError, address, fields, has_compiler
 
-from .cpu_products import Linear, fields, library
+from .cpu_products import Linear, library, without_zeros
 from .layout import HYBRID, LANES, LlamaBlock, base_of, delta_inputs, has_llama_layout, is_worth_compiling, llama_blocks
 
 if TYPE_CHECKING:
@@ -58,10 +58,15 @@ def is_expected(config: "PreTrainedConfig") -> bool:
 
 
 class CpuStep:
-    """Decodes from a model's weights where they lie. It is good until they, or their adapter, next change."""
+    """Decodes from a model's weights where they lie. It is good until they, or their adapter, next change.
 
-    def __init__(self, model: Any) -> None:
+    Args:
+        room: The bytes that it may take for shorter copies of the frozen weights.
+    """
+
+    def __init__(self, model: Any, room: float) -> None:
         layers = llama_blocks(model)
+        self._room = room
         self._decoder = model.get_decoder()
         self._is_hybrid = model.config.get_text_config().model_type == HYBRID
         attentions = [layer.self_attn for layer in self._decoder.layers if hasattr(layer, "self_attn")]
@@ -142,12 +147,24 @@ class CpuStep:
         base = base_of(layer)
         outputs, inputs = base.weight.shape
         bias = None if base.bias is None else self._keep(base.bias)
+        weight = self._keep(base.weight)
+        halves = self._halves(base.weight)
         if base is layer:
-            return Linear(self._keep(base.weight), bias, None, None, inputs, outputs, 0)
+            return Linear(weight, bias, None, None, inputs, outputs, 0, halves)
         padding = -layer.r["default"] % LANES
         down = functional.pad(layer.lora_A["default"].weight, (0, 0, 0, padding))
         up = functional.pad(layer.lora_B["default"].weight * layer.scaling["default"], (0, padding))
-        return Linear(self._keep(base.weight), bias, self._keep(down), self._keep(up), inputs, outputs, len(down))
+        return Linear(weight, bias, self._keep(down), self._keep(up), inputs, outputs, len(down), halves)
+
+    def _halves(self, weight: Tensor) -> int | None:
+        """Make a copy that is quicker to read, where there is room. The results are the same, bit for bit."""
+        is_wanted = not weight.requires_grad and weight.nbytes // 2 <= self._room
+        copy = without_zeros(weight.contiguous()) if is_wanted else None
+        if copy is None:
+            return None
+        self._room -= copy.nbytes
+        self._kept.append(copy)
+        return copy.data_ptr()
 
     def _keep(self, weight: Tensor) -> int:
         if weight.dtype != torch.float32:

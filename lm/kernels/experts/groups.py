@@ -50,12 +50,13 @@ class _OneExpert(ExpertGroup):
     """The rows of one expert, which stay in a CPU's cache from its first product to its last."""
 
     def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        if not _suits_onednn(rows, matrices):
+        if not _suits_products(rows, matrices):
             return rows @ matrices
-        return products.times(functional.pad(rows, (0, 0, 0, -len(rows) % ONEDNN_ROWS)), matrices.T)[: len(rows)]
+        padded = functional.pad(rows, (0, 0, 0, -len(rows) % ONEDNN_ROWS)) if products.LIBRARY == "onednn" else rows
+        return products.times(padded, matrices.T)[: len(rows)]
 
     def add_times(self, change: Tensor, rows: Tensor, matrices: Tensor) -> Tensor:
-        if _suits_onednn(rows, matrices):
+        if _suits_products(rows, matrices):
             return change.add_(self.times(rows, matrices))
         return change.addmm_(rows, matrices)
 
@@ -63,8 +64,9 @@ class _OneExpert(ExpertGroup):
         return left.T @ right
 
 
-def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
-    return products.USE_ONEDNN and len(rows) >= ONEDNN_ROWS and products.suits(rows, matrix)
+def _suits_products(rows: Tensor, matrix: Tensor) -> bool:
+    is_faster = products.LIBRARY == "c" or (products.LIBRARY == "onednn" and len(rows) >= ONEDNN_ROWS)
+    return is_faster and products.suits(rows, matrix)
 
 
 class _SortedRows(ExpertGroup):

@@ -6,14 +6,9 @@
  * One thread takes one head of one row, so no result depends on the number of threads.
  */
 
-#include <math.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+#include "vectors.h"
 
 #define SPAN 16 /* tokens between the states that the backward pass keeps. It computes those within again. */
-
-typedef int64_t Size;
 
 typedef struct {
     Size rows, length, heads, key_size, value_size;

@@ -7,7 +7,8 @@ import shutil
 import pytest
 import torch
 
-from litpolicy.lm.kernels.decoding import layout
+from litpolicy.lm.kernels.decoding import cpu_step, layout
+from litpolicy.lm.kernels.decoding.cpu_products import without_zeros
 from litpolicy.lm.sampling.decoders.shared_rows import SharedRowDecoder
 from litpolicy.lm.sampling.drafts import Draft
 from litpolicy.lm.sampling.requests import Request
@@ -78,6 +79,23 @@ def test_a_row_s_logits_depend_neither_on_the_other_rows_nor_on_the_threads():
     assert torch.equal(logits(1, 1), logits(6, 3))
     assert torch.equal(logits(33, 1), logits(75, 3))  # many rows are summed in another order than few
     torch.testing.assert_close(logits(1, 1), logits(33, 1))
+
+
+def test_frozen_weights_that_bf16_holds_are_read_from_a_shorter_copy_with_the_same_results(monkeypatch):
+    engine, _ = engine_for("llama", WIDE, lora={"r": 4})
+    for weight in engine.model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    engine.base.get_output_embeddings().weight.data[-1, -1] = 0.1  # which bf16 does not hold
+    copies = []
+    monkeypatch.setattr(cpu_step, "without_zeros", lambda weight: copies.append(without_zeros(weight)) or copies[-1])
+
+    found = sampler_for(engine)(requests(1))
+    assert [copy is None for copy in copies] == [False] * (len(copies) - 1) + [True]
+    copies.clear()
+    engine.may_copy_weights = False
+    expected = sampler_for(engine)(requests(1))
+    assert copies == []
+    assert [(one.ids, one.log_probs) for one in found] == [(one.ids, one.log_probs) for one in expected]
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("qwen3_5_text", DELTA)])

@@ -7,6 +7,7 @@ from litpolicy.lm.engine import Engine
 from litpolicy.lm.hub.loading import LoadOptions, load_model
 from litpolicy.lm.hub.source import find_source
 from litpolicy.lm.kernels import fused
+from litpolicy.lm.kernels.attention import cpu_tree
 from litpolicy.lm.kernels.attention import tree as attention
 from litpolicy.lm.packing import Tokens
 from litpolicy.lm.sampling.requests import Request
@@ -103,8 +104,12 @@ def test_layers_are_fused_only_where_they_compute_the_same(family, lora, expecte
 @pytest.mark.skipif(not products.has_onednn(), reason="this CPU has one library for products")
 @pytest.mark.parametrize("lora", [None, {"r": 4}], ids=["all", "lora"])
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_the_library_that_this_cpu_does_not_choose_is_right_too(monkeypatch, family, lora):
-    monkeypatch.setattr(products, "USE_ONEDNN", not products.USE_ONEDNN)
+@pytest.mark.parametrize("library", ["torch", "onednn", "c", "c, without a compiler"])
+def test_a_library_that_this_cpu_may_not_choose_is_right_too(monkeypatch, library, family, lora):
+    monkeypatch.setattr(products, "LIBRARY", library.split(",")[0])
+    monkeypatch.setattr(cpu_tree, "NARROWEST", 0)
+    if "without" in library:
+        monkeypatch.setenv("CC", "no-such-compiler")
     engine, notes = engine_for(family, lora=lora)
     assert notes == []
     assert_equals_plain(engine)

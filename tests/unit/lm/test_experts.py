@@ -81,7 +81,7 @@ def test_the_default_adapter_is_on_attention_and_experts_and_computes_what_peft_
 )
 def test_other_adapters_compute_what_peft_does(family, lora, options, monkeypatch):
     monkeypatch.setattr(products, "LARGE", 0)
-    monkeypatch.setattr(products, "USE_ONEDNN", products.has_onednn())
+    monkeypatch.setattr(products, "LIBRARY", "onednn" if products.has_onednn() else "torch")
     model = adapted(family, lora, **options)
     reloaded = by_peft(model)
     for name, weight in (*model.named_parameters(), *reloaded.named_parameters()):

@@ -72,7 +72,7 @@ def test_a_kernel_that_torch_has_lost_closes_only_its_fast_path(monkeypatch):
     def gone(*arguments):
         raise AttributeError("'_OpNamespace' 'aten' object has no such attribute")
 
-    monkeypatch.setattr("litpolicy.lm.kernels.attention.cpu_tree.cpu_attention", gone)
+    monkeypatch.setattr("litpolicy.lm.kernels.attention.cpu_blocks.cpu_attention", gone)
     engine, (warning,) = engine_for("llama")
     assert "runs on padded rows" in warning
     assert engine.head is not None
