@@ -53,16 +53,16 @@ class MLPs(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Run all the networks: (batch, inputs) -> (networks, batch, outputs), in fp32."""
         weights, biases = self._layers()
-        is_large = products.LIBRARY != "torch" and products.suits(x, weights[-2][0])
-        product = products.stacked_linear if is_large else torch.baddbmm
-        x = self._hidden(x.expand(len(weights[0]), -1, -1), weights, biases, product)
+        if products.LIBRARY == "onednn" and products.suits(x, weights[-2][0]):  # oneDNN has no batched product
+            each = zip(_by_network(weights), _by_network(biases), strict=True)
+            return torch.stack([self._one(x, *layers, _onednn_product) for layers in each])
+        x = self._hidden(x.expand(len(weights[0]), -1, -1), weights, biases, torch.baddbmm)
         with torch.autocast(x.device.type, enabled=False):  # an advantage is a small difference of large values
-            return product(biases[-1], x.float(), weights[-1])
+            return torch.baddbmm(biases[-1], x.float(), weights[-1])
 
     def forward_one(self, x: Tensor, index: int = 0) -> Tensor:
         """Run one of the networks: (batch, inputs) -> (batch, outputs)."""
-        weights, biases = self._layers_of(index)
-        return torch.addmm(biases[-1], self._hidden(x, weights, biases, torch.addmm), weights[-1])
+        return self._one(x, *self._layers_of(index), torch.addmm)
 
     def features(self, x: Tensor, index: int = 0) -> Tensor:
         """Return one network's last hidden layer (batch, width), of which its outputs are a linear function."""
@@ -82,12 +82,24 @@ class MLPs(nn.Module):
         weights, biases = self._layers()
         return [weight[index] for weight in weights], [bias[index] for bias in biases]
 
+    def _one(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], product: Product) -> Tensor:
+        return torch.addmm(biases[-1], self._hidden(x, weights, biases, product), weights[-1])
+
     def _hidden(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], product: Product) -> Tensor:
         for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
             x = self.activation(product(bias, x, weight))
             if self.training and self.dropout:
                 x = dropout(x, self.dropout)
         return x
+
+
+def _onednn_product(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return products.linear(x, weight, bias[0], transposed=True)
+
+
+def _by_network(layers: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """Take stacked layers apart into the layers of each network."""
+    return list(zip(*(layer.unbind() for layer in layers), strict=True))
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:

@@ -59,12 +59,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool =
     return functional.linear(x, weight.T if transposed else weight, bias)
 
 
-def stacked_linear(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """Compute `torch.baddbmm` in fp32, for weights (networks, inputs, outputs) and biases (networks, 1, outputs)."""
-    output: Tensor = _StackedLinear.apply(bias, x, weight)  # type: ignore[no-untyped-call]
-    return output
-
-
 def times(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute x @ weight.T + bias, without a gradient."""
     if LIBRARY == "onednn":
@@ -78,7 +72,16 @@ def times(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, keep: bool = True) -> Tensor:
     """Write left @ right into `total`, on top of what it holds if that is to be kept. It has no gradient."""
-    _multiply(total, total if keep else None, left, right)
+    if LIBRARY != "onednn":
+        _multiply(total, total if keep else None, left, right)
+        return total
+    rows = max(1, SLICE // total.shape[1])
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        product = times(factor, right.T)
+        if keep:
+            part.add_(product)
+        else:
+            part.copy_(product)
     return total
 
 
@@ -89,13 +92,6 @@ def _multiply(result: Tensor, start: Tensor | None, left: Tensor, right: Tensor)
         begin = (0, 0, 0) if start is None else _matrix(start if start is result else start.expand_as(result))
         product = (c_int64 * 15)(*_matrix(result), *begin, *_matrix(left), *_matrix(right), *result.shape, len(right))
         code.multiply(product, torch.get_num_threads())
-    elif LIBRARY == "onednn":
-        rows = max(1, SLICE // result.shape[1])
-        for part, factor in zip(result.split(rows), left.split(rows), strict=True):
-            if start is result:
-                part.add_(onednn_linear(factor, right.T, None))
-            else:
-                part.copy_(onednn_linear(factor, right.T, start))
     else:
         torch.addmm(result if start is None else start, left, right, beta=int(start is not None), out=result)
 
@@ -141,32 +137,6 @@ class _Linear(torch.autograd.Function):
             else:
                 add_product(total, left, right)
         return for_x, for_weight, grad.sum(0) if needs_bias else None, None
-
-
-class _StackedLinear(torch.autograd.Function):
-    """One layer of several networks, each multiplied by itself, since only torch has a batched product."""
-
-    @staticmethod
-    def forward(ctx: Any, bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        output = x.new_empty(len(weight), x.shape[1], weight.shape[2])
-        for factors in zip(output, bias[:, 0], x, weight, strict=True):
-            _multiply(*factors)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_bias, needs_x, needs_weight = ctx.needs_input_grad
-        for_bias = grad.sum(1, keepdim=True) if needs_bias else None
-        return for_bias, _each(grad, weight.mT) if needs_x else None, _each(x.mT, grad) if needs_weight else None
-
-
-def _each(lefts: Tensor, rights: Tensor) -> Tensor:
-    results = lefts.new_empty(*lefts.shape[:2], rights.shape[2])
-    for result, left, right in zip(results, lefts, rights, strict=True):
-        _multiply(result, None, left, right)
-    return results
 
 
 def may_use_tf32(device: torch.device) -> bool:

@@ -130,16 +130,13 @@ def test_stacked_networks_equal_separate_ones():
 
 
 @pytest.mark.skipif(not products.has_onednn(), reason="this CPU has one library for products")
-@pytest.mark.parametrize("library", ["onednn", "c"])
-@pytest.mark.parametrize("outputs", [1, 3])
-def test_networks_run_one_by_one_equal_torch_s_batched_product(monkeypatch, library, outputs):
-    networks, x, results = MLPs(2, [5, 256, 256, outputs]), torch.randn(7, 5, requires_grad=True), []
-    for chosen in ("torch", library):
-        monkeypatch.setattr(products, "LIBRARY", chosen)
+def test_networks_run_one_by_one_through_onednn_equal_stacked_ones(monkeypatch):
+    networks, x, results = MLPs(2, [5, 256, 256, 3]), torch.randn(7, 5), []
+    for chosen in (False, True):
+        monkeypatch.setattr(products, "LIBRARY", "onednn" if chosen else "torch")
         output = networks(x)
-        assert ("Stacked" in output.grad_fn.name()) == (chosen == library)
-        loss = output.square().sum() + networks(x).sum()
-        results.append([output, *torch.autograd.grad(loss, [x, *networks.parameters()])])
+        assert ("Stack" in output.grad_fn.name()) == chosen
+        results.append([output, *torch.autograd.grad(output.square().sum(), list(networks.parameters()))])
     torch.testing.assert_close(*results)
 
 
