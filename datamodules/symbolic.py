@@ -30,6 +30,8 @@ class SymbolicData(TextRows):
         nguyen: Which of the twelve, where there is no path.
         target: The column to explain. Unset: y or target, or the last of a table without a header.
         inputs: The columns that become x_1, x_2 and so on. Unset: all the others that hold numbers.
+        errors: The column of the target's measurement errors, which weight the fit. auto is one with a name such as
+            y_err, y_std or sigma_y, for a target y. null: none.
         keep_totals: Take every row as a point, even one that looks like the total or the average of others.
         encoding: The encoding of text files, such as cp1250. Unset: it is detected.
         decimal: The decimal mark of text tables, a point or a comma. Unset: the one that the file's numbers show.
@@ -65,6 +67,7 @@ class SymbolicData(TextRows):
         nguyen: int = 1,
         target: str | None = None,
         inputs: list[str] | None = None,
+        errors: str | None = "auto",
         keep_totals: bool = False,
         encoding: str | None = None,
         decimal: str | None = None,
@@ -105,6 +108,7 @@ class SymbolicData(TextRows):
             nguyen=nguyen,
             target=target,
             inputs=inputs,
+            errors=errors,
             keep_totals=keep_totals,
             val_fraction=val_fraction,
             test_fraction=test_fraction,

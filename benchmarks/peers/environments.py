@@ -10,6 +10,7 @@ PEERS = {
     "trl-ppo": ["trl==1.12.0"],  # the last release with PPO
     "torchrl": ["torchrl==0.15.*"],
     "llama.cpp": ["cmake", "gguf", "ninja", "scikit-build-core"],
+    "pyoperon": ["pyoperon", "scikit-learn"],
     "d3rlpy": ["d3rlpy==2.8.1"],
     "door": ["d3rlpy==2.8.1", "gymnasium-robotics==1.3.1"],
 }

@@ -147,7 +147,7 @@ def _write_out_settings(model: Json, data: Json) -> None:
         if data.get("action_type", "auto") == "auto":  # several columns of whole numbers were continuous
             data["action_type"] = "no_parts"
     elif "nguyen" in data:  # SymbolicData
-        old = {"keep_totals": True}
+        old = {"keep_totals": True, "errors": None}
     for key, value in old.items():
         data.setdefault(key, value)
 

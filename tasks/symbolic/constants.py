@@ -124,7 +124,7 @@ class ConstantFitter:
         constants = list(inner)
         if term.coefficient is not None:
             constants.insert(term.coefficient, np.ones(()))
-        return term.sign * term.expression.value(self.points.inputs, constants)
+        return self.points.weighted(term.sign * term.expression.value(self.points.inputs, constants))
 
     def _best_start(self, terms: Sequence[Term], descent: int) -> list[Array]:
         """Give one term after another the start that best explains what those before it leave."""
@@ -154,7 +154,7 @@ class ConstantFitter:
 
     def _system(self, terms: Sequence[Term], columns: Sequence[Array]) -> tuple[Array, Array, Array]:
         """Return the columns that have a coefficient, scaled to 1, their scales, and what they are to add up to."""
-        wanted = self.points.target
+        wanted = self.points.weighted(self.points.target)
         linear = []
         for term, column in zip(terms, columns, strict=True):
             if term.coefficient is None:

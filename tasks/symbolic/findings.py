@@ -18,9 +18,9 @@ from . import wording
 from .constants import THOROUGH, ConstantFitter, Effort, FittedSum
 from .export import described, plot_fit, plot_front, write_expressions
 from .expression import parse_stored
-from .front import Front
 from .points import EXACT_R2, Formula, r2_of, variables_of
 from .scoring import INVALID, FormulaScorer
+from .selection.front import Front
 from .terms import INTERCEPT, Term
 
 REPEAT_SLOTS = 1 << 17  # sums that share a slot share their count of repeats, which bounds a checkpoint
@@ -32,7 +32,7 @@ class Findings(ABC):
     def __init__(self, scorer: FormulaScorer, names: list[str]) -> None:
         self.scorer = scorer
         self.names = names
-        self._r2 = lru_cache(256)(lambda formula, split: r2_of(formula.error(scorer.points[split])))
+        self._r2 = lru_cache(256)(self._measure_r2)
 
     @abstractmethod
     def observe(self, split: str, answers: list[str]) -> Metrics:
@@ -65,6 +65,10 @@ class Findings(ABC):
     def remarks(self, outcome: Outcome) -> list[str]:
         """Return lines to show below the results."""
         return []
+
+    def _measure_r2(self, formula: Formula, split: str) -> float:
+        r2 = formula.r2(self.scorer.points[split])
+        return INVALID if r2 is None else r2
 
     def _metrics(self, split: str, answers: list[str], best: Formula | None) -> Metrics:
         valid = sum(self.scorer.fit(answer) is not None for answer in answers)
@@ -194,12 +198,17 @@ class SearchFindings(Findings):
         best = self.front.best()
         if best is None:
             return super().headline(outcome)
+        if not self.front.has_found_a_formula:
+            return wording.nothing_found(self.names[-1], self.front.samples)
         return wording.search_headline(outcome, self.names[-1], self._written(best).text)
 
     def remarks(self, outcome: Outcome) -> list[str]:
-        """List the front."""
+        """List the front, and the constants of its most accurate formula."""
+        if not self.front.has_found_a_formula:
+            return []
         entries = self._entries()
-        return wording.front_lines(entries, self.names[-1], self.front.samples, outcome.split) if entries else []
+        lines = wording.front_lines(entries, self.names[-1], self.front.samples, outcome.split)
+        return [*lines, wording.constants_line(entries[0]["constants"])]
 
     def export(self, folder: Path) -> None:
         """Write the front, its plot, and a plot of the most accurate formula."""
@@ -230,9 +239,12 @@ class SearchFindings(Findings):
     def _entries(self) -> list[Json]:
         """Describe the front, most accurate first."""
         entries = []
-        for formula in self.front.formulas():
+        for formula, errors in zip(self.front.formulas(), self.front.standard_errors(), strict=True):
             texts = self._written(formula)
-            entries.append({"formula": texts.text, "latex": texts.latex, **described(formula, self.scorer.points)})
+            pairs = zip(formula.constants, errors, strict=True)
+            constants = [{"value": value, "standard_error": error} for value, error in pairs]
+            scores = described(formula, self.scorer.points)
+            entries.append({"formula": texts.text, "latex": texts.latex, **scores, "constants": constants})
         return entries
 
 

@@ -24,6 +24,7 @@ from .points import Points, variables_of
 
 MAX_POINTS = 1_000_000
 ROLES = {"target": ("y", "target")}
+ERROR_WORDS = ("err", "error", "sigma", "std", "sd", "unc", "uncertainty")  # beside the target's name
 TEXT_COLUMNS = {"messages", "prompt", "instruction", "query"}
 TRAINING_POINTS = 20  # of a Nguyen problem
 HELD_OUT_POINTS = 100
@@ -49,6 +50,7 @@ class RegressionProblem:
     def fingerprint(self) -> int:
         """A hash of all the points."""
         arrays = [array for part in self.points.values() for array in (*part.inputs.values(), part.target)]
+        arrays += [part.weights for part in self.points.values() if part.weights is not None]
         return digest(b"".join(array.tobytes() for array in arrays))
 
 
@@ -94,6 +96,7 @@ class PointSource:
     nguyen: int = 1
     target: str | None = None
     inputs: list[str] | None = None
+    errors: str | None = "auto"
     keep_totals: bool = False
     val_fraction: float = 0.2
     test_fraction: float = 0.2
@@ -104,6 +107,7 @@ class PointSource:
         require(self.nguyen in NGUYEN, f"data.nguyen must be from 1 to {len(NGUYEN)}, not {self.nguyen}.")
         names_columns = self.target or self.inputs
         require(self.path or not names_columns, "data.target and data.inputs name columns of data.path: set that too.")
+        require(self.path or self.errors in (None, "auto"), "data.errors names a column of data.path: set that too.")
 
     def read(self) -> RegressionProblem:
         """Read and split the table, or without one draw the Nguyen problem's points."""
@@ -113,16 +117,21 @@ class PointSource:
             return _nguyen_problem(NGUYEN[self.nguyen], fractions, self.seed)
         whole, is_total = self.read_rows()
         table = whole.without(is_total)
-        names = _choose_columns(table, self.inputs, self.target, self.options.warnings)
-        points = _table_points(table, names, fractions, self.seed)
+        target = _choose_target(table, self.target, self.options.warnings)
+        errors = _choose_errors(table, self.errors, target, self.inputs or [])
+        names = [*_choose_inputs(table, self.inputs, target, errors), target]
+        needed = [*names, errors] if errors else names
+        table, blanks = _without_blanks(table, needed, [] if self.inputs else names[:-1])
+        points = _table_points(table, names, errors, fractions, self.seed)
         inputs = listing(f"{variable} = {name}" for variable, name in variables_of(names[:-1]).items())
         sizes = ", ".join(f"{split} {len(part.target):,}" for split, part in points.items())
-        log.info(f"Table: {names[-1]} from {inputs}. Points: {sizes}.")
+        weighting = f", weighted by the errors in {errors}" if errors else ""
+        log.info(f"Table: {target} from {inputs}{weighting}. Points: {sizes}.")
         used = sum(len(part.target) for part in points.values())
-        unread = [name for name in table.frame.columns if name not in (*names, "split")]
+        unread = [name for name in table.frame.columns if name not in (*needed, "split")]
         remedy = "If they are points, set data.keep_totals."
         totals = Entry(int(is_total.sum()), TOTALS_REASON, whole.where(is_total.argmax()), remedy)
-        account = Account(len(whole.frame), used, [totals], unread=unread)
+        account = Account(len(whole.frame), used, [totals, *blanks], unread=unread)
         return RegressionProblem(points, names, _headers(table, names), account)
 
     def read_rows(self) -> tuple[Table, Array]:
@@ -139,8 +148,7 @@ def _nguyen_problem(problem: NguyenProblem, fractions: dict[str, float], seed: i
     return RegressionProblem(points, names, names)
 
 
-def _choose_columns(table: Table, inputs: list[str] | None, target: str | None, warnings: Warnings) -> list[str]:
-    """Name the input columns, followed by the target."""
+def _choose_target(table: Table, target: str | None, warnings: Warnings) -> str:
     path = table.name
     columns = [name for name in table.frame.columns if name != "split"]
     require(len(table.frame) <= MAX_POINTS, f"{path} has more than the limit of {MAX_POINTS:,} rows.")
@@ -155,24 +163,72 @@ def _choose_columns(table: Table, inputs: list[str] | None, target: str | None, 
         )
     hint = OTHER_TEXT if TEXT_COLUMNS & set(columns) else ""
     require_role(table, "target", target, key="data", hint=hint)
+    return target
+
+
+def _choose_errors(table: Table, errors: str | None, target: str, inputs: list[str]) -> str | None:
+    """Name the column of the target's measurement errors, if there is one."""
+    if errors is None:
+        return None
+    if errors != "auto":
+        require_columns(table, [column_key(errors)], "data.errors names")
+        return column_key(errors)
+    spellings = {name for word in ERROR_WORDS for name in (f"{target}_{word}", f"{target}{word}", f"{word}_{target}")}
+    found = [name for name in table.frame.columns if name in spellings - set(map(column_key, inputs))]
+    require(len(found) < 2, f"{table.name} has {listing(found)}. Set data.errors to one of them, or to null.")
+    return found[0] if found else None
+
+
+def _choose_inputs(table: Table, inputs: list[str] | None, target: str, errors: str | None) -> list[str]:
+    path = table.name
     if inputs:
         inputs = [column_key(name) for name in inputs]
         require_columns(table, inputs, "data.inputs names")
     else:
-        inputs = [name for name in columns if name != target and not np.isnan(read_numbers(table.frame[name])).all()]
+        others = [name for name in table.frame.columns if name not in ("split", target, errors)]
+        inputs = [name for name in others if not np.isnan(read_numbers(table.frame[name])).all()]
     names = [*inputs, target]
     require("split" not in names, f"The column split of {path} holds rows out, so it can be neither input nor target.")
     require(len(set(names)) == len(names), "data.inputs must name each column once, and not the target.")
+    require(errors not in names, "data.errors must name a column that is neither an input nor the target.")
     require(1 <= len(inputs) <= MAX_VARIABLES, f"Set data.inputs to between 1 and {MAX_VARIABLES} columns of {path}.")
-    return names
+    return inputs
 
 
-def _table_points(table: Table, names: list[str], fractions: dict[str, float], seed: int) -> dict[str, Points]:
+def _without_blanks(table: Table, needed: list[str], guessed: list[str]) -> tuple[Table, list[Entry]]:
+    """Leave out the rows that lack a needed cell. A `guessed` input may not cost most of the table."""
+    is_dropped = np.zeros(len(table.frame), bool)
+    entries = []
+    for name in needed:
+        is_blank = table.frame[name].isna().to_numpy()
+        require(
+            name not in guessed or is_blank.mean() <= 0.5,
+            f"'{name}' is blank in most rows of {table.name}. Name the inputs, with or without it, in data.inputs.",
+        )
+        is_new = is_blank & ~is_dropped
+        remedy = "If that is no input, name the others in data.inputs." if name in guessed else ""
+        entries.append(Entry(int(is_new.sum()), f"'{name}' is blank", table.where(int(is_new.argmax())), remedy))
+        is_dropped |= is_blank
+    require(not is_dropped.all(), f"Every row of {table.name} has a blank in one of {listing(needed)}.")
+    return table.without(is_dropped), entries
+
+
+def _weights(table: Table, name: str) -> Array:
+    errors = _finite_numbers(table, name, ", or set data.errors to null")
+    place = table.where(int(errors.argmin()))
+    require(errors.min() > 0, f"{place}: the error '{name}' must be above 0. Correct it, or set data.errors to null.")
+    weights: Array = errors.min() / errors
+    return weights
+
+
+def _table_points(
+    table: Table, names: list[str], errors: str | None, fractions: dict[str, float], seed: int
+) -> dict[str, Points]:
     """Read the inputs and the target, by split. Rows with the same inputs stay in one split."""
     path = table.name
     inputs = [_finite_numbers(table, name) for name in names[:-1]]
     target = _finite_numbers(table, names[-1])
-    whole = Points(variables_of(inputs), target)
+    whole = Points(variables_of(inputs), target, _weights(table, errors) if errors else None)
     _, groups = np.unique(np.stack(inputs, 1), axis=0, return_inverse=True)
     splits = assign_splits(groups.ravel(), stated_splits(table, "split"), fractions, seed)
     points = {split: whole[splits == index] for index, split in enumerate(SPLITS) if index in splits}
@@ -193,21 +249,19 @@ def _headers(table: Table, names: list[str]) -> list[str]:
 
 
 def input_columns(table: Table, names: dict[str, str]) -> dict[str, Array]:
-    """Read the columns that a formula's variables stand for."""
+    """Read the columns that a formula's variables stand for. A blank is NaN."""
     require_columns(table, map(column_key, names.values()), "the formula needs")
     return {variable: _finite_numbers(table, column_key(name), "") for variable, name in names.items()}
 
 
 def _finite_numbers(table: Table, name: str, way_out: str = ", or choose columns with data.inputs") -> Array:
     values = read_numbers(table.frame[name])
-    bad = ~(np.abs(values) < 1e150)
+    cells = table.frame[name]
+    bad = ~(np.abs(values) < 1e150) & cells.notna().to_numpy()
     if not bad.any():
         return values
     row = int(bad.argmax())
-    cells = table.frame[name]
-    if cells.isna().iloc[row]:
-        fault = "is missing"
-    elif np.isnan(values[row]):
+    if np.isnan(values[row]):
         fault = f"is '{brief(cells.iloc[row], 40)}', not a number"
     else:
         fault = f"is '{brief(cells.iloc[row], 40)}', over the limit of 1e150"

@@ -31,6 +31,20 @@ def search_headline(outcome: Outcome, target: str, best: str) -> str:
     return f"{formula} has an R² of {_r2(outcome.scores[HEADLINE_METRIC])}{against}"
 
 
+def nothing_found(target: str, samples: int) -> str:
+    """Say that a search has found nothing."""
+    return f"no formula found: none of {samples:,} samples explains {target} better than a constant does"
+
+
+def constants_line(constants: list[Json]) -> str:
+    """List the constants of the most accurate formula, each with its standard error."""
+    shown = []
+    for constant in constants:
+        error = constant["standard_error"]
+        shown.append(f"{constant['value']:.15g} " + ("(undetermined)" if error is None else f"± {error:.2g}"))
+    return f"The constants of the last, with their standard errors: {', '.join(shown)}"
+
+
 def front_lines(entries: list[Json], target: str, samples: int, split: str) -> list[str]:
     """List the front, smallest first, with each formula's R² on a held-out split."""
     lines = [f"The front of {samples:,} samples, with each formula's size and {split} R²:"]

@@ -76,3 +76,10 @@ def test_the_control_knows_nothing_of_training_and_does_not_change_it():
 def test_mistakes(refused, flag, expected):
     write_table()
     assert expected in refused("fit", *SHORT, flag)
+
+
+def test_a_table_of_noise_ends_with_no_formula(capsys):
+    write_table().assign(y=np.random.default_rng(0).normal(size=50)).to_csv("table.csv", index=False)
+    run = fit(*SHORT)
+    assert "no formula found" in capsys.readouterr().out
+    assert [entry["size"] for entry in front(run)] == [1]

@@ -11,10 +11,10 @@ from litpolicy.lm.sampling.grammar.masks import Grammar
 from litpolicy.tasks.symbolic.constants import ConstantFitter
 from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, parse
 from litpolicy.tasks.symbolic.findings import SampledFindings, SearchFindings
-from litpolicy.tasks.symbolic.front import Front
 from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar, random_expression
 from litpolicy.tasks.symbolic.points import Formula, Points
 from litpolicy.tasks.symbolic.scoring import FormulaScorer
+from litpolicy.tasks.symbolic.selection.front import Front
 from litpolicy.tasks.symbolic.wording import written
 
 EVERYTHING = Language(("x_1", "x_2"), (*BINARY, *FUNCTIONS), constants=True)

@@ -76,8 +76,8 @@ def test_points_that_only_resemble_totals_stay():
 
 def test_a_bad_cell_below_a_subtotal_is_named_by_its_own_line():
     frame = points(np.random.default_rng(0))
-    with pytest.raises(ValueError, match=r"table\.csv, line 32: 'y' is missing"):
-        read(pd.concat([frame[:9], summary(frame[:9], "Subtotal"), frame[9:].replace({frame["y"][29]: None})]))
+    with pytest.raises(ValueError, match=r"table\.csv, line 32: 'y' is 'lost', not a number"):
+        read(pd.concat([frame[:9], summary(frame[:9], "Subtotal"), frame[9:].replace({frame["y"][29]: "lost"})]))
 
 
 @pytest.mark.parametrize("config", ["formula.yaml", "ppo.yaml"])
@@ -108,8 +108,7 @@ def test_a_stored_formula_is_evaluated_on_rows_without_a_target():
         return search.predictions()
 
     assert list(predictions("note,Side\na,1\nb,10\n")["prediction"]) == pytest.approx([3, 300], rel=1e-3)
-    with pytest.raises(ValueError, match="line 3: 'side' is missing"):
-        predictions("note,side\na,1\nb,\n")
+    assert list(predictions("note,side\na,1\nb,\n")["prediction"].isna()) == [False, True]
     with pytest.raises(ValueError, match="no formula to evaluate"):
         predictions("side\n1\n", {})
 

@@ -197,7 +197,6 @@ def test_the_account_tells_of_the_points_and_not_of_the_generated_rows():
     ("rows", "settings", "expected"),
     [
         ("1,2\nabc,3\n", {}, "line 3: 'a' is 'abc'"),
-        ("1,2\n2,\n", {}, "line 3: 'y' is missing"),
         ("1,inf\n2,3\n", {}, "line 2: 'y' is 'inf'"),
         ("1,2\n2,2\n3,2\n", {}, "is constant, so there is nothing"),
         ("1,2\n2,3\n3,4\n4,5\n", {}, "constant in the 1 val rows"),

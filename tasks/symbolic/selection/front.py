@@ -1,4 +1,4 @@
-"""A search's front of accuracy against complexity. Training points nominate, and validation points choose."""
+"""A search's front of accuracy against complexity. Training points nominate, and description length chooses."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,31 +6,38 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from litpolicy.runtime.types import Json
+from litpolicy.tasks.symbolic.constants import EXACT_ERROR, FittedSum
+from litpolicy.tasks.symbolic.expression import parse_stored
+from litpolicy.tasks.symbolic.points import Formula, Points
+from litpolicy.tasks.symbolic.scoring import FormulaScorer
+from litpolicy.tasks.symbolic.terms import INTERCEPT, Term, simpler_sums
 
-from .constants import EXACT_ERROR, THOROUGH, ConstantFitter, FittedSum
-from .expression import parse_stored
-from .points import Formula, Points
-from .scoring import FormulaScorer
-from .terms import Term, simpler_sums
+from .noise import NoiseModel, noise_models
+from .power_laws import power_laws
 
-MAX_DIGITS = 15
 MAX_SIMPLIFICATIONS = 4
 PATIENCE_PER_SYMBOL = 100  # samples: the longer an exact formula, the likelier a shorter one
 
 
 @dataclass(frozen=True)
 class FrontEntry:
-    """A formula whose fit's error is that on all the training points."""
+    """A formula with its description length, under the kind of noise that makes that shortest."""
 
     fit: FittedSum
-    val_error: float
+    length: float
+    noise: NoiseModel
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the formula is one number."""
+        return self.fit.terms == (INTERCEPT,)
 
 
 class Front:
     """The best formulas so far.
 
     Attributes:
-        entries: Smallest first. Each has more merit than the one before, and no higher validation error.
+        entries: Smallest first, from a constant on. Each describes the points in fewer nats than the one before.
         samples: How many answers have been looked at.
     """
 
@@ -42,30 +49,41 @@ class Front:
         self._records: dict[int, float] = {}  # the highest merit at each size, of the answers that were refined
         self._train = scorer.points["train"]
         self._val = scorer.points.get("val", self._train)
-        self._fitter = ConstantFitter(self._train, THOROUGH)
-        self._rounded = lru_cache(256)(self._round)
+        self._noises = noise_models(self._train, scorer.points.get("val"))
+        self._rounded = lru_cache(256)(lambda entry: entry.noise.rounded(entry.fit.formula))
 
     @property
     def is_solved(self) -> bool:
         """Whether only rounding is left, on training and validation points, and no shorter form has come up of late."""
-        if not self.entries or max(self.entries[-1].fit.error, self.entries[-1].val_error) > EXACT_ERROR:
+        if not self.entries:
             return False
-        return self.samples - self._best_since >= PATIENCE_PER_SYMBOL * self.entries[-1].fit.size
+        best = self.entries[-1].fit
+        is_exact = all(best.formula.error(points) <= EXACT_ERROR for points in (self._train, self._val))
+        return is_exact and self.samples - self._best_since >= PATIENCE_PER_SYMBOL * best.size
+
+    @property
+    def has_found_a_formula(self) -> bool:
+        """Whether any formula describes the points better than a constant."""
+        return bool(self.entries) and not self.entries[-1].is_constant
 
     def formulas(self) -> list[Formula]:
         """List the front, most accurate first, with no more digits in the constants than the points bear out."""
-        return [self._rounded(entry.fit) for entry in reversed(self.entries)]
+        return [self._rounded(entry) for entry in reversed(self.entries)]
+
+    def standard_errors(self) -> list[list[float | None]]:
+        """List those of the constants of each of `formulas`."""
+        return [entry.noise.standard_errors(entry.fit.formula) for entry in reversed(self.entries)]
 
     def best(self) -> Formula | None:
         """Return the most accurate formula, with its constants rounded."""
-        return self._rounded(self.entries[-1].fit) if self.entries else None
+        return self._rounded(self.entries[-1]) if self.entries else None
 
     def add(self, answers: list[str]) -> None:
         """Refine each answer that has more merit than all of its size or less before it, and choose again."""
         self.samples += len(answers)
         merit = self.scorer.merit
         fits = set(filter(None, map(self.scorer.fit, answers)))
-        found: list[FittedSum] = []
+        found = [] if self.entries else self._first_guesses()
         for fit in sorted(fits, key=lambda fit: (fit.size, fit.error, fit.texts)):
             if all(merit(fit) > record for size, record in self._records.items() if size <= fit.size):
                 self._records[fit.size] = merit(fit)
@@ -75,6 +93,12 @@ class Front:
         if self.entries[-1:] != before:
             self._best_since = self.samples
             self._simplify_the_best()
+
+    def _first_guesses(self) -> list[FittedSum]:
+        """Fit a constant, which every formula has to beat, and power laws."""
+        constants = filter(None, (noise.fit([INTERCEPT]) for noise in self._noises))
+        laws = power_laws(self._train, self.scorer.language)
+        return [*constants, *(fit for rough in laws for fit in self._refined(rough))]
 
     def _simplify_the_best(self) -> None:
         """Try other spellings of the most accurate formula, for as long as one of them takes its place."""
@@ -86,43 +110,38 @@ class Front:
                 return
 
     def _refined(self, rough: FittedSum) -> Iterator[FittedSum]:
+        for noise in self._noises:
+            yield from self._pruned(rough, noise)
+
+    def _pruned(self, rough: FittedSum, noise: NoiseModel) -> Iterator[FittedSum]:
         """Fit thoroughly, and then again and again without the term that is missed least."""
-        fit = self._fitter.fit(rough.terms, rough.constants)
+        fit = noise.fit(rough.terms, rough.constants)
         while fit is not None:
             yield fit
             shorter = []
             for index in range(len(fit.terms)) if len(fit.terms) > 1 else ():
                 terms = fit.terms[:index] + fit.terms[index + 1 :]
-                shorter.append(self._fitter.fit(terms, fit.constants[:index] + fit.constants[index + 1 :]))
+                shorter.append(noise.fit(terms, fit.constants[:index] + fit.constants[index + 1 :]))
             fit = max(filter(None, shorter), key=self.scorer.merit, default=None)
 
     def _choose(self, fits: Iterable[FittedSum]) -> None:
-        candidates = list(self.entries)
-        for fit in fits:
-            errors = [max(fit.formula.error(points), EXACT_ERROR) for points in (self._train, self._val)]
-            if max(errors) < math.inf:
-                candidates.append(FrontEntry(FittedSum(fit.terms, fit.constants, errors[0]), errors[1]))
+        candidates = [*self.entries, *(entry for entry in map(self._entry, fits) if entry.length < math.inf)]
         self.entries = []
         for entry in sorted(candidates, key=_rank):
-            if not self.entries or self._improves(entry, self.entries[-1]):
+            if not self.entries or (entry.length < self.entries[-1].length and self._beats_the_constant(entry)):
                 self.entries.append(entry)
 
-    def _improves(self, larger: FrontEntry, smaller: FrontEntry) -> bool:
-        has_more_merit = self.scorer.merit(larger.fit) > self.scorer.merit(smaller.fit)
-        return has_more_merit and larger.val_error <= smaller.val_error
+    def _entry(self, fit: FittedSum) -> FrontEntry:
+        measured = FittedSum(fit.terms, fit.constants, fit.formula.error(self._train))
+        entries = (FrontEntry(measured, noise.description_length(fit.formula), noise) for noise in self._noises)
+        return min(entries, key=lambda entry: entry.length)
 
-    def _round(self, fit: FittedSum) -> Formula:
-        expression = fit.formula.expression
-        points = self._fitter.points
-        constants = list(fit.values)
-        allowed = max(EXACT_ERROR, fit.formula.error(points) * (1 + 0.2 / len(points.target)))
-        for index, value in enumerate(fit.values):
-            for digits in range(1, MAX_DIGITS + 1):
-                constants[index] = float(f"{value:.{digits}g}")
-                if Formula(expression, tuple(constants)).error(points) <= allowed:
-                    break
-                constants[index] = value
-        return Formula(expression, tuple(constants))
+    def _beats_the_constant(self, entry: FrontEntry) -> bool:
+        """Whether a formula predicts the validation points better. One that has only met an outlier would not."""
+        noise = entry.noise
+        first = self.entries[0]
+        own, constant = (noise.error(one.fit.formula, noise.val or noise.train) for one in (entry, first))
+        return not first.is_constant or own < constant
 
     def state_dict(self) -> Json:
         """Return what a checkpoint keeps."""
@@ -133,14 +152,16 @@ class Front:
 
     def load_state_dict(self, stored: Json, *, is_same_table: bool) -> None:
         """Go on from a checkpoint's front. On another table, its formulas are fitted and chosen again."""
-        fits = []
+        fits = [] if is_same_table or not stored["formulas"] else self._first_guesses()
         for formula in stored["formulas"]:
             terms = _stored_terms(formula["terms"], self._train)
             constants = tuple(map(tuple, formula["constants"]))
-            if terms:
-                fits.append(FittedSum(terms, constants, 0.0) if is_same_table else self._fitter.fit(terms))
+            if terms and is_same_table:
+                fits.append(FittedSum(terms, constants, 0.0))
+            elif terms:
+                fits += filter(None, (noise.fit(terms) for noise in self._noises))
         self.entries = []
-        self._choose(filter(None, fits))
+        self._choose(fits)
         self._records = dict(stored["records"]) if is_same_table else {}
         self.samples = stored["samples"]
         self._best_since = stored["best_since"]
@@ -154,4 +175,4 @@ def _stored_terms(texts: list[str], points: Points) -> tuple[Term, ...]:
 
 
 def _rank(entry: FrontEntry) -> tuple[int, float, int, list[str]]:
-    return entry.fit.size, entry.val_error, len(entry.fit.values), entry.fit.texts
+    return entry.fit.size, entry.length, len(entry.fit.values), entry.fit.texts
