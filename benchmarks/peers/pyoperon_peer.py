@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from pyoperon.sklearn import SymbolicRegressor
-from sklearn.ensemble import ExtraTreesRegressor
 
 
 def main(folder, seconds):
+    from pyoperon.sklearn import SymbolicRegressor
+    from sklearn.ensemble import ExtraTreesRegressor
+
     table, beyond = (pd.read_csv(Path(folder, name)) for name in ("table.csv", "beyond.csv"))
     sizes = table.abs().median()
     inputs, target = (table / sizes)[beyond.columns].to_numpy(), (table / sizes)["y"].to_numpy()

@@ -137,11 +137,8 @@ class Front:
         return min(entries, key=lambda entry: entry.length)
 
     def _beats_the_constant(self, entry: FrontEntry) -> bool:
-        """Whether a formula predicts the validation points better. One that has only met an outlier would not."""
-        noise = entry.noise
         first = self.entries[0]
-        own, constant = (noise.error(one.fit.formula, noise.val or noise.train) for one in (entry, first))
-        return not first.is_constant or own < constant
+        return not first.is_constant or entry.noise.beats(entry.fit.formula, first.fit.formula)
 
     def state_dict(self) -> Json:
         """Return what a checkpoint keeps."""

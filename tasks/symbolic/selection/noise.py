@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from litpolicy.runtime.types import Array
 from litpolicy.tasks.symbolic.constants import EXACT_ERROR, THOROUGH, ConstantFitter, FittedSum
 from litpolicy.tasks.symbolic.points import Formula, Points
 from litpolicy.tasks.symbolic.terms import Term
 
 NATS_PER_SYMBOL = math.log(10)  # a symbol is one choice among about ten
 MAX_DIGITS = 15
+REWEIGHTINGS = 2  # Gauss-Newton steps from a weighted fit to one between the logarithms
 LEAST_WEIGHT = 1e-100  # whose square is still a number
 STEP = 1e-6  # of a constant, relative to it, for a derivative
 LEAST_INDEPENDENCE = 1e-8  # of the constants' effects, below which the points cannot tell them apart
@@ -32,9 +34,30 @@ class NoiseModel:
         """Fit a sum thoroughly on the training points."""
         return self._fitter.fit(terms, start)
 
+    def residuals(self, formula: Formula, points: Points) -> Array:
+        """Compute the noise that a formula leaves at each point, relative to the points' spread."""
+        return points.weighted(formula.predict(points) - points.target) / points.spread
+
     def error(self, formula: Formula, points: Points) -> float:
-        """Measure the noise that a formula leaves, relative to the points' spread."""
-        return formula.error(points)
+        """Compute the root mean square of the residuals. It is infinite unless all are finite."""
+        with np.errstate(all="ignore"):
+            error = math.sqrt(np.mean(self.residuals(formula, points) ** 2))
+        return error if math.isfinite(error) else math.inf
+
+    def beats(self, formula: Formula, constant: Formula) -> bool:
+        """Whether a formula predicts the validation points better, and earns its size without the worst outliers.
+
+        Among thousands of formulas, some have a pole at an outlier of what is only noise.
+        """
+        held_out = self.val or self.train
+        if self.error(formula, held_out) >= self.error(constant, held_out):
+            return False
+        with np.errstate(all="ignore"):
+            left, before = (self.residuals(one, self._seen) for one in (formula, constant))
+            count = len(left) - min(len(formula.constants) + 1, len(left) // 10)
+            usual = np.abs(before).argsort()[:count]
+            saved = count * np.log(before[usual].std() / max(left[usual].std(), EXACT_ERROR))
+        return bool(saved > NATS_PER_SYMBOL * (formula.expression.size - 1))
 
     def description_length(self, formula: Formula) -> float:
         """Count the nats that it takes to write down a formula, and with it the training and validation targets.
@@ -98,22 +121,23 @@ class RelativeNoise(NoiseModel):
         self._smallest = smallest
 
     def fit(self, terms: Sequence[Term], start: Sequence[tuple[float, ...]] | None = None) -> FittedSum | None:
-        """Fit, and scale the sum so that it is right on average. The weights favour the points that came out low."""
+        """Fit between the logarithms. The weights alone would favour the points that came out low."""
+        points = self._fitter.points
         fit = super().fit(terms, start)
-        if fit is None or self.error(fit.formula, self.train) == math.inf:
-            return None
-        factor = float(np.mean(self.train.target / fit.formula.predict(self.train)))
-        constants = tuple(
-            tuple(value * factor if index == term.coefficient else value for index, value in enumerate(own))
-            for term, own in zip(fit.terms, fit.constants, strict=True)
-        )
-        return replace(fit, constants=constants)
+        for _ in range(REWEIGHTINGS):
+            if fit is None or self.error(fit.formula, points) == math.inf:
+                return None
+            predicted = fit.formula.predict(points)
+            linearised = predicted * (1 + np.log(points.target / predicted))
+            near = Points(points.inputs, linearised, self._smallest / np.abs(predicted))
+            with np.errstate(all="ignore"):
+                fit = ConstantFitter(near, THOROUGH).fit(terms, fit.constants)
+        return None if fit is None else replace(fit, error=self.error(fit.formula, points))
 
-    def error(self, formula: Formula, points: Points) -> float:
-        """Measure it between the logarithms, in the units of the weighted target."""
-        with np.errstate(all="ignore"):
-            scatter = math.sqrt(np.mean(np.log(formula.predict(points) / points.target) ** 2))
-        return scatter * self._smallest / points.spread if math.isfinite(scatter) else math.inf
+    def residuals(self, formula: Formula, points: Points) -> Array:
+        """Take them between the logarithms, in the units of the weighted target."""
+        differences: Array = np.log(formula.predict(points) / points.target)
+        return differences * (self._smallest / points.spread)
 
 
 def noise_models(train: Points, val: Points | None) -> list[NoiseModel]:

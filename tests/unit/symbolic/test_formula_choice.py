@@ -37,7 +37,7 @@ def test_a_short_table_with_wide_scatter_gives_its_power_law():
 def test_wide_relative_scatter_does_not_lower_the_fit():
     rng = np.random.default_rng(0)
     x = rng.uniform(1, 30, 3000)
-    best = front_of(task_of({"x": x, "y": 7 * x**2 * rng.gamma(10, 0.1, 3000)})).best()
+    best = front_of(task_of({"x": x, "y": 7 * x**2 * rng.lognormal(0, 0.3, 3000)})).best()
     assert best.expression({"x_1": np.array([2.0, 25.0])}, best.constants) == pytest.approx([28, 4375], rel=0.03)
 
 
@@ -64,6 +64,16 @@ def test_noise_has_no_formula(kind):
         rng = np.random.default_rng(seed)
         front = front_of(task_of({"x": rng.uniform(1, 5, rows), "y": getattr(rng, kind)(size=rows)}))
         assert not front.has_found_a_formula
+
+
+def test_a_pole_at_an_outlier_is_no_formula():
+    rng = np.random.default_rng(0)
+    x = np.linspace(1, 5, 200)
+    splits = np.where(np.arange(200) % 4 == 3, "val", "train")
+    for _ in range(8):
+        y = rng.normal(size=200) + 40 * (np.arange(200) == 100)
+        task = task_of({"x": x, "y": y, "split": splits}, test_fraction=0)
+        assert not front_of(task, [f"1/(x_1 - {x[100] + 1e-4})"]).has_found_a_formula
 
 
 def uneven_table(name="y_err"):
