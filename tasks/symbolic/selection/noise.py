@@ -63,8 +63,9 @@ class NoiseModel:
         """Count the nats that it takes to write down a formula, and with it the training and validation targets.
 
         A constant takes as many digits as the points pin down. That makes the charge hold for few points as for many.
+        The points count for no more than twice those of a fit, or a term could pay by mending that fit's own error.
         """
-        count = len(self._seen.target)
+        count = min(len(self._seen.target), 2 * THOROUGH.points)
         log_error = math.log(max(self.error(formula, self._seen), EXACT_ERROR))
         if log_error == math.inf:
             return math.inf

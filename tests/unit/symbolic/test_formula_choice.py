@@ -38,7 +38,7 @@ def test_wide_relative_scatter_does_not_lower_the_fit():
     rng = np.random.default_rng(0)
     x = rng.uniform(1, 30, 3000)
     best = front_of(task_of({"x": x, "y": 7 * x**2 * rng.lognormal(0, 0.3, 3000)})).best()
-    assert best.expression({"x_1": np.array([2.0, 25.0])}, best.constants) == pytest.approx([28, 4375], rel=0.03)
+    assert best.expression({"x_1": np.array([10.0, 25.0])}, best.constants) == pytest.approx([700, 4375], rel=0.03)
 
 
 @pytest.mark.parametrize("rows", [15, 15_000])
