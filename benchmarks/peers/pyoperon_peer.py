@@ -16,7 +16,7 @@ def main(folder, seconds):
 
     table, beyond = (pd.read_csv(Path(folder, name)) for name in ("table.csv", "beyond.csv"))
     sizes = table.abs().median()
-    inputs, target = (table / sizes)[beyond.columns].to_numpy(), (table / sizes)["y"].to_numpy()
+    inputs, target = (table / sizes)[beyond.columns].to_numpy("f4"), (table / sizes)["y"].to_numpy("f4")
     forest = ExtraTreesRegressor(bootstrap=True, oob_score=True, random_state=0).fit(inputs, target)
     search = SymbolicRegressor(
         allowed_symbols="add,sub,mul,div,pow,square,sqrt,exp,log,sin,cos,constant,variable",
@@ -29,7 +29,7 @@ def main(folder, seconds):
         uncertainty=[float((target - forest.oob_prediction_).std())],
         random_state=0,
     ).fit(inputs, target)
-    predicted = search.predict((beyond / sizes[beyond.columns]).to_numpy()).astype(float) * sizes["y"]
+    predicted = search.predict((beyond / sizes[beyond.columns]).to_numpy("f4")).astype(float) * sizes["y"]
     pd.DataFrame({"prediction": predicted}).to_csv(Path(folder, "predicted.csv"), index=False)
     print(search.get_model_string(search.model_, 3, list(beyond.columns)))
 

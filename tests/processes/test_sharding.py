@@ -75,6 +75,15 @@ def test_two_shards_with_unequal_work_give_the_weights_and_the_export_of_one_pro
     )  # so under LoRA, no frozen weight is stored
 
 
+@pytest.mark.parametrize("flags", [(), ALL_WEIGHTS], ids=["lora", "all"])
+def test_a_model_that_is_wide_enough_for_the_c_kernels_is_sharded_alike(flags):
+    line = job("sft"), job("sft", 2)
+    save_model("llama", hidden_size=256, intermediate_size=256)
+    cli(*line[0], *SHORT, *flags, "--model.lr=1e-5", "--name=one")
+    sharded(*line[1], *SHORT, *flags, "--model.lr=1e-5", UNEVEN, "--name=two")
+    assert_same_run("one", "two")
+
+
 def test_shards_are_merged_and_rounded_as_the_export_command_does_it():
     flags = "--trainer.max_steps=2", "--trainer.val_check_interval=2", "--export.merge_lora=true"
     sharded(*job("sft", 2), *flags, "--export.dtype=bfloat16", "--name=two")
