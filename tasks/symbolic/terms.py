@@ -9,6 +9,7 @@ from functools import reduce
 from .expression import CONSTANT, Expression, is_constant
 
 MAX_PRODUCTS = 12
+WAVES = ("sin", "cos")
 Product = frozenset[tuple[str, int]]  # each factor's text, with its power
 
 
@@ -147,10 +148,11 @@ def _text(product: Product) -> str:
 def _with_one_part_less(node: ast.expr) -> Iterator[ast.expr]:
     """Drop one function, or one C that is a factor or a summand, or make such a summand 1."""
     match node:
-        case ast.Call(function, [argument]):
+        case ast.Call(ast.Name(name), [argument]):
             yield argument
             for simpler in _with_one_part_less(argument):
-                yield ast.Call(function, [simpler], [])
+                for function in WAVES if name in WAVES else (name,):  # a phase may have turned one into the other
+                    yield ast.Call(ast.Name(function), [simpler], [])
         case ast.BinOp(left, operator, right):
             is_sum = isinstance(operator, ast.Add | ast.Sub)
             for constant, other in ((left, right), (right, left)):

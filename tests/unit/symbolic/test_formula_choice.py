@@ -76,6 +76,20 @@ def test_a_pole_at_an_outlier_is_no_formula():
         assert not front_of(task, [f"1/(x_1 - {x[100] + 1e-4})"]).has_found_a_formula
 
 
+def test_a_stored_front_opens_whole_even_where_today_s_rule_would_choose_another():
+    rng = np.random.default_rng(0)
+    front = Front(task_of({"x": rng.uniform(1, 5, 40), "y": rng.normal(size=40)}).scorer)
+    formulas = [{"terms": ["C"], "constants": [[0.1]]}, {"terms": ["C * x_1"], "constants": [[0.5]]}]
+    stored = {"formulas": formulas, "records": {}, "samples": 9, "best_since": 9}
+    front.load_state_dict(stored, is_same_table=True)
+    assert front.state_dict() == stored
+
+
+def test_a_cosine_with_a_quarter_turn_becomes_a_sine():
+    x = np.linspace(-1, 1, 40)
+    assert front_of(task_of({"x": x, "y": 2 * np.sin(x)}), ["cos(x_1 - C)"]).best().expression.text() == "C * sin(x_1)"
+
+
 def uneven_table(name="y_err"):
     rng = np.random.default_rng(0)
     x, errors = rng.uniform(0, 3, 120), rng.choice([0.01, 1.0], 120)
