@@ -39,7 +39,7 @@ class SymbolicData(TextRows):
         constants: Whether an expression may hold C, each of which is fitted on the training points.
         grammar: Hold answers to a grammar of valid expressions.
         search: Search for the table's formula: fit a coefficient to each term, reward digits of accuracy, choose the
-            front on the validation points, and have `predict` evaluate its best formula.
+            front by description length, and have `predict` evaluate its best formula.
         control: In a search, draw as many samples again from the untrained model, as a baseline.
         repeat_cost: In a search, an answer that earlier updates sampled n times earns this × log(1 + n) less, which
             keeps the policy trying new ones. It never takes a reward below -0.5.

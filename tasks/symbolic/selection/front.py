@@ -157,10 +157,13 @@ class Front:
                 fits.append(FittedSum(terms, constants, 0.0))
             elif terms:
                 fits += filter(None, (noise.fit(terms) for noise in self._noises))
-        self.entries = list(map(self._entry, fits)) if is_same_table else []
-        if not is_same_table:
+        if is_same_table:
+            self.entries = list(map(self._entry, fits))
+            self._records = dict(stored["records"])
+        else:
+            self.entries = []
+            self._records = {}
             self._choose(fits)
-        self._records = dict(stored["records"]) if is_same_table else {}
         self.samples = stored["samples"]
         self._best_since = stored["best_since"]
 
