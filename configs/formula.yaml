@@ -1,6 +1,6 @@
 # Search a table for its formula: add --data.path table.csv, and --data.target unless that column is called y. A small
-# transformer starts from nothing, and GRPO trains it on its best samples. The run ends when it has an exact formula, or
-# after nine minutes. Results are in docs/results.md.
+# transformer starts from nothing, GRPO trains it on its best samples, and mutations improve the best formulas. The run
+# ends when only rounding or noise is left to fit, or after nine minutes. Results are in docs/results.md.
 seed_everything: 42
 model:
   class_path: litpolicy.lightning_modules.GRPO
@@ -23,6 +23,7 @@ data:
     grammar: true
     search: true
     control: true
+    mutations: 400
     rows: 256
     batch_size: 1
     max_val_rows: 1
@@ -31,8 +32,8 @@ trainer:
   accelerator: cpu  # the time goes into fitting constants
   max_epochs: -1
   max_time: "00:00:09:00"
-  val_check_interval: 20
+  val_check_interval: 10
   check_val_every_n_epoch: null  # count the interval across epochs
-  log_every_n_steps: 10
+  log_every_n_steps: 2
 early_stopping:
   monitor: val/best_r2

@@ -1,5 +1,5 @@
 # PPO for symbolic regression. As it is, plain GPT-2 learns on generated points of Nguyen-1; add --data.path for your
-# own table. Its answers are held to the task's grammar. formula.yaml finds far more. Times and results are in
+# own table. Its answers are held to the task's grammar. formula.yaml is far faster. Times and results are in
 # docs/results.md.
 seed_everything: 42
 model:
@@ -17,6 +17,7 @@ data:
     grammar: true
     search: true
     control: true
+    mutations: 400
     repeat_cost: 0.2  # PPO would otherwise settle on its first good answer
     max_val_rows: 32
     max_test_rows: 64

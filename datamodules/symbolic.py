@@ -13,8 +13,8 @@ from litpolicy.rollouts.rewards.signature import Reward
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
 from litpolicy.tasks.symbolic.problems import PointSource
+from litpolicy.tasks.symbolic.reporting.wording import HEADLINE_METRIC
 from litpolicy.tasks.symbolic.task import DEFAULT_OPERATORS, FormulaSearch, FormulaSettings, FormulaTask
-from litpolicy.tasks.symbolic.wording import HEADLINE_METRIC
 
 from .loader import Loader
 from .text_rows import TextRows
@@ -43,6 +43,8 @@ class SymbolicData(TextRows):
         control: In a search, draw as many samples again from the untrained model, as a baseline.
         repeat_cost: In a search, an answer that earlier updates sampled n times earns this × log(1 + n) less, which
             keeps the policy trying new ones. It never takes a reward below -0.5.
+        mutations: In a search, how many changes to the best formulas are fitted after each update. They start from a
+            constant and from the policy's best answers. With any, the search also stops once only noise is left.
         system_prompt: Goes before the prompt.
         length_cost: What each operator, variable and number takes off the reward.
         rows: The rows of an epoch: random expressions for SFT, or copies of the prompt.
@@ -77,6 +79,7 @@ class SymbolicData(TextRows):
         search: bool = False,
         control: bool = False,
         repeat_cost: float = 0.0,
+        mutations: int = 0,
         system_prompt: str | None = None,
         length_cost: float = 0.001,
         rows: int = 2048,
@@ -122,6 +125,7 @@ class SymbolicData(TextRows):
             search=search,
             control=control,
             repeat_cost=repeat_cost,
+            mutations=mutations,
             system_prompt=system_prompt,
             length_cost=length_cost,
             rows=rows,

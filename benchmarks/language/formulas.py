@@ -72,7 +72,7 @@ def is_equal(found, truth):
         read = read.xreplace({number: sympy.Rational(f"{number:.9g}") for number in read.atoms(sympy.Float)})
         return read.xreplace({name: sympy.Symbol(name.name, positive=True) for name in read.free_symbols})
 
-    difference = exact(found) - exact(truth)
+    difference = (exact(found) - exact(truth)).replace(sympy.log, lambda inner: sympy.log(sympy.factor(inner)))
     return sympy.simplify(sympy.expand_log(difference, force=True)) == 0 or sympy.simplify(difference) == 0
 
 

@@ -4,7 +4,7 @@ python benchmarks/run.py laws tuning|kept [NAME ...] [--noise 0.01] [--seconds 6
 
 Choose settings on `tuning` alone, and run `kept` last. A table has 500 rows, and each target is off by Gaussian noise
 of that share of itself. A law is recovered if the formula's R² is above 0.999 against the noise-free truth, on points
-that all lie outside the table's ranges. Each search has one thread, and as many run at once as there are cores.
+that all lie outside the table's ranges. Each search has one thread. The control has a learning rate of 0.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 import sympy
 
-from harness.processes import ROOT, measure, trained
+from harness.processes import ROOT, measure, report_of, trained
 from peers.environments import python_of
 
 ROWS = 500
@@ -87,18 +87,21 @@ def by_litpolicy(flags, folder, seconds):
     with trained(*line, env={"OMP_NUM_THREADS": "1"}) as (run, _, _):
         files = f"--data.path={folder / 'beyond.csv'}", f"--output={folder / 'predicted.csv'}"
         measure(ROOT / "cli.py", "predict", f"--config={run / 'config.yaml'}", *files, env={"OMP_NUM_THREADS": "1"})
-        return json.loads((run / "export/expressions.json").read_text())["expressions"][0]["formula"]
+        best = json.loads((run / "export/expressions.json").read_text())["expressions"][0]
+        return best["formula"], report_of(run)["training_time_seconds"]
 
 
 def by_pyoperon(folder, seconds):
     script = ROOT / "benchmarks/peers/pyoperon_peer.py"
-    return measure(script, folder, seconds, python=python_of("pyoperon"))[0].splitlines()[-1]
+    return measure(script, folder, seconds, python=python_of("pyoperon"))[0].splitlines()[-1], seconds
 
 
 SEARCHES = {
     "trained": partial(by_litpolicy, ()),
     "control": partial(by_litpolicy, ("--model.lr=0",)),
     "pyoperon": by_pyoperon,
+    "unmutated": partial(by_litpolicy, ("--data.mutations=0",)),
+    "unmutated_control": partial(by_litpolicy, ("--data.mutations=0", "--model.lr=0")),
 }
 
 
@@ -107,11 +110,12 @@ def is_recovered(search, name, table, beyond, seconds):
         folder = Path(scratch)
         table.to_csv(folder / "table.csv", index=False)
         beyond.drop(columns="y").to_csv(folder / "beyond.csv", index=False)
-        formula = SEARCHES[search](folder, seconds)
+        formula, taken = SEARCHES[search](folder, seconds)
         predicted = pd.read_csv(folder / "predicted.csv")["prediction"].to_numpy()
     truth = beyond["y"].to_numpy()
     r2 = 1 - np.mean(((predicted - truth) / truth.std()) ** 2)
-    print(f"| {search} | {name} | {'yes' if r2 > RECOVERED else 'no'} | {r2:.5f} | {formula[:120]} |", flush=True)
+    outcome = "yes" if r2 > RECOVERED else "no"
+    print(f"| {search} | {name} | {outcome} | {r2:.5f} | {taken:.0f} s | {formula[:120]} |", flush=True)
     return bool(r2 > RECOVERED)
 
 
@@ -121,7 +125,8 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--noise", type=float, default=0.01)
     parser.add_argument("--seconds", type=int, default=600)
-    parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
+    parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=["trained", "control", "pyoperon"])
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="searches that run at once")
     arguments = parser.parse_args()
     laws = TUNING if arguments.half == "tuning" else KEPT
     if not set(arguments.names) <= set(laws):
@@ -129,8 +134,8 @@ def main():
     made = {name: tables(name, *laws[name], arguments.noise) for name in arguments.names or laws}
     if "pyoperon" in arguments.searches:
         python_of("pyoperon")  # installed once, before the threads need it
-    print("| Search | Law | Recovered | R² outside | Formula |\n|---|---|---|---|---|")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    print("| Search | Law | Recovered | R² outside | Time | Formula |\n|---|---|---|---|---|---|")
+    with ThreadPoolExecutor(arguments.jobs) as pool:
         runs = {
             search: [
                 pool.submit(is_recovered, search, name, *points, arguments.seconds) for name, points in made.items()

@@ -14,11 +14,13 @@ import numpy as np
 from litpolicy.runtime.types import Array, Json, Metrics
 from litpolicy.tasks.outcome import Outcome
 
-from . import wording
 from .constants import THOROUGH, ConstantFitter, Effort, FittedSum
-from .export import described, plot_fit, plot_front, write_expressions
 from .expression import parse_stored
+from .mutation.candidates import CandidateFitter
+from .mutation.evolving import EvolvingFront
 from .points import EXACT_R2, Formula, r2_of, variables_of
+from .reporting import wording
+from .reporting.export import described, plot_fit, plot_front, write_expressions
 from .scoring import INVALID, FormulaScorer
 from .selection.front import Front
 from .terms import INTERCEPT, Term
@@ -136,14 +138,18 @@ class SearchFindings(Findings):
         table: The fingerprint of the points.
         repeat_cost: An answer whose sum earlier updates sampled n times earns this × log(1 + n) less in training.
         state: What a checkpoint has kept. If that was of another table, its formulas are fitted again.
+        mutations: How many are made after each update, for each front.
     """
 
-    def __init__(self, scorer: FormulaScorer, names: list[str], table: int, repeat_cost: float, state: Json) -> None:
+    def __init__(
+        self, scorer: FormulaScorer, names: list[str], table: int, repeat_cost: float, state: Json, mutations: int = 0
+    ) -> None:
         super().__init__(scorer, names)
         self.table = table
         self.repeat_cost = repeat_cost
-        self.front = Front(scorer)
-        self.control = Front(scorer)
+        fitter = CandidateFitter(scorer.points["train"], scorer.language)
+        self.front = EvolvingFront(scorer, fitter, mutations)
+        self.control = EvolvingFront(scorer, fitter, mutations)
         is_same_table = state.get("table") == table
         self._repeats: Counter[int] = Counter(state.get("repeats") if is_same_table else None)
         for name, front in {"front": self.front, "control": self.control}.items():
@@ -165,11 +171,11 @@ class SearchFindings(Findings):
     def observe(self, split: str, answers: list[str]) -> Metrics:
         """Add the answers of `train` or `control` to their front, and score the most accurate formula on a split."""
         if split == "control":
-            self.control.add(answers)
+            self.control.advance(answers)
             return {}
-        front = self.front
+        front: Front = self.front
         if split == "train":
-            front.add(answers)
+            self.front.advance(answers)
             if self.repeat_cost:
                 self._repeats.update(map(_repeat_slot, filter(None, map(self.scorer.fit, answers))))
         elif not front.samples:  # an untrained model has only these answers to show
@@ -179,8 +185,8 @@ class SearchFindings(Findings):
         return self._metrics(split, answers, best) | {"size": float(best.expression.size if best else 0)}
 
     def is_solved(self) -> bool:
-        """Whether the most accurate formula leaves only rounding, and no shorter one has come up of late."""
-        return self.front.is_solved
+        """Whether the most accurate formula leaves only rounding or noise, and no better one has come up of late."""
+        return self.front.is_solved or self.front.is_at_the_noise_floor
 
     def baselines(self) -> dict[str, Metrics]:
         """Score a linear fit on the test points, and the control's most accurate formula."""

@@ -25,8 +25,8 @@ from .expression import BINARY, CONSTANT, FUNCTIONS, Language
 from .findings import ChosenFormula, Findings, SampledFindings, SearchFindings
 from .grammar import SYMBOLS, lark_grammar, random_expression
 from .problems import PointSource, RegressionProblem, input_columns
+from .reporting.wording import HEADLINE_METRIC
 from .scoring import FormulaScorer
-from .wording import HEADLINE_METRIC
 
 DEFAULT_OPERATORS = ("+", "-", "*", "/", "**", "sin", "cos", "exp", "log")
 HELD_OUT_ROWS = 16
@@ -45,6 +45,7 @@ class FormulaSettings:
     search: bool = False
     control: bool = False
     repeat_cost: float = 0.0
+    mutations: int = 0
     system_prompt: str | None = None
     length_cost: float = 0.001
     rows: int = 2048
@@ -57,6 +58,7 @@ class FormulaSettings:
             self.rows >= 1 and 0 <= self.length_cost < math.inf, "data.rows must be at least 1, and data.length_cost 0."
         )
         require(0 <= self.repeat_cost < math.inf, "data.repeat_cost must be at least 0.")
+        require(self.mutations >= 0, "data.mutations must be at least 0.")
 
 
 class FormulaTask:
@@ -65,8 +67,10 @@ class FormulaTask:
     def __init__(self, source: PointSource, settings: FormulaSettings) -> None:
         self.source = source
         self.settings = settings
-        if (settings.control or settings.repeat_cost) and not settings.search:
-            source.options.warnings.add("data.control and data.repeat_cost have no effect without data.search.")
+        if (settings.control or settings.repeat_cost or settings.mutations) and not settings.search:
+            source.options.warnings.add(
+                "data.control, data.repeat_cost and data.mutations have no effect without data.search."
+            )
 
     @cached_property
     def problem(self) -> RegressionProblem:
@@ -234,7 +238,9 @@ class FormulaSearch:
         if isinstance(self._found, dict):
             scorer, problem, settings = self.task.scorer, self.task.problem, self.task.settings
             self._found = (
-                SearchFindings(scorer, problem.headers, problem.fingerprint, settings.repeat_cost, self._found)
+                SearchFindings(
+                    scorer, problem.headers, problem.fingerprint, settings.repeat_cost, self._found, settings.mutations
+                )
                 if settings.search
                 else SampledFindings(scorer, problem.names, self._found)
             )

@@ -10,7 +10,7 @@ from support.running import fit, report
 LINE = (
     *("--config=formula.yaml", "--data.path=table.csv", "--data.rows=8", "--data.repeat_cost=0.2"),
     *("--model.num_generations=16", "--trainer.max_steps=3", "--trainer.val_check_interval=2", "--ckpt_path=last"),
-    *("--data.operators=[+, '*', /, exp]", "--model.max_new_tokens=12"),
+    *("--data.operators=[+, '*', /, exp]", "--model.max_new_tokens=12", "--data.mutations=40"),
 )
 
 

@@ -133,7 +133,7 @@ def small(arguments):
     elif config == "positions.yaml":
         flags = "--trainer.max_steps=2", "--data.generated_rows=500"
     elif config == "formula.yaml":
-        flags = "--trainer.max_steps=2", "--model.num_generations=20"
+        flags = "--trainer.max_steps=2", "--model.num_generations=20", "--data.mutations=20"
     else:
         flags = small_language_flags(config, arguments)
     return [*arguments, *flags, "--trainer.accelerator=cpu"]

@@ -13,9 +13,10 @@ from litpolicy.tasks.symbolic.scoring import FormulaScorer
 from litpolicy.tasks.symbolic.terms import INTERCEPT, Term, simpler_sums
 
 from .noise import NoiseModel, noise_models
-from .power_laws import power_laws
 
 MAX_SIMPLIFICATIONS = 4
+LEAST_GAIN = 1.0  # nats: with less, the best formula has only been found again
+NEAR_MISS = 10.0  # nats that a formula may yet gain from a thorough fit
 PATIENCE_PER_SYMBOL = 100  # samples: the longer an exact formula, the likelier a shorter one
 
 
@@ -59,7 +60,12 @@ class Front:
             return False
         best = self.entries[-1].fit
         is_exact = all(best.formula.error(points) <= EXACT_ERROR for points in (self._train, self._val))
-        return is_exact and self.samples - self._best_since >= PATIENCE_PER_SYMBOL * best.size
+        return is_exact and self.stale_samples >= PATIENCE_PER_SYMBOL * best.size
+
+    @property
+    def stale_samples(self) -> int:
+        """How many answers have been looked at since the most accurate formula was found."""
+        return self.samples - self._best_since
 
     @property
     def has_found_a_formula(self) -> bool:
@@ -78,27 +84,34 @@ class Front:
         """Return the most accurate formula, with its constants rounded."""
         return self._rounded(self.entries[-1]) if self.entries else None
 
-    def add(self, answers: list[str]) -> None:
-        """Refine each answer that has more merit than all of its size or less before it, and choose again."""
+    def add(self, answers: list[str], mutants: Iterable[FittedSum] = ()) -> None:
+        """Refine each answer that has more merit than all of its size or less before it, and choose again.
+
+        `mutants` are fitted formulas that count as no samples, and need no pruning.
+        """
         self.samples += len(answers)
         merit = self.scorer.merit
         fits = set(filter(None, map(self.scorer.fit, answers)))
-        found = [] if self.entries else self._first_guesses()
+        found = [] if self.entries else self._constants()
         for fit in sorted(fits, key=lambda fit: (fit.size, fit.error, fit.texts)):
             if all(merit(fit) > record for size, record in self._records.items() if size <= fit.size):
                 self._records[fit.size] = merit(fit)
                 found += self._refined(fit)
-        before = self.entries[-1:]
+        for mutant in filter(self._is_promising, mutants):
+            found += filter(None, (noise.fit(mutant.terms, mutant.constants) for noise in self._noises))
+        before = self.entries[-1].length if self.entries else math.inf
         self._choose(found)
-        if self.entries[-1:] != before:
+        if self.entries and self.entries[-1].length < before - LEAST_GAIN:
             self._best_since = self.samples
             self._simplify_the_best()
 
-    def _first_guesses(self) -> list[FittedSum]:
-        """Fit a constant, which every formula has to beat, and power laws."""
-        constants = filter(None, (noise.fit([INTERCEPT]) for noise in self._noises))
-        laws = power_laws(self._train, self.scorer.language)
-        return [*constants, *(fit for rough in laws for fit in self._refined(rough))]
+    def _is_promising(self, fit: FittedSum) -> bool:
+        length = self._entry(fit).length
+        return all(length < entry.length + NEAR_MISS for entry in self.entries if entry.fit.size <= fit.size)
+
+    def _constants(self) -> list[FittedSum]:
+        """Fit a constant, which every formula has to beat."""
+        return list(filter(None, (noise.fit([INTERCEPT]) for noise in self._noises)))
 
     def _simplify_the_best(self) -> None:
         """Try other spellings of the most accurate formula, for as long as one of them takes its place."""
@@ -149,7 +162,7 @@ class Front:
 
     def load_state_dict(self, stored: Json, *, is_same_table: bool) -> None:
         """Go on from a checkpoint's front. On another table, its formulas are fitted and chosen again."""
-        fits = [] if is_same_table or not stored["formulas"] else self._first_guesses()
+        fits = [] if is_same_table or not stored["formulas"] else self._constants()
         for formula in stored["formulas"]:
             terms = _stored_terms(formula["terms"], self._train)
             constants = tuple(map(tuple, formula["constants"]))

@@ -12,11 +12,19 @@ from litpolicy.tasks.symbolic.points import Formula, Points
 from litpolicy.tasks.symbolic.terms import Term
 
 NATS_PER_SYMBOL = math.log(10)  # a symbol is one choice among about ten
+MOST_PRECISION = 5.0  # nats: beyond that, an exact formula would trade one constant for a dozen symbols
+CHANCE = 3  # standard deviations
 MAX_DIGITS = 15
 REWEIGHTINGS = 2  # Gauss-Newton steps from a weighted fit to one between the logarithms
 LEAST_WEIGHT = 1e-100  # whose square is still a number
+FLOOR = 0.2  # of a typical target: where targets cross 0, relative noise is taken to shrink no further below this
 STEP = 1e-6  # of a constant, relative to it, for a derivative
 LEAST_INDEPENDENCE = 1e-8  # of the constants' effects, below which the points cannot tell them apart
+
+
+def nats_per_constant(log_error: float, count: int) -> float:
+    """Count the digits that so many points with this relative error pin down, in nats."""
+    return math.log(count) / 2 + min(max(0, -log_error), MOST_PRECISION)
 
 
 class NoiseModel:
@@ -59,18 +67,30 @@ class NoiseModel:
             saved = count * np.log(before[usual].std() / max(left[usual].std(), EXACT_ERROR))
         return bool(saved > NATS_PER_SYMBOL * (formula.expression.size - 1))
 
+    def leaves_only_noise(self, formula: Formula) -> bool:
+        """Whether the residuals at neighbouring points are no more alike than chance would have it."""
+        from scipy.spatial import KDTree
+        from scipy.stats import rankdata
+
+        points = self._seen.thinned(2 * THOROUGH.points)
+        places = rankdata(list(points.inputs.values()), axis=1).T
+        pairs = np.unique(np.sort(KDTree(places).query(places, 2)[1]), axis=0)
+        with np.errstate(all="ignore"):
+            products = self.residuals(formula, points)[pairs].prod(1)
+        return bool(products.sum() <= CHANCE * np.linalg.norm(products))
+
     def description_length(self, formula: Formula) -> float:
         """Count the nats that it takes to write down a formula, and with it the training and validation targets.
 
-        A constant takes as many digits as the points pin down. That makes the charge hold for few points as for many.
+        The charge for a constant grows with the points, so it holds for few as for many.
         The points count for no more than twice those of a fit, or a term could pay by mending that fit's own error.
         """
         count = min(len(self._seen.target), 2 * THOROUGH.points)
         log_error = math.log(max(self.error(formula, self._seen), EXACT_ERROR))
         if log_error == math.inf:
             return math.inf
-        each_constant = math.log(count) / 2 + max(0, -log_error)
-        written = NATS_PER_SYMBOL * formula.expression.size + each_constant * len(formula.constants)
+        written = NATS_PER_SYMBOL * formula.expression.size
+        written += nats_per_constant(log_error, count) * len(formula.constants)
         return written + count * (log_error + self._log_scale)
 
     def rounded(self, formula: Formula) -> Formula:
@@ -112,14 +132,14 @@ class NoiseModel:
 
 
 class RelativeNoise(NoiseModel):
-    """Log-normal noise: a share of the target, which has one sign."""
+    """Noise that is a share of the target, down to a `floor`: Gaussian in asinh(target / floor).
 
-    def __init__(self, train: Points, val: Points | None, smallest: float) -> None:
-        def weighted(points: Points) -> Points:
-            return replace(points, weights=smallest / np.abs(points.target))
+    Far above the floor, that is log-normal noise.
+    """
 
-        super().__init__(weighted(train), None if val is None else weighted(val))
-        self._smallest = smallest
+    def __init__(self, train: Points, val: Points | None, floor: float) -> None:
+        self._floor = floor
+        super().__init__(self._weighted(train, train.target), None if val is None else self._weighted(val, val.target))
 
     def fit(self, terms: Sequence[Term], start: Sequence[tuple[float, ...]] | None = None) -> FittedSum | None:
         """Fit between the logarithms. The weights alone would favour the points that came out low."""
@@ -129,16 +149,22 @@ class RelativeNoise(NoiseModel):
             if fit is None or self.error(fit.formula, points) == math.inf:
                 return None
             predicted = fit.formula.predict(points)
-            linearised = predicted * (1 + np.log(points.target / predicted))
-            near = Points(points.inputs, linearised, self._smallest / np.abs(predicted))
             with np.errstate(all="ignore"):
+                linearised = predicted + np.hypot(predicted, self._floor) * self._gaps(points.target, predicted)
+                near = self._weighted(Points(points.inputs, linearised), predicted)
                 fit = ConstantFitter(near, THOROUGH).fit(terms, fit.constants)
         return None if fit is None else replace(fit, error=self.error(fit.formula, points))
 
     def residuals(self, formula: Formula, points: Points) -> Array:
         """Take them between the logarithms, in the units of the weighted target."""
-        differences: Array = np.log(formula.predict(points) / points.target)
-        return differences * (self._smallest / points.spread)
+        return self._gaps(formula.predict(points), points.target) * (self._floor / points.spread)
+
+    def _gaps(self, values: Array, others: Array) -> Array:
+        gaps: Array = np.arcsinh(values / self._floor) - np.arcsinh(others / self._floor)
+        return gaps
+
+    def _weighted(self, points: Points, sizes: Array) -> Points:
+        return replace(points, weights=self._floor / np.hypot(sizes, self._floor))
 
 
 def noise_models(train: Points, val: Points | None) -> list[NoiseModel]:
@@ -146,6 +172,7 @@ def noise_models(train: Points, val: Points | None) -> list[NoiseModel]:
     models = [NoiseModel(train, val)]
     seen = train if val is None else train.joined(val)
     sizes = np.abs(seen.target)
-    if train.weights is None and seen.has_one_sign and sizes.min() > sizes.max() * LEAST_WEIGHT:
-        models.append(RelativeNoise(train, val, float(sizes.min())))
+    floor = sizes.min() / 10 if seen.has_one_sign else FLOOR * np.median(sizes)
+    if train.weights is None and floor > sizes.max() * LEAST_WEIGHT:
+        models.append(RelativeNoise(train, val, float(floor)))
     return models

@@ -11,6 +11,7 @@ from litpolicy.lightning_modules import GRPO
 from support.running import cli, fit, report, scalars, weights
 
 LINE = "--config=formula.yaml", "--data.path=table.csv", "--data.rows=8", "--data.operators=[+, '*', /]"
+LINE += ("--data.mutations=30",)
 SHORT = *LINE, "--model.num_generations=16", "--trainer.max_steps=4", "--model.max_new_tokens=12"
 
 

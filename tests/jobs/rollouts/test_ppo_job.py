@@ -14,6 +14,7 @@ from support.models import ppo_line, prompts, save_model, write_rows
 from support.running import UNSCORED, cli, fit, report, scalars, weights
 
 FREE_ANSWERS = "--data.grammar=false", "--data.search=false", "--data.control=false", "--data.repeat_cost=0"
+FREE_ANSWERS += ("--data.mutations=0",)
 
 
 @pytest.fixture

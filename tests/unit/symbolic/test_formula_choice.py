@@ -6,6 +6,8 @@ import pytest
 from scipy.optimize import curve_fit
 
 from litpolicy.errors import UsageError
+from litpolicy.tasks.symbolic.mutation.candidates import CandidateFitter
+from litpolicy.tasks.symbolic.mutation.evolving import EvolvingFront
 from litpolicy.tasks.symbolic.problems import PointSource
 from litpolicy.tasks.symbolic.selection.front import Front
 from litpolicy.tasks.symbolic.task import FormulaSettings, FormulaTask
@@ -18,9 +20,9 @@ def task_of(columns, **options):
     return FormulaTask(PointSource("table.csv", **options), FormulaSettings(constants=True, search=True))
 
 
-def front_of(task, answers=WILD):
-    front = Front(task.scorer)
-    front.add([f'{answer}"' for answer in answers])
+def front_of(task, answers=WILD, mutations=0):
+    front = EvolvingFront(task.scorer, CandidateFitter(task.problem.points["train"], task.language), mutations)
+    front.advance([f'{answer}"' for answer in answers])
     return front
 
 
@@ -29,15 +31,16 @@ def test_a_short_table_with_wide_scatter_gives_its_power_law():
     for seed in range(10):
         rng = np.random.default_rng(seed)
         x = np.geomspace(60, 300, 18)
-        best = front_of(task_of({"x": x, "y": 50 * x**2.5 * (1 + 0.15 * rng.normal(size=18))})).best()
-        found += best.expression.text() == "C * x_1 ** C" and abs(best.constants[1] - 2.5) < 0.3
+        best = front_of(task_of({"x": x, "y": 50 * x**2.5 * (1 + 0.15 * rng.normal(size=18))}), mutations=50).best()
+        slopes = np.diff(np.log(best.expression({"x_1": np.array([1, 10, 100])}, best.constants))) / np.log(10)
+        found += slopes[0] == pytest.approx(slopes[1]) and abs(slopes[0] - 2.5) < 0.3
     assert found >= 8
 
 
 def test_wide_relative_scatter_does_not_lower_the_fit():
     rng = np.random.default_rng(0)
     x = rng.uniform(1, 30, 3000)
-    best = front_of(task_of({"x": x, "y": 7 * x**2 * rng.lognormal(0, 0.3, 3000)})).best()
+    best = front_of(task_of({"x": x, "y": 7 * x**2 * rng.lognormal(0, 0.3, 3000)}), mutations=30).best()
     assert best.expression({"x_1": np.array([10.0, 25.0])}, best.constants) == pytest.approx([700, 4375], rel=0.03)
 
 
@@ -53,16 +56,16 @@ def test_an_idle_column_is_left_out_of_a_power_law():
     rng = np.random.default_rng(0)
     mass, idle, distance = rng.uniform(1, 9, (3, 200)) * np.array([[1e24], [1], [1e8]])
     force = -6.7e-11 * mass / distance**2 * (1 + 0.01 * rng.normal(size=200))
-    best = front_of(task_of({"m": mass, "idle": idle, "r": distance, "y": force}), ["x_2"]).best()
-    assert best.expression.text() == "C * x_1 ** C * x_3 ** C"
-    assert best.constants[1:] == pytest.approx([1, -2], abs=0.01)
+    best = front_of(task_of({"m": mass, "idle": idle, "r": distance, "y": force}), ["x_2"], 10).best()
+    assert best.expression.text() == "C * x_1 / x_3 ** 2"
+    assert best.constants == pytest.approx([-6.7e-11], rel=0.01)
 
 
 @pytest.mark.parametrize("kind", ["normal", "uniform", "lognormal"])
 def test_noise_has_no_formula(kind):
     for seed, rows in enumerate([15, 30, 100, 1000]):
         rng = np.random.default_rng(seed)
-        front = front_of(task_of({"x": rng.uniform(1, 5, rows), "y": getattr(rng, kind)(size=rows)}))
+        front = front_of(task_of({"x": rng.uniform(1, 5, rows), "y": getattr(rng, kind)(size=rows)}), mutations=50)
         assert not front.has_found_a_formula
 
 

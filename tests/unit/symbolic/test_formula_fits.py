@@ -13,9 +13,9 @@ from litpolicy.tasks.symbolic.expression import BINARY, FUNCTIONS, Language, par
 from litpolicy.tasks.symbolic.findings import SampledFindings, SearchFindings
 from litpolicy.tasks.symbolic.grammar import SYMBOLS, lark_grammar, random_expression
 from litpolicy.tasks.symbolic.points import Formula, Points
+from litpolicy.tasks.symbolic.reporting.wording import written
 from litpolicy.tasks.symbolic.scoring import FormulaScorer
 from litpolicy.tasks.symbolic.selection.front import Front
-from litpolicy.tasks.symbolic.wording import written
 
 EVERYTHING = Language(("x_1", "x_2"), (*BINARY, *FUNCTIONS), constants=True)
 

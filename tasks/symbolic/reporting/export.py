@@ -6,8 +6,7 @@ import numpy as np
 
 from litpolicy.runtime.storage.formats import VERSIONS, write_json
 from litpolicy.runtime.types import Json
-
-from .points import Formula, Points, variables_of
+from litpolicy.tasks.symbolic.points import Formula, Points, variables_of
 
 MAX_TITLE = 180
 COLOURS = {"train": "C0", "val": "C1", "test": "C2"}

@@ -13,9 +13,8 @@ import numpy as np
 
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.outcome import Outcome
-
-from .expression import FUNCTIONS, is_constant, operation
-from .points import EXACT_R2, Formula, Points
+from litpolicy.tasks.symbolic.expression import FUNCTIONS, is_constant, operation
+from litpolicy.tasks.symbolic.points import EXACT_R2, Formula, Points
 
 HEADLINE_METRIC = "best_r2"
 MAX_HEADLINE = 80  # characters of a formula

@@ -1,0 +1,145 @@
+"""The formulas that are worth mutating, and the loop that mutates them."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from litpolicy.runtime.types import Json
+from litpolicy.tasks.symbolic.constants import FittedSum
+
+from .candidates import Candidate, CandidateFitter
+from .moves import Mutator
+from .trees import Sum, plain_lists, stored_tree, tree_of
+
+# Members are compared as if there were only so many points. Few favour small formulas, which have room to grow.
+FEW_POINTS = 4
+MANY_POINTS = 100
+KEPT = 100  # of the best members, at each of several such counts
+TIRING = 4.0  # nats, times the square root of how often a member has been mutated
+OTHER_NOISE = 0.2  # how often a mutation is fitted for a kind of noise that is drawn at random
+MOST_LOST = 1.0  # nats at each point: a mutation that loses more is not worth simplifying
+CLEAR_GAIN = 3.0  # nats
+PATIENCE = 400  # mutations without a clear gain, after which the shortest rounds end
+LONG_ROUND = 4  # every so many rounds go on from the best formulas so far
+
+
+class Population:
+    """Keeps the best candidate of each shape, and starts a new round from nothing whenever it is stuck.
+
+    A wrong shape can fit well enough to crowd out the way to the right one, so many short rounds find more than one
+    long round. Every second round has twice the patience, every fourth four times, and so on (after Luby et al. 1993).
+    """
+
+    def __init__(self, fitter: CandidateFitter) -> None:
+        self.fitter = fitter
+        self.members: dict[str, Candidate] = {}
+        self._tries: Counter[str] = Counter()  # by shape
+        self._round = 0
+        self._stale = 0  # mutations since the round's last clear gain
+
+    def evolve(
+        self, newcomers: Sequence[FittedSum], best: Sequence[FittedSum], mutations: int, seed: int
+    ) -> list[FittedSum]:
+        """Take in some formulas, and mutate. Return those that have become the best at their cost.
+
+        `best` has the best formulas of all rounds.
+        """
+        rng = random.Random(seed)
+        before = self._pareto_front()
+        with np.errstate(all="ignore"):
+            if not self.members or self._stale >= PATIENCE * (self._round & -self._round):
+                self._start_a_round(best, rng)
+            shortest = self._shortest()
+            self._take_in(newcomers, rng)
+            for _ in range(mutations if self.members else 0):
+                self._admit(self._child(self._parent(rng), rng))
+        self._stale = 0 if self._shortest() < shortest - CLEAR_GAIN else self._stale + mutations
+        self._thin_out()
+        return [self.fitter.fitted_sum(member) for member in self._pareto_front() if member not in before]
+
+    def state_dict(self) -> Json:
+        """Return what a checkpoint keeps."""
+        members = {
+            shape: [plain_lists(member.tree), member.noise, member.log_error, member.cost, self._tries[shape]]
+            for shape, member in self.members.items()
+        }
+        return {"members": members, "round": self._round, "stale": self._stale}
+
+    def load_state_dict(self, stored: Json) -> None:
+        """Go on from a checkpoint's members, which were fitted on the same table."""
+        for shape, (tree, noise, log_error, cost, tries) in stored["members"].items():
+            self.members[shape] = Candidate(stored_tree(tree), noise, log_error, cost)
+            self._tries[shape] = tries
+        self._round = stored["round"]
+        self._stale = stored["stale"]
+
+    def _start_a_round(self, best: Sequence[FittedSum], rng: random.Random) -> None:
+        """Begin with a constant, and with the power law that relaxing it gives."""
+        self._round += 1
+        self.members.clear()
+        self._tries.clear()
+        constant = (self.fitter.one,)
+        for noise in range(self.fitter.noises):
+            self._admit(self.fitter.as_it_is(constant, noise))
+            self._admit(self.fitter.candidate(constant, noise, rng))
+        if not self._round % LONG_ROUND:
+            self._take_in(best, rng)
+
+    def _take_in(self, fits: Sequence[FittedSum], rng: random.Random) -> None:
+        for fit in fits:
+            tree = tree_of(fit.formula, self.fitter.language.variables)
+            self._admit(self.fitter.candidate(tree, rng.randrange(self.fitter.noises), rng))
+
+    def _parent(self, rng: random.Random) -> Candidate:
+        """Choose the shortest description of a random number of points, passing over those that were tried often."""
+        count = FEW_POINTS * (MANY_POINTS / FEW_POINTS) ** rng.random()
+        shape = min(self.members, key=lambda key: self.members[key].length(count) + TIRING * self._tries[key] ** 0.5)
+        self._tries[shape] += 1
+        return self.members[shape]
+
+    def _child(self, parent: Candidate, rng: random.Random) -> Candidate | None:
+        noise = rng.randrange(self.fitter.noises) if rng.random() < OTHER_NOISE else parent.noise
+        tree = Mutator(self.fitter, self.fitter.library(self._round), noise, rng).mutated(parent.tree)
+        return self.fitter.candidate(tree, noise, rng, parent.log_error + MOST_LOST) if tree else None
+
+    def _admit(self, candidate: Candidate | None) -> None:
+        if candidate is None:
+            return
+        shape = _shape(candidate.tree)
+        count = self.fitter.table.count
+        gain = self.members[shape].length(count) - candidate.length(count) if shape in self.members else math.inf
+        if gain > 0:
+            self.members[shape] = candidate
+        if gain > CLEAR_GAIN:
+            self._tries[shape] = 0
+
+    def _shortest(self) -> float:
+        return min((member.length(self.fitter.table.count) for member in self.members.values()), default=math.inf)
+
+    def _thin_out(self) -> None:
+        kept = set()
+        for count in (FEW_POINTS, math.sqrt(FEW_POINTS * MANY_POINTS), MANY_POINTS, self.fitter.table.count):
+            lengths = {shape: member.length(count) for shape, member in self.members.items()}
+            kept.update(sorted(lengths, key=lengths.__getitem__)[:KEPT])
+        self.members = {shape: member for shape, member in self.members.items() if shape in kept}
+
+    def _pareto_front(self) -> list[Candidate]:
+        """List the members that describe the points in fewer nats than all cheaper ones.
+
+        The points count twice, since those of validation may yet bear out a formula that falls just short.
+        """
+        count = 2 * self.fitter.table.count
+        front: list[Candidate] = []
+        for member in sorted(self.members.values(), key=lambda member: member.cost):
+            if not front or member.length(count) < front[-1].length(count):
+                front.append(member)
+        return front
+
+
+def _shape(tree: Sum) -> str:
+    """Write a tree without its numbers and variables."""
+    terms = ("".join(sorted(f"{one.function}({_shape(one.argument)})" for one in term.factors)) for term in tree)
+    return "+".join(sorted(terms))

@@ -1,0 +1,1 @@
+"""Showing a search's results."""
