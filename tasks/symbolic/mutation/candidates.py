@@ -11,7 +11,7 @@ from litpolicy.runtime.types import Array
 from litpolicy.tasks.symbolic.constants import EXACT_ERROR, THOROUGH, FittedSum
 from litpolicy.tasks.symbolic.expression import Expression, Language, parse
 from litpolicy.tasks.symbolic.points import Points
-from litpolicy.tasks.symbolic.selection.noise import NATS_PER_SYMBOL, nats_per_constant, noise_models
+from litpolicy.tasks.symbolic.selection.noise import NATS_PER_SYMBOL, nats_of_symbols, nats_per_constant, noise_models
 from litpolicy.tasks.symbolic.terms import Term
 
 from .log_table import LogTable
@@ -134,7 +134,8 @@ class CandidateFitter:
         if len(terms) < len(tree) or is_too_long or not math.isfinite(sum(constants)):
             return None
         log_error = _log_error(solution)
-        cost = NATS_PER_SYMBOL * size + nats_per_constant(log_error, self.table.count) * len(constants)
+        cost = sum(map(nats_of_symbols, terms)) + NATS_PER_SYMBOL * (len(terms) - 1)
+        cost += nats_per_constant(log_error, self.table.count) * len(constants)
         return Candidate(tree, noise, log_error + self._log_scales[noise], cost)
 
     def _spelt(self, term: Product) -> Speller:

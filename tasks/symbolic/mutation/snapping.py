@@ -63,14 +63,14 @@ def snapped(model: TreeModel, solution: Solution, count: float, language: Langua
 
 
 def _exponents(model: TreeModel, solution: Solution, constant: float, language: Language) -> Iterator[Choice]:
-    """List the values that exponents may be moved to. Each saves the nats of a `constant`, and some save symbols too."""
+    """List the values that exponents may take. Each saves the nats of a `constant`, and some save symbols too."""
     has_powers = "**" in language.operators
     saving = constant if language.constants and has_powers else FORCED
     for number, start in model.exponents.items():
         exponent = start + solution.parameters[number]
         nearest = {np.floor(exponent), np.ceil(exponent), np.round(2 * exponent) / 2} if has_powers else set()
         for value in sorted(nearest | {0.0, math.copysign(1, exponent)}):
-            symbols = 4 if value == 0 else 2 if abs(value) == 1 else -(value % 1)  # whole powers go before roots
+            symbols = 3 if value == 0 else 1 if abs(value) == 1 else -(value % 1)  # whole powers go before roots
             if value >= 0 or "/" in language.operators:
                 yield Choice(number, value, value - start, saving + symbols * NATS_PER_SYMBOL)
 

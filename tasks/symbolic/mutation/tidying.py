@@ -72,6 +72,9 @@ def _with_factor(product: Product, factor: Factor) -> Product:
         return _with_bracket(product, terms, exponent, lowest)
     if len(terms) == 1 and first.is_number:
         return product.times(product.number(float(FUNCTIONS[function](first.coefficient))).raised(exponent))
+    if function == "log" and len(terms) == 1 and [one.function for one in first.factors] == ["exp"]:
+        rest = call("log", (first._replace(factors=()),))  # log(x exp(z)) = log(x) + z
+        return _with_factor(product, Factor(BRACKET, tidy((rest, *first.factors[0].argument)), exponent))
     if function == "log" and len(terms) == 1:  # log(x**2) = 2 log(x)
         root = min(abs(power) for power in (*first.powers, *(one.exponent for one in first.factors)) if power)
         return product.times(call(function, (first.raised(1 / root),)).scaled(root).raised(exponent))

@@ -1,5 +1,6 @@
 """How the points may scatter about a formula, and what follows from that for its size and its constants."""
 
+import ast
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ import numpy as np
 
 from litpolicy.runtime.types import Array
 from litpolicy.tasks.symbolic.constants import EXACT_ERROR, THOROUGH, ConstantFitter, FittedSum
+from litpolicy.tasks.symbolic.expression import Expression
 from litpolicy.tasks.symbolic.points import Formula, Points
 from litpolicy.tasks.symbolic.terms import Term
 
@@ -25,6 +27,18 @@ LEAST_INDEPENDENCE = 1e-8  # of the constants' effects, below which the points c
 def nats_per_constant(log_error: float, count: int) -> float:
     """Count the digits that so many points with this relative error pin down, in nats."""
     return math.log(count) / 2 + min(max(0, -log_error), MOST_PRECISION)
+
+
+def nats_of_symbols(expression: Expression) -> float:
+    """Charge for each symbol. Laws are full of powers, so ** is free, but an exponent such as 3.5 counts twice."""
+    symbols = expression.size
+    for node in ast.walk(expression.tree):
+        match node:
+            case ast.BinOp(_, ast.Pow(), ast.Constant(float())):
+                pass
+            case ast.BinOp(_, ast.Pow(), _):
+                symbols -= 1
+    return NATS_PER_SYMBOL * symbols
 
 
 class NoiseModel:
@@ -53,19 +67,21 @@ class NoiseModel:
         return error if math.isfinite(error) else math.inf
 
     def beats(self, formula: Formula, constant: Formula) -> bool:
-        """Whether a formula predicts the validation points better, and earns its size without the worst outliers.
+        """Whether a formula earns its size without the worst outliers, and predicts the validation points better.
 
-        Among thousands of formulas, some have a pole at an outlier of what is only noise.
+        Among thousands of formulas, some have a pole at an outlier of what is only noise. A handful of validation
+        points can speak against any formula, so each of them only raises the bar by a nat.
         """
         held_out = self.val or self.train
+        bar = nats_of_symbols(formula.expression) - NATS_PER_SYMBOL
         if self.error(formula, held_out) >= self.error(constant, held_out):
-            return False
+            bar += len(held_out.target)
         with np.errstate(all="ignore"):
             left, before = (self.residuals(one, self._seen) for one in (formula, constant))
             count = len(left) - min(len(formula.constants) + 1, len(left) // 10)
             usual = np.abs(before).argsort()[:count]
             saved = count * np.log(before[usual].std() / max(left[usual].std(), EXACT_ERROR))
-        return bool(saved > NATS_PER_SYMBOL * (formula.expression.size - 1))
+        return bool(saved > bar)
 
     def leaves_only_noise(self, formula: Formula) -> bool:
         """Whether the residuals at neighbouring points are no more alike than chance would have it."""
@@ -89,7 +105,7 @@ class NoiseModel:
         log_error = math.log(max(self.error(formula, self._seen), EXACT_ERROR))
         if log_error == math.inf:
             return math.inf
-        written = NATS_PER_SYMBOL * formula.expression.size
+        written = nats_of_symbols(formula.expression)
         written += nats_per_constant(log_error, count) * len(formula.constants)
         return written + count * (log_error + self._log_scale)
 
