@@ -3,7 +3,7 @@
 python benchmarks/run.py formulas nguyen|laws|tuning [NAME ...] [--samples 50000] [--no-control] [--flags ...]
 
 A formula is recovered if SymPy proves it equal to the true one, once constants are rounded to nine digits. The settings
-were chosen on `tuning`. Each search has one thread, and as many run at once as there are cores.
+were chosen on `tuning`. Each search has one thread.
 """
 
 import argparse
@@ -102,13 +102,14 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--samples", type=int, default=50_000)
     parser.add_argument("--no-control", action="store_true")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="searches that run at once")
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[])
     arguments = parser.parse_args()
     limits = f"--trainer.max_steps={arguments.samples // GROUP}", "--trainer.max_time=null", *arguments.flags
     kinds = {"trained": (), "control": ("--model.lr=0",)}
     if arguments.no_control:
         del kinds["control"]
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
         folder = Path(scratch)
         chosen = [one for one in problems(arguments.suite, folder) if one[0] in (arguments.names or [one[0]])]
         print("| Run | Outcome | Samples | Time | Formula |\n|---|---|---|---|---|")

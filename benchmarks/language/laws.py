@@ -12,6 +12,7 @@ import json
 import os
 import tempfile
 import zlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -81,7 +82,7 @@ def tables(name, formula, ranges, noise):
     return table, beyond
 
 
-def by_litpolicy(flags, folder, seconds):
+def by_litpolicy(flags, folder, seconds, noise):
     limits = f"--trainer.max_time={{seconds: {seconds}}}", "--data.control=false", *flags
     line = "--config=formula.yaml", f"--data.path={folder / 'table.csv'}", *limits
     with trained(*line, env={"OMP_NUM_THREADS": "1"}) as (run, _, _):
@@ -91,9 +92,9 @@ def by_litpolicy(flags, folder, seconds):
         return best["formula"], report_of(run)["training_time_seconds"]
 
 
-def by_pyoperon(folder, seconds):
+def by_pyoperon(folder, seconds, noise):
     script = ROOT / "benchmarks/peers/pyoperon_peer.py"
-    return measure(script, folder, seconds, python=python_of("pyoperon"))[0].splitlines()[-1], seconds
+    return measure(script, folder, seconds, noise, python=python_of("pyoperon"))[0].splitlines()[-1], seconds
 
 
 SEARCHES = {
@@ -105,18 +106,19 @@ SEARCHES = {
 }
 
 
-def is_recovered(search, name, table, beyond, seconds):
+def outcome_of(search, name, law, noise, seconds):
+    """Whether the search's formula is recovered: yes, no, or "on its front" if pyoperon had it and chose another."""
+    table, beyond = tables(name, *law, noise)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         table.to_csv(folder / "table.csv", index=False)
         beyond.drop(columns="y").to_csv(folder / "beyond.csv", index=False)
-        formula, taken = SEARCHES[search](folder, seconds)
-        predicted = pd.read_csv(folder / "predicted.csv")["prediction"].to_numpy()
-    truth = beyond["y"].to_numpy()
-    r2 = 1 - np.mean(((predicted - truth) / truth.std()) ** 2)
-    outcome = "yes" if r2 > RECOVERED else "no"
-    print(f"| {search} | {name} | {outcome} | {r2:.5f} | {taken:.0f} s | {formula[:120]} |", flush=True)
-    return bool(r2 > RECOVERED)
+        formula, taken = SEARCHES[search](folder, seconds, noise)
+        predicted = pd.read_csv(folder / "predicted.csv").drop(columns="row", errors="ignore")
+    r2 = 1 - (predicted.sub(beyond["y"], axis=0) / beyond["y"].std(ddof=0)).pow(2).mean(skipna=False)
+    outcome = "yes" if r2["prediction"] > RECOVERED else "on its front" if r2.max() > RECOVERED else "no"
+    print(f"| {search} | {name} | {outcome} | {r2['prediction']:.5f} | {taken:.0f} s | {formula[:120]} |", flush=True)
+    return outcome
 
 
 def main():
@@ -131,19 +133,18 @@ def main():
     laws = TUNING if arguments.half == "tuning" else KEPT
     if not set(arguments.names) <= set(laws):
         parser.error(f"the laws of {arguments.half} are: {', '.join(laws)}")
-    made = {name: tables(name, *laws[name], arguments.noise) for name in arguments.names or laws}
     if "pyoperon" in arguments.searches:
         python_of("pyoperon")  # installed once, before the threads need it
     print("| Search | Law | Recovered | R² outside | Time | Formula |\n|---|---|---|---|---|---|")
     with ThreadPoolExecutor(arguments.jobs) as pool:
+        settings = arguments.noise, arguments.seconds
         runs = {
-            search: [
-                pool.submit(is_recovered, search, name, *points, arguments.seconds) for name, points in made.items()
-            ]
+            search: [pool.submit(outcome_of, search, name, laws[name], *settings) for name in arguments.names or laws]
             for search in arguments.searches
         }
         for search, futures in runs.items():
-            print(f"{search}: {sum(future.result() for future in futures)} of {len(futures)} recovered")
+            outcomes = Counter(future.result() for future in futures)
+            print(f"{search}, of {len(futures)} laws: {dict(outcomes)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """From a mutated tree to a candidate: fit it relaxed, snap its numbers, and count what it takes to describe."""
 
 import math
+import operator
 import random
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -107,6 +108,15 @@ class CandidateFitter:
         model = self._settled(tree, noise)
         solution = model.fit()
         return None if solution is None else self._measured(model, solution, noise)
+
+    def unsnapped(self, candidate: Candidate) -> Candidate | None:
+        """Fit the powers that the positive variables have in a candidate's outer terms.
+
+        A tiny nudge keeps them from being plain.
+        """
+        nudges = [1 + 1e-9 * (index in self.table.positive) for index in range(self.table.variables)]
+        tree = tuple(term._replace(powers=tuple(map(operator.mul, term.powers, nudges))) for term in candidate.tree)
+        return self.as_it_is(tree, candidate.noise)
 
     def fitted_sum(self, candidate: Candidate) -> FittedSum:
         """Write a candidate as the terms of an expression, with any intercept last."""

@@ -45,7 +45,8 @@ class Population:
     ) -> list[FittedSum]:
         """Take in some formulas, and mutate. Return those that have become the best at their cost.
 
-        `best` has the best formulas of all rounds.
+        Each also comes with fitted powers, in case the validation points speak against its plain ones. `best` has
+        the best formulas of all rounds.
         """
         rng = random.Random(seed)
         before = self._pareto_front()
@@ -56,9 +57,11 @@ class Population:
             self._take_in(newcomers, rng)
             for _ in range(mutations if self.members else 0):
                 self._admit(self._child(self._parent(rng), rng))
-        self._stale = 0 if self._shortest() < shortest - CLEAR_GAIN else self._stale + mutations
-        self._thin_out()
-        return [self.fitter.fitted_sum(member) for member in self._pareto_front() if member not in before]
+            self._stale = 0 if self._shortest() < shortest - CLEAR_GAIN else self._stale + mutations
+            self._thin_out()
+            found = [member for member in self._pareto_front() if member not in before]
+            found += filter(None, [self.fitter.unsnapped(member) for member in found])
+        return list(map(self.fitter.fitted_sum, found))
 
     def state_dict(self) -> Json:
         """Return what a checkpoint keeps."""

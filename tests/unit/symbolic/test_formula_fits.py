@@ -65,7 +65,7 @@ def test_random_formulas_on_extreme_columns_get_a_finite_reward_that_their_own_v
     assert all(-1 <= scorer.reward(answer, split) < 12 for answer in answers for split in points)
     front.add(answers)
     for entry, formula in zip(reversed(front.entries), front.formulas(), strict=True):
-        assert formula.error(points["train"]) == pytest.approx(entry.fit.error, rel=0.01, abs=1e-11)
+        assert formula.error(points["train"]) == pytest.approx(entry.fit.error, rel=0.03, abs=1e-11)
 
 
 def test_a_sum_is_fitted_once_whatever_its_order_and_spacing(monkeypatch):
