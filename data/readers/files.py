@@ -41,6 +41,7 @@ class FileOptions:
     Attributes:
         keeps_words: In a text table, `None` and `NA` are words like any other, and only an empty cell is missing.
         keeps_lists: A JSON file of one object is one row, as an episode is, and no envelope around a list of rows.
+        keeps_case: Columns that differ only in case, such as `M` and `m`, go by their `cased_key`, and are not refused.
         verbatim: The columns of a text table whose cells are names, such as `NA` or `0700`, by their `column_key`.
     """
 
@@ -49,6 +50,7 @@ class FileOptions:
     decimal: str | None = None
     keeps_words: bool = False
     keeps_lists: bool = False
+    keeps_case: bool = False
     verbatim: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -69,9 +71,14 @@ def column_key(name: object) -> str:
     return _key_of(str(name))
 
 
+def cased_key(name: object) -> str:
+    """Spell a column's name without regard to spaces or punctuation: `Up Ask` is `Up_Ask`."""
+    return re.sub(r"\W+", "_", str(name).strip()).strip("_")
+
+
 @lru_cache(maxsize=4096)  # every row of a file has the same few names
 def _key_of(name: str) -> str:
-    return re.sub(r"\W+", "_", name.strip().lower()).strip("_")
+    return cased_key(name.lower())
 
 
 def require_column_limit(count: int, file: Path) -> None:

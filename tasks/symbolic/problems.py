@@ -1,6 +1,7 @@
 """The points that a formula is to explain: those of a table, or of a Nguyen problem (Uy et al. 2011)."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from litpolicy.data.account import Account, Entry
 from litpolicy.data.cache import digest
 from litpolicy.data.readers.cells import read_numbers
-from litpolicy.data.readers.files import FileOptions, column_key
+from litpolicy.data.readers.files import FileOptions, cased_key, column_key
 from litpolicy.data.readers.tables import TOTALS_REASON, Table, numbered_names, read_table, total_rows
 from litpolicy.data.roles import RoleFinder, require_columns, require_role
 from litpolicy.data.splits import SPLITS, assign_splits, stated_splits
@@ -136,7 +137,7 @@ class PointSource:
 
     def read_rows(self) -> tuple[Table, Array]:
         """Read the whole table, and mark the rows that only total others."""
-        table = read_table(str(self.path), self.options)
+        table = read_table(str(self.path), replace(self.options, keeps_case=True))
         return table, np.zeros(len(table.frame), bool) if self.keep_totals else total_rows(table)
 
 
@@ -148,10 +149,26 @@ def _nguyen_problem(problem: NguyenProblem, fractions: dict[str, float], seed: i
     return RegressionProblem(points, names, names)
 
 
+def _column_called(table: Table, name: str) -> str:
+    """Spell a name as the table does. Its case counts only between columns such as `M` and `m`."""
+    return cased_key(name) if cased_key(name) in table.frame.columns else column_key(name)
+
+
+def _has_a_twin(name: str, names: Iterable[str]) -> bool:
+    return sum(column_key(other) == column_key(name) for other in names) > 1
+
+
+def _is_called(table: Table, column: str, name: str) -> bool:
+    """Whether the file spells a column with just this case."""
+    return cased_key(table.headers.get(column, column)) == cased_key(name)
+
+
 def _choose_target(table: Table, target: str | None, warnings: Warnings) -> str:
     path = table.name
     columns = [name for name in table.frame.columns if name != "split"]
     require(len(table.frame) <= MAX_POINTS, f"{path} has more than the limit of {MAX_POINTS:,} rows.")
+    if target and cased_key(target) in columns:
+        return cased_key(target)
     finder = RoleFinder(ROLES, {"target": target} if target else {}, key="data")
     finder.check(table)
     target = finder.find(columns).get("target", "")
@@ -171,10 +188,14 @@ def _choose_errors(table: Table, errors: str | None, target: str, inputs: list[s
     if errors is None:
         return None
     if errors != "auto":
-        require_columns(table, [column_key(errors)], "data.errors names")
-        return column_key(errors)
+        require_columns(table, [_column_called(table, errors)], "data.errors names")
+        return _column_called(table, errors)
     spellings = {name for word in ERROR_WORDS for name in (f"{target}_{word}", f"{target}{word}", f"{word}_{target}")}
-    found = [name for name in table.frame.columns if name in spellings - set(map(column_key, inputs))]
+    others = [name for name in table.frame.columns if name not in [_column_called(table, one) for one in inputs]]
+    if _has_a_twin(target, table.frame.columns):  # T_err is not the error of t
+        found = [name for name in others if any(_is_called(table, name, spelling) for spelling in spellings)]
+    else:
+        found = [name for name in others if name in spellings]
     require(len(found) < 2, f"{table.name} has {listing(found)}. Set data.errors to one of them, or to null.")
     return found[0] if found else None
 
@@ -182,7 +203,7 @@ def _choose_errors(table: Table, errors: str | None, target: str, inputs: list[s
 def _choose_inputs(table: Table, inputs: list[str] | None, target: str, errors: str | None) -> list[str]:
     path = table.name
     if inputs:
-        inputs = [column_key(name) for name in inputs]
+        inputs = [_column_called(table, name) for name in inputs]
         require_columns(table, inputs, "data.inputs names")
     else:
         others = [name for name in table.frame.columns if name not in ("split", target, errors)]
@@ -248,10 +269,14 @@ def _headers(table: Table, names: list[str]) -> list[str]:
     return [word if word.isidentifier() else name for word, name in zip(spellings, names, strict=True)]
 
 
-def input_columns(table: Table, names: dict[str, str]) -> dict[str, Array]:
-    """Read the columns that a formula's variables stand for. A blank is NaN."""
-    require_columns(table, map(column_key, names.values()), "the formula needs")
-    return {variable: _finite_numbers(table, column_key(name), "") for variable, name in names.items()}
+def input_columns(table: Table, names: dict[str, str], searched: list[str]) -> dict[str, Array]:
+    """Read the columns that a formula's variables stand for, among those that were `searched`. A blank is NaN."""
+    columns = {variable: _column_called(table, name) for variable, name in names.items()}
+    require_columns(table, columns.values(), "the formula needs")
+    for variable, name in names.items():
+        is_its_twin = _has_a_twin(name, searched) and not _is_called(table, columns[variable], name)
+        require(not is_its_twin, f"{table.name} lacks {name}, in just that case, which the formula needs.")
+    return {variable: _finite_numbers(table, column, "") for variable, column in columns.items()}
 
 
 def _finite_numbers(table: Table, name: str, way_out: str = ", or choose columns with data.inputs") -> Array:

@@ -221,7 +221,8 @@ class FormulaSearch:
         formula = ChosenFormula(state["chosen"])
         table, is_total = source.read_rows()
         values = np.full(len(table.frame), np.nan)
-        values[~is_total] = formula(input_columns(table.without(is_total), formula.columns), int((~is_total).sum()))
+        inputs = input_columns(table.without(is_total), formula.columns, state["chosen"]["names"])
+        values[~is_total] = formula(inputs, int((~is_total).sum()))
         undefined = np.flatnonzero(np.isnan(values))
         if len(undefined):
             source.options.warnings.add(

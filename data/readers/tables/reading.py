@@ -12,7 +12,6 @@ from litpolicy.data.readers.files import (
     PLAIN_FILES,
     TABLE_FILES,
     FileOptions,
-    column_key,
     opened,
     require_column_limit,
 )
@@ -25,7 +24,7 @@ from .decimals import Origin, use_decimal_points
 from .delimited import read_cells, read_delimited
 from .header import numbered_names
 from .json_tables import read_json
-from .table import Table, index_as_column, tidy
+from .table import Table, index_as_column, keys_of, tidy
 
 
 def read_table(path: str, options: FileOptions) -> Table:
@@ -35,7 +34,7 @@ def read_table(path: str, options: FileOptions) -> Table:
     frames: list[pd.DataFrame] = []
     files = []
     for (file, split), part, label in zip(splits.items(), _sharing_a_header(list(parts)), labels, strict=True):
-        frame = tidy(part, str(file), options.warnings)
+        frame = tidy(part, str(file), options)
         require(len(frame), f"{file} has no rows.")
         if split is not None:
             frame["split"] = split
@@ -45,7 +44,8 @@ def read_table(path: str, options: FileOptions) -> Table:
         files.append((sum(map(len, frames)), label))
         frames.append(frame)
     places = np.concatenate([frame.index.to_numpy() for frame in frames])
-    headers = {column_key(name): str(name).strip() for name in parts[0].columns}
+    names = parts[0].columns
+    headers = {key: str(name).strip() for key, name in zip(keys_of(names, options), names, strict=True)}
     return Table(pd.concat(frames, ignore_index=True), path, files, places, headers)
 
 

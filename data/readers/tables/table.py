@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from litpolicy.data.readers.files import FileOptions, column_key
+from litpolicy.data.readers.files import FileOptions, cased_key, column_key
 from litpolicy.data.readers.in_memory import with_named_index
 from litpolicy.errors import listing, require
-from litpolicy.runtime.messages import Warnings
 from litpolicy.runtime.types import Array
 
 from .decimals import Origin, use_decimal_points
@@ -30,7 +29,7 @@ class Table:
     def of(cls, frame: pd.DataFrame, name: str, options: FileOptions | None = None) -> "Table":
         """Wrap a table that is already in memory."""
         options = options or FileOptions()
-        frame = tidy(frame, name, options.warnings)
+        frame = tidy(frame, name, options)
         places = np.arange(len(frame)) + 1
         frame = frame.set_axis(places)
         use_decimal_points(frame, Origin(f"{name}, row"), options)
@@ -61,16 +60,24 @@ def index_as_column(frame: pd.DataFrame) -> pd.DataFrame:
     return with_named_index(frame)
 
 
-def tidy(frame: pd.DataFrame, name: str, warnings: Warnings) -> pd.DataFrame:
+def keys_of(columns: pd.Index, options: FileOptions) -> list[str]:
+    """Spell the columns' names as a table has them."""
+    keys = [column_key(column) for column in columns]
+    if not options.keeps_case:
+        return keys
+    return [cased_key(column) if keys.count(key) > 1 else key for column, key in zip(columns, keys, strict=True)]
+
+
+def tidy(frame: pd.DataFrame, name: str, options: FileOptions) -> pd.DataFrame:
     """Give the columns plain names, and drop blank rows, nameless columns and saved row numbers."""
     frame = index_as_column(frame)
-    keys = [column_key(column) for column in frame.columns]
+    keys = keys_of(frame.columns, options)
     if keys and not keys[0] and "time" not in keys and _starts_with_a_date(frame):
         keys[0] = "time"  # pandas saves a nameless index of times like this
     keep = [bool(key) and not re.fullmatch(r"unnamed_\d+|index|level_0", key) for key in keys]
     nameless = [place + 1 for place, key in enumerate(keys) if place and not key and frame.iloc[:, place].notna().any()]
     if nameless:
-        warnings.add(f"{name} has columns without a name, which are not read: number {listing(nameless)}.")
+        options.warnings.add(f"{name} has columns without a name, which are not read: number {listing(nameless)}.")
     frame = frame.set_axis(keys, axis="columns").loc[:, keep]
     repeated = frame.columns[frame.columns.duplicated()]
     require(repeated.empty, f"{name} has more than one column named {listing(repeated)}. Rename one.")

@@ -120,3 +120,37 @@ def test_the_exported_formulas_hold_no_point_and_no_path():
     text = Path("expressions.json").read_text()
     assert json.loads(text)["expressions"][0]["test_r2"] > 0.999
     assert not any(str(cell) in text for cell in ("private", Path.cwd(), *frame["y"], *frame["sample"]))
+
+
+def twins():
+    big, small, time, noise = np.random.default_rng(0).uniform(1, 5, (4, 40))
+    return pd.DataFrame({"M": big, "m": small, "t": time, "T": 3 * big / small, "T_err": noise})
+
+
+@pytest.mark.parametrize(
+    ("settings", "names", "is_weighted"),
+    [
+        ({"target": "T"}, ["M", "m", "t", "T"], True),
+        ({"target": "t"}, ["M", "m", "T", "t_err", "t"], False),
+        ({"target": "m", "inputs": ["M", "T_ERR"], "errors": "T"}, ["M", "t_err", "m"], True),
+    ],
+)
+def test_columns_that_differ_only_in_case_are_told_apart(settings, names, is_weighted):
+    problem = read(twins(), **settings)
+    assert problem.names == names
+    assert (problem.points["train"].weights is not None) == is_weighted
+    assert np.sort(np.concatenate([*targets(problem).values()])) == pytest.approx(np.sort(twins()[names[-1]]))
+
+
+def test_a_formula_never_takes_a_column_for_its_twin():
+    def predicted(frame):
+        frame.to_csv("table.csv", index=False)
+        return search.predictions()["prediction"]
+
+    twins().to_csv("table.csv", index=False)
+    search = FormulaSearch(FormulaTask(PointSource("table.csv", target="T"), FormulaSettings(search=True)))
+    search.observe("train", [Answer("", 'x_1/x_2"', True)])
+    assert list(predicted(twins()[["m", "M"]])) == pytest.approx(list(twins()["T"]))
+    for only in ("m", "M"):
+        with pytest.raises(ValueError, match=f"lacks {only.swapcase()}, in just that case"):
+            predicted(twins()[[only]])
