@@ -17,6 +17,8 @@ PATIENCE = 2000
 PATIENCE_IF_NOTHING_FITS = 8000
 PATIENCE_PER_SQUARED_SYMBOL = 20
 SYMBOLS_PER_CONSTANT = 3
+AGREEING_ROUNDS = 3
+DOUBT = 5  # how many times as long a search waits, if fewer rounds agree
 
 
 class EvolvingFront(Front):
@@ -33,12 +35,15 @@ class EvolvingFront(Front):
         """Whether the most accurate formula leaves only noise, and mutations have long found no better one.
 
         A long formula with many constants may only mimic a shorter one, and a poor fit may have missed it altogether.
+        A law is found again and again, whereas each round mimics it in another way.
         """
         if not self.entries:
             return False
         best = self.entries[-1]
         symbols = best.fit.size + SYMBOLS_PER_CONSTANT * len(best.fit.values)
         patience = PATIENCE + PATIENCE_PER_SQUARED_SYMBOL * symbols**2 + PATIENCE_IF_NOTHING_FITS * best.fit.error
+        if self._population.agreeing_rounds < AGREEING_ROUNDS:
+            patience *= DOUBT
         return self._stale_mutations >= patience and best.noise.leaves_only_noise(best.fit.formula)
 
     def advance(self, answers: list[str]) -> None:

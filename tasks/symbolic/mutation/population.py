@@ -31,12 +31,17 @@ class Population:
 
     A wrong shape can fit well enough to crowd out the way to the right one, so many short rounds find more than one
     long round. Every second round has twice the patience, every fourth four times, and so on (after Luby et al. 1993).
+
+    Attributes:
+        agreeing_rounds: How many rounds have gone from nothing to about the shortest description of all.
     """
 
     def __init__(self, fitter: CandidateFitter) -> None:
         self.fitter = fitter
         self.members: dict[str, Candidate] = {}
         self._tries: Counter[str] = Counter()  # by shape
+        self.agreeing_rounds = 0
+        self._record = math.inf  # the shortest description of any finished round
         self._round = 0
         self._stale = 0  # mutations since the round's last clear gain
 
@@ -52,6 +57,7 @@ class Population:
         before = self._pareto_front()
         with np.errstate(all="ignore"):
             if not self.members or self._stale >= PATIENCE * (self._round & -self._round):
+                self._end_the_round()
                 self._start_a_round(best, rng)
             shortest = self._shortest()
             self._take_in(newcomers, rng)
@@ -69,21 +75,32 @@ class Population:
             shape: [plain_lists(member.tree), member.noise, member.log_error, member.cost, self._tries[shape]]
             for shape, member in self.members.items()
         }
-        return {"members": members, "round": self._round, "stale": self._stale}
+        counts = {"round": self._round, "stale": self._stale, "agreeing_rounds": self.agreeing_rounds}
+        return {"members": members, "record": self._record, **counts}
 
     def load_state_dict(self, stored: Json) -> None:
         """Go on from a checkpoint's members, which were fitted on the same table."""
         for shape, (tree, noise, log_error, cost, tries) in stored["members"].items():
             self.members[shape] = Candidate(stored_tree(tree), noise, log_error, cost)
             self._tries[shape] = tries
+        self.agreeing_rounds = stored["agreeing_rounds"]
+        self._record = stored["record"]
         self._round = stored["round"]
         self._stale = stored["stale"]
+
+    def _end_the_round(self) -> None:
+        shortest = self._shortest()
+        if shortest < self._record - CLEAR_GAIN:
+            self.agreeing_rounds = 0
+        self._record = min(self._record, shortest)
+        if self._round % LONG_ROUND and shortest < self._record + CLEAR_GAIN:
+            self.agreeing_rounds += 1
+        self.members.clear()
+        self._tries.clear()
 
     def _start_a_round(self, best: Sequence[FittedSum], rng: random.Random) -> None:
         """Begin with a constant, and with the power law that relaxing it gives."""
         self._round += 1
-        self.members.clear()
-        self._tries.clear()
         constant = (self.fitter.one,)
         for noise in range(self.fitter.noises):
             self._admit(self.fitter.as_it_is(constant, noise))

@@ -192,14 +192,17 @@ def test_a_stored_search_goes_on_as_if_it_had_not_stopped_through_new_rounds(mon
         assert resumed.state_dict() == expected
 
 
-@pytest.mark.parametrize(("operators", "stops"), [(OPERATORS, True), (("*",), False)])
-def test_a_search_stops_once_only_noise_is_left(monkeypatch, operators, stops):
+@pytest.mark.parametrize(
+    ("operators", "round_length", "stops"), [(OPERATORS, 20, True), (("*",), 20, False), (OPERATORS, 1000, False)]
+)
+def test_a_search_stops_once_only_noise_is_left_and_several_rounds_agree(monkeypatch, operators, round_length, stops):
     monkeypatch.setattr(evolving, "PATIENCE", 100)
     monkeypatch.setattr(evolving, "PATIENCE_PER_SQUARED_SYMBOL", 0)
     monkeypatch.setattr(evolving, "PATIENCE_IF_NOTHING_FITS", 0)
-    search = search_for("x_1/x_2", [(1, 3), (1, 3)], operators=operators, mutations=50)
+    monkeypatch.setattr(population, "PATIENCE", round_length)
+    search = search_for("x_1/x_2", [(1, 3), (1, 3)], operators=operators, mutations=40)
     solved = []
-    for _ in range(6):
+    for _ in range(9):
         search.observe("train", ['x_1"'])
         solved.append(search.is_solved())
     assert (solved[0], solved[-1]) == (False, stops)
