@@ -48,9 +48,9 @@ class Candidate:
     log_error: float
     cost: float
 
-    def length(self, count: float) -> float:
-        """Return the description length, if there were so many points."""
-        return self.cost + count * self.log_error
+    def length(self, count: float, floor: float = -math.inf) -> float:
+        """Return the description length, if there were so many points and no `log_error` below a floor."""
+        return self.cost + count * max(self.log_error, floor)
 
 
 class CandidateFitter:
@@ -75,6 +75,10 @@ class CandidateFitter:
         self._parsed = lru_cache(1 << 14)(self._parse)
         self.library = lru_cache(2)(self._draw_library)  # for a search and its control
 
+    def log_error_of(self, error: float) -> float:
+        """Return the least `log_error` that a candidate with this relative error has, under any kind of noise."""
+        return math.log(error) + min(self._log_scales)
+
     def relaxed(self, tree: Sum, noise: int, rng: random.Random) -> TreeModel:
         """Free the powers of the positive variables: of all, or where there are many, of those in use and some more."""
         variables = self.table.positive
@@ -83,8 +87,13 @@ class CandidateFitter:
             variables = sorted(list(dict.fromkeys(used + rng.sample(variables, MAX_RELAXED)))[:MAX_RELAXED])
         return TreeModel(tree, self.table, self.points.target, self._weights[noise], variables)
 
-    def candidate(self, tree: Sum, noise: int, rng: random.Random, worst: float = math.inf) -> Candidate | None:
-        """Fit and simplify a tree. Return None if it is too large or not finite, or its `log_error` is over `worst`."""
+    def candidate(
+        self, tree: Sum, noise: int, rng: random.Random, floor: float = EXACT_ERROR, worst: float = math.inf
+    ) -> Candidate | None:
+        """Fit a tree, and simplify it as if its relative error were at least `floor`.
+
+        Return None if it is too large or not finite, or if its `log_error` is over `worst`.
+        """
         if len(list(products_in(tree))) > MAX_PRODUCTS or depth_of(tree) > MAX_DEPTH:
             return None
         model = self.relaxed(tree, noise, rng)
@@ -94,7 +103,7 @@ class CandidateFitter:
         # While a shape is wrong, odd exponents mend its errors. Counting fewer points gets rid of them.
         count = self.table.count * min(1, FEWEST_POINTS / self.table.count) ** rng.random()
         for _ in range(SNAPPINGS):
-            simpler = snapped(model, solution, count, self.language)
+            simpler = snapped(model, solution, count, floor, self.language)
             if simpler is None and model.relaxed is None:
                 break
             model = self._settled(tidy(simpler or model.tree(solution.parameters, {})), noise)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from litpolicy.runtime.types import Json
-from litpolicy.tasks.symbolic.constants import FittedSum
+from litpolicy.tasks.symbolic.constants import EXACT_ERROR, FittedSum
 
 from .candidates import Candidate, CandidateFitter
 from .moves import Mutator
@@ -24,6 +24,7 @@ MOST_LOST = 1.0  # nats at each point: a mutation that loses more is not worth s
 CLEAR_GAIN = 3.0  # nats
 PATIENCE = 400  # mutations without a clear gain, after which the shortest rounds end
 LONG_ROUND = 4  # every so many rounds go on from the best formulas so far
+GOOD_ENOUGH = 3e-3  # a relative error. On exact points, a wrong shape can gain digits for ever by growing.
 
 
 class Population:
@@ -59,11 +60,12 @@ class Population:
             if not self.members or self._stale >= PATIENCE * (self._round & -self._round):
                 self._end_the_round()
                 self._start_a_round(best, rng)
-            shortest = self._shortest()
+            floor = self.fitter.log_error_of(self._least_error)
+            shortest = self._shortest(floor)
             self._take_in(newcomers, rng)
             for _ in range(mutations if self.members else 0):
-                self._admit(self._child(self._parent(rng), rng))
-            self._stale = 0 if self._shortest() < shortest - CLEAR_GAIN else self._stale + mutations
+                self._admit(self._child(self._parent(floor, rng), rng))
+            self._stale = 0 if self._shortest(floor) < shortest - CLEAR_GAIN else self._stale + mutations
             self._thin_out()
             found = [member for member in self._pareto_front() if member not in before]
             found += filter(None, [self.fitter.unsnapped(member) for member in found])
@@ -87,6 +89,11 @@ class Population:
         self._record = stored["record"]
         self._round = stored["round"]
         self._stale = stored["stale"]
+
+    @property
+    def _least_error(self) -> float:
+        """The relative error below which this round sees no gain."""
+        return GOOD_ENOUGH if self._round % LONG_ROUND else EXACT_ERROR
 
     def _end_the_round(self) -> None:
         shortest = self._shortest()
@@ -113,17 +120,19 @@ class Population:
             tree = tree_of(fit.formula, self.fitter.language.variables)
             self._admit(self.fitter.candidate(tree, rng.randrange(self.fitter.noises), rng))
 
-    def _parent(self, rng: random.Random) -> Candidate:
+    def _parent(self, floor: float, rng: random.Random) -> Candidate:
         """Choose the shortest description of a random number of points, passing over those that were tried often."""
         count = FEW_POINTS * (MANY_POINTS / FEW_POINTS) ** rng.random()
-        shape = min(self.members, key=lambda key: self.members[key].length(count) + TIRING * self._tries[key] ** 0.5)
+        members, tries = self.members, self._tries
+        shape = min(members, key=lambda key: members[key].length(count, floor) + TIRING * tries[key] ** 0.5)
         self._tries[shape] += 1
         return self.members[shape]
 
     def _child(self, parent: Candidate, rng: random.Random) -> Candidate | None:
         noise = rng.randrange(self.fitter.noises) if rng.random() < OTHER_NOISE else parent.noise
         tree = Mutator(self.fitter, self.fitter.library(self._round), noise, rng).mutated(parent.tree)
-        return self.fitter.candidate(tree, noise, rng, parent.log_error + MOST_LOST) if tree else None
+        worst = max(parent.log_error, self.fitter.log_error_of(self._least_error)) + MOST_LOST
+        return self.fitter.candidate(tree, noise, rng, self._least_error, worst) if tree else None
 
     def _admit(self, candidate: Candidate | None) -> None:
         if candidate is None:
@@ -136,8 +145,9 @@ class Population:
         if gain > CLEAR_GAIN:
             self._tries[shape] = 0
 
-    def _shortest(self) -> float:
-        return min((member.length(self.fitter.table.count) for member in self.members.values()), default=math.inf)
+    def _shortest(self, floor: float = -math.inf) -> float:
+        count = self.fitter.table.count
+        return min((member.length(count, floor) for member in self.members.values()), default=math.inf)
 
     def _thin_out(self) -> None:
         kept = set()

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litpolicy.tasks.symbolic.constants import EXACT_ERROR
 from litpolicy.tasks.symbolic.expression import Language
 from litpolicy.tasks.symbolic.selection.noise import NATS_PER_SYMBOL, nats_per_constant
 from litpolicy.tasks.symbolic.terms import WAVES
@@ -31,9 +30,12 @@ class Choice(NamedTuple):
     saving: float
 
 
-def snapped(model: TreeModel, solution: Solution, count: float, language: Language) -> Sum | None:
-    """Return the simpler tree, or None if no number is worth moving. The points weigh as much as `count` of them."""
-    squared_error = max(solution.squared_error, EXACT_ERROR**2)
+def snapped(model: TreeModel, solution: Solution, count: float, floor: float, language: Language) -> Sum | None:
+    """Return the simpler tree, or None if no number is worth moving.
+
+    The points weigh as much as `count` of them, and their relative error is taken to be at least `floor`.
+    """
+    squared_error = max(solution.squared_error, floor**2)
     constant = nats_per_constant(math.log(squared_error) / 2, model.table.count)
     choices = [*_exponents(model, solution, constant, language), *_coefficients(model, solution, constant, language)]
     curvature = solution.derivatives @ solution.derivatives.T

@@ -92,7 +92,8 @@ class NoiseModel:
         places = rankdata(list(points.inputs.values()), axis=1).T
         pairs = np.unique(np.sort(KDTree(places).query(places, 2)[1]), axis=0)
         with np.errstate(all="ignore"):
-            products = self.residuals(formula, points)[pairs].prod(1)
+            residuals = self.residuals(formula, points)
+            products = (residuals - residuals.mean())[pairs].prod(1)
         return bool(products.sum() <= CHANCE * np.linalg.norm(products))
 
     def description_length(self, formula: Formula) -> float:
