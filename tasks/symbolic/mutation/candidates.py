@@ -34,7 +34,7 @@ FEWEST_POINTS = 10
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CandidateTree:
     """A fitted tree.
 
     Attributes:
@@ -89,7 +89,7 @@ class CandidateFitter:
 
     def candidate(
         self, tree: Sum, noise: int, rng: random.Random, floor: float = EXACT_ERROR, worst: float = math.inf
-    ) -> Candidate | None:
+    ) -> CandidateTree | None:
         """Fit a tree, and simplify it as if its relative error were at least `floor`.
 
         Return None if it is too large or not finite, or if its `log_error` is over `worst`.
@@ -112,13 +112,13 @@ class CandidateFitter:
                 return None
         return self._measured(model, solution, noise)
 
-    def as_it_is(self, tree: Sum, noise: int) -> Candidate | None:
+    def as_it_is(self, tree: Sum, noise: int) -> CandidateTree | None:
         """Fit only the numbers of a tree that are not plain."""
         model = self._settled(tree, noise)
         solution = model.fit()
         return None if solution is None else self._measured(model, solution, noise)
 
-    def unsnapped(self, candidate: Candidate) -> Candidate | None:
+    def unsnapped(self, candidate: CandidateTree) -> CandidateTree | None:
         """Fit the powers that the positive variables have in a candidate's outer terms.
 
         A tiny nudge keeps them from being plain.
@@ -127,7 +127,7 @@ class CandidateFitter:
         tree = tuple(term._replace(powers=tuple(map(operator.mul, term.powers, nudges))) for term in candidate.tree)
         return self.as_it_is(tree, candidate.noise)
 
-    def fitted_sum(self, candidate: Candidate) -> FittedSum:
+    def fitted_sum(self, candidate: CandidateTree) -> FittedSum:
         """Write a candidate as the terms of an expression, with any intercept last."""
         spelt = [self._spelt(term) for term in sorted(candidate.tree, key=lambda term: term.is_number)]
         terms = tuple(Term.of(parsed.tree) for one in spelt if (parsed := self._parsed(one.text)))
@@ -143,7 +143,7 @@ class CandidateFitter:
     def _settled(self, tree: Sum, noise: int) -> TreeModel:
         return TreeModel(tree, self.table, self.points.target, self._weights[noise], None)
 
-    def _measured(self, model: TreeModel, solution: Solution, noise: int) -> Candidate | None:
+    def _measured(self, model: TreeModel, solution: Solution, noise: int) -> CandidateTree | None:
         tree = model.tree(solution.parameters, {})
         spelt = list(map(self._spelt, tree))
         terms = list(filter(None, (self._parsed(one.text) for one in spelt)))
@@ -155,7 +155,7 @@ class CandidateFitter:
         log_error = _log_error(solution)
         cost = sum(map(nats_of_symbols, terms)) + NATS_PER_SYMBOL * (len(terms) - 1)
         cost += nats_per_constant(log_error, self.table.count) * len(constants)
-        return Candidate(tree, noise, log_error + self._log_scales[noise], cost)
+        return CandidateTree(tree, noise, log_error + self._log_scales[noise], cost)
 
     def _spelt(self, term: Product) -> Speller:
         return Speller(term, self.language.variables, has_sqrt="sqrt" in self.language.operators)

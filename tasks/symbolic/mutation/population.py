@@ -10,7 +10,7 @@ import numpy as np
 from litpolicy.runtime.types import Json
 from litpolicy.tasks.symbolic.constants import EXACT_ERROR, FittedSum
 
-from .candidates import Candidate, CandidateFitter
+from .candidates import CandidateFitter, CandidateTree
 from .moves import Mutator
 from .trees import Sum, plain_lists, stored_tree, tree_of
 
@@ -39,7 +39,7 @@ class Population:
 
     def __init__(self, fitter: CandidateFitter) -> None:
         self.fitter = fitter
-        self.members: dict[str, Candidate] = {}
+        self.members: dict[str, CandidateTree] = {}
         self._tries: Counter[str] = Counter()  # by shape
         self.agreeing_rounds = 0
         self._record = math.inf  # the shortest description of any finished round
@@ -83,7 +83,7 @@ class Population:
     def load_state_dict(self, stored: Json) -> None:
         """Go on from a checkpoint's members, which were fitted on the same table."""
         for shape, (tree, noise, log_error, cost, tries) in stored["members"].items():
-            self.members[shape] = Candidate(stored_tree(tree), noise, log_error, cost)
+            self.members[shape] = CandidateTree(stored_tree(tree), noise, log_error, cost)
             self._tries[shape] = tries
         self.agreeing_rounds = stored["agreeing_rounds"]
         self._record = stored["record"]
@@ -120,7 +120,7 @@ class Population:
             tree = tree_of(fit.formula, self.fitter.language.variables)
             self._admit(self.fitter.candidate(tree, rng.randrange(self.fitter.noises), rng))
 
-    def _parent(self, floor: float, rng: random.Random) -> Candidate:
+    def _parent(self, floor: float, rng: random.Random) -> CandidateTree:
         """Choose the shortest description of a random number of points, passing over those that were tried often."""
         count = FEW_POINTS * (MANY_POINTS / FEW_POINTS) ** rng.random()
         members, tries = self.members, self._tries
@@ -128,13 +128,13 @@ class Population:
         self._tries[shape] += 1
         return self.members[shape]
 
-    def _child(self, parent: Candidate, rng: random.Random) -> Candidate | None:
+    def _child(self, parent: CandidateTree, rng: random.Random) -> CandidateTree | None:
         noise = rng.randrange(self.fitter.noises) if rng.random() < OTHER_NOISE else parent.noise
         tree = Mutator(self.fitter, self.fitter.library(self._round), noise, rng).mutated(parent.tree)
         worst = max(parent.log_error, self.fitter.log_error_of(self._least_error)) + MOST_LOST
         return self.fitter.candidate(tree, noise, rng, self._least_error, worst) if tree else None
 
-    def _admit(self, candidate: Candidate | None) -> None:
+    def _admit(self, candidate: CandidateTree | None) -> None:
         if candidate is None:
             return
         shape = _shape(candidate.tree)
@@ -156,13 +156,13 @@ class Population:
             kept.update(sorted(lengths, key=lengths.__getitem__)[:KEPT])
         self.members = {shape: member for shape, member in self.members.items() if shape in kept}
 
-    def _pareto_front(self) -> list[Candidate]:
+    def _pareto_front(self) -> list[CandidateTree]:
         """List the members that describe the points in fewer nats than all cheaper ones.
 
         The points count twice, since those of validation may yet bear out a formula that falls just short.
         """
         count = 2 * self.fitter.table.count
-        front: list[Candidate] = []
+        front: list[CandidateTree] = []
         for member in sorted(self.members.values(), key=lambda member: member.cost):
             if not front or member.length(count) < front[-1].length(count):
                 front.append(member)

@@ -21,7 +21,7 @@ REACH = 3.0  # how far a parameter is expected to move, if the points say nothin
 FORCED = 1e6  # the nats saved on a number that the language could not state as it is
 
 
-class Choice(NamedTuple):
+class SnapChoice(NamedTuple):
     """A value for one number, the setting of its parameter that gives that, and the nats that it saves."""
 
     parameter: int
@@ -64,7 +64,7 @@ def snapped(model: TreeModel, solution: Solution, count: float, floor: float, la
         squared_error += added[best]
 
 
-def _exponents(model: TreeModel, solution: Solution, constant: float, language: Language) -> Iterator[Choice]:
+def _exponents(model: TreeModel, solution: Solution, constant: float, language: Language) -> Iterator[SnapChoice]:
     """List the values that exponents may take. Each saves the nats of a `constant`, and some save symbols too."""
     has_powers = "**" in language.operators
     saving = constant if language.constants and has_powers else FORCED
@@ -74,16 +74,16 @@ def _exponents(model: TreeModel, solution: Solution, constant: float, language: 
         for value in sorted(nearest | {0.0, math.copysign(1, exponent)}):
             symbols = 3 if value == 0 else 1 if abs(value) == 1 else -(value % 1)  # whole powers go before roots
             if value >= 0 or "/" in language.operators:
-                yield Choice(number, value, value - start, saving + symbols * NATS_PER_SYMBOL)
+                yield SnapChoice(number, value, value - start, saving + symbols * NATS_PER_SYMBOL)
 
 
-def _coefficients(model: TreeModel, solution: Solution, constant: float, language: Language) -> Iterator[Choice]:
+def _coefficients(model: TreeModel, solution: Solution, constant: float, language: Language) -> Iterator[SnapChoice]:
     for node in model.products:
         unit = node.original.coefficient
         saving = constant if language.constants or node.within is None else FORCED
         if node.has_coefficient and unit and not _has_exponents(node):
             for value, symbols in _plain_coefficients(node, unit * solution.parameters[node.first]).items():
-                yield Choice(node.first, value, value / unit, saving + symbols * NATS_PER_SYMBOL)
+                yield SnapChoice(node.first, value, value / unit, saving + symbols * NATS_PER_SYMBOL)
 
 
 def _has_exponents(node: ProductNode) -> bool:
