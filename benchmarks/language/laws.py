@@ -102,7 +102,6 @@ SEARCHES = {
     "control": partial(by_litpolicy, ("--model.lr=0",)),
     "pyoperon": by_pyoperon,
     "unmutated": partial(by_litpolicy, ("--data.mutations=0",)),
-    "unmutated_control": partial(by_litpolicy, ("--data.mutations=0", "--model.lr=0")),
 }
 
 

@@ -65,7 +65,6 @@ class CandidateFitter:
         self.points = train.thinned(THOROUGH.points)
         self.language = language
         self.table = LogTable(self.points)
-        self.one = Product(1.0, (0.0,) * len(language.variables))
         self._weights: list[Array] = [
             noise.train.weighted(np.ones(self.table.count)) / (noise.train.spread * math.sqrt(self.table.count))
             for noise in noise_models(self.points, None)
@@ -137,7 +136,7 @@ class CandidateFitter:
     def _draw_library(self, seed: int) -> Library:
         """Draw pieces, and keep those that the language can state."""
         drawer = PieceDrawer(self.table, random.Random(seed))
-        pieces = dict.fromkeys([self.one, *(drawer.piece() for _ in range(PIECES))])
+        pieces = dict.fromkeys([self.table.one, *(drawer.piece() for _ in range(PIECES))])
         return Library([piece for piece in pieces if self._parsed(self._spelt(piece).text)], self.table)
 
     def _settled(self, tree: Sum, noise: int) -> TreeModel:

@@ -13,6 +13,7 @@ class LogTable:
     """Computes trees at some points. Its arrays are (variables, points).
 
     Attributes:
+        one: The number 1, as a product over these variables.
         positive: The variables that can take any power.
         with_zeros: Those that are never negative but sometimes 0, and so can take any positive power.
         regression: Turns the logarithms of some values into the powers of the `positive` that come closest to them.
@@ -21,6 +22,7 @@ class LogTable:
     def __init__(self, points: Points) -> None:
         inputs = np.array(list(points.inputs.values()))
         self.variables, self.count = inputs.shape
+        self.one = Product(1.0, (0.0,) * self.variables)
         self.positive: list[int] = np.flatnonzero(inputs.min(1) > 0).tolist()
         self.with_zeros: list[int] = np.flatnonzero(inputs.min(1) == 0).tolist()
         sizes = np.abs(inputs)

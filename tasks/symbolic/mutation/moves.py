@@ -77,7 +77,7 @@ class Mutator:
             smaller = replaced(tree, place, [self._without_a_factor(product)[0]])
         else:
             smaller = replaced(tree, place, [])
-        return tidy(smaller) if smaller else (self.fitter.one,)
+        return tidy(smaller) if smaller else (self.table.one,)
 
     def _change_function(self, tree: Sum) -> Sum | None:
         """Put another function around what is within a factor, or around some of a product's variables."""

@@ -24,7 +24,6 @@ class PieceDrawer:
     def __init__(self, table: LogTable, rng: random.Random) -> None:
         self.table = table
         self.rng = rng
-        self.one = Product(1.0, (0.0,) * table.variables)
 
     def piece(self) -> Product:
         """Draw a monomial, a difference or a function, of which the last two may have a monomial before them."""
@@ -39,7 +38,7 @@ class PieceDrawer:
 
     def monomial(self, count: int | None = None) -> Product:
         """Draw a product of powers of a few variables."""
-        powers = list(self.one.powers)
+        powers = list(self.table.one.powers)
         for index in self.rng.sample(range(len(powers)), min(len(powers), count or self.rng.choice(VARIABLES))):
             powers[index] = float(self.rng.choice(POWERS if index in self.table.positive else WHOLE_POWERS))
         return Product(1.0, tuple(powers))
@@ -52,7 +51,7 @@ class PieceDrawer:
         difference = self._difference()
         if rng.random() < 0.5:
             return difference
-        scale = self.one if rng.random() < 0.4 else self.monomial(rng.choice((1, 1, 2)))
+        scale = self.table.one if rng.random() < 0.4 else self.monomial(rng.choice((1, 1, 2)))
         return (scale.times(call(BRACKET, difference, rng.choice((1, 1, 2)))),)
 
     def function_of(self, argument: Sum) -> Product:
@@ -68,8 +67,8 @@ class PieceDrawer:
             return call("exp", scaled)
         if kind == "saturation":
             exponential = call("exp", scaled).scaled(rng.choice((-1, 1)))
-            return call(BRACKET, self._positive((self.one, exponential)), rng.choice((1, -1, -1)))
-        terms = self._positive((self.one, *scaled))
+            return call(BRACKET, self._positive((self.table.one, exponential)), rng.choice((1, -1, -1)))
+        terms = self._positive((self.table.one, *scaled))
         return call("log", terms) if kind == "log" else call(BRACKET, terms, rng.choice(EXPONENTS))
 
     def _wave(self, argument: Sum) -> Product:
@@ -84,12 +83,12 @@ class PieceDrawer:
     def _difference(self) -> Sum:
         first, second = self._variable(), self._variable()
         if first == second:
-            second = self.one.number(float(self.rng.choice(self.table.monomial(first))))
+            second = self.table.one.number(float(self.rng.choice(self.table.monomial(first))))
         return first, second.scaled(self.rng.choice((-1, -1, -1, 1)))
 
     def _variable(self) -> Product:
-        chosen = self.rng.randrange(len(self.one.powers))
-        return Product(1.0, tuple(float(index == chosen) for index in range(len(self.one.powers))))
+        chosen = self.rng.randrange(self.table.variables)
+        return Product(1.0, tuple(float(index == chosen) for index in range(self.table.variables)))
 
     def _largest(self, terms: Sum) -> float:
         return float(np.abs(self.table.values(terms)).max())

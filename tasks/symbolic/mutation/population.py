@@ -64,7 +64,7 @@ class Population:
             shortest = self._shortest(floor)
             self._take_in(newcomers, rng)
             for _ in range(mutations if self.members else 0):
-                self._admit(self._child(self._parent(floor, rng), rng))
+                self._admit(self._child(self._parent(floor, rng), floor, rng))
             self._stale = 0 if self._shortest(floor) < shortest - CLEAR_GAIN else self._stale + mutations
             self._thin_out()
             found = [member for member in self._pareto_front() if member not in before]
@@ -108,7 +108,7 @@ class Population:
     def _start_a_round(self, best: Sequence[FittedSum], rng: random.Random) -> None:
         """Begin with a constant, and with the power law that relaxing it gives."""
         self._round += 1
-        constant = (self.fitter.one,)
+        constant = (self.fitter.table.one,)
         for noise in range(self.fitter.noises):
             self._admit(self.fitter.as_it_is(constant, noise))
             self._admit(self.fitter.candidate(constant, noise, rng))
@@ -128,10 +128,10 @@ class Population:
         self._tries[shape] += 1
         return self.members[shape]
 
-    def _child(self, parent: CandidateTree, rng: random.Random) -> CandidateTree | None:
+    def _child(self, parent: CandidateTree, floor: float, rng: random.Random) -> CandidateTree | None:
         noise = rng.randrange(self.fitter.noises) if rng.random() < OTHER_NOISE else parent.noise
         tree = Mutator(self.fitter, self.fitter.library(self._round), noise, rng).mutated(parent.tree)
-        worst = max(parent.log_error, self.fitter.log_error_of(self._least_error)) + MOST_LOST
+        worst = max(parent.log_error, floor) + MOST_LOST
         return self.fitter.candidate(tree, noise, rng, self._least_error, worst) if tree else None
 
     def _admit(self, candidate: CandidateTree | None) -> None:
